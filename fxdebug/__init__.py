@@ -1,0 +1,67 @@
+"""See where and why a PyTorch model failed. The public names load lazily, so this imports no torch."""
+
+from importlib import import_module as _import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from fxdebug.capture.naming import annotate, annotate_nodes
+    from fxdebug.capture.tracing import trace
+    from fxdebug.checking.checked import checked, set_debug, unchecked
+    from fxdebug.checking.errors import NonFiniteError
+    from fxdebug.checking.interpreter import Interpreter
+    from fxdebug.checking.record import record
+    from fxdebug.checking.watch import watch
+    from fxdebug.probes.breakpoint import Breakpoint
+    from fxdebug.probes.inspector import TensorInspector
+    from fxdebug.probes.probe import Probe
+    from fxdebug.report import Report, last_report, load
+del TYPE_CHECKING
+
+_HOMES = {
+    "Breakpoint": "probes.breakpoint",
+    "Interpreter": "checking.interpreter",
+    "NonFiniteError": "checking.errors",
+    "Probe": "probes.probe",
+    "Report": "report",
+    "TensorInspector": "probes.inspector",
+    "annotate": "capture.naming",
+    "annotate_nodes": "capture.naming",
+    "checked": "checking.checked",
+    "last_report": "report",
+    "load": "report",
+    "record": "checking.record",
+    "set_debug": "checking.checked",
+    "trace": "capture.tracing",
+    "unchecked": "checking.checked",
+    "watch": "checking.watch",
+}
+
+__all__ = [
+    "Breakpoint",
+    "Interpreter",
+    "NonFiniteError",
+    "Probe",
+    "Report",
+    "TensorInspector",
+    "annotate",
+    "annotate_nodes",
+    "checked",
+    "last_report",
+    "load",
+    "record",
+    "set_debug",
+    "trace",
+    "unchecked",
+    "watch",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fxdebug' has no attribute {name!r}")
+    value = globals()[name] = getattr(_import_module(f"fxdebug.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Conclusions drawn from a report: hints and lints. Imports the schema only."""

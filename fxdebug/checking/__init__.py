@@ -1,0 +1,1 @@
+"""Where checking starts and ends, and what happens on a failure."""

@@ -1,0 +1,1 @@
+"""Joints to other tools: pytest, torch.compile and torch.distributed."""

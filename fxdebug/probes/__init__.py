@@ -1,0 +1,1 @@
+"""Tools that look at values inside a running model."""

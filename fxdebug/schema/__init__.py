@@ -1,0 +1,1 @@
+"""The data of a report and its JSON form. Standard library only."""

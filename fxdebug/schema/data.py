@@ -1,0 +1,164 @@
+"""The plain data of a report: frozen dataclasses that hold no tensor."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Flag = Literal["nan", "inf", "-inf"]
+Opcode = Literal["placeholder", "get_attr", "call_function", "call_method", "call_module", "output"]
+Kind = Literal[
+    "op",
+    "input",
+    "parameter",
+    "buffer",
+    "constant",  # any other tensor that no recorded op made: an attribute, a global, one from NumPy
+    "piece",  # one result of an op with several; its only input is that op
+    "rewritten",  # a tensor after a write through another view of it; inputs: its old self, then the writes
+    "read",  # values taken out to Python (item, bool, tolist), or a backward call
+    "number",  # a GraphModule's node that makes no tensor, such as size arithmetic
+    "marker",  # plain Python that failed between ops; inputs: the tensors that the line mentions
+    "probe",
+    "output",
+]
+
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """One line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+    code: str = ""  # the source line, without its indentation
+    span: tuple[int, ...] = ()  # start and end, within `code`, of the running expression; empty if unknown
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """A summary of one tensor. A ragged dimension has size -1."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    flag: Flag | None
+    requires_grad: bool = False
+
+    def __str__(self) -> str:
+        """The short form, such as `f32[2,3]`."""
+        return f"{short_dtype(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One node of the graph. A report lists them in the order in which they ran."""
+
+    name: str  # unique within the report
+    op: Opcode
+    target: str
+    module: str
+    inputs: tuple[str, ...]  # in the order of the arguments; a tensor passed twice stands twice
+    stack: tuple[Frame, ...]
+    outputs: tuple[TensorInfo, ...]
+    kind: Kind = "op"
+    # The op's bare name, the same for every spelling: "add" for x + y, torch.add, x.add_ and aten.add.Tensor.
+    function: str = ""
+    inplace: bool = False
+    label: str = ""  # the user's own name for it, from a variable or `annotate`; not unique
+    description: str = ""
+    attributes: dict[str, str] = field(default_factory=dict)  # the user's Graphviz attributes
+    piece: int | None = None  # for a piece: which of its input's outputs it is
+    ran: bool = True
+    kept: bool = False  # used outside the graph: its size was read, or it outlived the call
+    # One per output once a backward pass has reached the node; None for an output that got no gradient.
+    gradients: tuple[TensorInfo | None, ...] = ()
+    # The call's arguments as JSON: a tensor is {"node": name}, a slice {"slice": [start, stop, step]},
+    # a sequence a list, and whatever else JSON can't hold (a dtype, inf, Ellipsis) {"text": "..."}.
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)  # read off the real tensors, for the hints
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleInfo:
+    """A module that ran, or that holds one that did."""
+
+    path: str
+    type: str
+    label: str = ""
+    description: str = ""
+    attributes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """One tensor that went into the red node."""
+
+    role: str  # "input", "weight", "tensors[1]"
+    node: str
+    dims: tuple[int, ...] = ()  # its dimensions that disagree with another operand's, counted from 0
+
+
+@dataclass(frozen=True, slots=True)
+class BadValues:
+    """The non-finite elements that the red node made, in its result or in a gradient."""
+
+    count: int
+    total: int
+    coordinates: tuple[tuple[int, ...], ...] = ()  # the first few
+    example: str = ""  # the op at the first of them, such as "log(-0.37) = nan"
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What went wrong, and where."""
+
+    kind: Literal["exception", "nonfinite"]
+    phase: Literal["forward", "backward"]
+    node: str | None  # None when fxdebug doesn't know
+    related: tuple[str, ...]
+    error_type: str
+    message: str
+    hints: tuple[str, ...]
+    operands: tuple[Operand, ...] = ()
+    bad_values: BadValues | None = None
+    # The nodes that carry the non-finite value, in the order of its travel: from the red node to the
+    # output, or in backward from the red node to the leaf.
+    path: tuple[str, ...] = ()
+    candidates: tuple[str, ...] = ()  # other possible origins, where positions couldn't tell them apart
+    frames: tuple[Frame, ...] = ()  # the user's frames inside the red node, such as a custom backward
+    notes: tuple[str, ...] = ()  # limits of this report: what fxdebug couldn't see or prove
+    received: bool = False  # this rank's own pass was clean; the value came through a collective
+
+
+@dataclass(frozen=True, slots=True)
+class Lint:
+    """A warning about the graph's structure."""
+
+    kind: str
+    node: str
+    message: str
+    related: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """Everything known about one run of a model."""
+
+    name: str
+    failure: Failure | None
+    nodes: tuple[Node, ...]
+    modules: tuple[ModuleInfo, ...] = ()
+    lints: tuple[Lint, ...] = ()
+    step: int | None = None  # which call of the model this was, counting from 1
+    rank: int | None = None  # None outside torch.distributed
+    world_size: int | None = None
+    time: str = ""  # ISO 8601, in UTC
+
+
+def short_dtype(dtype: str) -> str:
+    """`f32` for `float32`, `bf16` for `bfloat16`, and so on."""
+    for long, short in _SHORT_DTYPES.items():
+        if dtype.startswith(long):
+            return short + dtype.removeprefix(long)
+    return dtype

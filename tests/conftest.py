@@ -1,0 +1,21 @@
+import pytest
+from hypothesis import settings
+
+from fxdebug import faults
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def strict_and_tidy(monkeypatch, tmp_path):
+    """Let fxdebug's own faults raise, and keep reports out of the checkout."""
+    monkeypatch.setattr(faults, "strict", True)
+    monkeypatch.setenv("FXDEBUG_DIR", str(tmp_path / "reports"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def reports(tmp_path):
+    """The folder in which this test's reports land."""
+    return tmp_path / "reports"
