@@ -1,0 +1,225 @@
+"""A report's JSON form: strict on the way out, checked field by field on the way in."""
+
+import dataclasses
+import functools
+import json
+import os
+import types
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from fxdebug.schema.data import Run
+
+FORMAT = "fxdebug-report"
+VERSION = 1
+MAX_BYTES = 2**30  # a report of 100,000 nodes takes about a twentieth of this
+MAX_DEPTH = 64  # real reports nest about ten deep
+
+Decoder = Callable[[Any], Any]
+
+
+class ReportError(ValueError):
+    """A file isn't a report that this version can read. The message is one line."""
+
+
+class _BadField(Exception):
+    """A value has the wrong type. `where` grows as the error passes outwards."""
+
+    where = ""
+
+    def inside(self, step: str) -> "_BadField":
+        self.where = step + self.where
+        return self
+
+
+def dumps(run: Run) -> str:
+    """The report as JSON, one node to a line, without the fields that hold their default."""
+    encode = json.JSONEncoder(default=_to_json, allow_nan=False, ensure_ascii=False).encode
+    head = {"format": FORMAT, "version": VERSION} | _to_json(run)
+    nodes = ",\n".join(map(encode, head.pop("nodes")))
+    text = f'{encode(head)[:-1]},\n"nodes": [\n{nodes}\n]}}\n'
+    # A lone surrogate has no UTF-8 form, and its backslash escape is also its JSON escape.
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def read(path: str | os.PathLike[str]) -> Run:
+    """Load a saved report."""
+    try:
+        return _to_run(_parse(_read_bytes(Path(path))))
+    except ReportError as error:
+        shown = os.fspath(path)
+        raise ReportError(f"{shown if shown.isprintable() else ascii(shown)}: {error}") from None
+
+
+@functools.cache
+def _defaults(cls: type) -> tuple[tuple[str, object], ...]:
+    return tuple(
+        (f.name, f.default if f.default_factory is dataclasses.MISSING else f.default_factory())
+        for f in dataclasses.fields(cls)
+    )
+
+
+def _to_json(item: Any) -> dict[str, Any]:
+    cls: type = type(item)
+    return {name: value for name, default in _defaults(cls) if (value := getattr(item, name)) != default}
+
+
+def _read_bytes(path: Path) -> bytes:
+    too_large = ReportError(f"is larger than the limit of {MAX_BYTES >> 20:,} MiB for a report")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise too_large
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)  # a pipe has no size
+    except FileNotFoundError:
+        raise ReportError("no such file") from None
+    except OSError as error:
+        raise ReportError(f"can't be read: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise too_large
+    return raw
+
+
+def _refuse_constant(word: str) -> None:
+    raise ReportError(f"is not strict JSON: it holds a bare {word}")
+
+
+def _parse(raw: bytes) -> Any:
+    try:
+        text = raw.decode(json.detect_encoding(raw)).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        if error.end == len(raw) and b"{" in raw[:8]:
+            raise ReportError("is truncated: it ends in the middle of a character") from None
+        raise ReportError("is not an fxdebug report: it isn't UTF-8 or UTF-16 text") from None
+    if not text.strip():
+        raise ReportError("is empty")
+    try:
+        return json.loads(text, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise ReportError(f"is nested deeper than the limit of {MAX_DEPTH} levels") from None
+    except json.JSONDecodeError as error:
+        if not text.lstrip().startswith("{"):
+            raise ReportError("is not an fxdebug report: it isn't JSON") from None
+        raise ReportError(f"is truncated or damaged: {error}") from None
+    except ReportError:
+        raise
+    except ValueError:  # Python's own limit on the digits of an integer
+        raise ReportError("is damaged: it holds an absurdly long number") from None
+
+
+def _to_run(data: Any) -> Run:
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ReportError(f'is not an fxdebug report: it lacks "format": "{FORMAT}"')
+    version = data.get("version")
+    if type(version) is not int or version < 1:
+        raise ReportError("is damaged: its format version is not a positive whole number")
+    if version > VERSION:
+        raise ReportError(
+            f"has format version {version}, newer than this fxdebug reads ({VERSION}); upgrade it"
+        )
+    try:
+        run: Run = _decoder(Run)(data)
+    except _BadField as bad:
+        raise ReportError(f"is damaged: {bad.where.lstrip('.')} {bad}") from None
+    _check_names(run)
+    return run
+
+
+def _check_names(run: Run) -> None:
+    """Readers look nodes up by name and rely on their order, so every name must resolve."""
+    known: set[str] = set()
+    for node in run.nodes:
+        if node.name in known:
+            raise ReportError(f"is damaged: two nodes are named {node.name[:80]!r}")
+        if missing := [name for name in node.inputs if name not in known]:
+            raise ReportError(
+                f"is damaged: input {missing[0][:80]!r} of {node.name[:80]!r} is no earlier node"
+            )
+        known.add(node.name)
+    named = [name for lint in run.lints for name in (lint.node, *lint.related)]
+    if failure := run.failure:
+        named += [*failure.related, *failure.path, *failure.candidates, *(o.node for o in failure.operands)]
+        named += [failure.node] if failure.node is not None else []
+    if missing := [name for name in named if name not in known]:
+        raise ReportError(f"is damaged: it names a node {missing[0][:80]!r} that it doesn't hold")
+
+
+@functools.cache
+def _decoder(hint: Any) -> Decoder:
+    """Build the function that checks and converts a JSON value of the annotated type."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return _free_form
+    if dataclasses.is_dataclass(hint):
+        return _record_decoder(hint)
+    if origin in (typing.Union, types.UnionType):
+        present = _decoder(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is Literal:
+        return functools.partial(_one_of, arguments)
+    if origin is tuple:
+        return functools.partial(_sequence, _decoder(arguments[0]))
+    if origin is dict:
+        entry = _decoder(arguments[1])
+        return lambda value: {key: entry(item) for key, item in _exactly(dict, value).items()}
+    return functools.partial(_exactly, hint)
+
+
+def _record_decoder(cls: Any) -> Decoder:
+    fields = [
+        (f.name, _decoder(f.type), default is dataclasses.MISSING)
+        for f, (_, default) in zip(dataclasses.fields(cls), _defaults(cls), strict=True)
+    ]
+
+    def decode(value: Any) -> Any:
+        _exactly(dict, value)
+        given = {}
+        for name, decoder, required in fields:
+            try:
+                if name in value:
+                    given[name] = decoder(value[name])
+                elif required:
+                    raise _BadField("is missing")
+            except _BadField as bad:
+                raise bad.inside(f".{name}") from None
+        return cls(**given)
+
+    return decode
+
+
+_TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", dict: "an object", list: "a list"}
+
+
+def _exactly(cls: type, value: Any) -> Any:
+    if type(value) is not cls:
+        raise _BadField(f"should be {_TYPE_NAMES[cls]}")
+    return value
+
+
+def _one_of(choices: tuple[str, ...], value: Any) -> Any:
+    if value not in choices:
+        raise _BadField(f"should be one of {', '.join(choices)}")
+    return value
+
+
+def _sequence(decoder: Decoder, value: Any) -> tuple[Any, ...]:
+    items: list[Any] = []
+    for item in _exactly(list, value):
+        try:
+            items.append(decoder(item))
+        except _BadField as bad:
+            raise bad.inside(f"[{len(items)}]") from None
+    return tuple(items)
+
+
+def _free_form(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, list | dict):
+        if depth >= MAX_DEPTH:
+            raise ReportError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+        for item in value.values() if isinstance(value, dict) else value:
+            _free_form(item, depth + 1)
+    elif value in (float("inf"), float("-inf")):  # 1e999 parses, but couldn't be written again
+        raise _BadField("holds a number that is out of range")
+    return value
