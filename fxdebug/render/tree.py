@@ -1,0 +1,137 @@
+"""The view's data: a tree of groups over the shown nodes, and the edges between those nodes."""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from fxdebug.schema.data import Flag, Lint, ModuleInfo, Node, Run, TensorInfo
+
+Role = Literal["failed", "candidate", "related", "operand", ""]
+GroupKind = Literal["root", "module", "repeat", "stretch"]
+
+_FLAGS: tuple[Flag, ...] = ("nan", "inf", "-inf")
+
+
+@dataclass(slots=True, eq=False)
+class Leaf:
+    """A node that has a box of its own once the groups around it are open."""
+
+    id: str  # made up ("n12"), so it is safe in DOT and HTML
+    node: Node
+    start: int  # its place among the run's nodes; for a parameter, that of the node it is drawn next to
+    stop: int
+    title: str
+    role: Role = ""
+    parameters: tuple[Node, ...] = ()  # drawn inside it
+    owner: ModuleInfo | None = None  # the module it stands for, where it is that module's only op
+    flag: Flag | None = None  # the worst among its outputs and its parameters
+    gradient_flag: Flag | None = None
+    on_path: bool = False  # it carries the non-finite value
+    lints: tuple[Lint, ...] = ()
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """Nodes that ran one after another: a module's call, a run of like siblings, or a flat stretch."""
+
+    kind: GroupKind
+    title: str  # "layers.5", "layers 0–10, ×11", "arange … where"
+    start: int  # it holds run.nodes[start:stop]
+    stop: int
+    children: "list[Leaf | Group]" = field(default_factory=list)
+    subtitle: str = ""  # the module's class, or what the run is made of
+    module: ModuleInfo | None = None  # only for a module's call
+    period: int = 1  # how many siblings make one round of a repeat
+    open: bool = False  # at first; a viewer may open and close any group
+    id: str = ""  # made up ("g3")
+    outputs: tuple[TensorInfo, ...] = ()  # the last few tensors that leave it
+    flag: Flag | None = None  # the worst inside
+    gradient_flag: Flag | None = None
+    on_path: bool = False
+    failed: bool = False  # the red node is inside
+    ran: bool = True  # False when nothing inside ran
+    lints: tuple[Lint, ...] = ()
+
+    @property
+    def count(self) -> int:
+        """How many of the run's nodes it holds, with parameters and plumbing."""
+        return self.stop - self.start
+
+
+Item = Leaf | Group
+
+
+@dataclass(slots=True)
+class Edge:
+    """A tensor's way from one box to another, always in the forward direction."""
+
+    source: str
+    target: str
+    position: int | None = None  # among the target's inputs, from 1; None where only one edge goes in
+    tensor: TensorInfo | None = None  # as it arrives, after any bridged plumbing
+    role: str = ""  # into the red node: "input", "weight"
+    dims: tuple[int, ...] = ()  # into the red node: the dimensions that disagree
+    on_path: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """What is shown of a run, what is folded and what is emphasised."""
+
+    run: Run
+    root: Group
+    leaves: dict[str, Leaf]  # by id, in drawing order
+    groups: dict[str, Group]  # by id, outer before inner, with the root
+    edges: tuple[Edge, ...]  # between leaves
+    homes: dict[str, str]  # for a node's name, the id of its own leaf or of the one that took it in
+    failed: Leaf | None
+    backward: bool = False  # draw the gradient's flow
+    outlined: bool = True  # False when there is room to outline only the red node's own module
+
+
+@dataclass(frozen=True, slots=True)
+class Visible:
+    """A view with its closed groups collapsed."""
+
+    boxes: tuple[Item, ...]  # leaves and closed groups; every edge goes from an earlier one to a later one
+    edges: tuple[Edge, ...]
+
+
+def worst(flags: Iterable[Flag | None]) -> Flag | None:
+    """NaN before inf before -inf."""
+    found = set(flags)
+    return next((flag for flag in _FLAGS if flag in found), None) if found != {None} else None
+
+
+def walk(group: Group) -> Iterator[Item]:
+    """The group and everything in it, in drawing order."""
+    pending: list[Item] = [group]
+    while pending:
+        item = pending.pop()
+        yield item
+        if isinstance(item, Group):
+            pending += reversed(item.children)
+
+
+def collapse(view: View, opened: Container[str] | None = None) -> Visible:
+    """The boxes and edges to draw. `opened` holds the ids of the open groups, if not the view's own."""
+    boxes: list[Item] = []
+    pending: list[Item] = view.root.children[::-1]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Group) and (item.open if opened is None else item.id in opened):
+            pending += reversed(item.children)
+        else:
+            boxes.append(item)
+    folds = {inner.id: box.id for box in boxes if isinstance(box, Group) for inner in walk(box)}
+    edges: dict[tuple[str, str, int | None], Edge] = {}
+    for edge in view.edges:
+        source, target = folds.get(edge.source, edge.source), folds.get(edge.target, edge.target)
+        if source == target:
+            continue
+        key = (source, target, edge.position if target == edge.target else None)
+        if key not in edges:
+            edges[key] = replace(edge, source=source, target=target, position=key[2])
+        elif edge.on_path:
+            edges[key].on_path = True
+    return Visible(tuple(boxes), tuple(edges.values()))
