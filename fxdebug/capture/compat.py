@@ -1,0 +1,226 @@
+"""Every use of torch's private API, so that a new torch release has one file to check."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import _pytree as fx_pytree
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch, checkpoint
+
+_C: Any = torch._C
+_eval_frame = _C._dynamo.eval_frame
+
+no_torch_function = _C.DisableTorchFunction
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
+running_autograd_node: Callable[[], Any] = _C._current_autograd_node
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+dynamo_callback: Callable[[], Any] = _eval_frame.get_eval_frame_callback
+set_dynamo_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
+push_mode = _C._push_on_torch_function_stack
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+AccumulateGrad = _C._functions.AccumulateGrad
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+StopRecomputation = checkpoint._StopRecomputationError
+set_grad_enabled = _C._set_grad_enabled
+
+# What the patches replace, as (owner, attribute). Each is looked up anew on every use, so a patch also
+# reaches code that imported `grad` or stored `SomeFunction.apply` before it went in.
+MODULE_CALL = (nn.Module, "_call_impl")
+ENGINE_CALL = (torch.autograd, "_engine_run_backward")
+FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+
+
+def native_apply(function: type) -> Callable[..., Any]:
+    """The C++ `apply` of a custom autograd Function."""
+    return _C._FunctionBase.__dict__["apply"].__get__(None, function)  # type: ignore[no-any-return]
+
+
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    """Take a mode off this thread's stack, wherever it stands. False if it wasn't there."""
+    above, found = [], False
+    while not found and _C._len_torch_function_stack():
+        top = _C._pop_torch_function_stack()
+        found = top is mode
+        if not found:
+            above.append(top)
+    for other in reversed(above):
+        push_mode(other)
+    return found
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the block's ops from every mode and transform. Selective checkpointing counts what it sees."""
+    modes = _python_dispatch._disable_current_modes() if dispatch_mode_count() else contextlib.nullcontext()
+    with no_torch_function(), modes, _C._DisableFuncTorch(), torch.no_grad():
+        yield
+
+
+def in_backward() -> bool:
+    """Whether the autograd engine is running this code, as in a checkpoint's recomputation."""
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def is_being_traced() -> bool:
+    """Whether one of torch's own tracers is running the model on stand-ins."""
+    return bool(
+        torch.compiler.is_compiling()
+        or _C._get_tracing_state()
+        or nn.Module.__call__ is not _MODULE_DUNDER_CALL
+    )
+
+
+_MODULE_DUNDER_CALL = nn.Module._wrapped_call_impl  # symbolic_trace replaces __call__ while it runs
+
+
+def hide_from_dynamo(code: CodeType, *, callees_too: bool) -> None:
+    """Keep Dynamo from compiling this code as a frame of its own."""
+    action = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
+    _eval_frame.set_code_exec_strategy(code, strategy)
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped, if this is such a wrapper."""
+    return module._modules.get("_orig_mod") if "dynamo_ctx" in module.__dict__ else None
+
+
+def compiled_function_original(function: Any) -> Any:
+    """The function that `torch.compile` wrapped, or None."""
+    original = None
+    while (inner := getattr(function, "_torchdynamo_orig_callable", None)) is not None:
+        original = function = inner
+    return original
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called on it."""
+    return module.__dict__.get("_compiled_call_impl") is not None
+
+
+@contextlib.contextmanager
+def forced_eager() -> Iterator[None]:
+    """Make compiled code run eagerly."""
+    stance = torch.compiler.set_stance if "torch._dynamo" in sys.modules else contextlib.nullcontext
+    with stance("force_eager"):
+        yield
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def plain_data(tensor: Tensor) -> Tensor | None:
+    """The ordinary tensor that holds this one's values here, or None if they can't be read."""
+    data: Any = tensor
+    while _C._functorch.is_functorch_wrapped_tensor(data):
+        data = _C._functorch.get_unwrapped(data)
+    if type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+        # A DTensor's own shard, or a jagged tensor's values. Any op on the wrapper might communicate.
+        inner = getattr(data, "_local_tensor", None) if hasattr(data, "placements") else None
+        inner = data._values if data.is_nested else inner
+        return plain_data(inner) if isinstance(inner, Tensor) else None
+    if data.is_meta or _C._functorch.is_legacy_batchedtensor(data) or data._is_zerotensor():
+        return None
+    return data  # type: ignore[no-any-return]
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """A sparse tensor's specified elements, without coalescing it."""
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    try:
+        return bool(_C._is_alias_of(a, b))
+    except (RuntimeError, NotImplementedError):  # sparse and batched tensors have no storage
+        return False
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor was written in place. Inference tensors don't count, and give -1."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
+
+
+def set_version(tensor: Tensor, count: int) -> None:
+    if count >= 0:
+        _C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def sequence_nr(node: Any) -> int:
+    """An autograd node's rank by age within its thread. The engine runs the youngest first."""
+    return int(node._sequence_nr())
+
+
+def gradient_slot(tensor: Tensor) -> tuple[int, int] | None:
+    """Where the tensor's gradient enters autograd's graph: a node's sequence number and an input of it."""
+    try:
+        node = tensor.grad_fn
+    except RuntimeError:  # a view whose base was since written in a way that autograd rejects
+        return None
+    return None if node is None else (sequence_nr(node), tensor.output_nr)
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def saved_tensor_names(node: Any) -> list[str]:
+    """The `_saved_*` attributes of a built-in autograd node that can be read without side effects."""
+    names = []
+    for raw in dir(node):
+        if raw.startswith("_raw_saved_") and raw != "_raw_saved_tensors":
+            with contextlib.suppress(RuntimeError):
+                # Under checkpointing or offloading, reading one runs a hook, and may do so only once.
+                if getattr(getattr(node, raw), "unpack_hook", True) is None:
+                    names.append(raw.removeprefix("_raw"))
+    return names
+
+
+def function_class(node: Any) -> type | None:
+    """The custom autograd Function whose backward this node is."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def loss_scale(scaler: Any) -> Tensor | None:
+    return scaler._scale if scaler.is_enabled() else None  # type: ignore[no-any-return]
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def flatten_graph_inputs(
+    graph: torch.fx.Graph, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Any] | None:
+    """One value per placeholder, if the graph takes nested inputs as an exported one does; else None."""
+    info = getattr(graph._codegen, "pytree_info", None)
+    if info is None:
+        return None
+    spec = info.in_spec
+    parts = spec.children() if hasattr(spec, "children") else spec.children_specs
+    if spec.type is tuple and [part.type for part in parts] == [tuple, dict]:
+        values = [*args, *kwargs.values()]
+        positional, keywords = parts[0].num_children, parts[1].context
+        named = dict(zip(keywords, values[positional:], strict=False))
+        return list(fx_pytree.tree_flatten_spec((tuple(values[:positional]), named), spec))
+    return list(fx_pytree.tree_flatten_spec([*args, *kwargs.values()], spec))

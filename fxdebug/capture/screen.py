@@ -1,0 +1,139 @@
+"""Reading whether a tensor holds NaN or inf, as cheaply as it can be done and unseen by torch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxdebug.capture import compat
+from fxdebug.schema.data import Flag
+
+# Devices whose values are read at once. On any other a read stalls the host, so the bounds stay on the
+# device and are fetched together.
+IMMEDIATE_DEVICES = {torch.device("cpu")}
+
+FLOATING = frozenset(
+    dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+    and (dtype.is_floating_point or dtype.is_complex)
+    and "x2" not in str(dtype)
+)
+_SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})  # float16 sums overflow too easily
+_ORDINARY = frozenset({Tensor, torch.nn.Parameter})
+_STRIDED = torch.strided
+
+
+class Bounds(NamedTuple):
+    """A tensor's least and greatest element. Both are NaN if any element is."""
+
+    low: float
+    high: float
+
+    @property
+    def flag(self) -> Flag | None:
+        if math.isnan(self.low) or math.isnan(self.high):
+            return "nan"
+        return "inf" if self.high == math.inf else "-inf" if self.low == -math.inf else None
+
+
+def is_surely_finite(tensor: Tensor) -> bool:
+    """One pass that can clear a floating tensor. False only means that `read` has to look closer."""
+    if (
+        type(tensor) in _ORDINARY
+        and tensor.dtype in _SUMMABLE
+        and tensor.layout is _STRIDED
+        and not (compat.dispatch_mode_count() or compat.in_func_transform())
+    ):
+        try:
+            total = (tensor.detach() if tensor.requires_grad else tensor).sum().item()
+        except RuntimeError:  # nested and batched tensors pass for ordinary ones
+            return False
+        return total - total == 0
+    return False
+
+
+def elements(tensor: Tensor) -> Tensor | None:
+    """The tensor's stored values, dense and real. Call it inside `compat.unobserved`."""
+    data = compat.plain_data(tensor) if tensor.dtype in FLOATING else None
+    if data is None:
+        return None
+    data = data.detach()
+    if data.is_mkldnn:
+        data = data.to_dense()
+    elif data.is_nested:
+        data = data.contiguous().values()
+    elif data.layout is not _STRIDED:
+        data = compat.stored_values(data)
+    if data.is_complex():
+        data = torch.view_as_real(data.resolve_conj())
+    elif data.element_size() == 1:
+        data = data.float()
+    return data if data.numel() else None
+
+
+def start(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Compute a tensor's bounds on its device, without waiting for them."""
+    with compat.unobserved():
+        data = elements(tensor)
+        if data is None:
+            return None
+        low, high = torch.aminmax(data)
+        return low, high
+
+
+def fetch(started: Sequence[tuple[Tensor, Tensor]]) -> list[Bounds]:
+    """Bring many bounds to the host, with one read per device."""
+    groups: dict[torch.device, dict[torch.dtype, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, (low, _) in enumerate(started):
+        groups[low.device][low.dtype].append(index)
+    bounds: dict[int, Bounds] = {}
+    with compat.unobserved():
+        for by_dtype in groups.values():
+            wide = torch.float64 if torch.float64 in by_dtype else torch.float32
+            rows = [
+                torch.stack([end for i in ids for end in started[i]]).to(wide) for ids in by_dtype.values()
+            ]
+            numbers = iter(torch.cat(rows).tolist())
+            bounds |= {i: Bounds(next(numbers), next(numbers)) for ids in by_dtype.values() for i in ids}
+    return [bounds[index] for index in range(len(started))]
+
+
+def read(tensor: Tensor) -> Bounds | None:
+    """A tensor's bounds now, or None if it has no floating values that can be read."""
+    started = start(tensor)
+    if started is None:
+        return None
+    with compat.unobserved():
+        return Bounds(started[0].item(), started[1].item())
+
+
+def read_nonfinite(tensors: Sequence[Tensor]) -> dict[int, Bounds]:
+    """The bounds of those tensors that hold NaN or inf, by position, with one read per device."""
+    doubtful = {}
+    with compat.no_torch_function():
+        for index, tensor in enumerate(tensors):
+            cleared = tensor.device in IMMEDIATE_DEVICES and is_surely_finite(tensor)
+            if not cleared and (started := start(tensor)):
+                doubtful[index] = started
+    if not doubtful:
+        return {}
+    return {
+        i: bounds for i, bounds in zip(doubtful, fetch(list(doubtful.values())), strict=True) if bounds.flag
+    }
+
+
+def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
+    """Whether no element is finite or NaN. The unstored elements of a sparse tensor are zeros."""
+    if not (math.isinf(bounds.low) and math.isinf(bounds.high)):
+        return False
+    if tensor is None:
+        return bounds.low == bounds.high
+    with compat.unobserved():
+        data = elements(tensor)
+        if data is None or (tensor.layout is not _STRIDED and data.numel() < tensor.numel()):
+            return False
+        return bounds.low == bounds.high or bool(data.isinf().all())

@@ -1,0 +1,63 @@
+"""Each module's path under the outermost module that called it, cached between calls."""
+
+import weakref
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fxdebug.capture import compat
+
+
+class Site:
+    """A module's place in its tree. It outlives the module, which a backward pass may do too."""
+
+    def __init__(self, tree: "Tree", module: nn.Module, path: str) -> None:
+        self.tree = tree
+        self.ref = weakref.ref(module)
+        self.path = path
+        scripted = isinstance(module, torch.jit.ScriptModule)
+        self.type = str(getattr(module, "original_name", "")) if scripted else type(module).__name__
+        self.is_opaque = scripted or compat.compiled_original(module) is not None
+        self.is_fusable = isinstance(module, _FUSABLE)
+        self.is_graph = isinstance(module, torch.fx.GraphModule)
+        self.is_special = self.is_opaque or self.is_fusable or self.is_graph
+
+
+class Tree:
+    """The sites under one root, by the identity of their modules."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = weakref.ref(root)
+        self.sites: dict[int, Site] = {}
+        self.refresh()
+        self.top = self.sites[id(root)]
+
+    def refresh(self) -> None:
+        """Catch up with modules that were added, moved or removed."""
+        root = self.root()
+        if root is None:
+            return
+        old, sites = self.sites, {}
+        for path, module in root.named_modules():
+            site = old.get(id(module))
+            if site is None or site.ref() is not module:
+                site = Site(self, module, path)
+            site.path = path
+            sites[id(module)] = site
+        self.sites = sites
+
+    def find(self, module: nn.Module) -> Site | None:
+        site = self.sites.get(id(module))
+        return site if site is not None and site.ref() is module else None
+
+
+def tree_of(root: nn.Module) -> Tree:
+    tree: Tree | None = _trees.get(root)
+    if tree is None:
+        tree = _trees[root] = Tree(root)
+    return tree
+
+
+_trees = WeakIdKeyDictionary()
+_FUSABLE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)

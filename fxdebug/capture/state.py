@@ -1,0 +1,18 @@
+"""What fxdebug is doing on the current thread."""
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fxdebug.capture.recorder import Recorder
+
+
+class _ThreadState(threading.local):
+    recorder: "Recorder | None" = None
+    native = False  # inside a guarded call or an opaque node: nested calls are none of our business
+    replaying = False
+    backward: Any = None  # the backward pass that a nested one, as of a reentrant checkpoint, belongs to
+    out_dir: str | None = None  # of the running check
+
+
+thread = _ThreadState()
