@@ -111,7 +111,7 @@ def _only_passes_on(node: Node, nodes: dict[str, Node]) -> bool:
 def _anchors(
     run: Run, roles: dict[str, Role], matters: set[str], bridges: dict[str, tuple[str, ...]]
 ) -> dict[str, int]:
-    """Where to draw each parameter that gets a box: by the red node if that uses it, else by its first user."""
+    """Where each parameter with a box goes: by the red node if that uses it, else by its first user."""
     stored = {node.name: index for index, node in enumerate(run.nodes) if is_stored(node)}
     users: dict[str, int] = {}
     for index, node in enumerate(run.nodes):

@@ -1,0 +1,144 @@
+"""Write a report's files: one by its suffix, or the whole set after a failure."""
+
+import contextlib
+import functools
+import itertools
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fxdebug import faults
+from fxdebug.render.dot import to_dot
+from fxdebug.render.drawing import Drawing
+from fxdebug.render.layout import LayoutError
+from fxdebug.render.svg import svg_of, to_image, to_svg
+from fxdebug.render.text import clip, file_stem, visible
+from fxdebug.render.tree import View
+from fxdebug.render.view import build_view, views
+from fxdebug.schema import codec
+from fxdebug.schema.data import Run
+
+
+def _to_html(run: Run, **view_options: Any) -> str:
+    from fxdebug.render.html import to_html
+
+    return to_html(run, **view_options)
+
+
+_FORMATS: dict[str, Callable[..., str | bytes]] = {
+    ".svg": to_svg,
+    ".png": functools.partial(to_image, format="png"),
+    ".pdf": functools.partial(to_image, format="pdf"),
+    ".dot": lambda run, **view_options: to_dot(Drawing(build_view(run, **view_options))),
+    ".html": _to_html,
+    ".json": lambda run, **view_options: codec.dumps(run),
+}
+_SET = (".svg", ".html", ".dot", ".json")
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """What `save_all` left on the disk."""
+
+    stem: Path | None = None  # the folder and the name without a suffix; None if nothing was saved
+    paths: tuple[Path, ...] = ()  # the picture first
+
+
+def write(run: Run, path: str | os.PathLike[str], **view_options: Any) -> Path:
+    """Write one file in the format of its suffix. A file already there is replaced only by a whole one."""
+    path = Path(path)
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"can't tell the format of {path.name!r}: end it in one of {', '.join(_FORMATS)}")
+    _put(path, _FORMATS[path.suffix.lower()](run, **view_options))
+    return path
+
+
+def save_all(run: Run, folder: str | os.PathLike[str]) -> Saved:
+    """Save whatever can be saved under a name of its own. Trouble costs one warning, and never raises."""
+    with faults.contained("save the report"):
+        return _save_all(run, Path(folder))
+    return Saved()
+
+
+def _save_all(run: Run, folder: Path) -> Saved:
+    try:
+        stem = _claim(folder, file_stem(run.name) + ("" if run.rank is None else f"-rank{run.rank}"))
+    except (OSError, ValueError) as error:  # ValueError: a null byte in the path
+        faults.warn(f"could not save the report in {visible(str(folder))}: {_reason(error)}")
+        return Saved()
+    saved: list[Path] = []
+    troubles: dict[str, str] = {}
+    try:
+        for suffix, make in _contents(run):
+            with faults.contained("draw the report"):
+                try:
+                    _put(_with(stem, suffix), make())
+                    saved.insert(0, _with(stem, suffix))
+                except (OSError, LayoutError) as error:
+                    troubles[suffix] = _reason(error)
+    finally:
+        if _with(stem, ".json") not in saved:
+            _remove(_with(stem, ".json"))
+    if troubles:
+        reasons = "; ".join(dict.fromkeys(troubles.values()))
+        faults.warn(f"could not save {visible(str(stem))}{', '.join(troubles)}: {reasons}")
+    return Saved(stem if saved else None, tuple(saved))
+
+
+def _contents(run: Run) -> Iterator[tuple[str, Callable[[], str]]]:
+    """The data comes first, since the rest can be made again from it; the layout may hang, so it is last."""
+    choices = views(run)
+    first: Callable[[], View] = functools.cache(lambda: next(choices, None) or build_view(run))
+    yield ".json", lambda: codec.dumps(run)
+    yield ".dot", lambda: to_dot(Drawing(first()))
+    yield ".html", lambda: _to_html(run)
+    yield ".svg", lambda: svg_of(itertools.chain([first()], choices))
+
+
+def _claim(folder: Path, name: str) -> Path:
+    """Take the first free stem by making its .json, which only one thread or process can do."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        stem = folder / (name if number == 1 else f"{name}-{number}")
+        if not any(os.path.lexists(_with(stem, suffix)) for suffix in _SET):
+            with contextlib.suppress(FileExistsError):
+                _with(stem, ".json").touch(exist_ok=False)
+                break
+    return stem
+
+
+def _with(stem: Path, suffix: str) -> Path:
+    return stem.with_name(stem.name + suffix)  # `with_suffix` would cut a name like "v1.2"
+
+
+def _put(path: Path, content: str | bytes) -> None:
+    """Write beside the file and then rename, so that it is whole or untouched."""
+    data = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():  # a pipe is written to, never replaced
+        path.write_bytes(data)
+        return
+    partial = target.with_name(f".fxdebug-{secrets.token_hex(6)}.tmp")
+    try:
+        partial.write_bytes(data)
+        with contextlib.suppress(OSError):
+            partial.chmod(target.stat().st_mode & 0o777)
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FileExistsError):
+        return "a file is in the way"
+    return clip(getattr(error, "strerror", None) or str(error), 600)

@@ -1,0 +1,86 @@
+"""Write the picture's header: what failed, where, the error, the hints and the legend."""
+
+from collections.abc import Collection
+
+from fxdebug.render import style, wording
+from fxdebug.render.labels import Markup, cell, font, line, table
+from fxdebug.render.text import clip, wrap
+from fxdebug.render.tree import Leaf, View, Visible
+from fxdebug.schema.data import Failure, Frame
+
+_WIDTH = 124
+
+
+def header(view: View, visible: Visible, looks: Collection[str], remark: str = "") -> Markup:
+    """The header. It holds nothing that differs between two runs of the same failure."""
+    run, failure = view.run, view.run.failure
+    title = font(wording.headline(run), style.RED if failure else style.INK, 21, bold=True)
+    rows = [line(title, font(wording.rank_of(run), style.MUTED), align="LEFT")]
+    if failure:
+        rows += _failure_rows(view, failure)
+    for lint in run.lints[: 1 if failure else 3]:
+        rows += _paragraph("warning", lint.message, style.AMBER, 2)
+    rows += _paragraph("note", remark, style.MUTED, 1)
+    rows += [
+        cell("", 'HEIGHT="4"'),
+        cell(_legend(view, visible, looks), 'ALIGN="LEFT"'),
+        cell("", 'HEIGHT="8"'),
+    ]
+    return Markup(table(rows, 'BORDER="0" CELLSPACING="0" CELLPADDING="1"'))
+
+
+def _failure_rows(view: View, failure: Failure) -> list[str]:
+    stack = (*(view.failed.node.stack if view.failed else ()), *failure.frames)
+    frames = [frame for frame in (wording.caller_outside(stack), *stack[-1:]) if frame]
+    rows = [_source(frame) for frame in frames]
+    rows += [
+        line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)
+    ]
+    for hint in failure.hints[:3]:
+        rows += _paragraph("hint", hint, "#17663a", 3)
+    for note in failure.notes[:2]:
+        rows += _paragraph("note", note, style.MUTED, 2)
+    return rows
+
+
+def _source(frame: Frame) -> str:
+    where = wording.short_place(frame)
+    before, inside, after = wording.code_parts(frame, 92 - len(where))
+    code = font(before, mono=True) + font(inside, style.RED, bold=True, mono=True) + font(after, mono=True)
+    return line(font(where, style.MUTED), code, align="LEFT")
+
+
+def _paragraph(word: str, text: str, colour: str, limit: int) -> list[str]:
+    return [
+        line(font(f"{word}:" * (number == 0), colour, bold=True), font(part, colour), align="LEFT")
+        for number, part in enumerate(wrap(text, _WIDTH, limit))
+    ]
+
+
+def _legend(view: View, visible: Visible, looks: Collection[str]) -> str:
+    size, cells, width = style.SMALL_SIZE, [], 0
+    for name, look in style.LOOKS.items():
+        if name in looks:
+            text = "no gradient" if name == "skipped" and view.backward else look.legend
+            outline = f'BORDER="{int(look.width)}" COLOR="{look.border}"' + ' STYLE="DASHED"' * look.dashed
+            swatch = font(f"{'× ' * (name == 'failed')}{text}", look.ink, size)
+            cells.append(cell(swatch, f'BGCOLOR="{look.fill}" {outline}'))
+            width += 7 * len(text) + 24
+    path = "  → the bad value's path" * any(edge.on_path for edge in visible.edges)
+    census = _census(view, visible)
+    cells.append(line(font(path, style.VIOLET, size, bold=True), font(f" {census}", style.MUTED, size)))
+    width += 8 * len(path) + 7 * len(census) + 24
+    # Without a size of its own, Graphviz would stretch the legend across the whole header.
+    fixed = f'FIXEDSIZE="TRUE" WIDTH="{width}" HEIGHT="30" ALIGN="LEFT"'
+    return table(["".join(cells)], f'BORDER="0" CELLSPACING="3" CELLPADDING="1" {fixed}')
+
+
+def _census(view: View, visible: Visible) -> str:
+    """Account for every node, so that none is dropped silently."""
+    total = len(view.run.nodes)
+    drawn = sum(isinstance(box, Leaf) for box in visible.boxes)
+    folded = min(sum(box.count for box in visible.boxes if not isinstance(box, Leaf)), total - drawn)
+    counts = {"drawn": drawn, "folded": folded, "parameters and plumbing": total - drawn - folded}
+    parts = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+    text = wording.plural(total, "node") + (f": {parts}" if drawn < total else "")
+    return clip(text + "; arrows follow the gradient" * view.backward, _WIDTH)

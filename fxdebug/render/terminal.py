@@ -1,0 +1,197 @@
+"""Print a report's summary: one screen, the conclusion first."""
+
+import io
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from fxdebug.render import wording
+from fxdebug.render.leaves import is_stored, name_of
+from fxdebug.render.text import clip, clip_middle, lines_of, visible
+from fxdebug.render.wording import headline
+from fxdebug.schema.data import Failure, Frame, Node, Run
+
+__all__ = ["headline", "print_summary", "summary_text"]
+
+Row = tuple[str, Text]  # a word for the margin, and the rest of the line
+
+_MAX_OPERANDS, _MAX_LISTED, _MAX_MESSAGE_LINES, _MAX_LINE = 6, 5, 12, 2000
+_WORD_STYLES = {"hint": "bold green", "warning": "bold yellow", "related": "yellow", "or from": "red"}
+_PLAIN = {"│": "|", "·": "*", "×": "x", "…": "...", "→": "->", "–": "-", "−": "-"}
+
+
+def summary_text(run: Run, saved: Sequence[Path] = ()) -> str:
+    """The summary without colour."""
+    return _summary(run, saved).plain
+
+
+def print_summary(run: Run, saved: Sequence[Path] = (), file: TextIO | None = None) -> None:
+    """Print the summary, by default on stderr, in colour if that is a terminal."""
+    stream = sys.stderr if file is None else file
+    if stream is None:  # as under pythonw
+        return
+    summary = _summary(run, saved)
+    text = _coloured(summary) if getattr(stream, "isatty", bool)() else summary.plain
+    # One write, so that the summaries of several ranks don't interleave.
+    stream.write(_encodable(text, getattr(stream, "encoding", None) or "utf-8"))
+    stream.flush()
+
+
+def _coloured(summary: Text) -> str:
+    buffer = io.StringIO()
+    Console(file=buffer, force_terminal=True, force_jupyter=False).print(summary, soft_wrap=True, end="")
+    return buffer.getvalue()
+
+
+def _encodable(text: str, encoding: str) -> str:
+    for symbol, plain in _PLAIN.items():
+        if not symbol.encode(encoding, "ignore").decode(encoding):
+            text = text.replace(symbol, plain)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _summary(run: Run, saved: Sequence[Path]) -> Text:
+    nodes = {node.name: node for node in run.nodes}
+    blocks = [[_title(run)]]
+    rows: list[Row] = []
+    if failure := run.failure:
+        red = nodes.get(failure.node) if failure.node else None
+        blocks.append([*_source(red.stack if red else (), failure.frames), *_error(failure)])
+        rows += _operands(failure, red, nodes) if red else ()
+        rows += _findings(failure, nodes)
+    rows += _warnings(run, nodes)
+    blocks += [_aligned(rows), _saved(saved)]
+    return Text("\n\n").join(Text("\n").join(block) for block in blocks if block) + Text("\n")
+
+
+def _title(run: Run) -> Text:
+    asides = [wording.rank_of(run), f"call {run.step:,}" if run.step and run.step > 1 else ""]
+    asides += [] if run.failure else [wording.plural(len(run.nodes), "node")]
+    aside = ", ".join(filter(None, asides))
+    title = (headline(run), "bold red" if run.failure else "bold")
+    return Text.assemble(("fxdebug: ", "bold"), title, (f" ({aside})" if aside else "", "dim"))
+
+
+def _source(stack: Sequence[Frame], inner: Sequence[Frame]) -> Iterator[Text]:
+    """The red node's line; before it the user's own, if it is a library's; after it the line inside it."""
+    frames = [frame for frame in (wording.caller_outside(stack), *stack[-1:], *inner[-1:]) if frame]
+    for frame in dict.fromkeys(frames):
+        yield Text.assemble("  ", (wording.place(frame), "cyan"), f" in {clip(frame.function, 80)}")
+        before, inside, after = wording.code_parts(frame, 110)
+        if before or inside:
+            yield Text.assemble((f"    {frame.line} │ ", "dim"), before, (inside, "bold"), after)
+        if inside:
+            margin = f"    {' ' * len(str(frame.line))} │ {' ' * cell_len(before)}"
+            yield Text.assemble((margin, "dim"), ("^" * cell_len(inside), "bold red"))
+
+
+def _error(failure: Failure) -> Iterator[Text]:
+    lines = lines_of(wording.error_line(failure))
+    for number, line in enumerate(lines[:_MAX_MESSAGE_LINES]):
+        text = Text(f"  {clip(line, _MAX_LINE)}".rstrip())
+        if number == 0:
+            text.stylize("bold red", 2, 2 + len(failure.error_type))
+        yield text
+    if len(lines) > _MAX_MESSAGE_LINES:
+        yield Text(f"  … and {wording.plural(len(lines) - _MAX_MESSAGE_LINES, 'more line')}", "dim")
+
+
+def _operands(failure: Failure, red: Node, nodes: dict[str, Node]) -> list[Row]:
+    operands, more = wording.operands(failure, red, _MAX_OPERANDS)
+    given = [nodes[operand.node] for operand in operands]
+    devices = len({tensor.device for node in given for tensor in node.outputs}) > 1
+    names = [Text(clip_middle(name_of(node), 60), "bold") for node in given]
+    shapes = [_tensor(node, operand.dims, devices) for node, operand in zip(given, operands, strict=True)]
+    rows = []
+    for operand, node, name, shape in zip(operands, given, _padded(names), _padded(shapes), strict=True):
+        text = Text.assemble(name, "  ", shape, "   ", (_provenance(node, nodes), "dim"))
+        text.rstrip()
+        rows.append((clip(operand.role, 20) or "input", text))
+    return rows + [("", Text(f"… and {more:,} more", "dim"))] * bool(more)
+
+
+def _padded(column: list[Text]) -> list[Text]:
+    width = max((text.cell_len for text in column), default=0)
+    return [text + Text(" " * (width - text.cell_len)) for text in column]
+
+
+def _tensor(node: Node, dims: Sequence[int] = (), with_device: bool = False) -> Text:
+    text = Text()
+    for tensor in node.outputs[:1]:
+        for part, marked in wording.shape_parts(tensor, dims):
+            text.append(part, "bold red" if marked else "")
+        text.append(f" on {clip(tensor.device, 20)}" if with_device else "")
+        text.append(f" {wording.FLAG_NAMES[tensor.flag]}" if tensor.flag else "", "bold magenta")
+    return text
+
+
+def _provenance(node: Node, nodes: dict[str, Node]) -> str:
+    """`from flatten of f32[8,32,7,7], net.py:30`."""
+    if node.op == "placeholder":
+        return "passed in"
+    if is_stored(node):
+        return ""
+    maker = nodes[node.inputs[0]] if node.kind == "piece" and node.inputs else node
+    text = f"from {clip(wording.operation(maker), 60)}"
+    if maker is not node:
+        text = f"{wording.operation(node)} {text}"
+    if maker.inputs and (given := nodes[maker.inputs[0]].outputs):
+        text += f" of {wording.shape(given[0])}"
+    return text + (f", {wording.short_place(maker.stack[-1])}" if maker.stack else "")
+
+
+def _mention(node: Node, nodes: dict[str, Node]) -> Text:
+    module = f"in {clip_middle(node.module, 80)}" if node.module and not is_stored(node) else ""
+    about = ", ".join(filter(None, [module, _provenance(node, nodes)]))
+    parts = [Text(clip_middle(name_of(node), 60), "bold"), _tensor(node), Text(about, "dim")]
+    return Text("  ").join(part for part in parts if part)
+
+
+def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
+    if failure.bad_values:
+        yield "values", Text(clip(wording.bad_values(failure.bad_values), _MAX_LINE))
+    listed = {failure.node}
+    if red := nodes.get(failure.node or ""):
+        listed |= {operand.node for operand in wording.operands(failure, red, _MAX_OPERANDS)[0]}
+    for name in [name for name in failure.related if name not in listed][:_MAX_LISTED]:
+        yield "related", _mention(nodes[name], nodes)
+    for name in [name for name in failure.candidates if name != failure.node][:_MAX_LISTED]:
+        yield "or from", _mention(nodes[name], nodes)
+    if len(failure.path) > 1:
+        end, between = nodes[failure.path[-1]], len(failure.path) - 2
+        goal = "the output" if end.op == "output" else clip_middle(name_of(end), 80)
+        goal = f"the gradient of {goal}" if failure.phase == "backward" else goal
+        yield "reaches", Text(goal + (f", through {wording.plural(between, 'node')}" if between else ""))
+    for word, texts in (("hint", failure.hints), ("note", failure.notes)):
+        for text in texts[:_MAX_LISTED]:
+            for number, line in enumerate(lines_of(text)[:_MAX_MESSAGE_LINES]):
+                yield "" if number else word, Text(clip(line, _MAX_LINE))
+
+
+def _warnings(run: Run, nodes: dict[str, Node]) -> Iterator[Row]:
+    for lint in run.lints[:_MAX_LISTED]:
+        stack = nodes[lint.node].stack
+        where = f"  {wording.short_place(stack[-1])}" if stack else ""
+        yield "warning", Text.assemble(clip(lint.message, _MAX_LINE), (where, "dim"))
+    if len(run.lints) > _MAX_LISTED:
+        yield "", Text(f"… and {wording.plural(len(run.lints) - _MAX_LISTED, 'more warning')}", "dim")
+
+
+def _aligned(rows: list[Row]) -> list[Text]:
+    words = _padded([Text(word, _WORD_STYLES.get(word, "dim")) for word, _ in rows])
+    return [Text.assemble("  ", word, "  ", text) for word, (_, text) in zip(words, rows, strict=True)]
+
+
+def _saved(paths: Sequence[Path]) -> list[Text]:
+    if not paths:
+        return []
+    first, *others = map(Path, paths)
+    alike = [path for path in others if path.with_suffix("") == first.with_suffix("")]
+    suffixes = f" ({', '.join(visible(path.suffix) for path in alike)})" if alike else ""
+    lines = [Text.assemble("  saved ", (visible(str(first)), "bold cyan"), suffixes)]
+    return lines + [Text(f"  saved {visible(str(path))}") for path in others if path not in alike]

@@ -1,0 +1,152 @@
+"""The phrases that the picture and the terminal share."""
+
+from collections.abc import Sequence
+
+from fxdebug.render.leaves import function_of, name_of
+from fxdebug.render.text import clip, clip_middle
+from fxdebug.schema.data import BadValues, Failure, Flag, Frame, Node, Operand, Run, TensorInfo, short_dtype
+
+FLAG_NAMES: dict[Flag, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf"}
+_MAX_DIMS = 12
+_KIND_NAMES = {"rewritten": "written through a view", "marker": "Python code"}
+
+
+def plural(count: int, noun: str) -> str:
+    """`1 node`, `2,000 nodes`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def red_node(run: Run) -> Node | None:
+    """The node that failed, if it is known."""
+    name = run.failure.node if run.failure else None
+    return next((node for node in reversed(run.nodes) if node.name == name), None) if name else None
+
+
+def headline(run: Run) -> str:
+    """One line, such as `Classifier failed in head.fc (Linear), forward pass`."""
+    name, failure, node = clip_middle(run.name, 80), run.failure, red_node(run)
+    if failure is None:
+        return f"{name} ran without a failure"
+    if node is None:
+        return f"{name} failed in the {failure.phase} pass, at an unknown node"
+    return f"{name} failed{_symptom(failure, node)} {_whereabouts(run, node)}, {failure.phase} pass"
+
+
+def _symptom(failure: Failure, node: Node) -> str:
+    if failure.kind != "nonfinite":
+        return ""
+    tensors = node.outputs if failure.phase == "forward" else ()
+    flag = next((tensor.flag for tensor in tensors if tensor.flag), None)
+    return (
+        f" with {FLAG_NAMES[flag]}" if flag else " with a non-finite " + ("value" if tensors else "gradient")
+    )
+
+
+def _whereabouts(run: Run, node: Node) -> str:
+    if node.kind in ("input", "parameter", "buffer"):
+        return f"in {node.kind} {clip_middle(name_of(node), 100)}"
+    if node.module:
+        kind = next((info.type for info in run.modules if info.path == node.module), "")
+        return f"in {clip_middle(node.module, 100)}" + (f" ({clip(kind, 60)})" if kind else "")
+    if node.kind == "marker":
+        return "in its own Python code"
+    return "at its output" if node.op == "output" else f"at {clip(function_of(node), 60)}"
+
+
+def operation(node: Node) -> str:
+    """What the node does or is: `linear`, `add_`, `parameter`, `piece 2`."""
+    if node.kind == "piece":
+        return f"piece {node.piece}"
+    if node.kind in ("op", "read", "number", "probe") and node.op not in (
+        "placeholder",
+        "get_attr",
+        "output",
+    ):
+        function = function_of(node)
+        return f"{function}_" if node.inplace and function != "setitem" else function
+    if node.kind == "op":  # a report need not give kinds
+        return {"placeholder": "input", "get_attr": "attribute"}.get(node.op, node.op)
+    return _KIND_NAMES.get(node.kind, node.kind)
+
+
+def shape_parts(tensor: TensorInfo, dims: Sequence[int] = ()) -> list[tuple[str, bool]]:
+    """`f32[2,3]` in parts, each with whether it is one of the dimensions that disagree."""
+    parts = [(f"{clip(short_dtype(tensor.dtype), 20)}[", False)]
+    for dim, size in enumerate(tensor.shape[:_MAX_DIMS]):
+        parts += [("," if dim else "", False), (clip(str(size), 20) if size >= 0 else "?", dim in dims)]
+    parts.append((",…]" if len(tensor.shape) > _MAX_DIMS else "]", False))
+    merged = parts[:1]
+    for text, marked in parts[1:]:
+        if marked or merged[-1][1]:
+            merged.append((text, marked))
+        else:
+            merged[-1] = (merged[-1][0] + text, False)
+    return merged
+
+
+def shape(tensor: TensorInfo) -> str:
+    """`f32[2,3]`, of bounded length."""
+    return shape_parts(tensor)[0][0]
+
+
+def flagged_shape(tensor: TensorInfo) -> str:
+    """`f32[2,3] NaN`."""
+    return f"{shape(tensor)} {FLAG_NAMES[tensor.flag]}" if tensor.flag else shape(tensor)
+
+
+def place(frame: Frame) -> str:
+    """`net.py:31`."""
+    return f"{clip_middle(frame.file, 200)}:{frame.line}"
+
+
+def short_place(frame: Frame) -> str:
+    """The same, without the folders."""
+    name = frame.file.replace("\\", "/").rpartition("/")[2]
+    return f"{clip_middle(name, 48)}:{frame.line}"
+
+
+def caller_outside(stack: Sequence[Frame]) -> Frame | None:
+    """Where a stack that ends inside a package, such as transformers, entered that package."""
+    if not stack or "/" not in stack[-1].file:
+        return None
+    package = stack[-1].file.partition("/")[0]
+    return next((frame for frame in reversed(stack) if frame.file.partition("/")[0] != package), None)
+
+
+def code_parts(frame: Frame, width: int) -> tuple[str, str, str]:
+    """The source line before, within and after the running expression, cut to about `width` around it."""
+    code = frame.code.replace("\t", " ")
+    start, end = frame.span if len(frame.span) == 2 else (0, 0)
+    if not 0 <= start < min(end, len(code)):
+        return clip(code, width), "", ""
+    inside = clip(code[start:end], width)
+    room = max(width - len(inside), 24)
+    before = code[:start] if start <= room else "…" + code[start + 1 - room : start]
+    return clip(before, 4 * room), inside, clip(code[end:], max(room - len(before), 8))
+
+
+def operands(failure: Failure, node: Node, limit: int) -> tuple[list[Operand], int]:
+    """The red node's operands, those that disagree for certain, and how many more there are."""
+    known = list(failure.operands) or [Operand("", name) for name in node.inputs]
+    kept = sorted(sorted(range(len(known)), key=lambda index: not known[index].dims)[:limit])
+    return [known[index] for index in kept], len(known) - len(kept)
+
+
+def bad_values(bad: BadValues) -> str:
+    """`3 of 16 values are not finite, first at [0,2]: log(-0.37) = nan`."""
+    text = f"{bad.count:,} of {plural(bad.total, 'value')} {'is' if bad.count == 1 else 'are'} not finite"
+    if spots := [f"[{','.join(map(str, spot))}]" for spot in bad.coordinates[:3] if spot]:
+        text += f", at {', '.join(spots)}{', …' * (bad.count > len(spots))}"
+    return f"{text}: {bad.example}" if bad.example else text
+
+
+def error_line(failure: Failure) -> str:
+    """The error as Python prints it."""
+    return ": ".join(part for part in (failure.error_type, failure.message) if part)
+
+
+def rank_of(run: Run) -> str:
+    """`rank 1 of 4`, or nothing."""
+    if run.rank is None:
+        return ""
+    return f"rank {run.rank}" + (f" of {run.world_size}" if run.world_size else "")
