@@ -1,0 +1,128 @@
+// What the user can do: select, fold and unfold, and move through the graph and along the NaN's path.
+
+// A parameter or a bridged node has no box, so `item` is then the box that took it in.
+const selection = { item: null, node: null, step: 0 };
+
+function select(item, node = item?.node ?? null) {
+  Object.assign(selection, { item, node });
+  const step = report.failure?.path.indexOf(node) ?? -1;
+  if (step >= 0) selection.step = step;
+  showDetails();
+  showStep();
+  byId("announcement").textContent = announcement(item, node);
+  redraw();
+}
+
+function announcement(item, node) {
+  if (!item) return node?.title ?? "";
+  const state = item.isGroup ? (item.open ? "unfolded" : "folded") : item.role;
+  return present([node?.title ?? item.title, state, FLAG_NAMES[item.flag]]).join(", ");
+}
+
+function refold() {
+  buildScene();
+  markHits();
+}
+
+// Select an item, unfolding whatever hides it.
+function goTo(item, node) {
+  const closed = item ? ancestors(item).filter((group) => !group.open) : [];
+  for (const group of closed) group.open = true;
+  if (closed.length) refold();
+  if (item) centreOn(item, Math.max(camera.zoom, 0.8));
+  select(item, node);
+}
+
+const goToNode = (node) => goTo(node.home, node);
+
+function goToFailure() {
+  if (report.failure?.node) goToNode(report.failure.node);
+}
+
+// The middle of the group's top edge stays where it is on screen.
+function toggle(group, change = () => (group.open = !group.open)) {
+  const [x, y] = [group.x + group.width / 2, group.y];
+  change();
+  refold();
+  moveCamera(camera.x + group.x + group.width / 2 - x, camera.y + group.y - y);
+  if (!overlaps(viewport(-0.03), group)) centreOn(group);
+  select(group);
+}
+
+function unfoldAll(group) {
+  const open = (item) => {
+    if (!item.isGroup) return;
+    item.open = true;
+    item.children.forEach(open);
+  };
+  toggle(group, () => open(group));
+}
+
+function foldAround(item) {
+  const group = item && isOpen(item) ? item : item?.parent;
+  if (group?.parent) toggle(group);
+}
+
+function resetView() {
+  for (const item of report.items) if (item.isGroup) item.open = item.openAtFirst;
+  refold();
+  camera.zoom = 1;
+  selection.step = 0;
+  if (report.failure?.node?.home) return goToFailure();
+  fit(report.root, 0.75);
+  select(null);
+}
+
+function stepAlongPath(by) {
+  const path = report.failure?.path ?? [];
+  if (!path.length) return;
+  // From elsewhere in the graph, the first step returns to where the path was left.
+  const isOnPath = path[selection.step] === selection.node;
+  goToNode(path[clamp(selection.step + (isOnPath ? by : 0), 0, path.length - 1)]);
+}
+
+function showStep() {
+  const path = report.failure?.path ?? [];
+  byId("trail").hidden = !path.length;
+  const flag = report.failure?.node?.home?.[report.failure.phase === "backward" ? "gradientFlag" : "flag"];
+  const position = `${grouped(selection.step + 1)} / ${grouped(path.length)}`;
+  byId("trail-step").textContent = `${FLAG_NAMES[flag] ?? "NaN"} path ${position}`;
+}
+
+function moveTo(item) {
+  if (!item) return;
+  if (!encloses(viewport(-0.05), item)) centreOn(item);
+  select(item);
+}
+
+function nearestToCentre() {
+  const distance = ({ x, y, width, height }) =>
+    Math.hypot(x + width / 2 - camera.x, y + height / 2 - camera.y);
+  return scene.boxes.reduce((best, box) => (distance(box) < distance(best) ? box : best), scene.boxes[0]);
+}
+
+// Follow an edge up (-1) or down (1), to the box that ran nearest in time.
+function followEdge(direction) {
+  const item = selection.item;
+  if (!item) return moveTo(nearestToCentre());
+  if (isOpen(item)) return stepInOrder(direction);
+  const boxes = direction < 0 ? item.incoming.map((e) => e.source) : item.outgoing.map((e) => e.target);
+  moveTo(boxes.sort((a, b) => direction * (a.order - b.order))[0]);
+}
+
+// Go to the box that ran before (-1) or after (1), which reaches every box.
+function stepInOrder(direction) {
+  let item = selection.item;
+  if (!item) return moveTo(nearestToCentre());
+  const isEntering = isOpen(item) && direction > 0;
+  while (item && isOpen(item)) item = item.children[0];
+  if (item) moveTo(scene.boxes[item.order + (isEntering ? 0 : direction)]);
+}
+
+function switchTheme() {
+  const { dataset } = document.documentElement;
+  const isDark = dataset.theme
+    ? dataset.theme === "dark"
+    : matchMedia("(prefers-color-scheme: dark)").matches;
+  dataset.theme = isDark ? "light" : "dark";
+}

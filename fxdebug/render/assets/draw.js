@@ -1,0 +1,181 @@
+// Draw the part of the scene that is near the viewport, so that a frame costs the same in any graph.
+
+const OVERDRAW = 0.6; // viewports drawn on each side, so that most pans only move what is there
+const READABLE_ZOOM = 0.22;
+
+const drawn = { area: null, zoom: 0, frame: 0 };
+
+function requestPaint() {
+  drawn.frame ||= requestAnimationFrame(paint);
+}
+
+function redraw() {
+  drawn.area = null;
+  paint();
+}
+
+function paint() {
+  cancelAnimationFrame(drawn.frame);
+  drawn.frame = 0;
+  if (!camera.width) return;
+  const readable = camera.zoom >= READABLE_ZOOM;
+  const stale = !drawn.area || !encloses(drawn.area, viewport()) || camera.zoom > 2 * drawn.zoom;
+  if (stale || readable !== drawn.readable) {
+    Object.assign(drawn, { area: viewport(OVERDRAW), zoom: camera.zoom, readable });
+    const layers = { frames: [], links: [], headings: [], boxes: [] };
+    drawGroup(report.root, layers);
+    replace(
+      byId("world"),
+      Object.values(layers).map((elements) => svg("g", {}, elements)),
+    );
+  }
+  // Coordinates count from the drawn area: far down a long graph, SVG's single precision would make them jump.
+  const [x, y] = [drawn.area.x - camera.x, drawn.area.y - camera.y];
+  const view = `translate(${camera.width / 2} ${camera.height / 2}) scale(${camera.zoom})`;
+  byId("world").setAttribute("transform", `${view} translate(${x} ${y})`);
+}
+
+const at = (item) => `translate(${item.x - drawn.area.x} ${item.y - drawn.area.y})`;
+
+function drawGroup(group, layers) {
+  if (group.parent) {
+    layers.frames.push(drawFrame(group));
+    layers.headings.push(drawHeading(group));
+  }
+  const { y, height } = drawn.area;
+  const links = [...group.links.values()].filter(
+    (l) => group.y + l.bottom >= y && group.y + l.top <= y + height,
+  );
+  layers.links.push(svg("g", { transform: at(group) }, links.map(drawLink)));
+  for (const member of [...group.children, ...group.stubs]) {
+    if (!overlaps(drawn.area, member)) continue;
+    if (isOpen(member)) drawGroup(member, layers);
+    else layers.boxes.push(drawBox(member));
+  }
+}
+
+function drawFrame(group) {
+  const state = classes(
+    "frame",
+    group.kind,
+    group.failed && "holds-failure",
+    group === selection.item && "selected",
+  );
+  return svg(
+    "g",
+    { class: state, transform: at(group), click: onClick(() => select(group)) },
+    svg("rect", { width: group.width, height: group.height, rx: 10 }),
+  );
+}
+
+function drawHeading(group) {
+  const [title, subtitle] = heading(group);
+  const state = classes("heading", group.failed && "holds-failure");
+  return svg(
+    "g",
+    { class: state, "data-title": group.title, transform: at(group), click: onClick(() => toggle(group)) },
+    svg("title", {}, `Fold ${group.module?.path ?? group.title} (${counted(group.count, "node")})`),
+    svg("rect", { x: 2, y: 2, width: group.width - 4, height: FRAME.top - 2, rx: 8 }),
+    drawn.readable &&
+      svg(
+        "text",
+        { x: 10, y: 18 },
+        svg("tspan", { class: "title" }, title),
+        svg("tspan", { class: "plain", dx: 8 }, subtitle),
+      ),
+  );
+}
+
+function drawLink(link) {
+  const chosen = selection.item?.box;
+  const state = classes(
+    "link",
+    link.edges.some((edge) => edge.onPath) && "on-path",
+    link.edges.some((edge) => edge.blamed) && "blamed",
+    link.edges.some((edge) => edge.source === chosen || edge.target === chosen) && "selected",
+  );
+  const arrives = link.to && !isOpen(link.to);
+  const leaves = link.from && !isOpen(link.from);
+  return svg(
+    "g",
+    { class: state },
+    svg("path", { class: "line", d: link.path + (report.backward ? `V${link.bottom}` : "") }),
+    !report.backward &&
+      arrives &&
+      svg("path", { class: "tip", d: `M${link.xs.at(-1)} ${link.bottom}l-4-7h8z` }),
+    report.backward && leaves && svg("path", { class: "tip", d: `M${link.xs[0]} ${link.top}l-4 7h8z` }),
+  );
+}
+
+function boxClasses(item) {
+  if (item.isStub) return classes("stub", item.edges.some((edge) => edge.onPath) && "nonfinite");
+  const isSpoilt = [item.flag, item.gradientFlag].some((flag) => flag && flag !== "-inf") || item.onPath;
+  return classes(
+    item.isGroup ? "fold" : "node",
+    item.node?.op.kind,
+    item.role,
+    item.isGroup && item.failed && "holds-failure",
+    isSpoilt && item.role !== "failed" && "nonfinite",
+    item.idle && "idle",
+    item === selection.item?.box && "selected",
+    search.boxes.has(item) && "hit",
+  );
+}
+
+function tooltip(item) {
+  if (item.isStub) return item.edges.length > 1 ? "List every input" : "Made further up: go there";
+  if (item.tooltip) return item.tooltip;
+  if (item.isGroup) return `Unfold ${item.module?.path ?? item.title}`;
+  const frame = item.node.stack.at(-1);
+  return present([item.node.description || item.node.name, frame?.where, frame?.code.join("")]).join("\n");
+}
+
+function activate(item) {
+  if (item.isStub) goTo(item.edges.length > 1 ? item.reader : item.edges[0].source);
+  else if (item.isGroup) toggle(item);
+  else select(item);
+}
+
+// The end of a drag is no click, and the second half of a double click would undo the first.
+function onClick(act) {
+  return (event) => camera.dragged || event.detail > 1 || act();
+}
+
+function drawBox(item) {
+  const { width, height } = item;
+  const isRound = item.isStub || ["input", "output"].includes(item.node?.op.kind);
+  const shape = { width, height, rx: isRound ? Math.min(height / 2, 22) : 6 };
+  const identity = { "data-name": item.node?.name, "data-title": item.title };
+  return svg(
+    "g",
+    { class: boxClasses(item), ...identity, transform: at(item), click: onClick(() => activate(item)) },
+    svg("title", {}, tooltip(item)),
+    svg("rect", { class: "ring", x: -5, y: -5, width: width + 10, height: height + 10, rx: shape.rx + 4 }),
+    item.isGroup && svg("rect", { class: "body behind", ...shape, x: 3, y: 3 }),
+    svg("rect", { class: "body", ...shape }),
+    drawn.readable && [drawLines(item), drawBadges(item)],
+  );
+}
+
+function drawLines({ face, role }) {
+  let y = face.padding;
+  return face.lines.map(({ style, runs }) => {
+    y += STYLES[style].height;
+    const spans = runs.map(([text, strong]) => (strong ? svg("tspan", { class: "clash" }, text) : text));
+    const place = role === "failed" ? { x: PADDING.x } : { x: face.width / 2, "text-anchor": "middle" };
+    return svg("text", { class: style, ...place, y: y - STYLES[style].height * 0.27 }, spans);
+  });
+}
+
+function drawBadges({ face }) {
+  let x = face.width + 8;
+  return face.badges.map(({ kind, text, width }) => {
+    x -= width + 3;
+    return svg(
+      "g",
+      { class: `mark mark-${kind}`, transform: `translate(${x} ${face.height - 5})` },
+      svg("rect", { width, height: 15, rx: 7.5 }),
+      svg("text", { class: "badge", x: width / 2, y: 11, "text-anchor": "middle" }, text),
+    );
+  });
+}

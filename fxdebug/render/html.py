@@ -1,0 +1,58 @@
+"""Write the viewer: one HTML file that holds a report, its scripts and its styles."""
+
+import base64
+import functools
+import hashlib
+import json
+from importlib import resources
+from string import Template
+from typing import Any
+
+from fxdebug.render import wording
+from fxdebug.render.text import xml
+from fxdebug.render.tree import View
+from fxdebug.render.view import build_view
+from fxdebug.render.viewer_data import pack
+from fxdebug.schema.data import Run
+
+_STYLES = ("theme", "page", "toolbar", "panel", "graph")
+# These are joined into one module, so they share their top-level names, and `main` starts it.
+_SCRIPTS = (
+    *("dom", "report", "labels", "scene", "layout", "camera"),
+    *("draw", "actions", "search", "panel", "header", "main"),
+)
+
+
+def to_html(run: Run, **view_options: Any) -> str:
+    """The viewer, which needs neither the network nor Graphviz. It takes the options of `build_view`."""
+    return html_of(build_view(run, **view_options))
+
+
+def html_of(view: View) -> str:
+    """The viewer, with this view's groups open at first."""
+    data = json.dumps(pack(view), ensure_ascii=False, separators=(",", ":"), check_circular=False)
+    # Without a "<", no text can end the script element that holds it.
+    filled = {"title": xml(wording.headline(view.run)), "data": data.replace("<", "\\u003c")}
+    return Template(_asset("page.html")).substitute(_fixed_parts() | filled)
+
+
+@functools.cache
+def _fixed_parts() -> dict[str, str]:
+    style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    library = f"/*! @dagrejs/dagre\n\n{_asset('vendor/dagre.LICENSE')}*/\n{_asset('vendor/dagre.min.js')}"
+    policy = (
+        f"default-src 'none'; script-src {_digest(library)} {_digest(script)}; style-src {_digest(style)}; "
+        "img-src data:; base-uri 'none'; form-action 'none'"
+    )
+    return {"style": style, "script": script, "library": library, "policy": policy}
+
+
+@functools.cache
+def _asset(name: str) -> str:
+    return resources.files("fxdebug.render").joinpath(f"assets/{name}").read_text(encoding="utf-8")
+
+
+def _digest(source: str) -> str:
+    """How a Content-Security-Policy names the one inline source that it allows."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
