@@ -49,7 +49,7 @@ def to_pydot(view: View) -> "pydot.Dot":
             graph.add_node(pydot.Node(name, **written(_identified(drawing, name, BOX_DEFAULTS | attributes))))
         for inner in outline.outlines:
             settings = written(_identified(drawing, inner.id, inner.attributes))
-            cluster = pydot.Cluster(inner.id.removeprefix("cluster_"), **settings)
+            cluster = pydot.Subgraph(inner.id, **settings)
             fill(cluster, inner)
             graph.add_subgraph(cluster)
 

@@ -1,5 +1,6 @@
 """Finish Graphviz's SVG for a browser: real tooltips, and lines of text that survive a change of font."""
 
+import math
 import re
 
 from fxdebug.render import style
@@ -9,12 +10,13 @@ from fxdebug.render.text import xml
 _GROUP = re.compile(
     r'(<g id="([^"]*)" class="([^"]*)"[^>]*>)\s*<title>[^<]*</title>(.*?)(?=</?g[ >])', re.DOTALL
 )
-_TEXTS = re.compile(r"(?:<text [^>]*>[^<]*</text>\s*)+")
+_TEXTS = re.compile(r"((?:<text [^>]*>[^<]*</text>\s*)+)")
 _TEXT = re.compile(r"<text ([^>]*)>([^<]*)</text>")
 _ATTRIBUTE = re.compile(r'([\w:-]+)="([^"]*)"')
 _OUTLINE = re.compile(r'<(?:path|polygon) [^>]*\b(?:d|points)="([^"]*)"|<ellipse [^>]*\bcx="([^"]*)"')
 _X = re.compile(r"(-?[\d.]+),-?[\d.]+")
 _FAMILIES = {style.SANS: "Helvetica,Arial,sans-serif", style.MONO: "Menlo,Consolas,Courier,monospace"}
+_SWATCH_WIDTH = 160  # the legend's cells are narrower, and the background is wider
 
 Span = tuple[dict[str, str], str]
 
@@ -24,19 +26,23 @@ def finish(svg: str, tooltips: dict[str, str]) -> str:
 
     def group(match: re.Match[str]) -> str:
         opening, name, classes, body = match.groups()
-        centre = _centre(body) if "node" in classes.split() else None
         title = f"\n<title>{xml(tooltips[name])}</title>" if name in tooltips else ""
-        return opening + title + _TEXTS.sub(lambda texts: _set_lines(texts[0], centre), body)
+        widest = math.inf if "node" in classes.split() else _SWATCH_WIDTH * (classes == "graph")
+        return opening + title + _set_texts(body, widest)
 
     body = re.sub(r"<!--.*?-->\s*", "", svg[svg.index("<svg") :].replace("\r\n", "\n"), flags=re.DOTALL)
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + _GROUP.sub(group, body)
 
 
-def _centre(body: str) -> float | None:
-    if not (outline := _OUTLINE.search(body)):
-        return None
-    xs = [float(x) for x in ([outline[2]] if outline[2] else _X.findall(outline[1]))]
-    return (min(xs) + max(xs)) / 2 if xs else None
+def _set_texts(body: str, widest: float) -> str:
+    """Set each run of text, centred in the outline before it if that is no wider than `widest`."""
+    parts = _TEXTS.split(body)
+    for index in range(1, len(parts), 2):
+        outline = _OUTLINE.search(parts[index - 1])
+        xs = [float(x) for x in ([outline[2]] if outline[2] else _X.findall(outline[1]))] if outline else []
+        centre = (min(xs) + max(xs)) / 2 if xs and max(xs) - min(xs) < widest else None
+        parts[index] = _set_lines(parts[index], centre)
+    return "".join(parts)
 
 
 def _set_lines(texts: str, centre: float | None) -> str:

@@ -21,11 +21,8 @@ def header(view: View, visible: Visible, looks: Collection[str], remark: str = "
     for lint in run.lints[: 1 if failure else 3]:
         rows += _paragraph("warning", lint.message, style.AMBER, 2)
     rows += _paragraph("note", remark, style.MUTED, 1)
-    rows += [
-        cell("", 'HEIGHT="4"'),
-        cell(_legend(view, visible, looks), 'ALIGN="LEFT"'),
-        cell("", 'HEIGHT="8"'),
-    ]
+    rows.append(line(font(_census(view, visible), style.MUTED, style.SMALL_SIZE), align="LEFT"))
+    rows += [cell(_legend(view, visible, looks), 'ALIGN="LEFT"'), cell("", 'HEIGHT="4"')]
     return Markup(table(rows, 'BORDER="0" CELLSPACING="0" CELLPADDING="1"'))
 
 
@@ -58,21 +55,25 @@ def _paragraph(word: str, text: str, colour: str, limit: int) -> list[str]:
 
 
 def _legend(view: View, visible: Visible, looks: Collection[str]) -> str:
-    size, cells, width = style.SMALL_SIZE, [], 0
+    entries = []
     for name, look in style.LOOKS.items():
         if name in looks:
             text = "no gradient" if name == "skipped" and view.backward else look.legend
-            outline = f'BORDER="{int(look.width)}" COLOR="{look.border}"' + ' STYLE="DASHED"' * look.dashed
-            swatch = font(f"{'× ' * (name == 'failed')}{text}", look.ink, size)
-            cells.append(cell(swatch, f'BGCOLOR="{look.fill}" {outline}'))
-            width += 7 * len(text) + 24
-    path = "  → the bad value's path" * any(edge.on_path for edge in visible.edges)
-    census = _census(view, visible)
-    cells.append(line(font(path, style.VIOLET, size, bold=True), font(f" {census}", style.MUTED, size)))
-    width += 8 * len(path) + 7 * len(census) + 24
+            entries.append((f"× {text}" if name == "failed" else text, look))
+    if any(edge.on_path for edge in visible.edges):
+        entries.append((style.PATH.legend, style.PATH))
+    widths = [7 * len(text) + 18 for text, _ in entries]
+    cells = [
+        cell(
+            font(text, look.ink, style.SMALL_SIZE, bold=look is style.PATH),
+            f'WIDTH="{width}" BGCOLOR="{look.fill}" BORDER="{min(int(look.width), 2)}" COLOR="{look.border}"'
+            + ' STYLE="DASHED"' * look.dashed,
+        )
+        for (text, look), width in zip(entries, widths, strict=True)
+    ]
     # Without a size of its own, Graphviz would stretch the legend across the whole header.
-    fixed = f'FIXEDSIZE="TRUE" WIDTH="{width}" HEIGHT="30" ALIGN="LEFT"'
-    return table(["".join(cells)], f'BORDER="0" CELLSPACING="3" CELLPADDING="1" {fixed}')
+    fixed = f'FIXEDSIZE="TRUE" WIDTH="{sum(widths) + 16 * len(widths) + 16}" HEIGHT="34" ALIGN="LEFT"'
+    return table(["".join(cells)], f'BORDER="0" CELLSPACING="4" CELLPADDING="1" {fixed}')
 
 
 def _census(view: View, visible: Visible) -> str:

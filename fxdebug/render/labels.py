@@ -179,7 +179,7 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
     error = wording.error_line(failure) if bad is None else wording.bad_values(bad)
     rows = [
         line(font(f"× {title}", size=size + 4, bold=True), font(_unless_said(what, title)), font(where)),
-        *(line(" ·  ".join(inputs[start : start + 3])) for start in range(0, len(inputs), 3)),
+        *(line("   ·   ".join(inputs[start : start + 3])) for start in range(0, len(inputs), 3)),
         line(font("out"), *_tensors(node.outputs, look, size)) if node.outputs else "",
         _gradients(node, look, size),
         *(line(font(text)) for text in wrap(node.description, _RED_WIDTH, 2)),

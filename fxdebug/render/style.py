@@ -33,6 +33,7 @@ LOOKS = {
     "folded": Look("folded", "#e9f0fa", "#7089b0"),
     "skipped": Look("did not run", "#f3f4f6", "#c4c9d1", dashed=True, ink=FAINT, muted=FAINT),
 }
+PATH = Look("→ its path", WHITE, WHITE, 0, ink=VIOLET)
 
 _COLOUR = r"(#[0-9a-fA-F]{6}([0-9a-fA-F]{2})?|[a-zA-Z]{3,24}\d{0,3}|[01]?\.?\d+([ ,]+[01]?\.?\d+){2})"
 _STYLE = r"(filled|rounded|dashed|dotted|solid|bold|diagonals)"
