@@ -1,0 +1,133 @@
+"""Read the values of a tensor of any dtype, device and layout, wherever it lies in a container."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+
+from fxdebug.schema.data import short_dtype
+
+SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def leaves(value: object, path: str = "", around: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
+    """Every element of nested containers, with its path, such as `[0]['logits']`."""
+    if isinstance(value, Mapping):
+        parts = [(f"[{key!r}]", item) for key, item in value.items()]
+    elif isinstance(value, list | tuple):
+        parts = [(f"[{index}]", item) for index, item in enumerate(value)]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    else:
+        parts = []
+    if not parts or id(value) in around:
+        yield path, value
+        return
+    for step, item in parts:
+        yield from leaves(item, path + step, (*around, id(value)))
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The detached tensor that this process holds: a DTensor's shard, or all of a `vmap` batch."""
+    tensor = torch.func.debug_unwrap(tensor).detach()
+    # Gathering the other shards would be a collective, which hangs unless every rank joins in.
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and type(tensor).__name__ != "FakeTensor"
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The sizes; a ragged dimension has that of its longest row."""
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    rows = [row.shape for row in tensor.unbind()]
+    return (len(rows), *map(max, zip(*rows, strict=True)))
+
+
+def short_form(tensor: torch.Tensor) -> str:
+    """Such as `f32[2,3]`."""
+    return f"{short_dtype(dtype_name(tensor))}[{','.join(map(str, shape_of(tensor)))}]"
+
+
+def densify(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in an ordinary strided tensor. Zeros pad the rows of a nested one."""
+    if tensor.is_nested:
+        padded = torch.zeros(shape_of(tensor), dtype=tensor.dtype, device=tensor.device)
+        for index, row in enumerate(tensor.unbind()):
+            padded[index][tuple(map(slice, row.shape))] = row
+        return padded
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def present(tensor: torch.Tensor) -> np.ndarray:
+    """Which elements of a padded nested tensor are its own."""
+    mask = np.zeros(shape_of(tensor), bool)
+    for index, row in enumerate(tensor.unbind()):
+        mask[index][tuple(map(slice, row.shape))] = True
+    return mask
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """The values in NumPy, widened without loss where it lacks the dtype. May share the tensor's memory."""
+    if not has_values(tensor):
+        raise ValueError(f"this {short_form(tensor)} tensor is a meta tensor, which holds no values")
+    tensor = densify(tensor.cpu())
+    if tensor.dtype == torch.complex32:
+        tensor = tensor.to(torch.complex64)
+    elif tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
+        tensor = tensor.float()
+    return tensor.numpy(force=True)
+
+
+def stored(tensor: torch.Tensor) -> tuple[np.ndarray, int]:
+    """The values that are really held, and how many zeros a sparse layout implies besides."""
+    if tensor.layout in SPARSE_LAYOUTS:
+        values = to_array((tensor.coalesce() if tensor.is_sparse else tensor).values())
+        return values, math.prod(tensor.shape) - values.size
+    return to_array(tensor)[present(tensor)] if tensor.is_nested else to_array(tensor), 0
+
+
+def flag_of(tensor: torch.Tensor) -> str | None:
+    """`nan`, `inf` or `-inf`, in that priority, or None."""
+    if not has_values(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    values, _ = stored(tensor)
+    if np.isfinite(values).all():
+        return None
+    if np.isnan(values).any():
+        return "nan"
+    return "inf" if tensor.is_complex() or (values == np.inf).any() else "-inf"
+
+
+def statistics(tensor: torch.Tensor) -> dict[str, float]:
+    """The range, mean and sample deviation of the finite values, and counts of the others."""
+    values, zeros = stored(tensor) if has_values(tensor) else (np.empty(0), 0)
+    counts = {"nan": int(np.isnan(values).sum()), "inf": int(np.isinf(values).sum())}
+    finite = values[np.isfinite(values)]
+    finite = (np.abs(finite) if tensor.is_complex() else finite).astype(np.float64)
+    if not (count := finite.size + zeros):
+        return dict.fromkeys(("min", "max", "mean", "std"), math.nan) | counts
+    with np.errstate(all="ignore"):
+        mean = finite.sum() / count
+        variance = (np.square(finite - mean).sum() + zeros * mean * mean) / max(count - 1, 1)
+    return {
+        "min": float(finite.min(initial=0.0 if zeros else math.inf)),
+        "max": float(finite.max(initial=0.0 if zeros else -math.inf)),
+        "mean": float(mean),
+        "std": math.sqrt(variance),
+    } | counts
