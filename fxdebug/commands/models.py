@@ -1,0 +1,205 @@
+"""Find the model that `fxdebug render` names, and record one run of it."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import inspect
+import itertools
+import logging
+import os
+import sys
+import traceback
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import fxdebug
+from fxdebug.commands.errors import BadInput, in_brief, unreadable
+from fxdebug.commands.inputs import make_inputs
+from fxdebug.schema.data import Run
+
+
+class Call(NamedTuple):
+    """A model and what to call it with."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def record_exported(path: Path, inputs: Sequence[str], backward: bool) -> Run:
+    """Run a `.pt2` on the given inputs, or else on its own examples."""
+    args, kwargs = make_inputs(inputs)
+    program = _load_exported(path)
+    if not inputs:
+        if program.example_inputs is None:
+            raise BadInput(f"{path}: holds no example inputs; give them with --input 'f32[2,3]'")
+        args, kwargs = program.example_inputs
+    elif (given := len(args) + len(kwargs)) != (wanted := len(program.graph_signature.user_inputs)):
+        raise BadInput(f"{path}: takes {wanted} input{'s' * (wanted != 1)}, but --input gives {given}")
+    return dataclasses.replace(_record(Call(program, args, kwargs), backward), name=path.stem)
+
+
+def record_named(place: str, name: str, inputs: Sequence[str], backward: bool) -> Run:
+    """Run the module, class, function or factory `name` from a file or an importable module."""
+    args, kwargs = make_inputs(inputs)
+    torch.manual_seed(0)  # the same weights, and so the same picture, on every run
+    source = f"{place}:{name}"
+    call = _build(_attribute(_import(place), place, name), source, bool(inputs))
+    if inputs or not (call.args or call.kwargs):
+        call = Call(call.model, args, kwargs)
+        if (mismatch := _mismatch(call.model, args, kwargs)) is not None:
+            advice = "doesn't fit --input" if inputs else "needs inputs, such as --input 'f32[2,3]'"
+            raise BadInput(f"{source}: {advice} ({mismatch})")
+    return _record(call, backward)
+
+
+def _record(call: Call, backward: bool) -> Run:
+    model, args, kwargs = call
+    if backward and not (hasattr(model, "parameters") and any(p.requires_grad for p in model.parameters())):
+        # With no weights to differentiate, the gradient flows to the inputs.
+        for value in (*args, *kwargs.values()):
+            if (
+                isinstance(value, torch.Tensor)
+                and value.is_leaf
+                and (value.is_floating_point() or value.is_complex())
+            ):
+                value.requires_grad_()
+    return fxdebug.record(model, args, kwargs, backward=backward)
+
+
+@contextlib.contextmanager
+def _users_code(failure: str) -> Iterator[None]:
+    """Whatever the user's own code raises, or exits with, is bad input. `failure` opens the message."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            frame for frame in frames if frame.filename.startswith(os.getcwd()) and frame.filename != __file__
+        ]
+        own = [frame for frame in own if "site-packages" not in frame.filename]
+        where = f", at {os.path.relpath(own[-1].filename)}:{own[-1].lineno}" if own else ""
+        raise BadInput(f"{failure} ({in_brief(error)}{where})") from None
+
+
+def _load_exported(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                state = "is truncated or not an exported program" if file.seek(0, os.SEEK_END) else "is empty"
+                raise BadInput(f"{path}: {state}")
+    except OSError as error:
+        raise unreadable(path, error) from None
+    logging.disable(logging.WARNING)  # torch logs a traceback for each format that it tries in vain
+    try:
+        with (
+            _users_code(f"{path}: is not an exported program that this torch can load"),
+            path.open("rb") as file,
+        ):
+            return torch.export.load(file)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _import(place: str) -> ModuleType:
+    sys.argv[:] = [place]  # a script that parses its arguments on import must not see ours
+    sys.path.insert(0, os.getcwd())
+    with _users_code(f"{place}: can't be imported"):
+        return _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise BadInput(f"{path}: no such file")
+    path = Path(os.path.abspath(path))
+    sys.path.insert(0, str(path.parent))
+    packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    dotted = [*(folder.name for folder in reversed(packages)), path.stem]
+    if packages and all(word.isidentifier() for word in dotted):  # its relative imports need the dotted name
+        sys.path[:1] = [str(packages[-1].parent), str(path.parent)]
+        return importlib.import_module(".".join(dotted))
+    # The user's copy.py or random.py must not displace the real one.
+    name = f"{path.stem}_" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _attribute(module: ModuleType, place: str, name: str) -> Any:
+    with _users_code(f"{place}: can't get {name!r}"):
+        try:
+            return functools.reduce(getattr, name.split("."), module)
+        except AttributeError:
+            names = [key for key, value in vars(module).items() if _looks_like_a_model(value, module)]
+            advice = f"; it has {', '.join(names[:10])}" if names else ""
+            raise BadInput(f"{place}: has no {name!r}{advice}") from None
+
+
+def _looks_like_a_model(value: object, home: ModuleType) -> bool:
+    return isinstance(value, nn.Module) or (
+        callable(value) and getattr(value, "__module__", "") == home.__name__
+    )
+
+
+def _build(found: Any, source: str, has_inputs: bool) -> Call:
+    """Tell a model from a class or a factory that makes one, and make it."""
+    if isinstance(found, nn.Module | torch.export.ExportedProgram):
+        return Call(found, (), {})
+    if not callable(found):
+        raise BadInput(f"{source}: is {_a(found)}, not a module, a class or a function")
+    mismatch = _mismatch(found, (), {})
+    if isinstance(found, type) and mismatch is not None:
+        raise BadInput(
+            f"{source}: can't be built without arguments ({mismatch}); name a function that builds it"
+        )
+    if mismatch is not None or (has_inputs and not isinstance(found, type) and _takes_any_inputs(found)):
+        return Call(found, (), {})
+    with _users_code(f"{source}: failed to build the model"):
+        made = found()
+    parts: list[Any] = list(made) if isinstance(made, tuple) and 1 <= len(made) <= 3 else [made]
+    model, args, kwargs = parts + [None, (), {}][len(parts) :]
+    args = (args,) if isinstance(args, torch.Tensor) else args
+    is_model = callable(model) or isinstance(model, torch.export.ExportedProgram)
+    if not (is_model and isinstance(args, tuple | list) and isinstance(kwargs, Mapping | None)):
+        raise BadInput(
+            f"{source}: its result is {_a(made)}, not a model, (model, args) or (model, args, kwargs)"
+        )
+    return Call(model, tuple(args), dict(kwargs or {}))
+
+
+def _signature(model: Any) -> inspect.Signature | None:
+    try:
+        return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+    except (TypeError, ValueError):  # a builtin, or an exported program
+        return None
+
+
+def _mismatch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    try:
+        if (signature := _signature(model)) is not None:
+            signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _takes_any_inputs(function: Any) -> bool:
+    """True for `f(*tensors)` and for builtins, which a call without arguments can't tell from a factory."""
+    signature = _signature(function)
+    return signature is None or any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+
+
+def _a(value: object) -> str:
+    return "None" if value is None else f"of type {type(value).__name__}"

@@ -1,0 +1,118 @@
+"""`fxdebug render`: draw a saved report, an exported program, or a model that it runs once."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from fxdebug.commands.errors import BadInput
+from fxdebug.probes.console import say
+from fxdebug.probes.files import create_first, numbered
+from fxdebug.render.text import file_stem, visible
+from fxdebug.schema import codec
+from fxdebug.schema.data import Run
+
+SUMMARY = "Draw a saved report, an exported program or a live model."
+
+_SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".html", ".json")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a .json report, a .pt2, file.py:name or package.module:name")
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        help=f"ends in {', '.join(_SUFFIXES)} (default: NAME.svg)",
+    )
+    add(
+        "--input",
+        metavar="SPEC",
+        action="append",
+        default=[],
+        help="a random input such as 'f32[2,3]', or 'mask=bool[2,3]' for a keyword; repeat it for each",
+    )
+    add("--depth", metavar="N", type=_depth, help="unfold modules down to this depth")
+    add("--focus", metavar="MODULE", help="show this module in detail")
+    add("--full", action="store_true", help="fold nothing")
+    add("--backward", action="store_true", help="draw the gradient's flow; a live model also runs backward")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from fxdebug.render.terminal import print_summary
+
+    if options.output is not None:
+        _check_output(options.output)
+    run, is_live = _obtain(options.source, options.input, options.backward)
+    # The summary comes first, so that a picture that can't be written doesn't take the finding with it.
+    if is_live and run.failure is not None:
+        print_summary(run, file=sys.stdout)
+    if options.output is not None:
+        path = _write(run, options.output, options)
+    else:
+        path = _write_beside_others(run, options)
+    say(visible(str(path)))
+    return 0
+
+
+def _depth(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def _check_output(path: Path) -> None:
+    """A typo here is best found before a large model has been built and run."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise BadInput(f"{path}: the suffix must be one of {', '.join(_SUFFIXES)}")
+    if os.path.isdir(path):
+        raise BadInput(f"{path}: is a folder")
+
+
+def _obtain(source: str, inputs: list[str], backward: bool) -> tuple[Run, bool]:
+    """The run to draw, and whether it was made just now. Only then is torch imported."""
+    place, _, name = source.rpartition(":")
+    is_name = all(word.isidentifier() for word in name.split(".")) and not name.endswith((".json", ".pt2"))
+    if place and is_name and not os.path.exists(source):
+        from fxdebug.commands.models import record_named
+
+        return record_named(place, name, inputs, backward), True
+    if source.lower().endswith(".pt2"):
+        from fxdebug.commands.models import record_exported
+
+        return record_exported(Path(source), inputs, backward), True
+    if source.endswith(".py") or place.endswith(".py"):
+        raise BadInput(f"{source}: name the model in it, as in {place or source}:Net")
+    try:
+        run = codec.read(source)
+    except codec.ReportError as error:
+        raise BadInput(str(error)) from None
+    if inputs:
+        raise BadInput(f"{source}: is a saved report, which can't be run on --input")
+    return run, False
+
+
+def _write_beside_others(run: Run, options: argparse.Namespace) -> Path:
+    try:
+        with create_first(numbered(Path(), file_stem(run.name), ".svg")) as (path, placeholder):
+            placeholder.close()
+            return _write(run, path, options)
+    except OSError as error:
+        raise BadInput(f"can't write in the current folder: {error.strerror}") from None
+
+
+def _write(run: Run, path: Path, options: argparse.Namespace) -> Path:
+    from fxdebug.render.files import write
+    from fxdebug.render.layout import LayoutError
+
+    try:
+        write(
+            run, path, depth=options.depth, focus=options.focus, full=options.full, backward=options.backward
+        )
+    except OSError as error:
+        raise BadInput(f"{path}: can't be written: {error.strerror or error}") from None
+    except (ValueError, LayoutError) as error:
+        raise BadInput(str(error)) from None
+    return path

@@ -1,0 +1,80 @@
+"""`fxdebug run`: run a program, unchanged, under `set_debug`."""
+
+import argparse
+import os
+import sys
+from types import TracebackType
+
+import fxdebug
+from fxdebug.commands.errors import BadInput
+from fxdebug.commands.program import Program, find_module, find_script
+
+SUMMARY = "Run a program, unchanged, with every outermost module call checked."
+
+_OPTIONS = ("out_dir", "name", "on_nonfinite", "mode", "max_reports", "verbose", "save_tensors")
+_OWN_CODE = os.path.dirname(fxdebug.__file__) + os.sep
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "fxdebug run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    add = parser.add_argument
+    add("--out-dir", metavar="FOLDER", help="where reports go (default: $FXDEBUG_DIR, else fxdebug-reports)")
+    add("--name", help="the reports' title and file stem (default: the model's class)")
+    add("--on-nonfinite", choices=("raise", "warn", "ignore"), help="at a NaN or inf (default: warn)")
+    add("--mode", choices=("trace", "guard"), help="guard runs natively and traces a replay (default: trace)")
+    add("--max-reports", metavar="N", type=int, help="later failures get one line and no files (default: 10)")
+    add("--verbose", action="store_true", default=None, help="print each node as it runs")
+    add("--save-tensors", action="store_true", default=None, help="save the failing op's inputs and a script")
+    add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
+    add("program", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="all that follows SCRIPT is its own")
+
+
+def execute(options: argparse.Namespace) -> int:
+    words = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not words:
+        raise BadInput("run needs a script, or -m and a module (see fxdebug run --help)")
+    target, *arguments = words
+    script = None if options.as_module else find_script(target)
+    try:
+        given = {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
+        fxdebug.set_debug(True, **given)
+    except (TypeError, ValueError) as error:
+        raise BadInput(str(error)) from None
+    return _run(script, target, arguments)
+
+
+def _run(script: Program | None, target: str, arguments: list[str]) -> int:
+    try:
+        # Finding a module imports its packages, which are the user's code too.
+        (script or find_module(target, arguments)).run(arguments)
+    except (SystemExit, BadInput):
+        raise
+    except BaseException as error:
+        _hide_own_frames(error, set())
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+        sys.excepthook(type(error), error, error.__traceback__)
+        if not isinstance(error, KeyboardInterrupt):
+            return 1
+        # Python ends itself by the signal, which is what stops a shell's loop. The traceback is out already.
+        sys.excepthook = lambda *unused: None
+        raise
+    return 0
+
+
+def _hide_own_frames(error: BaseException | None, seen: set[int]) -> None:
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    kept, entry = [], error.__traceback__
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
+            kept.append(entry)
+        entry = entry.tb_next
+    error.__traceback__ = None
+    for entry in reversed(kept):
+        error.__traceback__ = TracebackType(
+            error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno
+        )
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for other in (error.__cause__, error.__context__, *members):
+        _hide_own_frames(other, seen)

@@ -1,0 +1,60 @@
+"""Open a file of tensors, whichever of the two formats its first bytes show."""
+
+import tokenize
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fxdebug.commands.errors import BadInput, in_brief, unreadable
+from fxdebug.probes import tensorfile
+
+_NPY = b"\x93NUMPY"
+
+
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """The file's tensors by name. Nothing is ever unpickled."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(16)
+        if start.startswith(_NPY):
+            return {path.stem: _read_npy(path)}
+        if not tensorfile.recognises(start):
+            raise ValueError(_what_it_is_instead(start))
+        if not (tensors := tensorfile.read(path)):
+            raise ValueError("holds no tensors")
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}") from None
+    return tensors
+
+
+def _what_it_is_instead(start: bytes) -> str:
+    if not start:
+        return "is empty"
+    if start.startswith((b"PK\x03\x04", b"\x80")):
+        return "is an archive or a pickle, such as torch.save writes; only .npy and .safetensors are opened"
+    if start.lstrip().startswith(b"{"):
+        return (
+            "looks like JSON; a report holds no values, so open the .safetensors that save_tensors=True adds"
+        )
+    return "is neither a .npy nor a .safetensors file"
+
+
+def _read_npy(path: Path) -> torch.Tensor:
+    try:
+        # Mapped, so that a damaged header can't ask for more memory than the file has bytes.
+        with warnings.catch_warnings(action="ignore"):
+            array = np.load(path, mmap_mode="c", allow_pickle=False)
+    except (ValueError, TypeError, EOFError, OverflowError, SyntaxError, tokenize.TokenError) as error:
+        if "Python objects" in str(error):
+            raise ValueError("holds pickled Python objects, which are never loaded") from None
+        raise ValueError(f"is truncated or damaged ({in_brief(error)})") from None
+    if array.offset + array.nbytes != path.stat().st_size:
+        raise ValueError("is damaged or holds several arrays: it is longer than its header says")
+    try:
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    except TypeError:
+        raise ValueError(f"holds values of type {array.dtype}, which no tensor has") from None

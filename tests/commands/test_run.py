@@ -1,0 +1,100 @@
+import re
+import signal
+
+import pytest
+
+import fxdebug
+
+# One script covers all that a program can tell about how it was started, since each run imports torch.
+CURIOUS = """
+import atexit, multiprocessing, pickle, sys
+
+class Point:
+    pass
+
+def child(point):
+    print("child got", type(point).__name__, flush=True)
+
+if __name__ == "__main__":
+    print(sys.argv, sys.path, __file__, __package__, __spec__ and __spec__.name, type(__loader__), flush=True)
+    atexit.register(lambda: print("at exit", type(pickle.loads(pickle.dumps(Point()))) is Point))
+    process = multiprocessing.get_context("spawn").Process(target=child, args=[Point()])
+    process.start()
+    process.join()
+    sys.exit(7)
+"""
+
+BROKEN = """
+import torch
+
+def train():
+    try:
+        torch.nn.Sequential(torch.nn.Linear(2, 2))(torch.ones(1, 3))
+    except RuntimeError as error:
+        raise ValueError("training failed") from error
+
+train()
+"""
+
+
+@pytest.mark.parametrize("start", [["app/__main__.py"], ["-m", "app"], ["app"]], ids=" ".join)
+def test_the_program_cannot_tell_it_from_python(start, python, tmp_path):
+    (tmp_path / "app").mkdir()
+    # Spawn can't find a class in a package's __main__, under Python either, so only the script tries.
+    source = (
+        CURIOUS
+        if start[0].endswith(".py")
+        else CURIOUS.replace("args=[Point()]", "").replace("child, ", "int")
+    )
+    (tmp_path / "app" / "__main__.py").write_text(source)
+    words = [*start, "--verbose", "--", "-m", "--help", "--mode=x", ""]
+    plain = python(*words)
+    assert plain.status == 7 and "at exit True" in plain.out and not plain.err
+    assert python("-m", "fxdebug", "run", *words) == plain
+
+
+def test_a_failure_is_reported_and_its_traceback_has_no_frame_of_ours(python, tmp_path):
+    (tmp_path / "train.py").write_text(BROKEN)
+    outcome = python("-m", "fxdebug", "run", "--out-dir", "out", "--name=Toy", "--save-tensors", "train.py")
+    assert outcome.status == 1 and outcome.err.endswith("ValueError: training failed\n")
+    files = re.findall(r'File "(.*?)"', outcome.err)
+    assert files[0] == files[-1] == str(tmp_path / "train.py")
+    assert not [file for file in files if "runpy" in file or file.startswith(fxdebug.__path__[0])]
+    assert {"Toy.svg", "Toy-repro.py"} <= {path.name for path in (tmp_path / "out").iterdir()}
+
+
+def test_an_interrupt_ends_the_process_as_under_python(python, tmp_path):
+    (tmp_path / "stop.py").write_text("raise KeyboardInterrupt")
+    plain = python("stop.py")
+    assert plain.status == -signal.SIGINT and python("-m", "fxdebug", "run", "stop.py") == plain
+
+
+def test_every_option_is_a_flag_and_none_is_passed_unasked(command, monkeypatch):
+    given = []
+    monkeypatch.setattr(fxdebug, "set_debug", lambda on, **options: given.append(options))
+    flags = "--out-dir o --name n --on-nonfinite raise --mode guard --max-reports 0 --verbose --save-tensors"
+    command("run", *flags.split(), "-m", "absent")
+    command("run", "-m", "absent", "--verbose")
+    expected = {"out_dir": "o", "name": "n", "on_nonfinite": "raise", "mode": "guard", "max_reports": 0}
+    assert given == [expected | {"verbose": True, "save_tensors": True}, {}]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "run needs a script"),
+        ("none.py", "none.py: no such file"),
+        (".", "holds no __main__.py"),
+        ("-m no.such", "no module named 'no.such'"),
+        ("-m none.py", "leave out the .py"),
+        ("-m email", "no module named 'email.__main__'"),
+        ("-m sys", "has no Python code"),
+        ("--mode fast x.py", "invalid choice: 'fast'"),
+        ("--max-reports -1 -m absent", "max_reports"),
+    ],
+)
+def test_bad_usage_gets_one_line(words, cause, command):
+    try:
+        assert command("run", *words.split()).refused(cause)
+    finally:
+        fxdebug.set_debug(False)
