@@ -61,16 +61,16 @@ function drawFrame(group) {
     group.failed && "holds-failure",
     group === selection.item && "selected",
   );
-  return svg(
-    "g",
-    { class: state, transform: at(group), click: onClick(() => select(group)) },
-    svg("rect", { width: group.width, height: group.height, rx: 10 }),
-  );
+  // A dotted outline costs time for its whole length, so the part that is out of reach is cut off.
+  const top = Math.max(group.y - drawn.area.y, -20);
+  const bottom = Math.min(group.y + group.height - drawn.area.y, drawn.area.height + 20);
+  const outline = { x: group.x - drawn.area.x, y: top, width: group.width, height: bottom - top, rx: 10 };
+  return svg("g", { class: state, click: onClick(() => select(group)) }, svg("rect", outline));
 }
 
 function drawHeading(group) {
   const [title, subtitle] = heading(group);
-  const state = classes("heading", group.failed && "holds-failure");
+  const state = classes("heading", group.kind);
   return svg(
     "g",
     { class: state, "data-title": group.title, transform: at(group), click: onClick(() => toggle(group)) },

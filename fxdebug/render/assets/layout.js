@@ -2,6 +2,7 @@
 
 const ROW_GAP = 28;
 const BOXES_PER_ROW = 8;
+const TANGLED = 600; // rows passed by all links, above which untangling them would take too long
 const FRAME = { side: 16, top: 26 };
 const NO_FRAME = { side: 0, top: 0 };
 
@@ -77,7 +78,8 @@ function solve(slots, links) {
   graph.setGraph({ ranker, nodesep: 24, edgesep: 14, ranksep: 10 });
   slots.forEach(([, width], index) => graph.setNode(String(index), { width, height: 10 }));
   for (const [start, end] of links) graph.setEdge(String(start), String(end), {});
-  dagre.layout(graph, { useDynamic: false });
+  const size = links.reduce((sum, [start, end]) => sum + slots[end][0] - slots[start][0], 0);
+  dagre.layout(graph, { useDynamic: false, disableOptimalOrderHeuristic: size > TANGLED });
   const centres = slots.map((_, index) => graph.node(String(index)).x);
   const lanes = links.map(([start, end]) => {
     const inner = graph.edge(String(start), String(end)).points.slice(1, -1);

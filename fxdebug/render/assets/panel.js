@@ -110,7 +110,10 @@ function nodeDetails(node, item) {
   return [
     breadcrumbs(item),
     html("h2", {}, isDrawn ? item.title : node.title, isDrawn && tags(item)),
-    paragraph(joined(node.name, node.op.kind, module.path && `in ${module.path}`, module.type), "muted"),
+    paragraph(
+      joined(node.name, node.op.kind, module.path && `in ${module.path}`, module.type),
+      "identity muted",
+    ),
     !isDrawn &&
       item &&
       html(

@@ -5,10 +5,12 @@
 
 const FAR = 24; // boxes that an edge may pass before a stub beside its target stands in for it
 const FAR_WHEN_SHARED = 3; // the same, for a tensor with many readers, such as an attention mask
+const FAR_IN_ALL = 120; // the same, counting the boxes inside the open groups that it passes
 const MANY_READERS = 4;
+const EDGES_PER_BOX = 8; // only the nearest are drawn; `stack` may take thousands
 const STUBS_PER_BOX = 3;
 
-const scene = { boxes: [], groups: [], edges: [] };
+const scene = { boxes: [], groups: [] };
 
 const isOpen = (item) => item.isGroup && item.open;
 
@@ -16,9 +18,12 @@ function buildScene() {
   scene.boxes = [];
   scene.groups = [];
   collect(report.root, null);
-  scene.edges = visibleEdges();
-  for (const edge of scene.edges) connect(edge);
-  for (const box of scene.boxes) addStubs(box);
+  gatherEdges();
+  for (const box of scene.boxes) {
+    box.incoming.sort((a, b) => a.source.order - b.source.order);
+    for (const edge of box.incoming.slice(-EDGES_PER_BOX)) connect(edge);
+    addStubs(box);
+  }
   for (const group of scene.groups) layOut(group);
   placeAt(report.root, 0, 0);
 }
@@ -38,7 +43,7 @@ function collect(item, fold) {
   }
 }
 
-function visibleEdges() {
+function gatherEdges() {
   const edges = new Map();
   for (const { source: from, target: to, onPath, blamed } of report.edges) {
     const [source, target] = [from.box, to.box];
@@ -52,7 +57,6 @@ function visibleEdges() {
     edge.onPath ||= onPath;
     edge.blamed ||= blamed;
   }
-  return [...edges.values()];
 }
 
 // The items that an edge leaves and those that it enters, each from the box up to a pair of siblings.
@@ -66,14 +70,15 @@ function ancestry(edge) {
 }
 
 function connect(edge) {
+  if (edge.target.order - edge.source.order > FAR_IN_ALL) return;
   const [left, entered] = ancestry(edge);
   const [from, to] = [left.pop(), entered.pop()];
   let passed = to.place - from.place - 1;
   for (const item of left) passed += item.parent.children.length - 1 - item.place;
   for (const item of entered) passed += item.place;
   const limit = edge.source.outgoing.length > MANY_READERS ? FAR_WHEN_SHARED : FAR;
-  edge.far = passed > limit;
-  if (edge.far) return;
+  if (passed > limit) return;
+  edge.isDrawn = true;
   for (const item of left) addLink(item.parent, item, null, edge);
   addLink(from.parent, from, to, edge);
   for (const item of entered) addLink(item.parent, null, item, edge);
@@ -86,7 +91,7 @@ function addLink(group, from, to, edge) {
 
 function addStubs(box) {
   const weight = (edge) => Boolean(edge.blamed) + Boolean(edge.onPath);
-  const far = box.incoming.filter((edge) => edge.far).sort((a, b) => weight(b) - weight(a));
+  const far = box.incoming.filter((edge) => !edge.isDrawn).sort((a, b) => weight(b) - weight(a));
   const bundles = far.slice(0, STUBS_PER_BOX).map((edge) => [edge]);
   if (far.length > STUBS_PER_BOX) bundles.push(far.slice(STUBS_PER_BOX));
   for (const edges of bundles) {

@@ -1,0 +1,153 @@
+"""The viewer's header, search and detail panel, in a real browser."""
+
+from dataclasses import replace
+
+import pytest
+
+from fxdebug.render.display import mimebundle
+from fxdebug.schema.data import BadValues, Frame, Lint, Operand
+from tests.render.builder import Builder, classifier, tensor, tower
+from tests.render.viewer import chromium, watched
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def viewer(browser, tmp_path):
+    with watched(browser, tmp_path) as viewer:
+        yield viewer
+
+
+def test_header_says_what_failed_where_and_why(viewer):
+    run = classifier()
+    failure = replace(run.failure, notes=("the replay was declined",))
+    viewer.open(replace(run, failure=failure, lints=(Lint("unused", "relu", "is never used"),), rank=1))
+    assert viewer.text("h1") == "Classifier failed in head.fc (Linear), forward passrank 1"
+    assert viewer.page.locator("#header dd").all_text_contents() == [
+        "net.py:31return self.fc(features)",
+        f"RuntimeError: {failure.message}",
+        failure.hints[0],
+        "the replay was declined",
+        "relu is never used",
+    ]
+    viewer.page.locator("#header").get_by_role("button", name="relu").click()
+    assert viewer.selected() == "relu"
+
+
+def test_click_shows_a_nodes_tensors_gradients_parameters_stack_and_source(viewer):
+    net = Builder()
+    stack = (
+        Frame("train.py", 7, "step", "out = model(x)"),
+        Frame("net.py", 31, "forward", "y = f(x) + 1", (4, 8)),
+    )
+    arguments = {"args": ({"node": "x"}, [2, {"slice": [None, -1, None]}]), "kwargs": {"to": {"text": "inf"}}}
+    gradients = (tensor(2, 5, flag="nan"),)
+    net.output(
+        net.linear(net.input(), "fc", (5, 8), shape=(2, 5), stack=stack, gradients=gradients, **arguments)
+    )
+    viewer.open(net.run())
+    viewer.node("linear").click()
+    expected = {
+        "Source": "net.py:31 in forwardy = f(x) + 1",
+        "Inputs": "xf32[2,8]",
+        "Parameters": "fc.weightf32[5,8]",
+        "Outputs": "float32 · cpuf32[2,5]",
+        "Gradients": "float32 · cpuNaNf32[2,5]",
+        "Call": "torch.linear(x, [2, :-1], to=inf)",
+        "Called from": "train.py:7 in stepout = model(x)",
+    }
+    assert {title: viewer.section(title).text_content().removeprefix(title) for title in expected} == expected
+    assert viewer.section("Source").locator("mark").text_content() == "f(x)"
+    viewer.section("Inputs").get_by_role("button").click()
+    assert viewer.selected() == "x"
+
+
+def test_panel_opens_on_the_red_node_with_its_bad_values(viewer):
+    run = tower(2, nan_in=0)
+    bad = BadValues(3, 16, ((0, 2),), "log(-0.37) = nan")
+    viewer.open(replace(run, failure=replace(run.failure, bad_values=bad)))
+    assert "3 of 16 values are not finite, at [0,2]" in viewer.section("Bad values").text_content()
+    assert "log(-0.37) = nan" in viewer.text(".node.failed")
+
+
+def test_search_by_name_marks_the_fold_and_then_opens_it(viewer):
+    viewer.open(tower(24, nan_in=3))
+    assert viewer.search("LOG_1")[:3] == ["log_1", "log_10", "log_11"]
+    assert viewer.node("log_10").count() == 0
+    assert "hit" in viewer.fold("layers 4–23, ×20").get_attribute("class")
+    viewer.press("ArrowDown", "Enter")
+    assert viewer.place(viewer.node("log_10")) == (0, 0)
+    viewer.press(".")
+    assert viewer.selected() == "log_11"
+
+
+def test_search_by_module_puts_the_module_first(viewer):
+    viewer.open(tower(24, nan_in=3))
+    assert viewer.search("layers.17.mlp")[0] == "layers.17.mlp"
+    viewer.page.locator("#results [role=option]").first.click()
+    assert viewer.selected() == "mlp"
+    assert "layers.17" in viewer.text(".crumbs")
+
+
+@pytest.mark.parametrize(
+    ("query", "found"), [("self.fc(feat", ["linear"]), ("net.py:31", ["linear"]), ("net.py:3", [])]
+)
+def test_search_by_source_line(viewer, query, found):
+    viewer.open(classifier())
+    assert viewer.search(query) == found
+
+
+def test_search_finds_a_parameter_inside_the_node_that_uses_it(viewer):
+    viewer.open(tower(24))
+    viewer.press("/")
+    viewer.page.keyboard.type("layers.9.mlp.up.weight")
+    viewer.press("Enter")
+    assert viewer.text("#panel h2") == "layers.9.mlp.up.weight"
+    assert viewer.selected() == "up"
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("<img src=x onerror=alert(1)>", None),
+        ("</script><b>&amp;<!--", None),
+        ("__proto__", None),
+        ("a\x00\x1b\ud800\u202e😀", r"a\x00\x1b\ud800\u202e😀"),
+    ],
+    ids=["markup", "end of script", "prototype", "unprintable"],
+)
+def test_users_text_stays_text(viewer, text, shown):
+    shown = shown or text
+    net = Builder(text)
+    net.module(text, text, description=text)
+    words = {"module": text, "label": text, "description": text, "stack": (Frame(text, 1, text, text),)}
+    x = net.add(text, net.input(), **words)
+    net.add("relu", x, args=(text, {text: 1}), kwargs={text: 1}, facts={text: text}, **words)
+    viewer.open(net.raised(text, hints=(text,), notes=(text,), operands=(Operand(text, x),)))
+    assert viewer.page.title().startswith(shown)
+    assert shown in viewer.text(".heading .title")
+    assert viewer.text("#panel h2").startswith(shown)
+    assert viewer.section("Facts").text_content() == f"Facts{shown}{shown}"
+    assert viewer.page.locator("#header dd").all_text_contents()[-2:] == [shown, shown]
+    assert viewer.search(shown)[0] == shown
+    assert viewer.page.locator("img, #header b, #panel b").count() == 0
+
+
+def test_notebook_output_runs_the_viewer_in_its_sandbox(viewer):
+    viewer.load(f"<meta charset=utf-8>{mimebundle(classifier())['text/html']}")
+    frame = viewer.page.frame_locator("iframe")
+    frame.locator('.node[data-name="flatten"]').click()
+    assert frame.locator("#panel h2").text_content().startswith("features")
+    assert viewer.page.evaluate("document.querySelector('iframe').contentDocument") is None
+    assert viewer.page.locator("img").is_hidden()
+
+
+def test_notebook_that_strips_the_iframe_shows_the_picture(viewer):
+    viewer.load(f"<meta charset=utf-8>{mimebundle(classifier())['text/html']}")
+    viewer.page.evaluate("document.querySelector('iframe').remove()")
+    assert viewer.page.locator("img").is_visible()
+    assert viewer.page.evaluate("document.querySelector('img').naturalWidth") > 100
