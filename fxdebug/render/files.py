@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import secrets
@@ -13,6 +14,7 @@ from typing import Any
 from fxdebug import faults
 from fxdebug.render.dot import to_dot
 from fxdebug.render.drawing import Drawing
+from fxdebug.render.html import html_of, to_html
 from fxdebug.render.layout import LayoutError
 from fxdebug.render.svg import svg_of, to_image, to_svg
 from fxdebug.render.text import clip, file_stem, visible
@@ -22,18 +24,12 @@ from fxdebug.schema import codec
 from fxdebug.schema.data import Run
 
 
-def _to_html(run: Run, **view_options: Any) -> str:
-    from fxdebug.render.html import to_html
-
-    return to_html(run, **view_options)
-
-
 _FORMATS: dict[str, Callable[..., str | bytes]] = {
     ".svg": to_svg,
     ".png": functools.partial(to_image, format="png"),
     ".pdf": functools.partial(to_image, format="pdf"),
     ".dot": lambda run, **view_options: to_dot(Drawing(build_view(run, **view_options))),
-    ".html": _to_html,
+    ".html": to_html,
     ".json": lambda run, **view_options: codec.dumps(run),
 }
 _SET = (".svg", ".html", ".dot", ".json")
@@ -52,15 +48,28 @@ def write(run: Run, path: str | os.PathLike[str], **view_options: Any) -> Path:
     path = Path(path)
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"can't tell the format of {path.name!r}: end it in one of {', '.join(_FORMATS)}")
-    _put(path, _FORMATS[path.suffix.lower()](run, **view_options))
+    with _collector_paused():
+        _put(path, _FORMATS[path.suffix.lower()](run, **view_options))
     return path
 
 
 def save_all(run: Run, folder: str | os.PathLike[str]) -> Saved:
     """Save whatever can be saved under a name of its own. Trouble costs one warning, and never raises."""
-    with faults.contained("save the report"):
+    with faults.contained("save the report"), _collector_paused():
         return _save_all(run, Path(folder))
     return Saved()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A view has no cycles, and the collector's passes over a large one make the time grow faster than it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _save_all(run: Run, folder: Path) -> Saved:
@@ -94,7 +103,7 @@ def _contents(run: Run) -> Iterator[tuple[str, Callable[[], str]]]:
     first: Callable[[], View] = functools.cache(lambda: next(choices, None) or build_view(run))
     yield ".json", lambda: codec.dumps(run)
     yield ".dot", lambda: to_dot(Drawing(first()))
-    yield ".html", lambda: _to_html(run)
+    yield ".html", lambda: html_of(first())
     yield ".svg", lambda: svg_of(itertools.chain([first()], choices))
 
 
