@@ -27,8 +27,8 @@ MAX_POINTS = 4000
 
 # In rising priority. None of the colours occurs in cividis, which draws the finite values.
 SPECIALS = (
-    ("-inf", "negative_inf", "#ff66ff"),
-    ("+inf", "positive_inf", "#ff9900"),
+    ("-inf", "negative_inf", "#00ffff"),
+    ("+inf", "positive_inf", "#ff00ff"),
     ("NaN", "nan", "#ff0000"),
 )
 

@@ -10,6 +10,7 @@ import torch
 from fxdebug.schema.data import short_dtype
 
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_PACKED = ("bits", "float4")  # torch can't convert these to numbers, so their bytes are shown
 
 
 def leaves(value: object, path: str = "", around: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
@@ -86,6 +87,8 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     """The values in NumPy, widened without loss where it lacks the dtype. May share the tensor's memory."""
     if not has_values(tensor):
         raise ValueError(f"this {short_form(tensor)} tensor is a meta tensor, which holds no values")
+    if dtype_name(tensor).startswith(_PACKED):
+        tensor = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.uint16)
     tensor = densify(tensor.cpu())
     if tensor.dtype == torch.complex32:
         tensor = tensor.to(torch.complex64)

@@ -31,6 +31,7 @@ def test_to_string_holds_every_value_and_a_line_for_dtype_and_shape():
         (torch.tensor([True, False]), "[ True, False]\ndtype bool"),
         (torch.tensor([1.5], dtype=torch.bfloat16), "[1.5]\ndtype bfloat16"),
         (torch.tensor([1 + 2j]).conj(), "[(1-2j)]\ndtype complex64"),
+        (torch.tensor([7], dtype=torch.uint8).view(torch.float4_e2m1fn_x2), "[7]\ndtype float4"),
         (torch.eye(2).to_sparse(), "[[1.0, 0.0],\n [0.0, 1.0]]"),
         (torch.empty(2, device="meta"), "(no values)\ndtype float32, shape [2], device meta"),
     ],

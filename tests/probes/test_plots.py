@@ -9,7 +9,7 @@ from fxdebug import Probe, faults
 from fxdebug.probes import plots
 
 NAN, INF = float("nan"), float("inf")
-RED, ORANGE, PINK = (255, 0, 0), (255, 153, 0), (255, 102, 255)
+RED, MAGENTA, CYAN = (255, 0, 0), (255, 0, 255), (0, 255, 255)
 
 
 def names(folder):
@@ -25,7 +25,7 @@ def shows(path, colour):
 def test_an_image_per_batch_item_forward_and_backward(reports):
     Probe("conv", plot=True)(torch.rand(2, 3, 4, 4, requires_grad=True)).sum().backward()
     assert names(reports) == [f"conv-{way}-step1-item{n}.png" for way in ("BW", "FW") for n in (0, 1)]
-    assert not any(shows(path, colour) for path in reports.iterdir() for colour in (RED, ORANGE, PINK))
+    assert not any(shows(path, colour) for path in reports.iterdir() for colour in (RED, MAGENTA, CYAN))
 
 
 def test_an_image_per_element_of_a_container_whatever_its_rank(reports):
@@ -45,7 +45,7 @@ def test_a_lone_nan_or_infinity_shows_in_its_own_colour_however_large_the_tensor
     tensor.view(-1)[[1, tensor.numel() // 2 + 7, -2]] = torch.tensor([NAN, INF, -INF])
     Probe("p", plot=True)(tensor)
     [path] = reports.iterdir()
-    assert all(shows(path, colour) for colour in (RED, ORANGE, PINK))
+    assert all(shows(path, colour) for colour in (RED, MAGENTA, CYAN))
 
 
 def test_of_a_large_batch_the_non_finite_items_are_drawn(reports, monkeypatch, capsys):
