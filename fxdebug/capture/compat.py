@@ -209,18 +209,52 @@ def running_ddp() -> Any:
     return nn.parallel.DistributedDataParallel._active_ddp_module
 
 
-def flatten_graph_inputs(
-    graph: torch.fx.Graph, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[Any] | None:
+def flatten_graph_inputs(graph: torch.fx.Graph, values: list[Any]) -> list[Any] | None:
     """One value per placeholder, if the graph takes nested inputs as an exported one does; else None."""
     info = getattr(graph._codegen, "pytree_info", None)
     if info is None:
         return None
     spec = info.in_spec
-    parts = spec.children() if hasattr(spec, "children") else spec.children_specs
+    parts = [
+        spec.child(i) if hasattr(spec, "child") else spec.children_specs[i] for i in range(spec.num_children)
+    ]
     if spec.type is tuple and [part.type for part in parts] == [tuple, dict]:
-        values = [*args, *kwargs.values()]
-        positional, keywords = parts[0].num_children, parts[1].context
-        named = dict(zip(keywords, values[positional:], strict=False))
+        positional = parts[0].num_children
+        named = dict(zip(parts[1].context, values[positional:], strict=False))
         return list(fx_pytree.tree_flatten_spec((tuple(values[:positional]), named), spec))
-    return list(fx_pytree.tree_flatten_spec([*args, *kwargs.values()], spec))
+    return list(fx_pytree.tree_flatten_spec(values, spec))
+
+
+def input_count(node: Any) -> int:
+    """How many gradients an autograd node takes."""
+    return len(node._input_metadata)
+
+
+def reduces_gradients(module: nn.Module) -> bool:
+    """False for an FSDP2 module whose gradient sync is switched off."""
+    state = module._get_fsdp_state() if hasattr(module, "set_requires_gradient_sync") else None  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return all(getattr(group, "reduce_grads", True) for group in groups)
+
+
+def name_being_compiled() -> str:
+    """The class or function whose frame Dynamo is compiling."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        frame = InstructionTranslator.current_tx()
+    except AttributeError:  # the backend was called by hand
+        return "graph"
+    module = next((v for v in list(frame.f_locals.values())[:1] if isinstance(v, nn.Module)), None)
+    module = frame.f_locals.get("self", frame.f_locals.get("fn", module))
+    return type(module).__name__ if isinstance(module, nn.Module) else str(frame.f_code.co_name).strip("<>")
+
+
+def is_norm_with_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def dynamo_source(placeholder: torch.fx.Node) -> str:
+    """Where Dynamo took a graph's input from, such as `L['self']._modules['fc']._parameters['weight']`."""
+    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", "")
+    return str(name() if callable(name) else name)

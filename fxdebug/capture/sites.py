@@ -1,12 +1,21 @@
 """Each module's path under the outermost module that called it, cached between calls."""
 
+import inspect
 import weakref
+from types import CodeType
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxdebug.capture import compat
+
+# The key in a checked module's `__dict__`, and in each of its submodules'. The value is plain data: the
+# settings, which they all share, and the module's path under the checked one.
+MARK = "_fxdebug"
+
+_FUSABLE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
 class Site:
@@ -19,9 +28,9 @@ class Site:
         scripted = isinstance(module, torch.jit.ScriptModule)
         self.type = str(getattr(module, "original_name", "")) if scripted else type(module).__name__
         self.is_opaque = scripted or compat.compiled_original(module) is not None
+        self.is_scripted = scripted
         self.is_fusable = isinstance(module, _FUSABLE)
         self.is_graph = isinstance(module, torch.fx.GraphModule)
-        self.is_special = self.is_opaque or self.is_fusable or self.is_graph
 
 
 class Tree:
@@ -32,6 +41,9 @@ class Tree:
         self.sites: dict[int, Site] = {}
         self.refresh()
         self.top = self.sites[id(root)]
+        self.signature = signature_of(
+            inspect.getattr_static(type(compat.compiled_original(root) or root), "forward", None), 1
+        )
 
     def refresh(self) -> None:
         """Catch up with modules that were added, moved or removed."""
@@ -59,5 +71,10 @@ def tree_of(root: nn.Module) -> Tree:
     return tree
 
 
+def signature_of(function: Any, bound: int = 0) -> tuple[CodeType, int] | None:
+    """The code that names a function's parameters, and how many of them are already bound."""
+    code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
+    return None if code is None else (code, bound or int(inspect.ismethod(function)))
+
+
 _trees = WeakIdKeyDictionary()
-_FUSABLE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)

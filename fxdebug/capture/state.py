@@ -11,7 +11,8 @@ class _ThreadState(threading.local):
     recorder: "Recorder | None" = None
     native = False  # inside a guarded call or an opaque node: nested calls are none of our business
     replaying = False
-    backward: Any = None  # the backward pass that a nested one, as of a reentrant checkpoint, belongs to
+    backwards_left = 0  # a replay ends after as many backward passes as the real call had made
+    guarded: Any = None  # the guarded call that is running
     out_dir: str | None = None  # of the running check
 
 

@@ -62,6 +62,12 @@ def find_tensors(item: Any, path: Path = ()) -> list[Found]:
     return found
 
 
+def outputs_of(result: Any) -> list[Tensor]:
+    """The tensors that a call returned. Those inside an object, such as a cache, count if there are no others."""
+    found = find_tensors(result)
+    return [item.tensor for item in found if not item.in_object] or [item.tensor for item in found]
+
+
 def find_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Found]:
     """Every tensor of a call. A path starts with the argument's position or keyword."""
     found = []

@@ -4,7 +4,7 @@ The hot path builds these objects, so rarely used fields are class-level default
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -15,13 +15,14 @@ from torch import Tensor
 from fxdebug.capture import compat
 from fxdebug.capture.ops import Spec
 from fxdebug.capture.screen import Bounds
-from fxdebug.capture.sites import Site
+from fxdebug.capture.sites import Site, Tree
 from fxdebug.capture.structure import Path
 from fxdebug.schema.data import BadValues, Frame
 
 RawStack = list[tuple[CodeType, int]]  # code objects and instruction offsets, the innermost first
 
 TAG = "fxdebug"  # the key, in an autograd node's metadata, of the tape that recorded the node's op
+PIN = "fxdebug.op"  # likewise, of the tape and op behind a node that was made after that op had ended
 OUTSIDE = -1  # in place of an op's index, for a tensor that no recorded op made
 
 
@@ -49,7 +50,7 @@ class Taint:
 class Unread:
     """A tensor that is screened only once a result made from it is non-finite."""
 
-    garbage_of: "Value | None" = None  # the `empty` whose leftover memory it may still hold
+    source: "Value | None" = None  # whose unscreened contents it still holds, such as an `empty`'s garbage
 
 
 @dataclass(eq=False)
@@ -77,6 +78,7 @@ class Value:
     memory: Memory | None = None
     seen_write: "Value | None" = None  # the last write to its memory that it reflects
     kept = False
+    overwritten = False
     path: Path | None = None  # for an input: where in the arguments it stood
     owner: tuple[Site, str, bool] | None = None  # for module state: the module, the key, whether a buffer
     is_parameter = False
@@ -84,8 +86,9 @@ class Value:
     note: Note | None = None
     variable = ""
     fx_name = ""
+    state_path = ""  # for a parameter or buffer that a graph takes as an input
     bad_values: BadValues | None = None
-    made_nan_from: tuple["Value", ...] = ()  # the masks that were in its op's operands when it went bad
+    written_unseen = False  # it went bad through a write that no torch function made
 
     def __init__(self, tensor: Tensor, op: int) -> None:
         self.op = op
@@ -106,6 +109,11 @@ class Value:
         return tensor
 
     @property
+    def is_stale(self) -> bool:
+        """Whether its tensor has been written since."""
+        return self.overwritten or (self.memory is not None and self.memory.last_write is not self.seen_write)
+
+    @property
     def faults(self) -> tuple["Value", ...]:
         return self.taint.faults if isinstance(self.taint, Taint) else ()
 
@@ -116,7 +124,6 @@ class Scope:
     result: Value | None = None
     results: tuple[Value | None, ...] = ()  # if it returned a tuple
     returned_none = False
-    graph_stack: tuple[Frame, ...] | None = None  # as in Op
 
     def __init__(self, parent: "Scope | None", site: Site | None, stack: RawStack) -> None:
         self.parent = parent
@@ -132,7 +139,6 @@ class GraphNode:
     opcode: Any
     target: str
     inputs: tuple[str, ...] = ()
-    module: str | None = None
 
 
 class Op:
@@ -141,11 +147,13 @@ class Op:
     kwargs: dict[str, Any] | None = None
     outputs: tuple[Value, ...] = ()
     several = False  # it returned a sequence of tensors
-    inplace = False
+    targets: Sequence[Value] = ()  # the operands that it writes in place
+    suspect = False  # some operand is not known to be finite
     first_node = end_node = 0  # the sequence numbers of the autograd nodes that it made
     facts: dict[str, Any] | None = None
     graph_node: GraphNode | None = None
     graph_stack: tuple[Frame, ...] | None = None  # the source lines that a GraphModule's node remembers
+    graph_module: tuple[str, str] | None = None  # and its module's path and type
     ran = True
 
     def __init__(self, spec: Spec, scope: Scope, stack: RawStack) -> None:
@@ -172,7 +180,14 @@ class Tape:
 
     check: Any = None  # what the checking layer wants back when a backward pass reaches this tape
     output: Op | None = None
+    main: Tree | None = None  # the checked module's tree; None for a function or a block
+    prefix = ""  # that module's path, if it is a part of a checked model called on its own
     signature: tuple[CodeType, int] | None = None  # the callable's code, and how many parameters are bound
+    before_report: Callable[[], None] | None = None
+    # What a backward pass found while the tape was still recording, or that nobody is to be told of yet.
+    backward_blame: Any = None
+    gradients: dict[Value, Any] | None = None
+    is_block = False  # of a `watch`
     outer_frames = 0  # how many frames of a top-level op's stack lie outside a `watch` block
     readable = True  # False once a failure makes it unsafe or costly to read more tensors
     broken = False  # fxdebug failed while recording, so the tape proves nothing
@@ -180,6 +195,7 @@ class Tape:
     def __init__(self, root: Scope, caller: RawStack) -> None:
         self.root = root
         self.caller = caller
+        self.first_node = compat.next_sequence_nr()
         self.ops: list[Op] = []
         self.scopes: list[Scope] = []
         self.inputs: list[Value] = []

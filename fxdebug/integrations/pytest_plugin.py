@@ -1,1 +1,69 @@
-"""The pytest plugin."""
+"""`pytest --fxdebug`: a failing test's report gets the summary and the picture's path.
+
+pytest loads this for every project, so without the flag it imports nothing more.
+"""
+
+import io
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("fxdebug").addoption(
+        "--fxdebug",
+        action="store_true",
+        help="draw the model's graph, with the failing node in red, when a test fails",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--fxdebug"):
+        config.pluginmanager.register(_Watcher(), "fxdebug-watcher")
+
+
+class _Watcher:
+    """Checks every module call, but holds the reports back until a test turns out to have failed."""
+
+    def __init__(self) -> None:
+        self._failures: list[Any] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
+        from fxdebug.checking import checked, entry, options
+
+        outer = entry.debugging
+        checked.switch(entry.Debugging(options.parse({}, on_nonfinite="warn"), self._failures))
+        try:
+            return (yield)
+        finally:
+            checked.switch(outer)
+            self._failures.clear()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        from fxdebug.capture.raised import causes
+        from fxdebug.checking.outcome import publish
+
+        test_report = yield
+        if test_report.failed:
+            chain = list(causes(call.excinfo.value)) if call.excinfo else []
+            # An exception that the test caught is not why it failed. A NaN that it was only warned of may be.
+            raised = [failure for failure in self._failures if any(failure[2] is error for error in chain)]
+            text = io.StringIO()
+            for report, blame, error in [f for f in self._failures if f[2] is None][:1] + raised:
+                publish(report, blame, error, text)
+            if text.getvalue():
+                _attach(test_report, text.getvalue())
+        if call.when != "setup" or test_report.failed:
+            self._failures.clear()
+        return test_report
+
+
+def _attach(test_report: pytest.TestReport, summary: str) -> None:
+    """As part of the failure itself, which is shown whatever `--show-capture` says, and reaches JUnit XML."""
+    if hasattr(test_report.longrepr, "addsection"):
+        test_report.longrepr.addsection("fxdebug", summary)  # type: ignore[union-attr]
+    else:
+        test_report.sections.append(("fxdebug", summary))

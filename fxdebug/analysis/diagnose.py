@@ -1,0 +1,7 @@
+"""Add hints, related nodes and lints to a run."""
+
+from fxdebug.schema.data import Run
+
+
+def diagnose(run: Run) -> Run:
+    return run

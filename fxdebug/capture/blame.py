@@ -1,0 +1,41 @@
+"""A failure in the tape's own terms, before its nodes have names."""
+
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
+from fxdebug.schema.data import BadValues, Flag
+
+Culprit = Op | Value
+
+FLAG_WORDS: dict[Flag | None, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf", None: "a non-finite value"}
+
+
+@dataclass
+class Blame:
+    tape: Tape
+    kind: Literal["exception", "nonfinite"]
+    phase: Literal["forward", "backward"]
+    red: Culprit | None
+    message: str
+    error_type: str = "NonFiniteError"
+    leaf: Value | None = None  # whose name stands for "{leaf}" in the message
+    related: list[Culprit] = field(default_factory=list)
+    path: list[Culprit] = field(default_factory=list)
+    candidates: list[Culprit] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # for the red node; values and ops become names
+    bad_values: BadValues | None = None
+    frames: RawStack = field(default_factory=list)
+    gradients: dict[Value, Flag | None] = field(default_factory=dict)
+    call: Call | None = None
+    received: bool = False
+    replayed: bool = False  # a replay of the call ran to its end
+    error_id: int | None = None  # of the exception, which the tape must not keep alive
+
+
+def error_text(error: BaseException) -> str:
+    """An exception's message, even if its own `__str__` is broken."""
+    return str(traceback.TracebackException(type(error), error, None, compact=True))

@@ -1,0 +1,75 @@
+"""Which forward op each autograd node belongs to. Worked out only when a backward pass needs it."""
+
+import bisect
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fxdebug.capture import compat
+from fxdebug.capture.tape import PIN, TAG, Op, Tape
+
+Owner = tuple[Tape, Op]
+
+
+class Ownership:
+    """An op's result has a tagged node. The others that it made lie below, within its sequence numbers."""
+
+    def __init__(self, roots: Sequence[Any], nodes: Iterable[Any]) -> None:
+        self.order = engine_order(roots, nodes)
+        self.of: dict[Any, Owner] = {}
+        self.below: dict[Any, Tape] = {}  # the nearest tape that sends each node a gradient
+        self._ops: dict[Tape, list[Op]] = {}
+        self._known = set(self.order)
+        pins: dict[Any, Owner] = {}
+        for node in self.order:
+            if type(node) is compat.AccumulateGrad:
+                continue
+            tape = node.metadata.get(TAG) or self.below.get(node)
+            owner = node.metadata.get(PIN) or (tape and self._by_number(tape, node)) or pins.get(node)
+            if owner:
+                self.of[node] = owner
+                tape = owner[0]
+            for child, _ in node.next_functions:
+                if tape is not None:
+                    self.below[child] = tape
+                if owner and (PIN in node.metadata or node in pins):
+                    pins[child] = owner
+
+    def pin_new_nodes(self, node: Any, produced: Sequence[Tensor | None]) -> None:
+        """Under `create_graph`, charge the nodes that a node's formula made to that node's op."""
+        owner = self.of.get(node)
+        stack = [gradient.grad_fn for gradient in produced if gradient is not None]
+        while stack:
+            new = stack.pop()
+            if new is None or new in self._known or type(new) is compat.AccumulateGrad or TAG in new.metadata:
+                continue
+            self._known.add(new)
+            if owner is not None:
+                new.metadata.setdefault(PIN, owner)
+            stack.extend(child for child, _ in new.next_functions)
+
+    def _by_number(self, tape: Tape, node: Any) -> Owner | None:
+        if tape not in self._ops:
+            self._ops[tape] = [op for op in tape.ops if op.end_node > op.first_node]
+        ops, number = self._ops[tape], compat.sequence_nr(node)
+        index = bisect.bisect_right(ops, number, key=lambda op: op.first_node) - 1
+        return (tape, ops[index]) if index >= 0 and number < ops[index].end_node else None
+
+
+def engine_order(roots: Sequence[Any], nodes: Iterable[Any]) -> list[Any]:
+    """The order in which the engine runs the nodes on one device: of those that are ready, the youngest."""
+    unmet = Counter(child for node in nodes for child, _ in node.next_functions)
+    ready = [(-compat.sequence_nr(node), id(node), node) for node in dict.fromkeys(roots) if not unmet[node]]
+    heapq.heapify(ready)
+    order = []
+    while ready:
+        node = heapq.heappop(ready)[2]
+        order.append(node)
+        for child, _ in node.next_functions:
+            unmet[child] -= 1
+            if child is not None and not unmet[child]:
+                heapq.heappush(ready, (-compat.sequence_nr(child), id(child), child))
+    return order

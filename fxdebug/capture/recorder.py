@@ -1,0 +1,235 @@
+"""The tracer's hot path: a TorchFunctionMode that appends each call of the real run to a tape."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from fxdebug import faults
+from fxdebug.capture import compat, graphs, ops, stacks
+from fxdebug.capture.compat import next_sequence_nr, no_torch_function
+from fxdebug.capture.sites import Site, tree_of
+from fxdebug.capture.state import thread
+from fxdebug.capture.structure import find_tensors
+from fxdebug.capture.taint import autocast_state
+from fxdebug.capture.tape import Op, Scope, Tape, Value
+from fxdebug.capture.values import Values
+
+_SHARDING_FOLDER = stacks.TORCH_FOLDER + "distributed/fsdp"
+
+
+class Recorder(TorchFunctionMode):
+    """Records one run. It keeps no exception: `raised` finds a failed call's frame in the traceback."""
+
+    keeps_noops = False  # whether a call that returns its operand, as `contiguous` may, gets a node
+    on_op: Callable[[Op], None] | None = None
+    keeping_fused_paths: Callable[[], Any] = contextlib.nullcontext  # the patches put theirs here
+    runs_eagerly = False  # compiled modules are made to, so their inside can be recorded
+    has_run_backward = False
+    _tree_is_fresh = False
+
+    def __init__(self, tape: Tape, values: Values) -> None:
+        self.tape = tape
+        self.values = values
+        self.scope = tape.root
+        self._may_be_sharded = "torch.distributed.fsdp" in sys.modules and _is_distributed()
+
+    def start(self) -> None:
+        self._outer = thread.recorder, thread.native
+        thread.recorder, thread.native = self, False
+        compat.push_mode(self)
+
+    def stop(self) -> None:
+        compat.remove_mode(self)
+        thread.recorder, thread.native = self._outer
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Let a block run as if nothing were recording."""
+        was_pushed = compat.remove_mode(self)
+        thread.recorder, thread.native = None, True
+        try:
+            yield
+        finally:
+            thread.recorder, thread.native = self, False
+            if was_pushed:
+                compat.push_mode(self)
+
+    def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
+        """Run a module, or with no module a function, in a scope of its own."""
+        parent = self.scope
+        if module is None:
+            return call(*args, **kwargs)
+        site = (parent.site and parent.site.tree.find(module)) or self._place(module)
+        is_outermost = parent.site is None and self.tape.main is not None
+        stack = [] if is_outermost else stacks.walk(sys._getframe(1), SCOPE_CODE)
+        scope = self.scope = Scope(parent, site, stack)
+        try:
+            if site.is_graph:
+                result = graphs.run_module(call, module, args, kwargs)
+            elif site.is_opaque and (site.is_scripted or not self.runs_eagerly):
+                result = self._run_opaque_module(call, module, args, kwargs)
+            elif site.is_fusable and not module.training:
+                with self.keeping_fused_paths():
+                    result = call(module, *args, **kwargs)
+            else:
+                result = call(module, *args, **kwargs)
+        except Exception:
+            context = autocast_state(), torch.is_grad_enabled()  # noqa: F841 - `raised` reads it from this frame
+            raise
+        finally:
+            self.scope = parent
+        if type(result) is tuple:
+            scope.results = tuple(map(self.values.known, result))
+        elif result is None:
+            scope.returned_none = True
+        else:
+            scope.result = self.values.known(result)
+        self.tape.scopes.append(scope)
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        op = None
+        try:
+            spec = ops.known.get(func) or ops.describe(func)
+            if spec.role == "size":
+                self.size_read(spec, func, args, kwargs)
+            elif spec.role != "ignored" and not self.tape.broken:
+                op = self.begin(spec, args, kwargs, stacks.walk(sys._getframe(1), SCOPE_CODE))
+        except Exception as fault:
+            self._give_up(fault)
+        try:
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        except Exception:
+            context = autocast_state(), torch.is_grad_enabled()  # noqa: F841 - `raised` reads it from this frame
+            raise
+        if op is not None:
+            try:
+                self.finish(op, func, args, kwargs, result)
+            except Exception as fault:
+                self._give_up(fault)
+        return result
+
+    def run_opaque(
+        self, spec: ops.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()
+    ) -> Any:
+        """Record a call as one node, without looking inside. `state` are tensors that it may also read."""
+        op = None
+        try:
+            op = self.begin(spec, args, kwargs, stacks.walk(sys._getframe(1), SCOPE_CODE))
+            if op is not None:
+                with no_torch_function():
+                    self.values.convert(state, op)
+        except Exception as fault:
+            self._give_up(fault)
+        with self.suspended():
+            result = func(*args, **kwargs)
+        if op is not None:
+            try:
+                self.finish(op, func, args, kwargs, result)
+            except Exception as fault:
+                self._give_up(fault)
+        return result
+
+    def size_read(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any) -> None:
+        if args and (value := self.values.known(args[0])) is not None:
+            value.kept = True
+
+    def begin(self, spec: ops.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
+        """Note a call's operands before it runs."""
+        if self._may_be_sharded and any(code.co_filename.startswith(_SHARDING_FOLDER) for code, _ in stack):
+            return None  # FSDP's hooks move buffers that collectives are still writing
+        op = Op(spec, self.scope, stack)
+        with no_torch_function():
+            op.args = self.values.convert(args, op)
+            if kwargs:
+                op.kwargs = dict(zip(kwargs, self.values.convert(kwargs.values(), op), strict=True))
+                if spec.inplace or "out" in kwargs or kwargs.get("inplace"):
+                    self.values.prepare_write(op)
+            elif spec.inplace:
+                self.values.prepare_write(op)
+        op.first_node = next_sequence_nr()
+        return op
+
+    def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Note and screen a call's results."""
+        op.end_node = next_sequence_nr()
+        values, call = self.values, (func, args, kwargs)
+        with no_torch_function():
+            if op.targets:
+                op.outputs = values.written(op, call)
+            elif isinstance(result, Tensor):
+                if values.known(result) is not None and not self.keeps_noops and op.spec.role != "opaque":
+                    return
+                op.outputs = (values.made(op, result, call),)
+            elif result is NotImplemented:
+                return
+            elif op.spec.role != "read":
+                op.several = True
+                op.outputs = values.made_several(op, [found.tensor for found in find_tensors(result)], call)
+        self.append(op)
+
+    def append(self, op: Op) -> None:
+        self.tape.ops.append(op)
+        if self.on_op is not None:
+            self.on_op(op)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """A tensor's current value, without a use of it being recorded."""
+        return self.values.convert((tensor,), Op(ops.IGNORED, self.scope, []))[0]  # type: ignore[no-any-return]
+
+    def pass_through(self, spec: ops.Spec, tensor: Tensor) -> Value:
+        """Add a node that hands a tensor on unchanged, and return its value."""
+        op = Op(spec, self.scope, [])
+        op.args = self.values.convert((tensor,), op)
+        op.outputs = (self.values.alias(op, tensor),)
+        self.append(op)
+        return op.outputs[0]
+
+    def _place(self, module: nn.Module) -> Site:
+        """The site of a module that the running module's tree doesn't list."""
+        around = self.scope.site
+        if around is None:
+            return tree_of(module).top
+        if not self._tree_is_fresh:
+            self._tree_is_fresh = True
+            around.tree.refresh()
+        # One that is built on the fly, or held in a plain list, has no path of its own.
+        return around.tree.find(module) or Site(around.tree, module, around.path)
+
+    def _run_opaque_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        assert self.scope.site is not None
+        spec = ops.Spec(self.scope.site.type, self.scope.site.path, "call_module", "opaque")
+        return self.run_opaque(spec, BoundModule(call, module), args, kwargs, list(module.parameters()))
+
+    def _give_up(self, fault: Exception) -> None:
+        self.tape.broken = True
+        faults.contain(fault, "record this call")
+
+
+class BoundModule:
+    """A module together with torch's own way of calling it."""
+
+    def __init__(self, call: Callable[..., Any], module: nn.Module) -> None:
+        self.call = call
+        self.module = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.module, *args, **kwargs)
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+SCOPE_CODE = Recorder.run.__code__
+CALL_CODES = (Recorder.__torch_function__.__code__, Recorder.run_opaque.__code__)
+# Between a compiled function's graphs its ops run eagerly, and Dynamo would try to compile the recorder.
+compat.hide_from_dynamo(Recorder.__torch_function__.__code__, callees_too=True)

@@ -1,0 +1,161 @@
+"""Saving and restoring what a run changes: random streams, attributes, containers, buffers and inputs."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxdebug.capture import compat
+from fxdebug.capture.structure import ATOMS, MAX_OBJECT_DEPTH, children, is_container
+
+
+class RandomState:
+    """The streams of torch, Python and NumPy."""
+
+    def __init__(self) -> None:
+        numpy_random = sys.modules.get("numpy.random")
+        self._cpu = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        self._python = random.getstate()
+        self._numpy = numpy_random.get_state(legacy=False) if numpy_random else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda)
+        random.setstate(self._python)
+        if self._numpy is not None:
+            sys.modules["numpy.random"].set_state(self._numpy)
+
+
+class Contents:
+    """Shallow copies of mutable containers and of objects' attributes."""
+
+    def __init__(self) -> None:
+        self.copies: list[tuple[Any, Any]] = []
+        self.tensors: list[Tensor] = []
+        self._seen: set[int] = set()
+
+    def add(self, item: Any, objects: int = 0) -> None:
+        """Remember `item` and everything inside it, short of modules."""
+        if isinstance(item, Tensor):
+            self.tensors.append(item)
+            return
+        objects += not is_container(item)
+        if id(item) in self._seen or objects > MAX_OBJECT_DEPTH:
+            return
+        self._seen.add(id(item))
+        inside = list(children(item))
+        if isinstance(item, list | dict):
+            self.copies.append((item, list(item) if isinstance(item, list) else dict(inside)))
+        elif inside and type(attributes := getattr(item, "__dict__", None)) is dict:
+            self.copies.append((attributes, attributes.copy()))
+        for _, child in inside:
+            if type(child) not in ATOMS:
+                self.add(child, objects)
+
+    def add_module(self, module: nn.Module) -> None:
+        """Remember one module's attributes, and the plain containers and tensors among them."""
+        self.copies.append((module.__dict__, module.__dict__.copy()))
+        for name, item in module.__dict__.items():
+            if name in ("_buffers", "_parameters", "_modules"):
+                self.copies.append((item, item.copy()))
+            elif type(item) in (list, dict) or isinstance(item, Tensor):
+                self.add(item, MAX_OBJECT_DEPTH)
+
+    def restore(self) -> None:
+        for holder, copy in self.copies:
+            if isinstance(holder, list):
+                holder[:] = copy
+            elif len(holder) != len(copy) or any(
+                k not in holder or holder[k] is not v for k, v in copy.items()
+            ):
+                kind: Any = next(
+                    cls for cls in type(holder).__mro__ if cls.__module__ in ("builtins", "collections")
+                )
+                kind.clear(holder)  # past the overrides with which a ModelOutput forbids changes
+                for key, item in copy.items():
+                    kind.__setitem__(holder, key, item)
+
+
+class Copies:
+    """The values and version counts of tensors that may be written in place."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+    def add(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._saved and not nn.parameter.is_lazy(tensor):
+            with compat.unobserved():
+                self._saved[id(tensor)] = (tensor, tensor.detach().clone(), compat.version(tensor))
+
+    def restore(self) -> None:
+        for tensor, copy, version in reversed(self._saved.values()):
+            write_back(tensor, copy, version)
+
+
+def write_back(tensor: Tensor, copy: Tensor, version: int) -> None:
+    with compat.unobserved(), torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        is_expanded = tensor.layout is torch.strided and 0 in tensor.stride()
+        if tensor.shape != copy.shape or tensor.layout is not torch.strided:
+            tensor.data = copy
+        elif not is_expanded:
+            tensor.data.copy_(copy)
+        compat.set_version(tensor, version)
+
+
+class Preserved:
+    """Leaves a run without a mark. The recorder tells it of each module and each write as they come."""
+
+    def __init__(self, arguments: Iterable[Any]) -> None:
+        self._random = RandomState()
+        self._contents = Contents()
+        self._copies = Copies()
+        self._written: list[Tensor] = []
+        self._modules: set[nn.Module] = set()
+        self._gradients: list[tuple[Tensor, Tensor | None]] = []
+        for item in arguments:
+            self._contents.add(item)
+
+    def module(self, root: nn.Module) -> None:
+        for module in root.modules() if root not in self._modules else ():
+            self._modules.add(module)
+            if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+                continue  # its first call changes its class, and half an undo would break it
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._contents.add_module(module)
+            for buffer in module.buffers(recurse=False):
+                self._copies.add(buffer)  # batch norm writes its statistics unannounced
+            if getattr(module, "max_norm", None) is not None and hasattr(module, "weight"):
+                self._copies.add(module.weight)  # type: ignore[arg-type]
+            for parameter in module.parameters(recurse=False):
+                self.gradient(parameter)
+
+    def gradient(self, leaf: Tensor) -> None:
+        """Set a leaf's gradient aside, so that a backward inside the run doesn't add to it."""
+        with compat.no_torch_function():
+            self._gradients.append((leaf, leaf.grad))
+            leaf.grad = None
+
+    def write(self, tensor: Tensor) -> None:
+        self._copies.add(tensor)
+        self._written.append(tensor)
+
+    def was_written(self, tensor: Tensor) -> bool:
+        with compat.no_torch_function():
+            return any(other is tensor or compat.shares_memory(other, tensor) for other in self._written)
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._copies.restore()
+            self._contents.restore()
+            for leaf, gradient in reversed(self._gradients):
+                leaf.grad = gradient
+            self._random.restore()

@@ -1,0 +1,55 @@
+"""Capturing the Python stack cheaply, and telling the user's frames from torch's and ours."""
+
+import contextlib
+import os
+from types import CodeType, FrameType, TracebackType
+
+import torch
+
+import fxdebug
+from fxdebug.capture.tape import RawStack
+
+OWN_FOLDER = os.path.dirname(fxdebug.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_HIDDEN = (OWN_FOLDER, TORCH_FOLDER, contextlib.__file__, "<eval_with_key>", "<frozen ")
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_HIDDEN)
+
+
+def nearest_user_frame(frame: FrameType | None) -> RawStack:
+    while frame is not None and frame.f_code.co_filename.startswith(_HIDDEN):
+        frame = frame.f_back
+    return [] if frame is None else [(frame.f_code, frame.f_lasti)]
+
+
+def walk(frame: FrameType | None, stop: CodeType) -> RawStack:
+    """The frames from this one up to the nearest that runs `stop`."""
+    stack = []
+    while frame is not None and (code := frame.f_code) is not stop:
+        stack.append((code, frame.f_lasti))
+        frame = frame.f_back
+    return stack
+
+
+def entries(traceback: TracebackType | None) -> list[TracebackType]:
+    """A traceback's entries, the outermost first."""
+    found = []
+    while traceback is not None:
+        found.append(traceback)
+        traceback = traceback.tb_next
+    return found
+
+
+def raw(traceback_entries: list[TracebackType]) -> RawStack:
+    return [(entry.tb_frame.f_code, entry.tb_lasti) for entry in reversed(traceback_entries)]
+
+
+def drop_own_frames(error: BaseException) -> None:
+    """Take fxdebug's frames out of the traceback that the user will see."""
+    kept = None
+    for entry in reversed(entries(error.__traceback__)):
+        if not entry.tb_frame.f_code.co_filename.startswith(OWN_FOLDER):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = kept

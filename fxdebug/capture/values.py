@@ -1,0 +1,251 @@
+"""Which value of the tape each live tensor is, through views and in-place writes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdebug.capture import compat, ops, screen
+from fxdebug.capture.places import RealCall
+from fxdebug.capture.structure import ATOMS, Found
+from fxdebug.capture.taint import Tracker
+from fxdebug.capture.tape import OUTSIDE, TAG, UNREAD, Memory, Op, Pending, Taint, Tape, Unread, Value
+
+_LITERALS = ATOMS | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, range}
+_SAFE_ROLES = frozenset({"view", "closed"})
+_MAX_TAINTED_WRITES = 4
+_MAX_LITERAL_ITEMS = 32
+
+
+@dataclass(frozen=True)
+class Unheld:
+    """In place of an argument that the tape must not keep alive, such as a NumPy array."""
+
+    type_name: str
+
+
+def _dead() -> None:
+    return None
+
+
+class Values:
+    """Turns tensors into values. Call its methods with torch functions disabled."""
+
+    def __init__(self, tape: Tape, *, saves_calls: bool = False) -> None:
+        self.tape = tape
+        self.tracker = Tracker(tape, saves_calls=saves_calls)
+        self.by_id: dict[int, Value] = {}  # ids are reused, so a hit counts only if its weak reference agrees
+
+    def known(self, item: Any) -> Value | None:
+        value = self.by_id.get(id(item))
+        return value if value is not None and value.ref() is item and item is not None else None
+
+    def add_inputs(self, arguments: Sequence[Found]) -> None:
+        for path, tensor, _ in arguments:
+            if self.known(tensor) is None:
+                value = self._outsider(tensor)
+                value.path = path
+                self.tape.inputs.append(value)
+
+    def convert(self, items: Iterable[Any], op: Op) -> list[Any]:
+        """Arguments with values in the place of tensors. The values become the op's inputs."""
+        converted = []
+        for item in items:
+            if type(item) in _LITERALS:
+                converted.append(item)
+            elif isinstance(item, Tensor):
+                value = self.by_id.get(id(item))
+                if value is None or value.ref() is not item:
+                    value = self._meet(item, op)
+                elif value.memory is not None and value.memory.last_write is not value.seen_write:
+                    value = self._catch_up(value, item)
+                if value.taint is not None:
+                    op.suspect = True
+                op.inputs.append(value)
+                converted.append(value)
+            else:
+                converted.append(self._convert_other(item, op))
+        return converted
+
+    def made(self, op: Op, tensor: Tensor, call: RealCall, slot: int = 0) -> Value:
+        """The value of a result, screened unless it can't be non-finite."""
+        value = self.by_id[id(tensor)] = Value(tensor, len(self.tape.ops))
+        role = op.spec.role
+        if role == "view" and op.inputs:
+            self._share_memory(op.inputs[0], value, tensor)
+        elif value.requires_grad and (node := tensor.grad_fn) is not None:
+            node.metadata[TAG] = self.tape
+        if value.dtype not in screen.FLOATING:
+            return value
+        if role in _SAFE_ROLES and (op.inputs[0].dtype is value.dtype if op.inputs else role == "closed"):
+            if not op.suspect or self._inherit_unscreened(op, value):
+                return value
+        elif role == "empty":
+            value.taint = Unread(value)
+            return value
+        self.tracker.screen(op, value, tensor, call, slot)
+        return value
+
+    def made_several(self, op: Op, tensors: Sequence[Tensor], call: RealCall) -> tuple[Value, ...]:
+        values = tuple(self.made(op, tensor, call, slot) for slot, tensor in enumerate(tensors))
+        for value, tensor in zip(values, tensors, strict=True):
+            value.gradient_slot = compat.gradient_slot(tensor) if value.requires_grad else None
+        return values
+
+    def alias(self, op: Op, tensor: Tensor) -> Value:
+        """A new value for a tensor that `op` hands on untouched."""
+        old = op.inputs[0]
+        value = self.by_id[id(tensor)] = Value(tensor, len(self.tape.ops))
+        value.memory, value.seen_write = old.memory, old.seen_write
+        self.tracker.hand_on(old, value)
+        return value
+
+    def prepare_write(self, op: Op) -> None:
+        """Find what an in-place op will write, while the old contents can still be read."""
+        written = (op.kwargs or {}).get("out")
+        if written is None and (op.spec.inplace or (op.kwargs or {}).get("inplace")):
+            written = op.args[0] if op.args else op.inputs[:1]
+        op.targets = [
+            v for v in (written if isinstance(written, list | tuple) else [written]) if type(v) is Value
+        ]
+        if op.spec.role != "view" and not self._is_plain_store(op):
+            self.tracker.before_write(op)
+
+    def written(self, op: Op, call: RealCall) -> tuple[Value, ...]:
+        """The new values of the tensors that an in-place op wrote."""
+        op.several = len(op.targets) > 1
+        outputs = []
+        for slot, old in enumerate(op.targets):
+            tensor = old.ref()
+            assert tensor is not None
+            if op.spec.role == "view":
+                outputs.append(self.alias(op, tensor))
+                continue
+            if self._is_plain_store(op):
+                value = self.alias(op, tensor)
+                if op.spec.overwrites:
+                    value.taint = None
+            else:
+                value = self.made(op, tensor, call, slot)
+                value.memory = old.memory
+            old.overwritten = True
+            if (memory := value.memory) is not None:
+                memory.last_write = value.seen_write = value
+                if isinstance(value.taint, Taint | Pending):
+                    memory.tainted_writes = (*memory.tainted_writes[-_MAX_TAINTED_WRITES:], value)
+            outputs.append(value)
+        self.tracker.after_write()
+        return tuple(outputs)
+
+    def close(self) -> None:
+        """Let go of the parameters: `torch.utils.swap_tensors` refuses a tensor with a weak reference."""
+        self.by_id.clear()
+        for value in self.tape.outsiders:
+            if value.is_parameter and value.owner is not None:
+                value.ref = _dead
+
+    def literal(self, item: Any) -> Any:
+        """What the tape keeps of an argument that is neither a tensor nor plain data."""
+        return Unheld(type(item).__name__)
+
+    def _convert_other(self, item: Any, op: Op) -> Any:
+        if isinstance(item, list | tuple) and len(item) > _MAX_LITERAL_ITEMS and _is_data(item):
+            return self.literal(item)
+        if isinstance(item, list):
+            return self.convert(item, op)
+        if isinstance(item, tuple):
+            return tuple(self.convert(item, op))
+        if isinstance(item, slice):
+            return slice(*self.convert((item.start, item.stop, item.step), op))
+        if type(item) is dict:
+            return dict(zip(item, self.convert(item.values(), op), strict=True))
+        return self.literal(item)
+
+    def _outsider(self, tensor: Tensor) -> Value:
+        value = self.by_id[id(tensor)] = Value(tensor, OUTSIDE)
+        if value.dtype in screen.FLOATING:
+            value.taint = UNREAD
+        if isinstance(tensor, torch.nn.Parameter):
+            value.is_parameter = True
+            return value
+        if value.requires_grad:
+            value.gradient_slot = compat.gradient_slot(tensor)
+        if value.taint is UNREAD:
+            self.tracker.screen_outsider(value, tensor)
+        return value
+
+    def _meet(self, tensor: Tensor, op: Op) -> Value:
+        value = self._outsider(tensor)
+        self.tape.outsiders.append(value)
+        site = op.scope.site
+        if site is not None and (module := site.ref()) is not None:
+            is_buffer = not value.is_parameter
+            for key, held in (compat.own_buffers if is_buffer else compat.own_parameters)(module).items():
+                if held is tensor:
+                    value.owner = (site, key, is_buffer)
+                    break
+        return value
+
+    def _share_memory(self, base: Value, value: Value, tensor: Tensor) -> None:
+        base_tensor = base.ref()
+        if base_tensor is tensor or (base_tensor is not None and compat.shares_memory(base_tensor, tensor)):
+            if base.memory is None:
+                base.memory = Memory()
+            value.memory, value.seen_write = base.memory, base.memory.last_write
+
+    def _catch_up(self, old: Value, tensor: Tensor) -> Value:
+        """A new value for a tensor whose memory was written through another view."""
+        memory = old.memory
+        assert memory is not None and memory.last_write is not None
+        write = self.tape.ops[memory.last_write.op]
+        op = Op(ops.REWRITTEN, write.scope, write.stack)
+        op.graph_stack = write.graph_stack
+        op.inputs = list(dict.fromkeys([old, *memory.tainted_writes, memory.last_write]))
+        op.args = list(op.inputs)
+        value = self.by_id[id(tensor)] = Value(tensor, len(self.tape.ops))
+        value.memory, value.seen_write = memory, memory.last_write
+        if value.dtype in screen.FLOATING:
+            if any(isinstance(v.taint, Taint | Pending) for v in op.inputs):
+                self.tracker.screen(op, value, tensor, (None, (), None), 0)
+            else:
+                self.tracker.hand_on(old, value)
+        op.outputs = (value,)
+        self.tape.ops.append(op)
+        return value
+
+    def _is_plain_store(self, op: Op) -> bool:
+        """Whether the op copies finite values, unconverted, into a tensor that has no known taint."""
+        if op.spec.role != "store" or not op.targets or len(op.args) < 2:
+            return False
+        target, source = op.targets[0], op.args[-1 if op.spec.name == "setitem" else 1]
+        if isinstance(target.taint, Taint | Pending):
+            return False
+        if type(source) is Value:
+            return source.taint is None and source.dtype is target.dtype
+        return type(source) in (int, bool, float) and math.fabs(source) < 6e4  # within float16's range
+
+    def _inherit_unscreened(self, op: Op, value: Value) -> bool:
+        """Spare a view its screen where its base's verdict, whenever that comes, is its own too."""
+        base = op.inputs[0]
+        if op.spec.role != "view":
+            return False
+        is_garbage = isinstance(base.taint, Unread) and base.taint.source is not None
+        is_whole_view = (
+            isinstance(base.taint, Pending) and op.spec.name != "getitem" and _size(base) == _size(value)
+        )
+        if is_garbage or is_whole_view:
+            self.tracker.hand_on(base, value)
+        return is_garbage or is_whole_view
+
+
+def _size(value: Value) -> int:
+    return math.prod(value.shape)
+
+
+def _is_data(items: Sequence[Any]) -> bool:
+    """Whether a long sequence is nested numbers, as `torch.tensor` takes, rather than tensors."""
+    ends = (items[0], items[-1])
+    return all(_is_data(end) if isinstance(end, list | tuple) and end else type(end) in ATOMS for end in ends)

@@ -1,0 +1,154 @@
+"""`checked`, `unchecked` and `set_debug`."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from fxdebug.capture import compat, stacks
+from fxdebug.capture.sites import MARK
+from fxdebug.checking import entry, guard, patches
+from fxdebug.checking import options as settings
+from fxdebug.checking.ledger import Invocation, Ledger, name_of
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+_holds: dict[int, "weakref.finalize[[], Any]"] = {}  # on the patches, by the id of what needs them
+_wrapped: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()  # function, then ledger
+
+
+@overload
+def checked(model: Target, **options: Any) -> Target: ...
+@overload
+def checked(model: None = None, **options: Any) -> Callable[[Target], Target]: ...
+def checked(model: Any = None, **options: Any) -> Any:
+    """Report when this module or function raises or yields NaN, forward or backward.
+
+    A module is instrumented in place and returned; a function gets a wrapper, so this also works as a
+    decorator, with or without options: `out_dir`, `name`, `on_nonfinite`, `mode`, `max_reports`,
+    `verbose` and `save_tensors`.
+    """
+    parsed = settings.parse(options)
+    if model is None:
+        return functools.partial(checked, **options)
+    if isinstance(model, type) or not callable(model):
+        kind = (
+            f"the class {model.__name__}; make an instance first"
+            if isinstance(model, type)
+            else type(model).__name__
+        )
+        raise TypeError(f"checked takes a module or a function, not {kind}")
+    if not isinstance(model, nn.Module):
+        return _check_function(_wrapped[model][0] if _is_wrapper(model) else model, parsed)
+    unchecked(model)
+    stored = settings.store(parsed, name_of(model))
+    inner = compat.compiled_original(model)
+    model.__dict__[MARK] = (stored, "")
+    for path, module in (model if inner is None else inner).named_modules():
+        mark = module.__dict__.get(MARK)
+        if mark is None or mark[1] or module is model:  # a submodule that is checked itself stays so
+            module.__dict__[MARK] = (stored, path)
+    _hold(stored)
+    return model
+
+
+def unchecked(model: Target) -> Target:
+    """Undo `checked`. Returns the module, or the function that was wrapped."""
+    if isinstance(model, nn.Module):
+        mark = model.__dict__.get(MARK)
+        if mark is not None and not mark[1]:
+            for module in model.modules():
+                if module.__dict__.get(MARK, (None,))[0] is mark[0]:
+                    del module.__dict__[MARK]
+            _let_go(id(mark[0]))
+        return model
+    if _is_wrapper(model):
+        _wrapped[model][1] = None
+        _let_go(id(model))
+        return _wrapped[model][0]  # type: ignore[no-any-return]
+    if not callable(model):
+        raise TypeError(f"unchecked takes a module or a function, not {type(model).__name__}")
+    return model
+
+
+def set_debug(enabled: bool = True, **options: Any) -> None:
+    """Check every outermost module call in the process, or with False stop doing so.
+
+    Takes the options of `checked`, but `on_nonfinite` defaults to "warn": later code may still mask the value.
+    """
+    if not isinstance(enabled, bool | int):
+        raise TypeError(
+            f"set_debug takes True or False, not {type(enabled).__name__}; for one model use checked"
+        )
+    parsed = settings.parse(options, on_nonfinite="warn")
+    switch(entry.Debugging(parsed) if enabled else None)
+
+
+def switch(debugging: entry.Debugging | None) -> None:
+    if debugging is not None and entry.debugging is None:
+        patches.hold()
+    elif debugging is None and entry.debugging is not None:
+        patches.release()
+    entry.debugging = debugging
+
+
+def _is_wrapper(function: Any) -> bool:
+    return isinstance(function, type(checked)) and function in _wrapped
+
+
+def _hold(holder: object) -> None:
+    """Only `unchecked` lets the patches go: a copy of a model, or a backward pass, may outlive the original."""
+    patches.hold()
+    key = id(holder)
+    _holds[key] = weakref.finalize(holder, _holds.pop, key)
+    _holds[key].atexit = False
+
+
+def _let_go(key: int) -> None:
+    if (hold := _holds.pop(key, None)) is not None:
+        hold.detach()
+        patches.release()
+
+
+def _check_function(function: Callable[..., Any], options: settings.Options) -> Callable[..., Any]:
+    state: list[Any] = [function, Ledger(options, name_of(function))]
+    is_compiled = compat.compiled_function_original(function) is not None
+    bound = getattr(function, "__self__", None)
+
+    def check(args: tuple[Any, ...], kwargs: dict[str, Any], callback: Any) -> Any:
+        if state[1] is None or not entry.is_outermost():
+            return guard.run_natively(function, None, args, kwargs, callback)
+        is_method = (
+            bool(args) and getattr(getattr(type(args[0]), name, None), "__wrapped__", None) is function
+        )
+        owner = args[0] if is_method else bound
+        invocation = Invocation(function, None, args, kwargs, entry.caller())
+        invocation.owner = owner if isinstance(owner, nn.Module) else None
+        return entry.start(state[1], invocation, is_compiled, callback)
+
+    name = getattr(function, "__name__", "")
+
+    @functools.wraps(function, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        callback = compat.dynamo_callback()
+        if callback is not None:
+            compat.set_dynamo_callback(None)
+        try:
+            return check(args, kwargs, callback)
+        except Exception as error:
+            if entry.is_outermost():
+                stacks.drop_own_frames(error)
+            raise
+        finally:
+            if callback is not None:
+                compat.set_dynamo_callback(callback)
+
+    compat.hide_from_dynamo(wrapper.__code__, callees_too=False)
+    _wrapped[wrapper] = state
+    _hold(wrapper)
+    return wrapper

@@ -1,0 +1,79 @@
+"""The start of an outermost call: whether it is checked, under which ledger and in which mode."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fxdebug import faults
+from fxdebug.capture import compat, stacks
+from fxdebug.capture.sites import MARK
+from fxdebug.capture.state import thread
+from fxdebug.checking import guard, traced
+from fxdebug.checking.ledger import Check, Invocation, Ledger, ledger_for, ledger_of_stored, name_of
+from fxdebug.checking.options import Options
+from fxdebug.integrations import distributed
+
+
+class Debugging:
+    """One `set_debug(True)`. Each module has a ledger of its own, and `max_reports` counts for them all."""
+
+    def __init__(self, options: Options, held_back: list[Any] | None = None) -> None:
+        self.options = options
+        self.held_back = held_back
+        self.reports = itertools.count(1)
+
+    def ledger(self, module: nn.Module) -> Ledger:
+        ledger = ledger_for(module, lambda: Ledger(self.options, name_of(module), self.reports))
+        if ledger.reports is not self.reports:  # from an earlier `set_debug`
+            ledger.__dict__ = Ledger(self.options, name_of(module), self.reports).__dict__
+        ledger.held_back = self.held_back
+        return ledger
+
+
+debugging: Debugging | None = None
+
+
+def call_module(
+    original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, dynamo_callback: Any
+) -> Any:
+    """`dynamo_callback` is that of a `torch.compile` around this call, switched off for our own code."""
+    if thread.native:  # a guarded function calls a module, whose state a replay will need
+        with faults.contained("prepare a replay"):
+            thread.guarded.start.add_module(module)
+        return guard.run_natively(original, module, args, kwargs, dynamo_callback)
+    inner = compat.compiled_original(module)
+    mark = module.__dict__.get(MARK) or (inner.__dict__.get(MARK) if inner is not None else None)
+    if (mark is None and debugging is None) or compat.in_backward() or compat.is_being_traced():
+        return guard.run_natively(original, module, args, kwargs, dynamo_callback)
+    ledger, prefix = (ledger_of_stored(mark[0]), mark[1]) if mark else (debugging.ledger(module), "")  # type: ignore[union-attr]
+    invocation = Invocation(original, module, args, kwargs, caller(), prefix=prefix)
+    return start(ledger, invocation, inner is not None, dynamo_callback)
+
+
+def caller() -> stacks.RawStack:
+    return stacks.nearest_user_frame(sys._getframe(2))
+
+
+def start(
+    ledger: Ledger, invocation: Invocation, is_compiled: bool = False, dynamo_callback: Any = None
+) -> Any:
+    """Recording inside compiled code would recompile it or change its results, so that is always guarded."""
+    is_compiled = is_compiled or dynamo_callback is not None
+    check = Check(ledger, next(ledger.calls[invocation.prefix]), is_compiled)
+    if distributed.has_peers():
+        check.syncs_gradients = distributed.syncs_gradients(invocation.root)
+    outer, thread.out_dir = thread.out_dir, ledger.options.out_dir
+    try:
+        if is_compiled or ledger.options.mode == "guard":
+            return guard.run(check, invocation, dynamo_callback)
+        return traced.run(check, invocation)
+    finally:
+        thread.out_dir = outer
+
+
+def is_outermost() -> bool:
+    """Whether a checked function called now starts a check, rather than being a part of one."""
+    return thread.recorder is None and not (thread.native or compat.in_backward() or compat.is_being_traced())

@@ -1,0 +1,114 @@
+"""Guard mode's forward pass: run natively, screen the output, and keep what a replay would need."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxdebug import faults
+from fxdebug.capture import compat, escape, raised, screen
+from fxdebug.capture.blame import FLAG_WORDS
+from fxdebug.capture.state import thread
+from fxdebug.capture.structure import outputs_of
+from fxdebug.checking import outcome, verdict
+from fxdebug.checking.errors import is_reported
+from fxdebug.checking.ledger import Check, Invocation
+from fxdebug.checking.replay import StartingPoint
+
+TICKETS = "fxdebug.guard"  # the metadata key of the tickets on an output's autograd node
+
+awaiting: "weakref.WeakSet[GuardedCall]" = weakref.WeakSet()
+
+
+class GuardedCall:
+    """A call that may still fail, in its forward or in a later backward."""
+
+    def __init__(self, check: Check, invocation: Invocation) -> None:
+        self.check = check
+        self.start = StartingPoint(check, invocation)
+
+    def forget(self) -> None:
+        if self in self.check.ledger.awaiting_backward:
+            self.check.ledger.awaiting_backward.remove(self)
+
+
+class Ticket:
+    """Ties a call to its outputs' graph without the graph owning it.
+
+    The call holds the model's attributes and caches, which may hold that graph, and the garbage collector
+    can't see a cycle through autograd. So the ledger owns the call, and drops it when the last ticket goes.
+    """
+
+    def __init__(self, call: GuardedCall) -> None:
+        self.call = weakref.ref(call)
+
+    def __del__(self) -> None:
+        if (call := self.call()) is not None:
+            call.forget()
+
+
+def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
+    """`dynamo_callback` is that of a `torch.compile` around this call, switched off for our own code."""
+    call = None
+    with faults.contained("prepare a replay"):
+        call = GuardedCall(check, invocation)
+    outer = thread.native, thread.guarded
+    thread.native, thread.guarded = True, call
+    try:
+        try:
+            result = run_natively(
+                invocation.call, invocation.module, invocation.args, invocation.kwargs, dynamo_callback
+            )
+        finally:
+            thread.native, thread.guarded = outer
+    except Exception as error:
+        if call is not None and raised.is_failure(error) and not is_reported(error):
+            with faults.contained("find the failing node"):
+                outcome.report_failure(call.start.explain_exception(error, "forward"), error)
+        raise
+    to_raise = None
+    if call is not None:
+        with faults.contained("judge this call's output"):
+            to_raise = _judge(call, result)
+    if to_raise is not None:
+        raise to_raise
+    return result
+
+
+def run_natively(call: Any, module: nn.Module | None, args: Any, kwargs: Any, dynamo_callback: Any) -> Any:
+    previous = compat.set_dynamo_callback(dynamo_callback) if dynamo_callback is not None else None
+    try:
+        return call(*args, **kwargs) if module is None else call(module, *args, **kwargs)
+    finally:
+        if dynamo_callback is not None:
+            compat.set_dynamo_callback(previous)
+
+
+def _judge(call: GuardedCall, result: Any) -> BaseException | None:
+    tensors = outputs_of(result)
+    with compat.no_torch_function():
+        _await_backward(call, tensors)
+    if call.check.failed or call.check.ledger.options.on_nonfinite == "ignore":
+        return None
+    message, is_doubtful = "", False
+    for index, bounds in screen.read_nonfinite(tensors).items():
+        if escape.is_harmful(bounds, screen.is_infinite_throughout(tensors[index], bounds)):
+            message = message or f"the output holds {FLAG_WORDS[bounds.flag]}"
+        is_doubtful |= bounds.flag == "inf"  # only a replay can tell a written one from a computed one
+    blame = call.start.explain_nonfinite(message, "forward") if message or is_doubtful else None
+    return None if blame is None else verdict.forward_failure(blame, result)
+
+
+def _await_backward(call: GuardedCall, tensors: list[Tensor]) -> None:
+    ticket = None
+    for index, tensor in enumerate(tensors):
+        if tensor.requires_grad and compat.gradient_slot(tensor) is not None:
+            ticket = ticket or Ticket(call)
+            node: Any = tensor.grad_fn
+            node.metadata.setdefault(TICKETS, []).append((ticket, index, tensor.output_nr))
+    if ticket is not None:
+        call.check.ledger.awaiting_backward.append(call)
+        awaiting.add(call)
+
+
+compat.hide_from_dynamo(run_natively.__code__, callees_too=False)

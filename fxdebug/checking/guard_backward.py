@@ -1,0 +1,129 @@
+"""Guard mode's backward pass: screen the leaves' gradients, and replay the call if one isn't finite."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fxdebug.capture import compat, screen
+from fxdebug.capture.backward import BackwardPass, is_scaled, walk
+from fxdebug.capture.blame import FLAG_WORDS, Blame
+from fxdebug.capture.state import thread
+from fxdebug.checking import guard, outcome, verdict
+from fxdebug.checking.guard import TICKETS, GuardedCall
+from fxdebug.integrations import distributed
+
+
+class Guards:
+    """The guarded calls that one backward pass runs through, or inside of."""
+
+    def __init__(self, watched: BackwardPass, retains_graph: bool) -> None:
+        self._nodes = watched.nodes
+        self._retains_graph = retains_graph
+        self._hooks: list[Any] = []
+        self._arrived: dict[GuardedCall, dict[int, Tensor]] = {}  # the gradients of each call's outputs
+        self._outputs: list[Any] = []
+
+    @classmethod
+    def find(cls, watched: BackwardPass, retains_graph: bool, accumulates: bool) -> "Guards | None":
+        guards = cls(watched, retains_graph)
+        if thread.guarded is not None and accumulates and not compat.in_backward():
+            thread.guarded.start.backwards += 1
+            guards._arrived[thread.guarded] = {}
+            guards._outputs = watched.roots
+        for node in watched.nodes if guard.awaiting else ():
+            for ticket, index, slot in (
+                node.metadata.get(TICKETS, ()) if type(node) is not compat.AccumulateGrad else ()
+            ):
+                if (call := ticket.call()) is not None:
+                    keep = functools.partial(_keep, guards._arrived.setdefault(call, {}), index, slot)
+                    guards._hooks.append(node.register_prehook(keep))
+                    guards._outputs = [*guards._outputs, node]
+        return guards if guards._arrived else None
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for call in () if self._retains_graph else self._arrived:
+            call.forget()
+
+    def report_exception(self, error: Exception) -> None:
+        calls = [call for call, arrived in self._arrived.items() if arrived or call is thread.guarded]
+        blames = (call.start.explain_exception(error, "backward", self._arrived[call]) for call in calls)
+        if (blame := _best(blames)) is not None:
+            outcome.report_failure(blame, error)
+
+    def judge(self, inputs: Sequence[Any], results: Sequence[Tensor | None] | None) -> BaseException | None:
+        """`results` are those of `torch.autograd.grad`, or None after `backward`."""
+        checks = [call.check for call in self._arrived]
+        if all(check.ledger.options.on_nonfinite == "ignore" for check in checks):
+            return None
+        if results is not None:
+            bad = screen.read_nonfinite([result for result in results if result is not None])
+            is_new = bad and not any(check.failed for check in checks) and not is_scaled(self._nodes)
+            blame = self._explain(next(iter(bad.values())), ()) if is_new else None
+            return outcome.report_nonfinite(blame) if blame else None
+        leaves = self._leaves(self._nodes)
+        found = verdict.bad_gradient(leaves)
+        if found is not None:  # it may be a leaf that only the code around the call uses
+            found = verdict.bad_gradient(self._leaves(walk(self._outputs)))
+        is_real = found is not None and not is_scaled(self._nodes)
+        error = self._report(found, leaves) if found is not None and is_real else None
+        for check in sorted(checks, key=lambda check: check.step or 0):
+            check.ledger.gradients_are_bad = found is not None
+            check.ledger.finite_step = check.step if found is None and not check.failed else None
+        if not distributed.has_peers():
+            return error
+        if error is not None:
+            verdict.postpone(checks[0].ledger, error)
+        roots = [root for call in self._arrived for root in call.start.roots]
+        return (
+            verdict.release(checks, others_know=is_real)
+            if verdict.are_gradients_reduced(checks, roots)
+            else None
+        )
+
+    def _leaves(self, nodes: Any) -> list[Tensor]:
+        leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
+        # The graph shows neither the parameters inside a reentrant checkpoint nor FSDP's shards.
+        if distributed.has_peers() or any(map(compat.function_class, self._nodes)):
+            leaves += [p for call in self._arrived for root in call.start.roots for p in root.parameters()]
+            return list({id(leaf): leaf for leaf in leaves}.values())
+        return leaves
+
+    def _report(self, found: tuple[Tensor, screen.Bounds], leaves: Sequence[Tensor]) -> BaseException | None:
+        calls = list(self._arrived)
+        if any(call.check.failed or call.check.ledger.is_unsynced_failure for call in calls):
+            return None
+        blame = self._explain(found[1], leaves)
+        if blame is not None and blame.red is None:
+            if any(call.check.ledger.gradients_are_bad for call in calls):
+                return None  # what an earlier backward left in `.grad`
+            if distributed.has_peers() and blame.replayed:
+                return verdict.report_received(blame.tape, *found)
+        if blame is not None and distributed.has_peers():
+            verdict.postpone(blame.tape.check.ledger, None)
+        return outcome.report_nonfinite(blame) if blame else None
+
+    def _explain(self, bounds: screen.Bounds, leaves: Sequence[Tensor]) -> Blame | None:
+        message = f"a leaf's gradient holds {FLAG_WORDS[bounds.flag]}"
+        calls = self._arrived.items()
+        return _best(
+            call.start.explain_nonfinite(message, "backward", arrived, leaves) for call, arrived in calls
+        )
+
+
+def _keep(arrived: dict[int, Tensor], index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:
+    if (gradient := gradients[slot]) is not None:
+        arrived[index] = gradient
+
+
+def _best(blames: Any) -> Blame | None:
+    """Of several calls, the one in which the failure began, rather than one that it only passed through."""
+    weaker: list[Blame] = []
+    for blame in blames:
+        if blame.red is not None and blame.red is not blame.tape.output:
+            return blame  # type: ignore[no-any-return]
+        weaker.append(blame)
+    return min(weaker, key=lambda blame: blame.red is None, default=None)

@@ -1,0 +1,210 @@
+"""Every change that fxdebug makes to torch. Each passes straight through for whatever isn't checked."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fxdebug import faults
+from fxdebug.capture import compat, functions, stacks, tape
+from fxdebug.capture.backward import SCALE
+from fxdebug.capture.compat import dynamo_callback, set_dynamo_callback
+from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.sites import MARK
+from fxdebug.capture.state import thread
+from fxdebug.capture.structure import find_tensors
+from fxdebug.checking import entry, gradients, guard
+
+_ABSENT = object()
+
+
+class _Patch:
+    """One replaced attribute, in place for as long as anything holds it."""
+
+    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._make = owner, name, make
+        self._holders = 0
+        self._replacement: Any = None
+        self.original: Any = getattr(owner, name)
+
+    def hold(self) -> None:
+        with _lock:
+            self._holders += 1
+            if self._replacement is None:
+                self._own = vars(self._owner).get(self._name, _ABSENT)
+                self.original = getattr(self._owner, self._name)
+                self._replacement = self._make(self.original)
+                setattr(self._owner, self._name, self._replacement)
+
+    def release(self) -> None:
+        with _lock:
+            self._holders -= 1
+            # If another library has since patched over ours, it still calls ours, which must then stay.
+            if self._holders == 0 and vars(self._owner).get(self._name) is self._replacement:
+                if self._own is _ABSENT:
+                    delattr(self._owner, self._name)
+                else:
+                    setattr(self._owner, self._name, self._own)
+                self._replacement = None
+
+
+def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def _call_impl(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(self, *args, **kwargs)
+        recorder = thread.recorder
+        if recorder is not None:
+            if dynamo_callback() is not None:
+                return original(self, *args, **kwargs)  # between the graphs of a compiled function
+            return recorder.run(original, self, args, kwargs)
+        try:
+            if thread.native:
+                if thread.guarded is None or thread.guarded.start.invocation.root is not None:
+                    return original(self, *args, **kwargs)
+            elif entry.debugging is None and MARK not in self.__dict__ and "dynamo_ctx" not in self.__dict__:
+                return original(self, *args, **kwargs)
+            callback = dynamo_callback()
+            if callback is not None:
+                set_dynamo_callback(None)
+            try:
+                return entry.call_module(original, self, args, kwargs, callback)
+            finally:
+                if callback is not None:
+                    set_dynamo_callback(callback)
+        except Exception as error:
+            if dynamo_callback() is None and not thread.native:
+                stacks.drop_own_frames(error)
+            raise
+
+    compat.hide_from_dynamo(_call_impl.__code__, callees_too=False)
+    return _call_impl
+
+
+def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = tape.with_gradients or guard.awaiting or thread.guarded is not None
+        if not is_ours or len(args) < 4 or torch.compiler.is_compiling():
+            return original(roots, *args, **kwargs)
+        try:
+            return gradients.run(gradients.EngineCall(original, roots, args, kwargs))
+        except Exception as error:
+            if thread.recorder is None and not thread.native:
+                stacks.drop_own_frames(error)
+            raise
+
+    compat.hide_from_dynamo(run_backward.__code__, callees_too=True)
+    return run_backward
+
+
+def _function_apply(original: Any) -> Any:
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        recorder = thread.recorder
+        if recorder is None or dynamo_callback() is not None or not issubclass(cls, torch.autograd.Function):
+            return compat.native_apply(cls)(*args, **kwargs)
+        return functions.apply(recorder, cls, args, kwargs)
+
+    compat.hide_from_dynamo(apply.__code__, callees_too=False)
+    return classmethod(apply)
+
+
+def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def scale(self: Any, outputs: Any) -> Any:
+        if thread.recorder is not None and self.is_enabled() and isinstance(outputs, Tensor):
+            gradients.judge_loss(thread.recorder, [outputs])
+        scaled = original(self, outputs)
+        with faults.contained("note the loss scale"), compat.no_torch_function():
+            factor = compat.loss_scale(self)
+            for found in find_tensors(scaled) if factor is not None else ():
+                if found.tensor.grad_fn is not None:
+                    found.tensor.grad_fn.metadata[SCALE] = factor
+        return scaled
+
+    return scale
+
+
+def _has_torch_function(original: Callable[..., bool]) -> Callable[..., bool]:
+    """Any active mode would keep the stock transformer off its fused path, whose results differ."""
+
+    def has_torch_function(operands: Any) -> bool:
+        recorder = thread.recorder
+        if recorder is None or not compat.remove_mode(recorder):
+            return original(operands)
+        try:
+            return original(operands)
+        finally:
+            compat.push_mode(recorder)
+
+    return has_torch_function
+
+
+_lock = threading.RLock()
+_MODULE_CALL = _Patch(*compat.MODULE_CALL, _module_call)
+_STANDING = (
+    _MODULE_CALL,
+    _Patch(*compat.ENGINE_CALL, _engine_call),
+    _Patch(*compat.FUNCTION_APPLY, _function_apply),
+    _Patch(torch.amp.GradScaler, "scale", _scale),
+)
+_FUSED_PATHS = _Patch(torch.overrides, "has_torch_function", _has_torch_function)
+
+
+@contextlib.contextmanager
+def _fused_paths_kept() -> Iterator[None]:
+    """Only for the length of a call, since TorchScript can't compile the replacement."""
+    _FUSED_PATHS.hold()
+    try:
+        yield
+    finally:
+        _FUSED_PATHS.release()
+
+
+Recorder.keeping_fused_paths = staticmethod(_fused_paths_kept)
+
+
+def hold() -> None:
+    for patch in _STANDING:
+        patch.hold()
+
+
+@functools.cache
+def hold_for_good() -> None:
+    hold()
+
+
+def release() -> None:
+    for patch in _STANDING:
+        patch.release()
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    hold()
+    try:
+        yield
+    finally:
+        release()
+
+
+@contextlib.contextmanager
+def on_its_own() -> Iterator[None]:
+    """Keep a block apart from any check that is running on this thread."""
+    recorder, guarded = thread.recorder, thread.guarded
+    thread.guarded = None
+    try:
+        with recorder.suspended() if recorder else contextlib.nullcontext():
+            yield
+    finally:
+        thread.guarded = guarded
+
+
+def call_module_natively(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own module call, hooks included."""
+    return _MODULE_CALL.original(module, *args, **kwargs)

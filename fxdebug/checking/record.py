@@ -1,0 +1,67 @@
+"""`record`: one run of a model, healthy or not, as a report."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxdebug.capture import compat, stacks
+from fxdebug.capture.joints import unrecorded
+from fxdebug.capture.snapshot import Preserved
+from fxdebug.capture.structure import outputs_of
+from fxdebug.checking import outcome, patches
+from fxdebug.checking.ledger import Invocation, name_of
+from fxdebug.checking.rehearsal import Rehearsal
+from fxdebug.report import Report
+
+
+def record(
+    model: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    backward: bool = False,
+) -> Report:
+    """Run the model once and return the report. A failure is in the report, not raised, and no file is saved.
+
+    `backward=True` differentiates the output's `loss` where it has one, else the sum of its floating
+    tensors. Buffers, gradients and the random stream are left as they were.
+    """
+    invocation = invocation_of(model, args, kwargs)
+    preserved = Preserved((invocation.args, invocation.kwargs))
+    with patches.installed(), patches.on_its_own(), preserved.restoring(), compat.forced_eager():
+        rehearsal = Rehearsal(invocation, preserved)
+        with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
+            blame = rehearsal.run(_seeds if backward else None)
+        with unrecorded():
+            report = outcome.make_report(rehearsal.tape, name_of(invocation.root or model), blame)
+        rehearsal.recorder.values.close()
+    return report
+
+
+def invocation_of(model: Any, args: Any, kwargs: Any) -> Invocation:
+    """Check a model and its arguments, given as `torch.export` takes them."""
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    if not callable(model) or isinstance(model, type):
+        kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise TypeError(f"expected a module or a function, not {kind}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of positional inputs, such as (x,), not {type(args).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict of keyword inputs, not {type(kwargs).__name__}")
+    caller = stacks.nearest_user_frame(sys._getframe())
+    if isinstance(model, nn.Module):
+        model = compat.compiled_original(model) or model
+        return Invocation(patches.call_module_natively, model, tuple(args), dict(kwargs or {}), caller)
+    owner = getattr(model, "__self__", None)
+    return Invocation(
+        model, None, tuple(args), dict(kwargs or {}), caller, owner if isinstance(owner, nn.Module) else None
+    )
+
+
+def _seeds(result: Any) -> list[tuple[Tensor, Tensor]]:
+    loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+    tensors = outputs_of(loss if isinstance(loss, Tensor) else result)
+    return [(tensor, torch.ones_like(tensor)) for tensor in tensors if tensor.requires_grad]

@@ -1,0 +1,186 @@
+"""`watch`: a whole block, with model, loss and backward, in one graph."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any
+
+from torch import nn
+
+from fxdebug import faults
+from fxdebug.capture import compat, escape, ops, stacks
+from fxdebug.capture import tape as tapes
+from fxdebug.capture.recorder import SCOPE_CODE, Recorder
+from fxdebug.capture.state import thread
+from fxdebug.capture.structure import outputs_of
+from fxdebug.capture.tape import OUTSIDE, Op, Scope, Tape, Value
+from fxdebug.capture.values import Values
+from fxdebug.checking import entry, patches, traced, verdict
+from fxdebug.checking import options as settings
+from fxdebug.checking.ledger import Check, Ledger
+from fxdebug.integrations import distributed
+
+# A block that never ends starts a new tape now and then. The old one lives on for as long as its graph does.
+_LONG = 2_000  # ops, after which a tape ends at the next step that it can make out
+_MANY_CALLS = 16  # of outermost modules: more than one step without a backward would make
+_TOO_LONG = 20_000  # ops, after which it ends wherever the block stands
+_PATIENCE = 4  # times as long, while a NaN is alive whose origin a new tape would lose
+
+
+class watch:
+    """Check everything that runs in a `with` block on this thread. Takes the options of `checked`."""
+
+    def __init__(self, **options: Any) -> None:
+        parsed = settings.parse(options)
+        if parsed.mode == "guard":
+            raise ValueError(
+                "watch can't use mode=\"guard\": a block can't be replayed; use checked on a function"
+            )
+        self._ledger = Ledger(parsed, "watch")
+        self._open: list[_BlockRecorder | None] = []
+
+    def __enter__(self) -> None:
+        recorder = None
+        if entry.is_outermost():
+            patches.hold_for_good()  # the backward may come after the block
+            recorder = _BlockRecorder(self._ledger, sys._getframe(1))
+            recorder.start()
+        self._open.append(recorder)
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        recorder = self._open.pop()
+        if recorder is None:
+            return
+        recorder.stop()
+        if error is None:
+            to_raise = recorder.end_tape() or recorder.take_error()
+            if to_raise is not None:
+                raise to_raise
+            return
+        traced.report_exception(recorder, error)
+        recorder.close_tape()
+        stacks.drop_own_frames(error)
+
+
+class _BlockRecorder(Recorder):
+    _postponed: BaseException | None = None  # from the end of a tape, to be raised at the next module call
+
+    def __init__(self, ledger: Ledger, frame: FrameType) -> None:
+        self._ledger = ledger
+        self._frame = frame
+        self._new_tape()
+        if ledger.options.verbose:
+            self.on_op = lambda op: traced.print_op(self, op)
+
+    def start(self) -> None:
+        self._outer_dir, thread.out_dir = thread.out_dir, self._ledger.options.out_dir
+        super().start()
+
+    def stop(self) -> None:
+        super().stop()
+        thread.out_dir = self._outer_dir
+
+    def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
+        if self.scope is self.tape.root:
+            self._calls += 1
+            if self.has_run_backward:
+                self._maybe_cut(0)
+            elif self._calls > _MANY_CALLS:
+                self._maybe_cut(_LONG)
+            if (error := self.take_error()) is not None:
+                raise error
+            if distributed.has_peers():
+                self.tape.check.syncs_gradients &= distributed.syncs_gradients(module)
+            result = super().run(call, module, args, kwargs)
+            self._returned += filter(None, map(self.values.known, outputs_of(result)))
+            return result
+        return super().run(call, module, args, kwargs)
+
+    def begin(self, spec: ops.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
+        if self.scope is self.tape.root and len(self.tape.ops) > _LONG and spec.name != "backward":
+            self._maybe_cut(_LONG if self.has_run_backward and not self._calls else _TOO_LONG)
+        return super().begin(spec, args, kwargs, stack)
+
+    def end_tape(self) -> BaseException | None:
+        """Without a backward there is no loss to judge, so the results that nothing went on to use are."""
+        error = None
+        with faults.contained("judge this block's results"):
+            self.values.tracker.settle()
+            blame = (
+                None
+                if self.has_run_backward
+                else escape.judge(self.tape, self._loose_ends(), "a result", None)
+            )
+            if blame is not None:
+                error = verdict.forward_failure(blame, None)
+        self.close_tape()
+        return error
+
+    def take_error(self) -> BaseException | None:
+        error, self._postponed = self._postponed, None
+        return error
+
+    def close_tape(self) -> None:
+        self.tape.before_report = None
+        self.values.close()
+
+    def _new_tape(self) -> None:
+        tape = Tape(Scope(None, None, []), stacks.nearest_user_frame(self._frame))
+        tape.check = Check(self._ledger, next(self._ledger.calls[""]))
+        tape.outer_frames, tape.is_block = len(stacks.walk(self._frame.f_back, SCOPE_CODE)), True
+        tape.before_report = self._name_inputs
+        tapes.with_gradients.add(tape)
+        Recorder.__init__(self, tape, Values(tape, saves_calls=self._ledger.options.save_tensors))
+        self._calls, self._waited_until = 0, 0
+        self._returned: list[Value] = []
+        self.has_run_backward = self._tree_is_fresh = False
+
+    def _maybe_cut(self, limit: int) -> None:
+        length = len(self.tape.ops)
+        if length < max(limit, self._waited_until):
+            return
+        if not self._waited_until and not self.tape.check.failed and self._has_live_fault():
+            self._waited_until = length + _PATIENCE * max(limit, 1) if limit else length + 1
+            return
+        with compat.no_torch_function():
+            error = self.end_tape()
+        self._new_tape()
+        self._postponed = self._postponed or error
+
+    def _has_live_fault(self) -> bool:
+        live = (
+            v
+            for op in self.tape.ops
+            for v in op.outputs
+            if v.faults and not v.is_stale and v.ref() is not None
+        )
+        return any(value.faults[0].op != OUTSIDE for value in live)
+
+    def _loose_ends(self) -> list[Value]:
+        tape = self.tape
+        used = {
+            v for op in tape.ops if any(out.dtype.is_floating_point for out in op.outputs) for v in op.inputs
+        }
+        made = [
+            v for op in tape.ops if op.scope is tape.root and op.inputs and not op.targets for v in op.outputs
+        ]
+        made += self._returned
+        return [
+            v for v in made if v.taint and v not in used and (v.faults or v.requires_grad) and not v.is_stale
+        ]
+
+    def _name_inputs(self) -> None:
+        """The block's variables that hold a tensor from outside it are its inputs."""
+        for name, item in list(self._frame.f_locals.items()):
+            value = self.values.known(item)
+            if (
+                value is not None
+                and value in self.tape.outsiders
+                and not value.is_parameter
+                and not value.owner
+            ):
+                value.path = (name,)
+                self.tape.outsiders.remove(value)
+                self.tape.inputs.append(value)

@@ -1,0 +1,30 @@
+"""`torch.compile(model, backend="fxdebug")`: Dynamo's graphs, run in the Interpreter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxdebug.capture import compat, graphs
+from fxdebug.checking import entry, patches
+from fxdebug.checking import options as settings
+from fxdebug.checking.ledger import Invocation, Ledger
+
+
+def backend(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None, **_: Any
+) -> Callable[..., Any]:
+    """`options` are those of `checked`. A graph is only part of a model, so `on_nonfinite` defaults to "warn"."""
+    ledger = Ledger(settings.parse(options or {}, on_nonfinite="warn"), compat.name_being_compiled())
+    graphs.remember_parameters(graph)
+    patches.hold_for_good()
+
+    def interpret(*args: Any) -> Any:
+        return graphs.RecordingInterpreter(graph)._interpret(args, {}, enable_io_processing=False)
+
+    def run(*args: Any) -> Any:
+        if not entry.is_outermost():
+            return interpret(*args)
+        return entry.start(ledger, Invocation(interpret, None, args, {}, entry.caller(), graph))
+
+    return run
