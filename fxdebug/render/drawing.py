@@ -31,8 +31,8 @@ ARROW_DEFAULTS = {
     "arrowsize": "0.65",
     "labelfontsize": "10",
     "labelfontcolor": style.MUTED,
-    "labeldistance": "1.3",
-    "labelangle": "-42",
+    "labeldistance": "1.7",
+    "labelangle": "-24",
 }
 
 
@@ -67,18 +67,19 @@ class Drawing:
         self._connect(visible.boxes, visible.edges)
         self.graph.attributes["label"] = header(view, visible, self._looks, remark)
 
-    def _fill(self, outline: Outline, group: Group, level: int) -> None:
+    def _fill(self, outline: Outline, group: Group, level: int, path: str = "") -> None:
+        """Put the group's children in the outline, which is that of the module at `path`."""
         for item in group.children:
             if isinstance(item, Leaf) or not item.open:
-                outline.boxes[item.id] = self._box(item)
+                outline.boxes[item.id] = self._box(item, path)
                 self.tooltips[item.id], self._homes[item.id] = self._describe(item), outline
             elif self._is_outlined(item):
                 inner = Outline(f"cluster_{item.id}", self._outline(item, level))
                 self.tooltips[inner.id] = self._describe(item)
                 outline.outlines.append(inner)
-                self._fill(inner, item, level + 1)
+                self._fill(inner, item, level + 1, item.module.path if item.module else "")
             else:
-                self._fill(outline, item, level)
+                self._fill(outline, item, level, path)
 
     def _is_outlined(self, group: Group) -> bool:
         return group.module is not None and (self.view.outlined or self.view.failed in group.children)
@@ -95,7 +96,7 @@ class Drawing:
             "margin": "7",
         } | _for_outline(style.user_attributes(group.module.attributes if group.module else {}))
 
-    def _box(self, item: Item) -> Attributes:
+    def _box(self, item: Item, path: str) -> Attributes:
         classes = self._classes(item)
         self._looks.add(classes[0])
         look = style.LOOKS[classes[0]]
@@ -117,7 +118,7 @@ class Drawing:
             attributes["label"] = labels.red_label(item, failure, self._nodes, self.red_size)
             attributes |= {"fontsize": f"{self.red_size:g}", "margin": "0.2,0.1"}
             return attributes | {key: value for key, value in own.items() if key not in _RED_STAYS}
-        return attributes | {"label": labels.leaf_label(item, look, with_module=not self.view.outlined)} | own
+        return attributes | {"label": labels.leaf_label(item, look, with_module=_is_astray(item, path))} | own
 
     def _classes(self, item: Item) -> list[str]:
         """Every class that applies. The first decides the look."""
@@ -141,8 +142,12 @@ class Drawing:
         fan_out = Counter(edge.source for edge in far)
         fan_in = Counter(edge.target for edge in far)
         stubbed = {id(edge) for edge in far if max(fan_out[edge.source], fan_in[edge.target]) > 2}
-        for edge in edges:
-            source, attributes = edge.source, self._arrow(edge)
+        for twins in _bundles(edges):
+            edge = twins[0]
+            positions = ",".join(str(twin.position) for twin in twins[:4] if twin.position) + ",…" * (
+                len(twins) > 4
+            )
+            source, attributes = edge.source, self._arrow(edge, positions)
             if self.size > _SMALL and id(edge) in stubbed:
                 if fan_out[edge.source] <= 2:  # a gather, such as `stack`: say so at the source instead
                     stub = self._stub(boxes[places[edge.target]], edge.source, "to")
@@ -166,15 +171,17 @@ class Drawing:
         self.tooltips[stub] = self.tooltips[distant.id]
         return stub
 
-    def _arrow(self, edge: Edge) -> Attributes:
+    def _arrow(self, edge: Edge, positions: str) -> Attributes:
         view, attributes = self.view, {}
-        label = labels.operand_label(edge) if view.failed and edge.target == view.failed.id else None
+        label = (
+            labels.operand_label(edge, positions) if view.failed and edge.target == view.failed.id else None
+        )
         if label:
             attributes = {"label" if self._roomy else "xlabel": label, "penwidth": "1.6", "weight": "4"}
             attributes["color"] = style.RED if edge.dims else style.INK
             attributes |= self._steering(edge)
-        elif edge.position:
-            attributes["headlabel"] = str(edge.position)
+        elif positions:
+            attributes["headlabel"] = positions
         if edge.on_path:
             attributes |= {"class": "path", "color": style.VIOLET, "penwidth": "2.4", "weight": "4"}
         against = edge.on_path and view.run.failure is not None and view.run.failure.phase == "backward"
@@ -191,6 +198,22 @@ class Drawing:
         if edge.source in stored:
             return {"weight": "1"}
         return {"minlen": "2"} if stored and self._homes[edge.source] is not home else {}
+
+
+def _bundles(edges: tuple[Edge, ...]) -> list[list[Edge]]:
+    """Edges that would look alike but for their numbers, such as attention's query, key and value."""
+    bundles: dict[tuple[object, ...], list[Edge]] = {}
+    for edge in edges:
+        bundles.setdefault((edge.source, edge.target, edge.tensor, edge.dims, edge.on_path), []).append(edge)
+    return list(bundles.values())
+
+
+def _is_astray(leaf: Leaf, path: str) -> bool:
+    """Whether neither its title nor the outline around it says which module the node ran in."""
+    module = leaf.node.module
+    if leaf.owner:
+        return not leaf.title.endswith(module.removeprefix(f"{path}." if path else ""))
+    return module != path and not is_stored(leaf.node)
 
 
 def _graph_attributes(hurried: bool) -> Attributes:

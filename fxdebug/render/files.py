@@ -23,7 +23,6 @@ from fxdebug.render.view import build_view, views
 from fxdebug.schema import codec
 from fxdebug.schema.data import Run
 
-
 _FORMATS: dict[str, Callable[..., str | bytes]] = {
     ".svg": to_svg,
     ".png": functools.partial(to_image, format="png"),

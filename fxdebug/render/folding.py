@@ -1,7 +1,7 @@
 """Open the groups around what matters, and fold the rest, at several levels of detail."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -26,6 +26,7 @@ class Detail:
     path: int = 1  # how many nodes from the start of the non-finite value's path
     marked: int = 0  # how many annotated nodes, and how many with a lint
     depth: int = 0  # modules are open down to this level
+    asides: bool = True  # a module that is open only for a related node keeps its outline
     outlined: bool = True
 
 
@@ -35,9 +36,10 @@ AROUND_A_FAILURE = (
     Detail(near=6, far=4, context=4, path=5, marked=4),
     Detail(near=4, far=3, context=3, path=4, marked=3),
     Detail(near=3, far=3, context=1, path=3, marked=1),
-    Detail(near=1, far=2, context=1, path=2),
-    Detail(near=1, far=1),
-    Detail(near=1, far=1, outlined=False),
+    Detail(near=3, far=3, context=1, path=2, asides=False),
+    Detail(near=1, far=2, path=2, asides=False),
+    Detail(near=1, far=1, asides=False),
+    Detail(near=1, far=1, asides=False, outlined=False),
 )
 OVERVIEW = (
     Detail(near=14, far=14, marked=8, depth=3),
@@ -112,7 +114,7 @@ class Folding:
         children: list[Item] = []
         gap: list[Item] = []
         room = _ASKED_FOR if asked else self._room(group)
-        for child in group.children:
+        for child in group.children if self.detail.asides else self._without_asides(group.children):
             if self._is_wanted(child, below_focus) or (
                 asked and self._is_asked_for(child, level, below_focus)
             ):
@@ -123,6 +125,18 @@ class Folding:
             else:
                 gap.append(child)
         return replace(group, open=True, children=children + self._fold(gap, room, level))
+
+    def _without_asides(self, items: list[Item]) -> Iterator[Item]:
+        """The items, with the contents of each module that must open, but doesn't hold the red node."""
+        for item in items:
+            holds_red = self.red is not None and item.start <= self.red.start < item.stop
+            if isinstance(item, Leaf) or holds_red or not self._is_wanted(item, None):
+                yield item
+                continue
+            for inner in self._without_asides(item.children):
+                yield (
+                    inner if isinstance(inner, Leaf) else replace(inner, title=f"{item.title}.{inner.title}")
+                )
 
     def _is_wanted(self, item: Item, below_focus: int | None) -> bool:
         if self.focus is not None and below_focus is None and self._leads_to_focus(item, self.focus):
@@ -179,11 +193,10 @@ def _is_input(item: Item) -> bool:
 
 
 def _is_bare(item: Item) -> bool:
-    """An op that no module of its own names, or a repeat of such ops."""
-    first = item.children[0] if isinstance(item, Group) and item.kind == "repeat" else item
-    if isinstance(first, Group) or first.owner or first.node.op == "output":
-        return False
-    return item is first or len(item.children) < 12 if isinstance(item, Group) else not is_stored(item.node)
+    """An op that no module of its own names, or a short repeat of such ops."""
+    if isinstance(item, Leaf):
+        return item.owner is None and item.node.op != "output" and not is_stored(item.node)
+    return item.kind == "repeat" and len(item.children) < 12 and all(map(_is_bare, item.children))
 
 
 def _shorten(items: list[Item], room: int) -> list[Item]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fxdebug.render import style, wording
-from fxdebug.render.leaves import name_of
+from fxdebug.render.leaves import is_stored, name_of
 from fxdebug.render.style import Look
 from fxdebug.render.text import clip, clip_middle, markup, wrap
 from fxdebug.render.tree import Edge, Group, Leaf
@@ -57,7 +57,8 @@ def shape(
 def _flag(flag: Flag | None, look: Look, suffix: str = "", size: float = style.SMALL_SIZE) -> str:
     if flag is None:
         return ""
-    colour = look.muted if flag == "-inf" or look.ink != style.INK else style.VIOLET
+    mask = flag == "-inf" and look.border != style.VIOLET
+    colour = look.muted if mask or look.ink != style.INK else style.VIOLET
     return font(wording.FLAG_NAMES[flag] + suffix, colour, size, bold=True)
 
 
@@ -71,9 +72,11 @@ def _tensors(tensors: Sequence[TensorInfo], look: Look, size: float = style.SMAL
     return [*parts, font(f"+{more:,} more", look.muted, size) if more > 0 else ""]
 
 
-def _gradients(node: Node, look: Look, size: float = style.SMALL_SIZE) -> str:
+def _results(node: Node, look: Look, size: float = style.SMALL_SIZE) -> list[str]:
+    """A node's outputs, then its gradients."""
     gradients = [tensor for tensor in node.gradients if tensor]
-    return line(font("grad", look.muted, size), *_tensors(gradients, look, size)) if gradients else ""
+    backward = [font(" grad", look.muted, size), *_tensors(gradients, look, size)] if gradients else []
+    return [*_tensors(node.outputs, look, size), *backward]
 
 
 def _remarks(description: str, lints: Sequence[Lint], look: Look) -> list[str]:
@@ -85,7 +88,10 @@ def _remarks(description: str, lints: Sequence[Lint], look: Look) -> list[str]:
 
 
 def _title(leaf: Leaf) -> str:
-    return clip_middle(leaf.node.attributes.get("label") or leaf.title, _NAME_WIDTH)
+    title = leaf.title
+    if is_stored(leaf.node) and len(title) > _NAME_WIDTH // 2 and not leaf.node.label:
+        title = ".".join(title.split(".")[-2:])
+    return clip_middle(leaf.node.attributes.get("label") or title, _NAME_WIDTH)
 
 
 def _unless_said(what: str, title: str) -> str:
@@ -109,9 +115,8 @@ def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
         line(font(f"in {clip_middle(node.module, _NAME_WIDTH)}", look.muted, small))
         if with_module and node.module
         else "",
-        line(*_tensors(node.outputs, look)),
+        line(*_results(node, look)),
         *_parameters(leaf, look),
-        _gradients(node, look),
         *_remarks(node.description, leaf.lints, look),
     ]
     return Markup(table(rows))
@@ -136,7 +141,7 @@ def fold_label(group: Group, look: Look) -> Markup:
     title = clip_middle((module.attributes.get("label") if module else "") or group.title, _NAME_WIDTH)
     shown = {tensor.flag for tensor in group.outputs}
     rows = [
-        line(font(title, bold=True), font(clip(group.subtitle, _NAME_WIDTH), look.muted, small)),
+        line(font(title, bold=True), font(clip(group.subtitle, _NAME_WIDTH - 12), look.muted, small)),
         line(
             *_tensors(group.outputs[:2], look),
             _flag(None if group.flag in shown else group.flag, look, " inside"),
@@ -171,17 +176,18 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
     where = wording.short_place(node.stack[-1]) if node.stack else ""
     operands, more = wording.operands(failure, node, _MAX_OPERANDS)
     inputs = [
-        font(f"{clip(operand.role or 'in', 24)} ") + shape(tensor, operand.dims) + _spaced(tensor.flag, size)
+        font(f"{clip(operand.role, 24)} " if operand.role else "in " * (operand is operands[0]))
+        + shape(tensor, operand.dims)
+        + _spaced(tensor.flag, size)
         for operand in operands
         for tensor in nodes[operand.node].outputs[:1]
     ] + [font(f"+{more:,} more")] * bool(more)
     bad = failure.bad_values
-    error = wording.error_line(failure) if bad is None else wording.bad_values(bad)
+    error = wording.error_line(failure) if bad is None else wording.bad_values(bad, failure.phase, spots=1)
     rows = [
         line(font(f"× {title}", size=size + 4, bold=True), font(_unless_said(what, title)), font(where)),
         *(line("   ·   ".join(inputs[start : start + 3])) for start in range(0, len(inputs), 3)),
-        line(font("out"), *_tensors(node.outputs, look, size)) if node.outputs else "",
-        _gradients(node, look, size),
+        line(font("out"), *_results(node, look, size)) if node.outputs else "",
         *(line(font(text)) for text in wrap(node.description, _RED_WIDTH, 2)),
         cell("", 'HEIGHT="5"'),
         *(line(font(text, bold=True)) for text in wrap(error, _RED_WIDTH, 3)),
@@ -193,9 +199,9 @@ def _spaced(flag: Flag | None, size: float) -> str:
     return f" {_flag(flag, style.LOOKS['failed'], size=size)}" if flag else ""
 
 
-def operand_label(edge: Edge) -> Markup | None:
+def operand_label(edge: Edge, positions: str) -> Markup | None:
     """For an edge into the red node: its place among the arguments, and its shape."""
     if edge.tensor is None:
         return None
-    order = font(f" {edge.position}: " if edge.position else " ", style.MUTED)
+    order = font(f" {positions}: " if positions else " ", style.MUTED)
     return Markup(table([line(order + shape(edge.tensor, edge.dims, style.INK, style.RED) + " ")]))

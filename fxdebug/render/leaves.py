@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fxdebug.render.tree import Edge, Leaf, Role, worst
-from fxdebug.schema.data import Lint, Node, Run, TensorInfo
+from fxdebug.schema.data import Failure, Lint, Node, Run, TensorInfo
 
 MAX_OPERANDS = 6  # `stack` may take thousands
 _MAX_BRIDGED_SOURCES = 4
@@ -33,6 +33,8 @@ def function_of(node: Node) -> str:
 
 def name_of(node: Node) -> str:
     """What the user calls the node."""
+    if node.kind == "marker":
+        return node.label or "Python code"
     return node.label or (node.target if node.op == "get_attr" else "") or node.name
 
 
@@ -67,15 +69,27 @@ def _roles(run: Run, nodes: dict[str, Node]) -> dict[str, Role]:
         return {}
     roles: dict[str, Role] = {}
     if failure.node in nodes:
-        disagreeing = [operand.node for operand in failure.operands if operand.dims]
-        inputs = nodes[failure.node].inputs
-        operands = dict.fromkeys([*disagreeing[:2], *disagreeing[-2:], *inputs[-1:], *inputs])
-        roles.update(dict.fromkeys(list(operands)[:MAX_OPERANDS], "operand"))
+        roles.update(dict.fromkeys(_boxed_operands(failure, nodes[failure.node], nodes), "operand"))
     roles.update(dict.fromkeys(failure.related, "related"))
     roles.update(dict.fromkeys(failure.candidates, "candidate"))
     if failure.node is not None:
         roles[failure.node] = "failed"
     return roles
+
+
+def _boxed_operands(failure: Failure, red: Node, nodes: dict[str, Node]) -> list[str]:
+    """Those that disagree, then the computed ones, then a weight and a bias."""
+    disagreeing = [operand.node for operand in failure.operands if operand.dims]
+    computed = [name for name in red.inputs if not is_stored(nodes[name])]
+    stored = [name for name in red.inputs if is_stored(nodes[name])]
+    ranked = [
+        *disagreeing[:2],
+        *disagreeing[-2:],
+        *computed[-1:],
+        *computed,
+        *stored[: 2 if len(stored) < 3 else 1],
+    ]
+    return list(dict.fromkeys(ranked))[:MAX_OPERANDS]
 
 
 def _bridges(run: Run, nodes: dict[str, Node], matters: set[str]) -> dict[str, tuple[str, ...]]:
@@ -101,6 +115,8 @@ def _only_passes_on(node: Node, nodes: dict[str, Node]) -> bool:
     if node.kind != "op" or not node.inputs or node.op in ("output", "call_module"):
         return False
     function, source = function_of(node), nodes[node.inputs[0]]
+    if node.inplace and len(node.inputs) == 1 and source.kind == "buffer":  # such as BatchNorm's step count
+        return all(tensor.shape == () and tensor.dtype == "int64" for tensor in source.outputs)
     if function in _CASTS:
         return node.outputs == source.outputs
     # A name of its own means that the user thinks of it as a value, and a weight's slice has no other box.
@@ -113,6 +129,7 @@ def _anchors(
 ) -> dict[str, int]:
     """Where each parameter with a box goes: by the red node if that uses it, else by its first user."""
     stored = {node.name: index for index, node in enumerate(run.nodes) if is_stored(node)}
+    used = {name for node in run.nodes for name in node.inputs}
     users: dict[str, int] = {}
     for index, node in enumerate(run.nodes):
         if node.name not in bridges:
@@ -121,7 +138,7 @@ def _anchors(
                 if name in stored and (failed or name not in users):
                     users[name] = index
     return {
-        name: users.get(name, index) for name, index in stored.items() if name in matters or name not in users
+        name: users.get(name, index) for name, index in stored.items() if name in matters or name not in used
     }
 
 

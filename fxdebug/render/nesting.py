@@ -63,6 +63,8 @@ def _switch(running: list[Group], chain: list[ModuleInfo], index: int) -> None:
     for info in chain[shared:]:
         outer = running[-1].module
         title = info.label or info.path.removeprefix(f"{outer.path}." if outer else "")
+        if title.isdigit() and not info.label:  # a bare index says little
+            title = ".".join(info.path.split(".")[-2:])
         group = Group("module", title, index, index, subtitle=info.type, module=info)
         running[-1].children.append(group)
         running.append(group)

@@ -74,15 +74,23 @@ def stretch(items: list[Item]) -> Item:
     """One box for the items, whatever they are."""
     if len(items) == 1:
         return items[0]
-    named = [item for item in items if module_of(item) or isinstance(item, Group)] or items
+    named = [item for item in items if _names_a_module(item)] or [_end(items[0], 0), _end(items[-1], -1)]
     ends = [named[0].title.partition(", ×")[0], named[-1].title.partition(", ×")[0]]
-    if len(items) == 2:
-        title = f"{items[0].title}, {items[1].title}"
-    elif len(named) == 1:
+    if len(named) == 1:
         title = f"{'… ' * (named[0] is not items[0])}{ends[0]}{' …' * (named[0] is not items[-1])}"
     else:
-        title = " … ".join(ends)
+        title = (", " if named == items and len(items) == 2 else " … ").join(ends)
     return Group("stretch", title, items[0].start, items[-1].stop, items, _contents(items))
+
+
+def _names_a_module(item: Item) -> bool:
+    if isinstance(item, Group) and item.kind == "repeat":
+        return any(map(module_of, item.children[: item.period]))
+    return module_of(item) is not None or (isinstance(item, Group) and item.kind == "stretch")
+
+
+def _end(item: Item, index: int) -> Item:
+    return item.children[index] if isinstance(item, Group) else item
 
 
 def _span(first: str, last: str) -> str:

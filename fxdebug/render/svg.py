@@ -16,7 +16,7 @@ from fxdebug.schema.data import Run
 
 SCREEN = (1600, 1000)
 TIMEOUT = 10.0  # seconds for a picture that fits a screen; a larger one gets up to six times as long
-_GOOD_SCALE = 0.75  # at which the ordinary small text is still 9 px high
+_GOOD_SCALE = 0.7  # at which the names of the ordinary nodes are still about 10 px high
 _RED_PIXELS = 9.5
 _MAX_PIXELS = 16_000  # along one side of a PNG; cairo stops at twice that
 

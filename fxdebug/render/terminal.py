@@ -154,7 +154,7 @@ def _mention(node: Node, nodes: dict[str, Node]) -> Text:
 
 def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
     if failure.bad_values:
-        yield "values", Text(clip(wording.bad_values(failure.bad_values), _MAX_LINE))
+        yield "values", Text(clip(wording.bad_values(failure.bad_values, failure.phase), _MAX_LINE))
     listed = {failure.node}
     if red := nodes.get(failure.node or ""):
         listed |= {operand.node for operand in wording.operands(failure, red, _MAX_OPERANDS)[0]}

@@ -14,7 +14,7 @@ from fxdebug.schema.data import Run, TensorInfo
 __all__ = ["Edge", "Group", "Item", "Leaf", "View", "Visible", "build_view", "collapse", "views", "walk"]
 
 # In points, as the picture draws them. The budget leaves room for the header on a screen 1,000 high.
-_ROW, _RED_ROW, _OUTLINE, _HEIGHT_BUDGET = 62, 170, 34, 1080
+_ROW, _RED_ROW, _OUTLINE, _HEIGHT_BUDGET = 62, 150, 34, 1170
 _MAX_BOXES = 40
 _MAX_OUTPUTS = 3
 

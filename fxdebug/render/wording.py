@@ -132,11 +132,13 @@ def operands(failure: Failure, node: Node, limit: int) -> tuple[list[Operand], i
     return [known[index] for index in kept], len(known) - len(kept)
 
 
-def bad_values(bad: BadValues) -> str:
-    """`3 of 16 values are not finite, first at [0,2]: log(-0.37) = nan`."""
-    text = f"{bad.count:,} of {plural(bad.total, 'value')} {'is' if bad.count == 1 else 'are'} not finite"
-    if spots := [f"[{','.join(map(str, spot))}]" for spot in bad.coordinates[:3] if spot]:
-        text += f", at {', '.join(spots)}{', …' * (bad.count > len(spots))}"
+def bad_values(bad: BadValues, phase: str, spots: int = 3) -> str:
+    """`3 of 16 values are not finite, at [0,2], …: log(-0.37) = nan`."""
+    noun = "gradient value" if phase == "backward" else "value"
+    share = f"its {noun}" if bad.total == 1 else f"{bad.count:,} of {plural(bad.total, noun)}"
+    text = f"{share} {'is' if bad.count == 1 else 'are'} not finite"
+    if places := [f"[{','.join(map(str, spot))}]" for spot in bad.coordinates[:spots] if spot]:
+        text += f", at {', '.join(places)}{', …' * (bad.count > len(places))}"
     return f"{text}: {bad.example}" if bad.example else text
 
 

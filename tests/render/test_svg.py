@@ -118,7 +118,7 @@ def backward_failure():
 
 def test_a_backward_failure_shows_the_gradients_down_to_the_leaf():
     picture = Picture(to_svg(backward_failure()))
-    assert "3 of 16 values are not finite" in text_of(picture.red)
+    assert "3 of 16 gradient values are not finite" in text_of(picture.red)
     assert "grad f32[2,8] NaN" in text_of(picture.box("scale"))
     assert len(picture.having("edge", "path")) == 2
 
