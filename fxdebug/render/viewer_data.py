@@ -164,7 +164,7 @@ class _Packer:
                 for operand in failure.operands
                 if operand.node in self.places
             ],
-            "badValues": _text(wording.bad_values(bad)) if bad else "",
+            "badValues": _text(wording.bad_values(bad, failure.phase)) if bad else "",
             "example": clip(bad.example, _LINE) if bad else "",
         }
 
