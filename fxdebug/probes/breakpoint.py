@@ -10,6 +10,7 @@ from torch import nn
 from fxdebug.capture.compat import in_backward
 from fxdebug.capture.joints import is_replay, unrecorded
 from fxdebug.faults import contained
+from fxdebug.probes.compiling import eager, is_exporting
 from fxdebug.probes.console import floor, say
 from fxdebug.probes.gradients import on_gradient
 from fxdebug.probes.values import flag_of, leaves, local
@@ -43,12 +44,12 @@ class Breakpoint(nn.Module):
         self.register_load_state_dict_post_hook(_complain_as_bare)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting() or isinstance(next(iter(args), None), torch.fx.Proxy):
+        if is_exporting() or isinstance(next(iter(args), None), torch.fx.Proxy):
             return self.module(*args, **kwargs)
-        follow = _eager(self._arrive)(args, kwargs)
+        follow = eager(self._arrive)(args, kwargs)
         output = self.module(*args, **kwargs)
         if follow:
-            _eager(self._await_gradients)(output)
+            eager(self._await_gradients)(output)
         return output
 
     def _arrive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -125,10 +126,6 @@ def _stop_before_backward(module: nn.Module, of: str, gradient: torch.Tensor) ->
         say(f"fxdebug: stopped in backward at {place}; see gradient and module")
         breakpoint()
         return  # `c` goes on with the backward pass
-
-
-def _eager(method: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compiler.disable(method) if torch.compiler.is_compiling() else method
 
 
 def _holds_nonfinite(value: object) -> bool:

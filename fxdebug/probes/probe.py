@@ -13,6 +13,7 @@ from torch import nn
 from fxdebug.capture.compat import in_backward
 from fxdebug.capture.joints import is_replay, mark_probe, report_folder, unrecorded
 from fxdebug.faults import contained, warn
+from fxdebug.probes.compiling import eager, is_exporting
 from fxdebug.probes.console import say
 from fxdebug.probes.gradients import on_gradient
 from fxdebug.probes.listing import list_values
@@ -52,15 +53,12 @@ class Probe(nn.Module):
         self._step = 0
 
     def forward(self, value: Value) -> Value:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return value
         if isinstance(value, torch.fx.Proxy):
             tracer: Any = value.tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (value,), {})
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._visit)(value)
-        else:
-            self._visit(value)
+        eager(self._visit)(value)
         return value
 
     def extra_repr(self) -> str:

@@ -132,13 +132,12 @@ def _in_context(call: str, error: BaseException | None, autocast: dict[str, torc
 
 
 def _script(operands: Operands, data: list[Path], error: BaseException | None, ending: str) -> str:
-    outcome = "The result holds NaN or inf." if error is None else f"{type(error).__name__}: {error}"
     # The user's text starts on the third line: on the first two, a comment can set the file's encoding.
     comments = [
         f"Repeats a failure seen with torch {torch.__version__}. Saved by fxdebug; needs only torch.",
         "",
     ]
-    comments += [line[:300] for line in outcome.splitlines()[:8]] + list(dict.fromkeys(operands.caveats))
+    comments += _outcome(error) + list(dict.fromkeys(operands.caveats))
     setup = list(operands.statements)
     if torch.get_default_dtype() != torch.float32:
         setup.insert(0, f"torch.set_default_dtype({torch.get_default_dtype()})")
@@ -149,3 +148,14 @@ def _script(operands: Operands, data: list[Path], error: BaseException | None, e
     parts = ["\n\n".join(filter(None, [header, "\n".join(imports), "import torch"]))]
     parts += [_LOAD.format(file=path.name).strip() for path in data] + [_FILL.strip()] * ("fill(" in body)
     return "\n\n\n".join([*parts, body])
+
+
+def _outcome(error: BaseException | None) -> list[str]:
+    """What the run ended in. A model may have raised its own error from the op's, so the causes follow."""
+    if error is None:
+        return ["The result holds NaN or inf."]
+    lines: list[str] = []
+    while error is not None and len(lines) < 8:
+        lines += f"{'caused by ' if lines else ''}{type(error).__name__}: {error}".splitlines()[:4]
+        error = error.__cause__
+    return [line[:300] for line in lines]
