@@ -65,14 +65,15 @@ def _record(call: Call, backward: bool) -> Run:
     model, args, kwargs = call
     if backward and not (hasattr(model, "parameters") and any(p.requires_grad for p in model.parameters())):
         # With no weights to differentiate, the gradient flows to the inputs.
-        for value in (*args, *kwargs.values()):
-            if (
-                isinstance(value, torch.Tensor)
-                and value.is_leaf
-                and (value.is_floating_point() or value.is_complex())
-            ):
-                value.requires_grad_()
+        args = tuple(map(_differentiable, args))
+        kwargs = {key: _differentiable(value) for key, value in kwargs.items()}
     return fxdebug.record(model, args, kwargs, backward=backward)
+
+
+def _differentiable(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.is_complex()):
+        return value
+    return value.detach().requires_grad_().clone()  # a leaf would refuse the model's in-place ops
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ class Wide(nn.Linear):
 net, size = Net(), 3
 
 def function(x): return x.exp()
-def steep(x): return (x * 0).sqrt()
+def steep(x): return x.mul_(0).sqrt()
 def factory(): return Net()
 def with_args(): return Net(), (torch.ones(2, 3),)
 def with_kwargs(): return Net(), (), {"x": torch.ones(2, 3)}
@@ -92,7 +92,8 @@ def test_backward_also_runs_the_backward(command):
     command("render", "zoo.py:steep", "--input", "f32[2]", "-o", "forward.json")
     command("render", "zoo.py:steep", "--input", "f32[2]", "--backward", "-o", "both.json")
     assert fxdebug.load("forward.json").failure is None
-    assert fxdebug.load("both.json").failure.phase == "backward"
+    failure = fxdebug.load("both.json").failure
+    assert (failure.kind, failure.phase) == ("nonfinite", "backward")
 
 
 def test_the_view_options_reach_the_picture(command, tmp_path):
