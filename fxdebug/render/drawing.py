@@ -141,14 +141,15 @@ class Drawing:
         far = [edge for edge in edges if places[edge.target] - places[edge.source] > _FAR]
         fan_out = Counter(edge.source for edge in far)
         fan_in = Counter(edge.target for edge in far)
-        stubbed = {id(edge) for edge in far if max(fan_out[edge.source], fan_in[edge.target]) > 2}
-        for twins in _bundles(edges):
-            edge = twins[0]
-            positions = ",".join(str(twin.position) for twin in twins[:4] if twin.position) + ",…" * (
-                len(twins) > 4
-            )
+        stubbed = {
+            (edge.source, edge.target) for edge in far if max(fan_out[edge.source], fan_in[edge.target]) > 2
+        }
+        for twins in _bundles(edges, self.view.failed):
+            edge = next((twin for twin in twins if twin.on_path), twins[0])
+            numbers = [str(twin.position) for twin in twins if twin.position]
+            positions = ",".join(numbers) if len(numbers) <= 3 else f"{numbers[0]}…{numbers[-1]}"
             source, attributes = edge.source, self._arrow(edge, positions)
-            if self.size > _SMALL and id(edge) in stubbed:
+            if self.size > _SMALL and (edge.source, edge.target) in stubbed:
                 if fan_out[edge.source] <= 2:  # a gather, such as `stack`: say so at the source instead
                     stub = self._stub(boxes[places[edge.target]], edge.source, "to")
                     self.arrows.append((source, stub, attributes))
@@ -200,11 +201,12 @@ class Drawing:
         return {"minlen": "2"} if stored and self._homes[edge.source] is not home else {}
 
 
-def _bundles(edges: tuple[Edge, ...]) -> list[list[Edge]]:
+def _bundles(edges: tuple[Edge, ...], red: Leaf | None) -> list[list[Edge]]:
     """Edges that would look alike but for their numbers, such as attention's query, key and value."""
     bundles: dict[tuple[object, ...], list[Edge]] = {}
     for edge in edges:
-        bundles.setdefault((edge.source, edge.target, edge.tensor, edge.dims, edge.on_path), []).append(edge)
+        label = (edge.tensor, edge.dims) if red and edge.target == red.id else None
+        bundles.setdefault((edge.source, edge.target, label), []).append(edge)
     return list(bundles.values())
 
 

@@ -32,8 +32,8 @@ class Detail:
 
 EVERYTHING = Detail(near=_ASKED_FOR, far=_ASKED_FOR, depth=MAX_NESTING + 1)
 AROUND_A_FAILURE = (
-    Detail(near=8, far=8, context=6, path=8, marked=8),
-    Detail(near=6, far=4, context=4, path=5, marked=4),
+    Detail(near=5, far=6, context=5, path=8, marked=8),
+    Detail(near=5, far=4, context=4, path=5, marked=4),
     Detail(near=4, far=3, context=3, path=4, marked=3),
     Detail(near=3, far=3, context=1, path=3, marked=1),
     Detail(near=3, far=3, context=1, path=2, asides=False),

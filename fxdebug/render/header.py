@@ -81,7 +81,7 @@ def _census(view: View, visible: Visible) -> str:
     total = len(view.run.nodes)
     drawn = sum(isinstance(box, Leaf) for box in visible.boxes)
     folded = min(sum(box.count for box in visible.boxes if not isinstance(box, Leaf)), total - drawn)
-    counts = {"drawn": drawn, "folded": folded, "parameters and plumbing": total - drawn - folded}
+    counts = {"drawn": drawn, "folded": folded, "as parameters or plumbing": total - drawn - folded}
     parts = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
     text = wording.plural(total, "node") + (f": {parts}" if drawn < total else "")
     return clip(text + "; arrows follow the gradient" * view.backward, _WIDTH)

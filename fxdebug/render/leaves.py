@@ -56,6 +56,8 @@ def wire(run: Run, *, bridge: bool) -> Wiring:
             place = anchors.get(node.name, index)
             leaf = leaves[node.name] = Leaf(f"n{index}", node, place, place + 1, name_of(node))
             leaf.role, leaf.on_path = roles.get(node.name, ""), node.name in on_path
+            if node.kind == "piece" and node.inputs and not node.label:
+                leaf.title = f"{name_of(nodes[node.inputs[0]])}[{node.piece}]"
             leaf.lints = tuple(lints.get(node.name, ()))
     edges = [edge for leaf in leaves.values() for edge in _connect(leaf, leaves, nodes, bridges)]
     _describe_operands(run, leaves, edges)

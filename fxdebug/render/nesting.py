@@ -64,10 +64,17 @@ def _switch(running: list[Group], chain: list[ModuleInfo], index: int) -> None:
         outer = running[-1].module
         title = info.label or info.path.removeprefix(f"{outer.path}." if outer else "")
         if title.isdigit() and not info.label:  # a bare index says little
-            title = ".".join(info.path.split(".")[-2:])
+            title = _from_last_word(info.path)
         group = Group("module", title, index, index, subtitle=info.type, module=info)
         running[-1].children.append(group)
         running.append(group)
+
+
+def _from_last_word(path: str) -> str:
+    """`features.0.2` from `trunk.features.0.2`."""
+    parts = path.split(".")
+    words = [index for index, part in enumerate(parts) if not part.isdigit()]
+    return ".".join(parts[max(words, default=0) :])
 
 
 def _is_annotated(info: ModuleInfo) -> bool:

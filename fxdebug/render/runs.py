@@ -8,6 +8,7 @@ from fxdebug.schema.data import ModuleInfo
 
 FAN_OUT = 24  # the most children that unfolding a group shows
 _MAX_PERIOD = 64
+_CONTENTS_WIDTH = 29  # characters
 
 
 def module_of(item: Item) -> ModuleInfo | None:
@@ -74,12 +75,17 @@ def stretch(items: list[Item]) -> Item:
     """One box for the items, whatever they are."""
     if len(items) == 1:
         return items[0]
-    named = [item for item in items if _names_a_module(item)] or [_end(items[0], 0), _end(items[-1], -1)]
-    ends = [named[0].title.partition(", ×")[0], named[-1].title.partition(", ×")[0]]
-    if len(named) == 1:
+    named = [item for item in items if _names_a_module(item)]
+    ends = [item.title.partition(", ×")[0] for item in named[:1] + named[-1:]]
+    if len(items) == 2 and not any(isinstance(item, Group) and not item.module for item in items):
+        title = f"{items[0].title}, {items[1].title}"
+    elif not named:  # bare ops are best known by their result
+        last = items[-1]
+        title = f"… {(last.children[-1] if isinstance(last, Group) else last).title}"
+    elif len(named) == 1:
         title = f"{'… ' * (named[0] is not items[0])}{ends[0]}{' …' * (named[0] is not items[-1])}"
     else:
-        title = (", " if named == items and len(items) == 2 else " … ").join(ends)
+        title = " … ".join(end.strip("… ") for end in (ends[0].split(" … ")[0], ends[1].split(" … ")[-1]))
     return Group("stretch", title, items[0].start, items[-1].stop, items, _contents(items))
 
 
@@ -87,10 +93,6 @@ def _names_a_module(item: Item) -> bool:
     if isinstance(item, Group) and item.kind == "repeat":
         return any(map(module_of, item.children[: item.period]))
     return module_of(item) is not None or (isinstance(item, Group) and item.kind == "stretch")
-
-
-def _end(item: Item, index: int) -> Item:
-    return item.children[index] if isinstance(item, Group) else item
 
 
 def _span(first: str, last: str) -> str:
@@ -109,7 +111,8 @@ def _contents(items: Sequence[Item]) -> str:
     kinds = list(
         dict.fromkeys(kind for item in ordered for kind in likeness(item).split(", ") if kind != "…")
     )
-    return ", ".join(kinds if len(kinds) <= 3 else [*kinds[:3], "…"])
+    count = max((n for n in (2, 3) if len(", ".join(kinds[:n])) <= _CONTENTS_WIDTH), default=1)
+    return ", ".join(kinds if len(kinds) <= count else [*kinds[:count], "…"])
 
 
 def subdivided(group: Group) -> list[Item]:

@@ -140,8 +140,10 @@ def _provenance(node: Node, nodes: dict[str, Node]) -> str:
     text = f"from {clip(wording.operation(maker), 60)}"
     if maker is not node:
         text = f"{wording.operation(node)} {text}"
-    if maker.inputs and (given := nodes[maker.inputs[0]].outputs):
-        text += f" of {wording.shape(given[0])}"
+    # The data says more than the weight does, whichever came first.
+    given = min((nodes[name] for name in maker.inputs), key=is_stored, default=None)
+    if given and given.outputs:
+        text += f" of {wording.shape(given.outputs[0])}"
     return text + (f", {wording.short_place(maker.stack[-1])}" if maker.stack else "")
 
 

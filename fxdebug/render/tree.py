@@ -35,7 +35,7 @@ class Group:
     """Nodes that ran one after another: a module's call, a run of like siblings, or a flat stretch."""
 
     kind: GroupKind
-    title: str  # "layers.5", "layers 0–10, ×11", "arange … where"
+    title: str  # "layers.5", "layers 0–10, ×11", "embed … norm"
     start: int  # it holds run.nodes[start:stop]
     stop: int
     children: "list[Leaf | Group]" = field(default_factory=list)

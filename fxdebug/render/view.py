@@ -13,8 +13,9 @@ from fxdebug.schema.data import Run, TensorInfo
 
 __all__ = ["Edge", "Group", "Item", "Leaf", "View", "Visible", "build_view", "collapse", "views", "walk"]
 
-# In points, as the picture draws them. The budget leaves room for the header on a screen 1,000 high.
-_ROW, _RED_ROW, _OUTLINE, _HEIGHT_BUDGET = 62, 150, 34, 1170
+_ROW, _RED_ROW, _OUTLINE = 62, 150, 34  # heights in points, as the picture draws them
+# These leave room for the header on a screen 1,000 high. Mere context must not cost as much size as the rest.
+_HEIGHT_WITH_CONTEXT, _HEIGHT = 1030, 1170
 _MAX_BOXES = 40
 _MAX_OUTPUTS = 3
 
@@ -59,7 +60,8 @@ def views(
         small = (folding.EVERYTHING,) if len(leaves) <= _MAX_BOXES else ()
         for detail in (*small, *levels):
             root = _arrange(blank, wiring, detail)
-            if detail is levels[-1] or _fits(replace(blank, root=root)):
+            budget = _HEIGHT_WITH_CONTEXT if red and (detail.context > 1 or detail.depth) else _HEIGHT
+            if detail is levels[-1] or _fits(replace(blank, root=root), budget):
                 yield _finish(replace(blank, outlined=detail.outlined), root)
 
 
@@ -80,7 +82,7 @@ def _arrange(
     return folding.Folding(folding.pinned(view.run, wiring, detail), detail, depth, focus).arrange(view.root)
 
 
-def _fits(view: View) -> bool:
+def _fits(view: View, budget: int) -> bool:
     """Estimate the picture's height from its longest chain of boxes."""
     outlines, boxes, pending = 0, [], view.root.children[::-1]
     while pending:
@@ -102,7 +104,7 @@ def _fits(view: View) -> bool:
         if source != target:
             rows[target] = max(rows[target], rows[source] + 1)
     extra = _RED_ROW - _ROW if view.failed else 0
-    return max(rows, default=0) * _ROW + outlines * _OUTLINE + extra <= _HEIGHT_BUDGET
+    return max(rows, default=0) * _ROW + outlines * _OUTLINE + extra <= budget
 
 
 def _finish(view: View, root: Group, *, open_all: bool = False) -> View:

@@ -106,11 +106,12 @@ def short_place(frame: Frame) -> str:
 
 
 def caller_outside(stack: Sequence[Frame]) -> Frame | None:
-    """Where a stack that ends inside a package, such as transformers, entered that package."""
+    """Where a stack that ends inside a package, such as transformers, first entered that package."""
     if not stack or "/" not in stack[-1].file:
         return None
     package = stack[-1].file.partition("/")[0]
-    return next((frame for frame in reversed(stack) if frame.file.partition("/")[0] != package), None)
+    entry = next(index for index, frame in enumerate(stack) if frame.file.partition("/")[0] == package)
+    return stack[entry - 1] if entry else None
 
 
 def code_parts(frame: Frame, width: int) -> tuple[str, str, str]:
