@@ -9,8 +9,10 @@ from string import Template
 from typing import Any
 
 from fxdebug.render import wording
+from fxdebug.render.nesting import nest
+from fxdebug.render.runs import module_of
 from fxdebug.render.text import xml
-from fxdebug.render.tree import View
+from fxdebug.render.tree import Group, View, walk
 from fxdebug.render.view import build_view
 from fxdebug.render.viewer_data import pack
 from fxdebug.schema.data import Run
@@ -30,10 +32,22 @@ def to_html(run: Run, **view_options: Any) -> str:
 
 def html_of(view: View) -> str:
     """The viewer, with this view's groups open at first."""
+    if not _has_every_module(view):
+        view = build_view(view.run, depth=0, backward=view.backward)
     data = json.dumps(pack(view), ensure_ascii=False, separators=(",", ":"), check_circular=False)
     # Without a "<", no text can end the script element that holds it.
     filled = {"title": xml(wording.headline(view.run)), "data": data.replace("<", "\\u003c")}
     return Template(_asset("page.html")).substitute(_fixed_parts() | filled)
+
+
+def _has_every_module(view: View) -> bool:
+    """To fit a screen, a view may dissolve the modules around a related node. Here they must fold."""
+
+    def paths(root: Group) -> set[str]:
+        return {module.path for item in walk(root) if (module := module_of(item))}
+
+    marked = [leaf for leaf in view.leaves.values() if leaf.role]
+    return not marked or paths(nest(view.run, marked, merge_single_ops=False)) <= paths(view.root)
 
 
 @functools.cache

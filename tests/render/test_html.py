@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from fxdebug.render.html import to_html
+from fxdebug.render.html import html_of, to_html
+from fxdebug.render.view import views
 from fxdebug.schema.data import Frame
 from tests.render.builder import Builder, classifier, tower, unrolled
 
@@ -21,7 +22,8 @@ def test_same_run_gives_same_bytes_in_another_process_without_torch_or_graphviz(
     script = """
 import sys
 sys.modules.update(torch=None, graphviz=None, pygraphviz=None, pydot=None)
-from fxdebug.render.html import to_html
+from fxdebug.render.html import html_of, to_html
+from fxdebug.render.view import views
 from tests.render.builder import tower
 sys.stdout.buffer.write(to_html(tower(6, nan_in=2)).encode())
 """
@@ -70,3 +72,12 @@ def test_text_cannot_close_the_script_or_spoil_the_encoding():
 def test_unknown_module_to_focus_on_is_refused():
     with pytest.raises(ValueError, match="no module 'nowhere'"):
         to_html(tower(2), focus="nowhere")
+
+
+def test_every_module_can_fold_even_where_the_picture_dissolves_some():
+    run = tower(12, nan_in=1)
+    run = replace(run, failure=replace(run.failure, related=("log_4", "log_7", "log_10")))
+    *_, tightest = views(run)
+    data = data_of(html_of(tightest))
+    shown = {data["modules"][row[2]["module"]][0] for row in data["items"] if "module" in dict(*row[2:])}
+    assert shown == {module.path for module in run.modules} - {"layers"}

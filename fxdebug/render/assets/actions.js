@@ -1,5 +1,7 @@
 // What the user can do: select, fold and unfold, and move through the graph and along the NaN's path.
 
+const READING_ZOOM = 0.8;
+
 // A parameter or a bridged node has no box, so `item` is then the box that took it in.
 const selection = { item: null, node: null, step: 0 };
 
@@ -29,7 +31,7 @@ function goTo(item, node) {
   const closed = item ? ancestors(item).filter((group) => !group.open) : [];
   for (const group of closed) group.open = true;
   if (closed.length) refold();
-  if (item) centreOn(item, Math.max(camera.zoom, 0.8));
+  if (item) centreOn(item, Math.max(camera.zoom, READING_ZOOM));
   select(item, node);
 }
 
@@ -66,10 +68,15 @@ function foldAround(item) {
 function resetView() {
   for (const item of report.items) if (item.isGroup) item.open = item.openAtFirst;
   refold();
-  camera.zoom = 1;
   selection.step = 0;
-  if (report.failure?.node?.home) return goToFailure();
-  fit(report.root, 0.75);
+  const red = report.failure?.node?.home?.box;
+  if (red) {
+    // Draw back a little if that brings in what fed the red node.
+    const top = red.incoming.reduce((y, edge) => Math.min(y, edge.source.y), red.y);
+    camera.zoom = clamp((0.45 * camera.height) / (red.y + red.height / 2 - top), READING_ZOOM, 1);
+    return goToFailure();
+  }
+  fit(report.root, READING_ZOOM);
   select(null);
 }
 
@@ -84,9 +91,12 @@ function stepAlongPath(by) {
 function showStep() {
   const path = report.failure?.path ?? [];
   byId("trail").hidden = !path.length;
-  const flag = report.failure?.node?.home?.[report.failure.phase === "backward" ? "gradientFlag" : "flag"];
+  const holdsNaN = (tensor) => tensor?.flag === "nan";
+  const value = path.some((node) => node.outputs.some(holdsNaN) || node.gradients.some(holdsNaN))
+    ? "NaN"
+    : "inf";
   const position = `${grouped(selection.step + 1)} / ${grouped(path.length)}`;
-  byId("trail-step").textContent = `${FLAG_NAMES[flag] ?? "NaN"} path ${position}`;
+  byId("trail-step").textContent = `${value} path ${position}`;
 }
 
 function moveTo(item) {

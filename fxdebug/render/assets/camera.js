@@ -56,6 +56,8 @@ function fromCentre(event) {
 
 // The wheel scrolls, as a graph is mostly tall. A pinch on a trackpad arrives as a wheel with Ctrl held.
 function onWheel(event) {
+  // Until it is clicked, a viewer inside a notebook lets the notebook scroll past it.
+  if (window !== window.top && !document.hasFocus()) return;
   event.preventDefault();
   const unit = [1, 16, camera.height][event.deltaMode];
   const [dx, dy] = [event.deltaX * unit, event.deltaY * unit];

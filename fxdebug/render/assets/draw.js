@@ -1,7 +1,7 @@
 // Draw the part of the scene that is near the viewport, so that a frame costs the same in any graph.
 
 const OVERDRAW = 0.6; // viewports drawn on each side, so that most pans only move what is there
-const READABLE_ZOOM = 0.22;
+const LEAST_ZOOM_WITH_TEXT = 0.22;
 
 const drawn = { area: null, zoom: 0, frame: 0 };
 
@@ -18,7 +18,7 @@ function paint() {
   cancelAnimationFrame(drawn.frame);
   drawn.frame = 0;
   if (!camera.width) return;
-  const readable = camera.zoom >= READABLE_ZOOM;
+  const readable = camera.zoom >= LEAST_ZOOM_WITH_TEXT;
   const stale = !drawn.area || !encloses(drawn.area, viewport()) || camera.zoom > 2 * drawn.zoom;
   if (stale || readable !== drawn.readable) {
     Object.assign(drawn, { area: viewport(OVERDRAW), zoom: camera.zoom, readable });
@@ -46,7 +46,8 @@ function drawGroup(group, layers) {
   const links = [...group.links.values()].filter(
     (l) => group.y + l.bottom >= y && group.y + l.top <= y + height,
   );
-  layers.links.push(svg("g", { transform: at(group) }, links.map(drawLink)));
+  const flip = group.flipped ? ` matrix(-1 0 0 1 ${group.width} 0)` : "";
+  layers.links.push(svg("g", { transform: at(group) + flip }, links.map(drawLink)));
   for (const member of [...group.children, ...group.stubs]) {
     if (!overlaps(drawn.area, member)) continue;
     if (isOpen(member)) drawGroup(member, layers);
@@ -58,6 +59,7 @@ function drawFrame(group) {
   const state = classes(
     "frame",
     group.kind,
+    ancestors(group).filter((outer) => outer.module).length % 2 && "alternate",
     group.failed && "holds-failure",
     group === selection.item && "selected",
   );
@@ -88,22 +90,22 @@ function drawHeading(group) {
 
 function drawLink(link) {
   const chosen = selection.item?.box;
+  const isOnPath = link.edges.some((edge) => edge.onPath);
   const state = classes(
     "link",
-    link.edges.some((edge) => edge.onPath) && "on-path",
+    isOnPath && "on-path",
     link.edges.some((edge) => edge.blamed) && "blamed",
     link.edges.some((edge) => edge.source === chosen || edge.target === chosen) && "selected",
   );
-  const arrives = link.to && !isOpen(link.to);
-  const leaves = link.from && !isOpen(link.from);
+  // A gradient flows against the edges.
+  const isUpward = report.backward || (isOnPath && report.failure.phase === "backward");
+  const end = isUpward ? link.from : link.to;
+  const tip = isUpward ? `M${link.xs[0]} ${link.top}l-4 7h8z` : `M${link.xs.at(-1)} ${link.bottom}l-4-7h8z`;
   return svg(
     "g",
     { class: state },
-    svg("path", { class: "line", d: link.path + (report.backward ? `V${link.bottom}` : "") }),
-    !report.backward &&
-      arrives &&
-      svg("path", { class: "tip", d: `M${link.xs.at(-1)} ${link.bottom}l-4-7h8z` }),
-    report.backward && leaves && svg("path", { class: "tip", d: `M${link.xs[0]} ${link.top}l-4 7h8z` }),
+    svg("path", { class: "line", d: link.path + (isUpward ? `V${link.bottom}` : "") }),
+    end && !isOpen(end) && svg("path", { class: "tip", d: tip }),
   );
 }
 

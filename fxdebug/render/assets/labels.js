@@ -46,6 +46,7 @@ function action(leaf) {
 }
 
 function leafLines(leaf) {
+  const gradients = present(leaf.node.gradients);
   const parameters = leaf.parameters.map(({ title, outputs }) => {
     return `${title.split(".").at(-1)} ${shapesText(outputs)}`;
   });
@@ -56,21 +57,28 @@ function leafLines(leaf) {
     line("title", leaf.title),
     line("shape", joined(action(leaf), leaf.idle ? "did not run" : shapesText(leaf.node.outputs))),
     parameters.map((text) => line("plain", text)),
+    report.backward && line("shape", gradients.length ? `grad ${shapesText(gradients)}` : "no gradient"),
   ];
 }
 
 function failedLines(leaf) {
-  const { operands, example } = report.failure;
+  const { operands: known, example } = report.failure;
+  const operands = known.length
+    ? known
+    : leaf.node.inputs.map((node) => ({ role: node.title, node, dims: [] }));
+  const nameOf = ({ role }) => shorten(role.split(".").at(-1), 16);
   const shown = [...operands].sort((a, b) => !a.dims.length - !b.dims.length).slice(0, ROWS_PER_BOX + 1);
-  const width = Math.max(0, ...shown.map(({ role }) => Math.min(role.length, 16)));
-  const operandLine = ({ role, node, dims }) => {
+  const width = Math.max(0, ...shown.map((operand) => nameOf(operand).length));
+  const operandLine = (operand) => {
+    const { node, dims } = operand;
     const shape = node.outputs.length ? shapeRuns(node.outputs[0], dims) : [];
-    return { style: "operand", runs: [[`${shorten(role, 16).padEnd(width)}  `], ...shape] };
+    return { style: "operand", runs: [[`${nameOf(operand).padEnd(width)}  `], ...shape] };
   };
   return [
     line("headline", `✕ ${leaf.title}`),
     line("plain", joined(action(leaf), leaf.node.stack.at(-1)?.briefly)),
     operands.filter((operand) => shown.includes(operand)).map(operandLine),
+    operands.length > shown.length && line("plain", `and ${grouped(operands.length - shown.length)} more`),
     leaf.node.outputs.length > 0 && line("operand", `→ ${shapesText(leaf.node.outputs)}`),
     line("operand", example),
   ];

@@ -23,6 +23,8 @@ function layOut(group) {
   const slots = [...entries.values(), ...members, ...exits.values()];
   const frame = group.parent ? FRAME : NO_FRAME;
   placeAcross(group, slots, links, frame);
+  mirrorWhereShorter(group, links);
+  threadLinks(links);
   const rows = placeDown(group, slots, links, lastRow, frame);
   for (const link of links) route(link, rows);
   Object.assign(group, { entries, exits });
@@ -94,13 +96,35 @@ function solve(slots, links) {
   };
 }
 
+// Where a link meets a slot: at its own port if that is an open group, else in the middle.
+function meeting(slot, ports, link) {
+  if (!isOpen(slot)) return slot.left + slot.width / 2;
+  const x = slot[ports].get(link.source).left + 1;
+  return slot.left + (slot.mirrored ? slot.width - x : x);
+}
+
+// A group was laid out blind to what is around it, so its mirror image may suit its neighbours better.
+function mirrorWhereShorter(group, links) {
+  const opened = group.children.filter(isOpen);
+  for (const child of opened) child.mirrored = false;
+  for (const child of opened) {
+    const swerve = (link) => {
+      const xs = [meeting(link.start, "exits", link), ...link.lanes, meeting(link.end, "entries", link)];
+      return link.start === child ? xs[1] - xs[0] : xs.at(-1) - xs.at(-2);
+    };
+    const own = links.filter((link) => link.start === child || link.end === child);
+    const cost = () => own.reduce((sum, link) => sum + swerve(link) ** 2, 0);
+    const before = cost();
+    child.mirrored = true;
+    child.mirrored = cost() < before - 1;
+  }
+}
+
 // Give each link its x in every row from its start to its end. Arrivals at a box are spread along its top.
 function threadLinks(links) {
-  const xOf = (slot, ports, link) =>
-    slot.left + (isOpen(slot) ? slot[ports].get(link.source).left + 1 : slot.width / 2);
   const arrivals = new Map();
   for (const link of links) {
-    link.xs = [xOf(link.start, "exits", link), ...link.lanes, xOf(link.end, "entries", link)];
+    link.xs = [meeting(link.start, "exits", link), ...link.lanes, meeting(link.end, "entries", link)];
     if (link.to && !isOpen(link.to)) remember(arrivals, link.to, () => []).push(link);
   }
   for (const [box, arriving] of arrivals) {
@@ -111,7 +135,6 @@ function threadLinks(links) {
 }
 
 function placeDown(group, slots, links, lastRow, frame) {
-  threadLinks(links);
   const rows = Array.from({ length: lastRow + 1 }, () => ({ height: 0, swerve: 0 }));
   rows[0].height = frame.top;
   for (const slot of slots) rows[slot.row].height = Math.max(rows[slot.row].height, slot.height);

@@ -42,7 +42,15 @@ function tensorRow(tensor) {
 }
 
 function nodeRow(node, { role, dims } = {}) {
-  const name = html("span", {}, role && html("span", { class: "muted" }, `${role} `), nodeLink(node));
+  const muted = (text) => html("span", { class: "muted" }, text);
+  // Many nodes may share a variable's name, so the op tells them apart.
+  const name = html(
+    "span",
+    {},
+    role && muted(`${role} `),
+    nodeLink(node),
+    node.label && muted(` ${node.op.name}`),
+  );
   return html("div", { class: "row" }, name, node.outputs[0] && tensorSummary(node.outputs[0], dims));
 }
 
@@ -111,7 +119,12 @@ function nodeDetails(node, item) {
     breadcrumbs(item),
     html("h2", {}, isDrawn ? item.title : node.title, isDrawn && tags(item)),
     paragraph(
-      joined(node.name, node.op.kind, module.path && `in ${module.path}`, module.type),
+      joined(
+        node.name,
+        node.op.name !== node.name && node.op.name,
+        module.path && `in ${module.path}`,
+        module.type,
+      ),
       "identity muted",
     ),
     !isDrawn &&

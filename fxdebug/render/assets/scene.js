@@ -101,8 +101,13 @@ function addStubs(box) {
   }
 }
 
+// A group is drawn flipped when an odd number of the groups down to it are mirrored.
 function placeAt(item, x, y) {
   Object.assign(item, { x, y });
   if (!isOpen(item)) return;
-  for (const member of [...item.children, ...item.stubs]) placeAt(member, x + member.left, y + member.top);
+  item.flipped = Boolean(item.mirrored) !== Boolean(item.parent?.flipped);
+  for (const member of [...item.children, ...item.stubs]) {
+    const left = item.flipped ? item.width - member.left - member.width : member.left;
+    placeAt(member, x + left, y + member.top);
+  }
 }

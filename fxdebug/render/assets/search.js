@@ -26,7 +26,8 @@ function findHits(query) {
     const hit = (rank, more) => ranks[rank].push({ item: node.home, node, ...more });
     if (is(node.name) || is(node.title)) hit(0);
     else if (node.home?.node === node && modules.has(node.home.module)) continue;
-    else if (has(node.name) || has(node.title) || ops.has(node.op) || has(node.description)) hit(1);
+    else if (has(node.name) || has(node.title) || ops.has(node.op) || has(node.description))
+      hit(node.op.opcode === "get_attr" ? 3 : 1);
     else if (modules.has(node.module)) hit(3);
     else if (frame) hit(frame === node.stack.at(-1) ? 4 : 5, { frame });
   }
@@ -51,7 +52,7 @@ function resultRow(hit, index) {
     ? joined(module.type, item.isGroup && counted(item.count, "node"))
     : frame
       ? `${frame.briefly}  ${frame.code.join("")}`
-      : joined(node.title !== node.name && node.name, node.module.path, shapesText(node.outputs));
+      : joined(node.op.name, shapesText(node.outputs), node.module.path);
   const isActive = String(index === search.active);
   return html(
     "div",
@@ -66,7 +67,8 @@ function showResults(isShown) {
   const first = active - (active % RESULTS_SHOWN);
   const rows = hits.slice(first, first + RESULTS_SHOWN).map((hit, index) => resultRow(hit, first + index));
   const total = hits.length === 1 ? "1 match" : `${hits.length ? grouped(hits.length) : "No"} matches`;
-  const more = hits.length > RESULTS_SHOWN ? `, from ${grouped(first + 1)} (↓ for more)` : "";
+  const more =
+    hits.length > RESULTS_SHOWN ? `, showing ${grouped(first + 1)}–${grouped(first + rows.length)}` : "";
   replace(byId("results"), html("p", {}, total + more), rows);
   byId("results").hidden = !isShown;
   byId("search").setAttribute("aria-expanded", isShown);
