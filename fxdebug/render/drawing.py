@@ -12,7 +12,8 @@ from fxdebug.render.tree import Edge, Group, Item, Leaf, View, collapse, walk
 
 Attributes = dict[str, str]
 
-_SMALL = 60  # boxes; in a larger picture an edge's `label` can break the layout, and long edges slow it
+_SMALL = 60  # boxes; in a larger picture, many long edges slow the layout
+_LABELLED = 300  # boxes; in a larger picture, an edge's `label` is too likely to break the layout
 _FAR = 30  # boxes between an edge's ends
 _RED_STAYS = ("color", "fillcolor", "fontcolor", "fontsize", "style", "shape")
 
@@ -57,7 +58,7 @@ class Drawing:
         self.tooltips: dict[str, str] = {}  # by the id of a box or an outline
         visible = collapse(view)
         self.size = len(visible.boxes)
-        self._roomy = self.size <= _SMALL and not hurried
+        self._roomy = self.size <= _LABELLED and not hurried
         self._nodes = {node.name: node for node in view.run.nodes}
         self._describe = Tooltips(view.run, self._nodes).of
         self._looks: set[str] = set()
@@ -126,7 +127,7 @@ class Drawing:
         ran = item.node.ran if isinstance(item, Leaf) else item.ran
         if self.view.backward:
             inside = walk(item) if isinstance(item, Group) else (item,)
-            ran = any(isinstance(each, Leaf) and any(each.node.gradients) for each in inside)
+            ran = any(isinstance(each, Leaf) and _has_gradient(each) for each in inside)
         applies = {
             **{role: bool(leaf and leaf.role == role) for role in ("failed", "candidate", "related")},
             "nonfinite": item.on_path or bool({item.flag, item.gradient_flag} & {"nan", "inf"}),
@@ -186,7 +187,9 @@ class Drawing:
         if edge.on_path:
             attributes |= {"class": "path", "color": style.VIOLET, "penwidth": "2.4", "weight": "4"}
         against = edge.on_path and view.run.failure is not None and view.run.failure.phase == "backward"
-        if view.backward or against:
+        if view.backward and "skipped" in self._homes[edge.source].boxes[edge.source]["class"]:
+            attributes |= {"dir": "none", "style": "dotted"}
+        elif view.backward or against:
             attributes["dir"] = "back"
         return attributes
 
@@ -208,6 +211,10 @@ def _bundles(edges: tuple[Edge, ...], red: Leaf | None) -> list[list[Edge]]:
         label = (edge.tensor, edge.dims) if red and edge.target == red.id else None
         bundles.setdefault((edge.source, edge.target, label), []).append(edge)
     return list(bundles.values())
+
+
+def _has_gradient(leaf: Leaf) -> bool:
+    return leaf.node.op == "output" or any(leaf.node.gradients)
 
 
 def _is_astray(leaf: Leaf, path: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from fxdebug.render import style, wording
 from fxdebug.render.labels import Markup, cell, font, line, table
-from fxdebug.render.text import clip, wrap
+from fxdebug.render.text import wrap
 from fxdebug.render.tree import Leaf, View, Visible
 from fxdebug.schema.data import Failure, Frame
 
@@ -84,4 +84,7 @@ def _census(view: View, visible: Visible) -> str:
     counts = {"drawn": drawn, "folded": folded, "as parameters or plumbing": total - drawn - folded}
     parts = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
     text = wording.plural(total, "node") + (f": {parts}" if drawn < total else "")
-    return clip(text + "; arrows follow the gradient" * view.backward, _WIDTH)
+    if view.backward:
+        flowed = any(node.gradients for node in view.run.nodes)
+        text += "; arrows follow the gradient" if flowed else "; this run had no backward pass"
+    return text
