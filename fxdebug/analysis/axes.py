@@ -1,0 +1,268 @@
+"""Following one dimension back through the graph, to the op that last set its size."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from fxdebug.analysis import vocabulary as ops
+from fxdebug.analysis.graph import Axis, Vertex
+
+
+class Step(NamedTuple):
+    """Where an op got a dimension of its result from."""
+
+    sources: list[Axis]
+    sets: bool  # False if it handed its one source on as it was
+
+
+class History(NamedTuple):
+    """The way of a dimension, back to where it got its size."""
+
+    origin: Axis  # the dimension as the op that set it made it
+    movers: list[Vertex]  # transposes and broadcasts on the way, the latest first
+    sources: list[Axis]  # what that op worked the size out from
+
+    @property
+    def setter(self) -> Vertex:
+        return self.origin.tensor.maker
+
+
+_SET = Step([], True)
+
+
+def history(axis: Axis) -> History:
+    movers = []
+    while not (step := _step(axis)).sets:
+        op, source = axis.tensor.maker, step.sources[0]
+        is_moved = op.function in ops.TRANSPOSES and source.dim != axis.dim
+        if is_moved or (op.function in ops.BROADCASTING and _outgrows_operands(op)):
+            movers.append(op)
+        axis = source
+    return History(axis, movers, step.sources)
+
+
+def resizings(axis: Axis) -> Iterator[History]:
+    """Each op that changed a dimension's size, the latest first, for as long as it had one source."""
+    while True:
+        yield (found := history(axis))
+        if len(found.sources) != 1:
+            return
+        axis = found.sources[0]
+
+
+def reduced_dims(op: Vertex, rank: int) -> list[int]:
+    """The dimensions of its operand that a reduction removes."""
+    given = op.argument("dim", op.argument("axis"))
+    dims = [dim for dim in (given if isinstance(given, list) else [given]) if type(dim) is int]
+    return sorted(dim % rank for dim in dims) if dims and rank else list(range(rank))
+
+
+def factors_of(op: Vertex) -> tuple[Vertex, Vertex] | None:
+    """The two sides of a matrix product."""
+    pair = op.operands[-2:] if len(op.inputs) == len(op.operands) else op.inputs[-2:]
+    left, right = op.tensor("input"), op.tensor("other")
+    return (left, right) if left and right else (pair[0], pair[1]) if len(pair) == 2 else None
+
+
+def subscripts(op: Vertex) -> tuple[list[tuple[Vertex, str]], str] | None:
+    """An einsum's operands, each with its letters, and the result's letters."""
+    equation = op.node.args[0] if op.node.args else None
+    if not isinstance(equation, str):
+        return None
+    given, _, result = equation.replace(" ", "").partition("->")
+    operands = [vertex for _, vertex in op.graph.tensors_in(op.node.args[1:])]
+    terms = given.split(",")
+    return (list(zip(operands, terms, strict=True)), result) if len(terms) == len(operands) else None
+
+
+def letters(term: str, rank: int) -> str:
+    """One character for each dimension, with a dot for those under an ellipsis."""
+    return term.replace("...", "." * (rank - len(term) + 3))
+
+
+def indexed_dims(index: Any, tensor: Vertex) -> list[tuple[Any, int]]:
+    """Each item of a subscript, with the first dimension of `tensor` that it applies to."""
+    items = index if isinstance(index, list) else [index]
+
+    def width(item: Any) -> int:
+        mask = tensor.graph.referred(item)
+        return mask.rank if mask and mask.dtype == "bool" else int(item is not None and not is_ellipsis(item))
+
+    spare, dim, placed = max(tensor.rank - sum(map(width, items)), 0), 0, []
+    for item in items:
+        placed.append((item, dim))
+        dim += spare if is_ellipsis(item) else width(item)
+    return placed
+
+
+def is_ellipsis(item: Any) -> bool:
+    return bool(item == {"text": "Ellipsis"})
+
+
+def is_weight(tensor: Vertex) -> bool:
+    """Whether it is a stored tensor, perhaps transposed or cast."""
+    while tensor.inputs and (tensor.function in ops.TRANSPOSES or tensor.function in ops.CASTS):
+        tensor = tensor.inputs[0]
+    return tensor.is_stored
+
+
+def _step(axis: Axis) -> Step:
+    op = axis.tensor.maker
+    if not op.operands or op.function in ops.FACTORIES:
+        return _SET
+    is_reduction = op.function in ops.REDUCTIONS and len(op.operands) == 1
+    return (_reduced if is_reduction else _STEPS.get(op.function, _by_position))(op, axis)
+
+
+def _from(tensor: Vertex, dim: int, axis: Axis) -> Step:
+    if not 0 <= dim < tensor.rank:
+        return _SET
+    return Step([Axis(tensor, dim)], tensor.shape[dim] != axis.size)
+
+
+def _outgrows_operands(op: Vertex) -> bool:
+    return op.is_tensor and all(operand.numel < op.numel for operand in op.operands)
+
+
+def _by_position(op: Vertex, axis: Axis) -> Step:
+    """For pointwise ops, pools, pads and whatever is unknown: trust only an operand that lines up."""
+    first, result = op.operands[0], axis.tensor
+    if first.rank == result.rank or first.shape[: axis.dim + 1] == result.shape[: axis.dim + 1]:
+        return _from(first, axis.dim, axis)
+    return _SET
+
+
+def _broadcast(op: Vertex, axis: Axis) -> Step:
+    operands = op.operands[:1] if op.node.inplace else sorted(op.operands, key=is_weight)
+    steps = (_from(operand, axis.dim + operand.rank - axis.tensor.rank, axis) for operand in operands)
+    return next((step for step in steps if not step.sets), _SET)
+
+
+def _expanded(op: Vertex, axis: Axis) -> Step:
+    return _from(op.operands[0], axis.dim + op.operands[0].rank - axis.tensor.rank, axis)
+
+
+def _transposed(op: Vertex, axis: Axis) -> Step:
+    tensor = op.operands[0]
+    order = list(range(tensor.rank))
+    given = [dim % tensor.rank for dim in op.trailing_sizes() or ()]
+    if op.function == "permute":
+        order = given
+    elif op.function in ("t", "T", "H"):
+        order.reverse()
+    elif op.function in ("mT", "mH", "adjoint"):
+        order[-2:] = reversed(order[-2:])
+    elif len(given) != 2:
+        return _SET
+    elif op.function in ("movedim", "moveaxis"):
+        order.insert(given[1], order.pop(given[0]))
+    else:
+        order[given[0]], order[given[1]] = order[given[1]], order[given[0]]
+    return _from(tensor, order[axis.dim], axis) if len(order) == tensor.rank else _SET
+
+
+def _reshaped(op: Vertex, axis: Axis) -> Step:
+    """The old dimensions are those that cover the same stretch of the flattened tensor."""
+    tensor = op.operands[0]
+    start = math.prod(axis.tensor.shape[: axis.dim])
+    end, before, covered = start * axis.size, 1, []
+    for dim, size in enumerate(tensor.shape):
+        if before == start and size == axis.size:
+            return Step([Axis(tensor, dim)], False)
+        if max(before, start) < min(before * size, end):
+            covered.append(Axis(tensor, dim))
+        before *= size
+    return Step(covered, True)
+
+
+def _reduced(op: Vertex, axis: Axis) -> Step:
+    tensor = op.operands[0]
+    if tensor.rank == axis.tensor.rank:
+        step = _from(tensor, axis.dim, axis)
+        return _SET if step.sets else step
+    gone = [op.number("dim", 0) % tensor.rank] if op.function == "unbind" else reduced_dims(op, tensor.rank)
+    kept = [dim for dim in range(tensor.rank) if dim not in gone]
+    return _from(tensor, kept[axis.dim], axis) if len(kept) == axis.tensor.rank else _SET
+
+
+def _indexed(op: Vertex, axis: Axis) -> Step:
+    tensor, made = op.operands[0], list[int]()
+    placed = indexed_dims(op.argument("index", []), tensor)
+    if len(op.operands) > 1 or not placed:
+        # Index tensors put their own dimensions in; only those at the end are sure to be the old ones.
+        is_behind = placed and axis.dim + tensor.rank - axis.tensor.rank > placed[-1][1]
+        return _expanded(op, axis) if is_behind else _SET
+    for (item, dim), (_, after) in zip(placed, [*placed[1:], (None, tensor.rank)], strict=True):
+        made += [-1] if item is None else []
+        made += range(dim + (type(item) is int), after)
+    return _from(tensor, made[axis.dim], axis) if len(made) == axis.tensor.rank else _SET
+
+
+def _joined(op: Vertex, axis: Axis) -> Step:
+    along = op.number("dim", op.number("axis", 0)) % axis.tensor.rank
+    parts = [part for part in op.operands if part.rank == axis.tensor.rank - (op.function == "stack")]
+    if axis.dim != along and parts:
+        return _from(parts[0], axis.dim - (op.function == "stack" and axis.dim > along), axis)
+    if op.function == "stack":
+        return _SET
+    given = [part for part in op.inputs if part.rank == axis.tensor.rank]
+    return Step([Axis(part, along) for part in given], len(given) != 1)
+
+
+def _projected(op: Vertex, axis: Axis) -> Step:
+    """The weight sets the last dimension, even where that leaves its size as it was."""
+    tensor = op.tensor("input")
+    return _SET if tensor is None or axis.dim == axis.tensor.rank - 1 else _from(tensor, axis.dim, axis)
+
+
+def _recurred(op: Vertex, axis: Axis) -> Step:
+    return _SET if axis.tensor.node.piece else _projected(op, axis)
+
+
+def _convolved(op: Vertex, axis: Axis) -> Step:
+    weight = op.tensor("weight")
+    is_channel = weight is None or axis.dim == axis.tensor.rank - weight.rank + 1
+    return _SET if is_channel else _by_position(op, axis)
+
+
+def _multiplied(op: Vertex, axis: Axis) -> Step:
+    pair, back = factors_of(op), axis.tensor.rank - axis.dim
+    if pair is None or min(pair[0].rank, pair[1].rank) < 2:
+        return _by_position(op, axis)
+    sides = [pair[1]] if back == 1 else [pair[0]] if back == 2 else pair
+    steps = (_from(side, side.rank - back, axis) for side in sides if not is_weight(side))
+    return next((step for step in steps if not step.sets), _SET)
+
+
+def _contracted(op: Vertex, axis: Axis) -> Step:
+    terms, result = subscripts(op) or ([], "")
+    letter = letters(result, axis.tensor.rank)[axis.dim : axis.dim + 1].strip(".")
+    steps = (
+        _from(operand, letters(term, operand.rank).find(letter), axis)
+        for operand, term in terms
+        if letter and not is_weight(operand)
+    )
+    return next((step for step in steps if not step.sets), _SET)
+
+
+def _attended(op: Vertex, axis: Axis) -> Step:
+    tensor = op.tensor("value" if axis.dim == axis.tensor.rank - 1 else "query")
+    return _from(tensor, axis.dim, axis) if tensor else _SET
+
+
+_FAMILIES: list[tuple[frozenset[str], Callable[[Vertex, Axis], Step]]] = [
+    (ops.BROADCASTING - {"cosine_similarity", "pairwise_distance"}, _broadcast),
+    (ops.names("expand expand_as broadcast_to repeat tile"), _expanded),
+    (ops.TRANSPOSES, _transposed),
+    (ops.RESHAPES, _reshaped),
+    (ops.names("unbind select"), _reduced),
+    (ops.names("getitem"), _indexed),
+    (ops.names("cat stack"), _joined),
+    (ops.names("linear embedding one_hot") | ops.CELLS, _projected),
+    (ops.RECURRENT, _recurred),
+    (ops.CONVOLUTIONS, _convolved),
+    (ops.MATMULS, _multiplied),
+    (ops.names("einsum"), _contracted),
+    (ops.names(ops.ATTENTION), _attended),
+]
+_STEPS = {function: step for family, step in _FAMILIES for function in family}

@@ -1,0 +1,68 @@
+"""What a rule looks at, what it finds, and the findings that many rules share."""
+
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from fxdebug.analysis import axes, lineage, words
+from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis.vocabulary import BROADCASTING
+from fxdebug.schema.data import Failure
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A proven statement about a failure, the nodes behind it, and the dimensions at odds."""
+
+    hint: str = ""
+    related: Sequence[Vertex] = ()
+    axes: Sequence[Axis] = ()
+
+
+Findings = Iterator[Finding]
+Rule = Callable[[Vertex, Failure], Findings]
+Table = Sequence[tuple[Container[str] | None, Rule]]  # each rule with its functions; None stands for all
+
+
+def clash(hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[Vertex] = ()) -> Findings:
+    """Dimensions that disagree, and where each got its size. `first` and `then` are further suspects."""
+    histories = [axes.history(side) for side in sides]
+    traced = [
+        (side, past) for side, past in zip(sides, histories, strict=True) if not axes.is_weight(side.tensor)
+    ]
+    suspects = interleaved([*(_suspects(side, past) for side, past in traced), then])
+    yield Finding(hint, [*first, *suspects], sides)
+    told = {
+        (side.size, words.source(past.setter)): None
+        for side, past in traced
+        if not (side.tensor.is_outsider or past.setter in first)
+    }
+    if told:
+        (size, setter), *others = told
+        yield Finding(f"the {size} comes from {setter}" + "".join(f", the {n} from {s}" for n, s in others))
+
+
+def wrong_rank(hint: str, *tensors: Vertex) -> Findings:
+    """Tensors with the wrong number of dimensions, and the op that last changed it."""
+    suspects = interleaved([[*lineage.rank_changers(tensor, 3), tensor.maker] for tensor in tensors])
+    yield Finding(hint, [suspect for suspect in suspects if suspect.node.kind != "parameter"])
+    for tensor in tensors:
+        result, before = next(lineage.rank_changes(tensor), (tensor, None))
+        if before is not None and not axes.is_weight(tensor):
+            verb = "added an axis" if result.rank == before.rank + 1 else "changed the rank"
+            verb = "dropped an axis" if result.rank == before.rank - 1 else verb
+            how = " by broadcasting" * (result.function in BROADCASTING and result.rank > before.rank)
+            yield Finding(f"{words.source(result)} {verb}{how}: {before.info} → {result.info}")
+
+
+def interleaved(lists: Iterable[Sequence[Vertex]]) -> list[Vertex]:
+    """The first of each list, then the second of each, and so on."""
+    return [vertex for row in itertools.zip_longest(*lists) for vertex in row if vertex]
+
+
+def _suspects(side: Axis, past: axes.History) -> list[Vertex]:
+    sources = past.sources[:4]
+    earlier = sorted({axes.history(axis).setter for axis in sources}, key=lambda setter: -setter.index)
+    found = [past.setter, *past.movers[:1], *earlier[:2], side.tensor.maker, *earlier[2:]]
+    # A line of the model tells more than the input that a size came in with.
+    return sorted(dict.fromkeys(found), key=lambda vertex: vertex.is_outsider)

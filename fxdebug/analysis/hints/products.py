@@ -1,0 +1,188 @@
+"""Shapes that don't fit a linear layer, a matrix product, an einsum, a convolution or a pool."""
+
+import math
+
+from fxdebug.analysis import axes, lineage, words
+from fxdebug.analysis import vocabulary as ops
+from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
+from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis.hints.broadcasting import disagreement
+from fxdebug.schema.data import Failure
+
+_FIXED_RANKS = {"mm": (2, 2), "addmm": (2, 2), "bmm": (3, 3), "baddbmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
+_SPATIAL = {1: "L", 2: "H,W", 3: "D,H,W"}
+
+
+def wrong_width(red: Vertex, got: Axis, expected: int, noun: str, weight: Axis | None = None) -> Findings:
+    """A layer that was built for another size, or that finds its size in another dimension."""
+    tensor, past = got.tensor, axes.history(got)
+    hint = f"{words.subject(red)} expects {words.count(expected, noun)} and got {got.size}{_made_of(past)}"
+    elsewhere = [Axis(tensor, d) for d, size in enumerate(tensor.shape) if size == expected and d != got.dim]
+    # A batch that happens to be of that size is no sign of a forgotten transpose.
+    elsewhere = [axis for axis in elsewhere if (axis.dim or past.movers) and expected > 1]
+    others = [axes.history(axis) for axis in elsewhere[-1:]]
+    then = [vertex for other in others for vertex in (*other.movers[:1], other.setter)]
+    batchless = _without_batch(past, expected)
+    then += lineage.rank_changers(batchless) if batchless else ()
+    yield from clash(hint, got, *filter(None, [weight]), then=then)
+    if batchless:
+        yield Finding(
+            f"all of {words.shaped(batchless)} makes {expected}: as one sample it needs a batch dimension"
+        )
+    elif elsewhere:
+        yield Finding(_misplaced(got, elsewhere[-1], noun))
+
+
+def _made_of(past: axes.History) -> str:
+    """` = 32·7·7` after a flatten, ` = 8 + 4` after a cat."""
+    sizes = [source.size for source in past.sources]
+    if past.setter.function == "cat" and 1 < len(sizes) <= 6:
+        return f" = {' + '.join(map(str, sizes))}"
+    return f" = {words.product(sizes)}" if len(sizes) > 1 and math.prod(sizes) == past.origin.size else ""
+
+
+def _without_batch(past: axes.History, expected: int) -> Vertex | None:
+    """The tensor whose first dimension a flatten spared as the batch, though it belongs to the features."""
+    if past.setter.function not in ops.RESHAPES or not past.sources or past.origin.tensor.rank != 2:
+        return None
+    flattened = past.sources[0].tensor
+    return flattened if flattened.numel == expected and flattened.rank <= 3 else None
+
+
+def _misplaced(got: Axis, found: Axis, noun: str) -> str:
+    tensor = got.tensor
+    if noun == "channel" and found.dim == tensor.rank - 1:
+        order = [*range(got.dim), found.dim, *range(got.dim, found.dim)]
+        fix = f"permute({', '.join(map(str, order))})"
+        return f"{words.shaped(tensor)} has its {found.size} last: if it is channels-last, {fix} it"
+    return (
+        f"{words.shaped(tensor)} has its {found.size} in dim {found.dim}, but dim {got.dim} is the one read"
+    )
+
+
+def linear_width(red: Vertex, failure: Failure) -> Findings:
+    tensor, weight, bias = red.tensor("input"), red.tensor("weight"), red.tensor("bias")
+    if not (tensor and weight and weight.rank in (1, 2)):
+        return
+    if not tensor.rank:
+        yield from wrong_rank(f"{words.subject(red)} needs a feature dimension and got a scalar", tensor)
+    elif tensor.shape[-1] != weight.shape[-1]:
+        yield from wrong_width(red, tensor.axis(-1), weight.shape[-1], "feature", weight.axis(-1))
+    elif bias and bias.rank == 1 and bias.shape[0] not in (1, weight.shape[0]):
+        hint = f"the weight makes {words.count(weight.shape[0], 'feature')} but the bias has {bias.shape[0]}"
+        yield from clash(hint, weight.axis(0), bias.axis(0))
+
+
+def bilinear_width(red: Vertex, failure: Failure) -> Findings:
+    weight = red.tensor("weight")
+    for dim, role in enumerate(("input1", "input2"), 1):
+        tensor = red.tensor(role)
+        if tensor and tensor.rank and weight and weight.rank == 3 and tensor.shape[-1] != weight.shape[dim]:
+            yield from wrong_width(red, tensor.axis(-1), weight.shape[dim], "feature", weight.axis(dim))
+
+
+def matmul_sizes(red: Vertex, failure: Failure) -> Findings:
+    if (pair := axes.factors_of(red)) is None:
+        return
+    left, right = pair
+    ranks = _FIXED_RANKS.get(red.function, (left.rank or 1, right.rank or 1))
+    if odd := [(tensor, rank) for tensor, rank in zip(pair, ranks, strict=True) if tensor.rank != rank]:
+        hint = f"{red.function} needs {words.count(odd[0][1], 'dimension')} and got {words.shaped(odd[0][0])}"
+        yield from wrong_rank(hint, *(tensor for tensor, _ in odd))
+        return
+    inner = left.axis(-1), right.axis(-2 if right.rank > 1 else 0)
+    if inner[0].size != inner[1].size and axes.is_weight(right):
+        yield from wrong_width(red, inner[0], inner[1].size, "feature", inner[1])
+    elif inner[0].size != inner[1].size:
+        yield from clash(
+            f"the inner sizes differ: {words.shaped(left)} has {words.count(inner[0].size, 'column')}"
+            f" and {words.shaped(right)} has {words.count(inner[1].size, 'row')}",
+            *inner,
+        )
+        if right.rank > 1 and right.shape[-1] == inner[0].size:
+            yield Finding(f"they would fit with the last two dimensions of {words.name(right)} transposed")
+    elif batch := disagreement(pair, skip=2, stretches=red.function not in _FIXED_RANKS):
+        yield from clash(f"the batch dimensions differ: {batch[0].size} against {batch[1].size}", *batch)
+
+
+def einsum_sizes(red: Vertex, failure: Failure) -> Findings:
+    seen: dict[str, Axis] = {}
+    for operand, term in (axes.subscripts(red) or ([], ""))[0]:
+        letters = axes.letters(term, operand.rank)
+        if len(letters) != operand.rank:
+            named = words.count(len(term.replace("...", "")), "dimension")
+            yield from wrong_rank(
+                f"'{term}' names {named} and {words.shaped(operand)} has {operand.rank}", operand
+            )
+            return
+        for dim, letter in enumerate(letters):
+            axis = Axis(operand, dim)
+            if (
+                letter != "."
+                and axis.size != 1
+                and (known := seen.setdefault(letter, axis)).size != axis.size
+            ):
+                yield from clash(
+                    f"'{letter}' is {known.size} in {words.shaped(known.tensor)}"
+                    f" and {axis.size} in {words.shaped(operand)}",
+                    known,
+                    axis,
+                )
+                return
+
+
+def convolution_input(red: Vertex, failure: Failure) -> Findings:
+    tensor, weight = red.tensor("input"), red.tensor("weight")
+    if not (tensor and weight and weight.rank - 2 in _SPATIAL):
+        return
+    spatial = weight.rank - 2
+    is_transposed = "transpose" in red.function or red.argument("transposed") is True
+    channels = weight.shape[0] if is_transposed else weight.shape[1] * red.number("groups", 1)
+    layout = f"[N,{channels},{_SPATIAL[spatial]}]"
+    if tensor.rank - spatial not in (1, 2):
+        yield from wrong_rank(f"{words.subject(red)} expects {layout} and got {words.shaped(tensor)}", tensor)
+    elif (got := tensor.axis(-spatial - 1)).size != channels:
+        yield from wrong_width(red, got, channels, "channel", weight.axis(0 if is_transposed else 1))
+        if got.dim == 0:
+            hint = f"{words.shaped(tensor)} is read as one sample without a batch, not as {layout}"
+            yield from wrong_rank(hint + "; unsqueeze(1) adds the channel" * (channels == 1), tensor)
+    elif not is_transposed:
+        dilations = _per_dimension(red.argument("dilation", 1), spatial)
+        spans = [step * (size - 1) + 1 for step, size in zip(dilations, weight.shape[2:], strict=False)]
+        yield from _too_small(red, tensor, spans)
+
+
+def pool_input(red: Vertex, failure: Failure) -> Findings:
+    tensor, spatial = red.tensor("input"), int(red.function[-2])
+    if tensor and tensor.rank - spatial not in (1, 2):
+        hint = f"{words.subject(red)} expects [N,C,{_SPATIAL[spatial]}] and got {words.shaped(tensor)}"
+        yield from wrong_rank(hint, tensor)
+    elif tensor and red.argument("ceil_mode") is not True:
+        yield from _too_small(red, tensor, _per_dimension(red.argument("kernel_size"), spatial))
+
+
+def _per_dimension(given: object, spatial: int) -> list[int]:
+    items = given if isinstance(given, list) else [given]
+    return [item for item in (items * spatial if len(items) == 1 else items) if type(item) is int]
+
+
+def _too_small(red: Vertex, tensor: Vertex, spans: list[int]) -> Findings:
+    given = red.argument("padding", 0)
+    paddings = _per_dimension(0 if given == "valid" else given, len(spans))
+    for dim, (span, padding) in enumerate(zip(spans, paddings, strict=False), tensor.rank - len(spans)):
+        if dim >= 0 and tensor.shape[dim] + 2 * padding < span:
+            hint = (
+                f"the kernel of {words.subject(red)} spans {span}, but dim {dim} has only {tensor.shape[dim]}"
+            )
+            yield from clash(hint + f" plus {2 * padding} of padding" * bool(padding), Axis(tensor, dim))
+            return
+
+
+RULES: Table = [
+    ({"linear"}, linear_width),
+    ({"bilinear"}, bilinear_width),
+    (ops.MATMULS, matmul_sizes),
+    ({"einsum"}, einsum_sizes),
+    (ops.CONVOLUTIONS, convolution_input),
+    (ops.POOLS, pool_input),
+]

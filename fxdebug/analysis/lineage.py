@@ -1,0 +1,123 @@
+"""Walking back from a tensor to the op that gave it its rank, dtype, device, layout or values."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from fxdebug.analysis import vocabulary as ops
+from fxdebug.analysis.axes import is_weight
+from fxdebug.analysis.graph import Vertex
+
+_KEEP_VALUES = ops.TRANSPOSES | ops.RESHAPES | ops.SPLITS | ops.COPIES | ops.CASTS | {"expand", "expand_as"}
+_KEEP_STRIDES = ops.BROADCASTING | ops.ACTIVATIONS | ops.CASTS | (ops.COPIES - {"contiguous"}) | ops.RESHAPES
+_MAKE_STRIDES = ops.TRANSPOSES | ops.SPLITS | ops.names("getitem slice select narrow expand expand_as unfold")
+
+
+class Descent(NamedTuple):
+    """How a tensor came by its dtype or its device."""
+
+    origin: Vertex  # the cast, factory or outside tensor that first had it
+    mixer: Vertex | None  # the latest op at which it spread to an operand that had another
+
+
+def rank_changes(tensor: Vertex) -> Iterator[tuple[Vertex, Vertex | None]]:
+    """The results whose op changed the rank, the latest first, each with the operand that it changed."""
+    while not tensor.is_outsider:
+        op = tensor.maker
+        operands = [v for v in op.operands if not is_weight(v)] or op.operands
+        if not operands or op.function in ops.FACTORIES:
+            yield tensor, None
+            return
+        main = operands[0]
+        if op.function in ops.BROADCASTING:
+            # The oldest operand of full rank, since a residual branch only hands back what it got.
+            full = [v for v in operands if v.rank == tensor.rank]
+            least = min(operands, key=lambda v: v.rank or tensor.rank)
+            is_lifted = all(v.numel < tensor.numel for v in full) or 0 < main.rank < tensor.rank
+            if is_lifted and least.rank != tensor.rank:
+                yield tensor, least
+            main = min(full, key=lambda v: v.index, default=main)
+        elif main.rank != tensor.rank:
+            yield tensor, main
+        tensor = main
+
+
+def rank_changers(tensor: Vertex, limit: int = 2) -> list[Vertex]:
+    return [result.maker for result, _ in itertools.islice(rank_changes(tensor), limit)]
+
+
+def last_reshaper(tensor: Vertex) -> Vertex:
+    """The latest op on the tensor's way that changed its shape at all, or the outside tensor."""
+    while alike := [v for v in tensor.maker.operands if v.shape == tensor.shape and not is_weight(v)]:
+        tensor = alike[0]
+    return tensor.maker
+
+
+def dtype_descent(tensor: Vertex) -> Descent:
+    return _descent(tensor, lambda vertex: vertex.dtype)
+
+
+def device_descent(tensor: Vertex) -> Descent:
+    return _descent(tensor, lambda vertex: vertex.info.device)
+
+
+def _descent(tensor: Vertex, trait: Callable[[Vertex], str]) -> Descent:
+    mixer = None
+    while True:
+        op = tensor.maker
+        operands = op.operands[:1] if op.function in ops.CASTS else op.operands
+        alike = [v for v in operands if trait(v) == trait(tensor)]
+        if not alike or (op.function in ops.FACTORIES and "dtype" in op.node.kwargs):
+            return Descent(op, mixer)
+        is_mixed = any(trait(v) != trait(tensor) and v.dtype != "bool" for v in operands)
+        if (
+            mixer is None
+            and is_mixed
+            and (op.function in ops.BROADCASTING or op.function in ("cat", "stack"))
+        ):
+            mixer = op
+        tensor = min(alike, key=is_weight)
+
+
+def stride_changer(tensor: Vertex) -> Vertex | None:
+    """The view that left a tensor non-contiguous. Pointwise ops hand their operand's layout on."""
+    while not tensor.is_outsider:
+        op = tensor.maker
+        if op.function in _MAKE_STRIDES and not _takes_whole_rows(op):
+            return op
+        if not op.operands or (op.function not in _KEEP_STRIDES and op.function not in _MAKE_STRIDES):
+            return None
+        tensor = next((v for v in op.operands if v.shape == tensor.shape), op.operands[0])
+    return tensor
+
+
+def _takes_whole_rows(op: Vertex) -> bool:
+    """Whether a subscript cuts nothing but the first dimension, which can't break contiguity."""
+    index = op.argument("index")
+    items = index if isinstance(index, list) else [index]
+    whole = (None, {"slice": [None, None, None]}, {"text": "Ellipsis"})
+    has_step = (
+        isinstance(items[0], dict) and items[0].get("slice", [None])[-1] not in (None, 1) if items else False
+    )
+    return op.function == "getitem" and not has_step and all(item in whole for item in items[1:])
+
+
+def value_maker(tensor: Vertex) -> Vertex:
+    """The tensor as it was computed, before any views, copies and casts."""
+    while (op := tensor.maker).operands and (
+        op.function in _KEEP_VALUES or (op.function == "getitem" and len(op.operands) == 1)
+    ):
+        tensor = op.operands[-1 if op.function == "rewritten" else 0]
+    return tensor
+
+
+def value_makers(tensor: Vertex, limit: int = 3) -> list[Vertex]:
+    """The nearest ops that computed a tensor's values, up to a layer with weights."""
+    found, waiting = list[Vertex](), [tensor]
+    while waiting and len(found) < limit:
+        op = value_maker(waiting.pop(0)).maker
+        if op not in found:
+            found.append(op)
+            if op.function not in ops.FACTORIES and not any(v.node.kind == "parameter" for v in op.operands):
+                waiting += op.operands[:limit]
+    return found

@@ -1,0 +1,105 @@
+"""How hints and lints name nodes, places and numbers: in the user's own words where there are any."""
+
+from collections.abc import Iterable, Sequence
+
+from fxdebug.analysis.graph import Vertex
+from fxdebug.analysis.vocabulary import CONVOLUTIONS, MATMULS, MULTI_HEAD, NORMS, RECURRENT
+
+_OPERATIONS = {
+    "getitem": "indexing",
+    "setitem": "indexed assignment",
+    "rsub": "sub",
+    "rdiv": "div",
+    "rpow": "pow",
+    "rewritten": "a write through a view",
+    MULTI_HEAD: "multi-head attention",
+}
+_WITH_WEIGHTS = CONVOLUTIONS | MATMULS | NORMS | RECURRENT | {"linear", "embedding", MULTI_HEAD}
+
+
+def name(tensor: Vertex) -> str:
+    """What the user calls a tensor: its variable or path, or else the result of its op."""
+    node = tensor.node
+    if node.label or node.kind in ("parameter", "buffer"):
+        return node.label or node.target
+    if tensor.is_outsider:
+        return str(tensor.info)
+    if node.kind == "piece" and len(tensor.maker.node.outputs) > 1 and not is_layer(tensor.maker):
+        return f"piece {node.piece} of {subject(tensor.maker)}"
+    return f"the result of {subject(tensor.maker)}"
+
+
+def shaped(tensor: Vertex) -> str:
+    """`features f32[8,1568]`, or the shape alone if the user gave the tensor no name."""
+    is_named = tensor.node.label or tensor.node.kind in ("parameter", "buffer")
+    return f"{name(tensor)} {tensor.info}" if is_named else str(tensor.info)
+
+
+def is_layer(op: Vertex) -> bool:
+    """Whether the op is what its module is there for, as `linear` in an `nn.Linear`."""
+    module, function = op.node.module, op.function.replace("_", "")
+    if not (module and function):
+        return False
+    if op.graph.module_types.get(module, "").lower().startswith(function):
+        return True
+    weights = (v.inputs[0] if v.function in ("t", "permute") and v.inputs else v for v in op.inputs)
+    owned = (f"{module}.{weight}" for weight in ("weight", "in_proj_weight", "weight_ih_l0"))
+    return op.function in _WITH_WEIGHTS and not {v.node.target for v in weights}.isdisjoint(owned)
+
+
+def operation(op: Vertex) -> str:
+    return _OPERATIONS.get(op.function, op.function or op.node.target)
+
+
+def subject(op: Vertex) -> str:
+    """`head.fc` for a layer's op, `matmul` for any other."""
+    if op.node.kind == "marker":
+        return op.node.module or op.graph.name
+    return op.node.module if is_layer(op) else operation(op)
+
+
+def place(vertex: Vertex) -> str:
+    """` at net.py:31`, or nothing."""
+    if not vertex.node.stack:
+        return ""
+    frame = vertex.node.stack[-1]
+    file = frame.file.replace("\\", "/").rpartition("/")[2]
+    return f" at {file}:{frame.line}"
+
+
+def source(vertex: Vertex) -> str:
+    """`the input x`, `proj (Linear) at net.py:8` or `flatten at net.py:30`."""
+    op = vertex.maker
+    node = op.node
+    if node.kind in ("input", "parameter", "buffer"):
+        return f"the {node.kind} {name(op)}"
+    if op.is_outsider:
+        return (
+            f"{node.label or 'a tensor'} (a plain attribute, a global or from NumPy; first used{place(op)})"
+        )
+    if is_layer(op):
+        kind = op.graph.module_types.get(node.module)
+        return f"{node.module}{f' ({kind})' if kind else ''}{place(op)}"
+    return operation(op) + place(op)
+
+
+def sizes(shape: Iterable[int]) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+def product(factors: Iterable[int]) -> str:
+    return "·".join(map(str, factors))
+
+
+def count(number: int, noun: str) -> str:
+    """`1 channel`, `3 channels`."""
+    return f"{number} {noun}{('es' if noun.endswith('s') else 's') * (number != 1)}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def number(value: float) -> str:
+    return f"{value:.4g}" if abs(value) < 1000 or abs(value) >= 1e6 else f"{value:.0f}"
