@@ -147,11 +147,15 @@ def _provenance(node: Node, nodes: dict[str, Node]) -> str:
     return text + (f", {wording.short_place(maker.stack[-1])}" if maker.stack else "")
 
 
-def _mention(node: Node, nodes: dict[str, Node]) -> Text:
-    module = f"in {clip_middle(node.module, 80)}" if node.module and not is_stored(node) else ""
-    about = ", ".join(filter(None, [module, _provenance(node, nodes)]))
-    parts = [Text(clip_middle(name_of(node), 60), "bold"), _tensor(node), Text(about, "dim")]
-    return Text("  ").join(part for part in parts if part)
+def _mentions(named: list[tuple[str, Node]], nodes: dict[str, Node]) -> Iterator[Row]:
+    names = _padded([Text(clip_middle(name_of(node), 60), "bold") for _, node in named])
+    shapes = _padded([_tensor(node) for _, node in named])
+    for (word, node), name, shape in zip(named, names, shapes, strict=True):
+        module = f"in {clip_middle(node.module, 80)}" if node.module and not is_stored(node) else ""
+        about = ", ".join(filter(None, [module, _provenance(node, nodes)]))
+        text = Text.assemble(name, "  ", shape, "   ", (about, "dim"))
+        text.rstrip()
+        yield word, text
 
 
 def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
@@ -160,10 +164,9 @@ def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
     listed = {failure.node}
     if red := nodes.get(failure.node or ""):
         listed |= {operand.node for operand in wording.operands(failure, red, _MAX_OPERANDS)[0]}
-    for name in [name for name in failure.related if name not in listed][:_MAX_LISTED]:
-        yield "related", _mention(nodes[name], nodes)
-    for name in [name for name in failure.candidates if name != failure.node][:_MAX_LISTED]:
-        yield "or from", _mention(nodes[name], nodes)
+    related = [("related", nodes[name]) for name in failure.related if name not in listed]
+    candidates = [("or from", nodes[name]) for name in failure.candidates if name != failure.node]
+    yield from _mentions(related[:_MAX_LISTED] + candidates[:_MAX_LISTED], nodes)
     if len(failure.path) > 1:
         end, between = nodes[failure.path[-1]], len(failure.path) - 2
         goal = "the output" if end.op == "output" else clip_middle(name_of(end), 80)

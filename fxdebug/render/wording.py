@@ -127,9 +127,10 @@ def code_parts(frame: Frame, width: int) -> tuple[str, str, str]:
 
 
 def operands(failure: Failure, node: Node, limit: int) -> tuple[list[Operand], int]:
-    """The red node's operands, those that disagree for certain, and how many more there are."""
+    """The red node's operands, favouring the disagreeing and the related, and how many more there are."""
     known = list(failure.operands) or [Operand("", name) for name in node.inputs]
-    kept = sorted(sorted(range(len(known)), key=lambda index: not known[index].dims)[:limit])
+    ranks = [(not operand.dims, operand.node not in failure.related) for operand in known]
+    kept = sorted(sorted(range(len(known)), key=ranks.__getitem__)[:limit])
     return [known[index] for index in kept], len(known) - len(kept)
 
 
