@@ -5,7 +5,6 @@ from importlib import import_module as _import_module
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fxdebug.capture.naming import annotate, annotate_nodes
-    from fxdebug.capture.tracing import trace
     from fxdebug.checking.checked import checked, set_debug, unchecked
     from fxdebug.checking.errors import NonFiniteError
     from fxdebug.checking.interpreter import Interpreter
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from fxdebug.probes.inspector import TensorInspector
     from fxdebug.probes.probe import Probe
     from fxdebug.report import Report, last_report, load
+    from fxdebug.tracing.trace import trace
 del TYPE_CHECKING
 
 _HOMES = {
@@ -31,7 +31,7 @@ _HOMES = {
     "load": "report",
     "record": "checking.record",
     "set_debug": "checking.checked",
-    "trace": "capture.tracing",
+    "trace": "tracing.trace",
     "unchecked": "checking.checked",
     "watch": "checking.watch",
 }

@@ -20,7 +20,9 @@ def _images():
 
 
 def _gpt2():
-    config = hf.GPT2Config(vocab_size=64, n_embd=16, n_layer=_LAYERS, n_head=2, bos_token_id=1, eos_token_id=2)
+    config = hf.GPT2Config(
+        vocab_size=64, n_embd=16, n_layer=_LAYERS, n_head=2, bos_token_id=1, eos_token_id=2
+    )
     return hf.GPT2LMHeadModel(config), (), _tokens()
 
 
@@ -50,7 +52,9 @@ def _vit():
 
 
 def _resnet():
-    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16], depths=[1, 2, 1], layer_type="basic", num_labels=3)
+    config = hf.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16, 16], depths=[1, 2, 1], layer_type="basic", num_labels=3
+    )
     return hf.ResNetForImageClassification(config), (), _images()
 
 

@@ -139,7 +139,7 @@ class Builder:
 
     def _add_input(self, value: Value) -> None:
         assert value.path is not None
-        label = value.fx_name or _parameter_name(self.tape, value.path[0]) + spell(value.path[1:])
+        label = value.fx_name or self.tape.parameter_name(value.path[0]) + spell(value.path[1:])
         self._read(value)
         fields = {"op": "placeholder", "kind": "input", "module": self.tape.prefix, "inputs": ()}
         self._add(value, label, label=label, target=label, stack=self._entry, **fields)
@@ -244,13 +244,3 @@ class Builder:
         if isinstance(item, Scope):
             return {"module": self.paths.of_site(item.site)}
         return {"text": item.type_name if isinstance(item, Unheld) else str(item)[:_MAX_TEXT]}
-
-
-def _parameter_name(tape: Tape, key: int | str) -> str:
-    if isinstance(key, str):
-        return key
-    if tape.signature is None:
-        return f"input_{key}"
-    code, bound = tape.signature
-    names = code.co_varnames[bound : code.co_argcount]
-    return names[key] if key < len(names) else f"input_{key}"

@@ -135,9 +135,17 @@ def plain_data(tensor: Tensor) -> Tensor | None:
         inner = getattr(data, "_local_tensor", None) if hasattr(data, "placements") else None
         inner = data._values if data.is_nested else inner
         return plain_data(inner) if isinstance(inner, Tensor) else None
-    if data.is_meta or _C._functorch.is_legacy_batchedtensor(data) or data._is_zerotensor():
+    if data.is_meta or _C._functorch.is_legacy_batchedtensor(data) or data._is_zerotensor() or is_freed(data):
         return None
     return data  # type: ignore[no-any-return]
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP shrinks the storage of a gathered parameter to nothing. Reading it then would crash the process."""
+    try:
+        return tensor.untyped_storage().nbytes() == 0 < tensor.numel()
+    except (RuntimeError, NotImplementedError):  # sparse and wrapped tensors have no storage of their own
+        return False
 
 
 def stored_values(sparse: Tensor) -> Tensor:
@@ -258,3 +266,18 @@ def dynamo_source(placeholder: torch.fx.Node) -> str:
     """Where Dynamo took a graph's input from, such as `L['self']._modules['fc']._parameters['weight']`."""
     name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", "")
     return str(name() if callable(name) else name)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is a stand-in made by `vmap`, `grad` or the like."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def module_versions(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """The format version that a state dict notes for each module, by path."""
+    return getattr(state_dict, "_metadata", {})

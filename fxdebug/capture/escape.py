@@ -102,9 +102,11 @@ def _screen_again(recorder: Recorder, values: Sequence[Value], tensors: Sequence
         return
     for value, tensor in zip(values, tensors, strict=True):
         is_fresh = value.op == len(tape.ops) - 1 >= 0 and tape.ops[-1].spec.role == "compute"
-        if value.dtype in screen.FLOATING and not is_fresh:
-            for bounds in screen.read_nonfinite([tensor]).values():
+        if value.dtype in screen.FLOATING and (value.taint is not None or not is_fresh):
+            if (bounds := screen.read_nonfinite([tensor]).get(0)) is not None:
                 tracker.recheck(value, tensor, bounds)
+            else:
+                value.taint = None
 
 
 def _inputs(tape: Tape, value: Value) -> list[Value]:

@@ -19,6 +19,8 @@ from fxdebug.capture.tape import PIN, Op, RawStack, Tape
 
 def apply(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function is CheckpointFunction:
+        if recorder.inlines_checkpoints:
+            return args[0](*args[2:])
         return _Checkpoint(recorder.tape, args[0]).apply(recorder, args[1:])
     spec = ops.Spec(function.__name__, f"{function.__name__}.apply", role="opaque")
     return recorder.run_opaque(spec, compat.native_apply(function), args, kwargs)

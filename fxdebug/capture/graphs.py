@@ -63,7 +63,7 @@ class RecordingInterpreter(fx.Interpreter):
 
     def _signature(self) -> inspect.Signature:
         if self.graph is getattr(self.module, "graph", None):
-            return inspect.signature(type(self.module).forward.__get__(self.module))
+            return inspect.signature(_generated_forward(self.module))
         names = [node.name for node in self.graph.find_nodes(op="placeholder")]
         return inspect.Signature(
             [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
@@ -99,7 +99,7 @@ def run_module(
     owner = threading.get_ident()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        generated = type(module).forward.__get__(module)
+        generated = _generated_forward(module)
         try:
             inspect.signature(generated).bind(*args, **kwargs)
         except TypeError:
@@ -113,6 +113,11 @@ def run_module(
         return call(module, *args, **kwargs)
     finally:
         del module.__dict__["forward"]
+
+
+def _generated_forward(module: Any) -> Callable[..., Any]:
+    module.code  # noqa: B018 - a graph from Dynamo generates its forward only when asked
+    return type(module).forward.__get__(module)  # type: ignore[no-any-return]
 
 
 def remember_parameters(module: fx.GraphModule) -> None:

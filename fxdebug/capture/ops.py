@@ -113,7 +113,7 @@ def _describe(func: Any) -> Spec:
     if spelled in ("__get__", "__set__", "__delete__"):
         return _describe_property(spelled, property_name(func))
     opcode: Opcode = "call_function"
-    if isinstance(func, compat.OpOverload | compat.OpOverloadPacket):
+    if is_operator(func):
         spelled, target = spelled.partition(".")[0], str(func)
         from_torch = target.startswith("aten.")
     elif method := method_name(func):
@@ -128,6 +128,11 @@ def _describe(func: Any) -> Spec:
     kind: Kind = "read" if role == "read" else "op"
     overwrites = inplace and name in _OVERWRITING
     return Spec(name.removesuffix("_of"), target, opcode, role, inplace, overwrites, from_torch, kind)
+
+
+def is_operator(func: Any) -> bool:
+    """Whether it is one of `torch.ops`."""
+    return isinstance(func, compat.OpOverload | compat.OpOverloadPacket)
 
 
 def property_name(accessor: Any) -> str:

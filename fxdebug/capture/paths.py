@@ -24,7 +24,7 @@ def _plain(path: str) -> str:
 class Paths:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        scopes = (scope for op in tape.ops for scope in _outwards(op.scope))
+        scopes = (scope for op in tape.ops for scope in op.scope.outwards())
         trees = [tape.main, *(s.site.tree for s in (*tape.scopes, *dict.fromkeys(scopes)) if s.site)]
         self._prefixes = _prefixes(tape, list(dict.fromkeys(filter(None, trees))))
         self._state: dict[int, tuple[str, Kind, Tensor]] = {}
@@ -78,12 +78,6 @@ class Paths:
             if path in wanted and not (path in found and site.type == "Module"):
                 found[path] = ModuleInfo(path, site.type, note.name, note.description, note.attributes)
         return tuple(found.get(path) or ModuleInfo(path, "") for path in sorted(wanted))
-
-
-def _outwards(scope: Scope | None) -> Iterator[Scope]:
-    while scope is not None:
-        yield scope
-        scope = scope.parent
 
 
 def _prefixes(tape: Tape, trees: list[Tree]) -> dict[Tree, str]:

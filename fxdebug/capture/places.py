@@ -38,7 +38,7 @@ class Split(Generic[Origin]):
 def is_traceable(tensor: Tensor) -> bool:
     """Whether positions in this tensor can be held in a plain mask."""
     is_plain = compat.plain_data(tensor) is tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_plain and tensor.element_size() > 1
+    return is_plain and (tensor.element_size() > 1 or not tensor.is_floating_point())
 
 
 def split(

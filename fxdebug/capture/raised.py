@@ -2,6 +2,7 @@
 
 import ast
 import dis
+from bdb import BdbQuit
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
@@ -26,8 +27,8 @@ _MISSING = object()
 
 
 def is_failure(error: BaseException) -> bool:
-    """Interrupts, exits and the signal that ends a checkpoint's recomputation are none."""
-    return isinstance(error, Exception) and not isinstance(error, compat.StopRecomputation)
+    """Interrupts, exits, quitting a debugger and the signal that ends a checkpoint's recomputation are none."""
+    return isinstance(error, Exception) and not isinstance(error, compat.StopRecomputation | BdbQuit)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """The tracer's hot path: a TorchFunctionMode that appends each call of the real run to a tape."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ class Recorder(TorchFunctionMode):
     on_op: Callable[[Op], None] | None = None
     keeping_fused_paths: Callable[[], Any] = contextlib.nullcontext  # the patches put theirs here
     runs_eagerly = False  # compiled modules are made to, so their inside can be recorded
+    inlines_checkpoints = False
     has_run_backward = False
     _tree_is_fresh = False
 
@@ -47,6 +49,14 @@ class Recorder(TorchFunctionMode):
     def stop(self) -> None:
         compat.remove_mode(self)
         thread.recorder, thread.native = self._outer
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -70,10 +80,10 @@ class Recorder(TorchFunctionMode):
         stack = [] if is_outermost else stacks.walk(sys._getframe(1), SCOPE_CODE)
         scope = self.scope = Scope(parent, site, stack)
         try:
-            if site.is_graph:
-                result = graphs.run_module(call, module, args, kwargs)
-            elif site.is_opaque and (site.is_scripted or not self.runs_eagerly):
+            if type(call) is CompiledCall or (site.is_opaque and (site.is_scripted or not self.runs_eagerly)):
                 result = self._run_opaque_module(call, module, args, kwargs)
+            elif site.is_graph:
+                result = graphs.run_module(call, module, args, kwargs)
             elif site.is_fusable and not module.training:
                 with self.keeping_fused_paths():
                     result = call(module, *args, **kwargs)
@@ -212,6 +222,10 @@ class Recorder(TorchFunctionMode):
     def _give_up(self, fault: Exception) -> None:
         self.tape.broken = True
         faults.contain(fault, "record this call")
+
+
+class CompiledCall(functools.partial):  # type: ignore[type-arg]
+    """A way of calling a module with Dynamo switched on, which makes the module a single node."""
 
 
 class BoundModule:

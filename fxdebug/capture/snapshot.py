@@ -89,7 +89,7 @@ class Copies:
         self._saved: dict[int, tuple[Tensor, Tensor, int]] = {}
 
     def add(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._saved and not nn.parameter.is_lazy(tensor):
+        if id(tensor) not in self._saved and not nn.parameter.is_lazy(tensor) and not compat.is_freed(tensor):
             with compat.unobserved():
                 self._saved[id(tensor)] = (tensor, tensor.detach().clone(), compat.version(tensor))
 

@@ -77,9 +77,7 @@ class Tracker:
         unread = value.taint
         if not isinstance(unread, Unread) or value.is_stale or (tensor := value.tensor()) is None:
             return
-        bounds = (
-            None if value.device in IMMEDIATE_DEVICES and is_surely_finite(tensor) else screen.read(tensor)
-        )
+        bounds = screen.read(tensor)
         value.taint = None
         if bounds is not None and bounds.flag:
             source = unread.source or value

@@ -4,7 +4,7 @@ The hot path builds these objects, so rarely used fields are class-level default
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -130,6 +130,13 @@ class Scope:
         self.site = site
         self.stack = stack  # from the call up to the enclosing scope
 
+    def outwards(self) -> Iterator["Scope"]:
+        """This scope and those around it."""
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
 
 @dataclass(frozen=True)
 class GraphNode:
@@ -202,6 +209,14 @@ class Tape:
         self.outsiders: list[Value] = []  # parameters, buffers and constants
         self.pending: list[Value] = []
         self.calls: dict[Value, Call] = {}
+
+    def parameter_name(self, key: int | str) -> str:
+        """The name of the checked callable's argument at this position, or under this keyword."""
+        if isinstance(key, str):
+            return key
+        code, bound = self.signature or (None, 0)
+        names = code.co_varnames[bound : code.co_argcount] if code else ()
+        return names[key] if key < len(names) else f"input_{key}"
 
 
 with_gradients: "weakref.WeakSet[Tape]" = weakref.WeakSet()  # the tapes that a backward pass may still reach

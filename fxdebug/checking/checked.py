@@ -115,8 +115,8 @@ def _let_go(key: int) -> None:
 
 def _check_function(function: Callable[..., Any], options: settings.Options) -> Callable[..., Any]:
     state: list[Any] = [function, Ledger(options, name_of(function))]
-    is_compiled = compat.compiled_function_original(function) is not None
-    bound = getattr(function, "__self__", None)
+    original = compat.compiled_function_original(function)
+    is_compiled, bound = original is not None, getattr(original or function, "__self__", None)
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], callback: Any) -> Any:
         if state[1] is None or not entry.is_outermost():

@@ -9,6 +9,7 @@ from torch import nn
 
 from fxdebug import faults
 from fxdebug.capture import compat, stacks
+from fxdebug.capture.recorder import CompiledCall
 from fxdebug.capture.sites import MARK
 from fxdebug.capture.state import thread
 from fxdebug.checking import guard, traced
@@ -42,8 +43,11 @@ def call_module(
     """`dynamo_callback` is that of a `torch.compile` around this call, switched off for our own code."""
     if thread.native:  # a guarded function calls a module, whose state a replay will need
         with faults.contained("prepare a replay"):
-            thread.guarded.start.add_module(module)
+            if thread.guarded is not None:
+                thread.guarded.start.add_module(module)
         return guard.run_natively(original, module, args, kwargs, dynamo_callback)
+    if (recorder := thread.recorder) is not None:  # a compiled part of a traced model
+        return recorder.run(CompiledCall(_call_compiled, original, dynamo_callback), module, args, kwargs)
     inner = compat.compiled_original(module)
     mark = module.__dict__.get(MARK) or (inner.__dict__.get(MARK) if inner is not None else None)
     if (mark is None and debugging is None) or compat.in_backward() or compat.is_being_traced():
@@ -51,6 +55,10 @@ def call_module(
     ledger, prefix = (ledger_of_stored(mark[0]), mark[1]) if mark else (debugging.ledger(module), "")  # type: ignore[union-attr]
     invocation = Invocation(original, module, args, kwargs, caller(), prefix=prefix)
     return start(ledger, invocation, inner is not None, dynamo_callback)
+
+
+def _call_compiled(original: Any, dynamo_callback: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return guard.run_natively(original, module, args, kwargs, dynamo_callback)
 
 
 def caller() -> stacks.RawStack:

@@ -52,15 +52,16 @@ def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
     call = None
     with faults.contained("prepare a replay"):
         call = GuardedCall(check, invocation)
-    outer = thread.native, thread.guarded
+    outer = thread.native, thread.guarded, thread.collects_modules
     thread.native, thread.guarded = True, call
+    thread.collects_modules = call is not None and invocation.root is None
     try:
         try:
             result = run_natively(
                 invocation.call, invocation.module, invocation.args, invocation.kwargs, dynamo_callback
             )
         finally:
-            thread.native, thread.guarded = outer
+            thread.native, thread.guarded, thread.collects_modules = outer
     except Exception as error:
         if call is not None and raised.is_failure(error) and not is_reported(error):
             with faults.contained("find the failing node"):

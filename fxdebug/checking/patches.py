@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fxdebug import faults
-from fxdebug.capture import compat, functions, stacks, tape
+from fxdebug.capture import compat, functions, ops, stacks, tape
 from fxdebug.capture.backward import SCALE
 from fxdebug.capture.compat import dynamo_callback, set_dynamo_callback
 from fxdebug.capture.recorder import Recorder
@@ -59,17 +59,15 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
         recorder = thread.recorder
-        if recorder is not None:
-            if dynamo_callback() is not None:
-                return original(self, *args, **kwargs)  # between the graphs of a compiled function
+        callback = dynamo_callback()
+        if recorder is not None and callback is None:
             return recorder.run(original, self, args, kwargs)
         try:
             if thread.native:
-                if thread.guarded is None or thread.guarded.start.invocation.root is not None:
+                if not thread.collects_modules:
                     return original(self, *args, **kwargs)
-            elif entry.debugging is None and MARK not in self.__dict__ and "dynamo_ctx" not in self.__dict__:
+            elif not (recorder or entry.debugging or MARK in self.__dict__ or "dynamo_ctx" in self.__dict__):
                 return original(self, *args, **kwargs)
-            callback = dynamo_callback()
             if callback is not None:
                 set_dynamo_callback(None)
             try:
@@ -78,7 +76,7 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
                 if callback is not None:
                     set_dynamo_callback(callback)
         except Exception as error:
-            if dynamo_callback() is None and not thread.native:
+            if callback is None and not thread.native:
                 stacks.drop_own_frames(error)
             raise
 
@@ -112,6 +110,19 @@ def _function_apply(original: Any) -> Any:
 
     compat.hide_from_dynamo(apply.__code__, callees_too=False)
     return classmethod(apply)
+
+
+def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    """No mode sees inside TorchScript, so without this a scripted function's result would come from nowhere."""
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder = thread.recorder
+        if recorder is None or dynamo_callback() is not None:
+            return original(self, *args, **kwargs)
+        return recorder.run_opaque(ops.Spec(self.name, self.name, role="opaque"), self, args, kwargs)
+
+    compat.hide_from_dynamo(__call__.__code__, callees_too=False)
+    return __call__
 
 
 def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -151,6 +162,7 @@ _STANDING = (
     _MODULE_CALL,
     _Patch(*compat.ENGINE_CALL, _engine_call),
     _Patch(*compat.FUNCTION_APPLY, _function_apply),
+    _Patch(torch.jit.ScriptFunction, "__call__", _script_call),
     _Patch(torch.amp.GradScaler, "scale", _scale),
 )
 _FUSED_PATHS = _Patch(torch.overrides, "has_torch_function", _has_torch_function)
@@ -205,6 +217,6 @@ def on_its_own() -> Iterator[None]:
         thread.guarded = guarded
 
 
-def call_module_natively(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def call_module_natively(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Torch's own module call, hooks included."""
     return _MODULE_CALL.original(module, *args, **kwargs)

@@ -40,11 +40,8 @@ class Rehearsal:
         invocation, recorder = self.invocation, self.recorder
         traced.add_inputs(recorder.values, invocation)
         try:
-            recorder.start()
-            try:
+            with recorder.recording():
                 result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
-            finally:
-                recorder.stop()
         except Exception as error:  # the model's own, which is what a rehearsal is for
             if not raised.is_failure(error):
                 raise

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fxdebug.capture.compat import in_backward
+from fxdebug.capture.compat import in_backward, module_versions
 from fxdebug.capture.joints import is_replay, unrecorded
 from fxdebug.faults import contained
 from fxdebug.probes.compiling import eager, is_exporting
@@ -147,7 +147,7 @@ def _rename(entries: dict[str, Any], old: str, new: str) -> None:
 def _save_as_bare(container: Breakpoint, state: dict[str, Any], prefix: str, metadata: object) -> None:
     _rename(state, prefix + _CHILD, prefix)
     # A checkpoint also lists each module's format version by path, and the bare model looks under its own.
-    versions = getattr(state, "_metadata", {})
+    versions = module_versions(state)
     for path, version in list(versions.items()):
         if f"{path}.".startswith(prefix + _CHILD):
             versions[_swap_prefix(f"{path}.", prefix + _CHILD, prefix)[:-1]] = version

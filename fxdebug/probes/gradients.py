@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from fxdebug.capture.compat import in_backward
+from fxdebug.capture.compat import base_of, in_backward
 from fxdebug.capture.joints import is_replay, unrecorded
 from fxdebug.faults import contained
-from fxdebug.probes.values import base_of
 
 Callback = Callable[[torch.Tensor], None]
 

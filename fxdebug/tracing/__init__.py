@@ -1,0 +1,1 @@
+"""`trace`: a real run, turned into a GraphModule that can run again."""

@@ -1,0 +1,222 @@
+"""A recorder that keeps what a re-run needs: real callables, constants, contexts and the values that were read."""
+
+import ast
+import copy
+import operator
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxdebug.capture import compat, ops, places, source, stacks
+from fxdebug.capture.careful import CarefulRecorder
+from fxdebug.capture.raised import look_up
+from fxdebug.capture.recorder import SCOPE_CODE
+from fxdebug.capture.snapshot import Preserved
+from fxdebug.capture.structure import Path, find_tensors
+from fxdebug.capture.taint import autocast_state
+from fxdebug.capture.tape import Op, RawStack, Tape, Value
+from fxdebug.capture.values import Values
+
+# The sizes of these ops' results depend on their operands' values.
+_SIZED_BY_VALUES = frozenset({
+    "nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount", "one_hot", "to_sparse",
+    "repeat_interleave", "tensor_split", "pack_padded_sequence", "pad_packed_sequence", "coalesce", "arange",
+    "nested_tensor_from_mask",
+})  # fmt: skip
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Held:
+    """An argument that is neither a tensor nor a literal."""
+
+    item: Any
+
+
+@dataclass
+class Reading:
+    """What the model learnt from a value that it took out to Python."""
+
+    outcome: Any
+    # If all it did was compare the value with a number: the operator, the number, and whether that came first.
+    comparison: tuple[Callable[[Any, Any], Any], float, bool] | None = None
+
+
+class TraceValues(Values):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(tape)
+        self.held: dict[Value, Tensor] = {}  # each outside tensor
+        self.as_met: dict[Value, Tensor] = {}  # and its contents then, if it isn't plainly a module's
+        self.twins: dict[
+            Value, Value
+        ] = {}  # those that are another value in a new wrapper, as by Variable(x)
+        self._by_memory: dict[tuple[Any, ...], tuple[Callable[[], Any], Value]] = {}
+
+    def literal(self, item: Any) -> Any:
+        if isinstance(item, np.generic):
+            return item.item()
+        return Held(copy.deepcopy(item) if isinstance(item, np.ndarray | list | tuple) else item)
+
+    def note_memory(self, value: Value) -> None:
+        if (tensor := value.ref()) is not None and (key := _memory_key(tensor)):
+            self._by_memory[key] = (weakref.ref(tensor.untyped_storage()), value)
+
+    def _meet(self, tensor: Tensor, op: Op) -> Value:
+        value = super()._meet(tensor, op)
+        self.held[value] = tensor
+        if value.owner is None and (key := _memory_key(tensor)):
+            storage, twin = self._by_memory.get(key, (lambda: None, value))
+            if storage() is not None and tensor.grad_fn is None:
+                self.twins[value] = twin
+            elif not value.requires_grad:
+                self.as_met[value] = tensor.clone()
+        return value
+
+
+class TraceRecorder(CarefulRecorder):
+    keeps_noops = True
+    inlines_checkpoints = True
+    values: TraceValues
+
+    def __init__(self, tape: Tape, preserved: Preserved) -> None:
+        super().__init__(tape, TraceValues(tape), preserved)
+        self.callables: dict[Op, Any] = {}
+        self.contexts: dict[Op, tuple[bool, dict[str, torch.dtype]]] = {}
+        self.readings: dict[Op, Reading] = {}
+        self.result_paths: dict[Op, list[Path]] = {}  # of an op with several results: where each stands
+        self.dynamic: set[Value] = set()  # the values whose sizes may differ on inputs of the same sizes
+        self.has_read_a_size = False
+        self._passed_on: tuple[Op, ast.AST] | None = (
+            None  # a float just read, and the expression that takes it
+        )
+
+    def size_read(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any) -> None:
+        self.has_read_a_size = True
+        if (
+            spec.name not in ("dim", "ndim", "ndimension")
+            and args
+            and self.values.known(args[0]) in self.dynamic
+        ):
+            read = ops.Spec(spec.name, spec.target, spec.opcode, "read", kind="read")
+            op = self.begin(read, args, kwargs, stacks.walk(sys._getframe(2), SCOPE_CODE))
+            if op is not None:
+                self.finish(op, func, args, kwargs, func(*args, **(kwargs or {})))
+
+    def begin(self, spec: ops.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
+        if spec.name in ("repr", "format"):
+            return None
+        op = super().begin(spec, args, kwargs, stack)
+        if op is not None:
+            self.contexts[op] = torch.is_grad_enabled(), autocast_state()
+            self._connect_read_float(op)
+        return op
+
+    def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        self.callables[op] = func
+        super().finish(op, func, args, kwargs, result)
+        with compat.no_torch_function():
+            for value in op.outputs:
+                self.values.note_memory(value)
+        if op.several and not op.targets:
+            self.result_paths[op] = [found.path for found in find_tensors(result)]
+        if op.spec.role == "read" and op.spec.name != "backward":
+            self._note_reading(op, result)
+        elif _is_sized_by_values(op) or not self.dynamic.isdisjoint(op.inputs):
+            self.dynamic.update(op.outputs)
+
+    def _note_reading(self, op: Op, result: Any) -> None:
+        place = _user_place(op.stack)
+        node = source.expression(*place) if place else None
+        parent = getattr(node, "parent", None) if _is_the_read_itself(node) else None
+        if isinstance(parent, ast.FormattedValue) or _is_print(parent):
+            return  # only shown
+        reading = self.readings[op] = Reading(result if type(result) is float else _frozen(op, result))
+        if isinstance(parent, ast.Compare) and len(parent.ops) == 1 and type(parent.ops[0]) in _COMPARISONS:
+            is_second = parent.left is not node
+            number = _number(parent.left if is_second else parent.comparators[0], place[0])  # type: ignore[index]
+            if number is not None:
+                compare = _COMPARISONS[type(parent.ops[0])]
+                reading.comparison = (compare, number, is_second)
+                reading.outcome = compare(number, result) if is_second else compare(result, number)
+        elif isinstance(parent, ast.BinOp | ast.Call | ast.keyword) and type(result) is float:
+            self._passed_on = (op, parent.parent if isinstance(parent, ast.keyword) else parent)  # type: ignore[attr-defined]
+
+    def _connect_read_float(self, op: Op) -> None:
+        """In `x / y.item()` the number goes straight into the next op, so it steers nothing and needs no guard."""
+        passed_on, self._passed_on = self._passed_on, None
+        place = _user_place(op.stack)
+        if passed_on is None or place is None or source.expression(*place) is not passed_on[1]:
+            return
+        read, number = passed_on[0], self.readings[passed_on[0]].outcome
+        if any(item is number for item in (*op.args, *(op.kwargs or {}).values())):
+            op.args = [read if item is number else item for item in op.args]
+            op.kwargs = {key: read if item is number else item for key, item in (op.kwargs or {}).items()}
+            del self.readings[read]
+            if op.spec.name in _SIZED_BY_VALUES or op.spec.name == "interpolate":
+                self.readings[read] = Reading(number)
+
+
+def _user_place(stack: RawStack) -> tuple[CodeType, int] | None:
+    """The user's instruction, if it made the call itself."""
+    inner = stack[2:] if stack and stack[0][0].co_name == "handle_torch_function" else stack
+    return inner[0] if inner and stacks.is_users(inner[0][0].co_filename) else None
+
+
+def _is_the_read_itself(node: ast.AST | None) -> bool:
+    callee = getattr(node, "func", None)
+    return getattr(callee, "attr", None) == "item" or getattr(callee, "id", None) in ("float", "int")
+
+
+def _is_print(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "print"
+
+
+def _number(node: ast.expr, code: CodeType) -> float | None:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    try:
+        found = ast.literal_eval(node)
+    except ValueError:
+        found = look_up(node, frame.f_globals | dict(frame.f_locals)) if frame else None
+    return found if type(found) in (int, float) else None
+
+
+def _frozen(op: Op, result: Any) -> Any:
+    if op.spec.name == "dlpack":
+        raise NotImplementedError("trace can't follow a tensor that leaves torch through DLPack")
+    return copy.deepcopy(result)
+
+
+def _memory_key(tensor: Tensor) -> tuple[Any, ...] | None:
+    if not places.is_traceable(tensor) or not tensor.numel():
+        return None
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_sized_by_values(op: Op) -> bool:
+    name, others = op.spec.name, op.inputs[1:]
+    if name in _SIZED_BY_VALUES or op.spec.role == "opaque":
+        return bool(op.inputs)
+    if name == "where":
+        return len(op.args) == 1
+    if name in ("getitem", "index") and any(value.dtype in (torch.bool, torch.uint8) for value in others):
+        return True
+    # A whole number in a tensor can stand for a size: zeros(n), x[:n], topk(k).
+    return (
+        any(not v.shape and v.dtype in (torch.int64, torch.int32) for v in op.inputs)
+        and name not in _ARITHMETIC
+    )
+
+
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "to", "float"})

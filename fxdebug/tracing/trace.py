@@ -1,0 +1,98 @@
+"""`trace`: run a model once, and return what it did as a GraphModule."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxdebug.capture import compat, stacks
+from fxdebug.capture.snapshot import Preserved
+from fxdebug.capture.structure import replace
+from fxdebug.capture.taint import autocast_state
+from fxdebug.capture.tape import Tape
+from fxdebug.checking import patches, traced
+from fxdebug.checking.ledger import Invocation, name_of
+from fxdebug.checking.record import invocation_of
+from fxdebug.tracing import runtime
+from fxdebug.tracing.graph import GraphWriter, is_parameter_name, template_of
+from fxdebug.tracing.module import TracedModule
+from fxdebug.tracing.recorder import TraceRecorder
+
+
+def trace(
+    model: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+) -> fx.GraphModule:
+    """The graph of one real run, on the model's own parameters. It raises if the model does.
+
+    Called the same way on inputs of the same shapes, the graph gives the model's outputs. Where the model
+    read a value to choose its path, a call that would choose another raises a RuntimeError.
+    """
+    invocation = _with_distinct_inputs(invocation_of(model, args, kwargs))
+    arguments: dict[int | str, Any] = {**dict(enumerate(invocation.args)), **invocation.kwargs}
+    outlines = {key: runtime.outline(item) for key, item in arguments.items() if not isinstance(item, Tensor)}
+    context = torch.is_grad_enabled(), autocast_state()
+    preserved = Preserved(arguments.values())
+    with patches.installed(), patches.on_its_own(), preserved.restoring(), compat.forced_eager():
+        recorder = TraceRecorder(traced.open_tape(invocation), preserved)
+        traced.add_inputs(recorder.values, invocation)
+        for value in recorder.tape.inputs:
+            recorder.values.note_memory(value)
+        try:
+            with recorder.recording():
+                result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
+        except Exception as error:
+            stacks.drop_own_frames(error)
+            raise
+        template, tensors = template_of(result)
+        with compat.no_torch_function():
+            outputs = [recorder.value_of(tensor) for tensor in tensors]
+        _require_whole(recorder)
+        writer = GraphWriter(recorder, context)
+        writer.inputs(_names(recorder.tape, arguments), outlines)
+        for op in recorder.tape.ops:
+            writer.op(op)
+        writer.output(template, outputs)
+        recorder.values.close()
+    name = name_of(invocation.root or model)
+    module = TracedModule(writer.attributes, writer.graph, name if name.isidentifier() else "GraphModule")
+    module.training = getattr(invocation.root, "training", True)
+    return module
+
+
+def _with_distinct_inputs(invocation: Invocation) -> Invocation:
+    """One tensor passed twice would become one placeholder, and a re-run would ignore the other."""
+    seen: set[int] = set()
+
+    def distinct(tensor: Tensor) -> Tensor:
+        is_repeat = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.view_as(tensor) if is_repeat and tensor.layout is torch.strided else tensor
+
+    args, kwargs = replace((invocation.args, invocation.kwargs), Tensor, distinct)
+    return dataclasses.replace(invocation, args=args, kwargs=kwargs)
+
+
+def _names(tape: Tape, arguments: dict[int | str, Any]) -> dict[int | str, str]:
+    names = {key: tape.parameter_name(key) for key in arguments}
+    for key, name in names.items():
+        if isinstance(key, int) and (name in arguments or not is_parameter_name(name)):
+            names[key] = f"input_{key}"
+        elif not is_parameter_name(name):
+            raise ValueError(f"trace can't make a parameter of the keyword {name!r}")
+    return names
+
+
+def _require_whole(recorder: TraceRecorder) -> None:
+    """A result of code that the tracer didn't see would be frozen into the graph as a constant."""
+    if recorder.tape.broken:
+        raise RuntimeError("trace could not record this model; the warning above says why")
+    for value, tensor in recorder.values.held.items():
+        is_new = value.gradient_slot is not None and value.gradient_slot[0] >= recorder.tape.first_node
+        if is_new or compat.is_transformed(tensor):
+            raise NotImplementedError(
+                "trace can't make a graph of this model: one of its tensors comes from code that the tracer"
+                " can't see into, such as a torch.func transform, another thread or an extension."
+                " checked and record still work on it"
+            )

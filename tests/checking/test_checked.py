@@ -1,0 +1,292 @@
+import copy
+import functools
+import gc
+import inspect
+import io
+import pickle
+import subprocess
+import sys
+import traceback
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxdebug
+from fxdebug import faults
+from fxdebug.capture.values import Values
+from tests.support import Apply, Net, around, assert_identical, failure_of, line_of, red, saved
+
+X = torch.ones(3, 4)
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def test_a_failure_is_saved_printed_and_let_through(reports, capsys):
+    with pytest.raises(RuntimeError) as plain:
+        Net(hidden=7)(X)
+    with pytest.raises(RuntimeError) as caught:
+        fxdebug.checked(Net(hidden=7))(X)
+    assert str(caught.value) == str(plain.value)
+    assert caught.value.__notes__ == [f"fxdebug: see {reports / 'Net.svg'}"]
+    assert saved(reports, "") == ["Net.dot", "Net.html", "Net.json", "Net.svg"]
+    assert "Net failed in fc2" in capsys.readouterr().err
+    assert (red().module, red().target) == ("fc2", "torch.nn.functional.linear")
+    assert line_of(red()) == "return self.fc2(hidden)"
+    assert red().inputs == ("hidden", "fc2_weight", "fc2_bias")
+    assert fxdebug.load(reports / "Net.json") == fxdebug.last_report()
+
+
+def test_a_healthy_run_writes_and_prints_nothing(reports, capsys):
+    fxdebug.checked(Net())(X).sum().backward()
+    assert not reports.exists()
+    assert capsys.readouterr() == ("", "")
+
+
+def test_the_traceback_has_none_of_our_frames():
+    with pytest.raises(RuntimeError) as caught:
+        fxdebug.checked(Net(hidden=7))(X)
+    files = [frame.filename for frame in traceback.extract_tb(caught.value.__traceback__)]
+    assert any(file.endswith("linear.py") for file in files)
+    assert not any(file.startswith(str(Path(fxdebug.__file__).parent)) for file in files)
+
+
+def test_the_model_keeps_its_type_keys_and_signature():
+    model = Net()
+    before = list(model.state_dict()), inspect.signature(model.forward), repr(model), dict(vars(model))
+    assert fxdebug.checked(model) is model
+    assert type(model) is Net
+    assert (list(model.state_dict()), inspect.signature(model.forward), repr(model)) == before[:3]
+    assert fxdebug.unchecked(model) is model
+    assert vars(model) == before[3]
+    assert b"fxdebug" not in pickle.dumps(model)
+
+
+def test_an_unchecked_model_is_silent(reports):
+    model = fxdebug.unchecked(fxdebug.checked(Net(hidden=7)))
+    with pytest.raises(RuntimeError):
+        model(X)
+    assert not reports.exists()
+
+
+def through_torch_save(model):
+    buffer = io.BytesIO()
+    torch.save(model, buffer)
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), through_torch_save])
+def test_a_copy_is_checked_on_its_own_weights(clone, reports):
+    model = fxdebug.checked(Net(), name="Mine")
+    twin = clone(model)
+    state = copy.deepcopy(model.state_dict())
+    state["fc2.bias"][0] = torch.nan
+    twin.load_state_dict(state)
+    assert red(failure_of(twin, X)).target == "fc2.bias"
+    assert model(X).isfinite().all()
+    assert saved(reports) == ["Mine.json"]
+
+
+def test_a_pickled_model_loads_without_fxdebug():
+    script = "import pickle, sys; sys.modules['fxdebug'] = None; print(pickle.load(sys.stdin.buffer).in_features)"
+    data = pickle.dumps(fxdebug.checked(nn.Linear(4, 2), out_dir=Path("somewhere")))
+    assert subprocess.run([sys.executable, "-c", script], input=data, capture_output=True).stdout == b"4\n"
+
+
+def test_options_stored_in_format_1_still_apply(reports):
+    fxdebug.checked(nn.Identity())
+    model = pickle.loads((SAMPLES / "checked-model-v1.pickle").read_bytes())
+    assert model(torch.tensor([torch.nan])).isnan().all()  # it was stored with on_nonfinite="warn"
+    assert saved(reports) == ["Stored.json"]
+
+
+def test_functions_work_bare_and_as_decorators(reports):
+    @fxdebug.checked
+    def bare(a, b):
+        return a @ b
+
+    @fxdebug.checked(name="Named")
+    def with_options(a, b):
+        return a @ b
+
+    for function in (bare, with_options, fxdebug.checked(functools.partial(torch.matmul))):
+        assert red(failure_of(function, X, X, error=RuntimeError)).function == "matmul"
+    assert saved(reports) == ["Named.json", "bare.json", "matmul.json"]
+    assert str(inspect.signature(bare)) == "(a, b)"
+    with pytest.raises(RuntimeError):
+        fxdebug.unchecked(bare)(X, X)
+    assert len(saved(reports)) == 3
+
+
+def test_a_decorated_method_keeps_its_modules_paths():
+    class Encoder(Net):
+        @fxdebug.checked
+        def encode(self, x):
+            return self.fc2(x)
+
+    assert red(failure_of(Encoder().encode, X, error=RuntimeError)).module == "fc2"
+
+
+def test_submodules_called_from_another_method_are_covered(reports):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = Net(hidden=7)
+
+        def encode(self, x):
+            return self.body(x)
+
+    assert red(failure_of(fxdebug.checked(Model()).encode, X, error=RuntimeError)).module == "body.fc2"
+    assert saved(reports) == ["Model.json"]
+
+
+def test_nested_checks_give_one_report_from_the_outermost(reports):
+    outer = fxdebug.checked(nn.Sequential(fxdebug.checked(Net(hidden=7))))
+    assert red(failure_of(outer, X, error=RuntimeError)).module == "0.fc2"
+    assert saved(reports) == ["Sequential.json"]
+
+
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+@pytest.mark.parametrize("signal", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_is_no_failure_and_leaves_nothing_switched_on(signal, mode, reports):
+    def interrupted(x):
+        raise signal
+
+    with pytest.raises(signal):
+        fxdebug.checked(around(interrupted), mode=mode)(X)
+    assert not reports.exists()
+    assert not torch.overrides.has_torch_function((X,))
+
+
+def test_an_exception_that_the_model_catches_is_no_failure(reports):
+    def forgiving(x):
+        try:
+            return x @ x
+        except RuntimeError:
+            return x
+
+    fxdebug.checked(around(forgiving))(X)
+    assert not reports.exists()
+
+
+def test_an_op_whose_error_is_raised_again_under_another_name_is_red():
+    def wrapping(x):
+        try:
+            return x @ x
+        except RuntimeError:
+            raise ValueError("no good") from None
+
+    report = failure_of(fxdebug.checked(around(wrapping)), X, error=ValueError)
+    assert (red(report).function, report.failure.message) == ("matmul", "no good")
+
+
+def test_a_slip_in_the_handler_of_a_caught_error_is_red_itself():
+    def fallback(x):
+        try:
+            return x @ x
+        except RuntimeError:
+            return x.no_such_method()
+
+    node = red(failure_of(fxdebug.checked(around(fallback)), X, error=AttributeError))
+    assert (node.kind, node.module, line_of(node)) == ("marker", "1", "return x.no_such_method()")
+    assert node.inputs
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("check", [fxdebug.checked, lambda block: fxdebug.checked(block.forward)])
+def test_a_checkpoints_recomputation_is_no_new_call(check, reentrant, reports):
+    model, x = Net(), X.clone().requires_grad_()
+    expected = torch.autograd.grad(model(x).sum(), x)
+    checkpoint(check(model), x, use_reentrant=reentrant).sum().backward()
+    assert_identical(x.grad, expected)
+    assert not reports.exists()
+
+
+def test_past_max_reports_a_failure_gets_one_line_and_no_files(reports, capsys):
+    model = fxdebug.checked(Net(hidden=7), max_reports=2)
+    for _ in range(3):
+        capsys.readouterr()
+        failure_of(model, X, error=RuntimeError)
+    assert saved(reports) == ["Net-2.json", "Net.json"]
+    assert capsys.readouterr().err.count("\n") == 1
+    assert fxdebug.last_report().step == 3
+
+
+def test_a_bug_in_the_recorder_costs_one_warning_and_nothing_else(monkeypatch):
+    monkeypatch.setattr(faults, "strict", False)
+    monkeypatch.setattr(Values, "made", lambda *_: 1 / 0)
+    model = Net()
+    expected = model(X)
+    with pytest.warns(RuntimeWarning, match="fxdebug could not record") as warned:
+        results = [fxdebug.checked(model)(X) for _ in range(2)]
+    assert len(warned) == 1
+    assert_identical(results, [expected, expected])
+
+
+def test_an_unwritable_folder_costs_one_warning(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    with pytest.warns(RuntimeWarning, match="could not save") as warned, pytest.raises(RuntimeError, match="mat1"):
+        fxdebug.checked(Net(hidden=7), out_dir=tmp_path / "file" / "reports")(X)
+    assert len(warned) == 1
+    assert "failed in fc2" in capsys.readouterr().err
+
+
+def test_an_exception_that_cannot_be_printed_arrives_intact():
+    class Unprintable(Exception):
+        def __str__(self):
+            raise TypeError
+
+    def fail(x):
+        raise Unprintable
+
+    assert failure_of(fxdebug.checked(Apply(fail)), X, error=Unprintable).failure.error_type == "Unprintable"
+
+
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+def test_a_failure_keeps_no_tensor_alive(mode):
+    x = X.clone()
+    alive = weakref.ref(x)
+    failure_of(fxdebug.checked(Net(hidden=7), mode=mode), x, error=RuntimeError)
+    del x
+    gc.collect()
+    assert alive() is None
+
+
+def test_verbose_prints_each_node_as_it_runs(capsys):
+    fxdebug.checked(Net(), verbose=True)(X)
+    lines = [line.split()[1:4] for line in capsys.readouterr().err.splitlines()]
+    assert lines == [["fc1", "linear", "f32[3,8]"], ["-", "relu", "f32[3,8]"], ["fc2", "linear", "f32[3,2]"]]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda: fxdebug.checked(Net(), outdir="x"), TypeError, "did you mean 'out_dir'"),
+        (lambda: fxdebug.checked(Net(), mode="fast"), ValueError, "'trace', 'guard', not 'fast'"),
+        (lambda: fxdebug.checked(Net(), max_reports=-1), ValueError, "can't be negative"),
+        (lambda: fxdebug.checked(Net(), out_dir=3), TypeError, "must be a path"),
+        (lambda: fxdebug.checked(Net), TypeError, "make an instance"),
+        (lambda: fxdebug.checked(X), TypeError, "not Tensor"),
+        (lambda: fxdebug.set_debug(Net()), TypeError, "use checked"),
+        (lambda: fxdebug.watch(mode="guard"), ValueError, "can't be replayed"),
+    ],
+)
+def test_bad_arguments_are_named(call, error, text):
+    with pytest.raises(error, match=text):
+        call()
+
+
+def test_torchs_own_tracers_pass_through_a_checked_model(reports):
+    model = fxdebug.checked(Net())
+    graphs = [torch.fx.symbolic_trace(model), torch.export.export(model, (X,)).module(), torch.jit.script(model)]
+    assert_identical([graph(X) for graph in graphs], [model(X)] * 3)
+    assert not reports.exists()
+
+
+def test_a_lazy_module_initialises_as_usual():
+    torch.manual_seed(0)
+    expected = nn.LazyLinear(2)(X)
+    torch.manual_seed(0)
+    assert_identical(fxdebug.checked(nn.LazyLinear(2))(X), expected)

@@ -1,0 +1,109 @@
+import copy
+import dataclasses
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import fxdebug
+from tests import models
+from tests.support import Apply, Net, around, assert_identical, failure_of, line_of, red
+
+X = torch.linspace(-1, 1, 12).view(3, 4)
+
+
+class Stateful(nn.Module):
+    """Fails in a way that depends on a buffer, an attribute and two random streams, and changes them all."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+        self.register_buffer("level", torch.zeros(()))
+        self.history = []
+
+    def forward(self, x):
+        x = nn.functional.dropout(self.norm(x), 0.5) + self.level + len(self.history) + random.random() / 9
+        self.history.append(1)
+        result = x.log()
+        self.level += result.sum().detach()
+        return result
+
+
+def test_a_healthy_call_runs_with_no_mode_on():
+    seen = fxdebug.checked(lambda x: torch.overrides.has_torch_function((x,)), mode="guard")(X)
+    assert seen is False
+
+
+def test_the_replay_gives_the_same_report_as_a_trace():
+    def report(mode):
+        torch.manual_seed(0)
+        random.seed(0)
+        with torch.autocast("cpu", torch.bfloat16):
+            model = fxdebug.checked(nn.Sequential(nn.Linear(4, 4), Stateful()), mode=mode)
+            found = failure_of(model, X)
+        return found.failure, [dataclasses.replace(node, kept=False) for node in found.nodes]
+
+    assert report("guard") == report("trace")
+
+
+@pytest.mark.parametrize("last", [lambda x: x, lambda x: (x.nan_to_num() * 0).sqrt()])
+def test_the_replay_leaves_no_mark(last, reports):
+    def run(check):
+        torch.manual_seed(0)
+        random.seed(0)
+        model = check(nn.Sequential(Stateful(), Apply(last)))
+        model(X).sum().backward()
+        state = model.state_dict(), [p.grad for p in model.parameters()], torch.get_rng_state()
+        return state, (model[0].history, random.random())
+
+    guarded, plain = run(lambda m: fxdebug.checked(m, mode="guard", on_nonfinite="warn")), run(lambda m: m)
+    assert reports.exists()
+    assert red().kind == "op"
+    assert_identical(guarded[0], plain[0])
+    assert guarded[1] == plain[1]
+
+
+@torch.no_grad()
+def test_a_cache_is_rewound_for_the_replay_and_left_as_the_call_left_it():
+    model = models.build("llama")[0].eval()
+    cache = model(torch.tensor([[3, 4, 5]])).past_key_values
+    model.model.layers[1].mlp.up_proj.weight[0, 0] = torch.nan
+    plain = copy.deepcopy(cache)
+    inputs = {"input_ids": torch.tensor([[6]]), "attention_mask": torch.tensor([[0, 1, 1, 1]])}
+    model(**inputs, past_key_values=plain)
+    report = failure_of(fxdebug.checked(model, mode="guard"), **inputs, past_key_values=cache)
+    assert red(report).target == "model.layers.1.mlp.up_proj.weight"
+    assert_identical(cache, plain)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_an_overwritten_input_is_not_replayed(context):
+    with context():
+        report = failure_of(fxdebug.checked(lambda x: x.log_(), mode="guard"), X.clone())
+    assert report.failure.node is None
+    assert "could not be replayed" in report.failure.notes[0]
+
+
+def test_a_failure_that_does_not_repeat_blames_only_the_traceback():
+    outcomes = iter([False, True])
+
+    def flaky(x):
+        assert next(outcomes), "first time unlucky"
+        return x
+
+    report = failure_of(fxdebug.checked(around(flaky), mode="guard"), X, error=AssertionError)
+    assert "did not fail in the same way" in report.failure.notes[0]
+    assert (red(report).kind, red(report).module) == ("marker", "1")
+    assert line_of(red(report)).startswith("assert next(outcomes)")
+
+
+def test_a_written_infinity_is_cleared_by_the_replay_and_a_computed_one_is_not(reports):
+    fxdebug.checked(lambda x: x.masked_fill(x > 0, torch.inf), mode="guard")(X)
+    assert not reports.exists()
+    assert red(failure_of(fxdebug.checked(lambda x: (x * 99).exp(), mode="guard"), X)).function == "exp"
+
+
+def test_an_input_with_a_history_is_replayed_without_touching_that_history():
+    encoder, model = Net(), fxdebug.checked(around(lambda x: (x * 0).sqrt(), width=2), mode="guard")
+    assert red(failure_of(model(encoder(X)).sum().backward)).function == "sqrt"

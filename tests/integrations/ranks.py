@@ -1,0 +1,80 @@
+"""Run by torchrun on two ranks: short trainings, each with a fault on rank 1 or with none."""
+
+import contextlib
+import datetime
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import fxdebug
+from fxdebug import faults
+
+FAULTY_STEP = 3
+SETUPS = ["ddp", "ddp-outside", "ddp-accumulating", "fsdp"]
+CASES = list(itertools.product(SETUPS, ["trace", "guard"], ["none", "forward", "backward"]))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)
+
+    def forward(self, x, shift):
+        hidden = self.norm(self.first(x))
+        return self.last(hidden + (hidden * 0 + shift).sqrt())
+
+
+def wrap(setup, check):
+    torch.manual_seed(0)
+    model = Model()
+    if setup == "fsdp":
+        fully_shard(model.first)
+        return check(fully_shard(model))
+    return check(DistributedDataParallel(model)) if setup == "ddp-outside" else DistributedDataParallel(check(model))
+
+
+def train(setup, check, fault):
+    """The losses, and the step in which NonFiniteError was raised."""
+    model, losses = wrap(setup, check), []
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.manual_seed(dist.get_rank())
+    for step in range(1, 6):
+        is_faulty = dist.get_rank() == 1 and step == FAULTY_STEP
+        shift = {"forward": -1.0, "backward": 0.0}.get(fault, 1.0) if is_faulty else 1.0
+        syncs = setup != "ddp-accumulating" or step % 2 == 0
+        try:
+            with contextlib.nullcontext() if syncs else model.no_sync():
+                loss = model(torch.randn(3, 4), shift).square().mean()
+                loss.backward()
+        except fxdebug.NonFiniteError:
+            return losses, step
+        losses.append(loss.item())
+        if syncs:
+            optimiser.step()
+            optimiser.zero_grad()
+    return losses, None
+
+
+def main(folder):
+    faults.strict = True
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    results = {}
+    for setup, mode, fault in CASES:
+        name = f"{setup}-{mode}-{fault}"
+        options = {"mode": mode, "out_dir": folder / name, "name": "Model"}
+        losses, raised_in = train(setup, lambda model, options=options: fxdebug.checked(model, **options), fault)
+        plain = train(setup, lambda model: model, fault)[0] if fault == "none" else None
+        results[name] = {"losses": losses, "plain": plain, "raised_in": raised_in}
+    (folder / f"rank{dist.get_rank()}.txt").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,75 @@
+"""What most tests need: small models, and ways to ask a report about its red node."""
+
+import linecache
+
+import pytest
+import torch
+from torch import nn
+
+import fxdebug
+from fxdebug.capture.structure import find_tensors
+
+
+class Apply(nn.Module):
+    """A module whose forward is the given function."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+class Net(nn.Module):
+    def __init__(self, hidden=8):
+        super().__init__()
+        self.fc1 = nn.Linear(4, 8)
+        self.fc2 = nn.Linear(hidden, 2)
+
+    def forward(self, x):
+        hidden = torch.relu(self.fc1(x))
+        return self.fc2(hidden)
+
+
+def around(function, width=4):
+    """`function` between two linear layers, as module `1`."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(width, width), Apply(function), nn.Linear(width, 2))
+
+
+def node_named(report, name):
+    return next(node for node in report.nodes if node.name == name)
+
+
+def red(report=None):
+    report = report or fxdebug.last_report()
+    return node_named(report, report.failure.node)
+
+
+def related(report=None):
+    report = report or fxdebug.last_report()
+    return [node_named(report, name) for name in report.failure.related]
+
+
+def line_of(node):
+    """The text of the node's innermost line, read from the file rather than from the report."""
+    return linecache.getline(node.stack[-1].file, node.stack[-1].line).strip()
+
+
+def failure_of(call, *args, error=fxdebug.NonFiniteError, **kwargs):
+    """Call something checked that must fail, and return the report."""
+    with pytest.raises(error):
+        call(*args, **kwargs)
+    return fxdebug.last_report()
+
+
+def saved(folder, suffix=".json"):
+    return sorted(path.name for path in folder.glob(f"*{suffix}"))
+
+
+def assert_identical(actual, expected):
+    """Every tensor inside is the same, bit for bit."""
+    actual, expected = ([found.tensor for found in find_tensors(item)] for item in (actual, expected))
+    assert expected
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
