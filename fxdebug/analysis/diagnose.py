@@ -3,14 +3,38 @@
 import dataclasses
 from collections import defaultdict
 
-from fxdebug.analysis.finding import Finding, Table
+from fxdebug.analysis.finding import Finding, Rule, Table
 from fxdebug.analysis.graph import Graph, Vertex
-from fxdebug.analysis.hints import broadcasting, products, views
+from fxdebug.analysis.hints import (
+    arithmetic,
+    autograd,
+    broadcasting,
+    degenerate,
+    dtypes,
+    gradients,
+    indices,
+    layers,
+    losses,
+    products,
+    python,
+    refusals,
+    views,
+)
+from fxdebug.analysis.lineage import line_of
+from fxdebug.analysis.lints import find_lints
 from fxdebug.schema.data import Failure, Operand, Run
 
 _MAX_RELATED = 5
 
-_SHAPES: Table = [*products.RULES, *broadcasting.RULES, *views.RULES]
+_SHAPES: Table = [*products.RULES, *broadcasting.RULES, *views.RULES, *layers.RULES, *losses.RULES]
+_RAISED: Table = [*python.RULES, *dtypes.RULES, *refusals.RULES, *autograd.FORWARD_RULES]
+# For each kind and phase: the rules, and what names suspects where none of them finds any.
+_RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
+    ("exception", "forward"): ([*_RAISED, *_SHAPES, *indices.RULES], python.suspects),
+    ("exception", "backward"): ([*autograd.RULES, *dtypes.RULES], None),
+    ("nonfinite", "forward"): ([*arithmetic.RULES, *degenerate.RULES], degenerate.suspects),
+    ("nonfinite", "backward"): (gradients.RULES, gradients.suspects),
+}
 
 
 def diagnose(run: Run) -> Run:
@@ -18,28 +42,50 @@ def diagnose(run: Run) -> Run:
     graph, failure = Graph(run), run.failure
     if failure and (red := graph.by_name.get(failure.node or "")):
         failure = _explained(red, failure)
-    return dataclasses.replace(run, failure=failure)
+    is_cut_short = failure is not None and (failure.kind, failure.phase) == ("exception", "forward")
+    return dataclasses.replace(run, failure=failure, lints=() if is_cut_short else find_lints(graph))
 
 
 def _explained(red: Vertex, failure: Failure) -> Failure:
-    findings = [
-        finding
-        for functions, rule in _rules(red, failure)
-        if functions is None or red.function in functions
-        for finding in rule(red, failure)
-    ]
+    findings = _findings(red, failure)
     hints = [*failure.hints, *(finding.hint for finding in findings if finding.hint)]
-    related = [*failure.related, *(vertex.node.name for finding in findings for vertex in finding.related)]
     return dataclasses.replace(
         failure,
         operands=_operands(red, findings),
         hints=tuple(dict.fromkeys(hints)),
-        related=tuple(name for name in dict.fromkeys(related) if name != failure.node)[:_MAX_RELATED],
+        related=_related(red, failure, findings),
     )
 
 
-def _rules(red: Vertex, failure: Failure) -> Table:
-    return _SHAPES if (failure.kind, failure.phase) == ("exception", "forward") else []
+def _findings(red: Vertex, failure: Failure) -> list[Finding]:
+    if red.node.facts.get("out_of_memory"):
+        return list(refusals.out_of_memory(red, failure))
+    if red.node.op == "output" or failure.received:
+        return []  # the cause lies outside this graph
+    table, fallback = _RULES[failure.kind, failure.phase]
+    if failure.kind == "exception" and any(size < 0 for tensor in red.operands for size in tensor.shape):
+        table = _RAISED  # ragged sizes prove nothing
+    findings = [
+        finding
+        for functions, rule in table
+        if functions is None or red.function in functions
+        for finding in rule(red, failure)
+    ]
+    if fallback and not any(finding.related for finding in findings):
+        findings += fallback(red, failure)
+    return findings
+
+
+def _related(red: Vertex, failure: Failure, findings: list[Finding]) -> tuple[str, ...]:
+    """The suspects in their order. Where there are too many, a second one on the same line gives way."""
+    known = [red.graph.by_name[name] for name in failure.related]
+    found = [vertex for finding in findings for vertex in finding.related]
+    suspects = [vertex for vertex in dict.fromkeys([*known, *found]) if vertex is not red]
+    firsts = {line_of(vertex): vertex for vertex in reversed(suspects)}
+    chosen = sorted(
+        suspects, key=lambda vertex: vertex not in known and firsts[line_of(vertex)] is not vertex
+    )
+    return tuple(vertex.node.name for vertex in suspects if vertex in chosen[:_MAX_RELATED])
 
 
 def _operands(red: Vertex, findings: list[Finding]) -> tuple[Operand, ...]:

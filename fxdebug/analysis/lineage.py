@@ -1,7 +1,7 @@
 """Walking back from a tensor to the op that gave it its rank, dtype, device, layout or values."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from fxdebug.analysis import vocabulary as ops
@@ -11,6 +11,11 @@ from fxdebug.analysis.graph import Vertex
 _KEEP_VALUES = ops.TRANSPOSES | ops.RESHAPES | ops.SPLITS | ops.COPIES | ops.CASTS | {"expand", "expand_as"}
 _KEEP_STRIDES = ops.BROADCASTING | ops.ACTIVATIONS | ops.CASTS | (ops.COPIES - {"contiguous"}) | ops.RESHAPES
 _MAKE_STRIDES = ops.TRANSPOSES | ops.SPLITS | ops.names("getitem slice select narrow expand expand_as unfold")
+
+_VIEWS = (
+    _MAKE_STRIDES | ops.RESHAPES | ops.COPIES | ops.names("diagonal as_strided real imag broadcast_to")
+) - {"getitem", "clone", "contiguous"}
+_MAX_SEARCHED = 48
 
 
 class Descent(NamedTuple):
@@ -102,6 +107,14 @@ def _takes_whole_rows(op: Vertex) -> bool:
     return op.function == "getitem" and not has_step and all(item in whole for item in items[1:])
 
 
+def is_view(tensor: Vertex) -> bool:
+    """Whether the tensor may share its operand's memory."""
+    op = tensor.maker
+    return bool(op.operands) and (
+        op.function in _VIEWS or (op.function == "getitem" and len(op.operands) == 1)
+    )
+
+
 def value_maker(tensor: Vertex) -> Vertex:
     """The tensor as it was computed, before any views, copies and casts."""
     while (op := tensor.maker).operands and (
@@ -112,12 +125,25 @@ def value_maker(tensor: Vertex) -> Vertex:
 
 
 def value_makers(tensor: Vertex, limit: int = 3) -> list[Vertex]:
-    """The nearest ops that computed a tensor's values, up to a layer with weights."""
-    found, waiting = list[Vertex](), [tensor]
-    while waiting and len(found) < limit:
-        op = value_maker(waiting.pop(0)).maker
-        if op not in found:
-            found.append(op)
-            if op.function not in ops.FACTORIES and not any(v.node.kind == "parameter" for v in op.operands):
-                waiting += op.operands[:limit]
-    return found
+    """The nearest ops that computed a tensor's values, one for each line, up to a layer with weights."""
+    by_line: dict[Hashable, Vertex] = {}
+    waiting = [tensor]
+    for found in waiting:
+        op = value_maker(found).maker
+        if op.node.kind != "parameter" or found is tensor:
+            by_line.setdefault(line_of(op), op)
+        if len(by_line) == limit:
+            break
+        if op.function not in ops.FACTORIES and not (
+            op.function in ops.WITH_WEIGHTS and any(map(is_weight, op.operands))
+        ):
+            operands = op.operands[::-1] if op.function in ("copy", "setitem") else op.operands
+            waiting += sorted(operands, key=lambda v: v.dtype == "bool")[: _MAX_SEARCHED - len(waiting)]
+    return list(by_line.values())
+
+
+def line_of(vertex: Vertex) -> Hashable:
+    """The same for the ops of one line of one module. Whatever has no line of its own stands alone."""
+    if vertex.is_outsider or not vertex.node.stack:
+        return vertex
+    return vertex.node.module, vertex.node.stack[-1].file, vertex.node.stack[-1].line

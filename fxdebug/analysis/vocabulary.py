@@ -49,6 +49,7 @@ PAIR_LOSSES = names("""
 """)
 MULTI_HEAD = "multi_head_attention_forward"
 ATTENTION = "scaled_dot_product_attention"
+WITH_WEIGHTS = CONVOLUTIONS | MATMULS | NORMS | RECURRENT | {"linear", "embedding", MULTI_HEAD}
 
 # What an exported graph calls the same ops.
 _ALIASES = {
@@ -99,7 +100,11 @@ _PARAMETERS: list[tuple[frozenset[str], str]] = [
     (names("ctc_loss"), "log_probs targets input_lengths target_lengths"),
     (RECURRENT | CELLS, "input hx weights"),
     (names(ATTENTION), "query key value attn_mask"),
-    (names(MULTI_HEAD), "query key value embed_dim num_heads in_proj_weight in_proj_bias"),
+    (
+        names(MULTI_HEAD),
+        "query key value embed_dim num_heads in_proj_weight in_proj_bias bias_k bias_v add_zero_attn"
+        " dropout_p out_proj_weight out_proj_bias",
+    ),
 ]
 _SIGNATURES = {function: tuple(text.split()) for family, text in _PARAMETERS for function in family}
 _ATEN_SIGNATURES = {
@@ -121,6 +126,8 @@ def parameters_of(node: Node) -> tuple[str, ...]:
         return _ATEN_SIGNATURES[function]
     if node.function == "native_group_norm":
         return ("input", "weight", "bias", "batch", "channels", "area", "num_groups")
+    if "input_size" in node.facts.get("layer_settings", ()):
+        return ("input", "hx")
     if function == "where" and node.op == "call_method":
         return ("input", "condition", "other")
     return _SIGNATURES.get(function, ("input",))

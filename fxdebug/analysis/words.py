@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.vocabulary import CONVOLUTIONS, MATMULS, MULTI_HEAD, NORMS, RECURRENT
+from fxdebug.analysis.vocabulary import MULTI_HEAD, WITH_WEIGHTS
 
+UNNAMED = "tensor"  # the target of a constant that no module holds
 _OPERATIONS = {
     "getitem": "indexing",
     "setitem": "indexed assignment",
@@ -14,13 +15,16 @@ _OPERATIONS = {
     "rewritten": "a write through a view",
     MULTI_HEAD: "multi-head attention",
 }
-_WITH_WEIGHTS = CONVOLUTIONS | MATMULS | NORMS | RECURRENT | {"linear", "embedding", MULTI_HEAD}
+
+
+def is_named(tensor: Vertex) -> bool:
+    return bool(tensor.node.label or (tensor.is_stored and tensor.node.target != UNNAMED))
 
 
 def name(tensor: Vertex) -> str:
     """What the user calls a tensor: its variable or path, or else the result of its op."""
     node = tensor.node
-    if node.label or node.kind in ("parameter", "buffer"):
+    if is_named(tensor):
         return node.label or node.target
     if tensor.is_outsider:
         return str(tensor.info)
@@ -31,8 +35,7 @@ def name(tensor: Vertex) -> str:
 
 def shaped(tensor: Vertex) -> str:
     """`features f32[8,1568]`, or the shape alone if the user gave the tensor no name."""
-    is_named = tensor.node.label or tensor.node.kind in ("parameter", "buffer")
-    return f"{name(tensor)} {tensor.info}" if is_named else str(tensor.info)
+    return f"{name(tensor)} {tensor.info}" if is_named(tensor) else str(tensor.info)
 
 
 def is_layer(op: Vertex) -> bool:
@@ -44,11 +47,12 @@ def is_layer(op: Vertex) -> bool:
         return True
     weights = (v.inputs[0] if v.function in ("t", "permute") and v.inputs else v for v in op.inputs)
     owned = (f"{module}.{weight}" for weight in ("weight", "in_proj_weight", "weight_ih_l0"))
-    return op.function in _WITH_WEIGHTS and not {v.node.target for v in weights}.isdisjoint(owned)
+    return op.function in WITH_WEIGHTS and not {v.node.target for v in weights}.isdisjoint(owned)
 
 
 def operation(op: Vertex) -> str:
-    return _OPERATIONS.get(op.function, op.function or op.node.target)
+    spelled = op.function + "_" * (op.node.inplace and not op.node.kwargs.get("inplace"))
+    return _OPERATIONS.get(op.function, spelled or op.node.target)
 
 
 def subject(op: Vertex) -> str:
@@ -73,10 +77,10 @@ def source(vertex: Vertex) -> str:
     node = op.node
     if node.kind in ("input", "parameter", "buffer"):
         return f"the {node.kind} {name(op)}"
+    if op.is_outsider and node.target != UNNAMED:
+        return f"the plain attribute {node.target}"
     if op.is_outsider:
-        return (
-            f"{node.label or 'a tensor'} (a plain attribute, a global or from NumPy; first used{place(op)})"
-        )
+        return f"{node.label or 'a tensor'} from outside the graph (NumPy, a global), first used{place(op)}"
     if is_layer(op):
         kind = op.graph.module_types.get(node.module)
         return f"{node.module}{f' ({kind})' if kind else ''}{place(op)}"
@@ -102,4 +106,10 @@ def listed(items: Sequence[str]) -> str:
 
 
 def number(value: float) -> str:
-    return f"{value:.4g}" if abs(value) < 1000 or abs(value) >= 1e6 else f"{value:.0f}"
+    """A number in few digits, but never so few that 1.0000001 reads as 1."""
+    short = f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value + 0.0:.4g}"
+    return f"{value:.9g}" if short in ("1", "-1") else short
+
+
+def flag(tensor: Vertex) -> str:
+    return "NaN" if tensor.info.flag == "nan" else tensor.info.flag or "a non-finite value"

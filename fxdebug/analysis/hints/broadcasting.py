@@ -1,5 +1,6 @@
 """Shapes that must line up and don't: broadcasting, in-place results, expand, cat and stack."""
 
+import re
 from collections.abc import Sequence
 
 from fxdebug.analysis import axes, lineage, words
@@ -8,6 +9,7 @@ from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleave
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.schema.data import Failure
 
+_SLOT = re.compile(r"(?:Target sizes:|indexing result of shape) (\[.*?\])")
 _SHRINKERS = ops.POOLS | ops.CONVOLUTIONS | {"interpolate"}
 
 
@@ -121,7 +123,9 @@ def expand_sizes(red: Vertex, failure: Failure) -> Findings:
 
 def stored_size(red: Vertex, failure: Failure) -> Findings:
     target, value = red.tensor("input"), red.tensor("value")
-    slot = target.shape if target and red.function == "copy" else red.node.facts.get("slot_shape")
+    quoted = _SLOT.search(failure.message)
+    slot = [int(size) for size in re.findall(r"\d+", quoted[1])] if quoted else None
+    slot = list(target.shape) if target and red.function == "copy" else slot
     if target and value and slot is not None and (dim := overhang(value, slot)) is not None:
         hint = f"{words.shaped(value)} doesn't fit the {words.sizes(slot)} that it is written to"
         yield from clash(hint, value.axis(dim), then=[lineage.last_reshaper(target)])

@@ -1,0 +1,188 @@
+"""Why a gradient went non-finite: an infinite slope, a NaN hidden in forward, an overflow."""
+
+import math
+from collections.abc import Callable
+
+from fxdebug.analysis import axes, lineage, words
+from fxdebug.analysis import vocabulary as ops
+from fxdebug.analysis.finding import Finding, Findings, Table, interleaved
+from fxdebug.analysis.graph import Vertex
+from fxdebug.analysis.hints.arithmetic import LIMITS, SUMS, lost_epsilon, sides
+from fxdebug.schema.data import Failure
+
+_SELECTORS = ops.SLICES | ops.names("""
+    where masked_fill setitem index_put nan_to_num nansum nanmean clamp clamp_min clamp_max maximum minimum
+    max min amax amin relu topk triu tril
+""")
+# For each function: the saved tensor to look at, and the values of it at which the slope is infinite.
+_POLES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "sqrt": ("result", lambda x: x == 0),
+    **dict.fromkeys(("log", "log2", "log10"), ("input", lambda x: x == 0)),
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), ("input", lambda x: abs(x) == 1)),
+    "acosh": ("input", lambda x: x == 1),
+    "log1p": ("input", lambda x: x == -1),
+    "logit": ("input", lambda x: x in (0, 1)),
+}
+_MAX_SEARCHED = 64
+
+
+def _saved(red: Vertex) -> dict[str, float]:
+    return {name: float(x) for name, x in red.node.facts.get("saved_values", ()) if x is not None}
+
+
+def hidden_in_forward(red: Vertex, failure: Failure) -> Findings:
+    """A later op dropped the bad value, but the slope at that place is still NaN or inf."""
+    flagged = [tensor for tensor in red.operands if tensor.info.flag]
+    results = [red] if red.is_tensor else red.users
+    bad = next((tensor for tensor in (*flagged, *results) if tensor.info.flag), None)
+    saved, incoming = _saved(red), red.node.facts.get("incoming_value")
+    # A flag may be about other elements than the one whose gradient went bad.
+    is_elsewhere = bool(saved) and incoming != 0 and all(map(math.isfinite, saved.values()))
+    if bad is None or is_elsewhere or red.node.facts.get("on_arrival") or _pole(red, finite_only=True):
+        return
+    hider, origin = _hider(red), _first_flagged(bad)
+    if origin.maker is red:
+        hint = f"{words.operation(red)} already made {words.flag(bad)} in forward"
+    else:
+        hint = f"{words.name(bad)} already held {words.flag(bad)} in forward"
+        hint += f", from {words.source(origin)}" * (origin is not bad or not bad.is_outsider)
+    causes = [maker for operand in origin.maker.operands[::-1] for maker in lineage.value_makers(operand, 1)]
+    causes = [maker for maker in causes if not maker.is_stored]
+    yield Finding(hint, [*filter(None, [hider]), origin.maker, *causes[:2]])
+    if hider and hider.function in _SELECTORS:
+        yield Finding(
+            f"{words.source(hider)} drops it, but backward still computes 0 × {words.flag(bad)} there;"
+            f" mask the operand before {words.operation(red)} instead"
+        )
+    elif hider:
+        yield Finding(f"{words.source(hider)} made the value finite again, but not its slope")
+
+
+def _hider(red: Vertex) -> Vertex | None:
+    """The first op downstream that takes the non-finite value in and gives none out."""
+    carriers = {red}
+    for vertex in red.graph.vertices[red.index + 1 :] if any(t.flag for t in red.node.outputs) else ():
+        if carriers.isdisjoint(vertex.inputs):
+            continue
+        if any(tensor.flag for tensor in vertex.node.outputs):
+            carriers.add(vertex)
+        elif vertex.node.kind != "piece" and any(tensor.requires_grad for tensor in vertex.node.outputs):
+            return vertex
+    return None
+
+
+def _first_flagged(tensor: Vertex) -> Vertex:
+    while earlier := [operand for operand in tensor.maker.operands if operand.info.flag]:
+        tensor = max(earlier, key=lambda operand: operand.info.flag == tensor.info.flag)
+    return tensor
+
+
+def _pole(red: Vertex, *, finite_only: bool = False) -> tuple[Vertex, float] | None:
+    """The operand that stood where the op's slope is infinite, and its value."""
+    saved, tensor = _saved(red), red.tensor("input")
+    if tensor is None or (finite_only and red.function not in ("sqrt", "acos", "asin", "acosh", "pow")):
+        return None
+    if red.function in _POLES:
+        name, is_pole = _POLES[red.function]
+        return (tensor, saved[name]) if name in saved and is_pole(saved[name]) else None
+    exponent = saved.get("exponent", red.argument("other", red.argument("exponent")))
+    is_root = red.function == "pow" and type(exponent) in (int, float) and 0 < exponent < 1
+    is_origin = red.function in ("atan2", "hypot") and saved.get("other") == 0
+    return (tensor, 0) if (is_root or is_origin) and saved.get("input") == 0 else None
+
+
+def infinite_slope(red: Vertex, failure: Failure) -> Findings:
+    if (pole := _pole(red)) is None:
+        return
+    tensor, value = pole
+    makers = lineage.value_makers(tensor)
+    slope = "undefined" if red.function in ("atan2", "hypot") else "infinite"
+    hint = (
+        f"the slope of {red.function} is {slope} at {words.number(value)}, which {words.name(tensor)} holds"
+    )
+    advice = "add an epsilon first" if value == 0 else f"clamp it to just short of {words.number(value)}"
+    selector = _selector_after(red) if red.node.facts.get("incoming_value") == 0 else None
+    yield Finding(f"{hint}; {advice}", interleaved([makers, [selector] if selector else []]))
+    if selector and not red.info.flag:
+        yield Finding(f"dropping the result in {words.source(selector)} doesn't help: 0 × inf is NaN")
+    yield from lost_epsilon(makers)
+
+
+def _selector_after(red: Vertex) -> Vertex | None:
+    waiting = [red]
+    for vertex in waiting:
+        if vertex is not red and vertex.function in _SELECTORS and vertex.node.kind != "piece":
+            return vertex
+        waiting += [user for user in vertex.users if user.is_floating][: _MAX_SEARCHED - len(waiting)]
+    return None
+
+
+def negative_base(red: Vertex, failure: Failure) -> Findings:
+    base, saved = red.tensor("input"), _saved(red)
+    if base and red.node.facts.get("gradient_slot") == 1 and saved.get("input", 0) < 0:
+        hint = f"the exponent's gradient takes the log of the base, and {words.name(base)} holds"
+        yield Finding(f"{hint} {words.number(saved['input'])}", lineage.value_makers(base))
+
+
+def repeated_spectrum(red: Vertex, failure: Failure) -> Findings:
+    pair = red.node.facts.get("closest_values")
+    if pair and red.operands and math.isclose(*pair, rel_tol=1e-5, abs_tol=1e-18):
+        kind = "eigenvalues" if "eig" in red.function else "singular values"
+        hint = f"two {kind} of {words.name(red.operands[0])} are equal ({words.number(pair[0])})"
+        hint += ", and the vectors' gradient divides by their difference"
+        yield Finding(hint, lineage.value_makers(red.operands[0], 5))
+
+
+def gradient_overflow(red: Vertex, failure: Failure) -> Findings:
+    facts, saved = red.node.facts, _saved(red)
+    dtype = facts.get("gradient_dtype")
+    is_finite = not any(t.flag for v in (red, *red.operands) for t in v.node.outputs)
+    if (
+        facts.get("gradient_made") not in ("inf", "-inf")
+        or dtype not in LIMITS
+        or not is_finite
+        or _pole(red)
+    ):
+        return
+    hint = f"the gradient overflowed {dtype}, which ends at {words.number(LIMITS[dtype])}"
+    divides = red.function in ("div", "rdiv", "reciprocal", "rsqrt", "log")
+    tensor = sides(red)[1].tensor if red.function == "div" else red.tensor("input")
+    if red.function == "div" and tensor and "other" in saved:
+        hint += f"; it divides by {words.name(tensor)}, which holds {words.number(saved['other'])}"
+    yield Finding(hint, lineage.value_makers(tensor) if tensor and divides else [])
+
+
+def custom_backward(red: Vertex, failure: Failure) -> Findings:
+    slot = red.node.facts.get("gradient_slot")
+    if red.node.target.endswith(".apply") and slot is not None:
+        whose = f" for {words.name(red.inputs[slot])}" if slot < len(red.inputs) else ""
+        yield Finding(f"{red.function}.backward returned a non-finite gradient{whose}, from a finite one")
+
+
+def bad_on_arrival(red: Vertex, failure: Failure) -> Findings:
+    if red.node.facts.get("on_arrival"):
+        hint = f"no op's formula made this: the gradient of {words.name(red)} was bad on arrival"
+        cause = (
+            "the sum over its uses overflowed, or a hook changed it"
+            if len(red.users) > 1
+            else "see its hooks"
+        )
+        yield Finding(f"{hint}; {cause}", red.users[:3])
+
+
+def suspects(red: Vertex, failure: Failure) -> Findings:
+    """Where no rule knows the op: what made its operands."""
+    makers = [lineage.value_makers(tensor, 2) for tensor in red.operands[:3] if not axes.is_weight(tensor)]
+    yield Finding(related=interleaved(makers)[:3])
+
+
+_MULTIPLYING = ops.names("mul div rdiv reciprocal rsqrt log exp pow square embedding expand")
+RULES: Table = [
+    (None, hidden_in_forward),
+    (None, infinite_slope),
+    ({"pow"}, negative_base),
+    (None, repeated_spectrum),
+    (SUMS | ops.CASTS | _MULTIPLYING, gradient_overflow),
+    (None, custom_backward),
+    (None, bad_on_arrival),
+]

@@ -1,0 +1,154 @@
+"""Failures of plain Python: a wrong unpacking, a tuple or None used as a tensor, the model's own checks."""
+
+import re
+from typing import Any
+
+from fxdebug.analysis import axes, lineage, words
+from fxdebug.analysis import vocabulary as ops
+from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
+from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.schema.data import Failure
+
+_UNPACKED = re.compile(r"(too many|not enough) values to unpack \(expected (\d+)(?:, got (\d+))?\)")
+_AS_A_TENSOR = re.compile(
+    r"'(tuple|list|dict)' object|\bnot (tuple|list|dict)\b|got \(?(tuple|list|dict)\b|(tuple|list) indices"
+    r"|for [^:]+: .*'(tuple|list|dict)'|concatenate (tuple|list)|multiply (sequence)"
+)
+_OF_SHAPES = re.compile(r"shape|size|dim|length|channel|rank|width|height|feature|\d-?D\b", re.I)
+
+
+def wrong_unpacking(red: Vertex, failure: Failure) -> Findings:
+    found, facts = _UNPACKED.match(failure.message), red.node.facts
+    if found is None or facts.get("names") != int(found[2]):
+        return
+    names, text = words.count(facts["names"], "name"), facts["unpacked"]
+    if "shape_of" in facts:
+        tensor = red.tensor(facts["shape_of"]) or next(iter(red.operands[-1:]), None)
+        if tensor:
+            part = f" in {text}" * text.endswith("]")
+            hint = f"{words.shaped(tensor)} has {words.count(tensor.rank, 'dimension')}, for {names}{part}"
+            yield from wrong_rank(hint, tensor)
+        return
+    whole = red.tensor(text)
+    pieces = red.tensors(text) or [v for v in red.operands if v.node.kind == "piece" and _ran_in(v, red)]
+    op = pieces[-1].maker if pieces else None
+    if whole is None and op and op.function == "unbind" and "unbind" not in text and not red.tensors(text):
+        whole = op.operands[0]  # iterating over a tensor unbinds it
+    if whole and whole.rank:
+        hint = f"{words.shaped(whole)} is one tensor, so its {whole.shape[0]} rows were unpacked into {names}"
+        yield Finding(hint, [whole.maker, axes.history(whole.axis(0)).setter], [whole.axis(0)])
+    elif op and op.function in ops.SPLITS and _agrees(len(op.node.outputs), found):
+        hint = f"{words.source(op)} made {words.count(len(op.node.outputs), 'piece')} for {names}"
+        dim = op.number("dim", 0) if op.function != "hsplit" else 1
+        axis = op.operands[0].axis(dim)
+        yield from clash(f"{hint}, from a dimension of {axis.size}", axis, first=[op])
+    elif op and (count := int(found[3] or 0) or _length(red.argument(text))):
+        yield Finding(f"{text} gave {words.count(count, 'value')} for {names}", [op])
+    else:
+        yield Finding(related=[tensor.maker for tensor in red.operands[-1:]])
+
+
+def _ran_in(tensor: Vertex, marker: Vertex) -> bool:
+    """Whether the tensor's op was the last to run before the marker."""
+    between = marker.graph.vertices[tensor.maker.index + 1 : marker.index]
+    return all(vertex.node.kind == "piece" or vertex.is_outsider for vertex in between)
+
+
+def _agrees(count: int, message: re.Match[str]) -> bool:
+    return count == int(message[3]) if message[3] else count > int(message[2])
+
+
+def _length(item: Any) -> int:
+    return len(item) if isinstance(item, list) else 0
+
+
+def _arguments(red: Vertex) -> list[tuple[str, Any]]:
+    """What the failed call or line was given, with a name for each where the line has one."""
+    is_marker = red.node.kind == "marker"
+    named = list(red.node.kwargs.items()) if is_marker else []
+    return [*named, *(("", item) for item in red.node.args[: None if is_marker else 2])]
+
+
+def container_as_tensor(red: Vertex, failure: Failure) -> Findings:
+    if not _AS_A_TENSOR.search(failure.message):
+        return
+    for name, item in _arguments(red):
+        if red.function in ("cat", "stack") and isinstance(item, list):
+            item = next((entry for entry in item if isinstance(entry, list)), None)
+        held = [tensor for _, tensor in red.graph.tensors_in(item)]
+        if held and red.graph.referred(item) is None:
+            makers = list(dict.fromkeys(tensor.maker for tensor in held))
+            kind = "dict" if isinstance(item, dict) else "list" if "list" in failure.message[:80] else "tuple"
+            what = f"{name or f'what {words.subject(red)} got'} is a {kind}, not a tensor"
+            yield Finding(f"{what}: it holds {_contents(held)} from {_returner(makers[0])}", makers[:3])
+            if makers[0].function in ops.RECURRENT:
+                yield Finding("a recurrent layer returns (output, state)")
+            return
+
+
+def _contents(held: list[Vertex]) -> str:
+    return words.listed([str(tensor.info) for tensor in held[:3]] + ["more"] * (len(held) > 3))
+
+
+def _returner(op: Vertex) -> str:
+    """Names the layer for the transpose that ends a batch-first attention."""
+    before = op.operands[0].maker if op.operands else op
+    return words.source(before if before.function == ops.MULTI_HEAD and op.function == "transpose" else op)
+
+
+def none_as_tensor(red: Vertex, failure: Failure) -> Findings:
+    if "NoneType" not in failure.message and "not None" not in failure.message:
+        return
+    empty = [name for name, item in _arguments(red) if item is None]
+    returner = red.node.facts.get("returned_none", {}).get("module")
+    if returner is not None:
+        kind = red.graph.module_types.get(returner)
+        hint = f"{returner}{f' ({kind})' if kind else ''} returned None: is a return missing?"
+        last = red.facts("last_op_before_none")
+        yield Finding(hint + "".join(f" Its last op was {words.source(op)}" for op in last), last)
+    elif empty:
+        named = [name for name in empty if name]
+        hint = f"{words.listed(named)} {'is' if len(named) == 1 else 'are'} None"
+        yield Finding(hint if named else f"{words.subject(red)} was given None", _dropped_result(red))
+
+
+def _dropped_result(red: Vertex) -> list[Vertex]:
+    """The op just before, if nothing took its result: a function that forgets to return leaves one."""
+    earlier = (v for v in reversed(red.graph.vertices[: red.index]) if not v.is_outsider)
+    last = next(earlier, None)
+    return [last.maker] if last and not last.users else []
+
+
+def wrong_input_count(red: Vertex, failure: Failure) -> Findings:
+    if sentence := red.node.facts.get("wrong_input_count"):
+        yield Finding(sentence)
+
+
+def suspects(red: Vertex, failure: Failure) -> Findings:
+    """Where no rule knows the error: what set the sizes that it quotes, or else made the operands."""
+    tensors = [tensor for tensor in red.operands if not axes.is_weight(tensor)][:3]
+    code = red.node.stack[-1].code if red.node.stack and red.node.kind == "marker" else ""
+    if not _OF_SHAPES.search(f"{failure.message} {code}"):
+        yield Finding(related=interleaved([lineage.value_makers(tensor, 2) for tensor in tensors])[:3])
+        return
+    quoted = {int(number) for number in re.findall(r"\b\d{1,12}\b", failure.message)} - {1}
+    read = {int(dim) for dim in re.findall(r"(?:shape\[|size\()(-?\d)[\])]", code)}
+    sides = [
+        Axis(tensor, dim)
+        for tensor in tensors
+        for dim in reversed(range(tensor.rank))
+        if tensor.shape[dim] in quoted or read & {dim, dim - tensor.rank}
+    ]
+    found = [axes.history(side).setter for side in sides]
+    if re.search(r"\bn?dim\b|\d-?D\b|dimensions|len\(", f"{failure.message} {code}"):
+        found = [changer for tensor in tensors for changer in lineage.rank_changers(tensor, 1)] + found
+    found += map(lineage.last_reshaper, tensors)
+    yield Finding(related=sorted(dict.fromkeys(found), key=lambda vertex: vertex.is_outsider)[:4])
+
+
+RULES: Table = [
+    ({"python"}, wrong_input_count),
+    ({"python"}, wrong_unpacking),
+    (None, container_as_tensor),
+    (None, none_as_tensor),
+]

@@ -1,0 +1,111 @@
+"""Ops that raise over their operands' values, or for lack of memory."""
+
+import heapq
+import itertools
+import math
+import re
+
+from fxdebug.analysis import axes, lineage, words
+from fxdebug.analysis import vocabulary as ops
+from fxdebug.analysis.finding import Finding, Findings, Table
+from fxdebug.analysis.graph import Vertex
+from fxdebug.schema.data import Failure, TensorInfo
+
+_OF_VALUES = re.compile(
+    r"nan|inf\b|finite|between 0 and 1|constraint|support|definite|converge|singular", re.I
+)
+_MAX_LARGEST = 3
+
+
+def nonfinite_operand(red: Vertex, failure: Failure) -> Findings:
+    bad = next((tensor for tensor in red.operands if tensor.info.flag in ("nan", "inf")), None)
+    if bad and (red.node.kind == "marker" or _OF_VALUES.search(failure.message)):
+        for origin in red.facts("nonfinite_operand_born_in"):
+            born = f", born in {words.source(origin)}" * (origin is not bad or not bad.is_outsider)
+            behind = [
+                maker for operand in origin.maker.operands for maker in lineage.value_makers(operand, 1)
+            ]
+            hint = f"{words.name(bad)} holds {words.flag(bad)}{born}"
+            yield Finding(hint, [origin.maker, *(maker for maker in behind[:2] if not maker.is_stored)])
+
+
+def not_probabilities(red: Vertex, failure: Failure) -> Findings:
+    if not re.search("between 0 and 1|probability|p_in|multinomial", failure.message):
+        return
+    top = math.inf if red.function == "multinomial" else 1
+    for (role, tensor), ends in zip(red.roles(), red.node.facts.get("operand_bounds", ()), strict=False):
+        low, high = map(float, ends or (0, 0))
+        if low < 0 or high > top:
+            allowed = "0 to 1" if top == 1 else "weights of 0 or more"
+            hint = f"{words.name(tensor)} runs from {words.number(low)} to {words.number(high)}"
+            hint += f", and {red.function} takes {allowed}"
+            if red.function == "binary_cross_entropy" and role == "input":
+                hint += "; for raw scores use binary_cross_entropy_with_logits"
+            yield Finding(hint, lineage.value_makers(tensor, 2))
+            return
+    if (row := red.node.facts.get("zero_row")) is not None and red.operands:
+        which = f"row {words.sizes(row)} of " * bool(row) + words.name(red.operands[0])
+        yield Finding(
+            f"{which} is all zeros, which leaves nothing to draw", lineage.value_makers(red.operands[0])
+        )
+
+
+def singular_matrix(red: Vertex, failure: Failure) -> Findings:
+    facts = red.node.facts
+    if not (re.search("singular|positive-definite", failure.message) and red.operands):
+        return
+    matrix, reasons = red.operands[0], []
+    if rows := facts.get("equal_rows"):
+        reasons.append(f"rows {rows[0]} and {rows[1]} of {words.name(matrix)} are equal, so it is singular")
+    elif facts.get("is_symmetric") is False and red.function == "cholesky":
+        reasons.append(f"{words.name(matrix)} is not symmetric")
+    elif ends := facts.get("eigenvalue_bounds"):
+        least, most = (words.number(float(end)) for end in ends)
+        reasons.append(f"the eigenvalues of {words.name(matrix)} run from {least} to {most}")
+    low, high = map(float, facts.get("eigenvalue_bounds") or (-1, 0))
+    if reasons and low >= -1e-4 * high:
+        reasons.append("a small multiple of the identity added to it would make it positive definite")
+    yield Finding("; ".join(reasons), lineage.value_makers(matrix))
+
+
+def out_of_memory(red: Vertex, failure: Failure) -> Findings:
+    if failure.phase == "forward" and (result := _result_of(red)):
+        yield Finding(f"the result would be {result}, {_amount(_bytes(result))}")
+    owners = (v for v in red.graph.vertices if v.is_tensor and v.numel > 0 and not _is_view(v))
+    if largest := heapq.nlargest(_MAX_LARGEST, owners, key=lambda tensor: _bytes(tensor.info)):
+        items = [f"{v.info}, {_amount(_bytes(v.info))}, from {words.source(v)}" for v in largest]
+        yield Finding("\n  ".join(["the largest tensors recorded:", *items]), [v.maker for v in largest])
+
+
+def _result_of(red: Vertex) -> TensorInfo | None:
+    tensors, tail = red.operands, tuple[int, ...]()
+    shapes = [tensor.shape for tensor in tensors]
+    pair = axes.factors_of(red) if red.function in ops.MATMULS else None
+    if pair and min(pair[0].rank, pair[1].rank) > 1:
+        tensors, shapes = list(pair), [side.shape[:-2] for side in pair]
+        tail = pair[0].shape[-2], pair[1].shape[-1]
+    elif red.function not in ops.names("add sub mul div pow") or red.node.inplace or not tensors:
+        return None
+    sizes = [max(column) for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
+    return TensorInfo((*reversed(sizes), *tail), tensors[0].dtype, tensors[0].info.device, None)
+
+
+def _is_view(tensor: Vertex) -> bool:
+    return tensor.node.inplace or lineage.is_view(tensor)
+
+
+def _bytes(tensor: TensorInfo) -> int:
+    bits = re.search(r"\d+", tensor.dtype)
+    return math.prod(tensor.shape) * max(int(bits[0]) // 8 if bits else 1, 1)
+
+
+def _amount(size: int) -> str:
+    power = min((size.bit_length() - 1) // 10, 5) if size > 0 else 0
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
+
+
+RULES: Table = [
+    (None, nonfinite_operand),
+    (ops.names("binary_cross_entropy bernoulli multinomial"), not_probabilities),
+    (ops.names("cholesky inv inverse solve"), singular_matrix),
+]

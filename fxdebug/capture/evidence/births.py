@@ -1,0 +1,164 @@
+"""What the operands were where an op made NaN or inf out of good values."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdebug.capture.evidence import reading
+from fxdebug.capture.evidence.reading import Facts, Number, as_fact, given, spell
+from fxdebug.schema.data import BadValues
+
+Args = tuple[Any, ...]
+
+_UNARY = reading.words("""
+    log log2 log10 log1p logit sqrt rsqrt reciprocal exp exp2 expm1 square acos asin atanh acosh sin cos tan
+    sinh cosh erfinv lgamma digamma
+""")
+_CASTS = frozenset({"to", "to_copy", "type", "type_as", "half", "bfloat16", "float"})
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "floor_divide": "//", "remainder": "%"}
+_REFLECTED = frozenset({"rsub", "rdiv", "rpow"})
+_BINARY = _SIGNS.keys() | _REFLECTED | {"xlogy", "fmod"}
+_MAX_OPERANDS = 3
+
+
+def at_birth(
+    function: str, args: Args, kwargs: dict[str, Any], result: Tensor
+) -> tuple[BadValues | None, Facts]:
+    """For an op that made non-finite values. Those that it only inherited are zero in `result`."""
+    bad = reading.bad_values(result)
+    if bad is None or not bad.coordinates:
+        return bad, {}
+    place = bad.coordinates[0]
+    made = reading.value_at(result, place)
+    facts: Facts = {"made": as_fact(made)}
+    if function in _UNARY or function in _CASTS or function in _BINARY:
+        operands = [given(args, kwargs, 0, "input")]
+        if function in _BINARY:
+            operands.append(given(args, kwargs, 1, "exponent" if function == "pow" else "other"))
+        values = [reading.value_at(operand, place) for operand in operands]
+        facts["operand_values"] = list(map(as_fact, values))
+        if made is not None and any(value is not None for value in values):
+            name = str(result.dtype).removeprefix("torch.") if function in _CASTS else function
+            bad = dataclasses.replace(bad, example=f"{_formula(name, values)} = {spell(made)}")
+    elif not (found := _READERS.get(function, _nothing)(args, kwargs)):
+        facts["operand_bounds"] = list(map(reading.bounds, _tensors(args)))
+    else:
+        facts |= found
+    return bad, facts
+
+
+def _tensors(args: Args) -> list[Any]:
+    """The first few tensor arguments, in the order of the node's inputs."""
+    items = (item for arg in args for item in (arg if isinstance(arg, list | tuple) else (arg,)))
+    return list(
+        itertools.islice((i for i in items if isinstance(i, Tensor) or i is reading.LOST), _MAX_OPERANDS)
+    )
+
+
+def _formula(function: str, values: list[Number | None]) -> str:
+    if function in _REFLECTED:
+        function, values = function[1:], values[::-1]
+    texts = list(map(spell, values))
+    if function == "pow" and texts[0].startswith("-"):
+        texts[0] = f"({texts[0]})"
+    return f" {_SIGNS[function]} ".join(texts) if function in _SIGNS else f"{function}({', '.join(texts)})"
+
+
+def _nothing(args: Args, kwargs: dict[str, Any]) -> Facts:
+    return {}
+
+
+def _rows(masked: Tensor) -> Facts:
+    if not (count := int(masked.count_nonzero())):
+        return {}
+    return {"masked_rows": count, "rows": masked.numel(), "first_masked_row": list(reading.places(masked)[0])}
+
+
+def _softmax(args: Args, kwargs: dict[str, Any]) -> Facts:
+    scores, dim = reading.real(given(args, kwargs, 0, "input")), given(args, kwargs, 1, "dim")
+    return {} if scores is None or type(dim) is not int else _rows(scores.amax(dim) == -math.inf)
+
+
+def _hidden(mask: Any) -> Tensor | None:
+    data = reading.dense(mask)
+    return data if data is None or data.dtype is torch.bool else data == -math.inf
+
+
+def _multi_head_attention(args: Args, kwargs: dict[str, Any]) -> Facts:
+    """The rows are [sample, query]."""
+    query = reading.dense(given(args, kwargs, 0, "query"))
+    padded = _hidden(given(args, kwargs, 14, "key_padding_mask"))
+    barred = _hidden(given(args, kwargs, 16, "attn_mask"))
+    if query is None or (padded is None and barred is None):
+        return {}
+    samples, steps = query.shape[1] if query.ndim == 3 else 1, query.shape[0]
+    if barred is None:
+        assert padded is not None
+        masked = padded.reshape(samples, 1, -1).all(-1)
+    elif padded is None or barred.ndim == 3:
+        barred = barred.reshape(samples if barred.ndim == 3 else 1, -1, *barred.shape[-2:])
+        masked = (barred if padded is None else barred | padded.reshape(samples, 1, 1, -1)).all(-1).any(1)
+    else:  # counts each query's visible keys without a [sample, query, key] tensor
+        masked = (~padded).reshape(samples, -1).float() @ (~barred).float().T == 0
+    facts = _rows(masked.expand(samples, steps))
+    if facts and padded is not None:
+        facts["is_all_padding"] = bool(padded.reshape(samples, -1)[facts["first_masked_row"][0]].all())
+    return facts
+
+
+def ignored_index(args: Args, kwargs: dict[str, Any]) -> int:
+    """The `ignore_index` of a class loss, which stands fifth in the functional and in the aten form."""
+    ignored = given(args, kwargs, 4, "ignore_index")
+    return ignored if type(ignored) is int else -100
+
+
+def _class_loss(args: Args, kwargs: dict[str, Any]) -> Facts:
+    target, ignored = reading.whole(given(args, kwargs, 1, "target")), ignored_index(args, kwargs)
+    if target is None:
+        return {}
+    counted = target[target.long() != ignored].long()
+    if not counted.numel():
+        return {"all_ignored": ignored}
+    weight = reading.real(given(args, kwargs, 2, "weight"))
+    return {"weightless_targets": True} if weight is not None and not weight[counted].any() else {}
+
+
+def _lengths(item: Any) -> list[int]:
+    data = reading.whole(item)
+    if data is not None:
+        return data.reshape(-1).tolist()
+    return list(item) if isinstance(item, list | tuple) and all(type(n) is int for n in item) else []
+
+
+def _ctc_loss(args: Args, kwargs: dict[str, Any]) -> Facts:
+    targets = reading.whole(given(args, kwargs, 1, "targets"))
+    frames = _lengths(given(args, kwargs, 2, "input_lengths"))
+    lengths = _lengths(given(args, kwargs, 3, "target_lengths"))
+    if targets is None:
+        return {}
+    for sample, (has, length, end) in enumerate(
+        zip(frames, lengths, itertools.accumulate(lengths), strict=False)
+    ):
+        if has < 2 * length:
+            labels = targets[sample, :length] if targets.ndim == 2 else targets[end - length : end]
+            needs = length + int((labels[1:] == labels[:-1]).sum())  # a blank goes between equal labels
+            if has < needs:
+                return {"short_sample": sample, "frames": has, "frames_needed": needs}
+    return {}
+
+
+_READERS: dict[str, Callable[[Args, dict[str, Any]], Facts]] = {
+    "softmax": _softmax,
+    "log_softmax": _softmax,
+    "multi_head_attention_forward": _multi_head_attention,
+    "cross_entropy": _class_loss,
+    "cross_entropy_loss": _class_loss,
+    "nll_loss": _class_loss,
+    "nll_loss_forward": _class_loss,
+    "ctc_loss": _ctc_loss,
+}

@@ -1,0 +1,88 @@
+"""What an autograd node was given where it made a non-finite gradient."""
+
+import contextlib
+import dataclasses
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdebug.capture import compat
+from fxdebug.capture.evidence import reading
+from fxdebug.capture.evidence.reading import Facts, Place, as_fact, spell
+from fxdebug.schema.data import BadValues
+
+_POINTWISE = reading.words("""
+    Mul Div Pow Sqrt Rsqrt Reciprocal Exp Exp2 Expm1 Log Log2 Log10 Log1P Logit Sin Cos Tan Sinh Cosh Acos
+    Asin Atan Atan2 Atanh Acosh Hypot Xlogy Erfinv Tanh Sigmoid Abs ToCopy
+""")
+_SPECTRA = {"LinalgEigh": "eigenvalues", "LinalgSvd": "S"}
+
+
+def at_gradient(
+    node: Any, incoming: tuple[Tensor | None, ...], produced: Tensor, slot: int
+) -> tuple[BadValues | None, Facts]:
+    """For an autograd node whose result number `slot` went non-finite, from inside its hook."""
+    with compat.unobserved():
+        bad = reading.bad_values(produced)
+        if bad is None or not bad.coordinates:
+            return bad, {}
+        made = reading.value_at(produced, bad.coordinates[0])
+        dtype = str(produced.dtype).removeprefix("torch.")
+        facts: Facts = {"gradient_made": as_fact(made), "gradient_slot": slot, "gradient_dtype": dtype}
+        formula = "" if compat.function_class(node) else re.sub(r"Backward\d*$", "", type(node).__name__)
+        if formula in _SPECTRA:
+            return bad, facts | _closest(_saved(node).get(_SPECTRA[formula]))
+        arrived = reading.dense(incoming[0]) if incoming else None
+        if formula not in _POINTWISE or arrived is None or made is None:
+            return bad, facts | {"incoming_bounds": reading.bounds(arrived)}
+        saved = _saved(node)
+        place = _unbroadcast(bad.coordinates[0], produced.shape, arrived.shape, saved)
+        values = {name: reading.value_at(tensor, place) for name, tensor in saved.items()}
+        gradient = reading.value_at(arrived, place)
+    facts["incoming_value"] = as_fact(gradient)
+    facts["saved_values"] = [[name, as_fact(value)] for name, value in values.items()]
+    at = ", ".join(f"{name} {spell(value)}" for name, value in values.items())
+    example = f"a gradient of {spell(gradient)}{f', at {at},' * bool(at)} became {spell(made)}"
+    return dataclasses.replace(bad, example=example), facts
+
+
+def _saved(node: Any) -> dict[str, Tensor]:
+    saved = {}
+    for attribute in compat.saved_tensor_names(node):
+        with contextlib.suppress(RuntimeError):  # one that this pass didn't need may have been overwritten
+            if (data := reading.dense(getattr(node, attribute))) is not None:
+                saved[attribute.removeprefix("_saved_").replace("self", "input")] = data
+    return dict(sorted(saved.items()))
+
+
+def _unbroadcast(place: Place, shape: torch.Size, full: torch.Size, saved: dict[str, Tensor]) -> Place:
+    """Of the result's elements that were summed into one of an operand's gradient, the likeliest culprit."""
+    if shape == full or len(shape) > len(full):
+        return place
+    extra = len(full) - len(shape)
+    start = (0,) * extra + place
+    window = tuple(
+        slice(at, at + 1) if dim >= extra and shape[dim - extra] != 1 else slice(None)
+        for dim, at in enumerate(start)
+    )
+    parts = [tensor.expand(full)[window] for tensor in saved.values() if _expands(tensor.shape, full)]
+    for is_odd in (lambda part: ~part.isfinite(), lambda part: part == 0, lambda part: part.real < 0):
+        for part in parts:
+            if found := reading.places(is_odd(part)):
+                return tuple(at + offset for at, offset in zip(start, found[0], strict=True))
+    return start
+
+
+def _expands(shape: torch.Size, full: torch.Size) -> bool:
+    return len(shape) <= len(full) and all(n in (1, m) for n, m in zip(shape[::-1], full[::-1], strict=False))
+
+
+def _closest(spectrum: Tensor | None) -> Facts:
+    """The two neighbours in a sorted spectrum that lie closest together."""
+    if spectrum is None or not spectrum.numel() or spectrum.shape[-1] < 2 or not spectrum.isfinite().all():
+        return {}
+    rows = spectrum.reshape(-1, spectrum.shape[-1])
+    row, at = divmod(int(rows.diff().abs().argmin()), rows.shape[1] - 1)
+    return {"closest_values": rows[row, at : at + 2].tolist()}
