@@ -19,7 +19,7 @@ class History(NamedTuple):
     """The way of a dimension, back to where it got its size."""
 
     origin: Axis  # the dimension as the op that set it made it
-    movers: list[Vertex]  # transposes and broadcasts on the way, the latest first
+    movers: list[Vertex]  # the ops since that moved it or changed the rank around it, the latest first
     sources: list[Axis]  # what that op worked the size out from
 
     @property
@@ -28,17 +28,22 @@ class History(NamedTuple):
 
 
 _SET = Step([], True)
+_REVERSIBLE = ops.TRANSPOSES | ops.RESHAPES | {"getitem"}
 
 
 def history(axis: Axis) -> History:
-    movers = []
+    moves: dict[tuple[int, int], Vertex] = {}  # by the position and the rank in which each left it
+    is_settled = False
     while not (step := _step(axis)).sets:
         op, source = axis.tensor.maker, step.sources[0]
-        is_moved = op.function in ops.TRANSPOSES and source.dim != axis.dim
-        if is_moved or (op.function in ops.BROADCASTING and _outgrows_operands(op)):
-            movers.append(op)
+        here, before = (axis.dim, axis.tensor.rank), (source.dim, source.tensor.rank)
+        if not is_settled and (here != before or _outgrows_operands(op)):
+            moves.setdefault(here, op)
+            is_settled = op.function not in _REVERSIBLE
+            while not is_settled and before in moves:  # views that undo each other explain nothing
+                moves.popitem()
         axis = source
-    return History(axis, movers, step.sources)
+    return History(axis, list(moves.values()), step.sources)
 
 
 def resizings(axis: Axis) -> Iterator[History]:
@@ -76,8 +81,8 @@ def subscripts(op: Vertex) -> tuple[list[tuple[Vertex, str]], str] | None:
 
 
 def letters(term: str, rank: int) -> str:
-    """One character for each dimension, with a dot for those under an ellipsis."""
-    return term.replace("...", "." * (rank - len(term) + 3))
+    """One character for each dimension, with a digit for each under an ellipsis, from the right."""
+    return term.replace("...", "9876543210"[max(10 - (rank - len(term) + 3), 0) :])
 
 
 def indexed_dims(index: Any, tensor: Vertex) -> list[tuple[Any, int]]:
@@ -121,7 +126,7 @@ def _from(tensor: Vertex, dim: int, axis: Axis) -> Step:
 
 
 def _outgrows_operands(op: Vertex) -> bool:
-    return op.is_tensor and all(operand.numel < op.numel for operand in op.operands)
+    return op.function in ops.BROADCASTING and all(operand.numel < op.numel for operand in op.operands)
 
 
 def _by_position(op: Vertex, axis: Axis) -> Step:
@@ -187,7 +192,7 @@ def _reduced(op: Vertex, axis: Axis) -> Step:
 
 def _indexed(op: Vertex, axis: Axis) -> Step:
     tensor, made = op.operands[0], list[int]()
-    placed = indexed_dims(op.argument("index", []), tensor)
+    placed = indexed_dims(op.argument("index"), tensor)
     if len(op.operands) > 1 or not placed:
         # Index tensors put their own dimensions in; only those at the end are sure to be the old ones.
         is_behind = placed and axis.dim + tensor.rank - axis.tensor.rank > placed[-1][1]
@@ -236,7 +241,7 @@ def _multiplied(op: Vertex, axis: Axis) -> Step:
 
 def _contracted(op: Vertex, axis: Axis) -> Step:
     terms, result = subscripts(op) or ([], "")
-    letter = letters(result, axis.tensor.rank)[axis.dim : axis.dim + 1].strip(".")
+    letter = letters(result, axis.tensor.rank)[axis.dim : axis.dim + 1]
     steps = (
         _from(operand, letters(term, operand.rank).find(letter), axis)
         for operand, term in terms

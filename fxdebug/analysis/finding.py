@@ -26,14 +26,13 @@ Table = Sequence[tuple[Container[str] | None, Rule]]  # each rule with its funct
 
 def clash(hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[Vertex] = ()) -> Findings:
     """Dimensions that disagree, and where each got its size. `first` and `then` are further suspects."""
-    histories = [axes.history(side) for side in sides]
-    traced = [
-        (side, past) for side, past in zip(sides, histories, strict=True) if not axes.is_weight(side.tensor)
-    ]
+    traced = [(side, axes.history(side)) for side in sides if not axes.is_weight(side.tensor)]
     suspects = interleaved([*(_suspects(side, past) for side, past in traced), then])
-    yield Finding(hint, [*first, *suspects], sides)
+    suspects += [side.tensor.maker for side in sides if not side.tensor.is_outsider]
+    # A line of the model tells more than the input that a size came in with.
+    yield Finding(hint, [*first, *sorted(suspects, key=lambda vertex: vertex.is_outsider)], sides)
     told = {
-        (side.size, words.source(past.setter)): None
+        (side.size, _provenance(past)): None
         for side, past in traced
         if not (side.tensor.is_outsider or past.setter in first)
     }
@@ -42,9 +41,15 @@ def clash(hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[
         yield Finding(f"the {size} comes from {setter}" + "".join(f", the {n} from {s}" for n, s in others))
 
 
+def _provenance(past: axes.History) -> str:
+    """An input's size is seldom the mistake, so say what put it in this place."""
+    movers = past.movers[:1] if past.setter.is_outsider else []
+    return " by way of ".join(map(words.source, [past.setter, *movers]))
+
+
 def wrong_rank(hint: str, *tensors: Vertex) -> Findings:
     """Tensors with the wrong number of dimensions, and the op that last changed it."""
-    suspects = interleaved([[*lineage.rank_changers(tensor, 3), tensor.maker] for tensor in tensors])
+    suspects = interleaved(map(rank_suspects, tensors))
     yield Finding(hint, [suspect for suspect in suspects if suspect.node.kind != "parameter"])
     for tensor in tensors:
         result, before = next(lineage.rank_changes(tensor), (tensor, None))
@@ -55,14 +60,31 @@ def wrong_rank(hint: str, *tensors: Vertex) -> Findings:
             yield Finding(f"{words.source(result)} {verb}{how}: {before.info} → {result.info}")
 
 
+def rank_suspects(tensor: Vertex) -> list[Vertex]:
+    """The ops that last changed the rank, and those after which an axis may have been forgotten."""
+    changers = lineage.rank_changers(tensor, 3)
+    return [*changers[:2], lineage.value_maker(tensor).maker, *changers[2:], tensor.maker]
+
+
 def interleaved(lists: Iterable[Sequence[Vertex]]) -> list[Vertex]:
     """The first of each list, then the second of each, and so on."""
     return [vertex for row in itertools.zip_longest(*lists) for vertex in row if vertex]
 
 
 def _suspects(side: Axis, past: axes.History) -> list[Vertex]:
-    sources = past.sources[:4]
-    earlier = sorted({axes.history(axis).setter for axis in sources}, key=lambda setter: -setter.index)
-    found = [past.setter, *past.movers[:1], *earlier[:2], side.tensor.maker, *earlier[2:]]
-    # A line of the model tells more than the input that a size came in with.
+    """What set the size and what moved it, then what set the sizes that it was worked out from."""
+    earlier = _latest_first(past.sources)
+    earliest = _latest_first([source for before in earlier for source in before.sources])
+    setters = list(dict.fromkeys(before.setter for before in (*earlier, *earliest[:1])))
+    found = [
+        past.setter,
+        *past.movers[:1],
+        *setters[:2],
+        lineage.value_maker(side.tensor).maker,
+        *setters[2:3],
+    ]
     return sorted(dict.fromkeys(found), key=lambda vertex: vertex.is_outsider)
+
+
+def _latest_first(sources: Sequence[Axis]) -> list[axes.History]:
+    return sorted(map(axes.history, sources[:4]), key=lambda past: -past.setter.index)

@@ -17,6 +17,8 @@ _VIEWS = (
 ) - {"getitem", "clone", "contiguous"}
 _MAX_SEARCHED = 48
 
+Change = tuple[Vertex, Vertex | None]  # a result, and the operand that had another rank
+
 
 class Descent(NamedTuple):
     """How a tensor came by its dtype or its device."""
@@ -25,8 +27,22 @@ class Descent(NamedTuple):
     mixer: Vertex | None  # the latest op at which it spread to an operand that had another
 
 
-def rank_changes(tensor: Vertex) -> Iterator[tuple[Vertex, Vertex | None]]:
-    """The results whose op changed the rank, the latest first, each with the operand that it changed."""
+def rank_changes(tensor: Vertex) -> Iterator[Change]:
+    """The changes of rank on a tensor's way, the latest first, without views that undo each other."""
+    views: dict[int, Change] = {}
+    for result, before in _every_rank_change(tensor):
+        if before is None or not is_view(result) or result.numel != before.numel:
+            yield from views.values()
+            views.clear()
+            yield result, before
+        else:
+            views.setdefault(result.rank, (result, before))
+            while before.rank in views:
+                views.popitem()
+    yield from views.values()
+
+
+def _every_rank_change(tensor: Vertex) -> Iterator[Change]:
     while not tensor.is_outsider:
         op = tensor.maker
         operands = [v for v in op.operands if not is_weight(v)] or op.operands
@@ -59,20 +75,24 @@ def last_reshaper(tensor: Vertex) -> Vertex:
 
 
 def dtype_descent(tensor: Vertex) -> Descent:
-    return _descent(tensor, lambda vertex: vertex.dtype)
+    return _descent(tensor, lambda vertex: vertex.dtype, _chooses_dtype)
 
 
 def device_descent(tensor: Vertex) -> Descent:
-    return _descent(tensor, lambda vertex: vertex.info.device)
+    return _descent(tensor, lambda vertex: vertex.info.device, lambda op: "device" in op.node.kwargs)
 
 
-def _descent(tensor: Vertex, trait: Callable[[Vertex], str]) -> Descent:
+def _chooses_dtype(op: Vertex) -> bool:
+    return op.function == "one_hot" or (op.function in ops.FACTORIES and "dtype" in op.node.kwargs)
+
+
+def _descent(tensor: Vertex, trait: Callable[[Vertex], str], chooses: Callable[[Vertex], bool]) -> Descent:
     mixer = None
     while True:
         op = tensor.maker
         operands = op.operands[:1] if op.function in ops.CASTS else op.operands
         alike = [v for v in operands if trait(v) == trait(tensor)]
-        if not alike or (op.function in ops.FACTORIES and "dtype" in op.node.kwargs):
+        if not alike or chooses(op):
             return Descent(op, mixer)
         is_mixed = any(trait(v) != trait(tensor) and v.dtype != "bool" for v in operands)
         if (
@@ -140,6 +160,21 @@ def value_makers(tensor: Vertex, limit: int = 3) -> list[Vertex]:
             operands = op.operands[::-1] if op.function in ("copy", "setitem") else op.operands
             waiting += sorted(operands, key=lambda v: v.dtype == "bool")[: _MAX_SEARCHED - len(waiting)]
     return list(by_line.values())
+
+
+def returner(tensor: Vertex) -> Vertex:
+    """The op that made a tensor, past the views with which a recurrent or attention layer ends."""
+    op = tensor.maker
+    before = op.operands[0].maker if op.operands and is_view(op) else op
+    is_layers = before.function in (*ops.RECURRENT, ops.MULTI_HEAD) and before.node.stack == op.node.stack
+    return before if is_layers else op
+
+
+def first_flagged(tensor: Vertex) -> Vertex:
+    """Where a non-finite tensor's flag first shows."""
+    while earlier := [operand for operand in tensor.maker.operands if operand.info.flag]:
+        tensor = max(earlier, key=lambda operand: operand.info.flag == tensor.info.flag)
+    return tensor
 
 
 def line_of(vertex: Vertex) -> Hashable:

@@ -38,7 +38,10 @@ def _abridged(alike: list[Lint]) -> list[Lint]:
 
 
 def _is_end(vertex: Vertex) -> bool:
-    return vertex.node.ran and (vertex.node.op == "output" or vertex.function == "backward")
+    """The output, or where a watched block's backward began. One that failed has left no node of its own."""
+    node = vertex.node
+    is_loss = node.gradients and node.kind == "op" and not any(user.node.gradients for user in vertex.users)
+    return node.ran and (node.op == "output" or vertex.function == "backward" or bool(is_loss))
 
 
 def _is_unused(vertex: Vertex) -> bool:
@@ -83,6 +86,8 @@ def dead_ends(graph: Graph) -> Found:
             from_data.add(vertex)
         if node.kind != "op" or vertex not in from_data or not node.outputs or not is_seen(vertex):
             continue
+        if lineage.returner(vertex) is not vertex:
+            continue  # one of a recurrent or attention layer's results, which are there to choose from
         pieces = [user for user in vertex.users if user.node.kind == "piece"]
         if all(map(_is_unused, pieces or [vertex])) and not _has_effect(vertex, shared):
             what = words.name(vertex) if node.label else f"the result of {words.subject(vertex)}"

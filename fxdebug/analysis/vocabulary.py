@@ -65,7 +65,7 @@ _ALIASES = {
     "native_batch_norm_legit": "batch_norm",
     "native_batch_norm_legit_functional": "batch_norm",
     "native_batch_norm_legit_no_training": "batch_norm",
-    "max_pool2d_with_indices": "max_pool2d",
+    **{f"{pool}_with_indices": pool for pool in _in_each_rank("max_pool")},
     "cholesky_ex": "cholesky",
 }
 

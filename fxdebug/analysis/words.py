@@ -57,9 +57,10 @@ def operation(op: Vertex) -> str:
 
 def subject(op: Vertex) -> str:
     """`head.fc` for a layer's op, `matmul` for any other."""
-    if op.node.kind == "marker":
-        return op.node.module or op.graph.name
-    return op.node.module if is_layer(op) else operation(op)
+    if op.node.kind != "marker" and not is_layer(op):
+        return operation(op)
+    path = op.node.module or op.graph.name
+    return f"layer {path}" if path.isdigit() else path
 
 
 def place(vertex: Vertex) -> str:
@@ -83,7 +84,7 @@ def source(vertex: Vertex) -> str:
         return f"{node.label or 'a tensor'} from outside the graph (NumPy, a global), first used{place(op)}"
     if is_layer(op):
         kind = op.graph.module_types.get(node.module)
-        return f"{node.module}{f' ({kind})' if kind else ''}{place(op)}"
+        return f"{subject(op)}{f' ({kind})' if kind else ''}{place(op)}"
     return operation(op) + place(op)
 
 

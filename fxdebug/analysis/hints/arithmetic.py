@@ -67,6 +67,8 @@ def has_finite_operands(red: Vertex) -> bool:
 def outside_domain(red: Vertex, failure: Failure) -> Findings:
     operand, (domain, holds) = sides(red)[0], _DOMAINS[red.function]
     value = operand.value
+    if value is None and red.info.flag == "-inf" and has_finite_operands(red) and domain == "above 0":
+        value = 0  # log(0) passes for a mask, so nothing was read off it
     if value is not None and not math.isnan(value) and not holds(value):
         hint = f"{red.function} needs values {domain}, and {operand.name} holds {words.number(value)}"
         is_near = not math.isinf(value) and (holds(value + _ROUNDING) or holds(value - _ROUNDING))

@@ -14,6 +14,10 @@ _WRONG_COUNT = re.compile(r"incorrect number of gradients \(expected (\d+), got 
 
 
 def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
+    if "modified by an inplace operation" in failure.message and not red.facts("spoiled"):
+        yield Finding(
+            f"a tensor that {words.subject(red)} saved for backward was overwritten after this call or unseen"
+        )
     for tensor in red.facts("spoiled"):
         is_result = tensor.maker is red
         saved = f"{words.subject(red)} saved {'its result' if is_result else words.name(tensor)} for backward"
@@ -47,20 +51,10 @@ def written_leaf(red: Vertex, failure: Failure) -> Findings:
 
 
 def freed_graph(red: Vertex, failure: Failure) -> Findings:
-    if "backward through the graph a second time" not in failure.message:
-        return
-    carried = [
-        v for v in red.graph.vertices if v.node.kind in ("constant", "buffer") and v.info.requires_grad
-    ]
-    carried = [red] if red.is_outsider else carried
-    for tensor in carried[:1]:
-        hint = (
-            f"{words.name(tensor)} came into this call with a graph of its own; if an earlier step made it,"
-        )
-        yield Finding(f"{hint} detach() it", [tensor, *tensor.users[:1]])
-    if not carried:
+    if "backward through the graph a second time" in failure.message:
         yield Finding(
-            "an earlier backward freed what this op saved; sum the losses, or pass retain_graph=True"
+            "an earlier backward freed what this op saved; detach() a state that is carried between steps,"
+            " or sum the losses, or pass retain_graph=True"
         )
 
 

@@ -45,7 +45,9 @@ def mismatch(hint: str, first: Axis, second: Axis) -> Findings:
     short, long = sorted((first.tensor, second.tensor), key=lambda tensor: tensor.rank)
     rounded = _rounding(first, second) or _rounding(second, first)
     subscript = _aligning_subscript(short, long)
-    leading = [*lineage.rank_changers(short, 1), short.maker] if subscript else []
+    leading = (
+        [*lineage.rank_changers(short, 1), lineage.value_maker(short).maker, short.maker] if subscript else []
+    )
     changers = [lineage.rank_changers(t, 1) for t in (short, long) if short.rank != long.rank]
     if subscript:
         yield Finding(hint, [v for v in leading if not v.is_outsider])
@@ -91,10 +93,10 @@ def _rounding(axis: Axis, other: Axis) -> Finding | None:
 
 
 def broadcast_sizes(red: Vertex, failure: Failure) -> Findings:
-    tensors = red.operands
+    tensors = [tensor for tensor in red.operands if tensor is not red.tensor("out")]
     if pair := disagreement(tensors):
         yield from mismatch(f"can't broadcast: {against(*pair)}", *pair)
-    elif red.node.inplace and tensors:
+    elif red.node.inplace and tensors == red.operands:
         for other in tensors[1:]:
             if (dim := overhang(other, tensors[0].shape)) is not None:
                 sides = tensors[0].axis(dim), other.axis(dim)
@@ -134,21 +136,23 @@ def stored_size(red: Vertex, failure: Failure) -> Findings:
 def joined_sizes(red: Vertex, failure: Failure) -> Findings:
     is_stack = red.function == "stack"
     parts = [part for part in red.tensors("tensors") if is_stack or part.shape != (0,)]
-    if not parts:
+    if not parts or (red.function in ("hstack", "vstack") and min(part.rank for part in parts) < 2):
         return
     first = parts[0]
     if other := next((part for part in parts if part.rank != first.rank), None):
         hint = f"{red.function} needs equal ranks and got {words.shaped(first)} and {words.shaped(other)}"
         yield from wrong_rank(hint, *sorted((first, other), key=lambda part: part.rank))
         return
-    along = red.number("dim", red.number("axis", 0))
+    along = red.number("dim", red.number("axis", int(red.function == "hstack")))
     if not is_stack and not -first.rank <= along < first.rank:
         return
     for other in parts[1:]:
         differing = [dim for dim in range(first.rank) if first.shape[dim] != other.shape[dim]]
         if wrong := [dim for dim in differing if is_stack or dim != along % first.rank]:
             sides = first.axis(wrong[0]), other.axis(wrong[0])
-            need = "stack needs equal shapes" if is_stack else f"cat along dim {along} needs the rest equal"
+            need = (
+                "stack needs equal shapes" if is_stack else f"joining along dim {along} needs the rest equal"
+            )
             yield from mismatch(f"{need}: {against(*sides)}", *sides)
             yield Finding(axes=[part.axis(dim) for dim in wrong for part in (first, other)])
             is_rounding = _rounding(*sides) or _rounding(*reversed(sides))
@@ -164,6 +168,6 @@ def _differ_only_in(parts: Sequence[Vertex], dim: int) -> bool:
 RULES: Table = [
     (ops.BROADCASTING | {"masked_select"}, broadcast_sizes),
     (ops.names("expand expand_as broadcast_to repeat"), expand_sizes),
-    ({"setitem", "copy"}, stored_size),
-    ({"cat", "stack"}, joined_sizes),
+    ({"setitem", "index_put", "copy"}, stored_size),
+    (ops.names("cat stack hstack vstack"), joined_sizes),
 ]

@@ -139,7 +139,7 @@ def masked_throughout(red: Vertex, failure: Failure) -> Findings:
     )
     if written and red.function in ("masked_fill", "where") and red.info.flag != "nan":
         masks = [operand for operand in red.operands if operand.dtype == "bool"]
-        hint = f"{red.function} wrote {words.flag(red)} to every element"
+        hint = f"{red.function} left every element {words.flag(red)}"
         yield Finding(hint, [maker for mask in masks for maker in lineage.value_makers(mask, 2)])
 
 

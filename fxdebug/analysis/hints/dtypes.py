@@ -12,13 +12,16 @@ from fxdebug.schema.data import Failure
 
 # Operands of different dtypes are often fine, as under autocast, so the error has to speak of them.
 _OF_DTYPES = re.compile(
-    r"dtype|scalar ?type|type \(|result type|implemented for|must be long|bool|LongTensor", re.I
+    r"dtype|scalar ?type|type \(|result type|implemented for|must be long|bool|LongTensor|floating.point",
+    re.I,
 )
 _OF_DEVICES = re.compile(r"device|cuda|mps|xpu", re.I)
 _UNSUPPORTED = re.compile(
     r"not implemented for '(\w+)'|complex dtypes?\. Got:? (\w+)|with (?:a|two) (bool) tensor"
 )
+_WANTS_FLOATS = re.compile(r"floating.point (?:or complex|and complex|dtypes)")
 _C_NAMES = {
+    "ComplexFloat": "complex64",
     "Long": "int64",
     "Int": "int32",
     "Short": "int16",
@@ -72,10 +75,17 @@ def _unsupported_dtype(red: Vertex, failure: Failure) -> Findings:
     found = _UNSUPPORTED.search(failure.message)
     named = next(filter(None, found.groups())) if found else ""
     dtype = "float32" if "`~`" in failure.message and not found else _C_NAMES.get(named, named.lower())
+    if (
+        not found
+        and _WANTS_FLOATS.search(failure.message)
+        and red.operands
+        and not red.operands[0].is_floating
+    ):
+        dtype = red.operands[0].dtype
     for tensor in [tensor for tensor in red.operands if tensor.dtype == dtype][:1]:
         on = f" on {tensor.info.device}" * tensor.is_floating
         yield from _blame(
-            f"{words.operation(red)} doesn't take {dtype}{on} and got {words.shaped(tensor)}", tensor
+            f"{words.operation(red)} doesn't take {tensor.dtype}{on} and got {words.shaped(tensor)}", tensor
         )
 
 
@@ -112,16 +122,17 @@ def _odd_one_out(tensors: list[Vertex], trait: Callable[[Vertex], str]) -> tuple
     weights = Counter(trait(vertex) for vertex in vertices if vertex.node.kind == "parameter")
     outsiders = Counter(trait(vertex) for vertex in vertices if vertex.is_outsider)
 
-    def usualness(tensor: Vertex) -> tuple[int, bool, int]:
-        return weights[trait(tensor)], trait(tensor) == "float32", outsiders[trait(tensor)]
+    def usualness(tensor: Vertex) -> tuple[int, int, int]:
+        kind = trait(tensor)
+        return weights[kind], (kind == "float32") - (kind == "cpu"), outsiders[kind]
 
-    odd = min(reversed(tensors), key=lambda tensor: (usualness(tensor), tensor.is_stored))
+    odd = min(tensors, key=lambda tensor: (usualness(tensor), tensor.is_stored))
     return odd, max((tensor for tensor in tensors if trait(tensor) != trait(odd)), key=usualness)
 
 
 def _blame(hint: str, tensor: Vertex) -> Findings:
     origin, mixer = lineage.dtype_descent(tensor)
-    yield Finding(hint, [*filter(None, [mixer]), origin, tensor.maker])
+    yield Finding(hint, [*filter(None, [mixer]), origin, lineage.value_maker(tensor).maker])
     if origin is not tensor or origin.node.kind not in ("input", "parameter", "buffer"):
         spread = f", and {words.source(mixer)} promoted the rest to it" if mixer else ""
         yield Finding(f"the {tensor.dtype} comes from {words.source(origin)}{spread}")

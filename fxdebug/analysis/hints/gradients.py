@@ -40,7 +40,7 @@ def hidden_in_forward(red: Vertex, failure: Failure) -> Findings:
     is_elsewhere = bool(saved) and incoming != 0 and all(map(math.isfinite, saved.values()))
     if bad is None or is_elsewhere or red.node.facts.get("on_arrival") or _pole(red, finite_only=True):
         return
-    hider, origin = _hider(red), _first_flagged(bad)
+    hider, origin = _hider(red), lineage.first_flagged(bad)
     if origin.maker is red:
         hint = f"{words.operation(red)} already made {words.flag(bad)} in forward"
     else:
@@ -69,12 +69,6 @@ def _hider(red: Vertex) -> Vertex | None:
         elif vertex.node.kind != "piece" and any(tensor.requires_grad for tensor in vertex.node.outputs):
             return vertex
     return None
-
-
-def _first_flagged(tensor: Vertex) -> Vertex:
-    while earlier := [operand for operand in tensor.maker.operands if operand.info.flag]:
-        tensor = max(earlier, key=lambda operand: operand.info.flag == tensor.info.flag)
-    return tensor
 
 
 def _pole(red: Vertex, *, finite_only: bool = False) -> tuple[Vertex, float] | None:

@@ -19,13 +19,19 @@ def wrong_width(red: Vertex, got: Axis, expected: int, noun: str, weight: Axis |
     hint = f"{words.subject(red)} expects {words.count(expected, noun)} and got {got.size}{_made_of(past)}"
     elsewhere = [Axis(tensor, d) for d, size in enumerate(tensor.shape) if size == expected and d != got.dim]
     # A batch that happens to be of that size is no sign of a forgotten transpose.
-    elsewhere = [axis for axis in elsewhere if (axis.dim or past.movers) and expected > 1]
+    is_transposed = any(mover.function in ops.TRANSPOSES for mover in past.movers)
+    elsewhere = [axis for axis in elsewhere if (axis.dim or is_transposed) and expected > 1]
     others = [axes.history(axis) for axis in elsewhere[-1:]]
     then = [vertex for other in others for vertex in (*other.movers[:1], other.setter)]
     batchless = _without_batch(past, expected)
     then += lineage.rank_changers(batchless) if batchless else ()
-    yield from clash(hint, got, *filter(None, [weight]), then=then)
-    if batchless:
+    joiner = _joined_elsewhere(got, expected)
+    yield from clash(hint, got, *filter(None, [weight]), first=[joiner] if joiner else [], then=then)
+    if joiner:
+        yield Finding(
+            f"{words.source(joiner)} joined another dimension; along this one it would make {expected}"
+        )
+    elif batchless:
         yield Finding(
             f"all of {words.shaped(batchless)} makes {expected}: as one sample it needs a batch dimension"
         )
@@ -39,6 +45,15 @@ def _made_of(past: axes.History) -> str:
     if past.setter.function == "cat" and 1 < len(sizes) <= 6:
         return f" = {' + '.join(map(str, sizes))}"
     return f" = {words.product(sizes)}" if len(sizes) > 1 and math.prod(sizes) == past.origin.size else ""
+
+
+def _joined_elsewhere(got: Axis, expected: int) -> Vertex | None:
+    """A cat along another dimension, of just so many parts as would have made the expected size."""
+    others = (axes.history(Axis(got.tensor, dim)) for dim in range(got.tensor.rank) if dim != got.dim)
+    joins = (
+        past for past in others if past.setter.function == "cat" and len(past.sources) * got.size == expected
+    )
+    return next((past.setter for past in joins if past.setter.index > axes.history(got).setter.index), None)
 
 
 def _without_batch(past: axes.History, expected: int) -> Vertex | None:
@@ -117,13 +132,10 @@ def einsum_sizes(red: Vertex, failure: Failure) -> Findings:
             return
         for dim, letter in enumerate(letters):
             axis = Axis(operand, dim)
-            if (
-                letter != "."
-                and axis.size != 1
-                and (known := seen.setdefault(letter, axis)).size != axis.size
-            ):
+            if axis.size != 1 and (known := seen.setdefault(letter, axis)).size != axis.size:
+                shown = "..." if letter.isdigit() else letter
                 yield from clash(
-                    f"'{letter}' is {known.size} in {words.shaped(known.tensor)}"
+                    f"'{shown}' is {known.size} in {words.shaped(known.tensor)}"
                     f" and {axis.size} in {words.shaped(operand)}",
                     known,
                     axis,
@@ -136,6 +148,8 @@ def convolution_input(red: Vertex, failure: Failure) -> Findings:
     if not (tensor and weight and weight.rank - 2 in _SPATIAL):
         return
     spatial = weight.rank - 2
+    if not red.function.endswith((f"{spatial}d", "convolution")) or red.number("groups", 1) < 1:
+        return
     is_transposed = "transpose" in red.function or red.argument("transposed") is True
     channels = weight.shape[0] if is_transposed else weight.shape[1] * red.number("groups", 1)
     layout = f"[N,{channels},{_SPATIAL[spatial]}]"
@@ -170,7 +184,7 @@ def _too_small(red: Vertex, tensor: Vertex, spans: list[int]) -> Findings:
     given = red.argument("padding", 0)
     paddings = _per_dimension(0 if given == "valid" else given, len(spans))
     for dim, (span, padding) in enumerate(zip(spans, paddings, strict=False), tensor.rank - len(spans)):
-        if dim >= 0 and tensor.shape[dim] + 2 * padding < span:
+        if min(dim, padding) >= 0 and tensor.shape[dim] + 2 * padding < span:
             hint = (
                 f"the kernel of {words.subject(red)} spans {span}, but dim {dim} has only {tensor.shape[dim]}"
             )

@@ -12,7 +12,7 @@ from fxdebug.schema.data import Failure
 _UNPACKED = re.compile(r"(too many|not enough) values to unpack \(expected (\d+)(?:, got (\d+))?\)")
 _AS_A_TENSOR = re.compile(
     r"'(tuple|list|dict)' object|\bnot (tuple|list|dict)\b|got \(?(tuple|list|dict)\b|(tuple|list) indices"
-    r"|for [^:]+: .*'(tuple|list|dict)'|concatenate (tuple|list)|multiply (sequence)"
+    r"|for [^:]+: .*'(tuple|list|dict)'|concatenate (tuple|list)|multiply (sequence)|return_types"
 )
 _OF_SHAPES = re.compile(r"shape|size|dim|length|channel|rank|width|height|feature|\d-?D\b", re.I)
 
@@ -42,10 +42,10 @@ def wrong_unpacking(red: Vertex, failure: Failure) -> Findings:
         dim = op.number("dim", 0) if op.function != "hsplit" else 1
         axis = op.operands[0].axis(dim)
         yield from clash(f"{hint}, from a dimension of {axis.size}", axis, first=[op])
-    elif op and (count := int(found[3] or 0) or _length(red.argument(text))):
-        yield Finding(f"{text} gave {words.count(count, 'value')} for {names}", [op])
     else:
-        yield Finding(related=[tensor.maker for tensor in red.operands[-1:]])
+        count = int(found[3] or 0) or _length(red.argument(text))
+        hint = f"{text} gave {words.count(count, 'value')} for {names}" if count else ""
+        yield Finding(hint, [lineage.returner(tensor) for tensor in (red.tensors(text) or red.operands)[-1:]])
 
 
 def _ran_in(tensor: Vertex, marker: Vertex) -> bool:
@@ -77,10 +77,10 @@ def container_as_tensor(red: Vertex, failure: Failure) -> Findings:
             item = next((entry for entry in item if isinstance(entry, list)), None)
         held = [tensor for _, tensor in red.graph.tensors_in(item)]
         if held and red.graph.referred(item) is None:
-            makers = list(dict.fromkeys(tensor.maker for tensor in held))
+            makers = list(dict.fromkeys(map(lineage.returner, held)))
             kind = "dict" if isinstance(item, dict) else "list" if "list" in failure.message[:80] else "tuple"
             what = f"{name or f'what {words.subject(red)} got'} is a {kind}, not a tensor"
-            yield Finding(f"{what}: it holds {_contents(held)} from {_returner(makers[0])}", makers[:3])
+            yield Finding(f"{what}: it holds {_contents(held)} from {words.source(makers[0])}", makers[:3])
             if makers[0].function in ops.RECURRENT:
                 yield Finding("a recurrent layer returns (output, state)")
             return
@@ -90,10 +90,16 @@ def _contents(held: list[Vertex]) -> str:
     return words.listed([str(tensor.info) for tensor in held[:3]] + ["more"] * (len(held) > 3))
 
 
-def _returner(op: Vertex) -> str:
-    """Names the layer for the transpose that ends a batch-first attention."""
-    before = op.operands[0].maker if op.operands else op
-    return words.source(before if before.function == ops.MULTI_HEAD and op.function == "transpose" else op)
+def object_as_tensor(red: Vertex, failure: Failure) -> Findings:
+    """An object of which only the type is recorded, such as a model's output class or a NumPy array."""
+    for name, item in _arguments(red):
+        kind = item.get("text", "") if isinstance(item, dict) else ""
+        if kind.isidentifier() and re.search(
+            rf"'{kind}' object|not [\w.]*{kind}\b|got \(?[\w.]*{kind}\b", failure.message
+        ):
+            hint = f"{name or f'what {words.subject(red)} got'} is of type {kind}, not a tensor"
+            yield Finding(hint, _previous(red))
+            return
 
 
 def none_as_tensor(red: Vertex, failure: Failure) -> Findings:
@@ -109,13 +115,12 @@ def none_as_tensor(red: Vertex, failure: Failure) -> Findings:
     elif empty:
         named = [name for name in empty if name]
         hint = f"{words.listed(named)} {'is' if len(named) == 1 else 'are'} None"
-        yield Finding(hint if named else f"{words.subject(red)} was given None", _dropped_result(red))
+        yield Finding(hint if named else f"{words.subject(red)} was given None", _previous(red))
 
 
-def _dropped_result(red: Vertex) -> list[Vertex]:
-    """The op just before, if nothing took its result: a function that forgets to return leaves one."""
-    earlier = (v for v in reversed(red.graph.vertices[: red.index]) if not v.is_outsider)
-    last = next(earlier, None)
+def _previous(red: Vertex) -> list[Vertex]:
+    """The op just before, if no other op took its result, as when a function forgets to return it."""
+    last = next((v for v in reversed(red.graph.vertices[: red.index]) if not v.is_outsider), None)
     return [last.maker] if last and not last.users else []
 
 
@@ -150,5 +155,6 @@ RULES: Table = [
     ({"python"}, wrong_input_count),
     ({"python"}, wrong_unpacking),
     (None, container_as_tensor),
+    (None, object_as_tensor),
     (None, none_as_tensor),
 ]

@@ -11,22 +11,47 @@ from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
 from fxdebug.schema.data import Failure, TensorInfo
 
-_OF_VALUES = re.compile(
-    r"nan|inf\b|finite|between 0 and 1|constraint|support|definite|converge|singular", re.I
+_OF_VALUES = re.compile(r"nan|inf\b|finite|between 0 and 1|definite|converge|singular", re.I)
+_CONSTRAINT = re.compile(
+    r"Expected (?:parameter (\w+) .*? of distribution (\w+)|value argument .*? of the distribution (\w+))",
+    re.S,
 )
 _MAX_LARGEST = 3
 
 
 def nonfinite_operand(red: Vertex, failure: Failure) -> Findings:
     bad = next((tensor for tensor in red.operands if tensor.info.flag in ("nan", "inf")), None)
-    if bad and (red.node.kind == "marker" or _OF_VALUES.search(failure.message)):
+    code = red.node.stack[-1].code if red.node.stack and red.node.kind == "marker" else ""
+    if bad and _OF_VALUES.search(f"{failure.message} {code}") and not _CONSTRAINT.match(failure.message):
         for origin in red.facts("nonfinite_operand_born_in"):
-            born = f", born in {words.source(origin)}" * (origin is not bad or not bad.is_outsider)
-            behind = [
-                maker for operand in origin.maker.operands for maker in lineage.value_makers(operand, 1)
-            ]
-            hint = f"{words.name(bad)} holds {words.flag(bad)}{born}"
-            yield Finding(hint, [origin.maker, *(maker for maker in behind[:2] if not maker.is_stored)])
+            yield _born_in(bad, origin)
+
+
+def _born_in(bad: Vertex, origin: Vertex) -> Finding:
+    born = f", born in {words.source(origin)}" * (origin is not bad or not bad.is_outsider)
+    behind = [maker for operand in origin.maker.operands for maker in lineage.value_makers(operand, 1)]
+    hint = f"{words.name(bad)} holds {words.flag(bad)}{born}"
+    return Finding(hint, [origin.maker, *(maker for maker in behind[:2] if not maker.is_stored)])
+
+
+def broken_constraint(red: Vertex, failure: Failure) -> Findings:
+    """A distribution's validation. The tensor that it checked lies behind the last truth value it read."""
+    found = _CONSTRAINT.match(failure.message)
+    reads = (v for v in reversed(red.graph.vertices) if v.node.kind == "read" and v.function == "bool")
+    tensor = next(reads, None) if found else None
+    if found is None or tensor is None or tensor.node.stack != red.node.stack:
+        return
+    while tensor.maker.operands and (tensor.node.kind == "read" or tensor.dtype == "bool"):
+        tensor = tensor.maker.operands[0]
+    while tensor.maker.function == "broadcast_tensors":
+        tensor = tensor.maker.inputs[tensor.node.piece or 0]
+    if tensor.info.flag == "nan":
+        origins = red.facts("nonfinite_operand_born_in") or [lineage.first_flagged(tensor)]
+        yield _born_in(tensor, origins[0])
+    else:
+        what = f"the {found[1]} of {found[2]}" if found[1] else f"the value given to {found[3]}"
+        makers = lineage.value_makers(tensor)
+        yield Finding(f"{what} comes from {words.source(makers[0])}", makers)
 
 
 def not_probabilities(red: Vertex, failure: Failure) -> Findings:
@@ -106,6 +131,7 @@ def _amount(size: int) -> str:
 
 RULES: Table = [
     (None, nonfinite_operand),
+    ({"python"}, broken_constraint),
     (ops.names("binary_cross_entropy bernoulli multinomial"), not_probabilities),
     (ops.names("cholesky inv inverse solve"), singular_matrix),
 ]

@@ -86,12 +86,31 @@ def permuted_rank(red: Vertex, failure: Failure) -> Findings:
         yield from wrong_rank(hint, tensor)
 
 
+def resampled_rank(red: Vertex, failure: Failure) -> Findings:
+    tensor = red.tensor("input")
+    if tensor and re.search(r"spatial dimensions|Got \dD input|got \dD", failure.message):
+        counted = words.count(max(tensor.rank - 2, 0), "spatial dimension")
+        yield from wrong_rank(f"{red.function} reads {words.shaped(tensor)} as [N,C] and {counted}", tensor)
+
+
+def not_square(red: Vertex, failure: Failure) -> Findings:
+    matrix = red.tensor("input")
+    if matrix and matrix.rank > 1 and matrix.shape[-1] != matrix.shape[-2]:
+        hint = f"{red.function} needs square matrices and got {words.shaped(matrix)}"
+        yield from clash(hint, matrix.axis(-2), matrix.axis(-1))
+
+
 def missing_dimension(red: Vertex, failure: Failure) -> Findings:
     found = _NO_SUCH_DIM.search(failure.message)
     if not found or not red.operands or red.function in ops.CLASS_LOSSES or red.function == "permute":
         return
     tensor, dim = red.operands[0], int(found[1] or found[2])
-    if not _has_dim(tensor, dim):
+    # The message may speak of a dimension that torch asked for itself, of any operand.
+    is_asked_for = any(
+        dim in (item if isinstance(item, list) else [item])
+        for item in (*red.node.args, *red.node.kwargs.values())
+    )
+    if not _has_dim(tensor, dim) and (is_asked_for or len(red.operands) == 1):
         hint = f"{words.shaped(tensor)} has {words.count(tensor.rank, 'dimension')}, so there is no dim {dim}"
         yield from wrong_rank(hint, tensor)
 
@@ -130,6 +149,8 @@ RULES: Table = [
     ({"split", "split_with_sizes"}, split_sizes),
     ({"topk"}, too_few_for_topk),
     ({"permute"}, permuted_rank),
+    ({"interpolate"}, resampled_rank),
+    (ops.names("cholesky inv inverse solve eigh eig det logdet slogdet"), not_square),
     (None, missing_dimension),
     (None, empty_operand),
 ]
