@@ -106,8 +106,9 @@ def is_ellipsis(item: Any) -> bool:
 
 def is_weight(tensor: Vertex) -> bool:
     """Whether it is a stored tensor, perhaps transposed or cast."""
-    while tensor.inputs and (tensor.function in ops.TRANSPOSES or tensor.function in ops.CASTS):
-        tensor = tensor.inputs[0]
+    for _ in range(3):  # bounded, since walks ask this at every step
+        if tensor.inputs and (tensor.function in ops.TRANSPOSES or tensor.function in ops.CASTS):
+            tensor = tensor.inputs[0]
     return tensor.is_stored
 
 

@@ -130,8 +130,8 @@ def _takes_whole_rows(op: Vertex) -> bool:
 def is_view(tensor: Vertex) -> bool:
     """Whether the tensor may share its operand's memory."""
     op = tensor.maker
-    return bool(op.operands) and (
-        op.function in _VIEWS or (op.function == "getitem" and len(op.operands) == 1)
+    return (op.function in _VIEWS and bool(op.operands)) or (
+        op.function == "getitem" and len(op.operands) == 1
     )
 
 

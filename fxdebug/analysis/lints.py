@@ -130,13 +130,9 @@ def unused_pieces(graph: Graph) -> Found:
         for piece in unused if len(unused) < len(pieces) else ():
             if piece.node.label or not is_meant:
                 which = f"piece {piece.node.piece} of the {len(pieces)} from {split.function}"
-                message = (
-                    f"{piece.node.label}, {which}, is never used"
-                    if piece.node.label
-                    else f"{which} is never used"
-                )
+                which = f"{piece.node.label}, {which}," if piece.node.label else which
                 key = (split.node.stack, piece.node.piece if len(unused) <= 3 else None)
-                yield key, Lint("unused-piece", piece.node.name, message, (split.node.name,))
+                yield key, Lint("unused-piece", piece.node.name, f"{which} is never used", (split.node.name,))
 
 
 def _needs_gradient(vertex: Vertex) -> bool:
@@ -156,13 +152,8 @@ def parameters_without_gradient(graph: Graph) -> Found:
             continue
         name, cut = words.name(vertex), cuts.get(vertex)
         if is_seen(vertex):
-            why = (
-                _why_cut(cut)
-                if cut
-                else "what it feeds reaches no output"
-                if vertex.users
-                else "it is not used"
-            )
+            idle = "what it feeds reaches no output" if vertex.users else "it is not used"
+            why = _why_cut(cut) if cut else idle
             related = (cut.node.name,) if cut else ()
             lint = Lint("no-gradient", vertex.node.name, f"{name} gets no gradient: {why}", related)
             yield (cut.node.stack if cut else name.partition(".")[0], why), lint

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fxdebug
+from fxdebug.capture import compat
 
 
 class Twins(NamedTuple):
@@ -19,6 +20,12 @@ class Twins(NamedTuple):
     alike: tuple
     phrase: str | None = None  # by default, the look-alike gets no hint at all
     alike_model: Callable | None = None
+
+
+needs_saved_tensors = pytest.mark.skipif(
+    not compat.saved_tensor_names(torch.ones(1, requires_grad=True).exp().grad_fn),
+    reason="this torch can't tell whether a saved tensor is safe to read",
+)
 
 
 def each(table):
@@ -75,3 +82,16 @@ class Holder(nn.Module):
 def layer(module, **kwargs):
     """The module under the path `layer`."""
     return Holder(lambda self, *args: self.layer(*args, **kwargs), layer=module)
+
+
+class Root(torch.autograd.Function):
+    """A square root whose backward is the function that it is given."""
+
+    @staticmethod
+    def forward(ctx, a, backward):
+        ctx.run = backward
+        return a.sqrt()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.run(gradient)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import fxdebug
 from fxdebug.capture import compat, evidence
 from fxdebug.schema.data import BadValues
-from tests.analysis.asking import ids, leaf, values, x
+from tests.analysis.asking import ids, leaf, needs_saved_tensors, values, x
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -38,6 +38,7 @@ def test_the_example_shows_the_operands_at_the_first_bad_element(model, operand,
     assert bad_values(model, operand).example == example
 
 
+@needs_saved_tensors
 def test_a_gradient_shows_what_arrived_and_what_was_saved():
     bad = bad_values(lambda a: a.acos() * 3, leaf(0, 1), backward=True)
     assert bad == BadValues(1, 2, ((1,),), "a gradient of 3, at input 1, became -inf")

@@ -144,7 +144,7 @@ VIEWS = {
         (x(1, 3, 2, 2),),
     ),
     "square": Twins(torch.linalg.inv, (x(2, 3),), "needs square matrices", (x(2, 2),), "square"),
-    "empty": Twins(lambda a: a[a > 1].max(), (x(3),), "its mask is all False", (2 * x(3),)),
+    "empty": Twins(lambda a: a[a > 1].max(), (x(3),), "is all False", (2 * x(3),)),
 }  # fmt: skip
 
 LAYERS = {

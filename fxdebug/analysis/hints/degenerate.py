@@ -19,7 +19,8 @@ def _mask_makers(red: Vertex) -> list[Vertex]:
     writers = [mask.maker for mask in red.facts("masks")]
     given = [tensor for role, tensor in red.roles() if role.endswith("mask")]
     given += [operand for writer in writers for operand in writer.operands if operand.dtype == "bool"]
-    return [*writers, *interleaved([_behind_conversion(mask) for mask in given])]
+    choosers = interleaved([_behind_conversion(mask) for mask in given])
+    return [*writers, *(chooser for chooser in choosers if not chooser.is_outsider)]
 
 
 def _behind_conversion(mask: Vertex) -> list[Vertex]:

@@ -102,6 +102,24 @@ def infinite_slope(red: Vertex, failure: Failure) -> Findings:
     yield from lost_epsilon(makers)
 
 
+def unread_slope(red: Vertex, failure: Failure) -> Findings:
+    """Without what autograd saved, as under checkpointing: the op was finite, and has but one steep place."""
+    tensor, exponent = red.tensor("input"), red.argument("other", red.argument("exponent"))
+    is_root = red.function == "sqrt" or (type(exponent) is float and 0 < exponent < 1)
+    is_finite = tensor is not None and not (red.info.flag or tensor.info.flag or "complex" in tensor.dtype)
+    if tensor is None or not is_finite or _saved(red) or red.node.facts.get("on_arrival"):
+        return
+    if is_root or red.function != "pow":
+        at, advice = ("0", "add an epsilon first") if is_root else ("±1", "clamp it to just short of that")
+        hint = (
+            f"the slope of {red.function} is infinite at {at}, and {words.name(tensor)} is at or next to it"
+        )
+        yield Finding(
+            f"{hint}; {advice}",
+            interleaved([lineage.value_makers(tensor), [*filter(None, [_selector_after(red)])]]),
+        )
+
+
 def _selector_after(red: Vertex) -> Vertex | None:
     waiting = [red]
     for vertex in waiting:
@@ -138,6 +156,8 @@ def gradient_overflow(red: Vertex, failure: Failure) -> Findings:
         or _pole(red)
     ):
         return
+    if red.function == "pow" and not saved:
+        return  # it may as well have been a root of zero
     hint = f"the gradient overflowed {dtype}, which ends at {words.number(LIMITS[dtype])}"
     divides = red.function in ("div", "rdiv", "reciprocal", "rsqrt", "log")
     tensor = sides(red)[1].tensor if red.function == "div" else red.tensor("input")
@@ -174,6 +194,7 @@ _MULTIPLYING = ops.names("mul div rdiv reciprocal rsqrt log exp pow square embed
 RULES: Table = [
     (None, hidden_in_forward),
     (None, infinite_slope),
+    (ops.names("sqrt pow acos asin"), unread_slope),
     ({"pow"}, negative_base),
     (None, repeated_spectrum),
     (SUMS | ops.CASTS | _MULTIPLYING, gradient_overflow),

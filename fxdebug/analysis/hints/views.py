@@ -128,10 +128,10 @@ def emptied(tensor: Vertex, hint: str) -> Finding:
     while before := next((v for v in setter.operands if v.numel == 0), None):
         setter = before.maker
     masks = [lineage.value_maker(v).maker for v in setter.operands if v.dtype == "bool"]
-    why = "its mask is all False" if masks else "it left no elements"
-    return Finding(
-        hint + f", since {words.source(setter)}: {why}" * (not setter.is_outsider), [setter, *masks], [axis]
+    why = (
+        f"the mask of {words.source(setter)} is all False" if masks else f"{words.source(setter)} left it so"
     )
+    return Finding(hint + f"; {why}" * (not setter.is_outsider), [setter, *masks], [axis])
 
 
 def _has_dim(tensor: Vertex, dim: object) -> bool:

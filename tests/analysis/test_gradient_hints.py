@@ -1,0 +1,149 @@
+from math import inf, nan
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxdebug
+from tests.analysis.asking import (
+    Holder,
+    Root,
+    Twins,
+    check,
+    each,
+    hints,
+    layer,
+    leaf,
+    needs_saved_tensors,
+    values,
+    x,
+)
+
+F16 = torch.float16
+
+
+def overwritten(a):
+    result = a.exp()
+    result[0] = 0
+    return result
+
+
+def hooked(a, factor):
+    doubled = a * 2
+    doubled.register_hook(lambda gradient: gradient * factor)
+    return doubled + 1
+
+
+BACKWARD = {
+    "sqrt": Twins(
+        lambda a: a.square().sum().sqrt(), (leaf(0, 0),), "the slope of sqrt is infinite at 0",
+        (leaf(0, 1),),
+    ),
+    "root": Twins(
+        lambda a: a**0.25, (leaf(0),), "the slope of pow is infinite at 0",
+        (leaf(0),), None, lambda a: a**2,
+    ),
+    "where": Twins(
+        lambda a: torch.where(a > 0, a.sqrt(), 0), (leaf(-1, 1),), "still computes 0 × NaN",
+        (leaf(0, 1),), "already",
+    ),
+    "log": Twins(
+        lambda a: torch.where(a > 0, a.log(), 0), (leaf(0, 1),), "log already made -inf",
+        (leaf(-1, 1),),
+    ),
+    "missing row": Twins(
+        Holder(lambda self, a: self.fc(a)[1:], fc=nn.Linear(1, 1)), (values([nan], [1]),),
+        "already held NaN in forward",
+        (values([0], [1]),),
+    ),
+    "broadcast": Twins(
+        lambda a, b: (a / b)[1:], (leaf(1), values(0, 1)), "div already made inf",
+        (leaf(1), values(2, 1)),
+    ),
+    "logistic": Twins(
+        lambda a: 1 / (1 + a.exp()), (leaf(99),), "finite again, but not its slope",
+        (leaf(9),),
+    ),
+    "custom": Twins(
+        Root.apply, (leaf(1), lambda g: (g / 0, None)), "Root.backward returned a non-finite gradient",
+        (leaf(1), lambda g: (g, None)),
+    ),
+    "hook": Twins(hooked, (leaf(1), inf), "bad on arrival", (leaf(1), 2)),
+    "spoiled": Twins(
+        overwritten, (leaf(1, 2),), "exp saved its result for backward, and indexed assignment at",
+        (values(1, 2),),
+    ),
+    "inplace option": Twins(
+        nn.Sequential(nn.Sigmoid(), nn.ReLU(inplace=True)), (leaf(1),), "pass inplace=False",
+        (leaf(1, 2),), "inplace=False", overwritten,
+    ),
+    "custom shape": Twins(
+        Root.apply, (leaf(1, 2), lambda g: (g[:1], None)), "returned [1] for",
+        (leaf(1, 2), lambda g: (g, None)),
+    ),
+    "custom count": Twins(
+        Root.apply, (leaf(1), lambda g: g), "1 gradient for 2 arguments",
+        (leaf(1), lambda g: (g, None)),
+    ),
+}  # fmt: skip
+
+
+FROM_SAVED_VALUES = {
+    "asin": Twins(torch.asin, (leaf(0, -1),), "just short of -1", (leaf(0.99),)),
+    "masked pole": Twins(
+        lambda a: torch.where(a > 0, a.sqrt(), 0), (leaf(0, 1),), "in where at",
+        (leaf(-1, 1),), "slope of",
+    ),
+    "exponent": Twins(lambda a, p: a**p, (values(-2), leaf(2)), "log of the base", (values(2), leaf(2))),
+    "spectrum": Twins(
+        lambda a: torch.linalg.eigh(a.diag())[1] * values(1, 2), (leaf(1, 1),), "two eigenvalues",
+        (leaf(1, 2),),
+    ),
+    "overflow": Twins(
+        lambda a, b: a / b, (values(1, dtype=F16), leaf(1e-3, dtype=F16)),
+        "overflowed float16, which ends at 65504; it divides by b",
+        (values(1), leaf(1e-3)),
+    ),
+}  # fmt: skip
+
+
+@each(BACKWARD)
+def test_why_a_backward_pass_failed(twins):
+    check(twins, backward=True)
+
+
+def test_a_step_between_forward_and_backward_is_suspected():
+    model = fxdebug.checked(nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1)))
+    loss = model(x(4, 2)).sum()
+    with torch.no_grad():
+        model[1].weight.mul_(0.9)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+    assert (
+        "1.weight for backward, and it was overwritten after this call"
+        in fxdebug.last_report().failure.hints[0]
+    )
+
+
+def test_a_second_backward_is_said_to_find_its_graph_freed():
+    model = fxdebug.checked(layer(nn.Linear(2, 1)))
+    loss = model(x(1, 2)).sum()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+    assert "retain_graph" in fxdebug.last_report().failure.hints[0]
+
+
+@needs_saved_tensors
+@each(FROM_SAVED_VALUES)
+def test_what_only_the_saved_values_prove(twins):
+    check(twins, backward=True)
+
+
+def test_under_checkpointing_a_slope_is_explained_without_its_values():
+    def hints_for(function, value):
+        return hints(lambda a: checkpoint(function, a, use_reentrant=False), leaf(value), backward=True)
+
+    assert "infinite at ±1, and a is at or next to it" in hints_for(torch.acos, 1)
+    assert "slope" not in hints_for(lambda a: a**-2.0, 1e-15)
