@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator
 
 strict = False  # the tests set this, so that the guard can't hide a bug
 _warned: set[tuple[str, type]] = set()
@@ -28,10 +27,17 @@ def contain(fault: Exception, doing: str) -> None:
         warn(f"could not {doing} ({type(fault).__name__}: {reason}); your run is not affected")
 
 
-@contextlib.contextmanager
-def contained(doing: str) -> Iterator[None]:
-    """Run a block of fxdebug's own work; `doing` completes "fxdebug could not ..."."""
-    try:
-        yield
-    except Exception as fault:
-        contain(fault, doing)
+class contained:
+    """Runs a block of fxdebug's own work. `doing` completes "fxdebug could not ..."."""
+
+    def __init__(self, doing: str) -> None:
+        self.doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, fault: BaseException | None, traceback: object) -> bool:
+        if fault is None or not isinstance(fault, Exception):
+            return False
+        contain(fault, self.doing)
+        return True

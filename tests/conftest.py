@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import settings
 
 from fxdebug import faults
@@ -9,10 +10,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def strict_and_tidy(monkeypatch, tmp_path):
-    """Let fxdebug's own faults raise, and keep reports out of the checkout."""
+    """Let fxdebug's own faults raise, keep reports out of the checkout, and make each test repeat."""
     monkeypatch.setattr(faults, "strict", True)
     monkeypatch.setenv("FXDEBUG_DIR", str(tmp_path / "reports"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.manual_seed(0)
 
 
 @pytest.fixture

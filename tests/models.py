@@ -20,9 +20,7 @@ def _images():
 
 
 def _gpt2():
-    config = hf.GPT2Config(
-        vocab_size=64, n_embd=16, n_layer=_LAYERS, n_head=2, bos_token_id=1, eos_token_id=2
-    )
+    config = hf.GPT2Config(vocab_size=64, n_embd=16, n_layer=_LAYERS, n_head=2, bos_token_id=1, eos_token_id=2)
     return hf.GPT2LMHeadModel(config), (), _tokens()
 
 
@@ -122,9 +120,7 @@ def break_middle_layer(model):
     kinds = (nn.Linear, nn.Conv2d, nn.LSTM, hf.pytorch_utils.Conv1D)
     # Mamba and MultiheadAttention use the weights of these without calling them.
     layers = [
-        (path, layer)
-        for path, layer in model.named_modules()
-        if type(layer) in kinds and not path.endswith("dt_proj")
+        (path, layer) for path, layer in model.named_modules() if type(layer) in kinds and not path.endswith("dt_proj")
     ]
     path, layer = layers[(len(layers) - 1) // 2]
     if isinstance(layer, nn.LSTM):

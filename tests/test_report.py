@@ -25,10 +25,7 @@ def test_an_unknown_suffix_is_refused(tmp_path):
 
 
 def test_the_repr_is_one_line():
-    assert (
-        repr(as_report(classifier()))
-        == "<Report: Classifier failed in head.fc (Linear), forward pass; 5 nodes>"
-    )
+    assert repr(as_report(classifier())) == "<Report: Classifier failed in head.fc (Linear), forward pass; 5 nodes>"
 
 
 def test_the_last_report_is_the_one_remembered(monkeypatch):

@@ -82,9 +82,7 @@ def _related(red: Vertex, failure: Failure, findings: list[Finding]) -> tuple[st
     found = [vertex for finding in findings for vertex in finding.related]
     suspects = [vertex for vertex in dict.fromkeys([*known, *found]) if vertex is not red]
     firsts = {line_of(vertex): vertex for vertex in reversed(suspects)}
-    chosen = sorted(
-        suspects, key=lambda vertex: vertex not in known and firsts[line_of(vertex)] is not vertex
-    )
+    chosen = sorted(suspects, key=lambda vertex: vertex not in known and firsts[line_of(vertex)] is not vertex)
     return tuple(vertex.node.name for vertex in suspects if vertex in chosen[:_MAX_RELATED])
 
 

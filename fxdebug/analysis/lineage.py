@@ -12,9 +12,11 @@ _KEEP_VALUES = ops.TRANSPOSES | ops.RESHAPES | ops.SPLITS | ops.COPIES | ops.CAS
 _KEEP_STRIDES = ops.BROADCASTING | ops.ACTIVATIONS | ops.CASTS | (ops.COPIES - {"contiguous"}) | ops.RESHAPES
 _MAKE_STRIDES = ops.TRANSPOSES | ops.SPLITS | ops.names("getitem slice select narrow expand expand_as unfold")
 
-_VIEWS = (
-    _MAKE_STRIDES | ops.RESHAPES | ops.COPIES | ops.names("diagonal as_strided real imag broadcast_to")
-) - {"getitem", "clone", "contiguous"}
+_VIEWS = (_MAKE_STRIDES | ops.RESHAPES | ops.COPIES | ops.names("diagonal as_strided real imag broadcast_to")) - {
+    "getitem",
+    "clone",
+    "contiguous",
+}
 _MAX_SEARCHED = 48
 
 Change = tuple[Vertex, Vertex | None]  # a result, and the operand that had another rank
@@ -95,11 +97,7 @@ def _descent(tensor: Vertex, trait: Callable[[Vertex], str], chooses: Callable[[
         if not alike or chooses(op):
             return Descent(op, mixer)
         is_mixed = any(trait(v) != trait(tensor) and v.dtype != "bool" for v in operands)
-        if (
-            mixer is None
-            and is_mixed
-            and (op.function in ops.BROADCASTING or op.function in ("cat", "stack"))
-        ):
+        if mixer is None and is_mixed and (op.function in ops.BROADCASTING or op.function in ("cat", "stack")):
             mixer = op
         tensor = min(alike, key=is_weight)
 
@@ -121,18 +119,14 @@ def _takes_whole_rows(op: Vertex) -> bool:
     index = op.argument("index")
     items = index if isinstance(index, list) else [index]
     whole = (None, {"slice": [None, None, None]}, {"text": "Ellipsis"})
-    has_step = (
-        isinstance(items[0], dict) and items[0].get("slice", [None])[-1] not in (None, 1) if items else False
-    )
+    has_step = isinstance(items[0], dict) and items[0].get("slice", [None])[-1] not in (None, 1) if items else False
     return op.function == "getitem" and not has_step and all(item in whole for item in items[1:])
 
 
 def is_view(tensor: Vertex) -> bool:
     """Whether the tensor may share its operand's memory."""
     op = tensor.maker
-    return (op.function in _VIEWS and bool(op.operands)) or (
-        op.function == "getitem" and len(op.operands) == 1
-    )
+    return (op.function in _VIEWS and bool(op.operands)) or (op.function == "getitem" and len(op.operands) == 1)
 
 
 def value_maker(tensor: Vertex) -> Vertex:

@@ -110,9 +110,7 @@ def _has_effect(op: Vertex, shared: set[Vertex]) -> bool:
     if node.inplace:
         targets = op.inputs if "out" in node.kwargs or len(node.outputs) > 1 else op.inputs[:1]
         return not shared.isdisjoint(targets)
-    is_torchs = node.op != "call_function" or node.target.startswith(
-        ("torch.", "aten.", "Tensor.", "operator.")
-    )
+    is_torchs = node.op != "call_function" or node.target.startswith(("torch.", "aten.", "Tensor.", "operator."))
     # torch.distributions and type checks broadcast or compare only to see whether it can be done.
     return not is_torchs or "distributed" in node.target or op.function in ("broadcast_tensors", "grad")
 
@@ -173,9 +171,7 @@ def _gradient_flow(graph: Graph) -> tuple[set[Vertex], dict[Vertex, Vertex]]:
             if (is_sink and not vertex.is_outsider) or not trained.isdisjoint(vertex.users):
                 trained.add(vertex)
                 continue
-            ways = (
-                cuts.get(user) if _needs_gradient(user) else user for user in vertex.users if user in useful
-            )
+            ways = (cuts.get(user) if _needs_gradient(user) else user for user in vertex.users if user in useful)
             if cut := max(filter(None, ways), key=lambda op: op.function in _DETACHING, default=None):
                 cuts[vertex] = cut
     return trained, cuts

@@ -1,6 +1,6 @@
 """Watching one backward pass. Hooks go on when it starts, so a forward that gets none pays nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,36 +9,40 @@ from fxdebug import faults
 from fxdebug.capture import compat, screen
 from fxdebug.capture.compat import AccumulateGrad, no_torch_function, running_autograd_node
 from fxdebug.capture.flow import Flow
+from fxdebug.capture.ops import words
 from fxdebug.capture.ownership import Ownership
-from fxdebug.capture.screen import IMMEDIATE_DEVICES, is_surely_finite
-from fxdebug.capture.tape import PIN, TAG, Tape
+from fxdebug.capture.screen import IMMEDIATE_DEVICES, are_gradients_surely_finite
+from fxdebug.capture.tape import PIN, TAG, Tape, with_gradients
 
 SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
 
 # Nodes that hand every element of a gradient on as it is.
 _RESHAPING = frozenset(
-    f"{name}Backward{n}"
-    for name in "T View UnsafeView ReshapeAlias Transpose Permute Unsqueeze Squeeze Alias Clone Neg".split()
-    for n in range(3)
+    f"{name}Backward{overload}"
+    for name in words("T View UnsafeView ReshapeAlias Transpose Permute Unsqueeze Squeeze Alias Clone Neg")
+    for overload in range(3)
 )
-# Nodes that can't make a non-finite gradient from a finite one.
+# Nodes that can't make a non-finite gradient from a finite one. Those that saved a tensor can still raise,
+# and without a hook only a look at that tensor shows which one did.
 _QUIET = _RESHAPING | {
     f"{name}Backward0"
-    for name in "Slice Select Split SplitWithSizes Unbind Cat Stack Relu Threshold MaskedFill".split()
+    for name in words("Slice Select Split SplitWithSizes Unbind Cat Stack")
+    | words("Relu Threshold MaskedFill" if compat.CAN_READ_SAVED_TENSORS else "")
 }
 
 
 def walk(roots: Sequence[Any]) -> dict[Any, int]:
     """Every autograd node below the roots, with the number of gradients that it is sent."""
     senders = dict.fromkeys(roots, 2)  # as if a sum, so that the caller's own gradient is screened too
-    stack = list(senders)
-    while stack:
-        for child, _ in stack.pop().next_functions:
+    inner = list(senders)
+    for node in inner:
+        for child, _ in node.next_functions:
             if child in senders:
                 senders[child] += 1
             elif child is not None:
                 senders[child] = 1
-                stack.append(child)
+                if type(child) is not AccumulateGrad:
+                    inner.append(child)
     return senders
 
 
@@ -61,22 +65,23 @@ class BackwardPass:
     is_silent = False  # non-finite gradients were seen, but under a loss scale
     _is_close = False  # every node has a hook, and `flow` hears of every non-finite gradient
     _owners: Ownership | None = None
+    _nodes: dict[Any, int] | None = None
+    _is_deferred = False
 
     def __init__(self, roots: Sequence[Any], *, creates_graph: bool) -> None:
         self.roots = root_nodes(roots)
-        self.nodes = walk(self.roots)
-        self.flow = Flow()
         self.done: list[Any] = []
         self.hooks: dict[Any, Any] = {}
-        self.tapes: list[Tape] = []
         self._creates_graph = creates_graph
-        self._is_deferred = any(isinstance(r, Tensor) and r.device not in IMMEDIATE_DEVICES for r in roots)
+        self._starts = roots
         self._waiting: list[tuple[Any, bool, int, tuple[Tensor, Tensor]]] = []
-        found = set()
-        for node in self.nodes:
-            if type(node) is not AccumulateGrad and (metadata := node.metadata):
-                found.add(metadata[PIN][0] if PIN in metadata else metadata.get(TAG))
-        self.tapes = [tape for tape in found if tape is not None]
+        self.tapes = _tapes_in(self.nodes) if with_gradients else []
+
+    @property
+    def nodes(self) -> dict[Any, int]:
+        if self._nodes is None:
+            self._nodes = walk(self.roots)
+        return self._nodes
 
     @property
     def owners(self) -> Ownership:
@@ -85,6 +90,8 @@ class BackwardPass:
         return self._owners
 
     def attach(self) -> None:
+        self.flow = Flow()
+        self._is_deferred = any(isinstance(r, Tensor) and r.device not in IMMEDIATE_DEVICES for r in self._starts)
         if self._creates_graph:
             self._look_closely()
             return
@@ -131,23 +138,14 @@ class BackwardPass:
             self.done.append(node)
             if self.is_silent:
                 return
-            with no_torch_function():
-                if self._is_close or self._is_deferred:
+            if self._is_close or self._is_deferred or not are_gradients_surely_finite(produced or incoming):
+                with no_torch_function():
                     self._examine(node, produced, incoming)
-                    return
-                last = None
-                for gradient in produced or incoming:
-                    if gradient is not None and gradient is not last and not is_surely_finite(gradient):
-                        self._examine(node, produced, incoming)
-                        return
-                    last = gradient
         except Exception as fault:
             self.is_silent = True
             faults.contain(fault, "screen a gradient")
 
-    def _examine(
-        self, node: Any, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]
-    ) -> None:
+    def _examine(self, node: Any, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
         if self._creates_graph:
             self.owners.pin_new_nodes(node, produced)
         if self._is_deferred:
@@ -174,6 +172,18 @@ class BackwardPass:
             for node in self.nodes:
                 if node not in self.hooks:
                     self.hooks[node] = node.register_hook(self._after)
+
+
+def _tapes_in(nodes: Iterable[Any]) -> list[Tape]:
+    found: dict[Tape, None] = {}
+    alive = len(with_gradients)
+    for node in nodes:
+        if type(node) is not AccumulateGrad and (metadata := node.metadata):
+            if (tape := metadata[PIN][0] if PIN in metadata else metadata.get(TAG)) is not None:
+                found[tape] = None
+            if len(found) == alive:
+                break
+    return list(found)
 
 
 def _nonfinite(gradients: Sequence[Tensor | None]) -> dict[int, screen.Bounds]:

@@ -16,25 +16,19 @@ from fxdebug.capture.tape import Op, Tape, Value
 from fxdebug.schema.data import Flag
 
 INNER = "fxdebug.inner"  # the metadata key under which a nested pass leaves its blame for the outer one
-OUTSIDE_HINT = (
-    "fxdebug.watch() around the model, the loss and the backward would include the loss in the graph"
-)
+OUTSIDE_HINT = "fxdebug.watch() around the model, the loss and the backward would include the loss in the graph"
 
 _SPOILED = re.compile(r"modified by an inplace operation: \[\S+ \[([\d, ]*)\]\]")
 
 
-def blame_gradients(
-    watched: BackwardPass, inputs: Sequence[Any], results: Sequence[Any] | None
-) -> Blame | None:
+def blame_gradients(watched: BackwardPass, inputs: Sequence[Any], results: Sequence[Any] | None) -> Blame | None:
     """Blame the first non-finite gradient that escaped. `results` are those of `torch.autograd.grad`."""
     watched.settle()
     flow = watched.flow
     if watched.is_silent or not flow.births:
         return None
     escapes = list(flow.escapes)
-    returned = [
-        (wrt, result) for wrt, result in zip(inputs, results or (), strict=False) if result is not None
-    ]
+    returned = [(wrt, result) for wrt, result in zip(inputs, results or (), strict=False) if result is not None]
     for index, bounds in screen.read_nonfinite([result for _, result in returned]).items():
         edge = _edge(returned[index][0])
         escapes.append((edge, flow.arrive(edge, bounds)))
@@ -48,26 +42,25 @@ def blame_gradients(
 
 def blame_inner_leaf(watched: BackwardPass) -> Blame | None:
     """A nested pass's failure that ended in a parameter without leaving that pass."""
+    if not compat.has_custom_function(watched.done):
+        return None
     nested = (node.metadata.get(INNER) for node in watched.done if compat.function_class(node))
     return next((blame for blame in nested if blame and blame.leaf and blame.leaf.is_parameter), None)
 
 
-def blame_backward_exception(
-    watched: BackwardPass, error: BaseException, inputs: Sequence[Any]
-) -> Blame | None:
+def blame_backward_exception(watched: BackwardPass, error: BaseException, inputs: Sequence[Any]) -> Blame | None:
     node = _failed_node(watched, error, inputs)
     if node is None:
         return None
     if (inner := node.metadata.get(INNER)) and inner.kind == "exception":
-        return inner  # type: ignore[no-any-return]
+        return inner
     owners = watched.owners
     tape = owners.of[node][0] if node in owners.of else owners.below.get(node)
     red = _culprit(watched, tape, node) if tape else None
-    blame = Blame(
-        tape or watched.tapes[0], "exception", "backward", red, error_text(error), type(error).__name__
-    )
+    blame = Blame(tape or watched.tapes[0], "exception", "backward", red, error_text(error), type(error).__name__)
     if tape is not None and red is None:
-        return None  # in a part of the graph that lies before the checked call
+        blame.red = _input_above(tape, node)
+        blame.hints.append(f"{node.name()} failed in the history of a tensor that was made before this call")
     if tape is None:
         blame.red = blame.tape.output
         blame.hints.append(f"{node.name()} failed, outside the checked model; {OUTSIDE_HINT}")
@@ -112,7 +105,7 @@ def gradient_flags(
 
 def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) -> Blame | None:
     if (inner := birth.node.metadata.get(INNER)) and not birth.on_arrival:
-        return inner  # type: ignore[no-any-return]
+        return inner
     owners, route = watched.owners, watched.flow.route(edge[0], birth)
     tape = next((owners.of[node][0] for node in route if node in owners.of), None)
     if tape is None and birth.node is edge[0]:
@@ -132,9 +125,7 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
     if is_foreign and tape.output is not None:
         blame.red = tape.output
         origin = "" if birth.on_arrival else f" (out of {birth.node.name()})"
-        blame.hints.append(
-            f"the gradient was already non-finite when it reached the output{origin}; {OUTSIDE_HINT}"
-        )
+        blame.hints.append(f"the gradient was already non-finite when it reached the output{origin}; {OUTSIDE_HINT}")
     else:
         blame.bad_values = birth.bad_values
         blame.facts = birth.facts | {
@@ -149,6 +140,13 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
         if blame.candidates:
             blame.notes.append("Several origins share a gradient, and their positions could not be followed.")
     return blame
+
+
+def _input_above(tape: Tape, node: Any) -> Value | None:
+    """The outside tensor whose history holds the node, if only one can."""
+    number = compat.sequence_nr(node)
+    above = [v for v in (*tape.inputs, *tape.outsiders) if v.gradient_slot and v.gradient_slot[0] >= number]
+    return above[0] if len(above) == 1 else None
 
 
 def _single(culprit: Culprit) -> Culprit:
@@ -183,11 +181,7 @@ def _key(edge: Edge) -> Any:
 def _outsiders(tape: Tape) -> dict[Any, Value]:
     """The values whose gradients no op of the tape takes in, by the key of their edge."""
     made_leaves = [value for op in tape.ops if op.end_node == op.first_node for value in op.outputs]
-    values = [
-        value
-        for value in (*made_leaves, *tape.outsiders, *tape.inputs)
-        if value.requires_grad or value.op < 0
-    ]
+    values = [value for value in (*made_leaves, *tape.outsiders, *tape.inputs) if value.requires_grad or value.op < 0]
     return {value.gradient_slot or id(value.tensor()): value for value in values}
 
 
@@ -241,9 +235,7 @@ def _explain_spoiled(blame: Blame, red: Op, sizes: list[int]) -> None:
     for later in ops[ops.index(red) + 1 :]:
         for target in later.targets if later.spec.role != "view" else ():
             for value in suspects:
-                if _origin(ops, target) is _origin(ops, value) or (
-                    value.memory and target.memory is value.memory
-                ):
+                if _origin(ops, target) is _origin(ops, value) or (value.memory and target.memory is value.memory):
                     blame.related.append(later)
                     blame.facts |= {"spoiled": value, "spoiled_by": later}
                     return
@@ -251,8 +243,8 @@ def _explain_spoiled(blame: Blame, red: Op, sizes: list[int]) -> None:
         if any(other is not value and other.memory and other.memory is value.memory for other in red.inputs):
             blame.facts |= {"spoiled": value, "spoiled_by": red}
             return
+    blame.related += suspects[:2]
     if len(suspects) == 1:
-        blame.related.append(suspects[0])
         blame.facts["spoiled"] = suspects[0]
 
 

@@ -80,9 +80,7 @@ class Builder:
         message = blame.message
         if blame.leaf is not None:
             leaf = self.nodes[self._name(blame.leaf)]
-            message = message.replace(
-                "{leaf}", leaf.target if leaf.op == "get_attr" else leaf.label or leaf.name
-            )
+            message = message.replace("{leaf}", leaf.target if leaf.op == "get_attr" else leaf.label or leaf.name)
         return Failure(
             blame.kind, blame.phase, red, tuple(related[:_MAX_RELATED]), blame.error_type, message,
             hints=tuple(blame.hints),
@@ -117,9 +115,7 @@ class Builder:
             if name not in self.nodes and name not in self._reserved:
                 return name
 
-    def _add(
-        self, value: Value | None, fallback: str, fx_name: str = "", label: str = "", **fields: Any
-    ) -> str:
+    def _add(self, value: Value | None, fallback: str, fx_name: str = "", label: str = "", **fields: Any) -> str:
         note = (value.note if value else None) or _NO_NOTE
         if value is not None:
             fx_name = fx_name or value.fx_name
@@ -128,9 +124,7 @@ class Builder:
             fields["gradients"] = self._gradient_infos((value,))
             fields["kept"] = value.kept or (value.op != OUTSIDE and value.ref() is not None)
         name = self._claim(fx_name or note.name, label or fallback)
-        self.nodes[name] = Node(
-            name, label=label, description=note.description, attributes=note.attributes, **fields
-        )
+        self.nodes[name] = Node(name, label=label, description=note.description, attributes=note.attributes, **fields)
         if value is not None:
             self.names[value] = name
         if fx_name:
@@ -141,7 +135,7 @@ class Builder:
         assert value.path is not None
         label = value.fx_name or self.tape.parameter_name(value.path[0]) + spell(value.path[1:])
         self._read(value)
-        fields = {"op": "placeholder", "kind": "input", "module": self.tape.prefix, "inputs": ()}
+        fields: dict[str, Any] = {"op": "placeholder", "kind": "input", "module": self.tape.prefix, "inputs": ()}
         self._add(value, label, label=label, target=label, stack=self._entry, **fields)
 
     def _add_outsider(self, value: Value, module: str, stack: tuple[Frame, ...]) -> None:
@@ -150,9 +144,7 @@ class Builder:
         module = path.rpartition(".")[0] if path else module
         target = path or ("parameter" if value.is_parameter else "tensor")
         self._variables.pop(value, None)  # a module that returns its parameter doesn't rename it
-        self._add(
-            value, target, op="get_attr", target=target, kind=kind, module=module, inputs=(), stack=stack
-        )
+        self._add(value, target, op="get_attr", target=target, kind=kind, module=module, inputs=(), stack=stack)
 
     def _add_op(self, op: Op) -> None:
         is_output = op is self.tape.output

@@ -38,6 +38,4 @@ class CarefulRecorder(Recorder):
     def is_outside(self, value: Value) -> bool:
         """Whether the value's memory was there before the run."""
         outsiders = (*self.tape.inputs, *self.tape.outsiders)
-        return value.op == OUTSIDE or (
-            value.memory is not None and any(v.memory is value.memory for v in outsiders)
-        )
+        return value.op == OUTSIDE or (value.memory is not None and any(v.memory is value.memory for v in outsiders))

@@ -2,8 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from types import CodeType
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,19 +15,22 @@ _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
 
 no_torch_function = _C.DisableTorchFunction
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 running_autograd_node: Callable[[], Any] = _C._current_autograd_node
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 dynamo_callback: Callable[[], Any] = _eval_frame.get_eval_frame_callback
 set_dynamo_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
+pop_mode = _C._pop_torch_function_stack
 push_mode = _C._push_on_torch_function_stack
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+CAN_READ_SAVED_TENSORS = hasattr(_C._autograd.SavedTensor, "unpack_hook")  # to see that no hook would run
 AccumulateGrad = _C._functions.AccumulateGrad
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 StopRecomputation = checkpoint._StopRecomputationError
-set_grad_enabled = _C._set_grad_enabled
+find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
 
 # What the patches replace, as (owner, attribute). Each is looked up anew on every use, so a patch also
 # reaches code that imported `grad` or stored `SomeFunction.apply` before it went in.
@@ -39,7 +41,11 @@ FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
 
 def native_apply(function: type) -> Callable[..., Any]:
     """The C++ `apply` of a custom autograd Function."""
-    return _C._FunctionBase.__dict__["apply"].__get__(None, function)  # type: ignore[no-any-return]
+    return _C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+def is_only_mode(mode: TorchFunctionMode) -> bool:
+    return function_mode_count() == 1 and _C._get_function_stack_at(0) is mode and _C._is_torch_function_mode_enabled()
 
 
 def remove_mode(mode: TorchFunctionMode) -> bool:
@@ -71,20 +77,18 @@ def in_backward() -> bool:
 def is_being_traced() -> bool:
     """Whether one of torch's own tracers is running the model on stand-ins."""
     return bool(
-        torch.compiler.is_compiling()
-        or _C._get_tracing_state()
-        or nn.Module.__call__ is not _MODULE_DUNDER_CALL
+        torch.compiler.is_compiling() or _C._get_tracing_state() or nn.Module.__call__ is not _MODULE_DUNDER_CALL
     )
 
 
 _MODULE_DUNDER_CALL = nn.Module._wrapped_call_impl  # symbolic_trace replaces __call__ while it runs
 
 
-def hide_from_dynamo(code: CodeType, *, callees_too: bool) -> None:
-    """Keep Dynamo from compiling this code as a frame of its own."""
+def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:
+    """Keep Dynamo from compiling this function as a frame of its own."""
     action = _eval_frame._FrameAction
     strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
-    _eval_frame.set_code_exec_strategy(code, strategy)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
@@ -130,14 +134,14 @@ def plain_data(tensor: Tensor) -> Tensor | None:
     data: Any = tensor
     while _C._functorch.is_functorch_wrapped_tensor(data):
         data = _C._functorch.get_unwrapped(data)
-    if type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+    if type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         # A DTensor's own shard, or a jagged tensor's values. Any op on the wrapper might communicate.
         inner = getattr(data, "_local_tensor", None) if hasattr(data, "placements") else None
         inner = data._values if data.is_nested else inner
         return plain_data(inner) if isinstance(inner, Tensor) else None
     if data.is_meta or _C._functorch.is_legacy_batchedtensor(data) or data._is_zerotensor() or is_freed(data):
         return None
-    return data  # type: ignore[no-any-return]
+    return data
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -178,6 +182,12 @@ def sequence_nr(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def metadata(tensor: Tensor) -> dict[str, Any]:
+    """The dict in which the tensor's autograd node lets anyone keep notes. For a leaf, a dict that nothing holds."""
+    node: Any = tensor.grad_fn
+    return {} if node is None else node.metadata
+
+
 def gradient_slot(tensor: Tensor) -> tuple[int, int] | None:
     """Where the tensor's gradient enters autograd's graph: a node's sequence number and an input of it."""
     try:
@@ -185,6 +195,11 @@ def gradient_slot(tensor: Tensor) -> tuple[int, int] | None:
     except RuntimeError:  # a view whose base was since written in a way that autograd rejects
         return None
     return None if node is None else (sequence_nr(node), tensor.output_nr)
+
+
+def is_op_result(tensor: Tensor) -> bool:
+    """Whether one of autograd's own ops made the tensor, in memory that is no view of another's."""
+    return not (tensor.is_leaf or tensor._is_view() or isinstance(tensor.grad_fn, _C._FunctionBase))
 
 
 def has_gradient_hooks(leaf: Tensor) -> bool:
@@ -208,8 +223,12 @@ def function_class(node: Any) -> type | None:
     return getattr(type(node), "_forward_cls", None)
 
 
+def has_custom_function(nodes: Iterable[Any]) -> bool:
+    return any(issubclass(kind, _C._FunctionBase) for kind in set(map(type, nodes)))
+
+
 def loss_scale(scaler: Any) -> Tensor | None:
-    return scaler._scale if scaler.is_enabled() else None  # type: ignore[no-any-return]
+    return scaler._scale if scaler.is_enabled() else None
 
 
 def running_ddp() -> Any:
@@ -223,9 +242,7 @@ def flatten_graph_inputs(graph: torch.fx.Graph, values: list[Any]) -> list[Any] 
     if info is None:
         return None
     spec = info.in_spec
-    parts = [
-        spec.child(i) if hasattr(spec, "child") else spec.children_specs[i] for i in range(spec.num_children)
-    ]
+    parts = [spec.child(i) if hasattr(spec, "child") else spec.children_specs[i] for i in range(spec.num_children)]
     if spec.type is tuple and [part.type for part in parts] == [tuple, dict]:
         positional = parts[0].num_children
         named = dict(zip(parts[1].context, values[positional:], strict=False))
@@ -258,8 +275,26 @@ def name_being_compiled() -> str:
     return type(module).__name__ if isinstance(module, nn.Module) else str(frame.f_code.co_name).strip("<>")
 
 
-def is_norm_with_statistics(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._NormBase)
+def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[Tensor], list[Any]]:
+    """The modules under a root; those that may run the user's code; the buffers that a replay needs; the parameters."""
+    modules, custom, buffers, parameters, seen = [root], [], [], [], {id(root)}
+    for module in modules:
+        state = module.__dict__
+        parameters += state["_parameters"].values()
+        if state["_modules"]:
+            for child in state["_modules"].values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+        if type(module) not in _STOCK_MODULES or state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            custom.append(module)
+        # In training a norm only writes its statistics, and in evaluation it only reads them.
+        if state["_buffers"] and not isinstance(module, nn.modules.batchnorm._NormBase):
+            buffers += [buffer for buffer in state["_buffers"].values() if buffer is not None]
+    return modules, custom, buffers, parameters
+
+
+_STOCK_MODULES = frozenset(cls for cls in vars(nn).values() if isinstance(cls, type) and cls is not nn.Module)
 
 
 def dynamo_source(placeholder: torch.fx.Node) -> str:
@@ -281,3 +316,21 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def module_versions(state_dict: dict[str, Any]) -> dict[str, Any]:
     """The format version that a state dict notes for each module, by path."""
     return getattr(state_dict, "_metadata", {})
+
+
+def runs_torchs_code_alone(module: nn.Module) -> bool:
+    """Whether no hook and no `forward` of the instance's own stands between a module's call and its class."""
+    state = module.__dict__
+    hooked = state["_forward_hooks"] or state["_forward_pre_hooks"] or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS
+    return not hooked and "forward" not in state
+
+
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks
+_GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
+
+
+def unguarded_module(program: torch.export.ExportedProgram) -> nn.Module:
+    """An exported program's module, without its checks of the inputs' sizes."""
+    module: Any = program.module(check_guards=False)
+    module.validate_inputs = False
+    return module

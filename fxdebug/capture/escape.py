@@ -26,7 +26,7 @@ def close_output(recorder: Recorder, result: Any) -> Blame | None:
         values.convert(tensors, output)
         for tensor in tensors:
             if tensor.requires_grad and compat.gradient_slot(tensor) is not None:
-                tensor.grad_fn.metadata[TAG] = tape  # type: ignore[union-attr]
+                compat.metadata(tensor)[TAG] = tape
         _screen_again(recorder, output.inputs, tensors)
     for value in held:
         value.kept = True
@@ -67,19 +67,17 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     path = _trail(tape, escaped, taint.faults[0]) if taint.faults else _infinite_trail(tape, escaped)
     origin = taint.faults[0] if taint.faults else path[0]
     if origin.op != OUTSIDE and tape.ops[origin.op].spec.name == "grad" and tape.backward_blame is not None:
-        return tape.backward_blame  # type: ignore[no-any-return]  # the call took a gradient itself
+        return tape.backward_blame  # the call took a gradient itself
     state = f"holds {FLAG_WORDS[taint.bounds.flag]}"
     if taint.whole:
-        state = f"is {FLAG_WORDS[taint.bounds.flag]}" + (
-            " throughout" if math.prod(escaped.shape) > 1 else ""
-        )
+        state = f"is {FLAG_WORDS[taint.bounds.flag]}" + (" throughout" if math.prod(escaped.shape) > 1 else "")
     blame = Blame(tape, "nonfinite", "forward", origin, f"{subject} {state}", bad_values=origin.bad_values)
     blame.path = [*path, end] if end else list(path)
     blame.related = [*_turned_to_nan(path), *_masks_behind(tape, origin), *taint.faults[1:]]
     blame.call = tape.calls.get(origin)
     blame.facts |= {"masks": _masks_behind(tape, origin), "turned_to_nan_in": _turned_to_nan(path)}
-    if not taint.exact and len(taint.faults) > 1:
-        blame.candidates = list(taint.faults[1:])
+    blame.candidates = [*origin.stands_for[:4], *(() if taint.exact else taint.faults[1:])]
+    if blame.candidates:
         blame.notes.append("Several origins share a tensor, and their positions could not be followed.")
     if origin.written_unseen:
         blame.notes.append("This result was finite when made. Code that fxdebug can't see wrote to it later.")
@@ -139,7 +137,7 @@ def _flag(value: Value) -> str | None:
     return value.taint.bounds.flag if isinstance(value.taint, Taint) else None
 
 
-def _turned_to_nan(path: Sequence[Value]) -> list[Culprit]:
+def _turned_to_nan(path: Sequence[Value]) -> list[Value]:
     return [] if _flag(path[0]) == "nan" else [value for value in path if _flag(value) == "nan"][:1]
 
 

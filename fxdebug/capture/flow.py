@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fxdebug import faults
 from fxdebug.capture import compat, evidence, places
+from fxdebug.capture.ops import words
 from fxdebug.capture.screen import Bounds
 from fxdebug.schema.data import BadValues, Flag
 
@@ -16,11 +17,11 @@ Edge = tuple[Any, int]  # an autograd node, and one of its inputs
 
 _MAX_BIRTHS = 5
 # Backward formulas in which each element depends only on the incoming one at the same position.
-_POINTWISE = frozenset(
-    """Add Sub Rsub Mul Div Neg Abs Pow Sqrt Rsqrt Reciprocal Exp Expm1 Log Log2 Log10 Log1P Sin Cos Tan Acos Asin
+_POINTWISE = words("""
+    Add Sub Rsub Mul Div Neg Abs Pow Sqrt Rsqrt Reciprocal Exp Expm1 Log Log2 Log10 Log1P Sin Cos Tan Acos Asin
     Atan Atan2 Atanh Acosh Tanh Sigmoid Relu Threshold LeakyRelu Gelu Silu Elu Softplus Hardtanh Clamp ClampMin
-    ClampMax Maximum Minimum Where MaskedFill NanToNum NativeDropout ToCopy Clone Alias Erf Xlogy""".split()
-)
+    ClampMax Maximum Minimum Where MaskedFill NanToNum NativeDropout ToCopy Clone Alias Erf Xlogy
+""")
 _RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"})
 
 
@@ -71,9 +72,7 @@ class Flow:
                 for birth in trail.births:
                     if birth.node is node and not birth.on_arrival and gradient is not None:
                         with faults.contained("describe a non-finite gradient"):
-                            birth.bad_values, birth.facts = evidence.at_gradient(
-                                node, tuple(incoming), gradient, slot
-                            )
+                            birth.bad_values, birth.facts = evidence.at_gradient(node, tuple(incoming), gradient, slot)
                 self._send(node, edge, trail)
         for trail in trails:
             trail.births = dict.fromkeys(trail.births)  # the masks are no longer needed
@@ -82,11 +81,7 @@ class Flow:
         self, node: Any, arrived: dict[int, Bounds], made: dict[int, Bounds], *, was_screened: bool
     ) -> None:
         """A step for which only what the node produced was screened, or not even that."""
-        sent = {
-            slot: _AS_BOUNDS[self.trails[node, slot].flag]
-            for slot in _slots(node)
-            if (node, slot) in self.trails
-        }
+        sent = {slot: _AS_BOUNDS[self.trails[node, slot].flag] for slot in _slots(node) if (node, slot) in self.trails}
         if sent and not was_screened and node.next_functions:
             made = {0: next(iter(sent.values()))}
         if made or sent or arrived:
@@ -120,9 +115,7 @@ class Flow:
         if aligned is None or bad is None:
             alone = len(births) == 1
             return Trail(dict.fromkeys(births, bad if alone else None), flag, exact and alone)
-        found: dict[Birth, Tensor | None] = {
-            b: kept for b, mask in aligned.items() if (kept := mask & bad).any()
-        }
+        found: dict[Birth, Tensor | None] = {b: kept for b, mask in aligned.items() if (kept := mask & bad).any()}
         for mask in aligned.values():
             bad = bad & ~mask
         if bad.any():

@@ -36,12 +36,16 @@ class _Checkpoint:
 
     def apply(self, recorder: Recorder, args: tuple[Any, ...]) -> Any:
         first = len(self._tape.ops)
-        result = compat.native_apply(CheckpointFunction)(self, *args)
+        skipped, recorder.skips_stock_stacks = recorder.skips_stock_stacks, False  # the matching needs them
+        try:
+            result = compat.native_apply(CheckpointFunction)(self, *args)
+        finally:
+            recorder.skips_stock_stacks = skipped
         self._ops = self._tape.ops[first:]
         with faults.contained("record a checkpoint"), compat.no_torch_function():
-            nodes = [found.tensor.grad_fn for found in find_tensors(result) if found.tensor.grad_fn]
-            if nodes and self._ops:
-                nodes[0].metadata[PIN] = (self._tape, self._ops[-1])
+            outputs = [found.tensor for found in find_tensors(result) if found.tensor.grad_fn]
+            if outputs and self._ops:
+                compat.metadata(outputs[0])[PIN] = (self._tape, self._ops[-1])
                 self._restore_requires_grad()
         return result
 
@@ -78,8 +82,7 @@ class _Pinning(TorchFunctionMode):
             if waiting and (not is_noop or waiting[0].targets):
                 op = waiting.popleft()
                 for found in find_tensors(args[0] if result is None and args else result):
-                    if found.tensor.grad_fn is not None:
-                        found.tensor.grad_fn.metadata.setdefault(PIN, (self._tape, op))
+                    compat.metadata(found.tensor).setdefault(PIN, (self._tape, op))
         return result
 
 
@@ -93,4 +96,4 @@ def _lines(code: Any, offset: int) -> Any:
     return (line for start, end, line in code.co_lines() if start <= offset < end)
 
 
-compat.hide_from_dynamo(_Pinning.__torch_function__.__code__, callees_too=True)
+compat.hide_from_dynamo(_Pinning.__torch_function__, callees_too=True)

@@ -65,9 +65,7 @@ class RecordingInterpreter(fx.Interpreter):
         if self.graph is getattr(self.module, "graph", None):
             return inspect.signature(_generated_forward(self.module))
         names = [node.name for node in self.graph.find_nodes(op="placeholder")]
-        return inspect.Signature(
-            [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
-        )
+        return inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names])
 
     def _run_recorded(self, node: fx.Node) -> Any:
         recorder = thread.recorder
@@ -117,7 +115,7 @@ def run_module(
 
 def _generated_forward(module: Any) -> Callable[..., Any]:
     module.code  # noqa: B018 - a graph from Dynamo generates its forward only when asked
-    return type(module).forward.__get__(module)  # type: ignore[no-any-return]
+    return type(module).forward.__get__(module)
 
 
 def remember_parameters(module: fx.GraphModule) -> None:
@@ -131,9 +129,7 @@ def remember_parameters(module: fx.GraphModule) -> None:
 def explain_failure(recorder: "Recorder", error: BaseException, failed: Op) -> None:
     """If a graph's node was running, make the failed op that node, and list the nodes that never ran."""
     code = RecordingInterpreter._run_recorded.__code__
-    frames = [
-        entry.tb_frame for entry in stacks.entries(error.__traceback__) if entry.tb_frame.f_code is code
-    ]
+    frames = [entry.tb_frame for entry in stacks.entries(error.__traceback__) if entry.tb_frame.f_code is code]
     if not frames or frames[-1].f_locals.get("recorder") is not recorder:
         module = failed.scope.site.ref() if failed.scope.site else None
         if isinstance(module, fx.GraphModule) and isinstance(error, TypeError) and failed.spec is ops.MARKER:
@@ -155,11 +151,7 @@ def _adopt(recorder: "Recorder", node: fx.Node, first: int, result: Any) -> None
     """Give the node's name and source lines to what it put on the tape."""
     tape = recorder.tape
     made = [op for op in tape.ops[first:] if op.spec is not ops.REWRITTEN]
-    value = (
-        recorder.value_of(result)
-        if isinstance(result, Tensor) and (not made or node.op == "get_attr")
-        else None
-    )
+    value = recorder.value_of(result) if isinstance(result, Tensor) and (not made or node.op == "get_attr") else None
     is_piece = node.target is operator.getitem and value is not None and value.op >= 0
     if value is not None and (node.op in ("placeholder", "get_attr") or is_piece) and not value.fx_name:
         value.fx_name, value.state_path = node.name, node.meta.get(_STATE, "")
@@ -192,9 +184,7 @@ def _place(recorded: list[Op], node: fx.Node) -> None:
 
 
 def _identity(node: fx.Node) -> GraphNode:
-    return GraphNode(
-        node.name, node.op, _target(node), tuple(argument.name for argument in node.all_input_nodes)
-    )
+    return GraphNode(node.name, node.op, _target(node), tuple(argument.name for argument in node.all_input_nodes))
 
 
 def _module_path(node: fx.Node) -> tuple[str, str] | None:

@@ -19,9 +19,7 @@ Annotated = TypeVar("Annotated")
 
 module_notes = WeakIdKeyDictionary()  # beside the module, not in it, so that its pickle stays as it was
 # Torch's frames that stand between the user's line and one single op or module call.
-_PASSAGES = frozenset(
-    {"handle_torch_function", "wrapped", "fn", "_fn", "__call__", "_wrapped_call_impl", "apply"}
-)
+_PASSAGES = frozenset({"handle_torch_function", "wrapped", "fn", "_fn", "__call__", "_wrapped_call_impl", "apply"})
 
 
 def annotate(
@@ -80,9 +78,7 @@ def variable_names(tape: Tape, sources: Sources) -> dict[Value, str]:
         elif len(targets) == 1 and len(several) > 1 and callee:
             names.update({v: f"{targets[0]}[{i}]" for i, v in enumerate(several) if v and v not in names})
         elif len(targets) == len(several) + 1:
-            names.update(
-                {v: t for v, t in zip(several, targets[1:], strict=True) if v and t and v not in names}
-            )
+            names.update({v: t for v, t in zip(several, targets[1:], strict=True) if v and t and v not in names})
 
     for op in tape.ops:
         if op.outputs and op.spec.kind == "op" and op.graph_stack is None:

@@ -21,24 +21,25 @@ Role = Literal[
 ]
 
 
-def _words(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
+    """A set of names, written as text."""
     return frozenset(text.split())
 
 
 _ROLES: dict[Role, frozenset[str]] = {
-    "ignored": _words("""
+    "ignored": words("""
         is_floating_point is_complex is_contiguous is_inference is_pinned is_shared is_signed is_conj is_neg
         is_coalesced is_set_to element_size get_device data_ptr untyped_storage storage storage_type
         storage_offset register_hook register_post_accumulate_grad_hook retain_grad record_stream hash dir
         result_type promote_types can_cast has_names dense_dim sparse_dim dim_order set_grad_enabled
         is_view is_zerotensor reduce_ex setstate device parse_to record_function_enter_new record_function_exit
     """),
-    "size": _words("shape size dim ndim ndimension numel nelement len stride is_same_size sym_size nbytes"),
-    "read": _words("""
+    "size": words("shape size dim ndim ndimension numel nelement len stride is_same_size sym_size nbytes"),
+    "read": words("""
         item tolist numpy bool_of int_of float_of complex_of index_of array dlpack contains equal allclose
         is_nonzero format repr backward local_scalar_dense
     """),
-    "view": _words("""
+    "view": words("""
         view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze transpose t T mT H mH permute
         movedim moveaxis swapaxes swapdims adjoint expand expand_as broadcast_to narrow select slice getitem
         diagonal unfold as_strided split split_with_sizes tensor_split chunk unbind hsplit vsplit dsplit
@@ -46,19 +47,24 @@ _ROLES: dict[Role, frozenset[str]] = {
         view_as_real view_as_complex atleast_1d atleast_2d atleast_3d unsafe_view requires_grad as_tensor
         share_memory
     """),
-    "closed": _words("""
+    "closed": words("""
         relu relu6 gelu silu tanh sigmoid softmax sin cos abs neg sign floor ceil clone cat stack repeat
         repeat_interleave tile roll flip tril triu gather index_select masked_select max_pool1d max_pool2d
         max_pool3d amax amin zeros ones zeros_like ones_like new_zeros new_ones rand randn rand_like randn_like
     """),
-    "store": _words("setitem copy"),
-    "empty": _words("empty empty_like new_empty empty_strided new_empty_strided"),
+    "store": words("setitem copy"),
+    "empty": words("empty empty_like new_empty empty_strided new_empty_strided"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
-_TENSOR_PROPERTIES = _words("T mT H mH data real imag")
-_OVERWRITING = _words("copy fill zero normal uniform bernoulli random exponential set_data")
-_CONVERSIONS = _words("bool int float complex index")
-_OPERATORS = _words("add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift")
+# The commonest ops whose result is always new memory, which allows a cheaper screen.
+_ALLOCATING = words("""
+    linear matmul mm bmm addmm baddbmm conv1d conv2d conv3d add sub rsub mul div pow exp log sqrt rsqrt sum mean
+    layer_norm group_norm batch_norm rms_norm embedding scaled_dot_product_attention log_softmax leaky_relu
+""")
+_TENSOR_PROPERTIES = words("T mT H mH data real imag")
+_OVERWRITING = words("copy fill zero normal uniform bernoulli random exponential set_data")
+_CONVERSIONS = words("bool int float complex index")
+_OPERATORS = words("add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift")
 _SYNONYMS = {
     "truediv": "div",
     "true_divide": "div",
@@ -91,6 +97,7 @@ class Spec:
     overwrites: bool = False  # in place, and the old contents don't matter
     repeatable: bool = False  # running it again on copies has no side effect
     kind: Kind = "op"
+    allocates: bool = False
 
 
 REWRITTEN = Spec("rewritten", "fxdebug.rewritten", role="view", kind="rewritten")
@@ -120,14 +127,13 @@ def _describe(func: Any) -> Spec:
         spelled, target, opcode, from_torch = method, method, "call_method", True
     else:
         target = _public_path(func, spelled)
-        from_torch = target.startswith("torch.") and not target.startswith(
-            ("torch.distributed", "torch.autograd")
-        )
+        from_torch = target.startswith("torch.") and not target.startswith(("torch.distributed", "torch.autograd"))
     name, inplace = _bare_name(spelled)
     role = _ROLE_OF.get(name, "compute")
     kind: Kind = "read" if role == "read" else "op"
+    allocates = from_torch and name in _ALLOCATING
     overwrites = inplace and name in _OVERWRITING
-    return Spec(name.removesuffix("_of"), target, opcode, role, inplace, overwrites, from_torch, kind)
+    return Spec(name.removesuffix("_of"), target, opcode, role, inplace, overwrites, from_torch, kind, allocates)
 
 
 def is_operator(func: Any) -> bool:

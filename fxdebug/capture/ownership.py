@@ -15,7 +15,7 @@ Owner = tuple[Tape, Op]
 
 
 class Ownership:
-    """An op's result has a tagged node. The others that it made lie below, within its sequence numbers."""
+    """Most results have a node tagged with their tape. An op's nodes lie near one, within its sequence numbers."""
 
     def __init__(self, roots: Sequence[Any], nodes: Iterable[Any]) -> None:
         self.order = engine_order(roots, nodes)
@@ -24,24 +24,35 @@ class Ownership:
         self._ops: dict[Tape, list[Op]] = {}
         self._known = set(self.order)
         pins: dict[Any, Owner] = {}
+        senders: dict[Any, Owner] = {}
+        above: dict[Any, Tape | None] = {}  # the nearest tape that each node sends a gradient to
+        for node in reversed(self.order):
+            found = node.metadata.get(TAG) if type(node) is not compat.AccumulateGrad else None
+            above[node] = found or next(filter(None, (above.get(c) for c, _ in node.next_functions)), None)
         for node in self.order:
             if type(node) is compat.AccumulateGrad:
                 continue
             tape = node.metadata.get(TAG) or self.below.get(node)
-            owner = node.metadata.get(PIN) or (tape and self._by_number(tape, node)) or pins.get(node)
+            near = filter(None, (tape, None if TAG in node.metadata else above.get(node)))
+            numbered = next(filter(None, (self._by_number(candidate, node) for candidate in near)), None)
+            owner = node.metadata.get(PIN) or numbered or pins.get(node)
+            if not owner and TAG in node.metadata:
+                owner = _unnumbered(node.metadata[TAG], senders.get(node))
             if owner:
                 self.of[node] = owner
                 tape = owner[0]
             for child, _ in node.next_functions:
                 if tape is not None:
                     self.below[child] = tape
+                if owner:
+                    senders[child] = owner
                 if owner and (PIN in node.metadata or node in pins):
                     pins[child] = owner
 
     def pin_new_nodes(self, node: Any, produced: Sequence[Tensor | None]) -> None:
         """Under `create_graph`, charge the nodes that a node's formula made to that node's op."""
         owner = self.of.get(node)
-        stack = [gradient.grad_fn for gradient in produced if gradient is not None]
+        stack: list[Any] = [gradient.grad_fn for gradient in produced if gradient is not None]
         while stack:
             new = stack.pop()
             if new is None or new in self._known or type(new) is compat.AccumulateGrad or TAG in new.metadata:
@@ -57,6 +68,15 @@ class Ownership:
         ops, number = self._ops[tape], compat.sequence_nr(node)
         index = bisect.bisect_right(ops, number, key=lambda op: op.first_node) - 1
         return (tape, ops[index]) if index >= 0 and number < ops[index].end_node else None
+
+
+def _unnumbered(tape: Tape, sender: Owner | None) -> Owner | None:
+    """The node of an op that has no derivative takes no sequence number. That op feeds the node's sender."""
+    reader = sender[1] if sender and sender[0] is tape else tape.output
+    makers = (
+        tape.ops[value.op] for value in (reader.inputs if reader else ()) if value.op >= 0 and value.requires_grad
+    )
+    return next(((tape, op) for op in makers if op.first_node == op.end_node), None)
 
 
 def engine_order(roots: Sequence[Any], nodes: Iterable[Any]) -> list[Any]:

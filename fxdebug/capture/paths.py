@@ -8,7 +8,7 @@ from torch import Tensor
 from fxdebug.capture import compat
 from fxdebug.capture.naming import module_notes
 from fxdebug.capture.sites import MARK, Site, Tree
-from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
+from fxdebug.capture.tape import Note, Op, Tape, Value
 from fxdebug.schema.data import Kind, ModuleInfo
 
 
@@ -51,8 +51,9 @@ class Paths:
         if value.owner is not None:
             site, key, is_buffer = value.owner
             return join(self.of_site(site), key), "buffer" if is_buffer else "parameter"
-        path, kind, _ = self._state.get(id(value.tensor()), ("", "constant", None))
-        return path, "parameter" if value.is_parameter else kind
+        if (known := self._state.get(id(value.tensor()))) is not None:
+            return known[0], "parameter" if value.is_parameter else known[1]
+        return "", "parameter" if value.is_parameter else "constant"
 
     def unused_parameters(self) -> list[tuple[str, Tensor]]:
         """The trainable parameters of the checked module that the run never touched."""
@@ -68,9 +69,7 @@ class Paths:
 
     def modules(self, used: set[str]) -> tuple[ModuleInfo, ...]:
         """The modules with these paths, and those that hold them."""
-        wanted = {""} | {
-            ".".join(parts[: n + 1]) for p in used for parts in [p.split(".")] for n in range(len(parts))
-        }
+        wanted = {""} | {".".join(parts[: n + 1]) for p in used for parts in [p.split(".")] for n in range(len(parts))}
         found = {path: ModuleInfo(path, kind) for path, kind in self._graph_types.items() if kind and path}
         for site in (site for tree in self._prefixes for site in tree.sites.values()):
             path, module = self.of_site(site), site.ref()
@@ -103,12 +102,9 @@ def _root_dict(tree: Tree) -> dict[str, Any]:
 
 def _tensors(tree: Tree) -> Iterator[tuple[str, Kind, Tensor]]:
     for site in tree.sites.values():
-        if (module := site.ref()) is None:
-            continue
-        groups: list[tuple[Kind, Any]] = [
-            ("parameter", compat.own_parameters(module)),
-            ("buffer", compat.own_buffers(module)),
-            ("constant", module.__dict__),
-        ]
+        groups: list[tuple[Kind, Any]] = [("parameter", site.parameters)]
+        if (module := site.ref()) is not None:
+            groups[0] = ("parameter", compat.own_parameters(module))
+            groups += [("buffer", compat.own_buffers(module)), ("constant", module.__dict__)]
         for kind, held in groups:
             yield from ((join(site.path, key), kind, t) for key, t in held.items() if isinstance(t, Tensor))

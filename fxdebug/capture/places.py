@@ -21,9 +21,7 @@ RealCall = tuple[Any, Any, Any]  # the function, its arguments and its keywords
 Origin = TypeVar("Origin", bound=Hashable)
 
 MAX_ORIGINS = 4  # each costs one more run of the op
-_UPDATES_OPERANDS = frozenset(
-    {"batch_norm", "native_batch_norm", "instance_norm", "embedding", "embedding_bag"}
-)
+_UPDATES_OPERANDS = frozenset({"batch_norm", "native_batch_norm", "instance_norm", "embedding", "embedding_bag"})
 _STAND_INS = {"pow": 1.0, "rpow": 1.0, "acosh": 1.0}  # where the usual 0.5 is outside the domain
 
 
@@ -46,7 +44,7 @@ def split(
 ) -> Split[Origin] | None:
     """Divide a result's bad elements. `places` has the operands' masks, by the operands' ids."""
     origins = list(dict.fromkeys(origin for masks in places.values() for origin in masks))
-    if not op.spec.repeatable or len(origins) > MAX_ORIGINS or (call[2] or {}).get("generator") is not None:
+    if not op.spec.repeatable or (call[2] or {}).get("generator") is not None:
         return None
     try:
         with _no_side_effects():

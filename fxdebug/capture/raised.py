@@ -32,17 +32,13 @@ def is_failure(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in error_text(
-        error
-    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in error_text(error)
 
 
 def is_asynchronous(error: BaseException) -> bool:
     """Whether a kernel launched earlier has failed, after which any use of its device fails too."""
     text = error_text(error)
-    return isinstance(error, RuntimeError) and (
-        "device-side assert" in text or "illegal memory access" in text
-    )
+    return isinstance(error, RuntimeError) and ("device-side assert" in text or "illegal memory access" in text)
 
 
 def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
@@ -108,9 +104,7 @@ def _indexes_with_an_input(tape: Tape, op: Op) -> bool:
 
 def _was_raised_by_hand(error: BaseException) -> bool:
     found = stacks.entries(error.__traceback__)
-    return (
-        bool(found) and dis.opname[found[-1].tb_frame.f_code.co_code[found[-1].tb_lasti]] == "RAISE_VARARGS"
-    )
+    return bool(found) and dis.opname[found[-1].tb_frame.f_code.co_code[found[-1].tb_lasti]] == "RAISE_VARARGS"
 
 
 def _own_entry(recorder: Recorder, entry: TracebackType, codes: tuple[Any, ...]) -> dict[str, Any] | None:
@@ -210,9 +204,7 @@ def look_up(node: ast.AST, variables: Any) -> Any:
     """The object behind `name` or `name.attribute`, found without running any of the user's code."""
     if isinstance(node, ast.Name):
         return variables.get(node.id, _MISSING)
-    if not isinstance(node, ast.Attribute) or isinstance(
-        holder := look_up(node.value, variables), torch.Tensor
-    ):
+    if not isinstance(node, ast.Attribute) or isinstance(holder := look_up(node.value, variables), torch.Tensor):
         return _MISSING
     held = dict(getattr(holder, "__dict__", {}))
     if isinstance(holder, nn.Module):

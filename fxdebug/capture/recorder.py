@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from sys import _getframe
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from fxdebug import faults
 from fxdebug.capture import compat, graphs, ops, stacks
-from fxdebug.capture.compat import next_sequence_nr, no_torch_function
+from fxdebug.capture.compat import function_mode_count, next_sequence_nr, no_torch_function
 from fxdebug.capture.sites import Site, tree_of
+from fxdebug.capture.stacks import walk
 from fxdebug.capture.state import thread
 from fxdebug.capture.structure import find_tensors
 from fxdebug.capture.taint import autocast_state
@@ -32,6 +34,7 @@ class Recorder(TorchFunctionMode):
     keeping_fused_paths: Callable[[], Any] = contextlib.nullcontext  # the patches put theirs here
     runs_eagerly = False  # compiled modules are made to, so their inside can be recorded
     inlines_checkpoints = False
+    skips_stock_stacks = True
     has_run_backward = False
     _tree_is_fresh = False
 
@@ -40,6 +43,8 @@ class Recorder(TorchFunctionMode):
         self.values = values
         self.scope = tape.root
         self._may_be_sharded = "torch.distributed.fsdp" in sys.modules and _is_distributed()
+        if self._may_be_sharded:  # FSDP swaps its parameters out, and their names must be found while they are in
+            values.is_lazy_with_parameters = False
 
     def start(self) -> None:
         self._outer = thread.recorder, thread.native
@@ -75,20 +80,20 @@ class Recorder(TorchFunctionMode):
         parent = self.scope
         if module is None:
             return call(*args, **kwargs)
-        site = (parent.site and parent.site.tree.find(module)) or self._place(module)
+        site = parent.site and parent.site.tree.sites.get(id(module))
+        if site is None or site.ref() is not module:
+            site = self._place(module)
         is_outermost = parent.site is None and self.tape.main is not None
-        stack = [] if is_outermost else stacks.walk(sys._getframe(1), SCOPE_CODE)
+        # The two frames above are the patch's and torch's.
+        stack = [] if is_outermost else walk(_getframe(3), SCOPE_CODE)
         scope = self.scope = Scope(parent, site, stack)
         try:
-            if type(call) is CompiledCall or (site.is_opaque and (site.is_scripted or not self.runs_eagerly)):
-                result = self._run_opaque_module(call, module, args, kwargs)
-            elif site.is_graph:
-                result = graphs.run_module(call, module, args, kwargs)
-            elif site.is_fusable and not module.training:
-                with self.keeping_fused_paths():
-                    result = call(module, *args, **kwargs)
-            else:
+            if site.is_ordinary and type(call) is not CompiledCall:
+                if site.is_stock_leaf and self.skips_stock_stacks:
+                    scope.is_stock = compat.runs_torchs_code_alone(module)
                 result = call(module, *args, **kwargs)
+            else:
+                result = self._run_special(site, call, module, args, kwargs)
         except Exception:
             context = autocast_state(), torch.is_grad_enabled()  # noqa: F841 - `raised` reads it from this frame
             raise
@@ -98,8 +103,8 @@ class Recorder(TorchFunctionMode):
             scope.results = tuple(map(self.values.known, result))
         elif result is None:
             scope.returned_none = True
-        else:
-            scope.result = self.values.known(result)
+        elif (value := self.values.by_id.get(id(result))) is not None and value.ref() is result:
+            scope.result = value
         self.tape.scopes.append(scope)
         return result
 
@@ -112,7 +117,14 @@ class Recorder(TorchFunctionMode):
             if spec.role == "size":
                 self.size_read(spec, func, args, kwargs)
             elif spec.role != "ignored" and not self.tape.broken:
-                op = self.begin(spec, args, kwargs, stacks.walk(sys._getframe(1), SCOPE_CODE))
+                stack = [] if self.scope.is_stock else walk(_getframe(1), SCOPE_CODE)
+                # A subclass or another mode would see our own reads. Hiding them is too dear to do always.
+                is_observed = (types and (len(types) > 1 or types[0] is not Tensor)) or function_mode_count()
+                op = (
+                    _hidden(self.begin, spec, args, kwargs, stack)
+                    if is_observed
+                    else self.begin(spec, args, kwargs, stack)
+                )
         except Exception as fault:
             self._give_up(fault)
         try:
@@ -122,28 +134,28 @@ class Recorder(TorchFunctionMode):
             raise
         if op is not None:
             try:
-                self.finish(op, func, args, kwargs, result)
+                if is_observed:
+                    _hidden(self.finish, op, func, args, kwargs, result)
+                else:
+                    self.finish(op, func, args, kwargs, result)
             except Exception as fault:
                 self._give_up(fault)
         return result
 
-    def run_opaque(
-        self, spec: ops.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()
-    ) -> Any:
+    def run_opaque(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()) -> Any:
         """Record a call as one node, without looking inside. `state` are tensors that it may also read."""
         op = None
         try:
-            op = self.begin(spec, args, kwargs, stacks.walk(sys._getframe(1), SCOPE_CODE))
+            op = _hidden(self.begin, spec, args, kwargs, walk(_getframe(1), SCOPE_CODE))
             if op is not None:
-                with no_torch_function():
-                    self.values.convert(state, op)
+                _hidden(self.values.convert, state, op)
         except Exception as fault:
             self._give_up(fault)
         with self.suspended():
             result = func(*args, **kwargs)
         if op is not None:
             try:
-                self.finish(op, func, args, kwargs, result)
+                _hidden(self.finish, op, func, args, kwargs, result)
             except Exception as fault:
                 self._give_up(fault)
         return result
@@ -156,15 +168,12 @@ class Recorder(TorchFunctionMode):
         """Note a call's operands before it runs."""
         if self._may_be_sharded and any(code.co_filename.startswith(_SHARDING_FOLDER) for code, _ in stack):
             return None  # FSDP's hooks move buffers that collectives are still writing
-        op = Op(spec, self.scope, stack)
-        with no_torch_function():
-            op.args = self.values.convert(args, op)
-            if kwargs:
-                op.kwargs = dict(zip(kwargs, self.values.convert(kwargs.values(), op), strict=True))
-                if spec.inplace or "out" in kwargs or kwargs.get("inplace"):
-                    self.values.prepare_write(op)
-            elif spec.inplace:
-                self.values.prepare_write(op)
+        op, values = Op(spec, self.scope, stack), self.values
+        op.args = values.convert(args, op)
+        if kwargs:
+            op.kwargs = dict(zip(kwargs, values.convert(kwargs.values(), op)))  # noqa: B905 - `strict` is slow
+        if spec.inplace or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+            values.prepare_write(op)
         op.first_node = next_sequence_nr()
         return op
 
@@ -172,19 +181,21 @@ class Recorder(TorchFunctionMode):
         """Note and screen a call's results."""
         op.end_node = next_sequence_nr()
         values, call = self.values, (func, args, kwargs)
-        with no_torch_function():
-            if op.targets:
-                op.outputs = values.written(op, call)
-            elif isinstance(result, Tensor):
-                if values.known(result) is not None and not self.keeps_noops and op.spec.role != "opaque":
-                    return
-                op.outputs = (values.made(op, result, call),)
-            elif result is NotImplemented:
+        if op.targets:
+            op.outputs = values.written(op, call)
+        elif isinstance(result, Tensor):
+            old = values.by_id.get(id(result))
+            if old is not None and old.ref() is result and not self.keeps_noops and op.spec.role != "opaque":
                 return
-            elif op.spec.role != "read":
-                op.several = True
-                op.outputs = values.made_several(op, [found.tensor for found in find_tensors(result)], call)
-        self.append(op)
+            op.outputs = (values.made(op, result, call),)
+        elif result is NotImplemented:
+            return
+        elif op.spec.role != "read":
+            op.several = True
+            op.outputs = values.made_several(op, [found.tensor for found in find_tensors(result)], call)
+        self.tape.ops.append(op)
+        if self.on_op is not None:
+            self.on_op(op)
 
     def append(self, op: Op) -> None:
         self.tape.ops.append(op)
@@ -193,7 +204,7 @@ class Recorder(TorchFunctionMode):
 
     def value_of(self, tensor: Tensor) -> Value:
         """A tensor's current value, without a use of it being recorded."""
-        return self.values.convert((tensor,), Op(ops.IGNORED, self.scope, []))[0]  # type: ignore[no-any-return]
+        return self.values.convert((tensor,), Op(ops.IGNORED, self.scope, []))[0]
 
     def pass_through(self, spec: ops.Spec, tensor: Tensor) -> Value:
         """Add a node that hands a tensor on unchanged, and return its value."""
@@ -214,17 +225,21 @@ class Recorder(TorchFunctionMode):
         # One that is built on the fly, or held in a plain list, has no path of its own.
         return around.tree.find(module) or Site(around.tree, module, around.path)
 
-    def _run_opaque_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        assert self.scope.site is not None
-        spec = ops.Spec(self.scope.site.type, self.scope.site.path, "call_module", "opaque")
-        return self.run_opaque(spec, BoundModule(call, module), args, kwargs, list(module.parameters()))
+    def _run_special(self, site: Site, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if type(call) is CompiledCall or site.is_scripted or (site.is_opaque and not self.runs_eagerly):
+            spec = ops.Spec(site.type, site.path, "call_module", "opaque")
+            return self.run_opaque(spec, BoundModule(call, module), args, kwargs, list(module.parameters()))
+        if site.is_graph:
+            return graphs.run_module(call, module, args, kwargs)
+        with self.keeping_fused_paths() if site.is_fusable and not module.training else contextlib.nullcontext():
+            return call(module, *args, **kwargs)
 
     def _give_up(self, fault: Exception) -> None:
         self.tape.broken = True
         faults.contain(fault, "record this call")
 
 
-class CompiledCall(functools.partial):  # type: ignore[type-arg]
+class CompiledCall(functools.partial):
     """A way of calling a module with Dynamo switched on, which makes the module a single node."""
 
 
@@ -239,6 +254,11 @@ class BoundModule:
         return self.call(self.module, *args, **kwargs)
 
 
+def _hidden(step: Callable[..., Any], *args: Any) -> Any:
+    with no_torch_function():
+        return step(*args)
+
+
 def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
@@ -246,4 +266,4 @@ def _is_distributed() -> bool:
 SCOPE_CODE = Recorder.run.__code__
 CALL_CODES = (Recorder.__torch_function__.__code__, Recorder.run_opaque.__code__)
 # Between a compiled function's graphs its ops run eagerly, and Dynamo would try to compile the recorder.
-compat.hide_from_dynamo(Recorder.__torch_function__.__code__, callees_too=True)
+compat.hide_from_dynamo(Recorder.__torch_function__, callees_too=True)

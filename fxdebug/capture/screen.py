@@ -1,14 +1,16 @@
 """Reading whether a tensor holds NaN or inf, as cheaply as it can be done and unseen by torch."""
 
 import math
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxdebug.capture import compat
+from fxdebug.capture.compat import dispatch_mode_count, find_nonfinite, in_func_transform
 from fxdebug.schema.data import Flag
 
 # Devices whose values are read at once. On any other a read stalls the host, so the bounds stay on the
@@ -18,12 +20,11 @@ IMMEDIATE_DEVICES = {torch.device("cpu")}
 FLOATING = frozenset(
     dtype
     for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
-    and (dtype.is_floating_point or dtype.is_complex)
-    and "x2" not in str(dtype)
+    if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex) and "x2" not in str(dtype)
 )
 _SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})  # float16 sums overflow too easily
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter})
+_SMALL = 16_384  # elements
 _STRIDED = torch.strided
 
 
@@ -40,20 +41,69 @@ class Bounds(NamedTuple):
         return "inf" if self.high == math.inf else "-inf" if self.low == -math.inf else None
 
 
+class _Alarm(threading.local):
+    """The cell in which the fused screen leaves its verdict, and a view that reads it without a torch call."""
+
+    def __init__(self) -> None:
+        with compat.unobserved(), torch.inference_mode(False):
+            cell, one = (torch.full((1,), fill, dtype=torch.float32, device="cpu") for fill in (0, 1))
+            self.parts: tuple[Tensor, Tensor, Any] = cell, one, cell.numpy().data
+
+
+_alarm = _Alarm()
+
+
 def is_surely_finite(tensor: Tensor) -> bool:
     """One pass that can clear a floating tensor. False only means that `read` has to look closer."""
-    if (
-        type(tensor) in _ORDINARY
-        and tensor.dtype in _SUMMABLE
-        and tensor.layout is _STRIDED
-        and not (compat.dispatch_mode_count() or compat.in_func_transform())
-    ):
-        try:
-            total = (tensor.detach() if tensor.requires_grad else tensor).sum().item()
-        except RuntimeError:  # nested and batched tensors pass for ordinary ones
-            return False
-        return total - total == 0
-    return False
+    if type(tensor) not in _ORDINARY or tensor.dtype not in _SUMMABLE or dispatch_mode_count():
+        return False
+    try:
+        total = (tensor.detach() if tensor.requires_grad else tensor).sum().item()
+    except RuntimeError:  # nested and batched tensors pass for ordinary ones
+        return False
+    return total - total == 0
+
+
+def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
+    """Likewise for several gradients on the CPU."""
+    small, last = [], None
+    for gradient in gradients:
+        if gradient is not None and gradient is not last:
+            last = gradient
+            if type(gradient) is Tensor and gradient.numel() <= _SMALL and not gradient.requires_grad:
+                small.append(gradient)
+            elif not is_surely_finite(gradient):
+                return False
+    if not small:
+        return True
+    try:
+        return _pass_fused_screen(small)
+    except RuntimeError:  # an expanded, sparse or complex one
+        return all(map(is_surely_finite, small))
+
+
+def is_fresh_result_surely_finite(result: Tensor) -> bool:
+    """Likewise for a tensor whose memory an op of this run allocated."""
+    if type(result) is not Tensor or result.numel() > _SMALL:
+        return is_surely_finite(result)
+    try:
+        return _pass_fused_screen([result.data if result.requires_grad else result])
+    except RuntimeError:
+        return is_surely_finite(result)
+
+
+def _pass_fused_screen(tensors: list[Tensor]) -> bool:
+    """For small tensors a call costs more than a pass, and this is one call where a sum takes three each.
+
+    It is GradScaler's kernel, which stores every element back unchanged. So it isn't for the user's own
+    tensors, whose memory may be shared or read-only.
+    """
+    if dispatch_mode_count() or in_func_transform():
+        return False
+    cell, one, verdict = _alarm.parts
+    verdict[0] = 0.0
+    find_nonfinite(tensors, cell, one)
+    return not verdict[0]
 
 
 def elements(tensor: Tensor) -> Tensor | None:
@@ -67,7 +117,7 @@ def elements(tensor: Tensor) -> Tensor | None:
     elif data.is_nested:
         data = data.contiguous().values()
     elif data.layout is not _STRIDED:
-        data = compat.stored_values(data)
+        data = compat.stored_values(data).clone()  # a view of a sparse tensor allows no further views
     if data.is_complex():
         data = torch.view_as_real(data.resolve_conj())
     elif data.element_size() == 1:
@@ -94,9 +144,7 @@ def fetch(started: Sequence[tuple[Tensor, Tensor]]) -> list[Bounds]:
     with compat.unobserved():
         for by_dtype in groups.values():
             wide = torch.float64 if torch.float64 in by_dtype else torch.float32
-            rows = [
-                torch.stack([end for i in ids for end in started[i]]).to(wide) for ids in by_dtype.values()
-            ]
+            rows = [torch.stack([end for i in ids for end in started[i]]).to(wide) for ids in by_dtype.values()]
             numbers = iter(torch.cat(rows).tolist())
             bounds |= {i: Bounds(next(numbers), next(numbers)) for ids in by_dtype.values() for i in ids}
     return [bounds[index] for index in range(len(started))]
@@ -116,14 +164,12 @@ def read_nonfinite(tensors: Sequence[Tensor]) -> dict[int, Bounds]:
     doubtful = {}
     with compat.no_torch_function():
         for index, tensor in enumerate(tensors):
-            cleared = tensor.device in IMMEDIATE_DEVICES and is_surely_finite(tensor)
-            if not cleared and (started := start(tensor)):
+            screen = is_fresh_result_surely_finite if compat.is_op_result(tensor) else is_surely_finite
+            if not (tensor.device in IMMEDIATE_DEVICES and screen(tensor)) and (started := start(tensor)):
                 doubtful[index] = started
     if not doubtful:
         return {}
-    return {
-        i: bounds for i, bounds in zip(doubtful, fetch(list(doubtful.values())), strict=True) if bounds.flag
-    }
+    return {i: bounds for i, bounds in zip(doubtful, fetch(list(doubtful.values())), strict=True) if bounds.flag}
 
 
 def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxdebug.capture import compat
 
@@ -28,9 +27,13 @@ class Site:
         scripted = isinstance(module, torch.jit.ScriptModule)
         self.type = str(getattr(module, "original_name", "")) if scripted else type(module).__name__
         self.is_opaque = scripted or compat.compiled_original(module) is not None
+        self.parameters = {} if scripted else compat.own_parameters(module)  # to name them once it is gone
         self.is_scripted = scripted
         self.is_fusable = isinstance(module, _FUSABLE)
         self.is_graph = isinstance(module, torch.fx.GraphModule)
+        self.is_ordinary = not (self.is_opaque or self.is_fusable or self.is_graph)
+        is_torchs = type(module).__module__.startswith("torch.nn.modules.")
+        self.is_stock_leaf = is_torchs and self.is_ordinary and not compat.own_children(module)
 
 
 class Tree:
@@ -65,9 +68,10 @@ class Tree:
 
 
 def tree_of(root: nn.Module) -> Tree:
-    tree: Tree | None = _trees.get(root)
+    tree = _trees.get(id(root))
     if tree is None:
-        tree = _trees[root] = Tree(root)
+        tree = _trees[id(root)] = Tree(root)
+        weakref.finalize(root, _trees.pop, id(root), None)
     return tree
 
 
@@ -77,4 +81,4 @@ def signature_of(function: Any, bound: int = 0) -> tuple[CodeType, int] | None:
     return None if code is None else (code, bound or int(inspect.ismethod(function)))
 
 
-_trees = WeakIdKeyDictionary()
+_trees: dict[int, Tree] = {}

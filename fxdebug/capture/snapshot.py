@@ -1,6 +1,7 @@
 """Saving and restoring what a run changes: random streams, attributes, containers, buffers and inputs."""
 
 import contextlib
+import ctypes
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,22 +15,46 @@ from fxdebug.capture.structure import ATOMS, MAX_OBJECT_DEPTH, children, is_cont
 
 
 class RandomState:
-    """The streams of torch, Python and NumPy."""
+    """The streams of torch and, where the user's own code may draw from them, of Python and NumPy."""
+
+    _python: Any = None
+    _numpy: Any = None
 
     def __init__(self) -> None:
-        numpy_random = sys.modules.get("numpy.random")
-        self._cpu = torch.get_rng_state()
+        self._cpu = torch.default_generator.clone_state()
         self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-        self._python = random.getstate()
-        self._numpy = numpy_random.get_state(legacy=False) if numpy_random else None
+
+    def add_others(self, *, quickly: bool = False) -> "RandomState":
+        if self._python is None:
+            self._python = random.getstate()
+            if (numpy_random := sys.modules.get("numpy.random")) is not None:
+                self._numpy = _numpy_state(numpy_random, quickly)
+        return self
 
     def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
+        torch.set_rng_state(self._cpu.get_state())
         if self._cuda is not None:
             torch.cuda.set_rng_state(self._cuda)
-        random.setstate(self._python)
+        if self._python is not None:
+            random.setstate(self._python)
         if self._numpy is not None:
             sys.modules["numpy.random"].set_state(self._numpy)
+
+
+_MERSENNE_BYTES = 625 * 4  # its key and its position
+_last_numpy_state: tuple[bytes, Any] = (b"", None)
+
+
+def _numpy_state(numpy_random: Any, quickly: bool) -> Any:
+    """`get_state` takes as long as ten small ops, so a quick caller gets the last one if the stream hasn't moved."""
+    global _last_numpy_state
+    generator = numpy_random.get_bit_generator()
+    if not quickly or type(generator) is not numpy_random.MT19937:
+        return numpy_random.get_state(legacy=False)
+    now, last = ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES), _last_numpy_state
+    if now != last[0]:
+        last = _last_numpy_state = now, numpy_random.get_state(legacy=False)
+    return last[1]
 
 
 class Contents:
@@ -60,6 +85,8 @@ class Contents:
 
     def add_module(self, module: nn.Module) -> None:
         """Remember one module's attributes, and the plain containers and tensors among them."""
+        if isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
+            return
         self.copies.append((module.__dict__, module.__dict__.copy()))
         for name, item in module.__dict__.items():
             if name in ("_buffers", "_parameters", "_modules"):
@@ -71,12 +98,8 @@ class Contents:
         for holder, copy in self.copies:
             if isinstance(holder, list):
                 holder[:] = copy
-            elif len(holder) != len(copy) or any(
-                k not in holder or holder[k] is not v for k, v in copy.items()
-            ):
-                kind: Any = next(
-                    cls for cls in type(holder).__mro__ if cls.__module__ in ("builtins", "collections")
-                )
+            elif len(holder) != len(copy) or any(k not in holder or holder[k] is not v for k, v in copy.items()):
+                kind: Any = next(cls for cls in type(holder).__mro__ if cls.__module__ in ("builtins", "collections"))
                 kind.clear(holder)  # past the overrides with which a ModelOutput forbids changes
                 for key, item in copy.items():
                     kind.__setitem__(holder, key, item)
@@ -112,7 +135,7 @@ class Preserved:
     """Leaves a run without a mark. The recorder tells it of each module and each write as they come."""
 
     def __init__(self, arguments: Iterable[Any]) -> None:
-        self._random = RandomState()
+        self._random = RandomState().add_others()
         self._contents = Contents()
         self._copies = Copies()
         self._written: list[Tensor] = []
@@ -126,8 +149,7 @@ class Preserved:
             self._modules.add(module)
             if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
                 continue  # its first call changes its class, and half an undo would break it
-            if not isinstance(module, torch.jit.ScriptModule):
-                self._contents.add_module(module)
+            self._contents.add_module(module)
             for buffer in module.buffers(recurse=False):
                 self._copies.add(buffer)  # batch norm writes its statistics unannounced
             if getattr(module, "max_norm", None) is not None and hasattr(module, "weight"):

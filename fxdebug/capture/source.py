@@ -41,9 +41,7 @@ class Sources:
 
     def frames(self, stack: RawStack) -> tuple[Frame, ...]:
         """The user's frames, the outermost first."""
-        return tuple(
-            self._frame(code, at) for code, at in reversed(stack) if stacks.is_users(code.co_filename)
-        )
+        return tuple(self._frame(code, at) for code, at in reversed(stack) if stacks.is_users(code.co_filename))
 
     def definition(self, code: CodeType) -> Frame:
         """The `def` line of a function, past its decorators."""
@@ -70,15 +68,14 @@ class Sources:
         if key not in self._frames:
             line, end_line, start, end = position(code, offset)
             raw = linecache.getline(code.co_filename, line).rstrip()
-            text, span = raw.lstrip(), ()
+            text = raw.lstrip()
+            span: tuple[int, ...] = ()
             if start is not None and end is not None and text:
                 indent, encoded = len(raw) - len(text), raw.encode(errors="replace")
                 ends = (start, end if end_line == line else len(encoded))  # these count bytes
                 span = tuple(min(len(encoded[:e].decode(errors="replace")) - indent, _MAX_LINE) for e in ends)
             span = span if span and 0 <= span[0] < span[1] else ()
-            self._frames[key] = Frame(
-                self._file(code.co_filename), line, code.co_name, text[:_MAX_LINE], span
-            )
+            self._frames[key] = Frame(self._file(code.co_filename), line, code.co_name, text[:_MAX_LINE], span)
         return self._frames[key]
 
 
@@ -95,7 +92,7 @@ def expression(code: CodeType, offset: int) -> ast.AST | None:
 
 
 def statement(code: CodeType, offset: int) -> ast.stmt | None:
-    found = executing.Source.for_filename(code.co_filename).statements_at_line(position(code, offset)[0])
+    found: Any = executing.Source.for_filename(code.co_filename).statements_at_line(position(code, offset)[0])
     return max(found, key=lambda node: (node.lineno, node.col_offset), default=None)
 
 
@@ -133,11 +130,7 @@ def _assigned_names(node: ast.AST | None) -> tuple[str, ...]:
         target = parent.target
     elif isinstance(parent, ast.Tuple) and isinstance(assign := getattr(parent, "parent", None), ast.Assign):
         targets = getattr(assign.targets[0], "elts", ())
-        if (
-            assign.value is parent
-            and len(targets) == len(parent.elts)
-            and not _has_star([*targets, *parent.elts])
-        ):
+        if assign.value is parent and len(targets) == len(parent.elts) and not _has_star([*targets, *parent.elts]):
             target = targets[[item is node for item in parent.elts].index(True)]
     if isinstance(target, ast.Tuple | ast.List):
         return () if _has_star(target.elts) else ("", *map(_name, target.elts))

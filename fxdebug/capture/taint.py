@@ -10,16 +10,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fxdebug import faults as guard
 from fxdebug.capture import compat, evidence, masks, places, screen
 from fxdebug.capture.places import RealCall
-from fxdebug.capture.screen import IMMEDIATE_DEVICES, Bounds, is_surely_finite
+from fxdebug.capture.screen import IMMEDIATE_DEVICES, Bounds, is_fresh_result_surely_finite, is_surely_finite
 from fxdebug.capture.structure import replace
 from fxdebug.capture.tape import OUTSIDE, Call, Op, Pending, Taint, Tape, Unread, Value
 
 _MAX_FAULTS = 5
 _MAX_SAVED_CALLS = 16
 # In place these would lose the operand that explains their NaN, and they are rare enough to copy it.
-_HAS_A_DOMAIN = frozenset(
-    {"div", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "exp", "acos", "asin"}
-)
+_HAS_A_DOMAIN = frozenset({"div", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "exp", "acos", "asin"})
 _KEEPS_POSITIONS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
 _NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
@@ -37,7 +35,9 @@ class Tracker:
     def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
         if self.tape.pending or value.device not in IMMEDIATE_DEVICES:
             self._defer(value, tensor)
-        elif op.suspect and any(type(v.taint) is Taint for v in op.inputs) or not is_surely_finite(tensor):
+        elif op.is_tainted or not (
+            is_fresh_result_surely_finite(tensor) if op.spec.allocates and not op.targets else is_surely_finite(tensor)
+        ):
             bounds = screen.read(tensor)
             if bounds is not None and bounds.flag:
                 with compat.unobserved():
@@ -128,7 +128,7 @@ class Tracker:
         """The inputs whose values can reach the result."""
         kwargs = op.kwargs or {}
         if op.spec.overwrites or kwargs.get("out") is not None:
-            read = [v for v in op.args if type(v) is Value] if kwargs.get("out") is not None else []
+            read = [v for v in op.args if isinstance(v, Value)] if kwargs.get("out") is not None else []
             return [v for v in op.inputs if v not in op.targets or v in read]
         if op.spec.name in _NORMS and kwargs.get(_NORMS[op.spec.name], op.args[5:6] == [True]):
             return [v for v in op.inputs if v is op.inputs[0] or v.requires_grad or v.is_parameter]
@@ -143,9 +143,7 @@ class Tracker:
                 self.resolve(value)
         return operands
 
-    def _examine(
-        self, op: Op, value: Value, tensor: Tensor, bounds: Bounds, call: RealCall, slot: int
-    ) -> None:
+    def _examine(self, op: Op, value: Value, tensor: Tensor, bounds: Bounds, call: RealCall, slot: int) -> None:
         operands = self._resolved_operands(op)
         if not any(v.faults for v in operands) and not masks.sources(op, value, bounds, operands):
             self._look_again(op, operands)
@@ -198,7 +196,8 @@ class Tracker:
         operands: Sequence[Value],
         split: places.Split[Value],
     ) -> Taint:
-        found, sources = dict(split.inherited), ()
+        found = dict(split.inherited)
+        sources: tuple[Value, ...] = ()
         own = screen.read(split.own)
         if own is not None and own.flag and not (sources := masks.sources(op, value, own, operands)):
             found[value] = ~split.own.isfinite()
@@ -206,9 +205,7 @@ class Tracker:
             self._places = WeakIdKeyDictionary()
         self._places[tensor] = (value, found)
         exact = all(v.taint.exact for v in operands if isinstance(v.taint, Taint))
-        return Taint(
-            bounds, screen.is_infinite_throughout(tensor, bounds), _in_order(list(found)), sources, exact
-        )
+        return Taint(bounds, screen.is_infinite_throughout(tensor, bounds), _in_order(list(found)), sources, exact)
 
     def _split(
         self, op: Op, operands: Sequence[Value], result: Tensor, call: RealCall, slot: int
@@ -232,15 +229,13 @@ class Tracker:
             found[id(tensor)] = own
         if op.spec.name in _KEEPS_POSITIONS:
             inherited = next(iter(found.values()))
-            return places.Split(
-                inherited, result.masked_fill(torch.stack(list(inherited.values())).any(0), 0)
-            )
-        return places.split(op, call, slot, result, found)
+            return places.Split(inherited, result.masked_fill(torch.stack(list(inherited.values())).any(0), 0))
+        return places.split(op, call, slot, result, _with_few_origins(found))
 
     def _places_in(self, value: Value, live: Tensor, tensor: Tensor) -> dict[Value, Tensor] | None:
         stored = self._places.get(live) if self._places is not None else None
         if stored is not None and stored[0] is value:
-            return stored[1]  # type: ignore[no-any-return]
+            return stored[1]
         taint = value.taint
         assert isinstance(taint, Taint)
         if len(taint.faults) > 1 or not places.is_traceable(tensor):
@@ -253,14 +248,28 @@ class Tracker:
         func, args, kwargs = call
         lost = {id(v.ref()) for v in op.targets} - self._before.keys()
         with guard.contained("describe a non-finite result"):
-            seen = replace(
-                (tuple(args), kwargs or {}), Tensor, lambda t: evidence.LOST if id(t) in lost else t
-            )
-            value.bad_values, facts = evidence.at_birth(op.spec.name, *seen, own)
+            real = tuple(args), kwargs or {}
+            args, kwargs = replace(real, Tensor, lambda tensor: evidence.LOST if id(tensor) in lost else tensor)
+            value.bad_values, facts = evidence.at_birth(op.spec.name, args, kwargs, own)
             op.facts = facts | (op.facts or {})
             if self._saves_calls and len(self.tape.calls) < _MAX_SAVED_CALLS:
-                copies = replace((tuple(args), kwargs or {}), Tensor, _copy)
-                self.tape.calls[value] = Call(func, *copies, autocast_state(), value.requires_grad)
+                args, kwargs = replace(real, Tensor, _copy)
+                self.tape.calls[value] = Call(func, args, kwargs, autocast_state(), value.requires_grad)
+
+
+def _with_few_origins(found: dict[int, dict[Value, Tensor]]) -> dict[int, dict[Value, Tensor]]:
+    """Merge the latest origins into one. The earliest that escapes is blamed, so the early ones stay apart."""
+    origins = sorted({origin for masks in found.values() for origin in masks}, key=lambda origin: origin.op)
+    if len(origins) <= places.MAX_ORIGINS:
+        return found
+    last, *later = origins[places.MAX_ORIGINS - 1 :]
+    last.stands_for = (*last.stands_for, *later)[:_MAX_FAULTS]
+    merged: dict[int, dict[Value, Tensor]] = {key: {} for key in found}
+    for key, own in found.items():
+        for origin, mask in own.items():
+            origin = last if origin in later else origin
+            merged[key][origin] = merged[key][origin] | mask if origin in merged[key] else mask
+    return merged
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -269,9 +278,8 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def autocast_state() -> dict[str, torch.dtype]:
     """The dtype of each device type for which autocast is on."""
-    return {
-        d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(d)
-    }
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return {device: torch.get_autocast_dtype(device) for device in devices}
 
 
 def _in_order(faults: list[Value]) -> tuple[Value, ...]:

@@ -88,6 +88,7 @@ class Value:
     fx_name = ""
     state_path = ""  # for a parameter or buffer that a graph takes as an input
     bad_values: BadValues | None = None
+    stands_for: tuple["Value", ...] = ()  # later origins whose positions were merged with its own
     written_unseen = False  # it went bad through a write that no torch function made
 
     def __init__(self, tensor: Tensor, op: int) -> None:
@@ -118,12 +119,34 @@ class Value:
         return self.taint.faults if isinstance(self.taint, Taint) else ()
 
 
+class Trainable(Value):
+    """A parameter that requires a gradient. There are as many as ops, so nothing is read off it until asked.
+
+    It is the one tensor that a tape holds, and autograd's graph holds it for just as long.
+    """
+
+    op = OUTSIDE
+    taint = UNREAD
+    is_parameter = requires_grad = True
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = parameter
+
+    def ref(self) -> Tensor:
+        return self._parameter
+
+    shape = property(lambda self: self._parameter.shape)
+    dtype = property(lambda self: self._parameter.dtype)
+    device = property(lambda self: self._parameter.device)
+
+
 class Scope:
     """One call of a module, or the checked call itself."""
 
     result: Value | None = None
     results: tuple[Value | None, ...] = ()  # if it returned a tuple
     returned_none = False
+    is_stock = False  # only torch's own code runs in it, so its ops' stacks have nothing to show
 
     def __init__(self, parent: "Scope | None", site: Site | None, stack: RawStack) -> None:
         self.parent = parent
@@ -156,6 +179,7 @@ class Op:
     several = False  # it returned a sequence of tensors
     targets: Sequence[Value] = ()  # the operands that it writes in place
     suspect = False  # some operand is not known to be finite
+    is_tainted = False  # some operand is known not to be
     first_node = end_node = 0  # the sequence numbers of the autograd nodes that it made
     facts: dict[str, Any] | None = None
     graph_node: GraphNode | None = None

@@ -7,12 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from fxdebug.capture import compat, ops, screen
 from fxdebug.capture.places import RealCall
 from fxdebug.capture.structure import ATOMS, Found
 from fxdebug.capture.taint import Tracker
-from fxdebug.capture.tape import OUTSIDE, TAG, UNREAD, Memory, Op, Pending, Taint, Tape, Unread, Value
+from fxdebug.capture.tape import (
+    OUTSIDE,
+    TAG,
+    UNREAD,
+    Memory,
+    Op,
+    Pending,
+    Taint,
+    Tape,
+    Trainable,
+    Unread,
+    Value,
+)
 
 _LITERALS = ATOMS | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, range}
 _SAFE_ROLES = frozenset({"view", "closed"})
@@ -34,6 +47,8 @@ def _dead() -> None:
 class Values:
     """Turns tensors into values. Call its methods with torch functions disabled."""
 
+    is_lazy_with_parameters = True
+
     def __init__(self, tape: Tape, *, saves_calls: bool = False) -> None:
         self.tape = tape
         self.tracker = Tracker(tape, saves_calls=saves_calls)
@@ -54,16 +69,23 @@ class Values:
         """Arguments with values in the place of tensors. The values become the op's inputs."""
         converted = []
         for item in items:
-            if type(item) in _LITERALS:
+            kind = type(item)
+            if kind in _LITERALS:
                 converted.append(item)
-            elif isinstance(item, Tensor):
+            elif kind is Tensor or isinstance(item, Tensor):
                 value = self.by_id.get(id(item))
                 if value is None or value.ref() is not item:
-                    value = self._meet(item, op)
+                    if kind is Parameter and self.is_lazy_with_parameters and item.requires_grad:
+                        value = self.by_id[id(item)] = Trainable(item)
+                        self.tape.outsiders.append(value)
+                    else:
+                        value = self._meet(item, op)
                 elif value.memory is not None and value.memory.last_write is not value.seen_write:
-                    value = self._catch_up(value, item)
+                    value = self._catch_up(value, item)  # type: ignore[arg-type]
                 if value.taint is not None:
                     op.suspect = True
+                    if type(value.taint) is Taint:
+                        op.is_tainted = True
                 op.inputs.append(value)
                 converted.append(value)
             else:
@@ -76,8 +98,8 @@ class Values:
         role = op.spec.role
         if role == "view" and op.inputs:
             self._share_memory(op.inputs[0], value, tensor)
-        elif value.requires_grad and (node := tensor.grad_fn) is not None:
-            node.metadata[TAG] = self.tape
+        elif role != "closed" and value.requires_grad and (node := tensor.grad_fn) is not None:
+            node.metadata[TAG] = self.tape  # type: ignore[index]
         if value.dtype not in screen.FLOATING:
             return value
         if role in _SAFE_ROLES and (op.inputs[0].dtype is value.dtype if op.inputs else role == "closed"):
@@ -108,9 +130,7 @@ class Values:
         written = (op.kwargs or {}).get("out")
         if written is None and (op.spec.inplace or (op.kwargs or {}).get("inplace")):
             written = op.args[0] if op.args else op.inputs[:1]
-        op.targets = [
-            v for v in (written if isinstance(written, list | tuple) else [written]) if type(v) is Value
-        ]
+        op.targets = [v for v in (written if isinstance(written, list | tuple) else [written]) if isinstance(v, Value)]
         if op.spec.role != "view" and not self._is_plain_store(op):
             self.tracker.before_write(op)
 
@@ -144,7 +164,7 @@ class Values:
         """Let go of the parameters: `torch.utils.swap_tensors` refuses a tensor with a weak reference."""
         self.by_id.clear()
         for value in self.tape.outsiders:
-            if value.is_parameter and value.owner is not None:
+            if value.owner is not None and value.is_parameter:
                 value.ref = _dead
 
     def literal(self, item: Any) -> Any:
@@ -168,7 +188,7 @@ class Values:
         value = self.by_id[id(tensor)] = Value(tensor, OUTSIDE)
         if value.dtype in screen.FLOATING:
             value.taint = UNREAD
-        if isinstance(tensor, torch.nn.Parameter):
+        if isinstance(tensor, Parameter):
             value.is_parameter = True
             return value
         if value.requires_grad:
@@ -223,7 +243,7 @@ class Values:
         target, source = op.targets[0], op.args[-1 if op.spec.name == "setitem" else 1]
         if isinstance(target.taint, Taint | Pending):
             return False
-        if type(source) is Value:
+        if isinstance(source, Value):
             return source.taint is None and source.dtype is target.dtype
         return type(source) in (int, bool, float) and math.fabs(source) < 6e4  # within float16's range
 
@@ -233,9 +253,7 @@ class Values:
         if op.spec.role != "view":
             return False
         is_garbage = isinstance(base.taint, Unread) and base.taint.source is not None
-        is_whole_view = (
-            isinstance(base.taint, Pending) and op.spec.name != "getitem" and _size(base) == _size(value)
-        )
+        is_whole_view = isinstance(base.taint, Pending) and op.spec.name != "getitem" and _size(base) == _size(value)
         if is_garbage or is_whole_view:
             self.tracker.hand_on(base, value)
         return is_garbage or is_whole_view

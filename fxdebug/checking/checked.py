@@ -16,7 +16,7 @@ from fxdebug.checking.ledger import Invocation, Ledger, name_of
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
-_holds: dict[int, "weakref.finalize[[], Any]"] = {}  # on the patches, by the id of what needs them
+_holds: dict[int, "weakref.finalize[..., Any]"] = {}  # on the patches, by the id of what needs them
 _wrapped: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()  # function, then ledger
 
 
@@ -36,9 +36,7 @@ def checked(model: Any = None, **options: Any) -> Any:
         return functools.partial(checked, **options)
     if isinstance(model, type) or not callable(model):
         kind = (
-            f"the class {model.__name__}; make an instance first"
-            if isinstance(model, type)
-            else type(model).__name__
+            f"the class {model.__name__}; make an instance first" if isinstance(model, type) else type(model).__name__
         )
         raise TypeError(f"checked takes a module or a function, not {kind}")
     if not isinstance(model, nn.Module):
@@ -68,7 +66,7 @@ def unchecked(model: Target) -> Target:
     if _is_wrapper(model):
         _wrapped[model][1] = None
         _let_go(id(model))
-        return _wrapped[model][0]  # type: ignore[no-any-return]
+        return _wrapped[model][0]
     if not callable(model):
         raise TypeError(f"unchecked takes a module or a function, not {type(model).__name__}")
     return model
@@ -80,9 +78,7 @@ def set_debug(enabled: bool = True, **options: Any) -> None:
     Takes the options of `checked`, but `on_nonfinite` defaults to "warn": later code may still mask the value.
     """
     if not isinstance(enabled, bool | int):
-        raise TypeError(
-            f"set_debug takes True or False, not {type(enabled).__name__}; for one model use checked"
-        )
+        raise TypeError(f"set_debug takes True or False, not {type(enabled).__name__}; for one model use checked")
     parsed = settings.parse(options, on_nonfinite="warn")
     switch(entry.Debugging(parsed) if enabled else None)
 
@@ -121,9 +117,7 @@ def _check_function(function: Callable[..., Any], options: settings.Options) -> 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], callback: Any) -> Any:
         if state[1] is None or not entry.is_outermost():
             return guard.run_natively(function, None, args, kwargs, callback)
-        is_method = (
-            bool(args) and getattr(getattr(type(args[0]), name, None), "__wrapped__", None) is function
-        )
+        is_method = bool(args) and getattr(getattr(type(args[0]), name, None), "__wrapped__", None) is function
         owner = args[0] if is_method else bound
         invocation = Invocation(function, None, args, kwargs, entry.caller())
         invocation.owner = owner if isinstance(owner, nn.Module) else None
@@ -148,7 +142,7 @@ def _check_function(function: Callable[..., Any], options: settings.Options) -> 
             if callback is not None:
                 compat.set_dynamo_callback(callback)
 
-    compat.hide_from_dynamo(wrapper.__code__, callees_too=False)
+    compat.hide_from_dynamo(wrapper, callees_too=False)
     _wrapped[wrapper] = state
     _hold(wrapper)
     return wrapper

@@ -37,9 +37,7 @@ class Debugging:
 debugging: Debugging | None = None
 
 
-def call_module(
-    original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, dynamo_callback: Any
-) -> Any:
+def call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, dynamo_callback: Any) -> Any:
     """`dynamo_callback` is that of a `torch.compile` around this call, switched off for our own code."""
     if thread.native:  # a guarded function calls a module, whose state a replay will need
         with faults.contained("prepare a replay"):
@@ -65,9 +63,7 @@ def caller() -> stacks.RawStack:
     return stacks.nearest_user_frame(sys._getframe(2))
 
 
-def start(
-    ledger: Ledger, invocation: Invocation, is_compiled: bool = False, dynamo_callback: Any = None
-) -> Any:
+def start(ledger: Ledger, invocation: Invocation, is_compiled: bool = False, dynamo_callback: Any = None) -> Any:
     """Recording inside compiled code would recompile it or change its results, so that is always guarded."""
     is_compiled = is_compiled or dynamo_callback is not None
     check = Check(ledger, next(ledger.calls[invocation.prefix]), is_compiled)

@@ -12,6 +12,4 @@ class NonFiniteError(FloatingPointError):
 def is_reported(error: BaseException) -> bool:
     """Whether this exception already has its report, so that an enclosing check adds none."""
     notes = getattr(error, "__notes__", ())
-    return isinstance(notes, list) and any(
-        isinstance(note, str) and note.startswith(NOTE_PREFIX) for note in notes
-    )
+    return isinstance(notes, list) and any(isinstance(note, str) and note.startswith(NOTE_PREFIX) for note in notes)

@@ -1,7 +1,6 @@
 """A backward pass through checked calls: running it watched, and acting on what was seen."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,18 +51,15 @@ def run(call: EngineCall) -> Any:
         return call.engine(call.roots, *call.args, **call.kwargs)
     recorder, outer = thread.recorder, compat.running_autograd_node()
     # Inside a forward, `grad` is an op like any other, and later code may still mask its result.
-    is_step = recorder is not None and (
-        call.accumulates or (recorder.tape.is_block and not recorder.scope.parent)
-    )
+    is_step = recorder is not None and (call.accumulates or (recorder.tape.is_block and not recorder.scope.parent))
     try:
         if recorder is not None and is_step and not is_scaled(watched.nodes):
             judge_loss(recorder, [root for root in call.roots if isinstance(root, Tensor)])
         try:
-            with faults.contained("watch this backward pass"):
-                if watched.tapes:
+            if watched.tapes:
+                with faults.contained("watch this backward pass"):
                     watched.attach()
-            with _no_new_calls():
-                result = call.engine(call.roots, *call.args, **call.kwargs)
+            result = _run_engine(call)
         except Exception as error:
             if raised.is_failure(error) and not is_reported(error):
                 with faults.contained("find the failing node"):
@@ -71,7 +67,8 @@ def run(call: EngineCall) -> Any:
             raise
         to_raise = None
         with faults.contained("judge the gradients"):
-            to_raise = _on_return(watched, call, result, outer, recorder is not None and not is_step)
+            if watched.tapes:
+                to_raise = _on_return(watched, call, result, outer, recorder is not None and not is_step)
             if guards and outer is None:
                 to_raise = guards.judge(call.inputs, None if call.accumulates else result) or to_raise
     finally:
@@ -101,13 +98,12 @@ def judge_loss(recorder: Recorder, losses: Sequence[Tensor]) -> None:
         raise error
 
 
-@contextlib.contextmanager
-def _no_new_calls() -> Iterator[None]:
+def _run_engine(call: EngineCall) -> Any:
     """A module that a checkpoint or a hook calls during the pass is no part of the recording."""
     outer = thread.recorder, thread.native
     thread.recorder, thread.native = None, True
     try:
-        yield
+        return call.engine(call.roots, *call.args, **call.kwargs)
     finally:
         thread.recorder, thread.native = outer
 
@@ -135,11 +131,7 @@ def _on_exception(
         outcome.report_failure(blame, error)
 
 
-def _on_return(
-    watched: BackwardPass, call: EngineCall, result: Any, outer: Any, is_op: bool
-) -> BaseException | None:
-    if not watched.tapes:
-        return None
+def _on_return(watched: BackwardPass, call: EngineCall, result: Any, outer: Any, is_op: bool) -> BaseException | None:
     blame = backward_blame.blame_gradients(watched, call.inputs, None if call.accumulates else result)
     blame = blame or (None if watched.is_silent else backward_blame.blame_inner_leaf(watched))
     if outer is not None:
@@ -166,7 +158,7 @@ def _on_return(
 
 def _note_step(tapes: Sequence[Tape], *, is_finite: bool) -> None:
     for tape in sorted(tapes, key=lambda tape: tape.check.step or 0):
-        tape.check.ledger.finite_step = tape.check.step if is_finite and not tape.check.failed else None
+        tape.check.ledger.note_backward(tape.check, is_finite=is_finite)
 
 
 def _with_peers(
@@ -182,11 +174,7 @@ def _with_peers(
         return None
     is_own, spread = any(check.ledger.is_unsynced_failure for check in checks), blame is not None
     for tape in tapes:
-        bad = (
-            None
-            if spread
-            else verdict.bad_gradient(p for module in modules[tape] for p in module.parameters())
-        )
+        bad = None if spread else verdict.bad_gradient([p for module in modules[tape] for p in module.parameters()])
         if bad is not None:
             spread = True
             if not is_own and not is_scaled(watched.nodes):
@@ -196,7 +184,5 @@ def _with_peers(
 
 
 def _top_modules(tape: Tape) -> list[nn.Module]:
-    trees = (
-        [tape.main] if tape.main else [s.site.tree for s in tape.scopes if s.parent is tape.root and s.site]
-    )
+    trees = [tape.main] if tape.main else [s.site.tree for s in tape.scopes if s.parent is tape.root and s.site]
     return [module for tree in dict.fromkeys(trees) if (module := tree.root()) is not None]

@@ -50,8 +50,10 @@ class Ticket:
 def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
     """`dynamo_callback` is that of a `torch.compile` around this call, switched off for our own code."""
     call = None
-    with faults.contained("prepare a replay"):
+    try:
         call = GuardedCall(check, invocation)
+    except Exception as fault:
+        faults.contain(fault, "prepare a replay")
     outer = thread.native, thread.guarded, thread.collects_modules
     thread.native, thread.guarded = True, call
     thread.collects_modules = call is not None and invocation.root is None
@@ -69,8 +71,10 @@ def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
         raise
     to_raise = None
     if call is not None:
-        with faults.contained("judge this call's output"):
+        try:
             to_raise = _judge(call, result)
+        except Exception as fault:
+            faults.contain(fault, "judge this call's output")
     if to_raise is not None:
         raise to_raise
     return result
@@ -86,7 +90,7 @@ def run_natively(call: Any, module: nn.Module | None, args: Any, kwargs: Any, dy
 
 
 def _judge(call: GuardedCall, result: Any) -> BaseException | None:
-    tensors = outputs_of(result)
+    tensors = [result] if type(result) is Tensor else outputs_of(result)
     with compat.no_torch_function():
         _await_backward(call, tensors)
     if call.check.failed or call.check.ledger.options.on_nonfinite == "ignore":
@@ -103,13 +107,12 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
 def _await_backward(call: GuardedCall, tensors: list[Tensor]) -> None:
     ticket = None
     for index, tensor in enumerate(tensors):
-        if tensor.requires_grad and compat.gradient_slot(tensor) is not None:
+        if tensor.requires_grad and compat.gradient_slot(tensor):
             ticket = ticket or Ticket(call)
-            node: Any = tensor.grad_fn
-            node.metadata.setdefault(TICKETS, []).append((ticket, index, tensor.output_nr))
+            compat.metadata(tensor).setdefault(TICKETS, []).append((ticket, index, tensor.output_nr))
     if ticket is not None:
         call.check.ledger.awaiting_backward.append(call)
         awaiting.add(call)
 
 
-compat.hide_from_dynamo(run_natively.__code__, callees_too=False)
+compat.hide_from_dynamo(run_natively, callees_too=False)

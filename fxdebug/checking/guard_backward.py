@@ -19,11 +19,12 @@ class Guards:
     """The guarded calls that one backward pass runs through, or inside of."""
 
     def __init__(self, watched: BackwardPass, retains_graph: bool) -> None:
-        self._nodes = watched.nodes
+        self._watched = watched
         self._retains_graph = retains_graph
         self._hooks: list[Any] = []
         self._arrived: dict[GuardedCall, dict[int, Tensor]] = {}  # the gradients of each call's outputs
         self._outputs: list[Any] = []
+        self._is_whole = True  # the leaves are the calls' parameters, so their graphs need no walk
 
     @classmethod
     def find(cls, watched: BackwardPass, retains_graph: bool, accumulates: bool) -> "Guards | None":
@@ -31,16 +32,27 @@ class Guards:
         if thread.guarded is not None and accumulates and not compat.in_backward():
             thread.guarded.start.backwards += 1
             guards._arrived[thread.guarded] = {}
-            guards._outputs = watched.roots
-        for node in watched.nodes if guard.awaiting else ():
-            for ticket, index, slot in (
-                node.metadata.get(TICKETS, ()) if type(node) is not compat.AccumulateGrad else ()
-            ):
-                if (call := ticket.call()) is not None:
-                    keep = functools.partial(_keep, guards._arrived.setdefault(call, {}), index, slot)
-                    guards._hooks.append(node.register_prehook(keep))
-                    guards._outputs = [*guards._outputs, node]
+            guards._outputs, guards._is_whole = list(watched.roots), False
+        nodes = list(watched.roots) if guard.awaiting else []
+        seen = set(nodes)
+        for node in nodes:
+            if not (TICKETS in node.metadata and guards._await(node)):
+                below = {child for child, _ in node.next_functions if child is not None} - seen
+                seen |= below
+                nodes += [child for child in below if type(child) is not compat.AccumulateGrad]
         return guards if guards._arrived else None
+
+    def _await(self, node: Any) -> bool:
+        """Keep the gradient that reaches an output. True if nothing below it needs to be looked at."""
+        is_whole = False
+        for ticket, index, slot in node.metadata[TICKETS]:
+            if (call := ticket.call()) is not None:
+                keep = functools.partial(_keep, self._arrived.setdefault(call, {}), index, slot)
+                self._hooks.append(node.register_prehook(keep))
+                self._outputs.append(node)
+                is_whole = call.check.ledger.only_parameters_are_leaves and not call.start.has_history()
+                self._is_whole &= is_whole
+        return is_whole
 
     def release(self) -> None:
         for hook in self._hooks:
@@ -57,40 +69,40 @@ class Guards:
     def judge(self, inputs: Sequence[Any], results: Sequence[Tensor | None] | None) -> BaseException | None:
         """`results` are those of `torch.autograd.grad`, or None after `backward`."""
         checks = [call.check for call in self._arrived]
-        if all(check.ledger.options.on_nonfinite == "ignore" for check in checks):
-            return None
         if results is not None:
             bad = screen.read_nonfinite([result for result in results if result is not None])
-            is_new = bad and not any(check.failed for check in checks) and not is_scaled(self._nodes)
+            is_new = bad and not any(check.failed for check in checks) and not is_scaled(self._watched.nodes)
             blame = self._explain(next(iter(bad.values())), ()) if is_new else None
             return outcome.report_nonfinite(blame) if blame else None
-        leaves = self._leaves(self._nodes)
+        leaves = self._leaves()
         found = verdict.bad_gradient(leaves)
-        if found is not None:  # it may be a leaf that only the code around the call uses
-            found = verdict.bad_gradient(self._leaves(walk(self._outputs)))
-        is_real = found is not None and not is_scaled(self._nodes)
+        if found is None and len(checks) == 1 and not distributed.has_peers():
+            checks[0].ledger.note_backward(checks[0], is_finite=True)
+            return None
+        is_real = found is not None and not is_scaled(self._watched.nodes)
         error = self._report(found, leaves) if found is not None and is_real else None
         for check in sorted(checks, key=lambda check: check.step or 0):
-            check.ledger.gradients_are_bad = found is not None
-            check.ledger.finite_step = check.step if found is None and not check.failed else None
+            check.ledger.note_backward(check, is_finite=found is None)
         if not distributed.has_peers():
             return error
         if error is not None:
             verdict.postpone(checks[0].ledger, error)
         roots = [root for call in self._arrived for root in call.start.roots]
-        return (
-            verdict.release(checks, others_know=is_real)
-            if verdict.are_gradients_reduced(checks, roots)
-            else None
-        )
+        return verdict.release(checks, others_know=is_real) if verdict.are_gradients_reduced(checks, roots) else None
 
-    def _leaves(self, nodes: Any) -> list[Tensor]:
-        leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
-        # The graph shows neither the parameters inside a reentrant checkpoint nor FSDP's shards.
-        if distributed.has_peers() or any(map(compat.function_class, self._nodes)):
-            leaves += [p for call in self._arrived for root in call.start.roots for p in root.parameters()]
-            return list({id(leaf): leaf for leaf in leaves}.values())
-        return leaves
+    def _leaves(self) -> list[Tensor]:
+        """The graph shows neither the parameters inside a reentrant checkpoint nor FSDP's shards."""
+        parameters = [p for call in self._arrived for p in call.start.parameters if p is not None]
+        if self._is_whole and len(self._arrived) == 1:
+            return parameters
+        leaves = {id(parameter): parameter for parameter in parameters}
+        count = len(leaves)
+        leaves |= {
+            id(node.variable): node.variable for node in walk(self._outputs) if type(node) is compat.AccumulateGrad
+        }
+        for call in self._arrived:
+            call.check.ledger.only_parameters_are_leaves = len(leaves) == count and len(call.start.roots) == 1
+        return list(leaves.values())
 
     def _report(self, found: tuple[Tensor, screen.Bounds], leaves: Sequence[Tensor]) -> BaseException | None:
         calls = list(self._arrived)
@@ -107,11 +119,11 @@ class Guards:
         return outcome.report_nonfinite(blame) if blame else None
 
     def _explain(self, bounds: screen.Bounds, leaves: Sequence[Tensor]) -> Blame | None:
+        if all(call.check.ledger.options.on_nonfinite == "ignore" for call in self._arrived):
+            return None
         message = f"a leaf's gradient holds {FLAG_WORDS[bounds.flag]}"
         calls = self._arrived.items()
-        return _best(
-            call.start.explain_nonfinite(message, "backward", arrived, leaves) for call, arrived in calls
-        )
+        return _best(call.start.explain_nonfinite(message, "backward", arrived, leaves) for call, arrived in calls)
 
 
 def _keep(arrived: dict[int, Tensor], index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:
@@ -124,6 +136,6 @@ def _best(blames: Any) -> Blame | None:
     weaker: list[Blame] = []
     for blame in blames:
         if blame.red is not None and blame.red is not blame.tape.output:
-            return blame  # type: ignore[no-any-return]
+            return blame
         weaker.append(blame)
     return min(weaker, key=lambda blame: blame.red is None, default=None)

@@ -28,9 +28,7 @@ class Interpreter(graphs.RecordingInterpreter):
             module = module.module()
         if graph is None and not isinstance(getattr(module, "graph", None), fx.Graph):
             kind = type(module).__name__
-            raise TypeError(
-                f"Interpreter takes a torch.fx.GraphModule, not {kind}; use checked or trace for that"
-            )
+            raise TypeError(f"Interpreter takes a torch.fx.GraphModule, not {kind}; use checked or trace for that")
         super().__init__(module, garbage_collect_values, graph)
         self._ledger = Ledger(settings.parse(options), name_of(module))
         patches.hold_for_good()  # the backward may come at any time
@@ -55,9 +53,7 @@ class Interpreter(graphs.RecordingInterpreter):
         if not entry.is_outermost():
             return forward(*args, **kwargs)
         try:
-            return entry.start(
-                self._ledger, Invocation(forward, None, args, kwargs, entry.caller(), self.module)
-            )
+            return entry.start(self._ledger, Invocation(forward, None, args, kwargs, entry.caller(), self.module))
         except Exception as error:
             stacks.drop_own_frames(error)
             raise

@@ -22,6 +22,7 @@ _MAX_AWAITING = 64
 
 class Ledger:
     finite_step: int | None = None  # the call behind the latest backward, if its gradients were all finite
+    only_parameters_are_leaves = False  # as a walk of a guarded call's graph has shown
     gradients_are_bad = False  # the latest backward left a non-finite gradient, which `.grad` may still hold
     # With several ranks: a failure of this rank whose gradients are not yet reduced, and what to raise then.
     is_unsynced_failure = False
@@ -34,6 +35,10 @@ class Ledger:
         self.reports = reports or itertools.count(1)
         self.calls: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))  # by the part's path
         self.awaiting_backward: deque[GuardedCall] = deque(maxlen=_MAX_AWAITING)
+
+    def note_backward(self, check: "Check", *, is_finite: bool) -> None:
+        self.gradients_are_bad = not is_finite
+        self.finite_step = check.step if is_finite and not check.failed else None
 
 
 @dataclass(eq=False)
@@ -82,9 +87,7 @@ def ledger_for(holder: object, make: Callable[[], Ledger]) -> Ledger:
 
 
 def ledger_of_stored(stored: dict[str, Any]) -> Ledger:
-    return _by_identity.get(id(stored)) or ledger_for(
-        stored, lambda: Ledger(settings.restore(stored), stored["model"])
-    )
+    return _by_identity.get(id(stored)) or ledger_for(stored, lambda: Ledger(settings.restore(stored), stored["model"]))
 
 
 def name_of(target: Any) -> str:

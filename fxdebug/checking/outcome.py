@@ -84,9 +84,7 @@ def publish(report: Report, blame: Blame, error: BaseException | None, stream: T
 
 def _describe(blame: Blame, ledger: Ledger, error: BaseException | None) -> Report:
     if ledger.options.save_tensors and blame.call is None:
-        blame.notes.append(
-            "No tensors were saved: only those of an op that failed in the forward pass are at hand."
-        )
+        blame.notes.append("No tensors were saved: only those of an op that failed in the forward pass are at hand.")
     report = make_report(blame.tape, ledger.name, blame)
     if error is not None and blame.kind == "nonfinite" and report.failure is not None:
         from fxdebug.render.terminal import headline

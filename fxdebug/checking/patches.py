@@ -21,6 +21,7 @@ from fxdebug.capture.structure import find_tensors
 from fxdebug.checking import entry, gradients, guard
 
 _ABSENT = object()
+_PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 
 
 class _Patch:
@@ -58,15 +59,15 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
     def _call_impl(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
+        if thread.native and not thread.collects_modules:
+            return original(self, *args, **kwargs)
         recorder = thread.recorder
         callback = dynamo_callback()
         if recorder is not None and callback is None:
             return recorder.run(original, self, args, kwargs)
         try:
-            if thread.native:
-                if not thread.collects_modules:
-                    return original(self, *args, **kwargs)
-            elif not (recorder or entry.debugging or MARK in self.__dict__ or "dynamo_ctx" in self.__dict__):
+            is_marked = MARK in self.__dict__ or "dynamo_ctx" in self.__dict__
+            if not (is_marked or recorder or entry.debugging or thread.native):
                 return original(self, *args, **kwargs)
             if callback is not None:
                 set_dynamo_callback(None)
@@ -80,8 +81,28 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
                 stacks.drop_own_frames(error)
             raise
 
-    compat.hide_from_dynamo(_call_impl.__code__, callees_too=False)
+    compat.hide_from_dynamo(_call_impl, callees_too=False)
     return _call_impl
+
+
+def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's way from `F.relu` and its like to a mode costs more than recording the op does."""
+
+    @functools.wraps(original)
+    def handle_torch_function(function: Any, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(function, operands, *args, **kwargs)
+        recorder = thread.recorder
+        if recorder is None or not compat.is_only_mode(recorder) or not _PLAIN.issuperset(map(type, operands)):
+            return original(function, operands, *args, **kwargs)
+        compat.pop_mode()
+        try:
+            return recorder.__torch_function__(function, (), args, kwargs)
+        finally:
+            compat.push_mode(recorder)
+
+    compat.hide_from_dynamo(handle_torch_function, callees_too=False)
+    return handle_torch_function
 
 
 def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -97,7 +118,7 @@ def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
                 stacks.drop_own_frames(error)
             raise
 
-    compat.hide_from_dynamo(run_backward.__code__, callees_too=True)
+    compat.hide_from_dynamo(run_backward, callees_too=True)
     return run_backward
 
 
@@ -108,7 +129,7 @@ def _function_apply(original: Any) -> Any:
             return compat.native_apply(cls)(*args, **kwargs)
         return functions.apply(recorder, cls, args, kwargs)
 
-    compat.hide_from_dynamo(apply.__code__, callees_too=False)
+    compat.hide_from_dynamo(apply, callees_too=False)
     return classmethod(apply)
 
 
@@ -121,7 +142,7 @@ def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         return recorder.run_opaque(ops.Spec(self.name, self.name, role="opaque"), self, args, kwargs)
 
-    compat.hide_from_dynamo(__call__.__code__, callees_too=False)
+    compat.hide_from_dynamo(__call__, callees_too=False)
     return __call__
 
 
@@ -134,8 +155,7 @@ def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
         with faults.contained("note the loss scale"), compat.no_torch_function():
             factor = compat.loss_scale(self)
             for found in find_tensors(scaled) if factor is not None else ():
-                if found.tensor.grad_fn is not None:
-                    found.tensor.grad_fn.metadata[SCALE] = factor
+                compat.metadata(found.tensor)[SCALE] = factor
         return scaled
 
     return scale
@@ -163,6 +183,7 @@ _STANDING = (
     _Patch(*compat.ENGINE_CALL, _engine_call),
     _Patch(*compat.FUNCTION_APPLY, _function_apply),
     _Patch(torch.jit.ScriptFunction, "__call__", _script_call),
+    _Patch(nn.functional, "handle_torch_function", _python_dispatch),
     _Patch(torch.amp.GradScaler, "scale", _scale),
 )
 _FUSED_PATHS = _Patch(torch.overrides, "has_torch_function", _has_torch_function)

@@ -28,6 +28,10 @@ def record(
     `backward=True` differentiates the output's `loss` where it has one, else the sum of its floating
     tensors. Buffers, gradients and the random stream are left as they were.
     """
+    if isinstance(model, torch.export.ExportedProgram):
+        # Its input guards would be red for any input of another size, so let the layer that can't take it fail.
+        unguarded = record(compat.unguarded_module(model), args, kwargs, backward)
+        return unguarded if unguarded.failure else record(model.module(), args, kwargs, backward)
     invocation = invocation_of(model, args, kwargs)
     preserved = Preserved((invocation.args, invocation.kwargs))
     with patches.installed(), patches.on_its_own(), preserved.restoring(), compat.forced_eager():

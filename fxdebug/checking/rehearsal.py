@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxdebug.capture import compat, escape, raised
 from fxdebug.capture.backward import root_nodes, walk
-from fxdebug.capture.blame import Blame
+from fxdebug.capture.blame import Blame, error_text
 from fxdebug.capture.careful import CarefulRecorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.structure import find_arguments, replace
@@ -54,7 +54,7 @@ class Rehearsal:
             return blame
         self.tape.backward_blame = None
         self._differentiate([(t, gradient) for t, gradient in seeds(result) if t.requires_grad])
-        return self.tape.backward_blame  # type: ignore[no-any-return]
+        return self.tape.backward_blame
 
     def _differentiate(self, seeds: Sequence[tuple[Tensor, Tensor]]) -> None:
         if not seeds:
@@ -63,9 +63,7 @@ class Rehearsal:
         nodes = walk(root_nodes(outputs))
         leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
         # `grad` runs no accumulation hook, such as DDP's, but a reentrant checkpoint refuses it.
-        is_reentrant = any(
-            compat.function_class(node) is torch.utils.checkpoint.CheckpointFunction for node in nodes
-        )
+        is_reentrant = any(compat.function_class(node) is torch.utils.checkpoint.CheckpointFunction for node in nodes)
         try:
             if is_reentrant:
                 for leaf in leaves:
@@ -73,9 +71,9 @@ class Rehearsal:
                 torch.autograd.backward(outputs, gradients)
             elif leaves:
                 torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
-        except Exception:
-            if self.tape.backward_blame is None:
-                raise
+        except Exception as error:  # the model's own
+            unplaced = Blame(self.tape, "exception", "backward", None, error_text(error), type(error).__name__)
+            self.tape.backward_blame = self.tape.backward_blame or unplaced
 
 
 def _cut_loose(invocation: Invocation) -> Invocation:
@@ -102,5 +100,5 @@ class _Fresh(torch.autograd.Function):
         return leaf.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient

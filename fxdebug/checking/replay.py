@@ -23,9 +23,7 @@ from fxdebug.integrations import distributed
 
 Phase = Literal["forward", "backward"]
 
-_MAX_COPIED = (
-    16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
-)
+_MAX_COPIED = 16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
 
 
 class ReplayOver(BaseException):
@@ -41,19 +39,19 @@ class StartingPoint:
         self.check = check
         self.invocation = invocation
         self.roots: list[nn.Module] = []
+        self.parameters: list[Tensor | None] = []
         self._random = RandomState()
         self._autocast = autocast_state()
         self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._contents = Contents()
         self._modules: set[nn.Module] = set()
         self._copies: list[tuple[Tensor, Tensor, int]] = []
-        self._versions: list[tuple[Tensor, int, str]] = []
-        for item in (*invocation.args, *invocation.kwargs.values()):
-            self._contents.add(item)
         with compat.no_torch_function():
-            self._versions += [
-                (tensor, compat.version(tensor), "an input") for tensor in self._contents.tensors
-            ]
+            for item in (*invocation.args, *invocation.kwargs.values()):
+                self._contents.add(item)
+            self._versions = [(tensor, compat.version(tensor), "an input") for tensor in self._contents.tensors]
+        if invocation.module is None:
+            self._random.add_others(quickly=True)
         if invocation.root is not None:
             self.add_module(invocation.root)
 
@@ -62,24 +60,22 @@ class StartingPoint:
         if root in self._modules:
             return
         self.roots.append(root)
-        first, stack, buffers = len(self._contents.tensors), [root], []
-        while stack:
-            module = stack.pop()
-            if module is None or module in self._modules:
-                continue
-            self._modules.add(module)
-            stack += compat.own_children(module).values()
-            if not type(module).__module__.startswith("torch."):  # torch's own keep no state in attributes
-                self._contents.add_module(module)
-            # In training a norm only writes its statistics, and in evaluation it only reads them.
-            if compat.own_buffers(module) and not compat.is_norm_with_statistics(module):
-                buffers += compat.own_buffers(module).values()
-        if state := [tensor for tensor in (*buffers, *self._contents.tensors[first:]) if tensor is not None]:
+        first = len(self._contents.tensors)
+        modules, custom, buffers, parameters = compat.survey(root)
+        self.parameters += parameters
+        self._modules.update(modules)
+        for module in custom:
+            self._contents.add_module(module)
+        if custom:
+            self._random.add_others(quickly=True)
+        if state := buffers + self._contents.tensors[first:]:
             self._keep(state)
 
-    def explain_exception(
-        self, error: Exception, phase: Phase, gradients: dict[int, Tensor] | None = None
-    ) -> Blame:
+    def has_history(self) -> bool:
+        """Whether a gradient may flow on from the call into an input or an attribute."""
+        return any([tensor.requires_grad for tensor in self._contents.tensors])  # noqa: C419 - faster
+
+    def explain_exception(self, error: Exception, phase: Phase, gradients: dict[int, Tensor] | None = None) -> Blame:
         replayed, obstacle = None, self._obstacle(error, phase)
         if not obstacle:
             replayed, obstacle = self._replay(gradients)
@@ -88,9 +84,7 @@ class StartingPoint:
             if (replayed.error_type, replayed.message) == (kind, message):
                 return replayed
             if self._is_compiled():
-                replayed.notes.append(
-                    f"This is the error of an eager replay. The compiled call raised {kind}."
-                )
+                replayed.notes.append(f"This is the error of an eager replay. The compiled call raised {kind}.")
                 return replayed
         blame = self._by_traceback(error, phase)
         blame.notes.append(
@@ -114,9 +108,7 @@ class StartingPoint:
         if not message:
             return None
         blame = Blame(self.bare_tape(), "nonfinite", phase, None, message, replayed=not obstacle)
-        blame.notes.append(
-            f"{obstacle or 'The replay did not fail in the same way'}, so the origin is not known."
-        )
+        blame.notes.append(f"{obstacle or 'The replay did not fail in the same way'}, so the origin is not known.")
         blame.hints.append('mode="trace" finds the origin in the real run, with no replay')
         return blame
 
@@ -150,17 +142,13 @@ class StartingPoint:
         if error is not None and phase == "forward" and self.backwards:
             return "The call had already run a backward pass, and was not replayed"
         if any(map(distributed.communicates, self._modules)):
-            return (
-                "The call was not replayed: it has collectives in it, and the other ranks would not join them"
-            )
+            return "The call was not replayed: it has collectives in it, and the other ranks would not join them"
         for tensor, version, what in self._versions:
             if compat.version(tensor) != version:
                 return f"The call could not be replayed: {what} was overwritten in place"
         return ""
 
-    def _replay(
-        self, gradients: dict[int, Tensor] | None, leaves: Sequence[Tensor] = ()
-    ) -> tuple[Blame | None, str]:
+    def _replay(self, gradients: dict[int, Tensor] | None, leaves: Sequence[Tensor] = ()) -> tuple[Blame | None, str]:
         invocation = self.invocation
         if invocation.module is not None:
             invocation = dataclasses.replace(invocation, module=distributed.unwrapped(invocation.module))
@@ -172,9 +160,7 @@ class StartingPoint:
                 preserved.gradient(leaf)
             self._rewind(preserved)
             with self._as_at_the_start(), distributed.NoCollectives() as barrier:
-                rehearsal = Rehearsal(
-                    invocation, preserved, saves_calls=self.check.ledger.options.save_tensors
-                )
+                rehearsal = Rehearsal(invocation, preserved, saves_calls=self.check.ledger.options.save_tensors)
                 try:
                     blame = rehearsal.run(_seeds(gradients) if gradients else None)
                 except ReplayOver:
@@ -232,8 +218,6 @@ class StartingPoint:
 def _seeds(gradients: dict[int, Tensor]) -> Seeds:
     def seeds(result: Any) -> list[tuple[Tensor, Tensor]]:
         pairs = [(tensor, gradients.get(index)) for index, tensor in enumerate(outputs_of(result))]
-        return [
-            (tensor, given) for tensor, given in pairs if given is not None and given.shape == tensor.shape
-        ]
+        return [(tensor, given) for tensor, given in pairs if given is not None and given.shape == tensor.shape]
 
     return seeds

@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from fxdebug import faults
-from fxdebug.capture import compat, escape, raised, tape as tapes
+from fxdebug.capture import compat, escape, raised
+from fxdebug.capture import tape as tapes
 from fxdebug.capture.blame import Blame
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.sites import signature_of, tree_of

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,11 +48,7 @@ def forward_failure(blame: Blame, result: Any) -> BaseException | None:
 def _is_handed_on(blame: Blame, ledger: Ledger) -> bool:
     """Under `set_debug` the loss module gets the model's NaN as its input. That is still one failure."""
     came_in = isinstance(blame.red, Value) and blame.red.path is not None
-    is_other = (
-        _warned.ledger is not None
-        and _warned.ledger is not ledger
-        and _warned.ledger.reports is ledger.reports
-    )
+    is_other = _warned.ledger is not None and _warned.ledger is not ledger and _warned.ledger.reports is ledger.reports
     return came_in and is_other and any(ref() is not None for ref in _warned.results)
 
 
@@ -62,12 +58,16 @@ def postpone(ledger: Ledger, error: BaseException | None) -> None:
     ledger.postponed = ledger.postponed or error
 
 
-def bad_gradient(parameters: Iterable[Tensor]) -> tuple[Tensor, screen.Bounds] | None:
+def bad_gradient(leaves: Sequence[Tensor]) -> tuple[Tensor, screen.Bounds] | None:
     """The first leaf whose `.grad` isn't finite."""
     with compat.no_torch_function():
-        leaves = [leaf for leaf in parameters if leaf.grad is not None]
-        found = screen.read_nonfinite([leaf.grad for leaf in leaves])  # type: ignore[misc]
-    return next(((leaves[index], bounds) for index, bounds in found.items()), None)
+        gradients = [leaf.grad for leaf in leaves]
+        is_immediate = bool(leaves) and leaves[0].device in screen.IMMEDIATE_DEVICES
+        if is_immediate and screen.are_gradients_surely_finite(gradients):
+            return None
+        filled = [index for index, gradient in enumerate(gradients) if gradient is not None]
+        found = screen.read_nonfinite([gradient for gradient in gradients if gradient is not None])
+    return next(((leaves[filled[index]], bounds) for index, bounds in found.items()), None)
 
 
 def report_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> BaseException | None:
@@ -80,9 +80,7 @@ def report_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> Bas
     message = f"the gradient of {{leaf}} holds {FLAG_WORDS[bounds.flag]} after the reduction across ranks"
     blame = Blame(tape, "nonfinite", "backward", value, message, leaf=value, received=True)
     blame.gradients = {value: bounds.flag}
-    blame.hints.append(
-        "this rank's own pass was finite; `fxdebug show FOLDER` names the rank where it was born"
-    )
+    blame.hints.append("this rank's own pass was finite; `fxdebug show FOLDER` names the rank where it was born")
     return outcome.report_nonfinite(blame)
 
 
@@ -97,6 +95,4 @@ def release(checks: Sequence[Check], *, others_know: bool) -> BaseException | No
     for check in checks:
         errors.append(check.ledger.postponed)
         check.ledger.is_unsynced_failure, check.ledger.postponed = False, None
-    return (
-        next((error for error in errors if isinstance(error, NonFiniteError)), None) if others_know else None
-    )
+    return next((error for error in errors if isinstance(error, NonFiniteError)), None) if others_know else None

@@ -33,9 +33,7 @@ class watch:
     def __init__(self, **options: Any) -> None:
         parsed = settings.parse(options)
         if parsed.mode == "guard":
-            raise ValueError(
-                "watch can't use mode=\"guard\": a block can't be replayed; use checked on a function"
-            )
+            raise ValueError("watch can't use mode=\"guard\": a block can't be replayed; use checked on a function")
         self._ledger = Ledger(parsed, "watch")
         self._open: list[_BlockRecorder | None] = []
 
@@ -47,9 +45,7 @@ class watch:
             recorder.start()
         self._open.append(recorder)
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         recorder = self._open.pop()
         if recorder is None:
             return
@@ -108,11 +104,7 @@ class _BlockRecorder(Recorder):
         error = None
         with faults.contained("judge this block's results"):
             self.values.tracker.settle()
-            blame = (
-                None
-                if self.has_run_backward
-                else escape.judge(self.tape, self._loose_ends(), "a result", None)
-            )
+            blame = None if self.has_run_backward else escape.judge(self.tape, self._loose_ends(), "a result", None)
             if blame is not None:
                 error = verdict.forward_failure(blame, None)
         self.close_tape()
@@ -150,37 +142,21 @@ class _BlockRecorder(Recorder):
         self._postponed = self._postponed or error
 
     def _has_live_fault(self) -> bool:
-        live = (
-            v
-            for op in self.tape.ops
-            for v in op.outputs
-            if v.faults and not v.is_stale and v.ref() is not None
-        )
+        live = (v for op in self.tape.ops for v in op.outputs if v.faults and not v.is_stale and v.ref() is not None)
         return any(value.faults[0].op != OUTSIDE for value in live)
 
     def _loose_ends(self) -> list[Value]:
         tape = self.tape
-        used = {
-            v for op in tape.ops if any(out.dtype.is_floating_point for out in op.outputs) for v in op.inputs
-        }
-        made = [
-            v for op in tape.ops if op.scope is tape.root and op.inputs and not op.targets for v in op.outputs
-        ]
+        used = {v for op in tape.ops if any(out.dtype.is_floating_point for out in op.outputs) for v in op.inputs}
+        made = [v for op in tape.ops if op.scope is tape.root and op.inputs and not op.targets for v in op.outputs]
         made += self._returned
-        return [
-            v for v in made if v.taint and v not in used and (v.faults or v.requires_grad) and not v.is_stale
-        ]
+        return [v for v in made if v.taint and v not in used and (v.faults or v.requires_grad) and not v.is_stale]
 
     def _name_inputs(self) -> None:
         """The block's variables that hold a tensor from outside it are its inputs."""
         for name, item in list(self._frame.f_locals.items()):
             value = self.values.known(item)
-            if (
-                value is not None
-                and value in self.tape.outsiders
-                and not value.is_parameter
-                and not value.owner
-            ):
+            if value is not None and value in self.tape.outsiders and not value.is_parameter and not value.owner:
                 value.path = (name,)
                 self.tape.outsiders.remove(value)
                 self.tape.inputs.append(value)

@@ -35,9 +35,7 @@ def make_inputs(specifications: Sequence[str]) -> tuple[tuple[torch.Tensor, ...]
 
 def _parse(text: str) -> tuple[str | None, torch.dtype, list[int]]:
     if not (match := _SPECIFICATION.fullmatch(text)):
-        raise BadInput(
-            f"--input {text!r}: expected a dtype and a shape, such as 'f32[2,3]' or 'ids=i64[1,8]'"
-        )
+        raise BadInput(f"--input {text!r}: expected a dtype and a shape, such as 'f32[2,3]' or 'ids=i64[1,8]'")
     keyword, dtype, inside = match.groups()
     if dtype.lower() not in _DTYPES:
         raise BadInput(f"--input {text!r}: unknown dtype {dtype!r}; try f32, f16, bf16, f64, i64, u8 or bool")

@@ -85,9 +85,7 @@ def _users_code(failure: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [
-            frame for frame in frames if frame.filename.startswith(os.getcwd()) and frame.filename != __file__
-        ]
+        own = [frame for frame in frames if frame.filename.startswith(os.getcwd()) and frame.filename != __file__]
         own = [frame for frame in own if "site-packages" not in frame.filename]
         where = f", at {os.path.relpath(own[-1].filename)}:{own[-1].lineno}" if own else ""
         raise BadInput(f"{failure} ({in_brief(error)}{where})") from None
@@ -149,9 +147,7 @@ def _attribute(module: ModuleType, place: str, name: str) -> Any:
 
 
 def _looks_like_a_model(value: object, home: ModuleType) -> bool:
-    return isinstance(value, nn.Module) or (
-        callable(value) and getattr(value, "__module__", "") == home.__name__
-    )
+    return isinstance(value, nn.Module) or (callable(value) and getattr(value, "__module__", "") == home.__name__)
 
 
 def _build(found: Any, source: str, has_inputs: bool) -> Call:
@@ -162,9 +158,7 @@ def _build(found: Any, source: str, has_inputs: bool) -> Call:
         raise BadInput(f"{source}: is {_a(found)}, not a module, a class or a function")
     mismatch = _mismatch(found, (), {})
     if isinstance(found, type) and mismatch is not None:
-        raise BadInput(
-            f"{source}: can't be built without arguments ({mismatch}); name a function that builds it"
-        )
+        raise BadInput(f"{source}: can't be built without arguments ({mismatch}); name a function that builds it")
     if mismatch is not None or (has_inputs and not isinstance(found, type) and _takes_any_inputs(found)):
         return Call(found, (), {})
     with _users_code(f"{source}: failed to build the model"):
@@ -174,9 +168,7 @@ def _build(found: Any, source: str, has_inputs: bool) -> Call:
     args = (args,) if isinstance(args, torch.Tensor) else args
     is_model = callable(model) or isinstance(model, torch.export.ExportedProgram)
     if not (is_model and isinstance(args, tuple | list) and isinstance(kwargs, Mapping | None)):
-        raise BadInput(
-            f"{source}: its result is {_a(made)}, not a model, (model, args) or (model, args, kwargs)"
-        )
+        raise BadInput(f"{source}: its result is {_a(made)}, not a model, (model, args) or (model, args, kwargs)")
     return Call(model, tuple(args), dict(kwargs or {}))
 
 

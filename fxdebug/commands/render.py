@@ -108,9 +108,7 @@ def _write(run: Run, path: Path, options: argparse.Namespace) -> Path:
     from fxdebug.render.layout import LayoutError
 
     try:
-        write(
-            run, path, depth=options.depth, focus=options.focus, full=options.full, backward=options.backward
-        )
+        write(run, path, depth=options.depth, focus=options.focus, full=options.full, backward=options.backward)
     except OSError as error:
         raise BadInput(f"{path}: can't be written: {error.strerror or error}") from None
     except (ValueError, LayoutError) as error:

@@ -72,9 +72,7 @@ def _hide_own_frames(error: BaseException | None, seen: set[int]) -> None:
         entry = entry.tb_next
     error.__traceback__ = None
     for entry in reversed(kept):
-        error.__traceback__ = TracebackType(
-            error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno
-        )
+        error.__traceback__ = TracebackType(error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     for other in (error.__cause__, error.__context__, *members):
         _hide_own_frames(other, seen)

@@ -37,9 +37,7 @@ def _what_it_is_instead(start: bytes) -> str:
     if start.startswith((b"PK\x03\x04", b"\x80")):
         return "is an archive or a pickle, such as torch.save writes; only .npy and .safetensors are opened"
     if start.lstrip().startswith(b"{"):
-        return (
-            "looks like JSON; a report holds no values, so open the .safetensors that save_tensors=True adds"
-        )
+        return "looks like JSON; a report holds no values, so open the .safetensors that save_tensors=True adds"
     return "is neither a .npy nor a .safetensors file"
 
 

@@ -28,17 +28,13 @@ def syncs_gradients(module: nn.Module | None) -> bool:
 
 def communicates(module: nn.Module) -> bool:
     """Whether the module is known to run collectives that a replay couldn't leave half done."""
-    is_sharded = type(module).__name__ == "FullyShardedDataParallel" or hasattr(
-        module, "set_requires_gradient_sync"
-    )
+    is_sharded = type(module).__name__ == "FullyShardedDataParallel" or hasattr(module, "set_requires_gradient_sync")
     return is_sharded and has_peers()
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model inside `torch.compile` and DDP, whose own forward would broadcast buffers."""
-    while (inner := compat.compiled_original(module)) is not None or isinstance(
-        module, DistributedDataParallel
-    ):
+    while (inner := compat.compiled_original(module)) is not None or isinstance(module, DistributedDataParallel):
         module = module.module if inner is None else inner  # type: ignore[assignment]
     return module
 
@@ -50,7 +46,7 @@ class NoCollectives(compat.TorchDispatchMode):
 
     def __enter__(self) -> "NoCollectives":
         self._is_on = has_peers()
-        return super().__enter__() if self._is_on else self  # type: ignore[no-any-return]
+        return super().__enter__() if self._is_on else self
 
     def __exit__(self, *details: Any) -> None:
         if self._is_on:

@@ -73,9 +73,7 @@ def _writable_base(tensor: torch.Tensor) -> torch.Tensor | None:
     base = base_of(tensor)
     if base is None or base.grad_fn is None or base.dtype != tensor.dtype or tensor.is_conj():
         return None
-    plain = all(
-        t.layout == torch.strided and not t.is_nested and type(t) is torch.Tensor for t in (base, tensor)
-    )
+    plain = all(t.layout == torch.strided and not t.is_nested and type(t) is torch.Tensor for t in (base, tensor))
     return base if plain else None
 
 

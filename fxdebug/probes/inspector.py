@@ -43,9 +43,7 @@ class TensorInspector:
             with floor():
                 say(self.to_string())
 
-    def check_value(
-        self, checker: Checker, interactive: bool = False, tag: str = ""
-    ) -> list[tuple[int, ...]]:
+    def check_value(self, checker: Checker, interactive: bool = False, tag: str = "") -> list[tuple[int, ...]]:
         """The coordinates of the matching elements, in row-major order.
 
         `checker` is a function from a tensor to a mask, or one of "negative", "positive", "zero", "nan",
@@ -83,9 +81,7 @@ class TensorInspector:
             visit = _visit(kind, tag)
             if kind in _skipped:
                 return
-            say(
-                "\n".join([f"{visible(tag) or 'tensor'}, visit {visit}: {describe(self._tensor)}", *findings])
-            )
+            say("\n".join([f"{visible(tag) or 'tensor'}, visit {visit}: {describe(self._tensor)}", *findings]))
             shared: Commands = {
                 "e": ("everything", self.to_string),
                 "d": ("dump", lambda: f"saved {visible(self.dump_to_file(tag or 'tensor').name)}"),

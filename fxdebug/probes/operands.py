@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from fxdebug.capture.compat import base_of
 from fxdebug.probes.spelling import constructor, function_name
 from fxdebug.probes.tensorfile import CODES
-from fxdebug.probes.values import SPARSE_LAYOUTS, base_of, densify, has_values, leaves, local, short_form
+from fxdebug.probes.values import SPARSE_LAYOUTS, densify, has_values, leaves, local, short_form
 
 _SCRIPT_NAMES = {
     "torch",
@@ -46,9 +47,7 @@ class Operands:
         tensors = {id(leaf): leaf for _, leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)}
         self._shared = Counter(filter(None, (_memory_of(local(t)) for t in tensors.values())))
         # Small tensors go first: indices, masks and targets are what most errors hang on.
-        self._fits = {
-            key for key in sorted(tensors, key=lambda k: _size(tensors[k])) if self._take(tensors[key])
-        }
+        self._fits = {key for key in sorted(tensors, key=lambda k: _size(tensors[k])) if self._take(tensors[key])}
 
     def spell(self, value: Any, role: str = "value") -> str:
         """An expression for the value. `role` names the variable if it needs one."""
@@ -70,9 +69,7 @@ class Operands:
     def keep_state(self, module: nn.Module) -> bool:
         """Save the module's parameters and buffers too, if all of them can be."""
         state = {f"module.{name}": value for name, value in module.state_dict().items()}
-        if not all(
-            isinstance(t, torch.Tensor) and _memory_of(t) and t.dtype in CODES for t in state.values()
-        ):
+        if not all(isinstance(t, torch.Tensor) and _memory_of(t) and t.dtype in CODES for t in state.values()):
             return False
         if sum(map(_size, state.values())) > self._room:
             self.left_out.append("the module's weights")
@@ -151,9 +148,7 @@ class Operands:
             empty = f"torch.zeros({tuple(tensor.shape)}, {_options(tensor)}, layout=torch.sparse_coo)"
             blocks = f", blocksize={tuple(tensor.values().shape[1:3])}" if "bs" in str(tensor.layout) else ""
             return empty if tensor.is_sparse else f"{empty}.to_sparse(layout={tensor.layout}{blocks})"
-        parts = ", ".join(
-            self._values(part, f"{name}.{key}", True) for key, part in _sparse_parts(tensor).items()
-        )
+        parts = ", ".join(self._values(part, f"{name}.{key}", True) for key, part in _sparse_parts(tensor).items())
         coalesced = ", is_coalesced=True" if tensor.is_sparse and tensor.is_coalesced() else ""
         return f"{tensor.layout}_tensor({parts}, {tuple(tensor.shape)}{coalesced})"
 

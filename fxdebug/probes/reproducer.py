@@ -101,11 +101,7 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], operands: O
     receiver, rest = words[0], ", ".join(words[1:])
     attribute, _, access = method.partition(".")
     if access:
-        return (
-            f"{receiver}.{attribute}"
-            if access == "__get__"
-            else f"setattr({receiver}, {attribute!r}, {rest})"
-        )
+        return f"{receiver}.{attribute}" if access == "__get__" else f"setattr({receiver}, {attribute!r}, {rest})"
     if method == "__setitem__":  # it returns nothing, and what it wrote to is the result
         return f"{receiver}.__setitem__({rest}) or {receiver}"
     return f"{receiver}[{rest}]" if method == "__getitem__" else f"{receiver}.{method}({rest})"

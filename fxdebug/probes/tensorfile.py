@@ -83,9 +83,7 @@ def read(path: Path) -> dict[str, torch.Tensor]:
 def _check_version(metadata: object) -> None:
     version = metadata.get("fxdebug-tensors", "1") if isinstance(metadata, dict) else "1"
     if version not in [str(known) for known in range(1, VERSION + 1)]:
-        raise ValueError(
-            f"has format version {version}, newer than this fxdebug reads ({VERSION}); upgrade it"
-        )
+        raise ValueError(f"has format version {version}, newer than this fxdebug reads ({VERSION}); upgrade it")
 
 
 def _tensor(name: str, entry: object, data: mmap.mmap, start: int) -> torch.Tensor:

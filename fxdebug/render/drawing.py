@@ -105,16 +105,10 @@ class Drawing:
         own = style.user_attributes(about.attributes if about else {})
         attributes = {"class": " ".join(classes), "fillcolor": look.fill, "color": look.border}
         attributes |= {"fontcolor": look.ink, "penwidth": f"{look.width:g}"}
-        attributes["style"] = (
-            f"rounded,filled{',dashed' * look.dashed}" if isinstance(item, Leaf) else "filled"
-        )
+        attributes["style"] = f"rounded,filled{',dashed' * look.dashed}" if isinstance(item, Leaf) else "filled"
         if isinstance(item, Group):
             self._looks.add("folded")
-            return (
-                attributes
-                | {"shape": "box3d", "margin": "0.15,0.08", "label": labels.fold_label(item, look)}
-                | own
-            )
+            return attributes | {"shape": "box3d", "margin": "0.15,0.08", "label": labels.fold_label(item, look)} | own
         if item.role == "failed" and (failure := self.view.run.failure):
             attributes["label"] = labels.red_label(item, failure, self._nodes, self.red_size)
             attributes |= {"fontsize": f"{self.red_size:g}", "margin": "0.2,0.1"}
@@ -142,9 +136,7 @@ class Drawing:
         far = [edge for edge in edges if places[edge.target] - places[edge.source] > _FAR]
         fan_out = Counter(edge.source for edge in far)
         fan_in = Counter(edge.target for edge in far)
-        stubbed = {
-            (edge.source, edge.target) for edge in far if max(fan_out[edge.source], fan_in[edge.target]) > 2
-        }
+        stubbed = {(edge.source, edge.target) for edge in far if max(fan_out[edge.source], fan_in[edge.target]) > 2}
         for twins in _bundles(edges, self.view.failed):
             edge = next((twin for twin in twins if twin.on_path), twins[0])
             numbers = [str(twin.position) for twin in twins if twin.position]
@@ -175,9 +167,7 @@ class Drawing:
 
     def _arrow(self, edge: Edge, positions: str) -> Attributes:
         view, attributes = self.view, {}
-        label = (
-            labels.operand_label(edge, positions) if view.failed and edge.target == view.failed.id else None
-        )
+        label = labels.operand_label(edge, positions) if view.failed and edge.target == view.failed.id else None
         if label:
             attributes = {"label" if self._roomy else "xlabel": label, "penwidth": "1.6", "weight": "4"}
             attributes["color"] = style.RED if edge.dims else style.INK
@@ -196,9 +186,7 @@ class Drawing:
     def _steering(self, edge: Edge) -> Attributes:
         """Keep the data's way into the red node straight, with the parameters off to its side."""
         home = self._homes[edge.target]
-        stored = [
-            name for name in home.boxes if name in self.view.leaves and is_stored(self.view.leaves[name].node)
-        ]
+        stored = [name for name in home.boxes if name in self.view.leaves and is_stored(self.view.leaves[name].node)]
         if edge.source in stored:
             return {"weight": "1"}
         return {"minlen": "2"} if stored and self._homes[edge.source] is not home else {}
@@ -237,14 +225,10 @@ def _graph_attributes(hurried: bool) -> Attributes:
         "ranksep": "0.3",
         "nodesep": "0.3",
     }
-    return attributes | (
-        {"nslimit": "1", "nslimit1": "1", "mclimit": "0.1", "splines": "line"} if hurried else {}
-    )
+    return attributes | ({"nslimit": "1", "nslimit1": "1", "mclimit": "0.1", "splines": "line"} if hurried else {})
 
 
 def _for_outline(attributes: Attributes) -> Attributes:
     """An outline has no shape or size of its own, and its fill would hide a `bgcolor`."""
-    kept = {
-        key: value for key, value in attributes.items() if key not in ("shape", "width", "height", "margin")
-    }
+    kept = {key: value for key, value in attributes.items() if key not in ("shape", "width", "height", "margin")}
     return {"fillcolor": kept["bgcolor"], **kept} if "bgcolor" in kept else kept

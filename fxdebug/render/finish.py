@@ -7,9 +7,7 @@ from fxdebug.render import style
 from fxdebug.render.text import xml
 
 # Graphviz escapes every < and > in text, so these can't match inside the user's words.
-_GROUP = re.compile(
-    r'(<g id="([^"]*)" class="([^"]*)"[^>]*>)\s*<title>[^<]*</title>(.*?)(?=</?g[ >])', re.DOTALL
-)
+_GROUP = re.compile(r'(<g id="([^"]*)" class="([^"]*)"[^>]*>)\s*<title>[^<]*</title>(.*?)(?=</?g[ >])', re.DOTALL)
 _TEXTS = re.compile(r"((?:<text [^>]*>[^<]*</text>\s*)+)")
 _TEXT = re.compile(r"<text ([^>]*)>([^<]*)</text>")
 _ATTRIBUTE = re.compile(r'([\w:-]+)="([^"]*)"')
@@ -73,9 +71,7 @@ def _line(spans: list[Span], centre: float | None) -> str:
         outer |= {"text-anchor": "middle", "x": f"{centre:.2f}"}
     content = ""
     for attributes, text in spans:
-        own = {
-            k: v for k, v in attributes.items() if k not in ("x", "y", "text-anchor") and outer.get(k) != v
-        }
+        own = {k: v for k, v in attributes.items() if k not in ("x", "y", "text-anchor") and outer.get(k) != v}
         content += f"<tspan {_written(own)}>{text}</tspan>" if own else text
     return f"<text {_written(outer)}>{content}</text>\n"
 

@@ -115,9 +115,7 @@ class Folding:
         gap: list[Item] = []
         room = _ASKED_FOR if asked else self._room(group)
         for child in group.children if self.detail.asides else self._without_asides(group.children):
-            if self._is_wanted(child, below_focus) or (
-                asked and self._is_asked_for(child, level, below_focus)
-            ):
+            if self._is_wanted(child, below_focus) or (asked and self._is_asked_for(child, level, below_focus)):
                 inner = None if below_focus is None else below_focus + 1
                 shown = child if isinstance(child, Leaf) else self.arrange(child, level + 1, inner)
                 children += [*self._fold(gap, room, level), shown]
@@ -134,9 +132,7 @@ class Folding:
                 yield item
                 continue
             for inner in self._without_asides(item.children):
-                yield (
-                    inner if isinstance(inner, Leaf) else replace(inner, title=f"{item.title}.{inner.title}")
-                )
+                yield (inner if isinstance(inner, Leaf) else replace(inner, title=f"{item.title}.{inner.title}"))
 
     def _is_wanted(self, item: Item, below_focus: int | None) -> bool:
         if self.focus is not None and below_focus is None and self._leads_to_focus(item, self.focus):

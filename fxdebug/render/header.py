@@ -30,9 +30,7 @@ def _failure_rows(view: View, failure: Failure) -> list[str]:
     stack = (*(view.failed.node.stack if view.failed else ()), *failure.frames)
     frames = [frame for frame in (wording.caller_outside(stack), *stack[-1:]) if frame]
     rows = [_source(frame) for frame in frames]
-    rows += [
-        line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)
-    ]
+    rows += [line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)]
     for hint in failure.hints[:3]:
         rows += _paragraph("hint", hint, "#17663a", 3)
     for note in failure.notes[:2]:

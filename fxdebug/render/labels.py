@@ -44,9 +44,7 @@ def line(*contents: str, align: str = "CENTER") -> str:
     return cell(text, f'ALIGN="{align}"') if text else ""
 
 
-def shape(
-    tensor: TensorInfo, dims: Sequence[int] = (), colour: str = "", strong: str = "", size: float = 0
-) -> str:
+def shape(tensor: TensorInfo, dims: Sequence[int] = (), colour: str = "", strong: str = "", size: float = 0) -> str:
     """`f32[2,3]`, with the dimensions that disagree in bold."""
     return "".join(
         font(text, strong if marked else colour, size, bold=marked)
@@ -147,9 +145,7 @@ def fold_label(group: Group, look: Look) -> Markup:
             _flag(None if group.flag in shown else group.flag, look, " inside"),
             _flag(group.gradient_flag, look, " grad"),
             font(f"· {wording.plural(group.count, 'node')}", look.muted, small),
-            font(wording.plural(len(group.lints), "warning"), style.AMBER, small, bold=True)
-            if group.lints
-            else "",
+            font(wording.plural(len(group.lints), "warning"), style.AMBER, small, bold=True) if group.lints else "",
         ),
         *_remarks(module.description if module else "", (), look),
     ]

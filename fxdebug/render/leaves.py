@@ -139,9 +139,7 @@ def _anchors(
             for name in node.inputs:
                 if name in stored and (failed or name not in users):
                     users[name] = index
-    return {
-        name: users.get(name, index) for name, index in stored.items() if name in matters or name not in used
-    }
+    return {name: users.get(name, index) for name, index in stored.items() if name in matters or name not in used}
 
 
 def _connect(

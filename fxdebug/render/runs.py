@@ -66,9 +66,7 @@ def repeat(items: list[Item], period: int) -> Group:
     else:
         name = likeness(items[0]) if period == 1 else "loop"
     title = f"{name}, ×{len(items) // period:,}"
-    return Group(
-        "repeat", title, items[0].start, items[-1].stop, items, _contents(first_round), period=period
-    )
+    return Group("repeat", title, items[0].start, items[-1].stop, items, _contents(first_round), period=period)
 
 
 def stretch(items: list[Item]) -> Item:
@@ -108,9 +106,7 @@ def _span(first: str, last: str) -> str:
 def _contents(items: Sequence[Item]) -> str:
     """The first few kinds of thing among the items, modules before ops."""
     ordered = sorted(items[:_MAX_PERIOD], key=lambda item: isinstance(item, Leaf) and not item.owner)
-    kinds = list(
-        dict.fromkeys(kind for item in ordered for kind in likeness(item).split(", ") if kind != "…")
-    )
+    kinds = list(dict.fromkeys(kind for item in ordered for kind in likeness(item).split(", ") if kind != "…"))
     count = max((n for n in (2, 3) if len(", ".join(kinds[:n])) <= _CONTENTS_WIDTH), default=1)
     return ", ".join(kinds if len(kinds) <= count else [*kinds[:count], "…"])
 

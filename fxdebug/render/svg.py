@@ -87,9 +87,7 @@ def _persist(view: View, fit: bool) -> _Picture:
     try:
         return _draw(hurried, share=0.5)
     except LayoutTimeout:
-        *_, smaller = (
-            views(view.run, backward=view.backward) if fit else [build_view(view.run, backward=view.backward)]
-        )
+        *_, smaller = views(view.run, backward=view.backward) if fit else [build_view(view.run, backward=view.backward)]
     remark = "the larger view took too long to lay out, so this one is folded"
     return _draw(Drawing(smaller, hurried=True, remark=remark), share=0.5)
 

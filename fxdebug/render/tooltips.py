@@ -72,9 +72,7 @@ class Tooltips:
         if not ops:
             return ()
         first, last = ops[0].stack, ops[-1].stack
-        shared = next(
-            (i for i, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), None
-        )
+        shared = next((i for i, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), None)
         return first[:shared]
 
 

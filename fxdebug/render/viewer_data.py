@@ -55,9 +55,7 @@ class _Packer:
 
     def pack(self) -> dict[str, Any]:
         run, places = self.run, self.item_places
-        parents = {
-            child.id: places[group.id] for group in self.view.groups.values() for child in group.children
-        }
+        parents = {child.id: places[group.id] for group in self.view.groups.values() for child in group.children}
         data = {
             "heading": {
                 "headline": wording.headline(run),

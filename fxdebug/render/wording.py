@@ -37,9 +37,7 @@ def _symptom(failure: Failure, node: Node) -> str:
         return ""
     tensors = node.outputs if failure.phase == "forward" else ()
     flag = next((tensor.flag for tensor in tensors if tensor.flag), None)
-    return (
-        f" with {FLAG_NAMES[flag]}" if flag else " with a non-finite " + ("value" if tensors else "gradient")
-    )
+    return f" with {FLAG_NAMES[flag]}" if flag else " with a non-finite " + ("value" if tensors else "gradient")
 
 
 def _whereabouts(run: Run, node: Node) -> str:

@@ -37,7 +37,7 @@ class _BadField(Exception):
 def dumps(run: Run) -> str:
     """The report as JSON, one node to a line, without the fields that hold their default."""
     encode = json.JSONEncoder(default=_to_json, allow_nan=False, ensure_ascii=False).encode
-    head = {"format": FORMAT, "version": VERSION} | _to_json(run)
+    head: dict[str, Any] = {"format": FORMAT, "version": VERSION} | _to_json(run)
     nodes = ",\n".join(map(encode, head.pop("nodes")))
     text = f'{encode(head)[:-1]},\n"nodes": [\n{nodes}\n]}}\n'
     # A lone surrogate has no UTF-8 form, and its backslash escape is also its JSON escape.
@@ -116,9 +116,7 @@ def _to_run(data: Any) -> Run:
     if type(version) is not int or version < 1:
         raise ReportError("is damaged: its format version is not a positive whole number")
     if version > VERSION:
-        raise ReportError(
-            f"has format version {version}, newer than this fxdebug reads ({VERSION}); upgrade it"
-        )
+        raise ReportError(f"has format version {version}, newer than this fxdebug reads ({VERSION}); upgrade it")
     try:
         run: Run = _decoder(Run)(data)
     except _BadField as bad:
@@ -134,9 +132,7 @@ def _check_names(run: Run) -> None:
         if node.name in known:
             raise ReportError(f"is damaged: two nodes are named {node.name[:80]!r}")
         if missing := [name for name in node.inputs if name not in known]:
-            raise ReportError(
-                f"is damaged: input {missing[0][:80]!r} of {node.name[:80]!r} is no earlier node"
-            )
+            raise ReportError(f"is damaged: input {missing[0][:80]!r} of {node.name[:80]!r} is no earlier node")
         known.add(node.name)
     named = [name for lint in run.lints for name in (lint.node, *lint.related)]
     if failure := run.failure:
@@ -169,7 +165,7 @@ def _decoder(hint: Any) -> Decoder:
 
 def _record_decoder(cls: Any) -> Decoder:
     fields = [
-        (f.name, _decoder(f.type), default is dataclasses.MISSING)
+        (f.name, _decoder(typing.cast(Any, f.type)), default is dataclasses.MISSING)
         for f, (_, default) in zip(dataclasses.fields(cls), _defaults(cls), strict=True)
     ]
 

@@ -4,7 +4,7 @@ import keyword
 import linecache
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -58,12 +58,8 @@ class GraphWriter:
             self._guard(op, node)
         elif op.targets:
             for old, new in zip(op.targets, op.outputs, strict=True):
-                is_returned = (
-                    not op.several and op.spec.target.endswith("_") and not op.spec.target.endswith("__")
-                )
-                self._nodes[new] = (
-                    node if is_returned else self._call(runtime.rewritten, self._node(old), node)
-                )
+                is_returned = not op.several and op.spec.target.endswith("_") and not op.spec.target.endswith("__")
+                self._nodes[new] = node if is_returned else self._call(runtime.rewritten, self._node(old), node)
         elif op.several:
             self._pieces(op, node)
         elif op.outputs:
@@ -106,9 +102,7 @@ class GraphWriter:
         if op.spec.role != "opaque" and _has_a_name(func):
             return self._add("call_function", func, args, kwargs, name)
         apply = getattr(getattr(func, "__self__", None), "apply", func) if op.spec.role == "opaque" else func
-        return self._add(
-            "call_module", self._register(op.spec.name, runtime.Opaque(apply)), args, kwargs, name
-        )
+        return self._add("call_module", self._register(op.spec.name, runtime.Opaque(apply)), args, kwargs, name)
 
     def _pieces(self, op: Op, node: fx.Node) -> None:
         paths = self._recorder.result_paths[op]
@@ -118,9 +112,7 @@ class GraphWriter:
         for value, path in zip(op.outputs, paths, strict=True):
             piece = node
             for step in path:
-                piece = self._call(
-                    getattr if isinstance(step, Attribute) else operator.getitem, piece, self._key(step)
-                )
+                piece = self._call(getattr if isinstance(step, Attribute) else operator.getitem, piece, self._key(step))
             self._nodes[value] = piece
 
     def _guard(self, op: Op, node: fx.Node) -> None:
@@ -139,9 +131,7 @@ class GraphWriter:
             self._call(runtime.leave_context)
         self._context, (outer_grad, outer_autocast) = context, self._outer_context
         if context != self._outer_context:
-            devices = [
-                d for d in {**outer_autocast, **context[1]} if outer_autocast.get(d) != context[1].get(d)
-            ]
+            devices = [d for d in {**outer_autocast, **context[1]} if outer_autocast.get(d) != context[1].get(d)]
             grad = None if context[0] == outer_grad else context[0]
             self._call(runtime.enter_context, grad, {device: context[1].get(device) for device in devices})
 
@@ -184,9 +174,7 @@ class GraphWriter:
             (),
             {},
         )
-        is_scratch = (
-            not path and not value.requires_grad and (value in self._written or value.memory is not None)
-        )
+        is_scratch = not path and not value.requires_grad and (value in self._written or value.memory is not None)
         return self._add("call_method", "clone", (node,), {}) if is_scratch else node
 
     def _register(self, stem: str, item: Any) -> str:
@@ -207,20 +195,13 @@ class GraphWriter:
 
     def _module_stack(self, scope: Scope) -> dict[str, tuple[str, Any]]:
         sites = [outer.site for outer in scope.outwards() if outer.site is not None][::-1]
-        paths = {
-            self._paths.of_site(site): type(site.ref()) if site.ref() is not None else site.type
-            for site in sites
-        }
+        paths = {self._paths.of_site(site): type(site.ref()) if site.ref() is not None else site.type for site in sites}
         return {path: (path, kind) for path, kind in paths.items() if path}
 
     def _lines(self, op: Op) -> list[tuple[str, int, str]]:
         stack: RawStack = [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack)]
-        places = [
-            place for place in stack if stacks.is_users(place[0].co_filename)
-        ] or self._recorder.tape.caller
-        return [
-            (code.co_filename, source.position(code, at)[0], code.co_name) for code, at in reversed(places)
-        ]
+        places = [place for place in stack if stacks.is_users(place[0].co_filename)] or self._recorder.tape.caller
+        return [(code.co_filename, source.position(code, at)[0], code.co_name) for code, at in reversed(places)]
 
     def _stack_trace(self, op: Op) -> str:
         known = [(frame.file, frame.line, frame.function) for frame in op.graph_stack or ()]

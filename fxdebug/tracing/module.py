@@ -19,11 +19,15 @@ class TracedModule(fx.GraphModule):
     def __reduce__(self) -> tuple[Any, ...]:
         nodes, attributes = [], {}
         for node in self.graph.nodes:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda used: _Use(used.name))
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), _use)
             nodes.append((node.op, node.target, args, kwargs, node.name, node.meta))
             if node.op in ("get_attr", "call_module"):
                 attributes[node.target] = operator.attrgetter(node.target)(self)
         return _load, (attributes, nodes, type(self).__name__, self.training)
+
+
+def _use(node: fx.Node) -> Any:
+    return _Use(node.name)
 
 
 class _Use:

@@ -53,13 +53,13 @@ class Reading:
 
 
 class TraceValues(Values):
+    is_lazy_with_parameters = False
+
     def __init__(self, tape: Tape) -> None:
         super().__init__(tape)
         self.held: dict[Value, Tensor] = {}  # each outside tensor
         self.as_met: dict[Value, Tensor] = {}  # and its contents then, if it isn't plainly a module's
-        self.twins: dict[
-            Value, Value
-        ] = {}  # those that are another value in a new wrapper, as by Variable(x)
+        self.twins: dict[Value, Value] = {}  # those that are another value in a new wrapper, as by Variable(x)
         self._by_memory: dict[tuple[Any, ...], tuple[Callable[[], Any], Value]] = {}
 
     def literal(self, item: Any) -> Any:
@@ -96,17 +96,11 @@ class TraceRecorder(CarefulRecorder):
         self.result_paths: dict[Op, list[Path]] = {}  # of an op with several results: where each stands
         self.dynamic: set[Value] = set()  # the values whose sizes may differ on inputs of the same sizes
         self.has_read_a_size = False
-        self._passed_on: tuple[Op, ast.AST] | None = (
-            None  # a float just read, and the expression that takes it
-        )
+        self._passed_on: tuple[Op, ast.AST] | None = None  # a float just read, and the expression that takes it
 
     def size_read(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any) -> None:
         self.has_read_a_size = True
-        if (
-            spec.name not in ("dim", "ndim", "ndimension")
-            and args
-            and self.values.known(args[0]) in self.dynamic
-        ):
+        if spec.name not in ("dim", "ndim", "ndimension") and args and self.values.known(args[0]) in self.dynamic:
             read = ops.Spec(spec.name, spec.target, spec.opcode, "read", kind="read")
             op = self.begin(read, args, kwargs, stacks.walk(sys._getframe(2), SCOPE_CODE))
             if op is not None:
@@ -213,10 +207,7 @@ def _is_sized_by_values(op: Op) -> bool:
     if name in ("getitem", "index") and any(value.dtype in (torch.bool, torch.uint8) for value in others):
         return True
     # A whole number in a tensor can stand for a size: zeros(n), x[:n], topk(k).
-    return (
-        any(not v.shape and v.dtype in (torch.int64, torch.int32) for v in op.inputs)
-        and name not in _ARITHMETIC
-    )
+    return any(not v.shape and v.dtype in (torch.int64, torch.int32) for v in op.inputs) and name not in _ARITHMETIC
 
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "to", "float"})

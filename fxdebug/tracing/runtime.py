@@ -86,16 +86,8 @@ def outline(item: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
         return {spell(path): "a tensor"}
     inside = [] if type(item) in ATOMS or len(path) > MAX_DEPTH // 2 else list(children(item))
     if not inside:
-        is_plain = type(item) in ATOMS or isinstance(
-            item, np.ndarray | np.generic | torch.dtype | torch.device
-        )
-        return {
-            spell(path): np.copy(item)
-            if isinstance(item, np.ndarray)
-            else item
-            if is_plain
-            else _identity(item)
-        }
+        is_plain = type(item) in ATOMS or isinstance(item, np.ndarray | np.generic | torch.dtype | torch.device)
+        return {spell(path): np.copy(item) if isinstance(item, np.ndarray) else item if is_plain else _identity(item)}
     return {key: value for step, child in inside for key, value in outline(child, (*path, step)).items()}
 
 

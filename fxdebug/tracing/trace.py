@@ -30,7 +30,7 @@ def trace(
     read a value to choose its path, a call that would choose another raises a RuntimeError.
     """
     invocation = _with_distinct_inputs(invocation_of(model, args, kwargs))
-    arguments: dict[int | str, Any] = {**dict(enumerate(invocation.args)), **invocation.kwargs}
+    arguments: dict[int | str, Any] = dict([*enumerate(invocation.args), *invocation.kwargs.items()])
     outlines = {key: runtime.outline(item) for key, item in arguments.items() if not isinstance(item, Tensor)}
     context = torch.is_grad_enabled(), autocast_state()
     preserved = Preserved(arguments.values())

@@ -28,9 +28,7 @@ def long_run(length, failure):
 
 
 def raised(red, **fields):
-    return dataclasses.replace(
-        Failure("exception", "forward", red, (), "RuntimeError", "sizes", ()), **fields
-    )
+    return dataclasses.replace(Failure("exception", "forward", red, (), "RuntimeError", "sizes", ()), **fields)
 
 
 def test_a_size_is_followed_through_a_hundred_thousand_nodes():

@@ -120,10 +120,7 @@ def test_a_step_between_forward_and_backward_is_suspected():
         model[1].weight.mul_(0.9)
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
-    assert (
-        "1.weight for backward, and it was overwritten after this call"
-        in fxdebug.last_report().failure.hints[0]
-    )
+    assert "1.weight for backward, and it was overwritten after this call" in fxdebug.last_report().failure.hints[0]
 
 
 def test_a_second_backward_is_said_to_find_its_graph_freed():

@@ -73,15 +73,11 @@ def test_a_loop_of_dead_ends_is_one_warning():
             a.sin()
         return a
 
-    assert lints(loop, x(2)) == [
-        ("unused-result", "the result of sin reaches no output (and 3 more like it)")
-    ]
+    assert lints(loop, x(2)) == [("unused-result", "the result of sin reaches no output (and 3 more like it)")]
 
 
 def test_an_unused_piece_is_named():
-    assert lints(forgets_a_piece, x(3)) == [
-        ("unused-piece", "gate, piece 2 of the 3 from chunk, is never used")
-    ]
+    assert lints(forgets_a_piece, x(3)) == [("unused-piece", "gate, piece 2 of the 3 from chunk, is never used")]
 
 
 def test_a_split_with_no_piece_used_is_one_dead_end():

@@ -270,9 +270,7 @@ def test_operands_have_roles_and_the_dims_that_disagree():
 
 
 def test_a_failed_multiply_names_both_projections():
-    model = Holder(
-        lambda self, a: F.silu(self.gate(a)) * self.up(a), gate=nn.Linear(4, 6), up=nn.Linear(4, 8)
-    )
+    model = Holder(lambda self, a: F.silu(self.gate(a)) * self.up(a), gate=nn.Linear(4, 6), up=nn.Linear(4, 8))
     said = hints(model, x(2, 4))
     assert "the 6 comes from gate (Linear)" in said
     assert "the 8 from up (Linear)" in said

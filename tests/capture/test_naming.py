@@ -9,7 +9,9 @@ X = torch.ones(3, 4)
 
 
 def labels(function):
-    return [(node.function, node.label) for node in fxdebug.record(function, (X,)).nodes if node.kind in ("op", "piece")]
+    return [
+        (node.function, node.label) for node in fxdebug.record(function, (X,)).nodes if node.kind in ("op", "piece")
+    ]
 
 
 def test_a_node_is_named_after_its_variable():
@@ -19,7 +21,13 @@ def test_a_node_is_named_after_its_variable():
         low, high = x.min(), x.max()
         return scores, low, high
 
-    assert labels(function) == [("add", ""), ("softmax", "scores"), ("mul", "scores"), ("min", "low"), ("max", "high")]
+    assert labels(function) == [
+        ("add", ""),
+        ("softmax", "scores"),
+        ("mul", "scores"),
+        ("min", "low"),
+        ("max", "high"),
+    ]
 
 
 def test_the_pieces_of_a_split_get_their_own_names():

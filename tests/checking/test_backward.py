@@ -148,7 +148,9 @@ def test_a_fault_before_the_checked_model_is_not_its_own(reports):
 
 @both_modes
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("function", "error", "op"), [(steep, fxdebug.NonFiniteError, "sqrt"), (spoils, RuntimeError, "sigmoid")])
+@pytest.mark.parametrize(
+    ("function", "error", "op"), [(steep, fxdebug.NonFiniteError, "sqrt"), (spoils, RuntimeError, "sigmoid")]
+)
 def test_a_fault_inside_a_checkpoint_is_found_there(function, error, op, reentrant, mode):
     if function is spoils and not reentrant:
         function, error, op = lambda x: clip(x, "oops"), TypeError, "Clip"
@@ -210,3 +212,21 @@ def test_a_model_that_keeps_its_own_output_can_be_collected():
         del model
         gc.collect()
         assert alive() is None
+
+
+def test_an_op_without_a_derivative_is_red():
+    report = failure_of(fxdebug.checked(around(lambda x: x // 2))(X).sum().backward, error=RuntimeError)
+    assert red(report).function == "floor_divide"
+
+
+def test_a_state_carried_over_from_a_freed_graph_is_red():
+    state = Net()(X).exp()
+    state.sum().backward()
+    loss = fxdebug.checked(nn.Linear(2, 2))(state).sum()
+    assert red(failure_of(loss.backward, error=RuntimeError)).op == "placeholder"
+
+
+def test_parameters_are_named_though_the_model_is_gone():
+    loss = fxdebug.checked(around(steep))(X).sum()
+    gc.collect()
+    assert failure_of(loss.backward).failure.message.startswith("the gradient of 0.")

@@ -227,7 +227,10 @@ def test_a_bug_in_the_recorder_costs_one_warning_and_nothing_else(monkeypatch):
 
 def test_an_unwritable_folder_costs_one_warning(tmp_path, capsys):
     (tmp_path / "file").touch()
-    with pytest.warns(RuntimeWarning, match="could not save") as warned, pytest.raises(RuntimeError, match="mat1"):
+    with (
+        pytest.warns(RuntimeWarning, match="could not save") as warned,
+        pytest.raises(RuntimeError, match="mat1"),
+    ):
         fxdebug.checked(Net(hidden=7), out_dir=tmp_path / "file" / "reports")(X)
     assert len(warned) == 1
     assert "failed in fc2" in capsys.readouterr().err
@@ -280,7 +283,11 @@ def test_bad_arguments_are_named(call, error, text):
 
 def test_torchs_own_tracers_pass_through_a_checked_model(reports):
     model = fxdebug.checked(Net())
-    graphs = [torch.fx.symbolic_trace(model), torch.export.export(model, (X,)).module(), torch.jit.script(model)]
+    graphs = [
+        torch.fx.symbolic_trace(model),
+        torch.export.export(model, (X,)).module(),
+        torch.jit.script(model),
+    ]
     assert_identical([graph(X) for graph in graphs], [model(X)] * 3)
     assert not reports.exists()
 

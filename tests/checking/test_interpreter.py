@@ -104,3 +104,7 @@ def test_starred_parameters_and_defaults_are_bound():
 def test_a_plain_module_is_refused():
     with pytest.raises(TypeError, match="not Net; use checked or trace"):
         fxdebug.Interpreter(Net())
+
+
+def test_an_exported_program_on_the_wrong_input_blames_the_layer_not_its_guards():
+    assert red(fxdebug.record(torch.export.export(Net(), (X,)), (X[:, :3],))).module == "fc1"

@@ -20,7 +20,13 @@ def blame(function, *args):
 def test_the_origin_is_red_and_its_path_leads_to_the_output():
     report = blame(lambda x: (x.log() * 2).sum(0) + 1, X)
     assert red(report).function == "log"
-    assert [node_named(report, name).function for name in report.failure.path] == ["log", "mul", "sum", "add", "output"]
+    assert [node_named(report, name).function for name in report.failure.path] == [
+        "log",
+        "mul",
+        "sum",
+        "add",
+        "output",
+    ]
     assert (report.failure.bad_values.count, report.failure.bad_values.coordinates[0]) == (2, (0, 1))
 
 
@@ -161,7 +167,7 @@ def test_a_nan_that_comes_in_is_blamed_on_what_brought_it():
     assert red(failure_of(model, X.where(~MASK, NAN))).op == "placeholder"
     assert red(failure_of(model.eval(), X)).target == "0.running_mean"  # which that batch has spoiled
     with torch.no_grad():
-        model[1].fc1.weight[0, 0] = INF
+        model[1].fc1.weight[0, 0] = NAN
     assert red(failure_of(model.train(), X)).target == "1.fc1.weight"
 
 
@@ -200,3 +206,27 @@ def test_following_positions_disturbs_neither_statistics_nor_the_random_stream()
         return nn.Sequential(Apply(torch.sqrt), nn.BatchNorm1d(4), nn.RReLU(), Apply(torch.nan_to_num))
 
     torch.testing.assert_close(run(fxdebug.checked(build())), run(build()), rtol=0, atol=0, equal_nan=True)
+
+
+def test_of_many_origins_that_all_escape_the_first_is_red_without_doubt():
+    def layers(x):
+        for _ in range(12):
+            x = x + x.masked_fill(MASK, -INF).softmax(-1)
+        return x
+
+    report = blame(layers, X)
+    assert (report.failure.node, report.failure.candidates) == ("softmax", ())
+
+
+def test_a_nan_that_numpy_clears_unseen_is_no_failure(reports):
+    def function(x):
+        roots = x.sqrt()
+        roots.numpy()[0, 1] = 0
+        return roots
+
+    assert fxdebug.checked(function)(X).isfinite().all()
+    assert not reports.exists()
+
+
+def test_a_complex_sparse_tensor_is_screened():
+    assert red(blame(lambda x: torch.complex(x, x).to_sparse_csr() * INF, X)).function == "mul"

@@ -85,7 +85,11 @@ def test_a_planted_fault_is_blamed_exactly(plan, fault, place, is_residual, seed
     place %= len(plan) + 1
     with pytest.raises((RuntimeError, fxdebug.NonFiniteError)):
         train_step([*plan[:place], (step, is_residual), *plan[place:]], seed, mode)
-    assert (red().module, red().function, fxdebug.last_report().failure.phase) == (str(place), function, phase)
+    assert (red().module, red().function, fxdebug.last_report().failure.phase) == (
+        str(place),
+        function,
+        phase,
+    )
 
 
 @settings(max_examples=60)

@@ -7,7 +7,10 @@ import fxdebug
 from tests import models
 from tests.support import assert_identical, failure_of, red
 
-pytestmark = [pytest.mark.parametrize("name", models.NAMES), pytest.mark.parametrize("mode", ["trace", "guard"])]
+pytestmark = [
+    pytest.mark.parametrize("name", models.NAMES),
+    pytest.mark.parametrize("mode", ["trace", "guard"]),
+]
 
 
 def train(model, name):

@@ -80,7 +80,13 @@ def test_flags_have_their_priority():
         return fxdebug.record(torch.clone, (torch.tensor(values),)).nodes[1].outputs[0].flag
 
     inf, nan = torch.inf, torch.nan
-    assert [flags(nan, inf), flags(-inf, inf), flags(-inf, 0), flags(0.0), flags()] == ["nan", "inf", "-inf", None, None]
+    assert [flags(nan, inf), flags(-inf, inf), flags(-inf, 0), flags(0.0), flags()] == [
+        "nan",
+        "inf",
+        "-inf",
+        None,
+        None,
+    ]
 
 
 def test_a_module_added_after_the_first_call_gets_its_path():

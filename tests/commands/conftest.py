@@ -58,12 +58,8 @@ def save_report(tmp_path):
         value = (TensorInfo((2,), "float32", "cpu", "nan"),)
         nodes = (
             Node("x", "placeholder", "x", "", (), (), value, kind="input"),
-            Node(
-                "exp", "call_function", "torch.exp", "body", ("x",), (Frame("net.py", 5, "forward"),), value
-            ),
-            Node(
-                "log", "call_function", "torch.log", "head", ("exp",), (Frame("net.py", 9, "forward"),), value
-            ),
+            Node("exp", "call_function", "torch.exp", "body", ("x",), (Frame("net.py", 5, "forward"),), value),
+            Node("log", "call_function", "torch.log", "head", ("exp",), (Frame("net.py", 9, "forward"),), value),
         )
         failure = Failure("nonfinite", "forward", red, (), "NonFiniteError", "a NaN", (), received=received)
         modules = (ModuleInfo("", "Net"), ModuleInfo("body", "Body"), ModuleInfo("head", "Head"))

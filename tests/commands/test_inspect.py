@@ -88,9 +88,7 @@ BAD_FILES = {
     "holds no tensors": with_header({}),
     "lacks a valid": with_header({"x": {"dtype": "F32", "shape": [-2], "data_offsets": [8, 0]}}),
     "unknown dtype": with_header({"x": {"dtype": "F3", "shape": [2], "data_offsets": [0, 8]}}),
-    "doesn't match its bytes": with_header(
-        {"x": {"dtype": "F32", "shape": [10**15], "data_offsets": [0, 8]}}
-    ),
+    "doesn't match its bytes": with_header({"x": {"dtype": "F32", "shape": [10**15], "data_offsets": [0, 8]}}),
 }
 
 

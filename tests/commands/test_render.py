@@ -82,9 +82,7 @@ def test_a_file_in_a_package_keeps_its_relative_imports(command, tmp_path):
 
 def test_drawing_a_failure_is_success_and_prints_its_summary(command, tmp_path, reports):
     outcome = command("render", "zoo.py:with_args", "--input", "f32[2,5]")
-    assert (
-        outcome.status == 0 and "cannot be multiplied" in outcome.out and outcome.out.endswith("\nNet.svg\n")
-    )
+    assert outcome.status == 0 and "cannot be multiplied" in outcome.out and outcome.out.endswith("\nNet.svg\n")
     assert "failed" in (tmp_path / "Net.svg").read_text() and not reports.exists()
 
 
@@ -111,9 +109,7 @@ def test_an_exported_program_runs_on_its_examples_or_on_the_given_inputs(command
     assert command("render", "small.pt2").out == "small.svg\n"
     assert command("render", "small.pt2", "--input", "f64[4,3]", "-o", "out.json").status == 0
     assert "dtype" in fxdebug.load("out.json").failure.message
-    assert command("render", "small.pt2", *["--input", "f32[1]"] * 2).refused(
-        "takes 1 input, but --input gives 2"
-    )
+    assert command("render", "small.pt2", *["--input", "f32[1]"] * 2).refused("takes 1 input, but --input gives 2")
 
 
 @pytest.mark.parametrize(

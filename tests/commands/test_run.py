@@ -41,11 +41,7 @@ train()
 def test_the_program_cannot_tell_it_from_python(start, python, tmp_path):
     (tmp_path / "app").mkdir()
     # Spawn can't find a class in a package's __main__, under Python either, so only the script tries.
-    source = (
-        CURIOUS
-        if start[0].endswith(".py")
-        else CURIOUS.replace("args=[Point()]", "").replace("child, ", "int")
-    )
+    source = CURIOUS if start[0].endswith(".py") else CURIOUS.replace("args=[Point()]", "").replace("child, ", "int")
     (tmp_path / "app" / "__main__.py").write_text(source)
     words = [*start, "--verbose", "--", "-m", "--help", "--mode=x", ""]
     plain = python(*words)

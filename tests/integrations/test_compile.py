@@ -89,7 +89,9 @@ def test_inductors_results_are_untouched():
     assert red(failure_of(compiled, X, -2.0)).function == "sqrt"
 
 
-@pytest.mark.parametrize("part", [lambda **o: torch.compile(Net(), **o), lambda **o: Apply(torch.compile(Net().forward, **o))])
+@pytest.mark.parametrize(
+    "part", [lambda **o: torch.compile(Net(), **o), lambda **o: Apply(torch.compile(Net().forward, **o))]
+)
 def test_a_compiled_part_of_a_checked_model_stays_compiled(part, reports):
     backend = Counting()
     model = fxdebug.checked(nn.Sequential(nn.Linear(4, 4), part(backend=backend), Apply(torch.sin)))

@@ -45,7 +45,12 @@ def test_every_rank_raises_in_the_step_that_spreads_rank_1s_nan(folder, setup, m
     assert [rank["raised_in"] for rank in results(folder, name)] == [step, step]
     assert saved(folder / name) == ["Model-rank0.json", "Model-rank1.json"]
     receiver, source = (fxdebug.load(folder / name / f"Model-rank{rank}.json") for rank in (0, 1))
-    assert (source.rank, source.step, source.failure.phase, bool(source.time)) == (1, ranks.FAULTY_STEP, fault, True)
+    assert (source.rank, source.step, source.failure.phase, bool(source.time)) == (
+        1,
+        ranks.FAULTY_STEP,
+        fault,
+        True,
+    )
     if (setup, mode) == ("fsdp", "guard"):  # a replay would gather parameters alone
         assert source.failure.node is None
         assert "collectives" in source.failure.notes[0]

@@ -58,7 +58,10 @@ def test_a_scalers_routine_overflow_is_silent(mode, reports):
 
 @both_modes
 def test_a_nan_that_no_scale_cures_is_reported(mode):
-    model, scaler = fxdebug.checked(around(lambda x: (x * 0).sqrt()), mode=mode), torch.amp.GradScaler("cpu", 16.0)
+    model, scaler = (
+        fxdebug.checked(around(lambda x: (x * 0).sqrt()), mode=mode),
+        torch.amp.GradScaler("cpu", 16.0),
+    )
     report = failure_of(scaled_steps, model, scaler, 20)
     assert (red(report).function, report.step, scaler.get_scale()) == ("sqrt", 5, 1)
 
@@ -89,7 +92,10 @@ class Checkpointed(nn.Module):
     [
         {"use_reentrant": True},
         {"use_reentrant": False},
-        {"use_reentrant": False, "context_fn": functools.partial(create_selective_checkpoint_contexts, save_sums)},
+        {
+            "use_reentrant": False,
+            "context_fn": functools.partial(create_selective_checkpoint_contexts, save_sums),
+        },
     ],
 )
 def test_checkpointing_is_identical_and_a_fault_in_it_is_found(options, mode):

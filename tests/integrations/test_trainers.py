@@ -22,7 +22,11 @@ def hf_train(model, folder, resume=None):
 def test_the_hugging_face_trainer_trains_saves_and_resumes_as_without(tmp_path, reports):
     plain = hf_train(models.build("llama")[0], tmp_path / "plain")
     assert_identical(hf_train(fxdebug.checked(models.build("llama")[0]), tmp_path / "checked"), plain)
-    resumed = hf_train(fxdebug.checked(models.build("llama")[0]), tmp_path / "resumed", str(tmp_path / "checked" / "checkpoint-2"))
+    resumed = hf_train(
+        fxdebug.checked(models.build("llama")[0]),
+        tmp_path / "resumed",
+        str(tmp_path / "checked" / "checkpoint-2"),
+    )
     assert_identical(resumed, plain)
     assert not reports.exists()
 

@@ -22,9 +22,7 @@ ORACLES = {
     "normal": lambda a: ~np.isnan(a) & ~np.isinf(a),
     "abnormal": lambda a: np.isnan(a) | np.isinf(a),
 }
-SHARED_DTYPES = (
-    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
-)
+SHARED_DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 NARROW_DTYPES = [torch.bfloat16, torch.float8_e5m2]
 
 
@@ -79,9 +77,7 @@ def test_coordinates_are_plain_ints():
 def test_every_layout_gives_the_dense_answers(convert):
     dense = torch.tensor([[0, NAN, 0, -1], [INF, 0, 2, -INF]])
     for checker in [*ORACLES, lambda t: t > 1]:
-        assert TensorInspector(convert(dense)).check_value(checker) == TensorInspector(dense).check_value(
-            checker
-        )
+        assert TensorInspector(convert(dense)).check_value(checker) == TensorInspector(dense).check_value(checker)
 
 
 def test_a_sparse_tensor_too_large_to_densify_is_searched():

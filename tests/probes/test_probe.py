@@ -189,9 +189,7 @@ def test_a_guard_mode_replay_is_silent_and_counts_nothing(monkeypatch, capsys, t
     assert len(stops) == 2 and len(list(tmp_path.glob("y_*.npy"))) == 2
 
 
-@pytest.mark.parametrize(
-    "options", [{"name": nn.ReLU()}, {"name": "p", "log": []}, {"name": "p", "reduce": "max"}]
-)
+@pytest.mark.parametrize("options", [{"name": nn.ReLU()}, {"name": "p", "log": []}, {"name": "p", "reduce": "max"}])
 def test_bad_options_are_refused_at_once(options):
     with pytest.raises(TypeError, match="must be a"):
         Probe(**options)

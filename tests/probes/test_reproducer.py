@@ -127,8 +127,7 @@ def test_the_users_text_stays_text_and_nothing_is_overwritten(reports):
     text = '# coding: rot13\r"""\nraise SystemExit\0\udc80 é\\'
     arguments = (reports / "torch'\"", F.gelu, (ones(1),), {"approximate": text, "not a name": 1})
     saved = [
-        reproducer.save_reproducer(*arguments, error=ValueError(text), autocast={}, grad_enabled=True)
-        for _ in range(2)
+        reproducer.save_reproducer(*arguments, error=ValueError(text), autocast={}, grad_enabled=True) for _ in range(2)
     ]
     assert [path.name[7:] for path in saved[1]] == ["-inputs-2.safetensors", "-repro-2.py"]
     tree = ast.parse(saved[1][1].read_bytes())

@@ -36,9 +36,7 @@ class Builder:
 
     def parameter(self, path, shape=(8, 8), **fields):
         name, owner = path.replace(".", "_"), path.rpartition(".")[0]
-        return self.add(
-            name, op="get_attr", kind="parameter", target=path, module=owner, shape=shape, **fields
-        )
+        return self.add(name, op="get_attr", kind="parameter", target=path, module=owner, shape=shape, **fields)
 
     def linear(self, x, path, weight=(8, 8), **fields):
         self.module(path, "Linear")
@@ -93,9 +91,7 @@ def tower(layers, *, raises_in=None, nan_in=None):
     path = tuple(node.name for node in net.nodes if node.outputs[0].flag)
     if not path:
         return net.run()
-    return net.run(
-        Failure("nonfinite", "forward", path[0], (), "NonFiniteError", "log made NaN", (), path=path)
-    )
+    return net.run(Failure("nonfinite", "forward", path[0], (), "NonFiniteError", "log made NaN", (), path=path))
 
 
 def unrolled(steps):

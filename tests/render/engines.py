@@ -26,8 +26,6 @@ def install_dot(monkeypatch, tmp_path, program):
     """Put a `dot` on the path that runs this Python, with the DOT text in `source`."""
     dot = tmp_path / "bin" / "dot"
     dot.parent.mkdir()
-    dot.write_text(
-        f"#!{sys.executable}\nimport sys, time\nsource = sys.stdin.buffer.read().decode()\n{program}\n"
-    )
+    dot.write_text(f"#!{sys.executable}\nimport sys, time\nsource = sys.stdin.buffer.read().decode()\n{program}\n")
     dot.chmod(0o755)
     monkeypatch.setenv("PATH", str(dot.parent))

@@ -53,9 +53,7 @@ def test_with_no_display_prints_the_path_and_opens_nothing(show):
     assert opened is None
 
 
-@pytest.mark.parametrize(
-    "environment", [{"DISPLAY": ":7"}, {"WAYLAND_DISPLAY": "w"}, {"BROWSER": "xdg-open"}]
-)
+@pytest.mark.parametrize("environment", [{"DISPLAY": ":7"}, {"WAYLAND_DISPLAY": "w"}, {"BROWSER": "xdg-open"}])
 def test_with_a_display_opens_the_browser(show, environment):
     path, opened = show("xdg-open", **environment)
     assert opened == path.as_uri()

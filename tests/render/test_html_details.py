@@ -46,9 +46,7 @@ def test_click_shows_a_nodes_tensors_gradients_parameters_stack_and_source(viewe
     )
     arguments = {"args": ({"node": "x"}, [2, {"slice": [None, -1, None]}]), "kwargs": {"to": {"text": "inf"}}}
     gradients = (tensor(2, 5, flag="nan"),)
-    net.output(
-        net.linear(net.input(), "fc", (5, 8), shape=(2, 5), stack=stack, gradients=gradients, **arguments)
-    )
+    net.output(net.linear(net.input(), "fc", (5, 8), shape=(2, 5), stack=stack, gradients=gradients, **arguments))
     viewer.open(net.run())
     viewer.node("linear").click()
     expected = {

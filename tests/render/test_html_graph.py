@@ -82,15 +82,8 @@ def test_no_two_boxes_overlap_and_every_arrow_lands_on_one(viewer):
         "[...document.querySelectorAll('.tip')].map(tip => tip.getBoundingClientRect().toJSON())"
     )
     for a, b in combinations(boxes, 2):
-        assert (
-            a["right"] < b["left"]
-            or b["right"] < a["left"]
-            or a["bottom"] < b["top"]
-            or b["bottom"] < a["top"]
-        )
-    landed = [
-        t for t in tips for b in boxes if abs(t["bottom"] - b["top"]) < 1 and b["left"] < t["x"] < b["right"]
-    ]
+        assert a["right"] < b["left"] or b["right"] < a["left"] or a["bottom"] < b["top"] or b["bottom"] < a["top"]
+    landed = [t for t in tips for b in boxes if abs(t["bottom"] - b["top"]) < 1 and b["left"] < t["x"] < b["right"]]
     used = [name for node in tower(8).nodes for name in node.inputs if not name.endswith("weight")]
     assert len(landed) == len(tips) == len(used)
 

@@ -65,12 +65,8 @@ def test_the_nan_path_is_marked_through_a_fold():
 
 
 def test_looks_differ_by_more_than_colour():
-    picture = Picture(
-        to_svg(replace(run := tower(1, nan_in=0), failure=replace(run.failure, related=("mul",))))
-    )
-    outlines = [
-        picture.having("node", name)[-1].find(f"{SVG}path") for name in ("failed", "related", "healthy")
-    ]
+    picture = Picture(to_svg(replace(run := tower(1, nan_in=0), failure=replace(run.failure, related=("mul",)))))
+    outlines = [picture.having("node", name)[-1].find(f"{SVG}path") for name in ("failed", "related", "healthy")]
     outlines.append(picture.box("output").find(f"{SVG}path"))
     assert len({(each.get("stroke-width"), each.get("stroke-dasharray")) for each in outlines}) == 4
 
@@ -110,9 +106,7 @@ def backward_failure():
     scaled = net.add("mul", net.input(), weight, gradients=bad)
     root = net.add("sqrt", scaled, gradients=(tensor(2, 8),))
     net.output(root)
-    failure = Failure(
-        "nonfinite", "backward", root, (), "NonFiniteError", "NaN", (), path=(root, scaled, weight)
-    )
+    failure = Failure("nonfinite", "backward", root, (), "NonFiniteError", "NaN", (), path=(root, scaled, weight))
     return net.run(replace(failure, bad_values=BadValues(3, 16, ((0, 2),))))
 
 
@@ -141,9 +135,7 @@ def test_pieces_are_told_apart_and_say_where_the_split_was_made():
 def annotated(attributes):
     net = Builder()
     net.module("enc", "Encoder", label="the encoder", description="reads it", attributes=attributes)
-    x = net.add(
-        "relu", net.input(), module="enc", label="hidden", description="after it", attributes=attributes
-    )
+    x = net.add("relu", net.input(), module="enc", label="hidden", description="after it", attributes=attributes)
     net.add("view", x, attributes=attributes)
     return Picture(to_svg(net.raised()))
 

@@ -37,9 +37,7 @@ def test_the_summary_of_a_shape_error():
 
 def test_a_nan_summary_gives_the_values_the_other_suspects_and_the_limits():
     bad = BadValues(3, 16, ((0, 2),), "log(-0.37) = nan")
-    run = changed(
-        tower(2, nan_in=1), bad_values=bad, related=("mask",), candidates=("log",), notes=("a limit",)
-    )
+    run = changed(tower(2, nan_in=1), bad_values=bad, related=("mask",), candidates=("log",), notes=("a limit",))
     lines = [" ".join(line.split()) for line in summary_text(run).splitlines()]
     assert lines[0] == "fxdebug: Tower failed with NaN in layers.1.mlp (MLP), forward pass"
     assert lines[-5:] == [
@@ -52,9 +50,7 @@ def test_a_nan_summary_gives_the_values_the_other_suspects_and_the_limits():
 
 
 def test_rank_and_step_are_named():
-    assert "forward pass (rank 1 of 4, call 12)" in summary_text(
-        replace(classifier(), rank=1, world_size=4, step=12)
-    )
+    assert "forward pass (rank 1 of 4, call 12)" in summary_text(replace(classifier(), rank=1, world_size=4, step=12))
 
 
 def test_a_healthy_run_lists_its_lints():

@@ -56,9 +56,7 @@ def test_odd_text_stays_text_in_the_svg():
 
 
 @pytest.mark.usefixtures("engine")
-@pytest.mark.parametrize(
-    "write", [lambda view: to_dot(Drawing(view)), lambda view: to_pydot(view).to_string()]
-)
+@pytest.mark.parametrize("write", [lambda view: to_dot(Drawing(view)), lambda view: to_pydot(view).to_string()])
 def test_odd_text_stays_text_in_dot_that_people_draw_themselves(write):
     picture = Picture(lay_out(write(build_view(run_with(ODD), full=True)), "svg", 60).decode())
     tooltips = [each.get("{http://www.w3.org/1999/xlink}title", "") for each in picture.root.iter()]

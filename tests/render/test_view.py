@@ -154,9 +154,7 @@ def random_runs(draw):
         module = random.choice(paths) if random.random() < 0.3 else module
         if random.random() < 0.15:
             names.append(net.parameter(f"{random.choice(paths[1:])}.w{number}"))
-        inputs = [
-            random.choice(names[-4:] if random.random() < 0.8 else names) for _ in range(random.randint(0, 3))
-        ]
+        inputs = [random.choice(names[-4:] if random.random() < 0.8 else names) for _ in range(random.randint(0, 3))]
         names.append(net.add(random.choice(["add", "getitem", "relu"]), *inputs, module=module))
     related = tuple(random.sample(names, 2))
     failure = Failure("exception", "forward", random.choice([*names, None]), related, "E", "", ())

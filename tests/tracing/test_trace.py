@@ -136,6 +136,7 @@ def writes_a_constant(x):
         in_contexts,
         scripted,
         lambda x: Twice.apply(x) + 1,
+        lambda x: fxdebug.Probe("seen")(x * 2).add_(1),
         lambda x: x / x.abs().max().item(),
         lambda x: print(x, f"{x.sum().item()}") or x + 1,
         lambda x: {"top": x.topk(2), "rest": [1 - x, x**2, 2 / x, None]},
@@ -209,7 +210,7 @@ def test_a_cache_passed_in_is_read_anew():
 
 
 def test_code_that_the_tracer_cannot_see_is_refused():
-    with pytest.raises(NotImplementedError, match="torch.func"):
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
         fxdebug.trace(lambda x: torch.vmap(torch.sin)(x), (torch.ones(2, 2),))
 
 

@@ -74,9 +74,7 @@ def outside_domain(red: Vertex, failure: Failure) -> Findings:
         is_near = not math.isinf(value) and (holds(value + _ROUNDING) or holds(value - _ROUNDING))
         yield Finding(hint + "; clamp it, or add an epsilon" * is_near, operand.makers())
     elif value is None and has_finite_operands(red):
-        yield Finding(
-            f"{red.function} needs values {domain}, and {operand.name} holds others", operand.makers()
-        )
+        yield Finding(f"{red.function} needs values {domain}, and {operand.name} holds others", operand.makers())
 
 
 def bad_power(red: Vertex, failure: Failure) -> Findings:
@@ -120,15 +118,11 @@ def infinities_met(red: Vertex, failure: Failure) -> Findings:
     if red.function == "mul":
         for infinite, zero in ((left, right), (right, left)):
             if infinite.is_infinite and zero.value == 0:
-                hint = (
-                    f"0 × inf: {infinite.name} holds {infinite.value}{_written(red)} where {zero.name} is 0"
-                )
+                hint = f"0 × inf: {infinite.name} holds {infinite.value}{_written(red)} where {zero.name} is 0"
                 behind = infinite.makers(2)
                 advice = "; xlogy gives 0 there" if behind and behind[0].function.startswith("log") else ""
                 advice = advice if behind and behind[0].function != "log_softmax" else ""
-                yield Finding(
-                    hint + (advice or "; mask with where, not a product"), [*behind, *zero.makers(2)]
-                )
+                yield Finding(hint + (advice or "; mask with where, not a product"), [*behind, *zero.makers(2)])
     elif left.is_infinite and right.is_infinite:
         form = "inf / inf" if "div" in red.function else "inf − inf"
         hint = f"{form}: {left.name} holds {left.value} where {right.name} holds {right.value}{_written(red)}"
@@ -175,9 +169,7 @@ def _largest_operand(red: Vertex) -> tuple[Vertex | None, float | None]:
     known = [side for side in sides(red) if side.tensor and side.value is not None]
     for tensor, ends in zip(red.inputs, red.node.facts.get("operand_bounds", ()), strict=False):
         known += [Side(tensor, float(end)) for end in ends or ()]
-    return max(
-        known, key=lambda side: abs(side.value or 0), default=Side(next(iter(red.operands), None), None)
-    )
+    return max(known, key=lambda side: abs(side.value or 0), default=Side(next(iter(red.operands), None), None))
 
 
 RULES: Table = [

@@ -26,9 +26,7 @@ def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
             example = ", as by an optimiser step" * (lineage.value_maker(tensor).node.kind == "parameter")
             yield Finding(f"{saved}, and it was overwritten after this call or unseen{example}")
         elif writer is red:
-            yield Finding(
-                f"{words.operation(red)} overwrites an operand that it needs; write it out of place"
-            )
+            yield Finding(f"{words.operation(red)} overwrites an operand that it needs; write it out of place")
         else:
             is_option = writer.node.kwargs.get("inplace") is True
             fix = "pass inplace=False" if is_option else "write that out of place, or to a clone()"

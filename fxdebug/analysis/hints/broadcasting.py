@@ -13,9 +13,7 @@ _SLOT = re.compile(r"(?:Target sizes:|indexing result of shape) (\[.*?\])")
 _SHRINKERS = ops.POOLS | ops.CONVOLUTIONS | {"interpolate"}
 
 
-def disagreement(
-    tensors: Sequence[Vertex], skip: int = 0, stretches: bool = True
-) -> tuple[Axis, Axis] | None:
+def disagreement(tensors: Sequence[Vertex], skip: int = 0, stretches: bool = True) -> tuple[Axis, Axis] | None:
     """The last pair of dimensions that can't broadcast, leaving out the `skip` at the end."""
     for back in range(skip + 1, max((tensor.rank for tensor in tensors), default=0) + 1):
         sides = [tensor.axis(-back) for tensor in tensors if tensor.rank >= back]
@@ -34,9 +32,7 @@ def overhang(tensor: Vertex, shape: Sequence[int]) -> int | None:
 def against(first: Axis, second: Axis) -> str:
     return (
         f"{words.shaped(first.tensor)} has {first.size} in dim {first.dim}"
-        f" where {words.shaped(second.tensor)} has {second.size}"
-        + f" in dim {second.dim}"
-        * (second.dim != first.dim)
+        f" where {words.shaped(second.tensor)} has {second.size}" + f" in dim {second.dim}" * (second.dim != first.dim)
     )
 
 
@@ -45,22 +41,17 @@ def mismatch(hint: str, first: Axis, second: Axis) -> Findings:
     short, long = sorted((first.tensor, second.tensor), key=lambda tensor: tensor.rank)
     rounded = _rounding(first, second) or _rounding(second, first)
     subscript = _aligning_subscript(short, long)
-    leading = (
-        [*lineage.rank_changers(short, 1), lineage.value_maker(short).maker, short.maker] if subscript else []
-    )
+    leading = [*lineage.rank_changers(short, 1), lineage.value_maker(short).maker, short.maker] if subscript else []
     changers = [lineage.rank_changers(t, 1) for t in (short, long) if short.rank != long.rank]
     if subscript:
         yield Finding(hint, [v for v in leading if not v.is_outsider])
         yield Finding(
-            f"broadcasting lines shapes up from the right; {words.shaped(short)} would fit if indexed with"
-            f" {subscript}",
+            f"broadcasting lines shapes up from the right; {words.shaped(short)} would fit if indexed with {subscript}",
             [*interleaved(changers), axes.history(first).setter, axes.history(second).setter],
             (first, second),
         )
         return
-    yield from clash(
-        hint, first, second, first=rounded.related if rounded else (), then=interleaved(changers)
-    )
+    yield from clash(hint, first, second, first=rounded.related if rounded else (), then=interleaved(changers))
     if rounded:
         yield rounded
     elif short.shape != long.shape and sorted(short.shape) == sorted(long.shape):
@@ -150,9 +141,7 @@ def joined_sizes(red: Vertex, failure: Failure) -> Findings:
         differing = [dim for dim in range(first.rank) if first.shape[dim] != other.shape[dim]]
         if wrong := [dim for dim in differing if is_stack or dim != along % first.rank]:
             sides = first.axis(wrong[0]), other.axis(wrong[0])
-            need = (
-                "stack needs equal shapes" if is_stack else f"joining along dim {along} needs the rest equal"
-            )
+            need = "stack needs equal shapes" if is_stack else f"joining along dim {along} needs the rest equal"
             yield from mismatch(f"{need}: {against(*sides)}", *sides)
             yield Finding(axes=[part.axis(dim) for dim in wrong for part in (first, other)])
             is_rounding = _rounding(*sides) or _rounding(*reversed(sides))

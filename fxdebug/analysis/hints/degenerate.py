@@ -84,9 +84,7 @@ def no_target_counts(red: Vertex, failure: Failure) -> Findings:
 def too_few_frames(red: Vertex, failure: Failure) -> Findings:
     facts, lengths, scores = red.node.facts, red.tensor("input_lengths"), red.tensor("log_probs")
     if "short_sample" in facts:
-        hint = (
-            f"sample {facts['short_sample']} has {words.count(facts['frames'], 'frame')} and its target needs"
-        )
+        hint = f"sample {facts['short_sample']} has {words.count(facts['frames'], 'frame')} and its target needs"
         hint += f" {facts['frames_needed']}; downsample less, or pass zero_infinity=True"
         shrinker = [axes.history(scores.axis(0)).setter] if scores else []
         yield Finding(hint, [*(lineage.value_makers(lengths, 2) if lengths else ()), *shrinker])
@@ -135,9 +133,7 @@ def unseen_inside(red: Vertex, failure: Failure) -> Findings:
 
 
 def masked_throughout(red: Vertex, failure: Failure) -> Findings:
-    written = any(
-        item in ({"text": "-inf"}, {"text": "inf"}) for item in (*red.node.args, *red.node.kwargs.values())
-    )
+    written = any(item in ({"text": "-inf"}, {"text": "inf"}) for item in (*red.node.args, *red.node.kwargs.values()))
     if written and red.function in ("masked_fill", "where") and red.info.flag != "nan":
         masks = [operand for operand in red.operands if operand.dtype == "bool"]
         hint = f"{red.function} left every element {words.flag(red)}"

@@ -16,9 +16,7 @@ _OF_DTYPES = re.compile(
     re.I,
 )
 _OF_DEVICES = re.compile(r"device|cuda|mps|xpu", re.I)
-_UNSUPPORTED = re.compile(
-    r"not implemented for '(\w+)'|complex dtypes?\. Got:? (\w+)|with (?:a|two) (bool) tensor"
-)
+_UNSUPPORTED = re.compile(r"not implemented for '(\w+)'|complex dtypes?\. Got:? (\w+)|with (?:a|two) (bool) tensor")
 _WANTS_FLOATS = re.compile(r"floating.point (?:or complex|and complex|dtypes)")
 _C_NAMES = {
     "ComplexFloat": "complex64",
@@ -53,9 +51,7 @@ def _is_index(red: Vertex, role: str, tensor: Vertex) -> bool:
 
 
 def _index_dtype(red: Vertex, failure: Failure) -> Findings:
-    accepted = (
-        {"int64"} if red.function in ops.CLASS_LOSSES or red.function == "one_hot" else {"int64", "int32"}
-    )
+    accepted = {"int64"} if red.function in ops.CLASS_LOSSES or red.function == "one_hot" else {"int64", "int32"}
     accepted |= {"bool", "uint8"} if red.function in ("getitem", "setitem", "index", "index_put") else set()
     for role, tensor in red.roles():
         if _is_index(red, role, tensor) and tensor.dtype not in accepted:
@@ -75,12 +71,7 @@ def _unsupported_dtype(red: Vertex, failure: Failure) -> Findings:
     found = _UNSUPPORTED.search(failure.message)
     named = next(filter(None, found.groups())) if found else ""
     dtype = "float32" if "`~`" in failure.message and not found else _C_NAMES.get(named, named.lower())
-    if (
-        not found
-        and _WANTS_FLOATS.search(failure.message)
-        and red.operands
-        and not red.operands[0].is_floating
-    ):
+    if not found and _WANTS_FLOATS.search(failure.message) and red.operands and not red.operands[0].is_floating:
         dtype = red.operands[0].dtype
     for tensor in [tensor for tensor in red.operands if tensor.dtype == dtype][:1]:
         on = f" on {tensor.info.device}" * tensor.is_floating

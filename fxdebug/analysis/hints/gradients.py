@@ -91,9 +91,7 @@ def infinite_slope(red: Vertex, failure: Failure) -> Findings:
     tensor, value = pole
     makers = lineage.value_makers(tensor)
     slope = "undefined" if red.function in ("atan2", "hypot") else "infinite"
-    hint = (
-        f"the slope of {red.function} is {slope} at {words.number(value)}, which {words.name(tensor)} holds"
-    )
+    hint = f"the slope of {red.function} is {slope} at {words.number(value)}, which {words.name(tensor)} holds"
     advice = "add an epsilon first" if value == 0 else f"clamp it to just short of {words.number(value)}"
     selector = _selector_after(red) if red.node.facts.get("incoming_value") == 0 else None
     yield Finding(f"{hint}; {advice}", interleaved([makers, [selector] if selector else []]))
@@ -111,9 +109,7 @@ def unread_slope(red: Vertex, failure: Failure) -> Findings:
         return
     if is_root or red.function != "pow":
         at, advice = ("0", "add an epsilon first") if is_root else ("±1", "clamp it to just short of that")
-        hint = (
-            f"the slope of {red.function} is infinite at {at}, and {words.name(tensor)} is at or next to it"
-        )
+        hint = f"the slope of {red.function} is infinite at {at}, and {words.name(tensor)} is at or next to it"
         yield Finding(
             f"{hint}; {advice}",
             interleaved([lineage.value_makers(tensor), [*filter(None, [_selector_after(red)])]]),
@@ -149,12 +145,7 @@ def gradient_overflow(red: Vertex, failure: Failure) -> Findings:
     facts, saved = red.node.facts, _saved(red)
     dtype = facts.get("gradient_dtype")
     is_finite = not any(t.flag for v in (red, *red.operands) for t in v.node.outputs)
-    if (
-        facts.get("gradient_made") not in ("inf", "-inf")
-        or dtype not in LIMITS
-        or not is_finite
-        or _pole(red)
-    ):
+    if facts.get("gradient_made") not in ("inf", "-inf") or dtype not in LIMITS or not is_finite or _pole(red):
         return
     if red.function == "pow" and not saved:
         return  # it may as well have been a root of zero
@@ -176,11 +167,7 @@ def custom_backward(red: Vertex, failure: Failure) -> Findings:
 def bad_on_arrival(red: Vertex, failure: Failure) -> Findings:
     if red.node.facts.get("on_arrival"):
         hint = f"no op's formula made this: the gradient of {words.name(red)} was bad on arrival"
-        cause = (
-            "the sum over its uses overflowed, or a hook changed it"
-            if len(red.users) > 1
-            else "see its hooks"
-        )
+        cause = "the sum over its uses overflowed, or a hook changed it" if len(red.users) > 1 else "see its hooks"
         yield Finding(f"{hint}; {cause}", red.users[:3])
 
 

@@ -20,9 +20,7 @@ def index_out_of_range(red: Vertex, failure: Failure) -> Findings:
     indices, axis = found
     value, limit, count = facts["bad_index"], facts["index_limit"], facts["bad_indices"]
     uncast = indices.operands[0] if indices.function in ops.CASTS and not words.is_named(indices) else indices
-    held = f"{words.name(uncast)} holds {value}" + f" at {words.sizes(facts['bad_index_at'])}" * bool(
-        indices.rank
-    )
+    held = f"{words.name(uncast)} holds {value}" + f" at {words.sizes(facts['bad_index_at'])}" * bool(indices.rank)
     if red.function.startswith("embedding") and axis:
         room = f"{words.subject(red) if words.is_layer(red) else 'the table'} has {words.count(limit, 'row')}"
     elif red.function in ops.CLASS_LOSSES or axis is None:

@@ -60,12 +60,7 @@ def attention_sizes(red: Vertex, failure: Failure) -> Findings:
         yield from clash(f"keys and values need one length: {against(*sides)}", *sides)
     elif pair := disagreement([query, key, value], skip=3 if is_grouped else 2):
         yield from clash(f"the batch or head dimensions differ: {against(*pair)}", *pair)
-        if (
-            pair[0].tensor is query
-            and pair[0].dim == 1
-            and query.rank == 4
-            and not pair[0].size % pair[1].size
-        ):
+        if pair[0].tensor is query and pair[0].dim == 1 and query.rank == 4 and not pair[0].size % pair[1].size:
             yield Finding("for fewer key heads than query heads, pass enable_gqa=True or repeat them")
     elif mask:
         scores = (*query.shape[:-1], key.shape[-2])
@@ -91,9 +86,7 @@ def multi_head_sizes(red: Vertex, failure: Failure) -> Findings:
             return
     if query.rank == 3 and query.shape[1] != key.shape[1]:
         hint = f"{layer} sees a batch of {query.shape[1]} in the queries and of {key.shape[1]} in the keys"
-        yield from clash(
-            hint + _layout_advice(query, query.shape[0] == key.shape[0]), query.axis(1), key.axis(1)
-        )
+        yield from clash(hint + _layout_advice(query, query.shape[0] == key.shape[0]), query.axis(1), key.axis(1))
     elif key.shape[0] != value.shape[0]:
         hint = f"{layer} got {key.shape[0]} keys and {value.shape[0]} values"
         yield from clash(hint, key.axis(0), value.axis(0))
@@ -112,9 +105,7 @@ def _multi_head_masks(red: Vertex, query: Vertex, key: Vertex) -> Findings:
     for role, (layout, shapes) in wanted.items():
         if (mask := red.tensor(role)) is None or mask.shape in shapes:
             continue
-        hint = (
-            f"{words.subject(red)} expects {role} as {layout} = {words.sizes(shapes[0])} and got {mask.info}"
-        )
+        hint = f"{words.subject(red)} expects {role} as {layout} = {words.sizes(shapes[0])} and got {mask.info}"
         shape = next((shape for shape in shapes if len(shape) == mask.rank), None)
         if shape is None:
             yield from wrong_rank(hint, mask)
@@ -166,23 +157,17 @@ def recurrent_layer(red: Vertex, failure: Failure) -> Findings:
             if batch and state.rank == 3 and batch[0] != state.shape[1] in tensor.shape[:2]:
                 first = settings.get("batch_first", False)
                 hint = f"with batch_first={first} the batch is dim {1 - first} of {words.shaped(tensor)}"
-                yield Finding(
-                    f"{hint}, and {state.shape[1]} is its number of steps", axes=[tensor.axis(1 - first)]
-                )
+                yield Finding(f"{hint}, and {state.shape[1]} is its number of steps", axes=[tensor.axis(1 - first)])
             return
 
 
 def _states(red: Vertex, states: list[Vertex], wanted: tuple[int, ...], layout: str) -> Findings:
     for state in [state for state in states if state.shape != wanted][:1]:
-        hint = (
-            f"{words.subject(red)} expects a state of {layout} = {words.sizes(wanted)} and got {state.info}"
-        )
+        hint = f"{words.subject(red)} expects a state of {layout} = {words.sizes(wanted)} and got {state.info}"
         if state.rank != len(wanted):
             yield from wrong_rank(hint, state)
         else:
-            yield from clash(
-                hint, *(state.axis(d) for d, size in enumerate(wanted) if state.shape[d] != size)
-            )
+            yield from clash(hint, *(state.axis(d) for d, size in enumerate(wanted) if state.shape[d] != size))
 
 
 def layer_check(red: Vertex, failure: Failure) -> Findings:
@@ -200,9 +185,7 @@ def layer_check(red: Vertex, failure: Failure) -> Findings:
         yield from wrong_rank(hint, tensor)
     elif "num_features" in failure.message and "num_features" in settings and tensor.rank > 1:
         dim = re.search(r"dim=(\d)", failure.message)
-        yield from wrong_width(
-            red, tensor.axis(int(dim[1]) if dim else 1), settings["num_features"], "channel"
-        )
+        yield from wrong_width(red, tensor.axis(int(dim[1]) if dim else 1), settings["num_features"], "channel")
 
 
 RULES: Table = [

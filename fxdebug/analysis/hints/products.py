@@ -28,13 +28,9 @@ def wrong_width(red: Vertex, got: Axis, expected: int, noun: str, weight: Axis |
     joiner = _joined_elsewhere(got, expected)
     yield from clash(hint, got, *filter(None, [weight]), first=[joiner] if joiner else [], then=then)
     if joiner:
-        yield Finding(
-            f"{words.source(joiner)} joined another dimension; along this one it would make {expected}"
-        )
+        yield Finding(f"{words.source(joiner)} joined another dimension; along this one it would make {expected}")
     elif batchless:
-        yield Finding(
-            f"all of {words.shaped(batchless)} makes {expected}: as one sample it needs a batch dimension"
-        )
+        yield Finding(f"all of {words.shaped(batchless)} makes {expected}: as one sample it needs a batch dimension")
     elif elsewhere:
         yield Finding(_misplaced(got, elsewhere[-1], noun))
 
@@ -50,9 +46,7 @@ def _made_of(past: axes.History) -> str:
 def _joined_elsewhere(got: Axis, expected: int) -> Vertex | None:
     """A cat along another dimension, of just so many parts as would have made the expected size."""
     others = (axes.history(Axis(got.tensor, dim)) for dim in range(got.tensor.rank) if dim != got.dim)
-    joins = (
-        past for past in others if past.setter.function == "cat" and len(past.sources) * got.size == expected
-    )
+    joins = (past for past in others if past.setter.function == "cat" and len(past.sources) * got.size == expected)
     return next((past.setter for past in joins if past.setter.index > axes.history(got).setter.index), None)
 
 
@@ -70,9 +64,7 @@ def _misplaced(got: Axis, found: Axis, noun: str) -> str:
         order = [*range(got.dim), found.dim, *range(got.dim, found.dim)]
         fix = f"permute({', '.join(map(str, order))})"
         return f"{words.shaped(tensor)} has its {found.size} last: if it is channels-last, {fix} it"
-    return (
-        f"{words.shaped(tensor)} has its {found.size} in dim {found.dim}, but dim {got.dim} is the one read"
-    )
+    return f"{words.shaped(tensor)} has its {found.size} in dim {found.dim}, but dim {got.dim} is the one read"
 
 
 def linear_width(red: Vertex, failure: Failure) -> Findings:
@@ -126,9 +118,7 @@ def einsum_sizes(red: Vertex, failure: Failure) -> Findings:
         letters = axes.letters(term, operand.rank)
         if len(letters) != operand.rank:
             named = words.count(len(term.replace("...", "")), "dimension")
-            yield from wrong_rank(
-                f"'{term}' names {named} and {words.shaped(operand)} has {operand.rank}", operand
-            )
+            yield from wrong_rank(f"'{term}' names {named} and {words.shaped(operand)} has {operand.rank}", operand)
             return
         for dim, letter in enumerate(letters):
             axis = Axis(operand, dim)
@@ -185,9 +175,7 @@ def _too_small(red: Vertex, tensor: Vertex, spans: list[int]) -> Findings:
     paddings = _per_dimension(0 if given == "valid" else given, len(spans))
     for dim, (span, padding) in enumerate(zip(spans, paddings, strict=False), tensor.rank - len(spans)):
         if min(dim, padding) >= 0 and tensor.shape[dim] + 2 * padding < span:
-            hint = (
-                f"the kernel of {words.subject(red)} spans {span}, but dim {dim} has only {tensor.shape[dim]}"
-            )
+            hint = f"the kernel of {words.subject(red)} spans {span}, but dim {dim} has only {tensor.shape[dim]}"
             yield from clash(hint + f" plus {2 * padding} of padding" * bool(padding), Axis(tensor, dim))
             return
 

@@ -70,9 +70,7 @@ def not_probabilities(red: Vertex, failure: Failure) -> Findings:
             return
     if (row := red.node.facts.get("zero_row")) is not None and red.operands:
         which = f"row {words.sizes(row)} of " * bool(row) + words.name(red.operands[0])
-        yield Finding(
-            f"{which} is all zeros, which leaves nothing to draw", lineage.value_makers(red.operands[0])
-        )
+        yield Finding(f"{which} is all zeros, which leaves nothing to draw", lineage.value_makers(red.operands[0]))
 
 
 def singular_matrix(red: Vertex, failure: Failure) -> Findings:

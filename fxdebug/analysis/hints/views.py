@@ -107,8 +107,7 @@ def missing_dimension(red: Vertex, failure: Failure) -> Findings:
     tensor, dim = red.operands[0], int(found[1] or found[2])
     # The message may speak of a dimension that torch asked for itself, of any operand.
     is_asked_for = any(
-        dim in (item if isinstance(item, list) else [item])
-        for item in (*red.node.args, *red.node.kwargs.values())
+        dim in (item if isinstance(item, list) else [item]) for item in (*red.node.args, *red.node.kwargs.values())
     )
     if not _has_dim(tensor, dim) and (is_asked_for or len(red.operands) == 1):
         hint = f"{words.shaped(tensor)} has {words.count(tensor.rank, 'dimension')}, so there is no dim {dim}"
@@ -128,9 +127,7 @@ def emptied(tensor: Vertex, hint: str) -> Finding:
     while before := next((v for v in setter.operands if v.numel == 0), None):
         setter = before.maker
     masks = [lineage.value_maker(v).maker for v in setter.operands if v.dtype == "bool"]
-    why = (
-        f"the mask of {words.source(setter)} is all False" if masks else f"{words.source(setter)} left it so"
-    )
+    why = f"the mask of {words.source(setter)} is all False" if masks else f"{words.source(setter)} left it so"
     return Finding(hint + f"; {why}" * (not setter.is_outsider), [setter, *masks], [axis])
 
 

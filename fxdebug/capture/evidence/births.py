@@ -26,9 +26,7 @@ _BINARY = _SIGNS.keys() | _REFLECTED | {"xlogy", "fmod"}
 _MAX_OPERANDS = 3
 
 
-def at_birth(
-    function: str, args: Args, kwargs: dict[str, Any], result: Tensor
-) -> tuple[BadValues | None, Facts]:
+def at_birth(function: str, args: Args, kwargs: dict[str, Any], result: Tensor) -> tuple[BadValues | None, Facts]:
     """For an op that made non-finite values. Those that it only inherited are zero in `result`."""
     bad = reading.bad_values(result)
     if bad is None or not bad.coordinates:
@@ -55,9 +53,7 @@ def at_birth(
 def _tensors(args: Args) -> list[Any]:
     """The first few tensor arguments, in the order of the node's inputs."""
     items = (item for arg in args for item in (arg if isinstance(arg, list | tuple) else (arg,)))
-    return list(
-        itertools.islice((i for i in items if isinstance(i, Tensor) or i is reading.LOST), _MAX_OPERANDS)
-    )
+    return list(itertools.islice((i for i in items if isinstance(i, Tensor) or i is reading.LOST), _MAX_OPERANDS))
 
 
 def _formula(function: str, values: list[Number | None]) -> str:
@@ -141,9 +137,7 @@ def _ctc_loss(args: Args, kwargs: dict[str, Any]) -> Facts:
     lengths = _lengths(given(args, kwargs, 3, "target_lengths"))
     if targets is None:
         return {}
-    for sample, (has, length, end) in enumerate(
-        zip(frames, lengths, itertools.accumulate(lengths), strict=False)
-    ):
+    for sample, (has, length, end) in enumerate(zip(frames, lengths, itertools.accumulate(lengths), strict=False)):
         if has < 2 * length:
             labels = targets[sample, :length] if targets.ndim == 2 else targets[end - length : end]
             needs = length + int((labels[1:] == labels[:-1]).sum())  # a blank goes between equal labels

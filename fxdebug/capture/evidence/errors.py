@@ -94,9 +94,7 @@ def _class_loss(args: Args, kwargs: dict[str, Any]) -> Facts:
 
 def _one_hot(args: Args, kwargs: dict[str, Any]) -> Facts:
     classes = given(args, kwargs, 1, "num_classes")
-    return _outside(
-        given(args, kwargs, 0, "tensor"), classes if type(classes) is int and classes > 0 else None
-    )
+    return _outside(given(args, kwargs, 0, "tensor"), classes if type(classes) is int and classes > 0 else None)
 
 
 def _along_a_dim(args: Args, kwargs: dict[str, Any]) -> Facts:

@@ -59,9 +59,7 @@ def places(mask: Tensor, limit: int = 1) -> list[Place]:
         if len(found) >= limit:
             break
     strides = [math.prod(mask.shape[dim + 1 :]) for dim in range(mask.ndim)]
-    return [
-        tuple(at // stride % size for stride, size in zip(strides, mask.shape, strict=True)) for at in found
-    ]
+    return [tuple(at // stride % size for stride, size in zip(strides, mask.shape, strict=True)) for at in found]
 
 
 def value_at(item: Any, place: Place) -> Number | None:

@@ -1,0 +1,1 @@
+"""The benchmarks behind docs/performance.md. Every figure is a ratio within one run."""

@@ -1,0 +1,63 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fxdebug
+from tests.support import red, related, saved
+
+SAMPLES = Path(__file__).parent.parent / "samples"
+
+
+@pytest.mark.parametrize(
+    ("sample", "op", "cause"),
+    [
+        ("wrong_size", "linear", "flatten"),
+        ("nan_forward", "softmax", "masked_fill"),
+        ("nan_backward", "sqrt", None),
+        ("inplace_error", "sigmoid", "setitem"),
+    ],
+)
+def test_a_sample_fails_where_its_docstring_says(sample, op, cause, reports):
+    runpy.run_path(str(SAMPLES / f"{sample}.py"))
+    assert (red().function, len(saved(reports, ".svg"))) == (op, 1)
+    assert cause is None or cause in [node.function for node in related()]
+    assert fxdebug.last_report().failure.hints
+
+
+@pytest.fixture
+def distilgpt2():
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json"])
+    except OSError as error:
+        pytest.skip(f"distilgpt2 can't be downloaded: {type(error).__name__}")
+
+
+def run(*command):
+    result = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.xdist_group("distilgpt2")
+def test_distilgpt2_generates_the_same_text_and_runs_out_of_positions(distilgpt2, reports):
+    plain, checked = (line.split(None, 1)[1] for line in run(SAMPLES / "distilgpt2_long_prompt.py").stdout.splitlines())
+    assert plain == checked
+    assert red(fxdebug.load(reports / "GPT2LMHeadModel.json")).module == "transformer.wpe"
+
+
+@pytest.mark.xdist_group("distilgpt2")
+def test_fine_tuning_under_run_is_identical_and_a_fault_at_step_20_is_named(distilgpt2, reports):
+    script = SAMPLES / "distilgpt2_finetune.py"
+    plain, checked = run(script), run("-m", "fxdebug", "run", script)
+    assert checked.stdout == plain.stdout
+    assert "step 21" in plain.stdout
+    assert not reports.exists()
+    run("-m", "fxdebug", "run", script, "--fault")
+    report = fxdebug.load(reports / "GPT2LMHeadModel.json")
+    assert (report.step, red(report).target) == (20, "transformer.h.3.mlp.c_fc.weight")
+    assert any("between steps 19 and 20" in hint for hint in report.failure.hints)
