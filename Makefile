@@ -1,0 +1,41 @@
+# Every target sets up what it needs in .venv. Only Python 3.11 or later and make have to be there.
+PYTHON ?= python3
+BIN := .venv/bin
+PICTURED := wrong_size nan_forward nan_backward inplace_error
+
+.PHONY: demo test lint bench pictures clean
+
+demo: .venv/installed
+	$(BIN)/python samples/wrong_size.py
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks
+
+# Draws the samples' pictures for the docs again.
+pictures: .venv/installed
+	for sample in $(PICTURED); do \
+		rm -rf build/pictures && FXDEBUG_DIR=build/pictures $(BIN)/python samples/$$sample.py && \
+		cp build/pictures/*.svg docs/images/$$sample.svg || exit 1; \
+	done
+
+clean:
+	rm -rf .venv build dist fxdebug-reports .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@ .venv/installed
