@@ -3,9 +3,11 @@
 import itertools
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fxdebug.schema.data import Run
+
+_MAX_ACCUMULATED = 256  # calls between two reductions
 
 
 class Saved(NamedTuple):
@@ -15,24 +17,67 @@ class Saved(NamedTuple):
     run: Run
 
 
+def with_late_receivers(groups: list[list[Saved]]) -> list[list[Saved]]:
+    """Join the steps' groups that gradient accumulation set apart: a NaN is received some calls after its birth."""
+    joined: list[list[Saved]] = []
+    latest: dict[object, list[Saved]] = {}
+    for group in groups:
+        key = (group[0].run.name, group[0].run.world_size)
+        if key in latest and _explains(latest[key], group):
+            latest[key] += group
+        else:
+            joined.append(group)
+            latest[key] = group
+    return joined
+
+
+def _explains(earlier: list[Saved], later: list[Saved]) -> bool:
+    """Whether a NaN born in the earlier group was still on its way when the later one's ranks met theirs."""
+    born, met = earlier[0].run.step, later[0].run.step
+    return (
+        born is not None
+        and met is not None
+        and 0 < met - born < _MAX_ACCUMULATED
+        and all(_part(saved.run) == "made" and _is_nonfinite(saved.run) for saved in earlier)
+        and all(_part(saved.run) != "made" for saved in later)
+        and {saved.run.rank for saved in earlier}.isdisjoint(saved.run.rank for saved in later)
+    )
+
+
+def _is_nonfinite(run: Run) -> bool:
+    return run.failure is not None and run.failure.kind == "nonfinite"
+
+
+def _part(run: Run) -> Literal["made", "received", "undecided"]:
+    """Without a replay, a guarded rank can't tell a bad gradient of its own from one that the reduction brought."""
+    failure = run.failure
+    if failure is None or failure.kind != "nonfinite":
+        return "made"
+    if failure.received:
+        return "received"
+    return "undecided" if failure.node is None and failure.phase == "backward" else "made"
+
+
 def tell_origin(group: list[Saved]) -> tuple[list[str], list[Saved]]:
     """The lines that say who made the failure and who only received it, and one report for each origin."""
-    origins: dict[tuple[str, str], list[Saved]] = defaultdict(list)
-    receivers = []
+    parts: dict[str, list[Saved]] = defaultdict(list)
     for saved in sorted(group, key=lambda saved: saved.run.rank or 0):
+        parts[_part(saved.run)].append(saved)
+    origins: dict[tuple[str, str], list[Saved]] = defaultdict(list)
+    for saved in parts["made"]:
         assert saved.run.failure is not None
-        if saved.run.failure.received:
-            receivers.append(saved)
-        else:
-            origins[_place(saved.run), saved.run.failure.error_type].append(saved)
-    run = group[0].run
+        origins[_place(saved.run), saved.run.failure.error_type].append(saved)
+    run, receivers, undecided = group[0].run, parts["received"], parts["undecided"]
     title = run.name if run.step is None else f"{run.name}, step {run.step}"
     lines = [f"{title}: born on {_ranks(alike)}{place}" for (place, _), alike in origins.items()]
     if not origins:
-        lines = [f"{title}: origin unknown; no report here is from the rank on which it began"]
-    if receivers:
-        lines.append(f"  {_ranks(receivers)} only received it")
-    return lines, [alike[0] for alike in origins.values()] or receivers[:1]
+        reason = "" if undecided else "; no report here is from the rank on which it began"
+        lines = [f"{title}: origin unknown{reason}"]
+    for reports, verb in ((undecided, "may have made it or received it"), (receivers, "only received it")):
+        if reports:
+            step = reports[0].run.step
+            lines.append(f"  {_ranks(reports)} {verb}{f', at step {step}' * (step != run.step)}")
+    return lines, [alike[0] for alike in origins.values()] or [*undecided, *receivers][:1]
 
 
 def _place(run: Run) -> str:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from fxdebug.commands.errors import BadInput, complain, unreadable
-from fxdebug.commands.ranks import Saved, tell_origin
+from fxdebug.commands.ranks import Saved, tell_origin, with_late_receivers
 from fxdebug.probes.console import say
 from fxdebug.render.text import visible
 from fxdebug.schema import codec
@@ -70,7 +70,7 @@ def _failures(reports: list[Saved]) -> list[list[Saved]]:
             latest[key] = []
             groups.append(latest[key])
         latest[key].append(saved)
-    return groups
+    return with_late_receivers(groups)
 
 
 def _age(saved: Saved) -> tuple[object, ...]:

@@ -54,14 +54,14 @@ def python():
 def save_report(tmp_path):
     """Write a small report of a NaN in `log`, or in the node that `red` names."""
 
-    def save(file, red="log", received=False, **fields):
+    def save(file, red="log", received=False, phase="forward", **fields):
         value = (TensorInfo((2,), "float32", "cpu", "nan"),)
         nodes = (
             Node("x", "placeholder", "x", "", (), (), value, kind="input"),
             Node("exp", "call_function", "torch.exp", "body", ("x",), (Frame("net.py", 5, "forward"),), value),
             Node("log", "call_function", "torch.log", "head", ("exp",), (Frame("net.py", 9, "forward"),), value),
         )
-        failure = Failure("nonfinite", "forward", red, (), "NonFiniteError", "a NaN", (), received=received)
+        failure = Failure("nonfinite", phase, red, (), "NonFiniteError", "a NaN", (), received=received)
         modules = (ModuleInfo("", "Net"), ModuleInfo("body", "Body"), ModuleInfo("head", "Head"))
         run = Run(**{"name": "Net", "failure": failure, "nodes": nodes, "modules": modules} | fields)
         (tmp_path / file).write_text(codec.dumps(run), encoding="utf-8")

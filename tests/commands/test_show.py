@@ -92,3 +92,31 @@ def test_steps_and_launches_are_kept_apart(show_ranks):
     show_ranks("exp", None, step=4, prefix="next", time="2030-01-01T00:00:01Z")
     out = show_ranks("log", None, prefix="again", time="2030-01-02T00:00:00Z")
     assert re.findall(r"step (\d): born on rank (\d),", out) == [("3", "1"), ("4", "0"), ("3", "0")]
+
+
+def test_a_nan_received_at_the_end_of_an_accumulation_is_traced_to_its_earlier_birth(command, save_report):
+    save_report("a.json", rank=1, world_size=2, step=5)
+    save_report("b.json", None, received=True, rank=0, world_size=2, step=8)
+    assert command("show", ".").out.splitlines()[:2] == [
+        "Net, step 5: born on rank 1, at log in head, net.py:9",
+        "  rank 0 only received it, at step 8",
+    ]
+
+
+@pytest.mark.parametrize(("rank", "step"), [(1, 8), (0, 5000), (0, 2)])
+def test_a_birth_that_cannot_be_the_source_is_not_blamed(rank, step, command, save_report):
+    save_report("a.json", rank=1, world_size=2, step=5, time="2030-01-01T00:00:00Z")
+    save_report("b.json", None, received=True, rank=rank, world_size=2, step=step, time="2030-01-01T00:00:01Z")
+    assert f"Net, step {step}: origin unknown" in command("show", ".").out
+
+
+def test_a_rank_that_could_not_tell_is_not_called_the_origin(command, save_report):
+    for rank in (0, 1):
+        save_report(f"{rank}.json", None, phase="backward", rank=rank, world_size=3, step=2)
+    undecided = "  ranks 0, 1 may have made it or received it"
+    assert command("show", ".").out.splitlines()[:2] == ["Net, step 2: origin unknown", undecided]
+    save_report("2.json", rank=2, world_size=3, step=2)
+    assert command("show", ".").out.splitlines()[:2] == [
+        "Net, step 2: born on rank 2, at log in head, net.py:9",
+        undecided,
+    ]
