@@ -22,7 +22,7 @@ from fxdebug.analysis.hints import (
 )
 from fxdebug.analysis.lineage import line_of
 from fxdebug.analysis.lints import find_lints
-from fxdebug.schema.data import Failure, Operand, Run
+from fxdebug.schema.data import Failure, Node, Operand, Run
 
 _MAX_RELATED = 5
 
@@ -43,7 +43,20 @@ def diagnose(run: Run) -> Run:
     if failure and (red := graph.by_name.get(failure.node or "")):
         failure = _explained(red, failure)
     is_cut_short = failure is not None and (failure.kind, failure.phase) == ("exception", "forward")
-    return dataclasses.replace(run, failure=failure, lints=() if is_cut_short else find_lints(graph))
+    lints = () if is_cut_short else find_lints(graph)
+    return dataclasses.replace(run, failure=failure, lints=lints, nodes=_with_probe_gradients(run.nodes))
+
+
+def _with_probe_gradients(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+    """A probe has no autograd node: it hands on the very tensor that it got, and so shares its gradient."""
+    done: dict[str, Node] = {}
+    for node in nodes:
+        source = done.get(node.inputs[0]) if node.kind == "probe" and node.inputs else None
+        if source and len(source.gradients) == 1 and not node.gradients:
+            done[node.name] = dataclasses.replace(node, gradients=source.gradients)
+        else:
+            done[node.name] = node
+    return tuple(done.values())
 
 
 def _explained(red: Vertex, failure: Failure) -> Failure:
@@ -91,7 +104,8 @@ def _operands(red: Vertex, findings: list[Finding]) -> tuple[Operand, ...]:
     for axis in (axis for finding in findings for axis in finding.axes):
         dims[axis.tensor].add(axis.dim)
     roles: dict[Vertex, str] = {}
+    is_users_code = red.node.kind == "marker" and not red.node.facts.get("layer_settings")
     for role, tensor in [*red.roles(), *(("input", operand) for operand in red.operands)]:
         # A marker's keywords are the user's variables, which the tensor's own name shows already.
-        roles.setdefault(tensor, "input" if role == tensor.node.label and red.node.kind == "marker" else role)
+        roles.setdefault(tensor, "input" if role == tensor.node.label and is_users_code else role)
     return tuple(Operand(role, v.node.name, tuple(sorted(dims[v]))) for v, role in roles.items())

@@ -130,7 +130,10 @@ class Vertex:
     def roles(self) -> Iterator[tuple[str, "Vertex"]]:
         """Each tensor argument with its parameter's name."""
         parameters = vocabulary.parameters_of(self.node)
-        for index, item in enumerate(self.node.args):
+        args = self.node.args
+        if self.function == "einsum" and len(args) > 2 and isinstance(args[0], str):
+            args = (args[0], args[1:])  # its operands were passed one by one
+        for index, item in enumerate(args):
             role = parameters[index] if index < len(parameters) else f"arg {index}"
             yield from self.graph.tensors_in(item, role)
         for role, item in self.node.kwargs.items():

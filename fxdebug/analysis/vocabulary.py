@@ -98,7 +98,8 @@ _PARAMETERS: list[tuple[frozenset[str], str]] = [
     (names("group_norm"), "input num_groups weight bias"),
     (CLASS_LOSSES | PAIR_LOSSES, "input target weight"),
     (names("ctc_loss"), "log_probs targets input_lengths target_lengths"),
-    (RECURRENT | CELLS, "input hx weights"),
+    (RECURRENT, "input hx weights"),
+    (CELLS, "input hx weight_ih weight_hh bias_ih bias_hh"),
     (names(ATTENTION), "query key value attn_mask"),
     (
         names(MULTI_HEAD),

@@ -57,7 +57,8 @@ class Probe(nn.Module):
             return value
         if isinstance(value, torch.fx.Proxy):
             tracer: Any = value.tracer
-            return tracer.create_proxy("call_module", tracer.path_of_module(self), (value,), {})
+            name = None if self.name in ("", "self") else self.name  # fx would let a node shadow `self`
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), (value,), {}, name=name)
         eager(self._visit)(value)
         return value
 

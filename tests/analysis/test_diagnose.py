@@ -86,3 +86,16 @@ def test_an_exported_program_names_its_layer():
     model = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 2))
     exported = torch.export.export(model, (ids(3),))
     assert "layer 0 has 4 rows" in fxdebug.record(exported, (ids(3) + 9,)).failure.hints[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "shapes", "roles"),
+    [
+        (nn.LSTMCell(4, 8), [(2, 5)], "input hx[0] weight_ih weight_hh bias_ih bias_hh"),
+        (nn.GRU(3, 4), [(5, 2, 3), (2, 4)], "input hx"),
+        (lambda a, b: torch.einsum("ij,jk", a, b), [(2, 3), (4, 5)], "operands[0] operands[1]"),
+    ],
+)
+def test_each_operand_has_its_parameters_name(call, shapes, roles):
+    report = fxdebug.record(call, tuple(map(torch.ones, shapes)))
+    assert [operand.role for operand in report.failure.operands] == roles.split()

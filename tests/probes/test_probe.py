@@ -168,6 +168,13 @@ def test_symbolic_tracing_keeps_the_probe_and_export_drops_it(capsys):
     assert capsys.readouterr().out == "p FW f32[3] finite, step 1\n"
 
 
+@pytest.mark.parametrize(("name", "node"), [("hidden", "hidden"), ("after tanh", "after_tanh"), ("self", "_1")])
+def test_a_symbolic_traces_node_is_named_after_the_probe(name, node):
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Tanh(), Probe(name), nn.ReLU()))
+    assert [each.name for each in traced.graph.nodes if each.target == "1"] == [node]
+    assert traced(torch.zeros(2)).tolist() == [0, 0]
+
+
 def test_in_a_graph_a_probe_is_one_node_with_its_name():
     model = nn.Sequential(nn.Tanh(), Probe("after tanh", print=True, reduce=torch.norm), nn.Sigmoid())
     nodes = fxdebug.record(model, (torch.ones(2, requires_grad=True),)).nodes
