@@ -177,7 +177,9 @@ class Drawing:
         if edge.on_path:
             attributes |= {"class": "path", "color": style.VIOLET, "penwidth": "2.4", "weight": "4"}
         against = edge.on_path and view.run.failure is not None and view.run.failure.phase == "backward"
-        if view.backward and "skipped" in self._homes[edge.source].boxes[edge.source]["class"]:
+        if view.backward and any(
+            "skipped" in self._homes[end].boxes[end]["class"] for end in (edge.source, edge.target)
+        ):
             attributes |= {"dir": "none", "style": "dotted"}
         elif view.backward or against:
             attributes["dir"] = "back"
@@ -209,7 +211,7 @@ def _is_astray(leaf: Leaf, path: str) -> bool:
     """Whether neither its title nor the outline around it says which module the node ran in."""
     module = leaf.node.module
     if leaf.owner:
-        return not leaf.title.endswith(module.removeprefix(f"{path}." if path else ""))
+        return leaf.node.kind != "probe" and not leaf.title.endswith(module.removeprefix(f"{path}." if path else ""))
     return module != path and not is_stored(leaf.node)
 
 

@@ -18,8 +18,12 @@ def header(view: View, visible: Visible, looks: Collection[str], remark: str = "
     rows = [line(title, font(wording.rank_of(run), style.MUTED), align="LEFT")]
     if failure:
         rows += _failure_rows(view, failure)
-    for lint in run.lints[: 1 if failure else 3]:
+    listed = 1 if failure else 3
+    for lint in run.lints[:listed]:
         rows += _paragraph("warning", lint.message, style.AMBER, 2)
+    if len(run.lints) > listed:
+        more = wording.plural(len(run.lints) - listed, "more warning")
+        rows.append(line(font(f"… and {more}", style.AMBER, style.SMALL_SIZE), align="LEFT"))
     rows += _paragraph("note", remark, style.MUTED, 1)
     rows.append(line(font(_census(view, visible), style.MUTED, style.SMALL_SIZE), align="LEFT"))
     rows += [cell(_legend(view, visible, looks), 'ALIGN="LEFT"'), cell("", 'HEIGHT="4"')]

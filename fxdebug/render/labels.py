@@ -101,7 +101,7 @@ def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
     """A node's name, op and shapes, with its parameters and its gradients."""
     node, small, title = leaf.node, style.SMALL_SIZE, _title(leaf)
     what = clip(leaf.owner.type if leaf.owner and leaf.owner.type else wording.operation(node), _NAME_WIDTH)
-    if leaf.owner and node.label:
+    if leaf.owner and node.label and node.label != leaf.title:
         what = f"{what} → {clip(node.label, _NAME_WIDTH)}"
     tag = style.LOOKS[leaf.role].legend if leaf.role in ("related", "candidate") else ""
     rows = [
@@ -170,7 +170,7 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
     node, look, title = leaf.node, style.LOOKS["failed"], _title(leaf)
     what = clip(wording.operation(node), _NAME_WIDTH)
     where = wording.short_place(node.stack[-1]) if node.stack else ""
-    operands, more = wording.operands(failure, node, _MAX_OPERANDS)
+    operands, more = wording.operands(failure, node, nodes, _MAX_OPERANDS)
     inputs = [
         font(f"{clip(operand.role, 24)} " if operand.role else "in " * (operand is operands[0]))
         + shape(tensor, operand.dims)

@@ -38,6 +38,13 @@ def name_of(node: Node) -> str:
     return node.label or (node.target if node.op == "get_attr" else "") or node.name
 
 
+def title_of(node: Node, nodes: dict[str, Node]) -> str:
+    """The same, with an unnamed piece as `chunk[1]`."""
+    if node.kind == "piece" and node.inputs and not node.label:
+        return f"{name_of(nodes[node.inputs[0]])}[{node.piece}]"
+    return name_of(node)
+
+
 def wire(run: Run, *, bridge: bool) -> Wiring:
     """Make the leaves, in drawing order, and the edges between them."""
     nodes = {node.name: node for node in run.nodes}
@@ -49,20 +56,35 @@ def wire(run: Run, *, bridge: bool) -> Wiring:
     matters = {*roles, *lints, *path[-1:], *(n.name for n in run.nodes if n.description or n.attributes)}
     bridges = _bridges(run, nodes, matters) if bridge else {}
     anchors = _anchors(run, roles, matters, bridges)
-    on_path = set(path)
+    on_path = _carriers(run, path)
     leaves: dict[str, Leaf] = {}
     for index, node in enumerate(run.nodes):
         if node.name not in bridges and (node.name in anchors or not is_stored(node)):
             place = anchors.get(node.name, index)
-            leaf = leaves[node.name] = Leaf(f"n{index}", node, place, place + 1, name_of(node))
+            leaf = leaves[node.name] = Leaf(f"n{index}", node, place, place + 1, title_of(node, nodes))
             leaf.role, leaf.on_path = roles.get(node.name, ""), node.name in on_path
-            if node.kind == "piece" and node.inputs and not node.label:
-                leaf.title = f"{name_of(nodes[node.inputs[0]])}[{node.piece}]"
             leaf.lints = tuple(lints.get(node.name, ()))
     edges = [edge for leaf in leaves.values() for edge in _connect(leaf, leaves, nodes, bridges)]
     _describe_operands(run, leaves, edges)
     ordered = sorted(leaves.values(), key=lambda leaf: (leaf.start, not is_stored(leaf.node)))
     return Wiring(ordered, tuple(edges), _homes(leaves, bridges))
+
+
+def _carriers(run: Run, path: tuple[str, ...]) -> set[str]:
+    """The path, and what its bad gradient crossed without an autograd node of its own, such as a piece or a probe."""
+    if run.failure is None or run.failure.phase != "backward":
+        return set(path)
+    reached, crossed = set(path), {}
+    for node in run.nodes:
+        is_bad = any(tensor and tensor.flag for tensor in node.gradients)
+        if is_bad and node.name not in reached and len(node.inputs) == 1 and node.inputs[0] in reached:
+            reached.add(node.name)
+            crossed[node.name] = node
+    carriers = set(path)
+    for node in reversed(run.nodes):
+        if node.name in carriers:
+            carriers.update(name for name in node.inputs if name in crossed)
+    return carriers
 
 
 def _roles(run: Run, nodes: dict[str, Node]) -> dict[str, Role]:

@@ -92,7 +92,7 @@ def _tidy(group: Group, merge_single_ops: bool) -> None:
         only = child.children[0] if len(child.children) == 1 else None
         plain = child.module is not None and not _is_annotated(child.module)
         if merge_single_ops and plain and isinstance(only, Leaf) and not only.owner and only.role != "failed":
-            only.owner, only.title = child.module, child.title
+            only.owner, only.title = child.module, only.title if only.node.kind == "probe" else child.title
             only.start, only.stop = child.start, child.stop
             children.append(only)
         elif child.children:

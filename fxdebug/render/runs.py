@@ -75,7 +75,8 @@ def stretch(items: list[Item]) -> Item:
         return items[0]
     named = [item for item in items if _names_a_module(item)]
     ends = [item.title.partition(", ×")[0] for item in named[:1] + named[-1:]]
-    if len(items) == 2 and not any(isinstance(item, Group) and not item.module for item in items):
+    is_pair = len(items) == 2 and items[0].title != items[1].title
+    if is_pair and not any(isinstance(item, Group) and not item.module for item in items):
         title = f"{items[0].title}, {items[1].title}"
     elif not named:  # bare ops are best known by their result
         last = items[-1]

@@ -11,16 +11,17 @@ from rich.console import Console
 from rich.text import Text
 
 from fxdebug.render import wording
-from fxdebug.render.leaves import is_stored, name_of
+from fxdebug.render.leaves import is_stored, name_of, title_of
 from fxdebug.render.text import clip, clip_middle, lines_of, visible
 from fxdebug.render.wording import headline
-from fxdebug.schema.data import Failure, Frame, Node, Run
+from fxdebug.schema.data import Failure, Frame, Node, Operand, Run
 
 __all__ = ["headline", "print_summary", "summary_text"]
 
 Row = tuple[str, Text]  # a word for the margin, and the rest of the line
 
 _MAX_OPERANDS, _MAX_LISTED, _MAX_MESSAGE_LINES, _MAX_LINE = 6, 5, 12, 2000
+_MAX_PATH = 28  # characters
 _WORD_STYLES = {"hint": "bold green", "warning": "bold yellow", "related": "yellow", "or from": "red"}
 _PLAIN = {"│": "|", "·": "*", "×": "x", "…": "...", "→": "->", "–": "-", "−": "-"}
 
@@ -62,7 +63,7 @@ def _summary(run: Run, saved: Sequence[Path]) -> Text:
     if failure := run.failure:
         red = nodes.get(failure.node) if failure.node else None
         blocks.append([*_source(red.stack if red else (), failure.frames), *_error(failure)])
-        rows += _operands(failure, red, nodes) if red else ()
+        rows += _tensor_rows(failure, red, nodes)
         rows += _findings(failure, nodes)
     rows += _warnings(run, nodes)
     blocks += [_aligned(rows), _saved(saved)]
@@ -101,18 +102,35 @@ def _error(failure: Failure) -> Iterator[Text]:
         yield Text(f"  … and {wording.plural(len(lines) - _MAX_MESSAGE_LINES, 'more line')}", "dim")
 
 
-def _operands(failure: Failure, red: Node, nodes: dict[str, Node]) -> list[Row]:
-    operands, more = wording.operands(failure, red, _MAX_OPERANDS)
-    given = [nodes[operand.node] for operand in operands]
-    devices = len({tensor.device for node in given for tensor in node.outputs}) > 1
-    names = [Text(clip_middle(name_of(node), 60), "bold") for node in given]
-    shapes = [_tensor(node, operand.dims, devices) for node, operand in zip(given, operands, strict=True)]
+def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node]) -> list[Row]:
+    """The operands, the related nodes and the other possible origins, in shared columns."""
+    operands, more = wording.operands(failure, red, nodes, _MAX_OPERANDS) if red else ([], 0)
+    listed = {failure.node, *(operand.node for operand in operands)}
+    related = [Operand("related", name) for name in failure.related if name not in listed]
+    candidates = [Operand("or from", name) for name in failure.candidates if name != failure.node]
+    entries = [*operands, *related[:_MAX_LISTED], *candidates[:_MAX_LISTED]]
+    devices = len({tensor.device for entry in entries for tensor in nodes[entry.node].outputs}) > 1
+    names = _padded([Text(_short_name(nodes[entry.node], nodes), "bold") for entry in entries])
+    shapes = _padded([_tensor(nodes[entry.node], entry.dims, devices) for entry in entries])
     rows = []
-    for operand, node, name, shape in zip(operands, given, _padded(names), _padded(shapes), strict=True):
-        text = Text.assemble(name, "  ", shape, "   ", (_provenance(node, nodes), "dim"))
+    for index, (entry, name, shape) in enumerate(zip(entries, names, shapes, strict=True)):
+        node = nodes[entry.node]
+        is_placed = index >= len(operands) and node.module and not is_stored(node)
+        about = [f"in {clip_middle(node.module, 80)}" if is_placed else "", _provenance(node, nodes)]
+        text = Text.assemble(name, "  ", shape, "   ", (", ".join(filter(None, about)), "dim"))
         text.rstrip()
-        rows.append((clip(operand.role, 20) or "input", text))
-    return rows + [("", Text(f"… and {more:,} more", "dim"))] * bool(more)
+        rows.append((clip(entry.role, 20) or "input", text))
+    if more:
+        rows.insert(len(operands), ("", Text(f"… and {more:,} more", "dim")))
+    return rows
+
+
+def _short_name(node: Node, nodes: dict[str, Node]) -> str:
+    """A deep parameter's whole path would push every row's shape off the screen."""
+    name = title_of(node, nodes)
+    if is_stored(node) and len(name) > _MAX_PATH:
+        name = "…" + ".".join(name.split(".")[-2:]) if name.count(".") > 1 else name
+    return clip_middle(name, 60)
 
 
 def _padded(column: list[Text]) -> list[Text]:
@@ -135,38 +153,25 @@ def _provenance(node: Node, nodes: dict[str, Node]) -> str:
     if node.op == "placeholder":
         return "passed in"
     if is_stored(node):
-        return ""
+        return {"buffer": "a buffer", "constant": "made outside the graph"}.get(node.kind, "")
     maker = nodes[node.inputs[0]] if node.kind == "piece" and node.inputs else node
     text = f"from {clip(wording.operation(maker), 60)}"
     if maker is not node:
         text = f"{wording.operation(node)} {text}"
-    # The data says more than the weight does, whichever came first.
-    given = min((nodes[name] for name in maker.inputs), key=is_stored, default=None)
+    given = min((nodes[name] for name in maker.inputs), key=_says_little, default=None)
     if given and given.outputs:
         text += f" of {wording.shape(given.outputs[0])}"
     return text + (f", {wording.short_place(maker.stack[-1])}" if maker.stack else "")
 
 
-def _mentions(named: list[tuple[str, Node]], nodes: dict[str, Node]) -> Iterator[Row]:
-    names = _padded([Text(clip_middle(name_of(node), 60), "bold") for _, node in named])
-    shapes = _padded([_tensor(node) for _, node in named])
-    for (word, node), name, shape in zip(named, names, shapes, strict=True):
-        module = f"in {clip_middle(node.module, 80)}" if node.module and not is_stored(node) else ""
-        about = ", ".join(filter(None, [module, _provenance(node, nodes)]))
-        text = Text.assemble(name, "  ", shape, "   ", (about, "dim"))
-        text.rstrip()
-        yield word, text
+def _says_little(operand: Node) -> tuple[bool, bool]:
+    """The data says more than a weight, a scalar or a condition does, whichever came first."""
+    return is_stored(operand), any(tensor.dtype == "bool" or not tensor.shape for tensor in operand.outputs)
 
 
 def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
     if failure.bad_values:
         yield "values", Text(clip(wording.bad_values(failure.bad_values, failure.phase), _MAX_LINE))
-    listed = {failure.node}
-    if red := nodes.get(failure.node or ""):
-        listed |= {operand.node for operand in wording.operands(failure, red, _MAX_OPERANDS)[0]}
-    related = [("related", nodes[name]) for name in failure.related if name not in listed]
-    candidates = [("or from", nodes[name]) for name in failure.candidates if name != failure.node]
-    yield from _mentions(related[:_MAX_LISTED] + candidates[:_MAX_LISTED], nodes)
     if len(failure.path) > 1:
         end, between = nodes[failure.path[-1]], len(failure.path) - 2
         goal = "the output" if end.op == "output" else clip_middle(name_of(end), 80)
@@ -181,7 +186,8 @@ def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
 def _warnings(run: Run, nodes: dict[str, Node]) -> Iterator[Row]:
     for lint in run.lints[:_MAX_LISTED]:
         stack = nodes[lint.node].stack
-        where = f"  {wording.short_place(stack[-1])}" if stack else ""
+        place = wording.short_place(stack[-1]) if stack else ""
+        where = "" if f"{place} " in f"{lint.message} " else f"  {place}"
         yield "warning", Text.assemble(clip(lint.message, _MAX_LINE), (where, "dim"))
     if len(run.lints) > _MAX_LISTED:
         yield "", Text(f"… and {wording.plural(len(run.lints) - _MAX_LISTED, 'more warning')}", "dim")

@@ -16,6 +16,7 @@ __all__ = ["Edge", "Group", "Item", "Leaf", "View", "Visible", "build_view", "co
 _ROW, _RED_ROW, _OUTLINE = 62, 150, 34  # heights in points, as the picture draws them
 # These leave room for the header on a screen 1,000 high. Mere context must not cost as much size as the rest.
 _HEIGHT_WITH_CONTEXT, _HEIGHT = 1030, 1170
+_HEIGHT_WITH_RUNS = 1330  # any smaller view merges a run of like layers with its neighbours
 _MAX_BOXES = 40
 _MAX_OUTPUTS = 3
 
@@ -60,9 +61,15 @@ def views(
         small = (folding.EVERYTHING,) if len(leaves) <= _MAX_BOXES else ()
         for detail in (*small, *levels):
             root = _arrange(blank, wiring, detail)
-            budget = _HEIGHT_WITH_CONTEXT if red and (detail.context > 1 or detail.depth) else _HEIGHT
-            if detail is levels[-1] or _fits(replace(blank, root=root), budget):
+            if detail is levels[-1] or _fits(replace(blank, root=root), _budget(detail, red)):
                 yield _finish(replace(blank, outlined=detail.outlined), root)
+
+
+def _budget(detail: folding.Detail, red: Leaf | None) -> int:
+    """How tall a view at this level of detail may be."""
+    if red and (detail.context > 1 or detail.depth):
+        return _HEIGHT_WITH_CONTEXT
+    return _HEIGHT_WITH_RUNS if detail.far == 2 else _HEIGHT
 
 
 def _check_options(run: Run, depth: int | None, focus: str | None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fxdebug.render.leaves import function_of, name_of
+from fxdebug.render.leaves import function_of, is_stored, name_of
 from fxdebug.render.text import clip, clip_middle
 from fxdebug.schema.data import BadValues, Failure, Flag, Frame, Node, Operand, Run, TensorInfo, short_dtype
 
@@ -45,7 +45,9 @@ def _whereabouts(run: Run, node: Node) -> str:
         return f"in {node.kind} {clip_middle(name_of(node), 100)}"
     if node.module:
         kind = next((info.type for info in run.modules if info.path == node.module), "")
-        return f"in {clip_middle(node.module, 100)}" + (f" ({clip(kind, 60)})" if kind else "")
+        return f"in {'layer ' * node.module.isdigit()}{clip_middle(node.module, 100)}" + (
+            f" ({clip(kind, 60)})" if kind else ""
+        )
     if node.kind == "marker":
         return "in its own Python code"
     return "at its output" if node.op == "output" else f"at {clip(function_of(node), 60)}"
@@ -124,10 +126,12 @@ def code_parts(frame: Frame, width: int) -> tuple[str, str, str]:
     return clip(before, 4 * room), inside, clip(code[end:], max(room - len(before), 8))
 
 
-def operands(failure: Failure, node: Node, limit: int) -> tuple[list[Operand], int]:
-    """The red node's operands, favouring the disagreeing and the related, and how many more there are."""
+def operands(failure: Failure, node: Node, nodes: dict[str, Node], limit: int) -> tuple[list[Operand], int]:
+    """The red node's operands, favouring the disagreeing, the related and the data, and how many more there are."""
     known = list(failure.operands) or [Operand("", name) for name in node.inputs]
-    ranks = [(not operand.dims, operand.node not in failure.related) for operand in known]
+    ranks = [
+        (not operand.dims, operand.node not in failure.related, is_stored(nodes[operand.node])) for operand in known
+    ]
     kept = sorted(sorted(range(len(known)), key=ranks.__getitem__)[:limit])
     return [known[index] for index in kept], len(known) - len(kept)
 

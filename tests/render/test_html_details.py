@@ -25,7 +25,7 @@ def viewer(browser, tmp_path):
 def test_header_says_what_failed_where_and_why(viewer):
     run = classifier()
     failure = replace(run.failure, notes=("the replay was declined",))
-    viewer.open(replace(run, failure=failure, lints=(Lint("unused", "relu", "is never used"),), rank=1))
+    viewer.open(replace(run, failure=failure, lints=(Lint("unused", "relu", "relu is never used"),), rank=1))
     assert viewer.text("h1") == "Classifier failed in head.fc (Linear), forward passrank 1"
     assert viewer.page.locator("#header dd").all_text_contents() == [
         "net.py:31return self.fc(features)",

@@ -41,9 +41,9 @@ def test_a_nan_summary_gives_the_values_the_other_suspects_and_the_limits():
     lines = [" ".join(line.split()) for line in summary_text(run).splitlines()]
     assert lines[0] == "fxdebug: Tower failed with NaN in layers.1.mlp (MLP), forward pass"
     assert lines[-5:] == [
-        "values 3 of 16 values are not finite, at [0,2], …: log(-0.37) = nan",
         "related mask f32[2,8] passed in",
         "or from log f32[2,8] in layers.0.mlp, from log of f32[2,8], net.py:18",
+        "values 3 of 16 values are not finite, at [0,2], …: log(-0.37) = nan",
         "reaches the output, through 3 nodes",
         "note a limit",
     ]

@@ -3,7 +3,7 @@
 function showHeader() {
   const { failure, headline, context, lints } = report;
   const row = (name, ...content) => [html("dt", { class: `is-${name}` }, name), html("dd", {}, content)];
-  const lintRow = ({ node, message }) => html("div", {}, node && nodeLink(node), " ", message);
+  const lintRow = ({ node, message }) => html("div", {}, node ? link(message, () => goToNode(node)) : message);
   byId("header").className = failure ? "has-failed" : "";
   replace(
     byId("header"),
