@@ -59,6 +59,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'fxdebug' has no attribute {name!r}")
+    if _HOMES[name] not in ("report", "checking.errors"):
+        _import_module("torch")  # first, since under `fxdebug run` that import goes on to import our modules
     value = globals()[name] = getattr(_import_module(f"fxdebug.{_HOMES[name]}"), name)
     return value
 

@@ -1,5 +1,6 @@
 """Watching one backward pass. Hooks go on when it starts, so a forward that gets none pays nothing."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -82,6 +83,11 @@ class BackwardPass:
         if self._nodes is None:
             self._nodes = walk(self.roots)
         return self._nodes
+
+    @functools.cached_property
+    def leaves(self) -> dict[int, Any]:
+        """The node that fills each leaf, by the leaf's id."""
+        return {id(node.variable): node for node in self.nodes if type(node) is AccumulateGrad}
 
     @property
     def owners(self) -> Ownership:
@@ -179,7 +185,7 @@ def _tapes_in(nodes: Iterable[Any]) -> list[Tape]:
     alive = len(with_gradients)
     for node in nodes:
         if type(node) is not AccumulateGrad and (metadata := node.metadata):
-            if (tape := metadata[PIN][0] if PIN in metadata else metadata.get(TAG)) is not None:
+            if (tape := metadata[PIN][0] if PIN in metadata else metadata.get(TAG)) is not None and not tape.is_retired:
                 found[tape] = None
             if len(found) == alive:
                 break

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxdebug.capture import compat, screen, stacks
@@ -18,6 +17,7 @@ from fxdebug.schema.data import Flag
 INNER = "fxdebug.inner"  # the metadata key under which a nested pass leaves its blame for the outer one
 OUTSIDE_HINT = "fxdebug.watch() around the model, the loss and the backward would include the loss in the graph"
 
+_ANOMALY = re.compile(r"Function '([\w:]+)' returned nan values")
 _SPOILED = re.compile(r"modified by an inplace operation: \[\S+ \[([\d, ]*)\]\]")
 
 
@@ -30,8 +30,9 @@ def blame_gradients(watched: BackwardPass, inputs: Sequence[Any], results: Seque
     escapes = list(flow.escapes)
     returned = [(wrt, result) for wrt, result in zip(inputs, results or (), strict=False) if result is not None]
     for index, bounds in screen.read_nonfinite([result for _, result in returned]).items():
-        edge = _edge(returned[index][0])
-        escapes.append((edge, flow.arrive(edge, bounds)))
+        edge = _edge(watched, returned[index][0])
+        if edge[0] is not None:
+            escapes.append((edge, flow.arrive(edge, bounds)))
     found = [(birth, edge, trail) for edge, trail in escapes for birth in trail.births]
     for birth, edge, trail in sorted(found, key=lambda item: item[0].order):
         if blame := _blame_birth(watched, birth, edge, trail):
@@ -67,6 +68,9 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException, inputs
     blame.frames = stacks.raw(stacks.entries(error.__traceback__))
     blame.tape.readable = not (is_out_of_memory(error) or is_asynchronous(error))
     blame.facts |= {"autograd_node": node.name(), "out_of_memory": is_out_of_memory(error) or None}
+    for birth in watched.flow.births[:1]:
+        if birth.node is node:
+            blame.bad_values, blame.facts = birth.bad_values, blame.facts | birth.facts
     if is_asynchronous(error):
         blame_earlier_kernel(blame, blame.tape.ops)
         return blame
@@ -167,10 +171,12 @@ def _culprit(watched: BackwardPass, tape: Tape, node: Any) -> Culprit | None:
     return min(later, key=lambda value: value.gradient_slot or (), default=None)
 
 
-def _edge(wrt: Any) -> Edge:
-    with compat.no_torch_function(), torch.enable_grad():
-        edge = torch.autograd.graph.get_gradient_edge(wrt) if isinstance(wrt, Tensor) else wrt
-    return edge.node, edge.output_nr
+def _edge(watched: BackwardPass, wrt: Any) -> Edge:
+    """Where the gradient with respect to a tensor, or to a gradient edge, enters the graph."""
+    if not isinstance(wrt, Tensor):
+        return wrt.node, wrt.output_nr
+    with compat.no_torch_function():
+        return (watched.leaves.get(id(wrt)), 0) if wrt.grad_fn is None else (wrt.grad_fn, wrt.output_nr)
 
 
 def _key(edge: Edge) -> Any:
@@ -196,7 +202,7 @@ def _needed(watched: BackwardPass, inputs: Sequence[Any]) -> set[Any]:
     """The nodes that the engine visits: all, or those on a way to the inputs that were asked for."""
     if not inputs:
         return set(watched.nodes)
-    needed = {_edge(wrt)[0] for wrt in inputs}
+    needed = {_edge(watched, wrt)[0] for wrt in inputs} - {None}
     for node in reversed(watched.owners.order):
         if any(child in needed for child, _ in node.next_functions):
             needed.add(node)
@@ -205,6 +211,9 @@ def _needed(watched: BackwardPass, inputs: Sequence[Any]) -> set[Any]:
 
 def _failed_node(watched: BackwardPass, error: BaseException, inputs: Sequence[Any]) -> Any:
     """The first node in the engine's order that didn't finish. One without a hook has to prove it."""
+    if anomaly := _ANOMALY.search(error_text(error)):  # `detect_anomaly` raises after the node's hooks have run
+        named = (node for node in (*reversed(watched.done), *watched.owners.order) if node.name() == anomaly[1])
+        return watched.flow.births[0].node if watched.flow.births else next(named, None)
     done, needed = set(watched.done), _needed(watched, inputs)
     order = [n for n in watched.owners.order if not inputs or any(c in needed for c, _ in n.next_functions)]
     unhooked: list[Any] = []

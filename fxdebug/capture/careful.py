@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
-from fxdebug.capture import compat, ops
+from fxdebug.capture import compat, ops, places
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape, Value
@@ -33,7 +34,19 @@ class CarefulRecorder(Recorder):
             if self.is_outside(value) and (tensor := value.ref()) is not None:
                 with compat.no_torch_function():
                     self.preserved.write(tensor)
+        for value in op.inputs if op and spec.name in places.UPDATES_OPERANDS else ():
+            is_untouched = value.requires_grad and (op.kwargs or {}).get("max_norm") is None  # type: ignore[union-attr]
+            if value.op == OUTSIDE and not is_untouched and (tensor := value.ref()) is not None:
+                self.preserved.may_write(tensor)
+        for item in (kwargs or {}).values():
+            if isinstance(item, torch.Generator):
+                self.preserved.contents.add(item)
         return op
+
+    def size_read(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any) -> None:
+        super().size_read(spec, func, args, kwargs)
+        if spec.name == "grad" and not spec.target.endswith("__get__"):
+            self.preserved.gradient(args[0])
 
     def is_outside(self, value: Value) -> bool:
         """Whether the value's memory was there before the run."""

@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch release has one file to check."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -33,10 +34,12 @@ StopRecomputation = checkpoint._StopRecomputationError
 find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
 
 # What the patches replace, as (owner, attribute). Each is looked up anew on every use, so a patch also
-# reaches code that imported `grad` or stored `SomeFunction.apply` before it went in.
+# reaches code that imported `grad` before it went in.
 MODULE_CALL = (nn.Module, "_call_impl")
 ENGINE_CALL = (torch.autograd, "_engine_run_backward")
-FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+# From torch 2.14 `Function.apply` is the C++ one, and a stored `apply` no longer passes any patch.
+APPLY_IS_NATIVE = not isinstance(torch.autograd.Function.__dict__["apply"], classmethod)
+FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction, "apply")
 
 
 def native_apply(function: type) -> Callable[..., Any]:
@@ -270,9 +273,14 @@ def name_being_compiled() -> str:
         frame = InstructionTranslator.current_tx()
     except AttributeError:  # the backend was called by hand
         return "graph"
-    module = next((v for v in list(frame.f_locals.values())[:1] if isinstance(v, nn.Module)), None)
-    module = frame.f_locals.get("self", frame.f_locals.get("fn", module))
-    return type(module).__name__ if isinstance(module, nn.Module) else str(frame.f_code.co_name).strip("<>")
+    variables = [frame.f_locals.get("self"), *frame.f_locals.values(), *_as_tuple(frame.f_locals.get("args"))[:1]]
+    module = next((variable for variable in variables if isinstance(variable, nn.Module)), None)
+    name = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$|[<>]", "", frame.f_code.co_name)
+    return name if module is None else type(module).__name__
+
+
+def _as_tuple(item: Any) -> tuple[Any, ...]:
+    return item if isinstance(item, tuple) else ()
 
 
 def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[Tensor], list[Any]]:

@@ -200,6 +200,7 @@ def _plain_path(path: str) -> str:
     """`layers.0.fc` for Dynamo's `L['self']._modules['layers'][0].fc`."""
     if not path.startswith(("L[", "G[", "getattr(")):
         return path
+    path = path.replace("L['args'][0]", "L['self']")  # a forward behind a decorator
     for noise in ("getattr(", "._modules", ")", "'", '"', "]"):
         path = path.replace(noise, "")
     return ".".join(path.replace("[", ".").replace(", ", ".").split(".")[2:])

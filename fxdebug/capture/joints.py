@@ -30,7 +30,7 @@ def mark_probe(name: str, value: Any) -> None:
     if (recorder := thread.recorder) is not None:
         with faults.contained("record a probe"), compat.no_torch_function():
             for found in find_tensors(value):
-                recorder.pass_through(ops.PROBE, found.tensor).note = Note(name)
+                recorder.pass_through(ops.PROBE, found.tensor, Note(name))
 
 
 def is_replay() -> bool:

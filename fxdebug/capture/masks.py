@@ -11,6 +11,7 @@ from fxdebug.capture.tape import Op, Taint, Value
 
 _LOGARITHMS = frozenset({"log", "log2", "log10", "log1p", "log_softmax", "xlogy", "logit"})
 _SIGN_CHANGES = frozenset({"neg", "mul", "div", "sub", "rsub", "abs", "square", "pow"})
+_WRITERS = frozenset({"masked_fill", "where", "full", "full_like", "new_full", "fill", "index_fill", "pad"})
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _MASK_CONSTANT = -1e9  # the customary "minus infinity", which half precision can't hold
 
@@ -34,6 +35,13 @@ def sources(op: Op, value: Value, made: Bounds, operands: Sequence[Value]) -> tu
     if op.spec.name in _LOGARITHMS or any(_is_mask_constant(low, dtype, value.dtype) for low, dtype in lows):
         return (value,)
     return ()
+
+
+def takes_number_like(op: Op, read: Value) -> bool:
+    """Whether one of the op's Python numbers is the single non-finite element of a value that was read out."""
+    if not isinstance(read.taint, Taint) or math.prod(read.shape) != 1 or op.spec.name in _WRITERS:
+        return False
+    return repr(read.taint.bounds.low) in map(repr, _numbers([op.args, list((op.kwargs or {}).values())]))
 
 
 def _is_mask_constant(low: float, dtype: torch.dtype, result: torch.dtype) -> bool:

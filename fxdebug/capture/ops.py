@@ -9,8 +9,8 @@ from fxdebug.capture import compat
 from fxdebug.schema.data import Kind, Opcode
 
 Role = Literal[
-    "ignored",  # touches no values: dtype, hooks, grad mode
-    "size",  # reads a tensor's size
+    "ignored",  # touches no values: device, hooks, grad mode
+    "size",  # reads a tensor's size or dtype, or touches its `.grad`
     "read",  # takes values out to Python
     "view",  # may return its first operand's memory
     "closed",  # makes finite results from finite operands, so it needs no screen
@@ -34,7 +34,7 @@ _ROLES: dict[Role, frozenset[str]] = {
         result_type promote_types can_cast has_names dense_dim sparse_dim dim_order set_grad_enabled
         is_view is_zerotensor reduce_ex setstate device parse_to record_function_enter_new record_function_exit
     """),
-    "size": words("shape size dim ndim ndimension numel nelement len stride is_same_size sym_size nbytes"),
+    "size": words("shape size dim ndim ndimension numel nelement len stride is_same_size sym_size nbytes nnz"),
     "read": words("""
         item tolist numpy bool_of int_of float_of complex_of index_of array dlpack contains equal allclose
         is_nonzero format repr backward local_scalar_dense
@@ -159,6 +159,8 @@ def _describe_property(access: str, name: str) -> Spec:
         return Spec(name, f"Tensor.{name}", role="view", repeatable=True)
     if access == "__get__" and _ROLE_OF.get(name) == "size":
         return Spec(name, f"Tensor.{name}", role="size")
+    if name in ("grad", "dtype"):
+        return Spec(name, f"Tensor.{name}.{access}", role="size")
     if access == "__set__" and name == "data":
         return Spec("set_data", "Tensor.data", inplace=True, overwrites=True)
     if access == "__set__" and name == "requires_grad":

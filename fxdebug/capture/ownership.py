@@ -33,11 +33,15 @@ class Ownership:
             if type(node) is compat.AccumulateGrad:
                 continue
             tape = node.metadata.get(TAG) or self.below.get(node)
+            if tape is not None and tape.is_retired:
+                continue
             near = filter(None, (tape, None if TAG in node.metadata else above.get(node)))
             numbered = next(filter(None, (self._by_number(candidate, node) for candidate in near)), None)
             owner = node.metadata.get(PIN) or numbered or pins.get(node)
             if not owner and TAG in node.metadata:
                 owner = _unnumbered(node.metadata[TAG], senders.get(node))
+            if owner and owner[0].is_retired:
+                continue
             if owner:
                 self.of[node] = owner
                 tape = owner[0]
@@ -63,11 +67,22 @@ class Ownership:
             stack.extend(child for child, _ in new.next_functions)
 
     def _by_number(self, tape: Tape, node: Any) -> Owner | None:
+        if (function := compat.function_class(node)) is not None and (inner := _last_op_of(function, node, tape)):
+            return tape, inner
         if tape not in self._ops:
             self._ops[tape] = [op for op in tape.ops if op.end_node > op.first_node]
         ops, number = self._ops[tape], compat.sequence_nr(node)
         index = bisect.bisect_right(ops, number, key=lambda op: op.first_node) - 1
         return (tape, ops[index]) if index >= 0 and number < ops[index].end_node else None
+
+
+def _last_op_of(function: Any, node: Any, tape: Tape) -> Op | None:
+    """For a custom Function whose `apply` passed no patch, so that the tape holds the ops of its forward."""
+    if not compat.APPLY_IS_NATIVE:
+        return None
+    code, number = getattr(function.forward, "__code__", None), compat.sequence_nr(node) + 1
+    inside = (op for op in reversed(tape.ops) if op.first_node == op.end_node == number)
+    return next((op for op in inside if any(place[0] is code for place in op.stack)), None)
 
 
 def _unnumbered(tape: Tape, sender: Owner | None) -> Owner | None:

@@ -20,7 +20,7 @@ from fxdebug.capture.stacks import walk
 from fxdebug.capture.state import thread
 from fxdebug.capture.structure import find_tensors
 from fxdebug.capture.taint import autocast_state
-from fxdebug.capture.tape import Op, Scope, Tape, Value
+from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
 
 _SHARDING_FOLDER = stacks.TORCH_FOLDER + "distributed/fsdp"
@@ -161,7 +161,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def size_read(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any) -> None:
-        if args and (value := self.values.known(args[0])) is not None:
+        if spec.name != "dtype" and args and (value := self.values.known(args[0])) is not None:
             value.kept = True
 
     def begin(self, spec: ops.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
@@ -190,7 +190,10 @@ class Recorder(TorchFunctionMode):
             op.outputs = (values.made(op, result, call),)
         elif result is NotImplemented:
             return
-        elif op.spec.role != "read":
+        elif op.spec.role == "read":
+            if op.is_tainted and op.inputs[0].faults:
+                values.tracker.read_out = op.inputs[0]
+        else:
             op.several = True
             op.outputs = values.made_several(op, [found.tensor for found in find_tensors(result)], call)
         self.tape.ops.append(op)
@@ -206,19 +209,20 @@ class Recorder(TorchFunctionMode):
         """A tensor's current value, without a use of it being recorded."""
         return self.values.convert((tensor,), Op(ops.IGNORED, self.scope, []))[0]
 
-    def pass_through(self, spec: ops.Spec, tensor: Tensor) -> Value:
-        """Add a node that hands a tensor on unchanged, and return its value."""
+    def pass_through(self, spec: ops.Spec, tensor: Tensor, note: Note | None = None) -> None:
+        """Add a node that hands a tensor on unchanged."""
         op = Op(spec, self.scope, [])
         op.args = self.values.convert((tensor,), op)
         op.outputs = (self.values.alias(op, tensor),)
+        op.outputs[0].note = note
         self.append(op)
-        return op.outputs[0]
 
     def _place(self, module: nn.Module) -> Site:
         """The site of a module that the running module's tree doesn't list."""
         around = self.scope.site
         if around is None:
-            return tree_of(module).top
+            self.tape.trees.add(tree := tree_of(module))
+            return tree.top
         if not self._tree_is_fresh:
             self._tree_is_fresh = True
             around.tree.refresh()

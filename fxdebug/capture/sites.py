@@ -21,7 +21,7 @@ class Site:
     """A module's place in its tree. It outlives the module, which a backward pass may do too."""
 
     def __init__(self, tree: "Tree", module: nn.Module, path: str) -> None:
-        self.tree = tree
+        self._tree = weakref.ref(tree)  # no cycle, so that deleting a model frees its parameters at once
         self.ref = weakref.ref(module)
         self.path = path
         scripted = isinstance(module, torch.jit.ScriptModule)
@@ -34,6 +34,11 @@ class Site:
         self.is_ordinary = not (self.is_opaque or self.is_fusable or self.is_graph)
         is_torchs = type(module).__module__.startswith("torch.nn.modules.")
         self.is_stock_leaf = is_torchs and self.is_ordinary and not compat.own_children(module)
+
+    @property
+    def tree(self) -> "Tree":
+        """Every tape that holds a site holds its tree too."""
+        return self._tree()  # type: ignore[return-value]
 
 
 class Tree:

@@ -2,16 +2,22 @@
 
 import contextlib
 import ctypes
+import operator
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxdebug.capture import compat
+from fxdebug.capture.backward import root_nodes, walk
+from fxdebug.capture.state import thread
 from fxdebug.capture.structure import ATOMS, MAX_OBJECT_DEPTH, children, is_container
+
+_MUTABLE = (list, dict, deque, set, torch.Generator)
 
 
 class RandomState:
@@ -58,27 +64,31 @@ def _numpy_state(numpy_random: Any, quickly: bool) -> Any:
 
 
 class Contents:
-    """Shallow copies of mutable containers and of objects' attributes."""
+    """Shallow copies of mutable containers and of objects' attributes, and the states of generators."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, detaches: bool = False) -> None:
         self.copies: list[tuple[Any, Any]] = []
         self.tensors: list[Tensor] = []
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._detaches = detaches  # so that a copy doesn't keep the graph of an earlier call alive
         self._seen: set[int] = set()
 
     def add(self, item: Any, objects: int = 0) -> None:
         """Remember `item` and everything inside it, short of modules."""
         if isinstance(item, Tensor):
-            self.tensors.append(item)
+            self.tensors.append(self._held(item))
             return
-        objects += not is_container(item)
+        objects += not (is_container(item) or isinstance(item, _MUTABLE))
         if id(item) in self._seen or objects > MAX_OBJECT_DEPTH:
             return
         self._seen.add(id(item))
         inside = list(children(item))
-        if isinstance(item, list | dict):
-            self.copies.append((item, list(item) if isinstance(item, list) else dict(inside)))
+        if isinstance(item, torch.Generator):
+            self._generators.append((item, item.get_state()))
+        elif isinstance(item, list | dict | deque | set):
+            self._copy(item)
         elif inside and type(attributes := getattr(item, "__dict__", None)) is dict:
-            self.copies.append((attributes, attributes.copy()))
+            self._copy(attributes)
         for _, child in inside:
             if type(child) not in ATOMS:
                 self.add(child, objects)
@@ -87,22 +97,54 @@ class Contents:
         """Remember one module's attributes, and the plain containers and tensors among them."""
         if isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
             return
-        self.copies.append((module.__dict__, module.__dict__.copy()))
+        attributes = module.__dict__.copy()
+        self.copies.append((module.__dict__, attributes))
         for name, item in module.__dict__.items():
             if name in ("_buffers", "_parameters", "_modules"):
                 self.copies.append((item, item.copy()))
-            elif type(item) in (list, dict) or isinstance(item, Tensor):
-                self.add(item, MAX_OBJECT_DEPTH)
+            elif type(item) in _MUTABLE:
+                if item or name != "_non_persistent_buffers_set":
+                    self.add(item, MAX_OBJECT_DEPTH)
+            elif type(item) not in ATOMS and type(item) is not OrderedDict and isinstance(item, Tensor):
+                attributes[name] = self._held(item)
+                self.tensors.append(attributes[name])
+
+    def changed(self) -> Iterator[tuple[Any, Any]]:
+        """The containers that no longer hold what they did, each with its copy."""
+        for holder, copy in self.copies:
+            now, then = ([*x, *x.values()] if isinstance(x, dict) else list(x) for x in (holder, copy))
+            if len(now) != len(then) or any(map(operator.is_not, now, then)):
+                yield holder, copy
 
     def restore(self) -> None:
-        for holder, copy in self.copies:
-            if isinstance(holder, list):
-                holder[:] = copy
-            elif len(holder) != len(copy) or any(k not in holder or holder[k] is not v for k, v in copy.items()):
-                kind: Any = next(cls for cls in type(holder).__mro__ if cls.__module__ in ("builtins", "collections"))
-                kind.clear(holder)  # past the overrides with which a ModelOutput forbids changes
-                for key, item in copy.items():
-                    kind.__setitem__(holder, key, item)
+        for generator, state in self._generators:
+            generator.set_state(state)
+        for holder, copy in list(self.changed()):
+            refill(holder, copy)
+
+    def _copy(self, holder: Any) -> None:
+        if isinstance(holder, dict):
+            self.copies.append((holder, {key: self._held(item) for key, item in holder.items()}))
+        else:
+            self.copies.append((holder, list(map(self._held, holder))))
+
+    def _held(self, item: Any) -> Any:
+        if self._detaches and isinstance(item, Tensor) and not item.is_leaf:
+            return item.detach().requires_grad_()
+        return item
+
+
+def refill(holder: Any, contents: Any) -> None:
+    """Make a container hold just these, past the overrides with which a ModelOutput forbids changes."""
+    kind: Any = next(cls for cls in type(holder).__mro__ if cls.__module__ in ("builtins", "collections"))
+    if not isinstance(holder, dict):
+        kind.clear(holder)
+        (kind.update if isinstance(holder, set) else kind.extend)(holder, contents)
+        return
+    for key in holder.keys() - contents.keys():  # never emptied, since another thread may be reading it
+        kind.__delitem__(holder, key)
+    for key, item in contents.items():
+        kind.__setitem__(holder, key, item)
 
 
 class Copies:
@@ -136,32 +178,38 @@ class Preserved:
 
     def __init__(self, arguments: Iterable[Any]) -> None:
         self._random = RandomState().add_others()
-        self._contents = Contents()
+        self.contents = Contents()
         self._copies = Copies()
         self._written: list[Tensor] = []
         self._modules: set[nn.Module] = set()
-        self._gradients: list[tuple[Tensor, Tensor | None]] = []
+        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         for item in arguments:
-            self._contents.add(item)
+            self.contents.add(item)
 
     def module(self, root: nn.Module) -> None:
         for module in root.modules() if root not in self._modules else ():
             self._modules.add(module)
             if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
                 continue  # its first call changes its class, and half an undo would break it
-            self._contents.add_module(module)
+            self.contents.add_module(module)
             for buffer in module.buffers(recurse=False):
-                self._copies.add(buffer)  # batch norm writes its statistics unannounced
-            if getattr(module, "max_norm", None) is not None and hasattr(module, "weight"):
-                self._copies.add(module.weight)  # type: ignore[arg-type]
-            for parameter in module.parameters(recurse=False):
-                self.gradient(parameter)
+                self._copies.add(buffer)  # TorchScript or an extension may write it unannounced
 
     def gradient(self, leaf: Tensor) -> None:
-        """Set a leaf's gradient aside, so that a backward inside the run doesn't add to it."""
-        with compat.no_torch_function():
-            self._gradients.append((leaf, leaf.grad))
-            leaf.grad = None
+        """Give a leaf a copy of its gradient, for the run to replace or add to."""
+        if id(leaf) not in self._gradients:
+            with compat.unobserved():
+                self._gradients[id(leaf)] = (leaf, leaf.grad)
+                leaf.grad = None if leaf.grad is None else leaf.grad.clone()
+
+    def leaves_below(self, roots: Sequence[Any]) -> None:
+        """Before a backward pass that accumulates."""
+        for node in walk(root_nodes(roots)):
+            if type(node) is compat.AccumulateGrad:
+                self.gradient(node.variable)
+
+    def may_write(self, tensor: Tensor) -> None:
+        self._copies.add(tensor)
 
     def write(self, tensor: Tensor) -> None:
         self._copies.add(tensor)
@@ -173,11 +221,13 @@ class Preserved:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
+        outer, thread.preserved = thread.preserved, self
         try:
             yield
         finally:
+            thread.preserved = outer
             self._copies.restore()
-            self._contents.restore()
-            for leaf, gradient in reversed(self._gradients):
+            self.contents.restore()
+            for leaf, gradient in self._gradients.values():
                 leaf.grad = gradient
             self._random.restore()

@@ -52,4 +52,4 @@ def drop_own_frames(error: BaseException) -> None:
     for entry in reversed(entries(error.__traceback__)):
         if not entry.tb_frame.f_code.co_filename.startswith(OWN_FOLDER):
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.__traceback__ = kept
+    BaseException.with_traceback(error, kept)  # past the `__setattr__` of a frozen dataclass

@@ -19,6 +19,7 @@ _MAX_SAVED_CALLS = 16
 # In place these would lose the operand that explains their NaN, and they are rare enough to copy it.
 _HAS_A_DOMAIN = frozenset({"div", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "exp", "acos", "asin"})
 _KEEPS_POSITIONS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
+_SCALING = frozenset({"mul", "div", "exp", "pow", "square"})
 _NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 
@@ -26,6 +27,8 @@ class Tracker:
     """Screens results and gives each non-finite one its taint."""
 
     _places: WeakIdKeyDictionary | None = None  # tensor -> (value, a mask per fault), where one isn't implied
+
+    read_out: Value | None = None  # the last faulty value that was taken out to Python, as by `item`
 
     def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
         self.tape = tape
@@ -148,6 +151,13 @@ class Tracker:
         if not any(v.faults for v in operands) and not masks.sources(op, value, bounds, operands):
             self._look_again(op, operands)
         call = self._as_before(call)
+        if self.read_out is not None and masks.takes_number_like(op, self.read_out):
+            op.inputs.append(self.read_out)
+            value.taint = self._by_flags(op, value, tensor, bounds, [*operands, self.read_out])
+            return
+        if (beside := self._overflow_beside_a_mask(op, value, tensor, bounds, operands)) is not None:
+            self._note_birth(op, value, beside, call)
+            return
         split = self._split(op, operands, tensor, call, slot)
         if split is None:
             value.taint, own = self._by_flags(op, value, tensor, bounds, operands), tensor
@@ -155,6 +165,33 @@ class Tracker:
             value.taint, own = self._by_places(op, value, tensor, bounds, operands, split), split.own
         if value in value.faults:
             self._note_birth(op, value, own, call)
+
+    def _overflow_beside_a_mask(
+        self, op: Op, value: Value, tensor: Tensor, bounds: Bounds, operands: Sequence[Value]
+    ) -> Tensor | None:
+        """The infinities that a scaling op made at positions where no operand had one, which flags can't show."""
+        masked = [v for v in operands if isinstance(v.taint, Taint)]
+        if op.spec.name not in _SCALING or not masked or any(v.faults for v in masked) or bounds.flag == "nan":
+            return None
+        sources = masks.sources(op, value, bounds, operands)
+        if not sources or sources[0] is value or not places.is_traceable(tensor):
+            return None
+        new = tensor.isinf()
+        for operand in masked:
+            before = self._before.get(id(operand.tensor()), None if operand in op.targets else operand.tensor())
+            if before is None or not places.is_traceable(before):
+                return None
+            new &= ~before.isinf()
+        if not new.any():
+            return None
+        self._keep_places(tensor, value, {value: new})
+        value.taint = Taint(bounds, screen.is_infinite_throughout(tensor, bounds), (value,), sources)
+        return tensor.masked_fill(~new, 0)
+
+    def _keep_places(self, tensor: Tensor, value: Value, found: dict[Value, Tensor]) -> None:
+        if self._places is None:
+            self._places = WeakIdKeyDictionary()
+        self._places[tensor] = (value, found)
 
     def _look_again(self, op: Op, operands: Sequence[Value]) -> None:
         """Before an op is blamed, read its operands: one may be a `finfo.min` mask, or written unseen."""
@@ -201,9 +238,7 @@ class Tracker:
         own = screen.read(split.own)
         if own is not None and own.flag and not (sources := masks.sources(op, value, own, operands)):
             found[value] = ~split.own.isfinite()
-        if self._places is None:
-            self._places = WeakIdKeyDictionary()
-        self._places[tensor] = (value, found)
+        self._keep_places(tensor, value, found)
         exact = all(v.taint.exact for v in operands if isinstance(v.taint, Taint))
         return Taint(bounds, screen.is_infinite_throughout(tensor, bounds), _in_order(list(found)), sources, exact)
 

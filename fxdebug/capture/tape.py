@@ -218,6 +218,8 @@ class Tape:
     # What a backward pass found while the tape was still recording, or that nobody is to be told of yet.
     backward_blame: Any = None
     gradients: dict[Value, Any] | None = None
+    is_recording = True
+    is_retired = False
     is_block = False  # of a `watch`
     outer_frames = 0  # how many frames of a top-level op's stack lie outside a `watch` block
     readable = True  # False once a failure makes it unsafe or costly to read more tensors
@@ -229,10 +231,16 @@ class Tape:
         self.first_node = compat.next_sequence_nr()
         self.ops: list[Op] = []
         self.scopes: list[Scope] = []
+        self.trees: set[Tree] = set()  # of the outermost modules that it called
         self.inputs: list[Value] = []
         self.outsiders: list[Value] = []  # parameters, buffers and constants
         self.pending: list[Value] = []
         self.calls: dict[Value, Call] = {}
+
+    def retire(self) -> None:
+        """Forget everything. No later backward is watched for this tape's sake."""
+        with_gradients.discard(self)
+        self.__dict__ = {"is_retired": True, "is_recording": False, "broken": True, "ops": []}
 
     def parameter_name(self, key: int | str) -> str:
         """The name of the checked callable's argument at this position, or under this keyword."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -163,13 +164,14 @@ class Values:
     def close(self) -> None:
         """Let go of the parameters: `torch.utils.swap_tensors` refuses a tensor with a weak reference."""
         self.by_id.clear()
+        self.tape.is_recording = False
         for value in self.tape.outsiders:
             if value.owner is not None and value.is_parameter:
                 value.ref = _dead
 
     def literal(self, item: Any) -> Any:
         """What the tape keeps of an argument that is neither a tensor nor plain data."""
-        return Unheld(type(item).__name__)
+        return item.item() if isinstance(item, np.number | np.bool_) else Unheld(type(item).__name__)
 
     def _convert_other(self, item: Any, op: Op) -> Any:
         if isinstance(item, list | tuple) and len(item) > _MAX_LITERAL_ITEMS and _is_data(item):

@@ -21,16 +21,14 @@ from fxdebug.integrations import distributed
 class Debugging:
     """One `set_debug(True)`. Each module has a ledger of its own, and `max_reports` counts for them all."""
 
-    def __init__(self, options: Options, held_back: list[Any] | None = None) -> None:
+    def __init__(self, options: Options) -> None:
         self.options = options
-        self.held_back = held_back
         self.reports = itertools.count(1)
 
     def ledger(self, module: nn.Module) -> Ledger:
         ledger = ledger_for(module, lambda: Ledger(self.options, name_of(module), self.reports))
         if ledger.reports is not self.reports:  # from an earlier `set_debug`
             ledger.__dict__ = Ledger(self.options, name_of(module), self.reports).__dict__
-        ledger.held_back = self.held_back
         return ledger
 
 

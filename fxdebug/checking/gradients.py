@@ -55,6 +55,8 @@ def run(call: EngineCall) -> Any:
     try:
         if recorder is not None and is_step and not is_scaled(watched.nodes):
             judge_loss(recorder, [root for root in call.roots if isinstance(root, Tensor)])
+        if guards and thread.guarded is not None:
+            _judge_guarded_loss(guards, call)
         try:
             if watched.tapes:
                 with faults.contained("watch this backward pass"):
@@ -69,6 +71,8 @@ def run(call: EngineCall) -> Any:
         with faults.contained("judge the gradients"):
             if watched.tapes:
                 to_raise = _on_return(watched, call, result, outer, recorder is not None and not is_step)
+                if outer is None and not call.retains_graph and (check := watched.tapes[0].check):
+                    check.ledger.note_spent(watched.tapes)
             if guards and outer is None:
                 to_raise = guards.judge(call.inputs, None if call.accumulates else result) or to_raise
     finally:
@@ -94,6 +98,14 @@ def judge_loss(recorder: Recorder, losses: Sequence[Tensor]) -> None:
         elif blame is not None:
             error = verdict.forward_failure(blame, losses)
     recorder.has_run_backward = True
+    if error is not None:
+        raise error
+
+
+def _judge_guarded_loss(guards: guard_backward.Guards, call: EngineCall) -> None:
+    error = None
+    with faults.contained("judge the loss"):
+        error = guards.judge_loss([root for root in call.roots if isinstance(root, Tensor)])
     if error is not None:
         raise error
 
@@ -149,10 +161,11 @@ def _on_return(watched: BackwardPass, call: EngineCall, result: Any, outer: Any,
     if is_new and is_scaled(watched.nodes):  # a nested pass can't see the scale
         blame, is_new, watched.is_silent = None, False, True
     error = outcome.report_nonfinite(blame) if blame is not None and is_new else None
-    if call.accumulates and distributed.has_peers():
+    if not call.accumulates:
+        return verdict.unless_peers(blame.tape.check.ledger, error) if blame is not None else None
+    if distributed.has_peers():
         return _with_peers(watched, tapes, blame, error)
-    if call.accumulates:
-        _note_step(tapes, is_finite=blame is None and not watched.is_silent)
+    _note_step(tapes, is_finite=blame is None and not watched.is_silent)
     return error
 
 
@@ -172,7 +185,9 @@ def _with_peers(
     if not verdict.are_gradients_reduced(checks, [module for found in modules.values() for module in found]):
         _note_step(tapes, is_finite=False)
         return None
-    is_own, spread = any(check.ledger.is_unsynced_failure for check in checks), blame is not None
+    is_own = any(check.ledger.is_unsynced_failure for check in checks)
+    # Under FSDP a parameter's bad elements may all land in other ranks' shards. An input's gradient goes nowhere.
+    spread = blame is not None and blame.leaf is not None and blame.leaf.is_parameter
     for tape in tapes:
         bad = None if spread else verdict.bad_gradient([p for module in modules[tape] for p in module.parameters()])
         if bad is not None:
@@ -184,5 +199,5 @@ def _with_peers(
 
 
 def _top_modules(tape: Tape) -> list[nn.Module]:
-    trees = [tape.main] if tape.main else [s.site.tree for s in tape.scopes if s.parent is tape.root and s.site]
-    return [module for tree in dict.fromkeys(trees) if (module := tree.root()) is not None]
+    trees = [tape.main] if tape.main else tape.trees
+    return [module for tree in trees if (module := tree.root()) is not None]

@@ -1,6 +1,7 @@
 """Guard mode's forward pass: run natively, screen the output, and keep what a replay would need."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -95,13 +96,27 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
         _await_backward(call, tensors)
     if call.check.failed or call.check.ledger.options.on_nonfinite == "ignore":
         return None
-    message, is_doubtful = "", False
+    message, has_infinity = harm_in(tensors, "the output")
+    ledger, call.start.has_returned = call.check.ledger, True
+    # Only a replay can tell a written +inf from a computed one. A model that writes them does so on every
+    # call, and is spared further replays.
+    if not message and (not has_infinity or ledger.writes_infinities):
+        return None
+    blame = call.start.explain_nonfinite(message, "forward")
+    if blame is None:
+        ledger.writes_infinities = True
+        return None
+    return verdict.forward_failure(blame, result)
+
+
+def harm_in(tensors: Sequence[Tensor], subject: str) -> tuple[str, bool]:
+    """What is surely wrong with these results, if anything is, and whether one of them holds +inf."""
+    message, has_infinity = "", False
     for index, bounds in screen.read_nonfinite(tensors).items():
         if escape.is_harmful(bounds, screen.is_infinite_throughout(tensors[index], bounds)):
-            message = message or f"the output holds {FLAG_WORDS[bounds.flag]}"
-        is_doubtful |= bounds.flag == "inf"  # only a replay can tell a written one from a computed one
-    blame = call.start.explain_nonfinite(message, "forward") if message or is_doubtful else None
-    return None if blame is None else verdict.forward_failure(blame, result)
+            message = message or f"{subject} holds {FLAG_WORDS[bounds.flag]}"
+        has_infinity |= bounds.flag == "inf"
+    return message, has_infinity
 
 
 def _await_backward(call: GuardedCall, tensors: list[Tensor]) -> None:
@@ -110,6 +125,8 @@ def _await_backward(call: GuardedCall, tensors: list[Tensor]) -> None:
         if tensor.requires_grad and compat.gradient_slot(tensor):
             ticket = ticket or Ticket(call)
             compat.metadata(tensor).setdefault(TICKETS, []).append((ticket, index, tensor.output_nr))
+            if (base := compat.base_of(tensor)) is not None:  # a write to a view takes its node out of the graph
+                compat.metadata(base).setdefault(TICKETS, []).append((ticket, ~index, base.output_nr))
     if ticket is not None:
         call.check.ledger.awaiting_backward.append(call)
         awaiting.add(call)

@@ -54,6 +54,14 @@ class Guards:
                 self._is_whole &= is_whole
         return is_whole
 
+    def judge_loss(self, losses: Sequence[Tensor]) -> BaseException | None:
+        """For a backward inside a guarded step: now, while the weights are still those that made the loss."""
+        call = thread.guarded
+        if call not in self._arrived or not (message := guard.harm_in(losses, "the loss")[0]):
+            return None
+        blame = None if is_scaled(self._watched.nodes) else call.start.explain_nonfinite(message, "forward")
+        return None if blame is None else verdict.forward_failure(blame, losses)
+
     def release(self) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -72,15 +80,14 @@ class Guards:
         if results is not None:
             bad = screen.read_nonfinite([result for result in results if result is not None])
             is_new = bad and not any(check.failed for check in checks) and not is_scaled(self._watched.nodes)
-            blame = self._explain(next(iter(bad.values())), ()) if is_new else None
-            return outcome.report_nonfinite(blame) if blame else None
-        leaves = self._leaves()
-        found = verdict.bad_gradient(leaves)
+            blame = self._explain(next(iter(bad.values()))) if is_new else None
+            return verdict.unless_peers(checks[0].ledger, outcome.report_nonfinite(blame)) if blame else None
+        found = verdict.bad_gradient(self._leaves())
         if found is None and len(checks) == 1 and not distributed.has_peers():
             checks[0].ledger.note_backward(checks[0], is_finite=True)
             return None
         is_real = found is not None and not is_scaled(self._watched.nodes)
-        error = self._report(found, leaves) if found is not None and is_real else None
+        error = self._report(found) if found is not None and is_real else None
         for check in sorted(checks, key=lambda check: check.step or 0):
             check.ledger.note_backward(check, is_finite=found is None)
         if not distributed.has_peers():
@@ -88,7 +95,9 @@ class Guards:
         if error is not None:
             verdict.postpone(checks[0].ledger, error)
         roots = [root for call in self._arrived for root in call.start.roots]
-        return verdict.release(checks, others_know=is_real) if verdict.are_gradients_reduced(checks, roots) else None
+        if not verdict.are_gradients_reduced(checks, roots):
+            return None
+        return verdict.release(checks, others_know=is_real and self._owner(found) is not None)
 
     def _leaves(self) -> list[Tensor]:
         """The graph shows neither the parameters inside a reentrant checkpoint nor FSDP's shards."""
@@ -104,26 +113,34 @@ class Guards:
             call.check.ledger.only_parameters_are_leaves = len(leaves) == count and len(call.start.roots) == 1
         return list(leaves.values())
 
-    def _report(self, found: tuple[Tensor, screen.Bounds], leaves: Sequence[Tensor]) -> BaseException | None:
+    def _owner(self, found: tuple[Tensor, screen.Bounds] | None) -> GuardedCall | None:
+        """The call whose parameter this leaf is. Those come first among the leaves."""
+        owners = (call for call in self._arrived if found and any(p is found[0] for p in call.start.parameters))
+        return next(owners, None)
+
+    def _report(self, found: tuple[Tensor, screen.Bounds]) -> BaseException | None:
         calls = list(self._arrived)
         if any(call.check.failed or call.check.ledger.is_unsynced_failure for call in calls):
             return None
-        blame = self._explain(found[1], leaves)
+        blame = self._explain(found[1])
         if blame is not None and blame.red is None:
             if any(call.check.ledger.gradients_are_bad for call in calls):
                 return None  # what an earlier backward left in `.grad`
-            if distributed.has_peers() and blame.replayed:
-                return verdict.report_received(blame.tape, *found)
+            owner = self._owner(found)
+            if blame.replayed and owner is None and any(call.start.has_history() for call in calls):
+                return None  # it was born in the code before the call
+            if blame.replayed and owner is not None and distributed.has_peers():
+                return verdict.report_received(owner.start.bare_tape(), *found)
         if blame is not None and distributed.has_peers():
             verdict.postpone(blame.tape.check.ledger, None)
         return outcome.report_nonfinite(blame) if blame else None
 
-    def _explain(self, bounds: screen.Bounds, leaves: Sequence[Tensor]) -> Blame | None:
+    def _explain(self, bounds: screen.Bounds) -> Blame | None:
         if all(call.check.ledger.options.on_nonfinite == "ignore" for call in self._arrived):
             return None
         message = f"a leaf's gradient holds {FLAG_WORDS[bounds.flag]}"
         calls = self._arrived.items()
-        return _best(call.start.explain_nonfinite(message, "backward", arrived, leaves) for call, arrived in calls)
+        return _best(call.start.explain_nonfinite(message, "backward", arrived) for call, arrived in calls)
 
 
 def _keep(arrived: dict[int, Tensor], index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:

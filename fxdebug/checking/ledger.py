@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from fxdebug.capture import compat
-from fxdebug.capture.tape import RawStack
+from fxdebug.capture.tape import RawStack, Tape
 from fxdebug.checking import options as settings
 from fxdebug.checking.options import Options
 
@@ -18,16 +18,17 @@ if TYPE_CHECKING:
     from fxdebug.checking.guard import GuardedCall
 
 _MAX_AWAITING = 64
+_MAX_SPENT = 8
 
 
 class Ledger:
     finite_step: int | None = None  # the call behind the latest backward, if its gradients were all finite
     only_parameters_are_leaves = False  # as a walk of a guarded call's graph has shown
+    writes_infinities = False  # a replay has shown that the +inf in a guarded call's output was no fault
     gradients_are_bad = False  # the latest backward left a non-finite gradient, which `.grad` may still hold
     # With several ranks: a failure of this rank whose gradients are not yet reduced, and what to raise then.
     is_unsynced_failure = False
     postponed: BaseException | None = None
-    held_back: list[Any] | None = None  # under pytest: failures, until the test's outcome is known
 
     def __init__(self, options: Options, name: str, reports: Iterator[int] | None = None) -> None:
         self.options = options
@@ -35,6 +36,14 @@ class Ledger:
         self.reports = reports or itertools.count(1)
         self.calls: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))  # by the part's path
         self.awaiting_backward: deque[GuardedCall] = deque(maxlen=_MAX_AWAITING)
+        self._spent: deque[list[weakref.ref[Tape]]] = deque()
+
+    def note_spent(self, tapes: list[Tape]) -> None:
+        """A running total of losses keeps every step's graph, and so its tapes. Empty all but the last few."""
+        self._spent.append(list(map(weakref.ref, tapes)))
+        for ref in self._spent.popleft() if len(self._spent) > _MAX_SPENT else ():
+            if (tape := ref()) is not None and not tape.is_recording:
+                tape.retire()
 
     def note_backward(self, check: "Check", *, is_finite: bool) -> None:
         self.gradients_are_bad = not is_finite

@@ -19,6 +19,8 @@ from fxdebug.checking.ledger import Check, Ledger
 from fxdebug.integrations import distributed
 from fxdebug.report import Report, as_report, remember
 
+held_back: list[tuple[Report, Blame, BaseException | None]] | None = None
+
 
 def make_report(tape: Tape, name: str, blame: Blame | None) -> Report:
     from fxdebug.analysis.diagnose import diagnose
@@ -51,14 +53,16 @@ def report_failure(blame: Blame, error: BaseException | None) -> None:
     _add_history(blame, check)
     check.failed, ledger.finite_step = True, None
     with faults.contained("report this failure"), unrecorded():
-        if ledger.held_back is None and next(ledger.reports) > ledger.options.max_reports:
+        # Under `pytest --fxdebug` the test's outcome decides, unless the user chose a folder for this check.
+        is_held = held_back is not None and ledger.options.out_dir is None
+        if not is_held and next(ledger.reports) > ledger.options.max_reports:
             _mention(blame, ledger, error)
             return
         report = _describe(blame, ledger, error)
-        if ledger.held_back is None:
-            publish(report, blame, error, sys.stderr)
+        if held_back is not None and is_held:
+            held_back.append((report, blame, error))
         else:
-            ledger.held_back.append((report, blame, error))
+            publish(report, blame, error, sys.stderr)
 
 
 def publish(report: Report, blame: Blame, error: BaseException | None, stream: TextIO) -> None:
@@ -114,6 +118,11 @@ def _add_note(error: BaseException, text: str) -> None:
 
 def _add_history(blame: Blame, check: Check) -> None:
     is_parameter = isinstance(blame.red, Value) and blame.red.is_parameter and blame.phase == "forward"
+    if isinstance(blame.red, Value) and blame.red.path and blame.red.gradient_slot and blame.phase == "forward":
+        blame.hints.append(
+            "this input was computed by code that isn't checked; to see where it went bad, put"
+            " @fxdebug.checked on the function that makes both calls, or use fxdebug.watch()"
+        )
     last, step = check.ledger.finite_step, check.step
     if is_parameter and last is not None and step is not None and last < step:
         blame.hints.append(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -109,6 +110,8 @@ def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = tape.with_gradients or guard.awaiting or thread.guarded is not None
+        if thread.preserved is not None and kwargs.get("accumulate_grad"):
+            thread.preserved.leaves_below(roots)
         if not is_ours or len(args) < 4 or torch.compiler.is_compiling():
             return original(roots, *args, **kwargs)
         try:
@@ -122,15 +125,27 @@ def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
     return run_backward
 
 
-def _function_apply(original: Any) -> Any:
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        recorder = thread.recorder
-        if recorder is None or dynamo_callback() is not None or not issubclass(cls, torch.autograd.Function):
-            return compat.native_apply(cls)(*args, **kwargs)
-        return functions.apply(recorder, cls, args, kwargs)
+class _FunctionApply:
+    """Hands out torch's own `apply` unless this thread is recording, since Dynamo knows that one by identity."""
 
-    compat.hide_from_dynamo(apply, callees_too=False)
-    return classmethod(apply)
+    def __init__(self, original: Any) -> None:
+        pass
+
+    def __get__(self, instance: Any, cls: type) -> Callable[..., Any]:
+        if thread.recorder is None or dynamo_callback() is not None or torch.compiler.is_compiling():
+            return compat.native_apply(cls)
+        return types.MethodType(_apply, cls) if issubclass(cls, torch.autograd.Function) else compat.native_apply(cls)
+
+
+def _apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling():
+        return cls.apply(*args, **kwargs)  # type: ignore[attr-defined]
+    if (recorder := thread.recorder) is None:
+        return compat.native_apply(cls)(*args, **kwargs)
+    return functions.apply(recorder, cls, args, kwargs)
+
+
+compat.hide_from_dynamo(_FunctionApply.__get__, callees_too=True)
 
 
 def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -181,7 +196,7 @@ _MODULE_CALL = _Patch(*compat.MODULE_CALL, _module_call)
 _STANDING = (
     _MODULE_CALL,
     _Patch(*compat.ENGINE_CALL, _engine_call),
-    _Patch(*compat.FUNCTION_APPLY, _function_apply),
+    _Patch(*compat.FUNCTION_APPLY, _FunctionApply),
     _Patch(torch.jit.ScriptFunction, "__call__", _script_call),
     _Patch(nn.functional, "handle_torch_function", _python_dispatch),
     _Patch(torch.amp.GradScaler, "scale", _scale),

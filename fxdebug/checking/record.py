@@ -1,5 +1,6 @@
 """`record`: one run of a model, healthy or not, as a report."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -36,7 +37,7 @@ def record(
     preserved = Preserved((invocation.args, invocation.kwargs))
     with patches.installed(), patches.on_its_own(), preserved.restoring(), compat.forced_eager():
         rehearsal = Rehearsal(invocation, preserved)
-        with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
+        with torch.inference_mode(False) if backward else contextlib.nullcontext():  # which switches grad mode on
             blame = rehearsal.run(_seeds if backward else None)
         with unrecorded():
             report = outcome.make_report(rehearsal.tape, name_of(invocation.root or model), blame)

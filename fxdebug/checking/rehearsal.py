@@ -12,7 +12,7 @@ from fxdebug.capture.backward import root_nodes, walk
 from fxdebug.capture.blame import Blame, error_text
 from fxdebug.capture.careful import CarefulRecorder
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.structure import find_arguments, replace
+from fxdebug.capture.structure import replace
 from fxdebug.capture.values import Values
 from fxdebug.checking import traced
 from fxdebug.checking.ledger import Invocation
@@ -31,9 +31,6 @@ class Rehearsal:
         self.recorder = CarefulRecorder(self.tape, Values(self.tape, saves_calls=saves_calls), preserved)
         if invocation.root is not None:
             preserved.module(invocation.root)
-        for found in find_arguments(invocation.args, invocation.kwargs):
-            if found.tensor.is_leaf and found.tensor.requires_grad:
-                preserved.gradient(found.tensor)
 
     def run(self, seeds: Seeds | None) -> Blame | None:
         """The first failure: of the forward pass or, with seeds, of the backward."""
@@ -62,15 +59,17 @@ class Rehearsal:
         outputs, gradients = zip(*seeds, strict=True)
         nodes = walk(root_nodes(outputs))
         leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
+        # The graph is retained because it may reach into the caller's, through a tensor that the model holds.
         # `grad` runs no accumulation hook, such as DDP's, but a reentrant checkpoint refuses it.
         is_reentrant = any(compat.function_class(node) is torch.utils.checkpoint.CheckpointFunction for node in nodes)
         try:
             if is_reentrant:
-                for leaf in leaves:
-                    self.preserved.gradient(leaf)
-                torch.autograd.backward(outputs, gradients)
+                for value in self.tape.outsiders:  # the nested passes may run on another thread
+                    if value.is_parameter and (parameter := value.tensor()) is not None:
+                        self.preserved.gradient(parameter)
+                torch.autograd.backward(outputs, gradients, retain_graph=True)
             elif leaves:
-                torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
+                torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
         except Exception as error:  # the model's own
             unplaced = Blame(self.tape, "exception", "backward", None, error_text(error), type(error).__name__)
             self.tape.backward_blame = self.tape.backward_blame or unplaced

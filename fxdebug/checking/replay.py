@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -35,6 +35,8 @@ class StartingPoint:
 
     backwards = 0  # how many backward passes the call itself has run
 
+    has_returned = False
+
     def __init__(self, check: Check, invocation: Invocation) -> None:
         self.check = check
         self.invocation = invocation
@@ -43,7 +45,7 @@ class StartingPoint:
         self._random = RandomState()
         self._autocast = autocast_state()
         self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._contents = Contents()
+        self._contents = Contents(detaches=True)
         self._modules: set[nn.Module] = set()
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         with compat.no_torch_function():
@@ -97,12 +99,11 @@ class StartingPoint:
         message: str,
         phase: Phase,
         gradients: dict[int, Tensor] | None = None,
-        leaves: Sequence[Tensor] = (),
     ) -> Blame | None:
         """With no message the value may be harmless, and only a replay that fails makes it a failure."""
         replayed, obstacle = None, self._obstacle(None, phase)
         if not obstacle:
-            replayed, obstacle = self._replay(gradients, leaves)
+            replayed, obstacle = self._replay(gradients)
         if replayed is not None and replayed.kind == "nonfinite":
             return replayed
         if not message:
@@ -139,8 +140,8 @@ class StartingPoint:
             return "The device can't be used after this asynchronous error, and the call was not replayed"
         if any(map(raised.is_out_of_memory, causes)):
             return "A replay would need the memory that just ran out"
-        if error is not None and phase == "forward" and self.backwards:
-            return "The call had already run a backward pass, and was not replayed"
+        if self.backwards > (0 if self.has_returned or (error is not None and phase == "forward") else 1):
+            return "The call was not replayed: it had finished a backward pass, and may have updated its weights since"
         if any(map(distributed.communicates, self._modules)):
             return "The call was not replayed: it has collectives in it, and the other ranks would not join them"
         for tensor, version, what in self._versions:
@@ -148,7 +149,7 @@ class StartingPoint:
                 return f"The call could not be replayed: {what} was overwritten in place"
         return ""
 
-    def _replay(self, gradients: dict[int, Tensor] | None, leaves: Sequence[Tensor] = ()) -> tuple[Blame | None, str]:
+    def _replay(self, gradients: dict[int, Tensor] | None) -> tuple[Blame | None, str]:
         invocation = self.invocation
         if invocation.module is not None:
             invocation = dataclasses.replace(invocation, module=distributed.unwrapped(invocation.module))
@@ -156,8 +157,6 @@ class StartingPoint:
         with preserved.restoring():
             for root in self.roots:
                 preserved.module(root)
-            for leaf in leaves:
-                preserved.gradient(leaf)
             self._rewind(preserved)
             with self._as_at_the_start(), distributed.NoCollectives() as barrier:
                 rehearsal = Rehearsal(invocation, preserved, saves_calls=self.check.ledger.options.save_tensors)
@@ -174,6 +173,8 @@ class StartingPoint:
                     None,
                     "The call could not be replayed: it overwrites an input or a large buffer in place",
                 )
+            if any(parameter is not None and preserved.was_written(parameter) for parameter in self.parameters):
+                return None, "The call could not be replayed: it writes to its own parameters"
         return blame, ""
 
     def _rewind(self, preserved: Preserved) -> None:
@@ -217,7 +218,13 @@ class StartingPoint:
 
 def _seeds(gradients: dict[int, Tensor]) -> Seeds:
     def seeds(result: Any) -> list[tuple[Tensor, Tensor]]:
-        pairs = [(tensor, gradients.get(index)) for index, tensor in enumerate(outputs_of(result))]
-        return [(tensor, given) for tensor, given in pairs if given is not None and given.shape == tensor.shape]
+        pairs = []
+        for index, tensor in enumerate(outputs_of(result)):
+            # After a write to a view, its gradient arrives at its base instead.
+            start = tensor if index in gradients else compat.base_of(tensor)
+            given = gradients.get(index, gradients.get(~index))
+            if start is not None and given is not None and given.shape == start.shape:
+                pairs.append((start, given))
+        return pairs
 
     return seeds

@@ -99,5 +99,6 @@ def print_op(recorder: Recorder, op: Op) -> None:
     frames = Sources().frames(stack) or Sources().frames(recorder.tape.caller)
     place = f"{frames[-1].file}:{frames[-1].line}" if frames else ""
     module = op.scope.site.path if op.scope.site else ""
-    line = f"{len(recorder.tape.ops):>5}  {module or '-':<28} {op.spec.name:<18} {', '.join(results):<22} {place}"
+    name = op.outputs[0].note.name if op.outputs and op.outputs[0].note else op.spec.name
+    line = f"{len(recorder.tape.ops):>5}  {module or '-':<28} {name:<18} {', '.join(results):<22} {place}"
     print(visible(line.rstrip()), file=sys.stderr)

@@ -58,6 +58,14 @@ def postpone(ledger: Ledger, error: BaseException | None) -> None:
     ledger.postponed = ledger.postponed or error
 
 
+def unless_peers(ledger: Ledger, error: BaseException | None) -> BaseException | None:
+    """The error, if this process is alone; else it waits for the next reduction."""
+    if not distributed.has_peers():
+        return error
+    postpone(ledger, error)
+    return None
+
+
 def bad_gradient(leaves: Sequence[Tensor]) -> tuple[Tensor, screen.Bounds] | None:
     """The first leaf whose `.grad` isn't finite."""
     with compat.no_torch_function():

@@ -148,7 +148,7 @@ class _BlockRecorder(Recorder):
     def _loose_ends(self) -> list[Value]:
         tape = self.tape
         used = {v for op in tape.ops if any(out.dtype.is_floating_point for out in op.outputs) for v in op.inputs}
-        made = [v for op in tape.ops if op.scope is tape.root and op.inputs and not op.targets for v in op.outputs]
+        made = [v for op in tape.ops if op.scope is tape.root and op.inputs for v in op.outputs]
         made += self._returned
         return [v for v in made if v.taint and v not in used and (v.faults or v.requires_grad) and not v.is_stale]
 

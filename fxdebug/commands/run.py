@@ -6,7 +6,9 @@ import sys
 from types import TracebackType
 
 import fxdebug
+from fxdebug.checking.options import parse
 from fxdebug.commands.errors import BadInput
+from fxdebug.commands.importing import after_import
 from fxdebug.commands.program import Program, find_module, find_script
 
 SUMMARY = "Run a program, unchanged, with every outermost module call checked."
@@ -37,9 +39,10 @@ def execute(options: argparse.Namespace) -> int:
     script = None if options.as_module else find_script(target)
     try:
         given = {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
-        fxdebug.set_debug(True, **given)
+        parse(given)
     except (TypeError, ValueError) as error:
         raise BadInput(str(error)) from None
+    after_import("torch", lambda: fxdebug.set_debug(True, **given))
     return _run(script, target, arguments)
 
 
@@ -70,9 +73,10 @@ def _hide_own_frames(error: BaseException | None, seen: set[int]) -> None:
         if not entry.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
             kept.append(entry)
         entry = entry.tb_next
-    error.__traceback__ = None
+    rebuilt = None
     for entry in reversed(kept):
-        error.__traceback__ = TracebackType(error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        rebuilt = TracebackType(rebuilt, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    BaseException.with_traceback(error, rebuilt)
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     for other in (error.__cause__, error.__context__, *members):
         _hide_own_frames(other, seen)

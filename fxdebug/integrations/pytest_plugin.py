@@ -31,14 +31,16 @@ class _Watcher:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
-        from fxdebug.checking import checked, entry, options
+        from fxdebug.checking import checked, entry, options, outcome
 
         outer = entry.debugging
-        checked.switch(entry.Debugging(options.parse({}, on_nonfinite="warn"), self._failures))
+        checked.switch(entry.Debugging(options.parse({}, on_nonfinite="warn")))
+        outcome.held_back = self._failures
         try:
             return (yield)
         finally:
             checked.switch(outer)
+            outcome.held_back = None
             self._failures.clear()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from fxdebug.capture import ops, source, stacks
 from fxdebug.capture.paths import Paths
 from fxdebug.capture.recorder import BoundModule
-from fxdebug.capture.structure import Attribute, find_tensors, replace, spell
+from fxdebug.capture.structure import Attribute, Path, find_tensors, replace, spell
 from fxdebug.capture.tape import Op, RawStack, Scope, Value
 from fxdebug.tracing import runtime
 from fxdebug.tracing.recorder import Held, TraceRecorder
@@ -31,19 +31,16 @@ class GraphWriter:
         self._meta: dict[str, Any] = {}
         self._written = {target for op in recorder.tape.ops for target in op.targets}
         self._labels: dict[Value, str] = {}
+        self._placeholders: dict[int | str, fx.Node] = {}
 
     def inputs(self, names: dict[int | str, str], outlines: dict[int | str, Any]) -> None:
-        placeholders = {key: self.graph.placeholder(name) for key, name in names.items()}
+        self._placeholders = {key: self.graph.placeholder(name) for key, name in names.items()}
         for key, traced in outlines.items():
-            found = self._call(runtime.outline, placeholders[key])
+            found = self._call(runtime.outline, self._placeholders[key])
             self._step(runtime.Expect(traced, f"the argument {names[key]}"), found)
         for value in self._recorder.tape.inputs:
             assert value.path is not None
-            node = placeholders[value.path[0]]
-            for step in value.path[1:]:
-                is_attribute = isinstance(step, Attribute)
-                node = self._call(getattr if is_attribute else operator.getitem, node, self._key(step))
-            self._nodes[value] = node
+            self._nodes[value] = self._follow(self._placeholders[value.path[0]], value.path[1:])
             self._labels[value] = names[value.path[0]] + spell(value.path[1:])
 
     def op(self, op: Op) -> None:
@@ -65,6 +62,13 @@ class GraphWriter:
         elif op.outputs:
             self._nodes[op.outputs[0]] = node
 
+    def update(self, path: Path, step: runtime.Update, values: Sequence[Value]) -> None:
+        self._meta = {}
+        self._step(step, self._follow(self._placeholders[path[0]], path[1:]), *map(self._node, values))
+
+    def store(self, state: Value, new: Value) -> None:
+        self._call(runtime.store, self._node(state), self._node(new))
+
     def output(self, template: Any, values: Sequence[Value]) -> None:
         self._meta = {}
         self._switch(self._outer_context)
@@ -73,6 +77,9 @@ class GraphWriter:
             if -1 not in value.shape:
                 shape = self._call(getattr, self._nodes[value], "shape")
                 self._step(runtime.Expect(value.shape, f"the shape of {label}"), shape)
+        for value, label in self._labels.items() if self._recorder.has_read_a_dtype else ():
+            dtype = self._call(getattr, self._nodes[value], "dtype")
+            self._step(runtime.Expect(value.dtype, f"the dtype of {label}"), dtype)
         self.graph.output(self._result(template, [self._node(value) for value in values]))
 
     def _result(self, template: Any, nodes: list[fx.Node]) -> Any:
@@ -90,7 +97,9 @@ class GraphWriter:
         args, kwargs = self._argument(tuple(op.args)), self._argument(op.kwargs or {})
         name = next((value.note.name for value in op.outputs[:1] if value.note and not op.several), "")
         if isinstance(func, BoundModule):
-            path = self._paths.of_site(op.scope.site) or "model"
+            site, path = op.scope.site, self._paths.of_site(op.scope.site)
+            has_own_path = bool(path) and site is not None and site.tree.find(func.module) is site
+            path = path if has_own_path else self._register("module", func.module)
             self.attributes[path] = func.module
             return self._add("call_module", path, args, kwargs, name)
         if op.spec.target.startswith("Tensor."):
@@ -110,10 +119,12 @@ class GraphWriter:
             what = f"the number of pieces of {op.spec.name} {self._place(op)}"
             self._step(runtime.Expect(len(paths), what), self._call(len, node))
         for value, path in zip(op.outputs, paths, strict=True):
-            piece = node
-            for step in path:
-                piece = self._call(getattr if isinstance(step, Attribute) else operator.getitem, piece, self._key(step))
-            self._nodes[value] = piece
+            self._nodes[value] = self._follow(node, path)
+
+    def _follow(self, node: fx.Node, path: Path) -> fx.Node:
+        for step in path:
+            node = self._call(getattr if isinstance(step, Attribute) else operator.getitem, node, self._key(step))
+        return node
 
     def _guard(self, op: Op, node: fx.Node) -> None:
         reading = self._recorder.readings[op]

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import math
 import operator
 import sys
 import weakref
@@ -30,6 +31,7 @@ _SIZED_BY_VALUES = frozenset({
     "repeat_interleave", "tensor_split", "pack_padded_sequence", "pad_packed_sequence", "coalesce", "arange",
     "nested_tensor_from_mask",
 })  # fmt: skip
+_SHOWING = frozenset({"print", "debug", "info", "warning", "warn", "log", "write"})
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
     ast.Eq: operator.eq, ast.NotEq: operator.ne,
@@ -95,10 +97,20 @@ class TraceRecorder(CarefulRecorder):
         self.readings: dict[Op, Reading] = {}
         self.result_paths: dict[Op, list[Path]] = {}  # of an op with several results: where each stands
         self.dynamic: set[Value] = set()  # the values whose sizes may differ on inputs of the same sizes
-        self.has_read_a_size = False
+        self.has_read_a_size = self.has_read_a_dtype = False
+        self.obstacle = ""  # something that it did which a graph can't repeat
+        self._random_state = torch.get_rng_state()
         self._passed_on: tuple[Op, ast.AST] | None = None  # a float just read, and the expression that takes it
 
     def size_read(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any) -> None:
+        super().size_read(spec, func, args, kwargs)
+        if spec.name == "grad":
+            if spec.target.endswith("__get__") and any(op.spec.name == "backward" for op in self.tape.ops):
+                self.obstacle = "it reads a `.grad` that its own backward filled; use torch.autograd.grad there"
+            return
+        if spec.name == "dtype":
+            self.has_read_a_dtype = True
+            return
         self.has_read_a_size = True
         if spec.name not in ("dim", "ndim", "ndimension") and args and self.values.known(args[0]) in self.dynamic:
             read = ops.Spec(spec.name, spec.target, spec.opcode, "read", kind="read")
@@ -107,8 +119,10 @@ class TraceRecorder(CarefulRecorder):
                 self.finish(op, func, args, kwargs, func(*args, **(kwargs or {})))
 
     def begin(self, spec: ops.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
-        if spec.name in ("repr", "format"):
+        if spec.name == "repr":
             return None
+        if not torch.equal(self._random_state, torch.get_rng_state()):
+            self.obstacle = "it seeds or rewinds the random stream"
         op = super().begin(spec, args, kwargs, stack)
         if op is not None:
             self.contexts[op] = torch.is_grad_enabled(), autocast_state()
@@ -117,6 +131,7 @@ class TraceRecorder(CarefulRecorder):
 
     def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         self.callables[op] = func
+        self._random_state = torch.get_rng_state()
         super().finish(op, func, args, kwargs, result)
         with compat.no_torch_function():
             for value in op.outputs:
@@ -131,9 +146,11 @@ class TraceRecorder(CarefulRecorder):
     def _note_reading(self, op: Op, result: Any) -> None:
         place = _user_place(op.stack)
         node = source.expression(*place) if place else None
+        if op.spec.name == "format" and node is None and place:  # an f-string's parts have no place of their own
+            node = getattr(source.statement(*place), "value", None)
         parent = getattr(node, "parent", None) if _is_the_read_itself(node) else None
-        if isinstance(parent, ast.FormattedValue) or _is_print(parent):
-            return  # only shown
+        if _is_only_shown(node if op.spec.name == "format" else parent):
+            return
         reading = self.readings[op] = Reading(result if type(result) is float else _frozen(op, result))
         if isinstance(parent, ast.Compare) and len(parent.ops) == 1 and type(parent.ops[0]) in _COMPARISONS:
             is_second = parent.left is not node
@@ -171,8 +188,14 @@ def _is_the_read_itself(node: ast.AST | None) -> bool:
     return getattr(callee, "attr", None) == "item" or getattr(callee, "id", None) in ("float", "int")
 
 
-def _is_print(node: ast.AST | None) -> bool:
-    return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "print"
+def _is_only_shown(node: Any) -> bool:
+    """Whether the expression is, or is formatted into, a statement that prints or logs."""
+    while isinstance(node, ast.FormattedValue | ast.JoinedStr):
+        node = node.parent  # type: ignore[union-attr]
+    if not isinstance(node, ast.Call):
+        return False
+    name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+    return name == "print" or (name in _SHOWING and isinstance(getattr(node, "parent", None), ast.Expr))
 
 
 def _number(node: ast.expr, code: CodeType) -> float | None:
@@ -200,14 +223,17 @@ def _memory_key(tensor: Tensor) -> tuple[Any, ...] | None:
 
 def _is_sized_by_values(op: Op) -> bool:
     name, others = op.spec.name, op.inputs[1:]
-    if name in _SIZED_BY_VALUES or op.spec.role == "opaque":
+    if name in _SIZED_BY_VALUES or name.startswith("to_sparse") or op.spec.role == "opaque":
         return bool(op.inputs)
     if name == "where":
-        return len(op.args) == 1
+        return len(op.args) + len(op.kwargs or {}) == 1
     if name in ("getitem", "index") and any(value.dtype in (torch.bool, torch.uint8) for value in others):
         return True
     # A whole number in a tensor can stand for a size: zeros(n), x[:n], topk(k).
-    return any(not v.shape and v.dtype in (torch.int64, torch.int32) for v in op.inputs) and name not in _ARITHMETIC
+    return (
+        any(math.prod(v.shape) == 1 and v.dtype in (torch.int64, torch.int32) for v in op.inputs)
+        and name not in _ARITHMETIC
+    )
 
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "to", "float"})

@@ -80,6 +80,32 @@ class Rebuild(Step):
         return replace(self.template[0], Slot, lambda slot: tensors[slot.index])
 
 
+class Update(Rebuild):
+    """Puts new entries into an argument, as the model does with a cache."""
+
+    _is_impure = True
+
+    def __init__(self, entries: dict[Any, Any], removed: list[Any]) -> None:
+        super().__init__(entries)
+        self.removed = removed
+
+    def forward(self, target: Any, *tensors: Tensor) -> None:  # type: ignore[override]
+        holder = target if isinstance(target, list | dict) else vars(target)
+        for key in reversed(self.removed):
+            del holder[key]
+        for key, item in super().forward(*tensors).items():
+            if isinstance(holder, list) and key == len(holder):
+                holder.append(item)
+            else:
+                holder[key] = item
+
+
+@has_side_effect
+def store(state: Tensor, new: Tensor) -> None:
+    """Carry a buffer or attribute that the model rebound over to the next call."""
+    state.data = new.detach()
+
+
 def outline(item: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
     """All that Python could branch on in an argument, short of its tensors' values and sizes."""
     if isinstance(item, Tensor):

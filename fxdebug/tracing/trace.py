@@ -9,13 +9,13 @@ from torch import Tensor, fx
 
 from fxdebug.capture import compat, stacks
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.structure import replace
+from fxdebug.capture.structure import Path, replace
 from fxdebug.capture.taint import autocast_state
-from fxdebug.capture.tape import Tape
+from fxdebug.capture.tape import Tape, Value
 from fxdebug.checking import patches, traced
 from fxdebug.checking.ledger import Invocation, name_of
 from fxdebug.checking.record import invocation_of
-from fxdebug.tracing import runtime
+from fxdebug.tracing import effects, runtime
 from fxdebug.tracing.graph import GraphWriter, is_parameter_name, template_of
 from fxdebug.tracing.module import TracedModule
 from fxdebug.tracing.recorder import TraceRecorder
@@ -32,6 +32,7 @@ def trace(
     invocation = _with_distinct_inputs(invocation_of(model, args, kwargs))
     arguments: dict[int | str, Any] = dict([*enumerate(invocation.args), *invocation.kwargs.items()])
     outlines = {key: runtime.outline(item) for key, item in arguments.items() if not isinstance(item, Tensor)}
+    holders = {key: path for name, item in arguments.items() for key, path in effects.holders_in(item, (name,))}
     context = torch.is_grad_enabled(), autocast_state()
     preserved = Preserved(arguments.values())
     with patches.installed(), patches.on_its_own(), preserved.restoring(), compat.forced_eager():
@@ -45,20 +46,44 @@ def trace(
         except Exception as error:
             stacks.drop_own_frames(error)
             raise
-        template, tensors = template_of(result)
-        with compat.no_torch_function():
-            outputs = [recorder.value_of(tensor) for tensor in tensors]
-        _require_whole(recorder)
-        writer = GraphWriter(recorder, context)
-        writer.inputs(_names(recorder.tape, arguments), outlines)
-        for op in recorder.tape.ops:
-            writer.op(op)
-        writer.output(template, outputs)
+        writer = _write(recorder, context, _names(recorder.tape, arguments), outlines, holders, result)
         recorder.values.close()
     name = name_of(invocation.root or model)
     module = TracedModule(writer.attributes, writer.graph, name if name.isidentifier() else "GraphModule")
     module.training = getattr(invocation.root, "training", True)
     return module
+
+
+def _write(
+    recorder: TraceRecorder,
+    context: tuple[bool, dict[str, Any]],
+    names: dict[int | str, str],
+    outlines: dict[int | str, Any],
+    holders: dict[int, Path],
+    result: Any,
+) -> GraphWriter:
+    def split(item: Any) -> tuple[Any, list[Value]]:
+        template, tensors = template_of(item)
+        with compat.no_torch_function():
+            return template, [recorder.value_of(tensor) for tensor in tensors]
+
+    # Finding a tensor's value may add a last node to the tape, so all of that comes first.
+    changes, rebound = effects.find(recorder.preserved.contents, holders)
+    updates = [(change, *split(change.entries)) for change in changes]
+    read = {id(tensor): value for value, tensor in recorder.values.held.items()}
+    stores = [(read[id(old)], *split(new)[1]) for old, new in rebound if id(old) in read]
+    template, outputs = split(result)
+    _require_whole(recorder)
+    writer = GraphWriter(recorder, context)
+    writer.inputs(names, outlines)
+    for op in recorder.tape.ops:
+        writer.op(op)
+    for change, entries, values in updates:
+        writer.update(change.path, runtime.Update(entries, change.removed), values)
+    for state, new in stores:
+        writer.store(state, new)
+    writer.output(template, outputs)
+    return writer
 
 
 def _with_distinct_inputs(invocation: Invocation) -> Invocation:
@@ -88,6 +113,8 @@ def _require_whole(recorder: TraceRecorder) -> None:
     """A result of code that the tracer didn't see would be frozen into the graph as a constant."""
     if recorder.tape.broken:
         raise RuntimeError("trace could not record this model; the warning above says why")
+    if recorder.obstacle:
+        raise NotImplementedError(f"trace can't make a graph of this model: {recorder.obstacle}")
     for value, tensor in recorder.values.held.items():
         is_new = value.gradient_slot is not None and value.gradient_slot[0] >= recorder.tape.first_node
         if is_new or compat.is_transformed(tensor):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import fxdebug
 from fxdebug.capture import screen
 from tests.analysis.asking import Holder, Root, Twins, check, each, hints, values, x
 
@@ -172,3 +173,12 @@ def flags_only():
 def test_flags_alone_prove_some_causes_on_an_accelerator(flags_only, model, operand, hint):
     said = hints(model, operand)
     assert hint in said if hint else not said
+
+
+def test_label_smoothing_is_named_when_no_target_is_masked():
+    def loss(scores, target):
+        return F.cross_entropy(scores.masked_fill(scores < 0, -torch.inf), target, label_smoothing=0.1)
+
+    hints = fxdebug.record(loss, (torch.tensor([[-1.0, 1.0]]), torch.tensor([1]))).failure.hints
+    assert "label_smoothing" in hints[0]
+    assert not any("own score" in hint for hint in hints)

@@ -8,7 +8,7 @@ from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
 import fxdebug
-from fxdebug.capture import tape
+from fxdebug.capture import compat, tape
 from tests.support import Apply, Net, around, failure_of, line_of, node_named, red, related, saved
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
@@ -36,7 +36,7 @@ class Clip(torch.autograd.Function):
         return gradient * ctx.gain, None
 
 
-clip = Clip.apply  # bound before any patch is in
+stored_apply = Clip.apply  # bound before any patch is in
 
 
 @both_modes
@@ -88,7 +88,9 @@ def test_a_spoiled_saved_tensor_blames_its_op_and_relates_the_write(function, sa
 @both_modes
 @pytest.mark.parametrize(("gain", "error"), [(torch.inf, fxdebug.NonFiniteError), ("oops", TypeError)])
 def test_a_custom_function_is_one_node_under_its_name(gain, error, mode):
-    report = failure_of(fxdebug.checked(around(lambda x: clip(x, gain)), mode=mode)(X).sum().backward, error=error)
+    report = failure_of(
+        fxdebug.checked(around(lambda x: Clip.apply(x, gain)), mode=mode)(X).sum().backward, error=error
+    )
     assert [node.target for node in report.nodes if node.module == "1"] == ["Clip.apply"]
     assert red(report).target == "Clip.apply"
 
@@ -153,7 +155,7 @@ def test_a_fault_before_the_checked_model_is_not_its_own(reports):
 )
 def test_a_fault_inside_a_checkpoint_is_found_there(function, error, op, reentrant, mode):
     if function is spoils and not reentrant:
-        function, error, op = lambda x: clip(x, "oops"), TypeError, "Clip"
+        function, error, op = lambda x: Clip.apply(x, "oops"), TypeError, "Clip"
     block = around(function)
     model = nn.Sequential(nn.Linear(4, 4), Apply(lambda x: checkpoint(block, x, use_reentrant=reentrant)))
     model.block = Apply(lambda x: x)
@@ -230,3 +232,44 @@ def test_parameters_are_named_though_the_model_is_gone():
     loss = fxdebug.checked(around(steep))(X).sum()
     gc.collect()
     assert failure_of(loss.backward).failure.message.startswith("the gradient of 0.")
+
+
+def test_a_stored_apply_is_blamed_in_its_module():
+    report = failure_of(fxdebug.checked(around(lambda x: stored_apply(x, torch.inf)))(X).sum().backward)
+    assert (red(report).module, red(report).function) == ("1", "mul" if compat.APPLY_IS_NATIVE else "Clip")
+
+
+@both_modes
+def test_under_detect_anomaly_the_origin_is_still_red(mode):
+    with torch.autograd.set_detect_anomaly(True):
+        report = failure_of(fxdebug.checked(around(steep), mode=mode)(X).sum().backward, error=RuntimeError)
+    assert red(report).function == "sqrt"
+
+
+@both_modes
+def test_an_output_that_is_a_view_may_be_written_in_place(mode):
+    logits = fxdebug.checked(nn.Linear(4, 2), mode=mode)(X[None])
+    logits /= 2
+    assert red(failure_of(steep(logits).sum().backward)).op == "output"
+
+
+def test_a_running_total_of_losses_keeps_only_the_last_few_tapes():
+    gc.collect()
+    model, total, before = fxdebug.checked(Net()), 0, len(tape.with_gradients)
+    for _ in range(30):
+        loss = model(X).sum()
+        loss.backward()
+        total = total + loss
+    assert 0 < len(tape.with_gradients) - before <= 8
+
+
+def test_deleting_a_model_frees_its_parameters_at_once():
+    model = fxdebug.checked(Net())
+    model(X).sum().backward()
+    alive = weakref.ref(model.fc1.weight)
+    gc.disable()
+    try:
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import gc
 import inspect
@@ -297,3 +298,14 @@ def test_a_lazy_module_initialises_as_usual():
     expected = nn.LazyLinear(2)(X)
     torch.manual_seed(0)
     assert_identical(fxdebug.checked(nn.LazyLinear(2))(X), expected)
+
+
+def test_a_frozen_exception_arrives_intact():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    def fail(x):
+        raise Frozen(3)
+
+    assert failure_of(fxdebug.checked(Apply(fail)), X, error=Frozen).failure.error_type == "Frozen"

@@ -1,6 +1,8 @@
+import collections
 import copy
 import dataclasses
 import random
+import weakref
 
 import pytest
 import torch
@@ -107,3 +109,60 @@ def test_a_written_infinity_is_cleared_by_the_replay_and_a_computed_one_is_not(r
 def test_an_input_with_a_history_is_replayed_without_touching_that_history():
     encoder, model = Net(), fxdebug.checked(around(lambda x: (x * 0).sqrt(), width=2), mode="guard")
     assert red(failure_of(model(encoder(X)).sum().backward)).function == "sqrt"
+
+
+def test_a_model_that_writes_infinities_is_replayed_once_and_unchanged():
+    class Distances(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generator, self.recent = torch.Generator(), collections.deque()
+
+        def forward(self, x):
+            runs.append(self)
+            self.recent.append(1)
+            return (x + torch.rand(4, generator=self.generator)).masked_fill(x > 0, torch.inf)
+
+    runs, plain, guarded = [], Distances(), fxdebug.checked(Distances(), mode="guard")
+    assert_identical([guarded(X) for _ in range(4)], [plain(X) for _ in range(4)])
+    assert (len(guarded.recent), runs.count(guarded)) == (4, 5)
+
+
+def test_a_guarded_steps_loss_is_judged_before_the_weights_move():
+    model = Net()
+    optimiser, weights = torch.optim.SGD(model.parameters(), lr=1), copy.deepcopy(model.state_dict())
+
+    @fxdebug.checked(mode="guard")
+    def step(x):
+        (model(x).sum() + (x - 9).log().sum()).backward()
+        optimiser.step()
+
+    assert red(failure_of(step, X)).function == "log"
+    assert_identical(model.state_dict(), weights)
+
+
+def test_a_call_that_writes_its_own_parameters_is_not_replayed():
+    model = Net()
+
+    def drifting(x):
+        model.fc1.bias.data.add_(1)
+        return model(x) * torch.nan
+
+    report = failure_of(fxdebug.checked(drifting, mode="guard"), X)
+    assert (report.failure.node, "its own parameters" in report.failure.notes[0]) == (None, True)
+
+
+def test_a_fault_before_the_guarded_model_is_not_its_own(reports):
+    x = X.clone().requires_grad_()
+    fxdebug.checked(Net(), mode="guard")((x * 0).sqrt()).sum().backward()
+    assert not reports.exists()
+
+
+def test_a_kept_activation_does_not_chain_the_calls_together():
+    class Keeper(Net):
+        def forward(self, x):
+            self.last = super().forward(x)
+            return self.last
+
+    model = fxdebug.checked(Keeper(), mode="guard")
+    outputs = [weakref.ref(model(X)) for _ in range(9)]
+    assert sum(output() is not None for output in outputs) == 1

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -230,3 +231,20 @@ def test_a_nan_that_numpy_clears_unseen_is_no_failure(reports):
 
 def test_a_complex_sparse_tensor_is_screened():
     assert red(blame(lambda x: torch.complex(x, x).to_sparse_csr() * INF, X)).function == "mul"
+
+
+@pytest.mark.parametrize(
+    ("function", "origin"),
+    [
+        (lambda x: ((-1 - x.abs()).masked_fill(MASK[0], -INF) / 0).softmax(-1), "div"),
+        (lambda x: (x.masked_fill(MASK[0], INF) * 99).exp()[:, ::2], "exp"),
+        (lambda x: x / x[0, :1].std().item(), "std"),
+    ],
+)
+def test_neither_a_mask_beside_it_nor_a_trip_through_python_hides_the_origin(function, origin):
+    assert red(blame(function, X)).function == origin
+
+
+def test_a_numpy_infinity_is_written_like_any_other(reports):
+    fxdebug.checked(lambda x: x.masked_fill(MASK[0], np.float32("inf")))(X)
+    assert not reports.exists()

@@ -94,3 +94,38 @@ def test_a_module_added_after_the_first_call_gets_its_path():
     fxdebug.record(model, (X,))
     model.insert(0, Apply(torch.sin))
     assert [node.module for node in fxdebug.record(model, (X,)).nodes if node.kind == "op"] == ["0", "1"]
+
+
+def test_a_whole_training_step_leaves_no_mark_either():
+    model, outer = nn.Sequential(nn.BatchNorm1d(4), Net()), torch.ones(2, requires_grad=True)
+    optimiser, generator = torch.optim.SGD(model.parameters(), lr=1), torch.Generator()
+    model(X).sum().backward()
+
+    def step(x):
+        optimiser.zero_grad()
+        hidden = model[0].forward(x) + torch.rand(4, generator=generator)
+        (model[1](hidden) * outer).sum().backward()
+        optimiser.step()
+
+    def state():
+        return model.state_dict(), [p.grad for p in model.parameters()], generator.get_state()
+
+    before = copy.deepcopy(state())
+    assert fxdebug.record(step, (X,)).failure is None
+    assert_identical(state(), before)
+    assert outer.grad is None
+
+
+def test_the_callers_own_graph_survives_a_recorded_backward():
+    leaf = torch.ones(4, requires_grad=True)
+    held = leaf.exp()
+    fxdebug.record(lambda x: x * held, (X,), backward=True)
+    held.sum().backward()
+    assert_identical(leaf.grad, held.detach())
+
+
+@torch.inference_mode()
+def test_a_backward_is_recorded_whatever_the_callers_mode():
+    with torch.inference_mode(False):
+        model = around(lambda x: (x * 0).sqrt())
+    assert fxdebug.record(model, (X,), backward=True).failure.phase == "backward"

@@ -91,3 +91,10 @@ def test_a_fault_in_a_late_step_is_found_and_counted():
         for step in range(9):
             (model(X) * 0 + 5 - step).sqrt().sum().backward()
     assert (red().function, fxdebug.last_report().step) == ("sqrt", 6)
+
+
+def test_a_nan_that_ends_in_a_running_total_is_found():
+    model, total = around(lambda x: (x - 9).sqrt()), torch.zeros(())
+    with pytest.raises(fxdebug.NonFiniteError), torch.no_grad(), fxdebug.watch():
+        total += model(X).mean()
+    assert red().function == "sqrt"

@@ -94,3 +94,11 @@ def test_bad_usage_gets_one_line(words, cause, command):
         assert command("run", *words.split()).refused(cause)
     finally:
         fxdebug.set_debug(False)
+
+
+@pytest.mark.parametrize("first", ["import torch", "from fxdebug import Probe"])
+def test_the_program_can_set_what_torch_reads_on_import(first, python, tmp_path, reports):
+    setting = "import importlib.util, os\nimportlib.util.find_spec('torch')\nos.environ['OMP_NUM_THREADS'] = '2'\n"
+    (tmp_path / "app.py").write_text(f"{setting}{first}\nimport torch\nprint(torch.get_num_threads())\n{BROKEN}")
+    assert python("-m", "fxdebug", "run", "app.py").stdout == python("app.py").stdout
+    assert (reports / "Sequential.svg").exists()

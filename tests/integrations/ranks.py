@@ -18,7 +18,8 @@ from fxdebug import faults
 
 FAULTY_STEP = 3
 SETUPS = ["ddp", "ddp-outside", "ddp-accumulating", "fsdp"]
-CASES = list(itertools.product(SETUPS, ["trace", "guard"], ["none", "forward", "backward"]))
+MODES = ["trace", "guard"]
+CASES = list(itertools.product(SETUPS, MODES, ["none", "forward", "backward"]))
 
 
 class Model(nn.Module):
@@ -29,6 +30,15 @@ class Model(nn.Module):
     def forward(self, x, shift):
         hidden = self.norm(self.first(x))
         return self.last(hidden + (hidden * 0 + shift).sqrt())
+
+
+class InputRoot(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.layer(x.sqrt())
 
 
 def wrap(setup, check):
@@ -62,6 +72,17 @@ def train(setup, check, fault):
     return losses, None
 
 
+def unshared_fault(mode, folder):
+    """A bad gradient that no reduction spreads, so that rank 1 would raise alone. Returns the steps done."""
+    model = wrap("ddp", lambda _: fxdebug.checked(InputRoot(), mode=mode, out_dir=folder))
+    for _ in range(2):
+        x = torch.full((3, 4), float(dist.get_rank() == 0), requires_grad=True)
+        loss = model(x).sum()
+        torch.autograd.grad(loss, x, retain_graph=True)
+        loss.backward()
+    return 2
+
+
 def main(folder):
     faults.strict = True
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
@@ -72,6 +93,7 @@ def main(folder):
         losses, raised_in = train(setup, lambda model, options=options: fxdebug.checked(model, **options), fault)
         plain = train(setup, lambda model: model, fault)[0] if fault == "none" else None
         results[name] = {"losses": losses, "plain": plain, "raised_in": raised_in}
+    results |= {f"unshared-{mode}": unshared_fault(mode, folder / f"unshared-{mode}") for mode in MODES}
     (folder / f"rank{dist.get_rank()}.txt").write_text(json.dumps(results))
     dist.destroy_process_group()
 

@@ -61,3 +61,9 @@ def test_every_rank_raises_in_the_step_that_spreads_rank_1s_nan(folder, setup, m
     shown = capsys.readouterr().out
     assert "born on rank 1" in shown
     assert "rank 0" in shown
+
+
+@pytest.mark.parametrize("mode", ranks.MODES)
+def test_a_fault_that_no_reduction_spreads_is_reported_but_not_raised(folder, mode):
+    assert results(folder, f"unshared-{mode}") == [2, 2]
+    assert red(fxdebug.load(folder / f"unshared-{mode}" / "InputRoot-rank1.json")).function == "sqrt"

@@ -4,7 +4,7 @@ import sys
 from tests.support import saved
 
 SUITE = """
-import pytest, torch
+import fxdebug, pytest, torch
 from torch import nn
 
 def test_fails():
@@ -13,6 +13,10 @@ def test_fails():
 def test_expects_the_error():
     with pytest.raises(RuntimeError):
         nn.Bilinear(2, 2, 2)(torch.ones(3), torch.ones(3))
+
+def test_expects_it_from_a_checked_model():
+    with pytest.raises(RuntimeError):
+        fxdebug.checked(nn.Linear(2, 2))(torch.ones(3))
 
 def test_expects_a_nan():
     assert nn.Tanh()(torch.tensor(torch.nan)).isnan()
@@ -30,8 +34,8 @@ def run_pytest(folder, source, *flags):
 
 def test_only_failing_tests_get_a_summary_and_files(tmp_path, reports):
     result = run_pytest(tmp_path, SUITE, "--fxdebug", "--show-capture=no")
-    assert "2 failed, 2 passed" in result.stdout
-    assert "fxdebug: Sequential failed in 1 (Linear)" in result.stdout
+    assert "2 failed, 3 passed" in result.stdout
+    assert "fxdebug: Sequential failed in layer 1 (Linear)" in result.stdout
     assert str(reports / "Sequential.svg") in result.stdout
     assert saved(reports) == ["Sequential.json", "Softmax.json"]
 

@@ -206,7 +206,7 @@ def test_a_cache_passed_in_is_read_anew():
     with torch.no_grad():
         graph = fxdebug.trace(model, (), step())
         inputs = step()
-        assert_identical(graph(**inputs), model(**inputs))
+        assert_identical(graph(**copy.deepcopy(inputs)), model(**inputs))
 
 
 def test_code_that_the_tracer_cannot_see_is_refused():
@@ -223,3 +223,62 @@ def test_the_graph_can_be_copied(clone):
 def test_a_bare_tensor_for_args_is_explained():
     with pytest.raises(TypeError, match=r"such as \(x,\)"):
         fxdebug.trace(Net(), torch.ones(2, 4))
+
+
+@torch.no_grad()
+def test_the_graph_grows_the_cache_that_it_is_passed():
+    model, prompt = models.build("llama")[0].eval(), torch.randint(64, (1, 4))
+    traced, plain, token = model(prompt).past_key_values, model(prompt).past_key_values, torch.tensor([[7]])
+    fxdebug.trace(model, (token,), {"past_key_values": traced})(token, past_key_values=traced)
+    model(token, past_key_values=plain)
+    assert traced.get_seq_length() == 5
+    assert_identical(traced, plain)
+
+
+def test_a_rebound_buffer_carries_over_between_calls():
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(2))
+
+        def forward(self, x):
+            self.mean = (self.mean + x) / 2
+            return self.mean + 1
+
+    graph, plain, x = fxdebug.trace(Average(), (torch.ones(2),)), Average(), torch.ones(2)
+    assert_identical([graph(x), graph(x)], [plain(x), plain(x)])
+
+
+@pytest.mark.parametrize(
+    ("function", "other"),
+    [
+        (lambda x: x + (x.dtype is torch.float32), torch.ones(2).double()),
+        (lambda x: x * {"2": 1, "0": 9}[f"{x.sum():.0f}"], torch.zeros(2)),
+        (lambda x: x * len(torch.zeros(x.sum().long()[None])), torch.zeros(2)),
+        (lambda x: x * len(torch.where(condition=x > 0)[0]), torch.zeros(2)),
+    ],
+)
+def test_other_ways_of_steering_are_guarded(function, other):
+    graph = fxdebug.trace(function, (torch.ones(2),))
+    assert_identical(graph(torch.ones(2)), function(torch.ones(2)))
+    with pytest.raises(RuntimeError, match="trace the model again"):
+        graph(other)
+
+
+def reads_its_own_gradient(x):
+    x.requires_grad_().sum().backward()
+    return x.grad * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"), [(reads_its_own_gradient, "grad"), (lambda x: torch.manual_seed(7) and x + 1, "seeds")]
+)
+def test_what_a_graph_cannot_repeat_is_refused(function, cause):
+    with pytest.raises(NotImplementedError, match=cause):
+        fxdebug.trace(function, (torch.ones(2),))
+
+
+def test_scripted_modules_in_a_plain_list_stay_apart():
+    parts = [torch.jit.script(nn.Linear(2, 2)) for _ in range(2)]
+    model, x = Apply(lambda x: parts[1](parts[0](x))), torch.ones(2)
+    assert_identical(fxdebug.trace(model, (x,))(x), model(x))

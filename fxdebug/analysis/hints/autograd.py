@@ -14,7 +14,7 @@ _WRONG_COUNT = re.compile(r"incorrect number of gradients \(expected (\d+), got 
 
 
 def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
-    if "modified by an inplace operation" in failure.message and not red.facts("spoiled"):
+    if "modified by an inplace operation" in failure.message and red.node.kind == "op" and not red.facts("spoiled"):
         yield Finding(
             f"a tensor that {words.subject(red)} saved for backward was overwritten after this call or unseen"
         )

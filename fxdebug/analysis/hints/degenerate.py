@@ -77,7 +77,13 @@ def no_target_counts(red: Vertex, failure: Failure) -> Findings:
         makers = [lineage.value_makers(tensor, 2) for tensor in (red.tensor("weight"), target) if tensor]
         yield Finding("every target's class has weight 0, so the mean is 0/0", interleaved(makers))
     elif red.facts("masks") and red.info.flag == "inf":
-        hint = f"a target's own score is -inf, from {words.source(red.facts('masks')[0])}"
+        # Smoothing gives every class a share, so then any masked score will do.
+        whose = (
+            "with label_smoothing every score counts, and one"
+            if red.node.kwargs.get("label_smoothing")
+            else "a target's own score"
+        )
+        hint = f"{whose} is -inf, from {words.source(red.facts('masks')[0])}"
         yield Finding(hint, _mask_makers(red))
 
 

@@ -167,8 +167,7 @@ def custom_backward(red: Vertex, failure: Failure) -> Findings:
 def bad_on_arrival(red: Vertex, failure: Failure) -> Findings:
     if red.node.facts.get("on_arrival"):
         hint = f"no op's formula made this: the gradient of {words.name(red)} was bad on arrival"
-        cause = "the sum over its uses overflowed, or a hook changed it" if len(red.users) > 1 else "see its hooks"
-        yield Finding(f"{hint}; {cause}", red.users[:3])
+        yield Finding(f"{hint}; the sum over its uses overflowed, or a hook changed it", red.users[:3])
 
 
 def suspects(red: Vertex, failure: Failure) -> Findings:

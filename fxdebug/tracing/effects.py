@@ -1,0 +1,43 @@
+"""What a run changed without a torch call: the caches that it was passed, and the tensors that it rebound."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fxdebug.capture.snapshot import Contents
+from fxdebug.capture.structure import ATOMS, MAX_DEPTH, Path, children
+
+
+@dataclass
+class Change:
+    """New entries in a list, a dict or an object's attributes, somewhere inside an argument."""
+
+    path: Path
+    entries: dict[Any, Any]
+    removed: list[Any]
+
+
+def holders_in(item: Any, path: Path) -> Iterator[tuple[int, Path]]:
+    """The path to each container in an argument, by the id under which `Contents` knows it."""
+    if type(item) not in ATOMS and not isinstance(item, Tensor) and len(path) <= MAX_DEPTH:
+        yield id(item if isinstance(item, list | dict) else getattr(item, "__dict__", item)), path
+        for step, child in children(item):
+            yield from holders_in(child, (*path, step))
+
+
+def find(contents: Contents, holders: dict[int, Path]) -> tuple[list[Change], list[tuple[Tensor, Tensor]]]:
+    """The changes to arguments, and each pair of a module's tensor and the one that has taken its place."""
+    changes, rebound = [], []
+    for holder, copy in contents.changed():
+        if not isinstance(holder, list | dict):
+            continue
+        now, then = (dict(enumerate(x)) if isinstance(x, list) else dict(x) for x in (holder, copy))
+        entries = {key: item for key, item in now.items() if key not in then or then[key] is not item}
+        if id(holder) in holders:
+            changes.append(Change(holders[id(holder)], entries, [key for key in then if key not in now]))
+        else:
+            pairs = ((then.get(key), item) for key, item in entries.items())
+            rebound += [(old, new) for old, new in pairs if isinstance(old, Tensor) and isinstance(new, Tensor)]
+    return changes, rebound
