@@ -30,7 +30,7 @@ def imports_of(folder):
         ("schema", ("fxdebug.schema",)),
         ("analysis", ("fxdebug.schema", "fxdebug.analysis")),
         ("render", ("fxdebug.schema", "fxdebug.render", "fxdebug.faults", "graphviz", "pydot", "rich")),
-        ("capture", ("fxdebug.schema", "fxdebug.capture", "fxdebug.faults", "torch", "executing")),
+        ("capture", ("fxdebug.schema", "fxdebug.capture", "fxdebug.faults", "torch", "numpy", "executing")),
     ],
 )
 def test_each_layer_imports_only_what_it_may(folder, allowed):

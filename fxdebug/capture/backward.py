@@ -109,8 +109,8 @@ class BackwardPass:
             elif kind is AccumulateGrad:
                 if compat.has_gradient_hooks(node.variable):
                     hooks[node] = node.register_hook(hook)
-            elif kind.__name__ not in quiet:
-                hooks[node] = node.register_hook(hook)
+            elif (name := kind.__name__) not in quiet:
+                hooks[node] = node.register_hook(self._after_sum if name == "AddBackward0" else hook)
 
     def detach(self, *, retained: bool) -> None:
         """Break the cycle between the hooks and the graph, which the garbage collector can't see."""
@@ -150,6 +150,13 @@ class BackwardPass:
         except Exception as fault:
             self.is_silent = True
             faults.contain(fault, "screen a gradient")
+
+    def _after_sum(self, produced: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
+        """Unless it broadcast, an addition hands on the very gradient that its one sender had screened."""
+        if self._is_close or self._is_deferred or any(g is not None and g is not incoming[0] for g in produced):
+            self._after(produced, incoming)
+        elif "done" in self.__dict__:
+            self.done.append(running_autograd_node())
 
     def _examine(self, node: Any, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
         if self._creates_graph:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxdebug.capture import compat, ops, places
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape, Value
+from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape
 from fxdebug.capture.values import Values
 
 
@@ -30,14 +30,12 @@ class CarefulRecorder(Recorder):
 
     def begin(self, spec: ops.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
         op = super().begin(spec, args, kwargs, stack)
-        for value in op.targets if op and spec.role != "view" else ():
-            if self.is_outside(value) and (tensor := value.ref()) is not None:
-                with compat.no_torch_function():
-                    self.preserved.write(tensor)
+        for tensor in self._outside_targets(op) if op else ():
+            self.preserved.may_write(tensor)
         for value in op.inputs if op and spec.name in places.UPDATES_OPERANDS else ():
             is_untouched = value.requires_grad and (op.kwargs or {}).get("max_norm") is None  # type: ignore[union-attr]
-            if value.op == OUTSIDE and not is_untouched and (tensor := value.ref()) is not None:
-                self.preserved.may_write(tensor)
+            if value.op == OUTSIDE and not is_untouched and (state := value.ref()) is not None:
+                self.preserved.may_write(state)
         for item in (kwargs or {}).values():
             if isinstance(item, torch.Generator):
                 self.preserved.contents.add(item)
@@ -48,7 +46,15 @@ class CarefulRecorder(Recorder):
         if spec.name == "grad" and not spec.target.endswith("__get__"):
             self.preserved.gradient(args[0])
 
-    def is_outside(self, value: Value) -> bool:
-        """Whether the value's memory was there before the run."""
-        outsiders = (*self.tape.inputs, *self.tape.outsiders)
-        return value.op == OUTSIDE or (value.memory is not None and any(v.memory is value.memory for v in outsiders))
+    def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        for tensor in self._outside_targets(op):
+            self.preserved.has_written(tensor)
+        super().finish(op, func, args, kwargs, result)
+
+    def _outside_targets(self, op: Op) -> list[Tensor]:
+        """The tensors that the op writes whose memory was there before the run."""
+        if not op.targets or op.spec.role == "view":
+            return []
+        shared = {value.memory for value in (*self.tape.inputs, *self.tape.outsiders)} - {None}
+        outside = (value.ref() for value in op.targets if value.op == OUTSIDE or value.memory in shared)
+        return [tensor for tensor in outside if tensor is not None]

@@ -14,6 +14,7 @@ from torch.utils import _python_dispatch, checkpoint
 
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
+_module_code = nn.Module._wrapped_call_impl.__code__
 
 no_torch_function = _C.DisableTorchFunction
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
@@ -23,6 +24,7 @@ running_autograd_node: Callable[[], Any] = _C._current_autograd_node
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 dynamo_callback: Callable[[], Any] = _eval_frame.get_eval_frame_callback
 set_dynamo_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
+_mode_at, _are_modes_enabled = _C._get_function_stack_at, _C._is_torch_function_mode_enabled
 pop_mode = _C._pop_torch_function_stack
 push_mode = _C._push_on_torch_function_stack
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -41,14 +43,16 @@ ENGINE_CALL = (torch.autograd, "_engine_run_backward")
 APPLY_IS_NATIVE = not isinstance(torch.autograd.Function.__dict__["apply"], classmethod)
 FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction, "apply")
 
+_STOCK_MODULES = frozenset(cls for cls in vars(nn).values() if isinstance(cls, type) and cls is not nn.Module)
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks
+_GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
 
-def native_apply(function: type) -> Callable[..., Any]:
-    """The C++ `apply` of a custom autograd Function."""
-    return _C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+# Modes
 
 
 def is_only_mode(mode: TorchFunctionMode) -> bool:
-    return function_mode_count() == 1 and _C._get_function_stack_at(0) is mode and _C._is_torch_function_mode_enabled()
+    return function_mode_count() == 1 and _mode_at(0) is mode and _are_modes_enabled()
 
 
 def remove_mode(mode: TorchFunctionMode) -> bool:
@@ -72,52 +76,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def in_backward() -> bool:
-    """Whether the autograd engine is running this code, as in a checkpoint's recomputation."""
-    return bool(_C._current_graph_task_id() != -1)
-
-
-def is_being_traced() -> bool:
-    """Whether one of torch's own tracers is running the model on stand-ins."""
-    return bool(
-        torch.compiler.is_compiling() or _C._get_tracing_state() or nn.Module.__call__ is not _MODULE_DUNDER_CALL
-    )
-
-
-_MODULE_DUNDER_CALL = nn.Module._wrapped_call_impl  # symbolic_trace replaces __call__ while it runs
-
-
-def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:
-    """Keep Dynamo from compiling this function as a frame of its own."""
-    action = _eval_frame._FrameAction
-    strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
-    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
-
-
-def compiled_original(module: nn.Module) -> nn.Module | None:
-    """The module that `torch.compile` wrapped, if this is such a wrapper."""
-    return module._modules.get("_orig_mod") if "dynamo_ctx" in module.__dict__ else None
-
-
-def compiled_function_original(function: Any) -> Any:
-    """The function that `torch.compile` wrapped, or None."""
-    original = None
-    while (inner := getattr(function, "_torchdynamo_orig_callable", None)) is not None:
-        original = function = inner
-    return original
-
-
-def is_compiled_in_place(module: nn.Module) -> bool:
-    """Whether `module.compile()` was called on it."""
-    return module.__dict__.get("_compiled_call_impl") is not None
-
-
-@contextlib.contextmanager
-def forced_eager() -> Iterator[None]:
-    """Make compiled code run eagerly."""
-    stance = torch.compiler.set_stance if "torch._dynamo" in sys.modules else contextlib.nullcontext
-    with stance("force_eager"):
-        yield
+# Modules
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -130,6 +89,40 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def runs_torchs_code_alone(module: nn.Module) -> bool:
+    """Whether no hook and no `forward` of the instance's own stands between a module's call and its class."""
+    state = module.__dict__
+    hooked = state["_forward_hooks"] or state["_forward_pre_hooks"] or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS
+    return not hooked and "forward" not in state
+
+
+def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[Tensor], list[Any]]:
+    """The modules under a root; those that may run the user's code; the buffers that a replay needs; the parameters."""
+    modules, custom, buffers, parameters, seen = [root], [], [], [], {id(root)}
+    for module in modules:
+        state = module.__dict__
+        parameters += state["_parameters"].values()
+        if state["_modules"]:
+            for child in state["_modules"].values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+        if type(module) not in _STOCK_MODULES or state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            custom.append(module)
+        # In training a norm only writes its statistics, and in evaluation it only reads them.
+        if state["_buffers"] and not isinstance(module, nn.modules.batchnorm._NormBase):
+            buffers += [buffer for buffer in state["_buffers"].values() if buffer is not None]
+    return modules, custom, buffers, parameters
+
+
+def module_versions(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """The format version that a state dict notes for each module, by path."""
+    return getattr(state_dict, "_metadata", {})
+
+
+# Tensors
 
 
 def plain_data(tensor: Tensor) -> Tensor | None:
@@ -155,6 +148,11 @@ def is_freed(tensor: Tensor) -> bool:
         return False
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is a stand-in made by `vmap`, `grad` or the like."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
 def stored_values(sparse: Tensor) -> Tensor:
     """A sparse tensor's specified elements, without coalescing it."""
     return sparse._values() if sparse.is_sparse else sparse.values()
@@ -165,6 +163,11 @@ def shares_memory(a: Tensor, b: Tensor) -> bool:
         return bool(_C._is_alias_of(a, b))
     except (RuntimeError, NotImplementedError):  # sparse and batched tensors have no storage
         return False
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
 
 
 def version(tensor: Tensor) -> int:
@@ -180,9 +183,27 @@ def set_version(tensor: Tensor, count: int) -> None:
         _C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
+# Autograd
+
+
+def in_backward() -> bool:
+    """Whether the autograd engine is running this code, as in a checkpoint's recomputation."""
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def native_apply(function: type) -> Callable[..., Any]:
+    """The C++ `apply` of a custom autograd Function."""
+    return _C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+
 def sequence_nr(node: Any) -> int:
     """An autograd node's rank by age within its thread. The engine runs the youngest first."""
     return int(node._sequence_nr())
+
+
+def input_count(node: Any) -> int:
+    """How many gradients an autograd node takes."""
+    return len(node._input_metadata)
 
 
 def metadata(tensor: Tensor) -> dict[str, Any]:
@@ -234,35 +255,46 @@ def loss_scale(scaler: Any) -> Tensor | None:
     return scaler._scale if scaler.is_enabled() else None
 
 
-def running_ddp() -> Any:
-    """The DistributedDataParallel whose forward is running, or None."""
-    return nn.parallel.DistributedDataParallel._active_ddp_module
+# Compilers and graphs
 
 
-def flatten_graph_inputs(graph: torch.fx.Graph, values: list[Any]) -> list[Any] | None:
-    """One value per placeholder, if the graph takes nested inputs as an exported one does; else None."""
-    info = getattr(graph._codegen, "pytree_info", None)
-    if info is None:
-        return None
-    spec = info.in_spec
-    parts = [spec.child(i) if hasattr(spec, "child") else spec.children_specs[i] for i in range(spec.num_children)]
-    if spec.type is tuple and [part.type for part in parts] == [tuple, dict]:
-        positional = parts[0].num_children
-        named = dict(zip(parts[1].context, values[positional:], strict=False))
-        return list(fx_pytree.tree_flatten_spec((tuple(values[:positional]), named), spec))
-    return list(fx_pytree.tree_flatten_spec(values, spec))
+def is_being_traced() -> bool:
+    """Whether one of torch's own tracers is running the model on stand-ins."""
+    is_symbolic = getattr(nn.Module.__call__, "__code__", _module_code).co_name == "module_call_wrapper"
+    return bool(is_symbolic or torch.compiler.is_compiling() or _C._get_tracing_state())
 
 
-def input_count(node: Any) -> int:
-    """How many gradients an autograd node takes."""
-    return len(node._input_metadata)
+def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:
+    """Keep Dynamo from compiling this function as a frame of its own."""
+    action = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
-def reduces_gradients(module: nn.Module) -> bool:
-    """False for an FSDP2 module whose gradient sync is switched off."""
-    state = module._get_fsdp_state() if hasattr(module, "set_requires_gradient_sync") else None  # type: ignore[operator]
-    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-    return all(getattr(group, "reduce_grads", True) for group in groups)
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped, if this is such a wrapper."""
+    return module._modules.get("_orig_mod") if "dynamo_ctx" in module.__dict__ else None
+
+
+def compiled_function_original(function: Any) -> Any:
+    """The function that `torch.compile` wrapped, or None."""
+    original = None
+    while (inner := getattr(function, "_torchdynamo_orig_callable", None)) is not None:
+        original = function = inner
+    return original
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called on it."""
+    return module.__dict__.get("_compiled_call_impl") is not None
+
+
+@contextlib.contextmanager
+def forced_eager() -> Iterator[None]:
+    """Make compiled code run eagerly."""
+    stance = torch.compiler.set_stance if "torch._dynamo" in sys.modules else contextlib.nullcontext
+    with stance("force_eager"):
+        yield
 
 
 def name_being_compiled() -> str:
@@ -283,58 +315,24 @@ def _as_tuple(item: Any) -> tuple[Any, ...]:
     return item if isinstance(item, tuple) else ()
 
 
-def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[Tensor], list[Any]]:
-    """The modules under a root; those that may run the user's code; the buffers that a replay needs; the parameters."""
-    modules, custom, buffers, parameters, seen = [root], [], [], [], {id(root)}
-    for module in modules:
-        state = module.__dict__
-        parameters += state["_parameters"].values()
-        if state["_modules"]:
-            for child in state["_modules"].values():
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    modules.append(child)
-        if type(module) not in _STOCK_MODULES or state["_forward_hooks"] or state["_forward_pre_hooks"]:
-            custom.append(module)
-        # In training a norm only writes its statistics, and in evaluation it only reads them.
-        if state["_buffers"] and not isinstance(module, nn.modules.batchnorm._NormBase):
-            buffers += [buffer for buffer in state["_buffers"].values() if buffer is not None]
-    return modules, custom, buffers, parameters
-
-
-_STOCK_MODULES = frozenset(cls for cls in vars(nn).values() if isinstance(cls, type) and cls is not nn.Module)
-
-
 def dynamo_source(placeholder: torch.fx.Node) -> str:
     """Where Dynamo took a graph's input from, such as `L['self']._modules['fc']._parameters['weight']`."""
     name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", "")
     return str(name() if callable(name) else name)
 
 
-def is_transformed(tensor: Tensor) -> bool:
-    """Whether it is a stand-in made by `vmap`, `grad` or the like."""
-    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
-
-
-def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of."""
-    return tensor._base
-
-
-def module_versions(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """The format version that a state dict notes for each module, by path."""
-    return getattr(state_dict, "_metadata", {})
-
-
-def runs_torchs_code_alone(module: nn.Module) -> bool:
-    """Whether no hook and no `forward` of the instance's own stands between a module's call and its class."""
-    state = module.__dict__
-    hooked = state["_forward_hooks"] or state["_forward_pre_hooks"] or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS
-    return not hooked and "forward" not in state
-
-
-_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks
-_GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
+def flatten_graph_inputs(graph: torch.fx.Graph, values: list[Any]) -> list[Any] | None:
+    """One value per placeholder, if the graph takes nested inputs as an exported one does; else None."""
+    info = getattr(graph._codegen, "pytree_info", None)
+    if info is None:
+        return None
+    spec = info.in_spec
+    parts = [spec.child(i) if hasattr(spec, "child") else spec.children_specs[i] for i in range(spec.num_children)]
+    if spec.type is tuple and [part.type for part in parts] == [tuple, dict]:
+        positional = parts[0].num_children
+        named = dict(zip(parts[1].context, values[positional:], strict=False))
+        return list(fx_pytree.tree_flatten_spec((tuple(values[:positional]), named), spec))
+    return list(fx_pytree.tree_flatten_spec(values, spec))
 
 
 def unguarded_module(program: torch.export.ExportedProgram) -> nn.Module:
@@ -342,3 +340,18 @@ def unguarded_module(program: torch.export.ExportedProgram) -> nn.Module:
     module: Any = program.module(check_guards=False)
     module.validate_inputs = False
     return module
+
+
+# Many processes
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def reduces_gradients(module: nn.Module) -> bool:
+    """False for an FSDP2 module whose gradient sync is switched off."""
+    state = module._get_fsdp_state() if hasattr(module, "set_requires_gradient_sync") else None  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return all(getattr(group, "reduce_grads", True) for group in groups)

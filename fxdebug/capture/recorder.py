@@ -42,6 +42,7 @@ class Recorder(TorchFunctionMode):
         self.tape = tape
         self.values = values
         self.scope = tape.root
+        self._sites = tape.main.sites if tape.main else {}  # of the running module's tree
         self._may_be_sharded = "torch.distributed.fsdp" in sys.modules and _is_distributed()
         if self._may_be_sharded:  # FSDP swaps its parameters out, and their names must be found while they are in
             values.is_lazy_with_parameters = False
@@ -80,7 +81,7 @@ class Recorder(TorchFunctionMode):
         parent = self.scope
         if module is None:
             return call(*args, **kwargs)
-        site = parent.site and parent.site.tree.sites.get(id(module))
+        site = parent.site and self._sites.get(id(module))
         if site is None or site.ref() is not module:
             site = self._place(module)
         is_outermost = parent.site is None and self.tape.main is not None
@@ -222,10 +223,12 @@ class Recorder(TorchFunctionMode):
         around = self.scope.site
         if around is None:
             self.tape.trees.add(tree := tree_of(module))
+            self._sites = tree.sites
             return tree.top
         if not self._tree_is_fresh:
             self._tree_is_fresh = True
             around.tree.refresh()
+            self._sites = around.tree.sites
         # One that is built on the fly, or held in a plain list, has no path of its own.
         return around.tree.find(module) or Site(around.tree, module, around.path)
 

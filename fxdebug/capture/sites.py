@@ -76,8 +76,15 @@ def tree_of(root: nn.Module) -> Tree:
     tree = _trees.get(id(root))
     if tree is None:
         tree = _trees[id(root)] = Tree(root)
-        weakref.finalize(root, _trees.pop, id(root), None)
+        weakref.finalize(root, _forget, id(root)).atexit = False
     return tree
+
+
+def _forget(key: int) -> None:
+    """The model is gone. A tape may still need its trainable parameters' names, but must keep no others alive."""
+    for site in _trees.pop(key).sites.values() if key in _trees else ():
+        with compat.no_torch_function():
+            site.parameters = {name: p for name, p in site.parameters.items() if p is not None and p.requires_grad}
 
 
 def signature_of(function: Any, bound: int = 0) -> tuple[CodeType, int] | None:

@@ -5,7 +5,7 @@ import ctypes
 import operator
 import random
 import sys
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from fxdebug.capture import compat
 from fxdebug.capture.backward import root_nodes, walk
+from fxdebug.capture.sites import MARK
 from fxdebug.capture.state import thread
 from fxdebug.capture.structure import ATOMS, MAX_OBJECT_DEPTH, children, is_container
 
 _MUTABLE = (list, dict, deque, set, torch.Generator)
+_BOOKKEEPING = frozenset({*vars(nn.Module()), MARK})
 
 
 class RandomState:
@@ -95,17 +97,19 @@ class Contents:
 
     def add_module(self, module: nn.Module) -> None:
         """Remember one module's attributes, and the plain containers and tensors among them."""
+        state = module.__dict__
         if isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
             return
-        attributes = module.__dict__.copy()
-        self.copies.append((module.__dict__, attributes))
-        for name, item in module.__dict__.items():
-            if name in ("_buffers", "_parameters", "_modules"):
-                self.copies.append((item, item.copy()))
-            elif type(item) in _MUTABLE:
-                if item or name != "_non_persistent_buffers_set":
-                    self.add(item, MAX_OBJECT_DEPTH)
-            elif type(item) not in ATOMS and type(item) is not OrderedDict and isinstance(item, Tensor):
+        attributes = state.copy()
+        self.copies.append((state, attributes))
+        for registry in (compat.own_buffers(module), compat.own_parameters(module)):
+            if registry:
+                self.copies.append((registry, registry.copy()))
+        for name in state.keys() - _BOOKKEEPING:
+            item = state[name]
+            if type(item) in _MUTABLE:
+                self.add(item, MAX_OBJECT_DEPTH)
+            elif type(item) not in ATOMS and isinstance(item, Tensor):
                 attributes[name] = self._held(item)
                 self.tensors.append(attributes[name])
 
@@ -211,8 +215,7 @@ class Preserved:
     def may_write(self, tensor: Tensor) -> None:
         self._copies.add(tensor)
 
-    def write(self, tensor: Tensor) -> None:
-        self._copies.add(tensor)
+    def has_written(self, tensor: Tensor) -> None:
         self._written.append(tensor)
 
     def was_written(self, tensor: Tensor) -> bool:

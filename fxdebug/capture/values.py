@@ -73,7 +73,7 @@ class Values:
             kind = type(item)
             if kind in _LITERALS:
                 converted.append(item)
-            elif kind is Tensor or isinstance(item, Tensor):
+            elif kind is Tensor or kind is Parameter or isinstance(item, Tensor):
                 value = self.by_id.get(id(item))
                 if value is None or value.ref() is not item:
                     if kind is Parameter and self.is_lazy_with_parameters and item.requires_grad:
@@ -132,7 +132,8 @@ class Values:
         if written is None and (op.spec.inplace or (op.kwargs or {}).get("inplace")):
             written = op.args[0] if op.args else op.inputs[:1]
         op.targets = [v for v in (written if isinstance(written, list | tuple) else [written]) if isinstance(v, Value)]
-        if op.spec.role != "view" and not self._is_plain_store(op):
+        is_floating = any(target.dtype in screen.FLOATING for target in op.targets)
+        if is_floating and op.spec.role != "view" and not self._is_plain_store(op):
             self.tracker.before_write(op)
 
     def written(self, op: Op, call: RealCall) -> tuple[Value, ...]:

@@ -1,6 +1,7 @@
 """`checked`, `unchecked` and `set_debug`."""
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -12,7 +13,7 @@ from fxdebug.capture import compat, stacks
 from fxdebug.capture.sites import MARK
 from fxdebug.checking import entry, guard, patches
 from fxdebug.checking import options as settings
-from fxdebug.checking.ledger import Invocation, Ledger, name_of
+from fxdebug.checking.ledger import Invocation, Ledger, ledger_of_stored, name_of
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -41,15 +42,15 @@ def checked(model: Any = None, **options: Any) -> Any:
         raise TypeError(f"checked takes a module or a function, not {kind}")
     if not isinstance(model, nn.Module):
         return _check_function(_wrapped[model][0] if _is_wrapper(model) else model, parsed)
-    unchecked(model)
     stored = settings.store(parsed, name_of(model))
+    _hold(stored)
+    unchecked(model)
     inner = compat.compiled_original(model)
     model.__dict__[MARK] = (stored, "")
     for path, module in (model if inner is None else inner).named_modules():
         mark = module.__dict__.get(MARK)
         if mark is None or mark[1] or module is model:  # a submodule that is checked itself stays so
             module.__dict__[MARK] = (stored, path)
-    _hold(stored)
     return model
 
 
@@ -61,6 +62,8 @@ def unchecked(model: Target) -> Target:
             for module in model.modules():
                 if module.__dict__.get(MARK, (None,))[0] is mark[0]:
                     del module.__dict__[MARK]
+            ledger_of_stored(mark[0]).awaiting_backward.clear()
+            _hold_for_copies(mark[0])
             _let_go(id(mark[0]))
         return model
     if _is_wrapper(model):
@@ -101,6 +104,14 @@ def _hold(holder: object) -> None:
     key = id(holder)
     _holds[key] = weakref.finalize(holder, _holds.pop, key)
     _holds[key].atexit = False
+
+
+def _hold_for_copies(leaving: dict[str, Any]) -> None:
+    """A copy of a checked model can't announce itself, so before the patches go, look for one."""
+    if _holds.keys() == {id(leaving)} and patches.holders() == 1:
+        for item in gc.get_objects():
+            if item is not leaving and settings.is_stored(item):
+                _hold(item)
 
 
 def _let_go(key: int) -> None:

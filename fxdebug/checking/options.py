@@ -50,15 +50,16 @@ def parse(given: dict[str, Any], **defaults: Any) -> Options:
         raise ValueError(f"max_reports can't be negative, and is {values['max_reports']}")
     if values.get("out_dir") is not None:
         values["out_dir"] = os.path.expanduser(values["out_dir"])
-    options = Options(**values)
-    if options.verbose and options.mode == "guard":
-        raise ValueError('verbose=True needs mode="trace": in guard mode no node is seen as it runs')
-    return options
+    return Options(**values)
 
 
 def store(options: Options, model_name: str) -> OrderedDict[str, Any]:
     """Plain data, so that a pickled model loads without fxdebug. Unlike a dict it can be weakly referenced."""
     return OrderedDict(version=STORED_VERSION, model=model_name, options=dataclasses.asdict(options))
+
+
+def is_stored(item: object) -> bool:
+    return type(item) is OrderedDict and "options" in item and item.keys() >= {"version", "model"}
 
 
 def restore(stored: dict[str, Any]) -> Options:

@@ -30,13 +30,13 @@ class _Patch:
 
     def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         self._owner, self._name, self._make = owner, name, make
-        self._holders = 0
+        self.holders = 0
         self._replacement: Any = None
         self.original: Any = getattr(owner, name)
 
     def hold(self) -> None:
         with _lock:
-            self._holders += 1
+            self.holders += 1
             if self._replacement is None:
                 self._own = vars(self._owner).get(self._name, _ABSENT)
                 self.original = getattr(self._owner, self._name)
@@ -45,9 +45,9 @@ class _Patch:
 
     def release(self) -> None:
         with _lock:
-            self._holders -= 1
+            self.holders -= 1
             # If another library has since patched over ours, it still calls ours, which must then stay.
-            if self._holders == 0 and vars(self._owner).get(self._name) is self._replacement:
+            if self.holders == 0 and vars(self._owner).get(self._name) is self._replacement:
                 if self._own is _ABSENT:
                     delattr(self._owner, self._name)
                 else:
@@ -220,6 +220,10 @@ Recorder.keeping_fused_paths = staticmethod(_fused_paths_kept)
 def hold() -> None:
     for patch in _STANDING:
         patch.hold()
+
+
+def holders() -> int:
+    return _MODULE_CALL.holders
 
 
 @functools.cache

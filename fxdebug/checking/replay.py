@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -160,6 +161,8 @@ class StartingPoint:
             self._rewind(preserved)
             with self._as_at_the_start(), distributed.NoCollectives() as barrier:
                 rehearsal = Rehearsal(invocation, preserved, saves_calls=self.check.ledger.options.save_tensors)
+                if self.check.ledger.options.verbose:
+                    rehearsal.recorder.on_op = functools.partial(traced.print_op, rehearsal.recorder)
                 try:
                     blame = rehearsal.run(_seeds(gradients) if gradients else None)
                 except ReplayOver:
@@ -180,7 +183,7 @@ class StartingPoint:
     def _rewind(self, preserved: Preserved) -> None:
         self._contents.restore()
         for tensor, copy, version in self._copies:
-            preserved.write(tensor)
+            preserved.may_write(tensor)
             write_back(tensor, copy, version)
         self._random.restore()
 

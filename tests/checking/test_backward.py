@@ -273,3 +273,12 @@ def test_deleting_a_model_frees_its_parameters_at_once():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_loss_that_outlives_its_model_keeps_no_frozen_weight():
+    model = fxdebug.checked(Net())
+    alive = weakref.ref(model.fc1.requires_grad_(False).weight)
+    loss = model(X).sum()
+    loss.backward()
+    del model
+    assert alive() is None

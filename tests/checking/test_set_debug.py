@@ -47,7 +47,7 @@ def test_a_checked_model_keeps_its_own_options(reports):
 
 def test_torch_is_patched_only_while_something_needs_it():
     script = """
-import torch, fxdebug
+import copy, torch, fxdebug
 def patched():
     owners = torch.nn.Module, torch.autograd, torch.amp.GradScaler, torch.autograd.Function.__base__
     return [{**vars(owner)} for owner in (*owners, torch.jit.ScriptFunction, torch.overrides)]
@@ -57,7 +57,10 @@ assert patched() != before
 model = fxdebug.checked(torch.nn.ReLU())
 fxdebug.set_debug(False)
 assert patched() != before
+twin = copy.deepcopy(model)
 fxdebug.unchecked(model)
+assert patched() != before
+fxdebug.unchecked(twin)
 assert patched() == before
 fxdebug.record(model, (torch.ones(1),))
 fxdebug.trace(model, (torch.ones(1),))

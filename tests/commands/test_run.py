@@ -100,5 +100,5 @@ def test_bad_usage_gets_one_line(words, cause, command):
 def test_the_program_can_set_what_torch_reads_on_import(first, python, tmp_path, reports):
     setting = "import importlib.util, os\nimportlib.util.find_spec('torch')\nos.environ['OMP_NUM_THREADS'] = '2'\n"
     (tmp_path / "app.py").write_text(f"{setting}{first}\nimport torch\nprint(torch.get_num_threads())\n{BROKEN}")
-    assert python("-m", "fxdebug", "run", "app.py").stdout == python("app.py").stdout
+    assert python("-m", "fxdebug", "run", "app.py").out == python("app.py").out
     assert (reports / "Sequential.svg").exists()

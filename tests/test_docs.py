@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+import pytest
+
+PROJECT = Path(__file__).parent.parent
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", ["checking", "graphs", "training"])
+def test_a_pages_snippets_run_in_order_without_an_alarm(page, tmp_path, monkeypatch):
+    snippets = re.findall(r"```python\n(.*?)```", (PROJECT / "docs" / f"{page}.md").read_text("utf-8"), re.DOTALL)
+    assert snippets
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(snippets), {})
+    assert not list(tmp_path.rglob("*.svg"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text("utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
