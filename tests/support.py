@@ -9,6 +9,8 @@ from torch import nn
 import fxdebug
 from fxdebug.capture.structure import find_tensors
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+
 
 class Apply(nn.Module):
     """A module whose forward is the given function."""

@@ -35,6 +35,10 @@ def hooked(a, factor):
     return doubled + 1
 
 
+def root(*args):
+    return Root.apply(*args)  # looked up in the call, so that it is one node on every torch
+
+
 BACKWARD = {
     "sqrt": Twins(
         lambda a: a.square().sum().sqrt(), (leaf(0, 0),), "the slope of sqrt is infinite at 0",
@@ -66,7 +70,7 @@ BACKWARD = {
         (leaf(9),),
     ),
     "custom": Twins(
-        Root.apply, (leaf(1), lambda g: (g / 0, None)), "Root.backward returned a non-finite gradient",
+        root, (leaf(1), lambda g: (g / 0, None)), "Root.backward returned a non-finite gradient",
         (leaf(1), lambda g: (g, None)),
     ),
     "hook": Twins(hooked, (leaf(1), inf), "bad on arrival", (leaf(1), 2)),
@@ -79,11 +83,11 @@ BACKWARD = {
         (leaf(1, 2),), "inplace=False", overwritten,
     ),
     "custom shape": Twins(
-        Root.apply, (leaf(1, 2), lambda g: (g[:1], None)), "returned [1] for",
+        root, (leaf(1, 2), lambda g: (g[:1], None)), "returned [1] for",
         (leaf(1, 2), lambda g: (g, None)),
     ),
     "custom count": Twins(
-        Root.apply, (leaf(1), lambda g: g), "1 gradient for 2 arguments",
+        root, (leaf(1), lambda g: g), "1 gradient for 2 arguments",
         (leaf(1), lambda g: (g, None)),
     ),
 }  # fmt: skip

@@ -36,6 +36,10 @@ def stored(value):
     return Holder(lambda self, a: a * self.gain, gain=value)
 
 
+def root(*args):
+    return Root.apply(*args)  # looked up in the call, so that it is one node on every torch
+
+
 FORWARD = {
     "log": Twins(
         torch.log, (values(1, -0.37),), "log needs values above 0, and",
@@ -128,7 +132,7 @@ FORWARD = {
         stored(nn.Buffer(values(inf))), (x(1),), "from an earlier batch",
         (x(1),), "batch", stored(values(inf)),
     ),
-    "function": Twins(Root.apply, (values(-1), None), "Root.forward got finite", (values(nan), None), "Root"),
+    "function": Twins(root, (values(-1), None), "Root.forward got finite", (values(nan), None), "Root"),
 }  # fmt: skip
 
 

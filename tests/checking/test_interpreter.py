@@ -39,10 +39,12 @@ def test_results_are_those_of_the_graph(graph, reports):
 @pytest.mark.parametrize("run", [lambda graph: fxdebug.Interpreter(graph).run, fxdebug.checked])
 def test_the_failing_node_is_red_and_later_ones_never_ran(graph, run):
     graph.get_submodule("fc2").weight.data = torch.ones(2, 7)
+    with pytest.raises(RuntimeError) as plain:
+        graph(X / 2, scale=torch.ones(2))
     with pytest.raises(RuntimeError) as caught:
         run(graph)(X / 2, scale=torch.ones(2))
     report = fxdebug.last_report()
-    assert str(caught.value) == "mat1 and mat2 shapes cannot be multiplied (3x8 and 7x2)"
+    assert str(caught.value) == str(plain.value)
     assert (red().module, line_of(red())) == ("fc2", "return self.fc2(hidden)")
     assert {node.name for node in graph.graph.nodes} <= {node.name for node in report.nodes}
     assert red().name in {node.name for node in graph.graph.nodes}

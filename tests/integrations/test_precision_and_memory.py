@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fxdebug
-from tests.support import Apply, Net, around, assert_identical, failure_of, red
+from tests.support import Apply, Net, around, assert_identical, failure_of, needs_torchscript, red
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
 both_modes = pytest.mark.parametrize("mode", ["trace", "guard"])
@@ -173,6 +173,7 @@ def test_func_transforms_are_identical_and_a_fault_under_them_is_found(transform
 
 
 @both_modes
+@needs_torchscript
 def test_a_torchscript_module_is_a_single_node(mode):
     healthy = nn.Sequential(nn.Tanh(), torch.jit.script(Net()))
     expected = healthy(X)

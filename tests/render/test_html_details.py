@@ -7,19 +7,6 @@ import pytest
 from fxdebug.render.display import mimebundle
 from fxdebug.schema.data import BadValues, Frame, Lint, Operand
 from tests.render.builder import Builder, classifier, tensor, tower
-from tests.render.viewer import chromium, watched
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def viewer(browser, tmp_path):
-    with watched(browser, tmp_path) as viewer:
-        yield viewer
 
 
 def test_header_says_what_failed_where_and_why(viewer):

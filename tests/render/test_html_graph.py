@@ -7,19 +7,6 @@ import pytest
 
 from fxdebug.schema.data import Run
 from tests.render.builder import Builder, classifier, tower, unrolled
-from tests.render.viewer import chromium, watched
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def viewer(browser, tmp_path):
-    with watched(browser, tmp_path) as viewer:
-        yield viewer
 
 
 def test_opens_centred_on_the_one_red_node(viewer):

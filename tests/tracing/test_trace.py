@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdebug
 from tests import models
-from tests.support import Apply, Net, assert_identical
+from tests.support import Apply, Net, assert_identical, needs_torchscript
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -111,11 +111,6 @@ class Twice(torch.autograd.Function):
         return gradient * 2
 
 
-@torch.jit.script
-def scripted(x):
-    return x.tanh() + 1
-
-
 def in_contexts(x):
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         low = x @ x.T
@@ -134,7 +129,6 @@ def writes_a_constant(x):
         writes_through_views,
         writes_a_constant,
         in_contexts,
-        scripted,
         lambda x: Twice.apply(x) + 1,
         lambda x: fxdebug.Probe("seen")(x * 2).add_(1),
         lambda x: x / x.abs().max().item(),
@@ -278,6 +272,17 @@ def test_what_a_graph_cannot_repeat_is_refused(function, cause):
         fxdebug.trace(function, (torch.ones(2),))
 
 
+def squash(x):
+    return x.tanh() + 1
+
+
+@needs_torchscript
+def test_a_scripted_function_is_run_again_not_frozen():
+    scripted, x = torch.jit.script(squash), torch.randn(2)
+    assert_identical(fxdebug.trace(lambda x: scripted(x * 2), (torch.ones(2),))(x), squash(x * 2))
+
+
+@needs_torchscript
 def test_scripted_modules_in_a_plain_list_stay_apart():
     parts = [torch.jit.script(nn.Linear(2, 2)) for _ in range(2)]
     model, x = Apply(lambda x: parts[1](parts[0](x))), torch.ones(2)

@@ -1,0 +1,17 @@
+import pytest
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.render.viewer import chromium  # only the viewer's tests need Playwright
+
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def viewer(browser, tmp_path):
+    from tests.render.viewer import watched
+
+    with watched(browser, tmp_path) as viewer:
+        yield viewer
