@@ -66,8 +66,9 @@ def _growth(kind: str, contestant: str) -> tuple[float, float]:
     model, turn, calls = _loop(kind)
     peaks = []
     with contextlib.ExitStack() as stack:
-        tracemalloc.start()
         stack.enter_context(fxdebug.watch() if contestant == "watch" else CONTESTANTS[contestant](model))
+        turn()  # what is imported on first use would hide a slow leak
+        tracemalloc.start()
         for _ in range(_STEPS // _SETTLED):
             for _ in range(_SETTLED // calls):
                 turn()

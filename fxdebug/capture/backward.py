@@ -13,7 +13,7 @@ from fxdebug.capture.flow import Flow
 from fxdebug.capture.ops import words
 from fxdebug.capture.ownership import Ownership
 from fxdebug.capture.screen import IMMEDIATE_DEVICES, are_gradients_surely_finite
-from fxdebug.capture.tape import PIN, TAG, Tape, with_gradients
+from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape, with_gradients
 
 SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
 
@@ -44,6 +44,8 @@ def walk(roots: Sequence[Any]) -> dict[Any, int]:
                 senders[child] = 1
                 if type(child) is not AccumulateGrad:
                     inner.append(child)
+    for node in inner[SHALLOW:]:
+        compat.free_gently(node)
     return senders
 
 

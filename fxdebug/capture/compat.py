@@ -212,6 +212,15 @@ def metadata(tensor: Tensor) -> dict[str, Any]:
     return {} if node is None else node.metadata
 
 
+def free_gently(node: Any) -> None:
+    """Keep the freeing of a deep graph from overflowing the C stack.
+
+    Torch frees nodes in a loop only until Python has looked at them, and from then on by recursion. A node
+    that also holds its children in a tuple hands them to Python's own freeing, which limits its depth.
+    """
+    node.metadata["fxdebug.children"] = node.next_functions
+
+
 def gradient_slot(tensor: Tensor) -> tuple[int, int] | None:
     """Where the tensor's gradient enters autograd's graph: a node's sequence number and an input of it."""
     try:

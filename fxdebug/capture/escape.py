@@ -27,6 +27,7 @@ def close_output(recorder: Recorder, result: Any) -> Blame | None:
         for tensor in tensors:
             if tensor.requires_grad and compat.gradient_slot(tensor) is not None:
                 compat.metadata(tensor)[TAG] = tape
+                compat.free_gently(tensor.grad_fn)
                 if (base := compat.base_of(tensor)) is not None:  # a write to a view takes its node out of the graph
                     compat.metadata(base).setdefault(TAG, tape)
         _screen_again(recorder, output.inputs, tensors)

@@ -62,6 +62,7 @@ class Ownership:
             if new is None or new in self._known or type(new) is compat.AccumulateGrad or TAG in new.metadata:
                 continue
             self._known.add(new)
+            compat.free_gently(new)
             if owner is not None:
                 new.metadata.setdefault(PIN, owner)
             stack.extend(child for child, _ in new.next_functions)

@@ -23,6 +23,7 @@ RawStack = list[tuple[CodeType, int]]  # code objects and instruction offsets, t
 
 TAG = "fxdebug"  # the key, in an autograd node's metadata, of the tape that recorded the node's op
 PIN = "fxdebug.op"  # likewise, of the tape and op behind a node that was made after that op had ended
+SHALLOW = 32  # ops or autograd nodes: so short a chain needs no `compat.free_gently`
 OUTSIDE = -1  # in place of an op's index, for a tensor that no recorded op made
 
 

@@ -16,6 +16,7 @@ from fxdebug.capture.structure import ATOMS, Found
 from fxdebug.capture.taint import Tracker
 from fxdebug.capture.tape import (
     OUTSIDE,
+    SHALLOW,
     TAG,
     UNREAD,
     Memory,
@@ -101,6 +102,8 @@ class Values:
             self._share_memory(op.inputs[0], value, tensor)
         elif role != "closed" and value.requires_grad and (node := tensor.grad_fn) is not None:
             node.metadata[TAG] = self.tape  # type: ignore[index]
+        if value.op > SHALLOW and value.requires_grad and (node := tensor.grad_fn) is not None:
+            compat.free_gently(node)
         if value.dtype not in screen.FLOATING:
             return value
         if role in _SAFE_ROLES and (op.inputs[0].dtype is value.dtype if op.inputs else role == "closed"):

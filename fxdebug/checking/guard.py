@@ -124,6 +124,7 @@ def _await_backward(call: GuardedCall, tensors: list[Tensor]) -> None:
     for index, tensor in enumerate(tensors):
         if tensor.requires_grad and compat.gradient_slot(tensor):
             ticket = ticket or Ticket(call)
+            compat.free_gently(tensor.grad_fn)
             compat.metadata(tensor).setdefault(TICKETS, []).append((ticket, index, tensor.output_nr))
             if (base := compat.base_of(tensor)) is not None:  # a write to a view takes its node out of the graph
                 compat.metadata(base).setdefault(TICKETS, []).append((ticket, ~index, base.output_nr))

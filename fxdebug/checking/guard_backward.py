@@ -10,6 +10,7 @@ from fxdebug.capture import compat, screen
 from fxdebug.capture.backward import BackwardPass, is_scaled, walk
 from fxdebug.capture.blame import FLAG_WORDS, Blame
 from fxdebug.capture.state import thread
+from fxdebug.capture.tape import SHALLOW
 from fxdebug.checking import guard, outcome, verdict
 from fxdebug.checking.guard import TICKETS, GuardedCall
 from fxdebug.integrations import distributed
@@ -40,6 +41,8 @@ class Guards:
                 below = {child for child, _ in node.next_functions if child is not None} - seen
                 seen |= below
                 nodes += [child for child in below if type(child) is not compat.AccumulateGrad]
+        for node in nodes[SHALLOW:]:
+            compat.free_gently(node)
         return guards if guards._arrived else None
 
     def _await(self, node: Any) -> bool:

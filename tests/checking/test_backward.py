@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -282,3 +284,33 @@ def test_a_loss_that_outlives_its_model_keeps_no_frozen_weight():
     loss.backward()
     del model
     assert alive() is None
+
+
+def test_a_very_deep_graph_is_freed_without_a_crash():
+    script = """
+import threading, torch, fxdebug
+
+def chain(x, steps):
+    for _ in range(steps):
+        x = torch.tanh(x * 1.01)
+    return x
+
+def main():
+    x = torch.ones(2, requires_grad=True)
+    for mode in ("trace", "guard"):
+        long, short = fxdebug.checked(chain, mode=mode), fxdebug.checked(chain, mode=mode)
+        long(x, 15_000)
+        long(x, 15_000).sum().backward()
+        for backward in (False, True):
+            y = x
+            for _ in range(1_000):
+                y = short(y, 15)
+            if backward:
+                y.sum().backward()
+            del y
+    print("survived")
+
+threading.stack_size(1 << 20)  # an eighth of the usual, so that a shallower graph is enough
+threading.Thread(target=main).start()
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "survived\n"
