@@ -29,7 +29,10 @@ def imports_of(folder):
     [
         ("schema", ("fxdebug.schema",)),
         ("analysis", ("fxdebug.schema", "fxdebug.analysis")),
-        ("render", ("fxdebug.schema", "fxdebug.render", "fxdebug.faults", "graphviz", "pydot", "rich")),
+        (
+            "render",
+            ("fxdebug.schema", "fxdebug.render", "fxdebug.faults", "fxdebug.collector", "graphviz", "pydot", "rich"),
+        ),
         ("capture", ("fxdebug.schema", "fxdebug.capture", "fxdebug.faults", "torch", "numpy", "executing")),
     ],
 )

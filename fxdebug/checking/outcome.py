@@ -16,6 +16,7 @@ from fxdebug.capture.joints import unrecorded
 from fxdebug.capture.tape import Tape, Value
 from fxdebug.checking.errors import NOTE_PREFIX, NonFiniteError
 from fxdebug.checking.ledger import Check, Ledger
+from fxdebug.collector import collector_paused
 from fxdebug.integrations import distributed
 from fxdebug.report import Report, as_report, remember
 
@@ -52,7 +53,7 @@ def report_failure(blame: Blame, error: BaseException | None) -> None:
     ledger = check.ledger
     _add_history(blame, check)
     check.failed, ledger.finite_step = True, None
-    with faults.contained("report this failure"), unrecorded():
+    with faults.contained("report this failure"), unrecorded(), collector_paused():
         # Under `pytest --fxdebug` the test's outcome decides, unless the user chose a folder for this check.
         is_held = held_back is not None and ledger.options.out_dir is None
         if not is_held and next(ledger.reports) > ledger.options.max_reports:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import itertools
 import os
 import secrets
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fxdebug import faults
+from fxdebug.collector import collector_paused
 from fxdebug.render.dot import to_dot
 from fxdebug.render.drawing import Drawing
 from fxdebug.render.html import html_of, to_html
@@ -47,28 +47,16 @@ def write(run: Run, path: str | os.PathLike[str], **view_options: Any) -> Path:
     path = Path(path)
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"can't tell the format of {path.name!r}: end it in one of {', '.join(_FORMATS)}")
-    with _collector_paused():
+    with collector_paused():
         _put(path, _FORMATS[path.suffix.lower()](run, **view_options))
     return path
 
 
 def save_all(run: Run, folder: str | os.PathLike[str]) -> Saved:
     """Save whatever can be saved under a name of its own. Trouble costs one warning, and never raises."""
-    with faults.contained("save the report"), _collector_paused():
+    with faults.contained("save the report"), collector_paused():
         return _save_all(run, Path(folder))
     return Saved()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A view has no cycles, and the collector's passes over a large one make the time grow faster than it."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _save_all(run: Run, folder: Path) -> Saved:
