@@ -33,7 +33,18 @@ def imports_of(folder):
             "render",
             ("fxdebug.schema", "fxdebug.render", "fxdebug.faults", "fxdebug.collector", "graphviz", "pydot", "rich"),
         ),
-        ("capture", ("fxdebug.schema", "fxdebug.capture", "fxdebug.faults", "torch", "numpy", "executing")),
+        (
+            "capture",
+            (
+                "fxdebug.schema",
+                "fxdebug.capture",
+                "fxdebug.faults",
+                "fxdebug.tracebacks",
+                "torch",
+                "numpy",
+                "executing",
+            ),
+        ),
     ],
 )
 def test_each_layer_imports_only_what_it_may(folder, allowed):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fxdebug import tracebacks
 from fxdebug.capture import compat, screen, stacks
 from fxdebug.capture.backward import BackwardPass
 from fxdebug.capture.blame import FLAG_WORDS, Blame, Culprit, error_text
@@ -65,7 +66,7 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException, inputs
     if tape is None:
         blame.red = blame.tape.output
         blame.hints.append(f"{node.name()} failed, outside the checked model; {OUTSIDE_HINT}")
-    blame.frames = stacks.raw(stacks.entries(error.__traceback__))
+    blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
     blame.tape.readable = not (is_out_of_memory(error) or is_asynchronous(error))
     blame.facts |= {"autograd_node": node.name(), "out_of_memory": is_out_of_memory(error) or None}
     for birth in watched.flow.births[:1]:

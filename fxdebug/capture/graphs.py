@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, fx, nn
 
-from fxdebug import faults
-from fxdebug.capture import compat, ops, source, stacks
+from fxdebug import faults, tracebacks
+from fxdebug.capture import compat, ops, source
 from fxdebug.capture.state import thread
 from fxdebug.capture.tape import GraphNode, Op
 from fxdebug.schema.data import Frame, Kind
@@ -129,7 +129,7 @@ def remember_parameters(module: fx.GraphModule) -> None:
 def explain_failure(recorder: "Recorder", error: BaseException, failed: Op) -> None:
     """If a graph's node was running, make the failed op that node, and list the nodes that never ran."""
     code = RecordingInterpreter._run_recorded.__code__
-    frames = [entry.tb_frame for entry in stacks.entries(error.__traceback__) if entry.tb_frame.f_code is code]
+    frames = [entry.tb_frame for entry in tracebacks.entries(error.__traceback__) if entry.tb_frame.f_code is code]
     if not frames or frames[-1].f_locals.get("recorder") is not recorder:
         module = failed.scope.site.ref() if failed.scope.site else None
         if isinstance(module, fx.GraphModule) and isinstance(error, TypeError) and failed.spec is ops.MARKER:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxdebug import faults
+from fxdebug import faults, tracebacks
 from fxdebug.capture import compat, stacks
 from fxdebug.capture.source import Sources
 from fxdebug.capture.state import thread
@@ -103,6 +103,6 @@ def _direct_caller(stack: RawStack, callee: str) -> tuple[CodeType, int] | None:
         if stacks.is_users(code.co_filename):
             return code, offset
         is_passage = code.co_name in _PASSAGES or code.co_name.lstrip("_") == callee.lstrip("_")
-        if not (is_passage or code.co_filename.startswith(stacks.OWN_FOLDER)):
+        if not (is_passage or code.co_filename.startswith(tracebacks.OWN_FOLDER)):
             return None
     return None

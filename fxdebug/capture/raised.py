@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxdebug import faults
+from fxdebug import faults, tracebacks
 from fxdebug.capture import compat, evidence, graphs, ops, source, stacks
 from fxdebug.capture.blame import Blame, error_text
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
@@ -103,7 +103,7 @@ def _indexes_with_an_input(tape: Tape, op: Op) -> bool:
 
 
 def _was_raised_by_hand(error: BaseException) -> bool:
-    found = stacks.entries(error.__traceback__)
+    found = tracebacks.entries(error.__traceback__)
     return bool(found) and dis.opname[found[-1].tb_frame.f_code.co_code[found[-1].tb_lasti]] == "RAISE_VARARGS"
 
 
@@ -114,7 +114,7 @@ def _own_entry(recorder: Recorder, entry: TracebackType, codes: tuple[Any, ...])
 
 
 def _failed_op(recorder: Recorder, error: BaseException, blame: Blame) -> Op | None:
-    found = stacks.entries(error.__traceback__)
+    found = tracebacks.entries(error.__traceback__)
     for index, entry in enumerate(found):
         local = _own_entry(recorder, entry, CALL_CODES)
         if local is None or local.get("op") is None:
@@ -132,7 +132,7 @@ def _failed_op(recorder: Recorder, error: BaseException, blame: Blame) -> Op | N
 
 
 def _marker(recorder: Recorder, error: BaseException, blame: Blame) -> Op:
-    found = stacks.entries(error.__traceback__)
+    found = tracebacks.entries(error.__traceback__)
     local: dict[str, Any] = {}
     for index, entry in reversed(list(enumerate(found))):
         if (candidate := _own_entry(recorder, entry, (SCOPE_CODE,))) and "scope" in candidate:

@@ -6,10 +6,9 @@ from types import CodeType, FrameType, TracebackType
 
 import torch
 
-import fxdebug
 from fxdebug.capture.tape import RawStack
+from fxdebug.tracebacks import OWN_FOLDER
 
-OWN_FOLDER = os.path.dirname(fxdebug.__file__) + os.sep
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _HIDDEN = (OWN_FOLDER, TORCH_FOLDER, contextlib.__file__, "<eval_with_key>", "<frozen ")
 
@@ -33,23 +32,5 @@ def walk(frame: FrameType | None, stop: CodeType) -> RawStack:
     return stack
 
 
-def entries(traceback: TracebackType | None) -> list[TracebackType]:
-    """A traceback's entries, the outermost first."""
-    found = []
-    while traceback is not None:
-        found.append(traceback)
-        traceback = traceback.tb_next
-    return found
-
-
 def raw(traceback_entries: list[TracebackType]) -> RawStack:
     return [(entry.tb_frame.f_code, entry.tb_lasti) for entry in reversed(traceback_entries)]
-
-
-def drop_own_frames(error: BaseException) -> None:
-    """Take fxdebug's frames out of the traceback that the user will see."""
-    kept = None
-    for entry in reversed(entries(error.__traceback__)):
-        if not entry.tb_frame.f_code.co_filename.startswith(OWN_FOLDER):
-            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    BaseException.with_traceback(error, kept)  # past the `__setattr__` of a frozen dataclass

@@ -9,7 +9,8 @@ from typing import Any, TypeVar, overload
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fxdebug.capture import compat, stacks
+from fxdebug import tracebacks
+from fxdebug.capture import compat
 from fxdebug.capture.sites import MARK
 from fxdebug.checking import entry, guard, patches
 from fxdebug.checking import options as settings
@@ -147,7 +148,7 @@ def _check_function(function: Callable[..., Any], options: settings.Options) -> 
             return check(args, kwargs, callback)
         except Exception as error:
             if entry.is_outermost():
-                stacks.drop_own_frames(error)
+                tracebacks.drop_own_frames(error)
             raise
         finally:
             if callback is not None:

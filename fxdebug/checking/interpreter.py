@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxdebug.capture import graphs, stacks
+from fxdebug import tracebacks
+from fxdebug.capture import graphs
 from fxdebug.checking import entry, patches
 from fxdebug.checking import options as settings
 from fxdebug.checking.ledger import Invocation, Ledger, name_of
@@ -55,5 +56,5 @@ class Interpreter(graphs.RecordingInterpreter):
         try:
             return entry.start(self._ledger, Invocation(forward, None, args, kwargs, entry.caller(), self.module))
         except Exception as error:
-            stacks.drop_own_frames(error)
+            tracebacks.drop_own_frames(error)
             raise

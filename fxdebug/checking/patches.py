@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fxdebug import faults
-from fxdebug.capture import compat, functions, ops, stacks, tape
+from fxdebug import faults, tracebacks
+from fxdebug.capture import compat, functions, ops, tape
 from fxdebug.capture.backward import SCALE
 from fxdebug.capture.compat import dynamo_callback, set_dynamo_callback
 from fxdebug.capture.recorder import Recorder
@@ -79,7 +79,7 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
                     set_dynamo_callback(callback)
         except Exception as error:
             if callback is None and not thread.native:
-                stacks.drop_own_frames(error)
+                tracebacks.drop_own_frames(error)
             raise
 
     compat.hide_from_dynamo(_call_impl, callees_too=False)
@@ -118,7 +118,7 @@ def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
             return gradients.run(gradients.EngineCall(original, roots, args, kwargs))
         except Exception as error:
             if thread.recorder is None and not thread.native:
-                stacks.drop_own_frames(error)
+                tracebacks.drop_own_frames(error)
             raise
 
     compat.hide_from_dynamo(run_backward, callees_too=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from fxdebug import tracebacks
 from fxdebug.capture import compat, ops, raised, stacks
 from fxdebug.capture.blame import Blame, error_text
 from fxdebug.capture.snapshot import Contents, Preserved, RandomState, write_back
@@ -207,7 +208,7 @@ class StartingPoint:
     def _by_traceback(self, error: Exception, phase: Phase) -> Blame:
         tape = self.bare_tape()
         blame = Blame(tape, "exception", phase, None, error_text(error), type(error).__name__)
-        found = stacks.entries(error.__traceback__)
+        found = tracebacks.entries(error.__traceback__)
         if phase == "backward" or any(map(raised.is_asynchronous, raised.causes(error))):
             blame.frames = stacks.raw(found)  # where it was noticed, which proves nothing about a node
             return blame

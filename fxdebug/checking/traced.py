@@ -93,9 +93,7 @@ def print_op(recorder: Recorder, op: Op) -> None:
         flag = value.taint.bounds.flag if isinstance(value.taint, Taint) else None
         info = TensorInfo(tuple(value.shape), str(value.dtype).removeprefix("torch."), "", flag)
         results.append(f"{info} {flag or ''}".rstrip())
-    stack, scope = list(op.stack), op.scope
-    while scope.parent is not None:
-        stack, scope = stack + scope.stack, scope.parent
+    stack = [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack)]
     frames = Sources().frames(stack) or Sources().frames(recorder.tape.caller)
     place = f"{frames[-1].file}:{frames[-1].line}" if frames else ""
     module = op.scope.site.path if op.scope.site else ""

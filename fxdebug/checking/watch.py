@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fxdebug import faults
+from fxdebug import faults, tracebacks
 from fxdebug.capture import compat, escape, ops, stacks
 from fxdebug.capture import tape as tapes
 from fxdebug.capture.recorder import SCOPE_CODE, Recorder
@@ -57,7 +57,7 @@ class watch:
             return
         traced.report_exception(recorder, error)
         recorder.close_tape()
-        stacks.drop_own_frames(error)
+        tracebacks.drop_own_frames(error)
 
 
 class _BlockRecorder(Recorder):

@@ -1,20 +1,18 @@
 """`fxdebug run`: run a program, unchanged, under `set_debug`."""
 
 import argparse
-import os
 import sys
-from types import TracebackType
 
 import fxdebug
 from fxdebug.checking.options import parse
 from fxdebug.commands.errors import BadInput
 from fxdebug.commands.importing import after_import
 from fxdebug.commands.program import Program, find_module, find_script
+from fxdebug.tracebacks import drop_own_frames
 
 SUMMARY = "Run a program, unchanged, with every outermost module call checked."
 
 _OPTIONS = ("out_dir", "name", "on_nonfinite", "mode", "max_reports", "verbose", "save_tensors")
-_OWN_CODE = os.path.dirname(fxdebug.__file__) + os.sep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,15 +66,7 @@ def _hide_own_frames(error: BaseException | None, seen: set[int]) -> None:
     if error is None or id(error) in seen:
         return
     seen.add(id(error))
-    kept, entry = [], error.__traceback__
-    while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
-            kept.append(entry)
-        entry = entry.tb_next
-    rebuilt = None
-    for entry in reversed(kept):
-        rebuilt = TracebackType(rebuilt, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    BaseException.with_traceback(error, rebuilt)
+    drop_own_frames(error)
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     for other in (error.__cause__, error.__context__, *members):
         _hide_own_frames(other, seen)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxdebug.capture import compat, stacks
+from fxdebug import tracebacks
+from fxdebug.capture import compat
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.structure import Path, replace
 from fxdebug.capture.taint import autocast_state
@@ -44,7 +45,7 @@ def trace(
             with recorder.recording():
                 result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
         except Exception as error:
-            stacks.drop_own_frames(error)
+            tracebacks.drop_own_frames(error)
             raise
         writer = _write(recorder, context, _names(recorder.tape, arguments), outlines, holders, result)
         recorder.values.close()
