@@ -1,6 +1,7 @@
 """What most tests need: small models, and ways to ask a report about its red node."""
 
 import linecache
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 import fxdebug
 from fxdebug.capture.structure import find_tensors
+
+STORED = Path(__file__).parent / "samples"  # one file for each version of each format that users store
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 

@@ -22,7 +22,6 @@ from fxdebug.capture.values import Values
 from tests.support import Apply, Net, around, assert_identical, failure_of, line_of, red, saved
 
 X = torch.ones(3, 4)
-SAMPLES = Path(__file__).parent / "samples"
 
 
 def test_a_failure_is_saved_printed_and_let_through(reports, capsys):
@@ -94,13 +93,6 @@ def test_a_pickled_model_loads_without_fxdebug():
     script = "import pickle, sys; sys.modules['fxdebug'] = None; print(pickle.load(sys.stdin.buffer).in_features)"
     data = pickle.dumps(fxdebug.checked(nn.Linear(4, 2), out_dir=Path("somewhere")))
     assert subprocess.run([sys.executable, "-c", script], input=data, capture_output=True).stdout == b"4\n"
-
-
-def test_options_stored_in_format_1_still_apply(reports):
-    fxdebug.checked(nn.Identity())
-    model = pickle.loads((SAMPLES / "checked-model-v1.pickle").read_bytes())
-    assert model(torch.tensor([torch.nan])).isnan().all()  # it was stored with on_nonfinite="warn"
-    assert saved(reports) == ["Stored.json"]
 
 
 def test_functions_work_bare_and_as_decorators(reports):

@@ -1,11 +1,10 @@
-from pathlib import Path
-
 import pytest
 import torch
 
 from fxdebug.probes import tensorfile
+from tests.support import STORED
 
-SAMPLE = Path(__file__).with_name("version-1.safetensors")
+SAMPLE = STORED / "tensors-v1.safetensors"
 
 
 def round_trip(path, tensors):

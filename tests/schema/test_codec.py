@@ -1,6 +1,5 @@
 import dataclasses
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -8,9 +7,9 @@ from hypothesis import strategies as st
 
 import fxdebug
 from fxdebug.schema import codec
-from tests.support import red
+from tests.support import STORED, red
 
-SAMPLE = Path(__file__).parent / "samples" / "report-v1.json"
+SAMPLE = STORED / "report-v1.json"
 TEXT = SAMPLE.read_text(encoding="utf-8")
 
 
