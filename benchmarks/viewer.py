@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fxdebug.render.html import to_html
+from fxdebug.render.viewer.html import to_html
 from tests.render.builder import tower
-from tests.render.viewer import chromium
+from tests.render.viewer.browser import chromium
 
 NODES_PER_LAYER = 8
 

@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from fxdebug.capture.naming import annotate, annotate_nodes
+    from fxdebug.capture.annotations import annotate, annotate_nodes
     from fxdebug.checking.checked import checked, set_debug, unchecked
     from fxdebug.checking.errors import NonFiniteError
     from fxdebug.checking.interpreter import Interpreter
@@ -24,8 +24,8 @@ _HOMES = {
     "Probe": "probes.probe",
     "Report": "report",
     "TensorInspector": "probes.inspector",
-    "annotate": "capture.naming",
-    "annotate_nodes": "capture.naming",
+    "annotate": "capture.annotations",
+    "annotate_nodes": "capture.annotations",
     "checked": "checking.checked",
     "last_report": "report",
     "load": "report",

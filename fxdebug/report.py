@@ -21,7 +21,7 @@ class Report(Run):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one file. The suffix picks the format: svg, png, pdf, dot, html or json."""
-        from fxdebug.render.files import write
+        from fxdebug.render.save import write
 
         return write(self, path)
 
@@ -33,8 +33,8 @@ class Report(Run):
 
     def to_pydot(self) -> "pydot.Dot":
         """The picture as a pydot graph, to restyle or draw yourself."""
-        from fxdebug.render.dot import to_pydot
-        from fxdebug.render.view import build_view
+        from fxdebug.render.picture.dot import to_pydot
+        from fxdebug.render.view.build import build_view
 
         return to_pydot(build_view(self))
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fxdebug
-from fxdebug.capture.structure import find_tensors
+from fxdebug.tensors.containers import find_tensors
 
 STORED = Path(__file__).parent / "samples"  # one file for each version of each format that users store
 

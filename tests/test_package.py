@@ -31,13 +31,25 @@ def imports_of(folder):
         ("analysis", ("fxdebug.schema", "fxdebug.analysis")),
         (
             "render",
-            ("fxdebug.schema", "fxdebug.render", "fxdebug.faults", "fxdebug.collector", "graphviz", "pydot", "rich"),
+            (
+                "fxdebug.schema",
+                "fxdebug.render",
+                "fxdebug.faults",
+                "fxdebug.gc_pause",
+                "fxdebug.text",
+                "fxdebug.files",
+                "graphviz",
+                "pydot",
+                "rich",
+            ),
         ),
         (
             "capture",
             (
                 "fxdebug.schema",
                 "fxdebug.capture",
+                "fxdebug.compat",
+                "fxdebug.tensors",
                 "fxdebug.faults",
                 "fxdebug.tracebacks",
                 "torch",

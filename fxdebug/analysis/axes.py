@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.schema import ops
 
 
 class Step(NamedTuple):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.analysis.vocabulary import BROADCASTING
 from fxdebug.schema.data import Failure
+from fxdebug.schema.ops import BROADCASTING
 
 
 @dataclass(frozen=True)

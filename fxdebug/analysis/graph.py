@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fxdebug.analysis import vocabulary
+from fxdebug.schema import ops
 from fxdebug.schema.data import Node, Run, TensorInfo
 
 _NO_TENSOR = TensorInfo((), "", "", None)
@@ -46,7 +46,7 @@ class Vertex:
 
     def __init__(self, graph: Graph, node: Node, index: int) -> None:
         self.graph, self.node, self.index = graph, node, index
-        self.function = vocabulary.function_of(node)
+        self.function = ops.function_of(node)
         self.info = node.outputs[0] if len(node.outputs) == 1 else _NO_TENSOR
         self.inputs: list[Vertex] = []
         self.users: list[Vertex] = []
@@ -100,7 +100,7 @@ class Vertex:
 
     def argument(self, name: str, default: Any = None) -> Any:
         """The recorded argument of this name, however it was passed."""
-        parameters = vocabulary.parameters_of(self.node)[: len(self.node.args)]
+        parameters = ops.parameters_of(self.node)[: len(self.node.args)]
         given = self.node.args[parameters.index(name)] if name in parameters else self.node.kwargs.get(name)
         return default if given is None else given
 
@@ -129,7 +129,7 @@ class Vertex:
 
     def roles(self) -> Iterator[tuple[str, "Vertex"]]:
         """Each tensor argument with its parameter's name."""
-        parameters = vocabulary.parameters_of(self.node)
+        parameters = ops.parameters_of(self.node)
         args = self.node.args
         if self.function == "einsum" and len(args) > 2 and isinstance(args[0], str):
             args = (args[0], args[1:])  # its operands were passed one by one

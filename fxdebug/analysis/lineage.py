@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.axes import is_weight
 from fxdebug.analysis.graph import Vertex
+from fxdebug.schema import ops
 
 _KEEP_VALUES = ops.TRANSPOSES | ops.RESHAPES | ops.SPLITS | ops.COPIES | ops.CASTS | {"expand", "expand_as"}
 _KEEP_STRIDES = ops.BROADCASTING | ops.ACTIVATIONS | ops.CASTS | (ops.COPIES - {"contiguous"}) | ops.RESHAPES

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 
 from fxdebug.analysis import lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.graph import Graph, Vertex
+from fxdebug.schema import ops
 from fxdebug.schema.data import Lint
 
 Found = Iterator[tuple[Hashable, Lint]]  # lints with the same key have one cause

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.vocabulary import MULTI_HEAD, WITH_WEIGHTS
+from fxdebug.schema.ops import MULTI_HEAD, WITH_WEIGHTS
 
 UNNAMED = "tensor"  # the target of a constant that no module holds
 _OPERATIONS = {

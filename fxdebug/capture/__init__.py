@@ -1,1 +1,1 @@
-"""Recording a run: the tracer, the tape, NaN tracking and the backward pass."""
+"""What runs while the model does: the recorder, its tape, and the following of NaN."""

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from fxdebug import faults
-from fxdebug.capture import compat, graphs, ops, stacks
-from fxdebug.capture.compat import function_mode_count, next_sequence_nr, no_torch_function
-from fxdebug.capture.sites import Site, tree_of
+from fxdebug import compat, faults
+from fxdebug.capture import graph_modules, specs, stacks
+from fxdebug.capture.context import thread
+from fxdebug.capture.modules import Site, tree_of
+from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.stacks import walk
-from fxdebug.capture.state import thread
-from fxdebug.capture.structure import find_tensors
-from fxdebug.capture.taint import autocast_state
 from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
+from fxdebug.compat import function_mode_count, next_sequence_nr, no_torch_function
+from fxdebug.tensors.containers import find_tensors
 
 _SHARDING_FOLDER = stacks.TORCH_FOLDER + "distributed/fsdp"
 
@@ -114,7 +114,7 @@ class Recorder(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         op = None
         try:
-            spec = ops.known.get(func) or ops.describe(func)
+            spec = specs.known.get(func) or specs.describe(func)
             if spec.role == "size":
                 self.size_read(spec, func, args, kwargs)
             elif spec.role != "ignored" and not self.tape.broken:
@@ -143,7 +143,7 @@ class Recorder(TorchFunctionMode):
                 self._give_up(fault)
         return result
 
-    def run_opaque(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()) -> Any:
+    def run_opaque(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()) -> Any:
         """Record a call as one node, without looking inside. `state` are tensors that it may also read."""
         op = None
         try:
@@ -161,11 +161,11 @@ class Recorder(TorchFunctionMode):
                 self._give_up(fault)
         return result
 
-    def size_read(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any) -> None:
+    def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
         if spec.name != "dtype" and args and (value := self.values.known(args[0])) is not None:
             value.kept = True
 
-    def begin(self, spec: ops.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
+    def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
         """Note a call's operands before it runs."""
         if self._may_be_sharded and any(code.co_filename.startswith(_SHARDING_FOLDER) for code, _ in stack):
             return None  # FSDP's hooks move buffers that collectives are still writing
@@ -208,9 +208,9 @@ class Recorder(TorchFunctionMode):
 
     def value_of(self, tensor: Tensor) -> Value:
         """A tensor's current value, without a use of it being recorded."""
-        return self.values.convert((tensor,), Op(ops.IGNORED, self.scope, []))[0]
+        return self.values.convert((tensor,), Op(specs.IGNORED, self.scope, []))[0]
 
-    def pass_through(self, spec: ops.Spec, tensor: Tensor, note: Note | None = None) -> None:
+    def pass_through(self, spec: specs.Spec, tensor: Tensor, note: Note | None = None) -> None:
         """Add a node that hands a tensor on unchanged."""
         op = Op(spec, self.scope, [])
         op.args = self.values.convert((tensor,), op)
@@ -234,10 +234,10 @@ class Recorder(TorchFunctionMode):
 
     def _run_special(self, site: Site, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         if type(call) is CompiledCall or site.is_scripted or (site.is_opaque and not self.runs_eagerly):
-            spec = ops.Spec(site.type, site.path, "call_module", "opaque")
+            spec = specs.Spec(site.type, site.path, "call_module", "opaque")
             return self.run_opaque(spec, BoundModule(call, module), args, kwargs, list(module.parameters()))
         if site.is_graph:
-            return graphs.run_module(call, module, args, kwargs)
+            return graph_modules.run_module(call, module, args, kwargs)
         with self.keeping_fused_paths() if site.is_fusable and not module.training else contextlib.nullcontext():
             return call(module, *args, **kwargs)
 

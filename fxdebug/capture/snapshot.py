@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxdebug.capture import compat
-from fxdebug.capture.backward import root_nodes, walk
-from fxdebug.capture.sites import MARK
-from fxdebug.capture.state import thread
-from fxdebug.capture.structure import ATOMS, MAX_OBJECT_DEPTH, children, is_container
+from fxdebug import compat
+from fxdebug.capture.backward.hooks import root_nodes, walk
+from fxdebug.capture.context import thread
+from fxdebug.capture.modules import MARK
+from fxdebug.tensors.containers import ATOMS, MAX_OBJECT_DEPTH, children, is_container
 
 _MUTABLE = (list, dict, deque, set, torch.Generator)
 _BOOKKEEPING = frozenset({*vars(nn.Module()), MARK})

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxdebug.capture import compat
-from fxdebug.capture.ops import Spec
-from fxdebug.capture.screen import Bounds
-from fxdebug.capture.sites import Site, Tree
-from fxdebug.capture.structure import Path
+from fxdebug import compat
+from fxdebug.capture.modules import Site, Tree
+from fxdebug.capture.specs import Spec
 from fxdebug.schema.data import BadValues, Frame
+from fxdebug.tensors.containers import Path
+from fxdebug.tensors.screen import Bounds
 
 RawStack = list[tuple[CodeType, int]]  # code objects and instruction offsets, the innermost first
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fxdebug.capture import compat, ops, screen
-from fxdebug.capture.places import RealCall
-from fxdebug.capture.structure import ATOMS, Found
-from fxdebug.capture.taint import Tracker
+from fxdebug import compat
+from fxdebug.capture import specs
+from fxdebug.capture.nonfinite.positions import RealCall
+from fxdebug.capture.nonfinite.taint import Tracker
 from fxdebug.capture.tape import (
     OUTSIDE,
     SHALLOW,
@@ -28,6 +28,8 @@ from fxdebug.capture.tape import (
     Unread,
     Value,
 )
+from fxdebug.tensors.containers import ATOMS, Found
+from fxdebug.tensors.reading import FLOATING
 
 _LITERALS = ATOMS | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, range}
 _SAFE_ROLES = frozenset({"view", "closed"})
@@ -104,7 +106,7 @@ class Values:
             node.metadata[TAG] = self.tape  # type: ignore[index]
         if value.op > SHALLOW and value.requires_grad and (node := tensor.grad_fn) is not None:
             compat.free_gently(node)
-        if value.dtype not in screen.FLOATING:
+        if value.dtype not in FLOATING:
             return value
         if role in _SAFE_ROLES and (op.inputs[0].dtype is value.dtype if op.inputs else role == "closed"):
             if not op.suspect or self._inherit_unscreened(op, value):
@@ -135,7 +137,7 @@ class Values:
         if written is None and (op.spec.inplace or (op.kwargs or {}).get("inplace")):
             written = op.args[0] if op.args else op.inputs[:1]
         op.targets = [v for v in (written if isinstance(written, list | tuple) else [written]) if isinstance(v, Value)]
-        is_floating = any(target.dtype in screen.FLOATING for target in op.targets)
+        is_floating = any(target.dtype in FLOATING for target in op.targets)
         if is_floating and op.spec.role != "view" and not self._is_plain_store(op):
             self.tracker.before_write(op)
 
@@ -192,7 +194,7 @@ class Values:
 
     def _outsider(self, tensor: Tensor) -> Value:
         value = self.by_id[id(tensor)] = Value(tensor, OUTSIDE)
-        if value.dtype in screen.FLOATING:
+        if value.dtype in FLOATING:
             value.taint = UNREAD
         if isinstance(tensor, Parameter):
             value.is_parameter = True
@@ -227,13 +229,13 @@ class Values:
         memory = old.memory
         assert memory is not None and memory.last_write is not None
         write = self.tape.ops[memory.last_write.op]
-        op = Op(ops.REWRITTEN, write.scope, write.stack)
+        op = Op(specs.REWRITTEN, write.scope, write.stack)
         op.graph_stack = write.graph_stack
         op.inputs = list(dict.fromkeys([old, *memory.tainted_writes, memory.last_write]))
         op.args = list(op.inputs)
         value = self.by_id[id(tensor)] = Value(tensor, len(self.tape.ops))
         value.memory, value.seen_write = memory, memory.last_write
-        if value.dtype in screen.FLOATING:
+        if value.dtype in FLOATING:
             if any(isinstance(v.taint, Taint | Pending) for v in op.inputs):
                 self.tracker.screen(op, value, tensor, (None, (), None), 0)
             else:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar, overload
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fxdebug import tracebacks
-from fxdebug.capture import compat
-from fxdebug.capture.sites import MARK
-from fxdebug.checking import entry, guard, patches
+from fxdebug import compat, tracebacks
+from fxdebug.capture.modules import MARK
+from fxdebug.checking import entry, patches
 from fxdebug.checking import options as settings
+from fxdebug.checking.guard import forward as guard
 from fxdebug.checking.ledger import Invocation, Ledger, ledger_of_stored, name_of
 
 Target = TypeVar("Target", bound=Callable[..., Any])

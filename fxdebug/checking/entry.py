@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from fxdebug import faults
-from fxdebug.capture import compat, stacks
+from fxdebug import compat, faults
+from fxdebug.capture import stacks
+from fxdebug.capture.context import thread
+from fxdebug.capture.modules import MARK
 from fxdebug.capture.recorder import CompiledCall
-from fxdebug.capture.sites import MARK
-from fxdebug.capture.state import thread
-from fxdebug.checking import guard, traced
+from fxdebug.checking import ranks, trace_mode
+from fxdebug.checking.guard import forward as guard
 from fxdebug.checking.ledger import Check, Invocation, Ledger, ledger_for, ledger_of_stored, name_of
 from fxdebug.checking.options import Options
-from fxdebug.integrations import distributed
 
 
 class Debugging:
@@ -65,13 +65,13 @@ def start(ledger: Ledger, invocation: Invocation, is_compiled: bool = False, dyn
     """Recording inside compiled code would recompile it or change its results, so that is always guarded."""
     is_compiled = is_compiled or dynamo_callback is not None
     check = Check(ledger, next(ledger.calls[invocation.prefix]), is_compiled)
-    if distributed.has_peers():
-        check.syncs_gradients = distributed.syncs_gradients(invocation.root)
+    if ranks.has_peers():
+        check.syncs_gradients = ranks.syncs_gradients(invocation.root)
     outer, thread.out_dir = thread.out_dir, ledger.options.out_dir
     try:
         if is_compiled or ledger.options.mode == "guard":
             return guard.run(check, invocation, dynamo_callback)
-        return traced.run(check, invocation)
+        return trace_mode.run(check, invocation)
     finally:
         thread.out_dir = outer
 

@@ -6,13 +6,13 @@ import torch
 from torch import fx, nn
 
 from fxdebug import tracebacks
-from fxdebug.capture import graphs
+from fxdebug.capture import graph_modules
 from fxdebug.checking import entry, patches
 from fxdebug.checking import options as settings
 from fxdebug.checking.ledger import Invocation, Ledger, name_of
 
 
-class Interpreter(graphs.RecordingInterpreter):
+class Interpreter(graph_modules.RecordingInterpreter):
     """Runs a GraphModule or an exported program, and saves, prints and raises as `checked` does.
 
     Takes the options of `checked`.
@@ -48,7 +48,7 @@ class Interpreter(graphs.RecordingInterpreter):
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if is_whole_call and self.graph is getattr(self.module, "graph", None):
-                return graphs.run_module(patches.call_module_natively, self.module, args, kwargs, self)
+                return graph_modules.run_module(patches.call_module_natively, self.module, args, kwargs, self)
             return self._interpret(args, kwargs, dict(initial_env or {}), enable_io_processing)
 
         if not entry.is_outermost():

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from fxdebug.capture import compat
+from fxdebug import compat
 from fxdebug.capture.tape import RawStack, Tape
 from fxdebug.checking import options as settings
 from fxdebug.checking.options import Options
 
 if TYPE_CHECKING:
-    from fxdebug.checking.guard import GuardedCall
+    from fxdebug.checking.guard.forward import GuardedCall
 
 _MAX_AWAITING = 64
 _MAX_SPENT = 8

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fxdebug import faults, tracebacks
-from fxdebug.capture import compat, functions, ops, tape
-from fxdebug.capture.backward import SCALE
-from fxdebug.capture.compat import dynamo_callback, set_dynamo_callback
+from fxdebug import compat, faults, tracebacks
+from fxdebug.capture import custom_functions, specs, tape
+from fxdebug.capture.backward.hooks import SCALE
+from fxdebug.capture.context import thread
+from fxdebug.capture.modules import MARK
 from fxdebug.capture.recorder import Recorder
-from fxdebug.capture.sites import MARK
-from fxdebug.capture.state import thread
-from fxdebug.capture.structure import find_tensors
-from fxdebug.checking import entry, gradients, guard
+from fxdebug.checking import backward as gradients
+from fxdebug.checking import entry
+from fxdebug.checking.guard import forward as guard
+from fxdebug.compat import dynamo_callback, set_dynamo_callback
+from fxdebug.tensors.containers import find_tensors
 
 _ABSENT = object()
 _PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
@@ -142,7 +144,7 @@ def _apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return cls.apply(*args, **kwargs)  # type: ignore[attr-defined]
     if (recorder := thread.recorder) is None:
         return compat.native_apply(cls)(*args, **kwargs)
-    return functions.apply(recorder, cls, args, kwargs)
+    return custom_functions.apply(recorder, cls, args, kwargs)
 
 
 compat.hide_from_dynamo(_FunctionApply.__get__, callees_too=True)
@@ -155,7 +157,7 @@ def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
         recorder = thread.recorder
         if recorder is None or dynamo_callback() is not None:
             return original(self, *args, **kwargs)
-        return recorder.run_opaque(ops.Spec(self.name, self.name, role="opaque"), self, args, kwargs)
+        return recorder.run_opaque(specs.Spec(self.name, self.name, role="opaque"), self, args, kwargs)
 
     compat.hide_from_dynamo(__call__, callees_too=False)
     return __call__

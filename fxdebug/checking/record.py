@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxdebug.capture import compat, stacks
-from fxdebug.capture.joints import unrecorded
+from fxdebug import compat
+from fxdebug.capture import stacks
+from fxdebug.capture.context import unrecorded
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.structure import outputs_of
-from fxdebug.checking import outcome, patches
+from fxdebug.checking import patches
+from fxdebug.checking import publish as outcome
+from fxdebug.checking.dry_run import Rehearsal
 from fxdebug.checking.ledger import Invocation, name_of
-from fxdebug.checking.rehearsal import Rehearsal
 from fxdebug.report import Report
+from fxdebug.tensors.containers import outputs_of
 
 
 def record(

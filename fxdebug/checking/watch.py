@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import nn
 
-from fxdebug import faults, tracebacks
-from fxdebug.capture import compat, escape, ops, stacks
+from fxdebug import compat, faults, tracebacks
+from fxdebug.blame import output as escape
+from fxdebug.capture import specs, stacks
 from fxdebug.capture import tape as tapes
+from fxdebug.capture.context import thread
 from fxdebug.capture.recorder import SCOPE_CODE, Recorder
-from fxdebug.capture.state import thread
-from fxdebug.capture.structure import outputs_of
 from fxdebug.capture.tape import OUTSIDE, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
-from fxdebug.checking import entry, patches, traced, verdict
+from fxdebug.checking import entry, patches, policy, ranks, trace_mode
 from fxdebug.checking import options as settings
 from fxdebug.checking.ledger import Check, Ledger
-from fxdebug.integrations import distributed
+from fxdebug.tensors.containers import outputs_of
 
 # A block that never ends starts a new tape now and then. The old one lives on for as long as its graph does.
 _LONG = 2_000  # ops, after which a tape ends at the next step that it can make out
@@ -55,7 +55,7 @@ class watch:
             if to_raise is not None:
                 raise to_raise
             return
-        traced.report_exception(recorder, error)
+        trace_mode.report_exception(recorder, error)
         recorder.close_tape()
         tracebacks.drop_own_frames(error)
 
@@ -68,7 +68,7 @@ class _BlockRecorder(Recorder):
         self._frame = frame
         self._new_tape()
         if ledger.options.verbose:
-            self.on_op = lambda op: traced.print_op(self, op)
+            self.on_op = lambda op: trace_mode.print_op(self, op)
 
     def start(self) -> None:
         self._outer_dir, thread.out_dir = thread.out_dir, self._ledger.options.out_dir
@@ -87,14 +87,14 @@ class _BlockRecorder(Recorder):
                 self._maybe_cut(_LONG)
             if (error := self.take_error()) is not None:
                 raise error
-            if distributed.has_peers():
-                self.tape.check.syncs_gradients &= distributed.syncs_gradients(module)
+            if ranks.has_peers():
+                self.tape.check.syncs_gradients &= ranks.syncs_gradients(module)
             result = super().run(call, module, args, kwargs)
             self._returned += filter(None, map(self.values.known, outputs_of(result)))
             return result
         return super().run(call, module, args, kwargs)
 
-    def begin(self, spec: ops.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
+    def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
         if self.scope is self.tape.root and len(self.tape.ops) > _LONG and spec.name != "backward":
             self._maybe_cut(_LONG if self.has_run_backward and not self._calls else _TOO_LONG)
         return super().begin(spec, args, kwargs, stack)
@@ -106,7 +106,7 @@ class _BlockRecorder(Recorder):
             self.values.tracker.settle()
             blame = None if self.has_run_backward else escape.judge(self.tape, self._loose_ends(), "a result", None)
             if blame is not None:
-                error = verdict.forward_failure(blame, None)
+                error = policy.forward_failure(blame, None)
         self.close_tape()
         return error
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from fxdebug.render.text import visible
+from fxdebug.text import visible
 
 
 class BadInput(Exception):

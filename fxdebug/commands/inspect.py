@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fxdebug.commands.errors import BadInput
-from fxdebug.probes.console import say
-from fxdebug.render.text import visible
+from fxdebug.console import say
+from fxdebug.text import visible
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +46,7 @@ def execute(options: argparse.Namespace) -> int:
 
 def _browse(tensors: "dict[str, torch.Tensor]") -> None:
     from fxdebug.probes.inspector import TensorInspector
-    from fxdebug.probes.values import flag_of, short_form
+    from fxdebug.tensors.arrays import flag_of, short_form
 
     if len(tensors) > 1:
         for name, tensor in tensors.items():
@@ -58,7 +58,7 @@ def _browse(tensors: "dict[str, torch.Tensor]") -> None:
 
 def _check(tensors: "dict[str, torch.Tensor]", checker: str) -> None:
     from fxdebug.probes.inspector import TensorInspector
-    from fxdebug.probes.values import short_form
+    from fxdebug.tensors.arrays import short_form
 
     for name, tensor in tensors.items():
         found = TensorInspector(tensor).check_value(checker)

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 from fxdebug.commands.errors import BadInput
-from fxdebug.probes.console import say
-from fxdebug.probes.files import create_first, numbered
-from fxdebug.render.text import file_stem, visible
+from fxdebug.console import say
+from fxdebug.files import create_first, file_stem, numbered
 from fxdebug.schema import codec
 from fxdebug.schema.data import Run
+from fxdebug.text import visible
 
 SUMMARY = "Draw a saved report, an exported program or a live model."
 
@@ -104,8 +104,8 @@ def _write_beside_others(run: Run, options: argparse.Namespace) -> Path:
 
 
 def _write(run: Run, path: Path, options: argparse.Namespace) -> Path:
-    from fxdebug.render.files import write
-    from fxdebug.render.layout import LayoutError
+    from fxdebug.render.picture.run_graphviz import LayoutError
+    from fxdebug.render.save import write
 
     try:
         write(run, path, depth=options.depth, focus=options.focus, full=options.full, backward=options.backward)

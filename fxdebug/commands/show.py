@@ -8,9 +8,9 @@ from pathlib import Path
 
 from fxdebug.commands.errors import BadInput, complain, unreadable
 from fxdebug.commands.ranks import Saved, tell_origin, with_late_receivers
-from fxdebug.probes.console import say
-from fxdebug.render.text import visible
+from fxdebug.console import say
 from fxdebug.schema import codec
+from fxdebug.text import visible
 
 SUMMARY = "Print the summary of a report, or of a folder of them."
 

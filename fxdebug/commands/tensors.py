@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fxdebug.commands.errors import BadInput, in_brief, unreadable
-from fxdebug.probes import tensorfile
+from fxdebug.tensors import tensorfile
 
 _NPY = b"\x93NUMPY"
 

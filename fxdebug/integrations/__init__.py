@@ -1,1 +1,1 @@
-"""Joints to other tools: pytest, torch.compile and torch.distributed."""
+"""Entry points for other tools: pytest and torch.compile."""

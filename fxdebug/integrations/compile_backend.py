@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import fx
 
-from fxdebug.capture import compat, graphs
+from fxdebug import compat
+from fxdebug.capture import graph_modules
 from fxdebug.checking import entry, patches
 from fxdebug.checking import options as settings
 from fxdebug.checking.ledger import Invocation, Ledger
@@ -16,11 +17,11 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` are those of `checked`. A graph is only part of a model, so `on_nonfinite` defaults to "warn"."""
     ledger = Ledger(settings.parse(options or {}, on_nonfinite="warn"), compat.name_being_compiled())
-    graphs.remember_parameters(graph)
+    graph_modules.remember_parameters(graph)
     patches.hold_for_good()
 
     def interpret(*args: Any) -> Any:
-        return graphs.RecordingInterpreter(graph)._interpret(args, {}, enable_io_processing=False)
+        return graph_modules.RecordingInterpreter(graph)._interpret(args, {}, enable_io_processing=False)
 
     def run(*args: Any) -> Any:
         if not entry.is_outermost():

@@ -31,7 +31,8 @@ class _Watcher:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
-        from fxdebug.checking import checked, entry, options, outcome
+        from fxdebug.checking import checked, entry, options
+        from fxdebug.checking import publish as outcome
 
         outer = entry.debugging
         checked.switch(entry.Debugging(options.parse({}, on_nonfinite="warn")))
@@ -45,8 +46,8 @@ class _Watcher:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        from fxdebug.capture.raised import causes
-        from fxdebug.checking.outcome import publish
+        from fxdebug.blame.exception import causes
+        from fxdebug.checking.publish import publish
 
         test_report = yield
         if test_report.failed:

@@ -7,14 +7,16 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fxdebug.capture.compat import in_backward, module_versions
-from fxdebug.capture.joints import is_replay, unrecorded
+from fxdebug.capture.context import is_replay, unrecorded
+from fxdebug.compat import in_backward, module_versions
+from fxdebug.console import floor, say
 from fxdebug.faults import contained
 from fxdebug.probes.compiling import eager, is_exporting
-from fxdebug.probes.console import floor, say
-from fxdebug.probes.gradients import on_gradient
-from fxdebug.probes.values import flag_of, leaves, local
-from fxdebug.render.text import visible
+from fxdebug.probes.gradient_hooks import on_gradient
+from fxdebug.tensors.arrays import flag_of
+from fxdebug.tensors.containers import leaves
+from fxdebug.tensors.reading import local
+from fxdebug.text import visible
 
 _CHILD = "module."
 

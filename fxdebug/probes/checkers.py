@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxdebug.probes.values import SPARSE_LAYOUTS, densify, present, to_array
+from fxdebug.tensors.arrays import SPARSE_LAYOUTS, present, to_array
+from fxdebug.tensors.reading import densify
 
 Checker = str | Callable[[torch.Tensor], Any]
 

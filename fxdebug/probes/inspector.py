@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fxdebug.capture.joints import is_replay, unrecorded
+from fxdebug.capture.context import is_replay, unrecorded
+from fxdebug.console import floor, say
+from fxdebug.files import create_first, safe_stem
 from fxdebug.probes.checkers import Checker, matches
-from fxdebug.probes.console import floor, say
-from fxdebug.probes.files import create_first, safe_stem
 from fxdebug.probes.listing import describe, list_values
 from fxdebug.probes.prompt import Commands, converse
-from fxdebug.probes.values import local, to_array
-from fxdebug.render.text import visible
+from fxdebug.tensors.arrays import to_array
+from fxdebug.tensors.reading import local
+from fxdebug.text import visible
 
 # An inspector usually lives for one line, so what outlasts a visit belongs to the process.
 _visits: Counter[tuple[str, str]] = Counter()

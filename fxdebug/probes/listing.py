@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import torch
 
-from fxdebug.probes.values import dtype_name, has_values, present, shape_of, to_array
+from fxdebug.tensors.arrays import dtype_name, has_values, present, to_array
+from fxdebug.tensors.reading import shape_of
 
 
 def describe(tensor: torch.Tensor) -> str:

@@ -14,12 +14,12 @@ from matplotlib.figure import Figure  # not pyplot, whose backend and open figur
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from fxdebug.console import say
+from fxdebug.files import create_first, numbered, safe_stem
 from fxdebug.probes.checkers import CHECKERS
-from fxdebug.probes.console import say
-from fxdebug.probes.files import create_first, numbered, safe_stem
-from fxdebug.probes.values import has_values, short_form, to_array
 from fxdebug.render.display import in_notebook
-from fxdebug.render.text import visible
+from fxdebug.tensors.arrays import has_values, short_form, to_array
+from fxdebug.text import visible
 
 MAX_ITEMS = 16  # images for one visit of one tensor
 MAX_CELLS = 360  # along a side, so that each cell gets at least a pixel

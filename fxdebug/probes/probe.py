@@ -10,15 +10,18 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fxdebug.capture.compat import in_backward
-from fxdebug.capture.joints import is_replay, mark_probe, report_folder, unrecorded
+from fxdebug.capture.annotations import mark_probe
+from fxdebug.capture.context import is_replay, report_folder, unrecorded
+from fxdebug.compat import in_backward
+from fxdebug.console import say
 from fxdebug.faults import contained, warn
 from fxdebug.probes.compiling import eager, is_exporting
-from fxdebug.probes.console import say
-from fxdebug.probes.gradients import on_gradient
+from fxdebug.probes.gradient_hooks import on_gradient
 from fxdebug.probes.listing import list_values
-from fxdebug.probes.values import flag_of, has_values, leaves, local, short_form, statistics
-from fxdebug.render.text import visible
+from fxdebug.tensors.arrays import flag_of, has_values, short_form, statistics
+from fxdebug.tensors.containers import leaves
+from fxdebug.tensors.reading import local
+from fxdebug.text import visible
 
 Value = TypeVar("Value")
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from fxdebug.probes.console import ask, say
+from fxdebug.console import ask, say
 from fxdebug.probes.listing import describe, list_values
-from fxdebug.probes.values import SPARSE_LAYOUTS, densify
-from fxdebug.render.text import visible
+from fxdebug.tensors.arrays import SPARSE_LAYOUTS
+from fxdebug.tensors.reading import densify
+from fxdebug.text import visible
 
 Commands = Mapping[str, tuple[str, Callable[[], str]]]  # a letter, what it means, and its answer
 

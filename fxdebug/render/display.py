@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from fxdebug import faults
+from fxdebug.files import file_stem
 from fxdebug.render import wording
-from fxdebug.render.text import file_stem
 from fxdebug.schema.data import Run
 
 # `webbrowser` falls back on these, and each would take over the terminal.
@@ -32,7 +32,7 @@ def show(run: Run) -> None:
     if in_notebook():
         _display(run)
         return
-    from fxdebug.render.html import to_html
+    from fxdebug.render.viewer.html import to_html
 
     page = to_html(run).encode()
     descriptor, name = tempfile.mkstemp(".html", f"fxdebug-{file_stem(run.name)}-")
@@ -53,9 +53,9 @@ def show_failure(run: Run) -> None:
 
 def mimebundle(run: Run) -> dict[str, Any]:
     """The forms from which a notebook picks the richest that it can show."""
-    from fxdebug.render.html import to_html
-    from fxdebug.render.layout import LayoutError
-    from fxdebug.render.svg import to_svg
+    from fxdebug.render.picture.run_graphviz import LayoutError
+    from fxdebug.render.picture.svg import to_svg
+    from fxdebug.render.viewer.html import to_html
 
     headline = wording.headline(run)
     title = html.escape(headline)

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.text import Text
 
 from fxdebug.render import wording
-from fxdebug.render.leaves import is_stored, name_of, title_of
-from fxdebug.render.text import clip, clip_middle, lines_of, visible
+from fxdebug.render.view.leaves import is_stored, name_of, title_of
 from fxdebug.render.wording import headline
 from fxdebug.schema.data import Failure, Frame, Node, Operand, Run
+from fxdebug.text import clip, clip_middle, lines_of, visible
 
 __all__ = ["headline", "print_summary", "summary_text"]
 

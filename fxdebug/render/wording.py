@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from fxdebug.render.leaves import function_of, is_stored, name_of
-from fxdebug.render.text import clip, clip_middle
+from fxdebug.render.view.leaves import function_of, is_stored, name_of
 from fxdebug.schema.data import BadValues, Failure, Flag, Frame, Node, Operand, Run, TensorInfo, short_dtype
+from fxdebug.text import clip, clip_middle
 
 FLAG_NAMES: dict[Flag, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf"}
 _MAX_DIMS = 12

@@ -1,13 +1,12 @@
 """What a run changed without a torch call: the caches that it was passed, and the tensors that it rebound."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from fxdebug.capture.snapshot import Contents
-from fxdebug.capture.structure import ATOMS, MAX_DEPTH, Path, children
+from fxdebug.tensors.containers import Path
 
 
 @dataclass
@@ -17,14 +16,6 @@ class Change:
     path: Path
     entries: dict[Any, Any]
     removed: list[Any]
-
-
-def holders_in(item: Any, path: Path) -> Iterator[tuple[int, Path]]:
-    """The path to each container in an argument, by the id under which `Contents` knows it."""
-    if type(item) not in ATOMS and not isinstance(item, Tensor) and len(path) <= MAX_DEPTH:
-        yield id(item if isinstance(item, list | dict) else getattr(item, "__dict__", item)), path
-        for step, child in children(item):
-            yield from holders_in(child, (*path, step))
 
 
 def find(contents: Contents, holders: dict[int, Path]) -> tuple[list[Change], list[tuple[Tensor, Tensor]]]:

@@ -15,15 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxdebug.capture import compat, ops, places, source, stacks
-from fxdebug.capture.careful import CarefulRecorder
-from fxdebug.capture.raised import look_up
+from fxdebug import compat
+from fxdebug.blame.exception import look_up
+from fxdebug.capture import source, specs, stacks
+from fxdebug.capture.nonfinite import positions
+from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.recorder import SCOPE_CODE
+from fxdebug.capture.restoring import CarefulRecorder
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.structure import Path, find_tensors
-from fxdebug.capture.taint import autocast_state
 from fxdebug.capture.tape import Op, RawStack, Tape, Value
 from fxdebug.capture.values import Values
+from fxdebug.tensors.containers import Path, find_tensors
 
 # The sizes of these ops' results depend on their operands' values.
 _SIZED_BY_VALUES = frozenset({
@@ -102,7 +104,7 @@ class TraceRecorder(CarefulRecorder):
         self._random_state = torch.get_rng_state()
         self._passed_on: tuple[Op, ast.AST] | None = None  # a float just read, and the expression that takes it
 
-    def size_read(self, spec: ops.Spec, func: Any, args: Any, kwargs: Any) -> None:
+    def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
         super().size_read(spec, func, args, kwargs)
         if spec.name == "grad":
             if spec.target.endswith("__get__") and any(op.spec.name == "backward" for op in self.tape.ops):
@@ -113,12 +115,12 @@ class TraceRecorder(CarefulRecorder):
             return
         self.has_read_a_size = True
         if spec.name not in ("dim", "ndim", "ndimension") and args and self.values.known(args[0]) in self.dynamic:
-            read = ops.Spec(spec.name, spec.target, spec.opcode, "read", kind="read")
+            read = specs.Spec(spec.name, spec.target, spec.opcode, "read", kind="read")
             op = self.begin(read, args, kwargs, stacks.walk(sys._getframe(2), SCOPE_CODE))
             if op is not None:
                 self.finish(op, func, args, kwargs, func(*args, **(kwargs or {})))
 
-    def begin(self, spec: ops.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
+    def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
         if spec.name == "repr":
             return None
         if not torch.equal(self._random_state, torch.get_rng_state()):
@@ -216,7 +218,7 @@ def _frozen(op: Op, result: Any) -> Any:
 
 
 def _memory_key(tensor: Tensor) -> tuple[Any, ...] | None:
-    if not places.is_traceable(tensor) or not tensor.numel():
+    if not positions.is_traceable(tensor) or not tensor.numel():
         return None
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.node import has_side_effect
 
-from fxdebug.capture.structure import ATOMS, MAX_DEPTH, children, replace, spell
+from fxdebug.tensors.containers import ATOMS, MAX_DEPTH, children, replace, spell
 
 
 class Step(nn.Module):

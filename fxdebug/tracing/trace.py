@@ -7,19 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxdebug import tracebacks
-from fxdebug.capture import compat
+from fxdebug import compat, tracebacks
+from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.structure import Path, replace
-from fxdebug.capture.taint import autocast_state
 from fxdebug.capture.tape import Tape, Value
-from fxdebug.checking import patches, traced
+from fxdebug.checking import patches, trace_mode
 from fxdebug.checking.ledger import Invocation, name_of
 from fxdebug.checking.record import invocation_of
+from fxdebug.tensors.containers import Path, holders_in, replace
 from fxdebug.tracing import effects, runtime
-from fxdebug.tracing.graph import GraphWriter, is_parameter_name, template_of
 from fxdebug.tracing.module import TracedModule
 from fxdebug.tracing.recorder import TraceRecorder
+from fxdebug.tracing.writer import GraphWriter, is_parameter_name, template_of
 
 
 def trace(
@@ -33,12 +32,12 @@ def trace(
     invocation = _with_distinct_inputs(invocation_of(model, args, kwargs))
     arguments: dict[int | str, Any] = dict([*enumerate(invocation.args), *invocation.kwargs.items()])
     outlines = {key: runtime.outline(item) for key, item in arguments.items() if not isinstance(item, Tensor)}
-    holders = {key: path for name, item in arguments.items() for key, path in effects.holders_in(item, (name,))}
+    holders = {key: path for name, item in arguments.items() for key, path in holders_in(item, (name,))}
     context = torch.is_grad_enabled(), autocast_state()
     preserved = Preserved(arguments.values())
     with patches.installed(), patches.on_its_own(), preserved.restoring(), compat.forced_eager():
-        recorder = TraceRecorder(traced.open_tape(invocation), preserved)
-        traced.add_inputs(recorder.values, invocation)
+        recorder = TraceRecorder(trace_mode.open_tape(invocation), preserved)
+        trace_mode.add_inputs(recorder.values, invocation)
         for value in recorder.tape.inputs:
             recorder.values.note_memory(value)
         try:

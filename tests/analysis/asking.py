@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fxdebug
-from fxdebug.capture import compat
+from fxdebug import compat
 
 
 class Twins(NamedTuple):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fxdebug
-from fxdebug.capture import screen
+from fxdebug.tensors import screen
 from tests.analysis.asking import Holder, Root, Twins, check, each, hints, values, x
 
 F16, I64 = torch.float16, torch.int64

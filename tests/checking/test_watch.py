@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxdebug
-from fxdebug.capture.state import thread
+from fxdebug.capture.context import thread
 from fxdebug.checking import watch
 from tests.support import Net, around, assert_identical, line_of, red, saved
 

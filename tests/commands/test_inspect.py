@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fxdebug.probes import inspector, tensorfile
+from fxdebug.probes import inspector
+from fxdebug.tensors import tensorfile
 
 VALUES = np.array([[1.5, np.nan], [3.0, 4.0]])
 

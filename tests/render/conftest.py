@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture(scope="module")
 def browser():
-    from tests.render.viewer import chromium  # only the viewer's tests need Playwright
+    from tests.render.viewer.browser import chromium  # only the viewer's tests need Playwright
 
     with chromium() as browser:
         yield browser
@@ -11,7 +11,7 @@ def browser():
 
 @pytest.fixture
 def viewer(browser, tmp_path):
-    from tests.render.viewer import watched
+    from tests.render.viewer.browser import watched
 
     with watched(browser, tmp_path) as viewer:
         yield viewer

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from fxdebug.render import display, svg
-from fxdebug.render.html import to_html
-from fxdebug.render.layout import NoGraphviz
+from fxdebug.render import display
+from fxdebug.render.picture import svg
+from fxdebug.render.picture.run_graphviz import NoGraphviz
+from fxdebug.render.viewer.html import to_html
 from tests.render.builder import classifier
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds browsers the way Linux does")

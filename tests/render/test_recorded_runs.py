@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 import fxdebug
-from fxdebug.render.runs import stretch
-from fxdebug.render.svg import to_svg
+from fxdebug.render.picture.svg import to_svg
 from fxdebug.render.terminal import headline, summary_text
-from fxdebug.render.view import build_view, collapse
+from fxdebug.render.view.build import build_view, collapse
+from fxdebug.render.view.repeats import stretch
 from tests.render.pictures import Picture, text_of
 
 

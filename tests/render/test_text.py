@@ -1,18 +1,15 @@
 import io
-import re
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from fxdebug.render.dot import to_dot, to_pydot
-from fxdebug.render.drawing import Drawing
-from fxdebug.render.layout import lay_out
-from fxdebug.render.svg import to_svg
+from fxdebug.render.picture.dot import to_dot, to_pydot
+from fxdebug.render.picture.drawing import Drawing
+from fxdebug.render.picture.run_graphviz import lay_out
+from fxdebug.render.picture.svg import to_svg
 from fxdebug.render.terminal import print_summary
-from fxdebug.render.text import file_stem, visible
-from fxdebug.render.view import build_view
+from fxdebug.render.view.build import build_view
 from fxdebug.schema.data import Frame
+from fxdebug.text import visible
 from tests.render.builder import Builder
 from tests.render.engines import engine  # noqa: F401
 from tests.render.pictures import Picture, text_of, tooltip_of
@@ -74,25 +71,3 @@ def test_odd_text_stays_text_in_the_terminal(text):
     print_summary(run_with([text]), file=stream)
     assert f"fxdebug: {visible(text)} failed in {visible(text)}" in stream.getvalue()
     assert stream.getvalue().replace("\n", "").isprintable()
-
-
-@given(st.text(st.characters(exclude_categories=()), max_size=300) | st.text("./\\: a-", max_size=8))
-def test_any_name_gives_a_plain_file_name(name):
-    stem = file_stem(name)
-    assert 0 < len(stem.encode()) <= 121
-    assert not re.search(r'^[.-]|\.\.|[/\\:*?"<>|\s\x00-\x1f]', stem)
-
-
-@pytest.mark.parametrize(
-    ("name", "stem"),
-    [
-        ("Net", "Net"),
-        ("_Net", "_Net"),
-        ("v1.2", "v1.2"),
-        ("模型", "模型"),
-        ("<lambda>", "lambda"),
-        ("con", "_con"),
-    ],
-)
-def test_ordinary_names_are_kept(name, stem):
-    assert file_stem(name) == stem

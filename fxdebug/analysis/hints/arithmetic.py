@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fxdebug.analysis import lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table, interleaved
 from fxdebug.analysis.graph import Vertex
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 LIMITS = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4028e38, "float64": 1.797e308}

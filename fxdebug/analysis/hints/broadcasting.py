@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 _SLOT = re.compile(r"(?:Target sizes:|indexing result of shape) (\[.*?\])")

@@ -3,11 +3,11 @@
 import math
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.arithmetic import has_finite_operands, made_nan
 from fxdebug.analysis.hints.views import emptied
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 _SPREADS = ops.names("std var std_mean var_mean")

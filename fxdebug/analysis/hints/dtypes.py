@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from fxdebug.analysis import lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 # Operands of different dtypes are often fine, as under autocast, so the error has to speak of them.

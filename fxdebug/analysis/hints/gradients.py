@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table, interleaved
 from fxdebug.analysis.graph import Vertex
 from fxdebug.analysis.hints.arithmetic import LIMITS, SUMS, lost_epsilon, sides
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 _SELECTORS = ops.SLICES | ops.names("""

@@ -3,9 +3,9 @@
 import re
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 _ALONG_A_DIM = ops.names("gather index_select index_add index_copy scatter scatter_add scatter_reduce")

@@ -4,11 +4,11 @@ import math
 import re
 
 from fxdebug.analysis import lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.broadcasting import against, disagreement, overhang
 from fxdebug.analysis.hints.products import wrong_width
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 _WANTED_RANK = re.compile(r"[Ee]xpected (?:input to be )?(\d[D-]*(?:,? or \d[D-]*)*)")

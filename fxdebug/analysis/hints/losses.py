@@ -1,10 +1,10 @@
 """Predictions and targets whose shapes don't fit a loss."""
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
 from fxdebug.analysis.graph import Vertex
 from fxdebug.analysis.hints.broadcasting import against, disagreement, mismatch
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 _UNPACKED = re.compile(r"(too many|not enough) values to unpack \(expected (\d+)(?:, got (\d+))?\)")

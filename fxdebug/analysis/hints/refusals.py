@@ -6,9 +6,9 @@ import math
 import re
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure, TensorInfo
 
 _OF_VALUES = re.compile(r"nan|inf\b|finite|between 0 and 1|definite|converge|singular", re.I)

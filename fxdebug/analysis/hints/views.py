@@ -4,9 +4,9 @@ import math
 import re
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis import vocabulary as ops
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
 _NO_SUCH_DIM = re.compile(r"Dimension out of range .*but got (-?\d+)|Dimension specified as (-?\d+)", re.I)

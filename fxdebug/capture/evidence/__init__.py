@@ -8,6 +8,6 @@ random number or runs the user's code. Facts are strict JSON: a non-finite numbe
 from fxdebug.capture.evidence.births import at_birth
 from fxdebug.capture.evidence.errors import at_error, at_marker
 from fxdebug.capture.evidence.gradients import at_gradient
-from fxdebug.capture.evidence.reading import LOST, Facts, bad_values
+from fxdebug.tensors.reading import LOST, Facts, bad_values
 
 __all__ = ["LOST", "Facts", "at_birth", "at_error", "at_gradient", "at_marker", "bad_values"]

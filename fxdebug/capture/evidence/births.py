@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxdebug.capture.evidence import reading
-from fxdebug.capture.evidence.reading import Facts, Number, as_fact, given, spell
 from fxdebug.schema.data import BadValues
+from fxdebug.tensors import reading
+from fxdebug.tensors.reading import Facts, Number, as_fact, given, spell
 
 Args = tuple[Any, ...]
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fxdebug.capture import source
-from fxdebug.capture.evidence import reading
 from fxdebug.capture.evidence.births import Args, ignored_index
-from fxdebug.capture.evidence.reading import Facts, given
+from fxdebug.tensors import reading
+from fxdebug.tensors.reading import Facts, given
 
 _MAX_MATRIX = 512  # rows; the eigenvalues of a larger one would take noticeable time
 _SETTINGS = (

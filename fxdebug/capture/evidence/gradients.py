@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxdebug.capture import compat
-from fxdebug.capture.evidence import reading
-from fxdebug.capture.evidence.reading import Facts, Place, as_fact, spell
+from fxdebug import compat
 from fxdebug.schema.data import BadValues
+from fxdebug.tensors import reading
+from fxdebug.tensors.reading import Facts, Place, as_fact, spell
 
 _POINTWISE = reading.words("""
     Mul Div Pow Sqrt Rsqrt Reciprocal Exp Exp2 Expm1 Log Log2 Log10 Log1P Logit Sin Cos Tan Sinh Cosh Acos

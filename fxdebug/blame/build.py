@@ -1,0 +1,239 @@
+"""Turning a tape into a report's nodes. None of this runs on a healthy call."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from fxdebug import compat
+from fxdebug.blame.blame import Blame, Culprit
+from fxdebug.blame.variables import variable_names
+from fxdebug.capture.module_paths import Paths
+from fxdebug.capture.nonfinite.taint import Tracker
+from fxdebug.capture.source import Sources
+from fxdebug.capture.stacks import is_users
+from fxdebug.capture.tape import OUTSIDE, Note, Op, Scope, Taint, Tape, Value
+from fxdebug.capture.values import Unheld
+from fxdebug.schema.data import Failure, Flag, Frame, Node, Run, TensorInfo
+from fxdebug.tensors.containers import spell
+
+_MAX_RELATED = 5
+_MAX_TEXT = 200
+_NO_NOTE = Note()
+
+
+def build_run(tape: Tape, name: str, blame: Blame | None) -> Run:
+    """The tape as plain data, with the failure if there is one."""
+    with compat.unobserved():
+        if tape.before_report is not None:
+            tape.before_report()
+        builder = Builder(tape, (blame.gradients if blame else None) or tape.gradients or {})
+        builder.add_all()
+        failure = builder.failure(blame) if blame else None
+    nodes = tuple(builder.nodes.values())
+    return Run(name, failure, nodes, builder.paths.modules({node.module for node in nodes}))
+
+
+class Builder:
+    def __init__(self, tape: Tape, gradients: dict[Value, Flag | None]) -> None:
+        self.tape = tape
+        self.nodes: dict[str, Node] = {}
+        self.names: dict[Culprit, str] = {}
+        self.paths = Paths(tape)
+        self.sources = Sources()
+        self._gradients = gradients
+        self._variables = variable_names(tape, self.sources)
+        self._tracker = Tracker(tape, saves_calls=False)
+        self._scope_frames: dict[Scope, tuple[Frame, ...]] = {tape.root: ()}
+        self._infos: dict[tuple[Any, ...], TensorInfo] = {}
+        self._counts: dict[str, int] = {}
+        self._by_fx_name: dict[str, str] = {}
+        # A name that the user or a graph chose must not be used up by a node that comes earlier.
+        values = [*tape.inputs, *tape.outsiders, *(value for op in tape.ops for value in op.outputs)]
+        self._reserved = {value.fx_name or (value.note or _NO_NOTE).name for value in values}
+        self._reserved |= {op.graph_node.name for op in tape.ops if op.graph_node}
+        code = tape.signature[0] if tape.signature else None
+        is_visible = code is not None and is_users(code.co_filename)
+        self._caller = self.sources.frames(tape.caller)
+        self._entry = (self.sources.definition(code),) if code and is_visible else self._caller
+
+    def add_all(self) -> None:
+        for value in self.tape.inputs:
+            if not value.state_path:
+                self._add_input(value)
+        for op in self.tape.ops:
+            self._add_op(op)
+        if self.tape.output is not None:
+            for path, tensor in self.paths.unused_parameters():
+                value = Value(tensor, OUTSIDE)
+                value.is_parameter = True
+                self._add_outsider(value, path.rpartition(".")[0], self._entry)
+            self._add_op(self.tape.output)
+
+    def failure(self, blame: Blame) -> Failure:
+        red = None if blame.red is None else self._name(self._maker(blame.red))
+        if red is not None and blame.facts:
+            facts = {key: self._json(fact) for key, fact in blame.facts.items() if fact not in (None, [])}
+            self.nodes[red] = dataclasses.replace(self.nodes[red], facts=self.nodes[red].facts | facts)
+        path = self._names([self._maker(blame.red), *blame.path] if blame.path and blame.red else [])
+        related = [name for name in self._names(map(self._maker, blame.related)) if name != red]
+        message = blame.message
+        if blame.leaf is not None:
+            leaf = self.nodes[self._name(blame.leaf)]
+            message = message.replace("{leaf}", leaf.target if leaf.op == "get_attr" else leaf.label or leaf.name)
+        return Failure(
+            blame.kind, blame.phase, red, tuple(related[:_MAX_RELATED]), blame.error_type, message,
+            hints=tuple(blame.hints),
+            bad_values=blame.bad_values,
+            path=path,
+            candidates=self._names(map(self._maker, blame.candidates)),
+            frames=self.sources.frames(blame.frames),
+            notes=tuple(blame.notes),
+            received=blame.received,
+        )  # fmt: skip
+
+    def _maker(self, culprit: Culprit) -> Culprit:
+        """The op itself, for one of its results."""
+        return self.tape.ops[culprit.op] if isinstance(culprit, Value) and culprit.op != OUTSIDE else culprit
+
+    def _name(self, culprit: Culprit) -> str:
+        if culprit not in self.names and isinstance(culprit, Value):
+            self._add_outsider(culprit, "", self._entry)
+        return self.names[culprit]
+
+    def _names(self, culprits: Iterable[Culprit]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(self._name, culprits)))
+
+    def _claim(self, chosen: str, fallback: str) -> str:
+        """A name that no node has yet."""
+        if chosen and chosen not in self.nodes:
+            return chosen
+        base = chosen or re.sub(r"\W+", "_", fallback).strip("_") or "node"
+        while True:
+            count = self._counts[base] = self._counts.get(base, -1) + 1
+            name = f"{base}_{count}" if count else base
+            if name not in self.nodes and name not in self._reserved:
+                return name
+
+    def _add(self, value: Value | None, fallback: str, fx_name: str = "", label: str = "", **fields: Any) -> str:
+        note = (value.note if value else None) or _NO_NOTE
+        if value is not None:
+            fx_name = fx_name or value.fx_name
+            label = note.name or value.variable or label or self._variables.get(value, "")
+            fields["outputs"] = (self._info(value),)
+            fields["gradients"] = self._gradient_infos((value,))
+            fields["kept"] = value.kept or (value.op != OUTSIDE and value.ref() is not None)
+        name = self._claim(fx_name or note.name, label or fallback)
+        self.nodes[name] = Node(name, label=label, description=note.description, attributes=note.attributes, **fields)
+        if value is not None:
+            self.names[value] = name
+        if fx_name:
+            self._by_fx_name[fx_name] = name
+        return name
+
+    def _add_input(self, value: Value) -> None:
+        assert value.path is not None
+        label = value.fx_name or self.tape.parameter_name(value.path[0]) + spell(value.path[1:])
+        self._read(value)
+        fields: dict[str, Any] = {"op": "placeholder", "kind": "input", "module": self.tape.prefix, "inputs": ()}
+        self._add(value, label, label=label, target=label, stack=self._entry, **fields)
+
+    def _add_outsider(self, value: Value, module: str, stack: tuple[Frame, ...]) -> None:
+        path, kind = self.paths.of_state(value)
+        self._read(value)
+        module = path.rpartition(".")[0] if path else module
+        target = path or ("parameter" if value.is_parameter else "tensor")
+        self._variables.pop(value, None)  # a module that returns its parameter doesn't rename it
+        self._add(value, target, op="get_attr", target=target, kind=kind, module=module, inputs=(), stack=stack)
+
+    def _add_op(self, op: Op) -> None:
+        is_output = op is self.tape.output
+        module = self.tape.prefix if is_output else self.paths.of_op(op)
+        stack = self._entry if is_output else self._stack(op)
+        for value in op.inputs:
+            if value not in self.names:
+                self._add_outsider(value, module, stack)
+        inputs = [self.names[value] for value in op.inputs]
+        spec, node = op.spec, op.graph_node
+        if node is not None:
+            others = [self._by_fx_name[name] for name in node.inputs if name in self._by_fx_name]
+            inputs += [name for name in others if not op.inputs or self.nodes[name].kind == "number"]
+        self.names[op] = self._add(
+            op.outputs[0] if op.outputs and not op.several else None,
+            spec.name,
+            node.name if node else "",
+            op=node.opcode if node else spec.opcode,
+            target=node.target if node else spec.target,
+            module=module,
+            inputs=tuple(inputs),
+            stack=stack,
+            outputs=tuple(map(self._info, op.outputs)) if op.several else (),
+            gradients=self._gradient_infos(op.outputs) if op.several else (),
+            kind="read" if spec.kind == "op" and op.several and not op.outputs else spec.kind,
+            function=spec.name,
+            inplace=bool(op.targets),
+            ran=op.ran,
+            args=tuple(map(self._json, op.args)),
+            kwargs={key: self._json(item) for key, item in (op.kwargs or {}).items()},
+            facts=op.facts or {},
+        )
+        fields = {"op": "call_function", "target": "operator.getitem", "kind": "piece", "function": "getitem"}
+        for index, value in enumerate(op.outputs if op.several else ()):
+            inside = {"module": module, "inputs": (self.names[op],), "stack": stack, "piece": index}
+            self._add(value, f"{self.names[op]}_piece_{index}", **fields, **inside)  # type: ignore[arg-type]
+
+    def _read(self, value: Value) -> None:
+        if self.tape.readable:
+            self._tracker.resolve(value)
+
+    def _stack(self, op: Op) -> tuple[Frame, ...]:
+        stack = op.stack
+        if self.tape.outer_frames and op.scope is self.tape.root and op.spec.kind != "marker":
+            stack = stack[: -self.tape.outer_frames]
+        own = self.sources.frames(stack)
+        return self._frames_of(op.scope) + (op.graph_stack or ()) + own or self._caller
+
+    def _frames_of(self, scope: Scope) -> tuple[Frame, ...]:
+        if scope not in self._scope_frames:
+            assert scope.parent is not None
+            stack = scope.stack
+            if self.tape.outer_frames and scope.parent is self.tape.root:
+                stack = stack[: -self.tape.outer_frames]
+            self._scope_frames[scope] = self._frames_of(scope.parent) + self.sources.frames(stack)
+        return self._scope_frames[scope]
+
+    def _info(self, value: Value) -> TensorInfo:
+        flag = value.taint.bounds.flag if isinstance(value.taint, Taint) else None
+        return self._shared_info(value, flag, value.requires_grad)
+
+    def _shared_info(self, value: Value, flag: Flag | None, requires_grad: bool) -> TensorInfo:
+        shape = tuple(size if type(size) is int else -1 for size in value.shape)
+        key = (shape, value.dtype, value.device, flag, requires_grad)
+        if key not in self._infos:
+            dtype = str(value.dtype).removeprefix("torch.")
+            self._infos[key] = TensorInfo(shape, dtype, str(value.device), flag, requires_grad)
+        return self._infos[key]
+
+    def _gradient_infos(self, values: tuple[Value, ...]) -> tuple[TensorInfo | None, ...]:
+        flags = self._gradients
+        if not flags or not any(value in flags for value in values):
+            return ()
+        return tuple(self._shared_info(v, flags[v], False) if v in flags else None for v in values)
+
+    def _json(self, item: Any) -> Any:
+        if isinstance(item, Value | Op):
+            return {"node": self._name(item)}
+        if item is None or type(item) in (bool, int) or (type(item) is float and math.isfinite(item)):
+            return item
+        if isinstance(item, str):
+            return item[:_MAX_TEXT]
+        if isinstance(item, list | tuple):
+            return list(map(self._json, item))
+        if isinstance(item, dict):
+            return {"dict": {str(key): self._json(entry) for key, entry in item.items()}}
+        if isinstance(item, slice):
+            return {"slice": self._json((item.start, item.stop, item.step))}
+        if isinstance(item, Scope):
+            return {"module": self.paths.of_site(item.site)}
+        return {"text": item.type_name if isinstance(item, Unheld) else str(item)[:_MAX_TEXT]}

@@ -1,0 +1,223 @@
+"""Finding, from an exception's traceback, the op or the line of Python that failed in a forward pass."""
+
+import ast
+import dis
+from bdb import BdbQuit
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxdebug import compat, faults, tracebacks
+from fxdebug.blame.blame import Blame, error_text
+from fxdebug.capture import evidence, graph_modules, source, specs, stacks
+from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
+from fxdebug.capture.tape import Call, Op, Tape, Value
+from fxdebug.tensors.containers import ATOMS, find_tensors
+
+_INDEXING = frozenset({
+    "embedding", "embedding_bag", "cross_entropy", "nll_loss", "getitem", "setitem", "index", "index_put",
+    "index_select", "index_add", "index_copy", "index_fill", "gather", "take", "take_along_dim", "scatter",
+    "scatter_add", "scatter_reduce", "one_hot",
+})  # fmt: skip
+_MAX_CHAIN = 20
+_MISSING = object()
+
+
+def is_failure(error: BaseException) -> bool:
+    """Interrupts, exits, quitting a debugger and the signal that ends a checkpoint's recomputation are none."""
+    return isinstance(error, Exception) and not isinstance(error, compat.StopRecomputation | BdbQuit)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in error_text(error)
+
+
+def is_asynchronous(error: BaseException) -> bool:
+    """Whether a kernel launched earlier has failed, after which any use of its device fails too."""
+    text = error_text(error)
+    return isinstance(error, RuntimeError) and ("device-side assert" in text or "illegal memory access" in text)
+
+
+def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
+    """Add the failed op, or a marker for the failed line, to the tape, and blame it."""
+    tape = recorder.tape
+    tape.readable = not any(is_out_of_memory(e) or is_asynchronous(e) for e in causes(error))
+    if tape.readable:
+        recorder.values.tracker.settle()
+    blame = Blame(tape, "exception", "forward", None, error_text(error), type(error).__name__)
+    with compat.unobserved():
+        op = next(filter(None, (_failed_op(recorder, cause, blame) for cause in causes(error))), None)
+        op = op or _marker(recorder, error, blame)
+    tape.ops.append(op)
+    blame.red = op
+    graph_modules.explain_failure(recorder, error, op)
+    if any(map(is_asynchronous, causes(error))):
+        blame_earlier_kernel(blame, tape.ops)
+    elif origins := [fault for value in op.inputs for fault in value.faults[:1]]:
+        blame.facts["nonfinite_operand_born_in"] = origins[0]
+    if is_out_of_memory(error):
+        blame.facts["out_of_memory"] = True
+    return blame
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The exception, then each one that it re-raises under another name."""
+    current: BaseException | None = error
+    for _ in range(_MAX_CHAIN):
+        if current is None:
+            return
+        yield current
+        current = current.__cause__ or (current.__context__ if _was_raised_by_hand(current) else None)
+
+
+def blame_earlier_kernel(blame: Blame, ran: list[Op]) -> None:
+    """After a device-side assert, move the blame from where it was noticed to the likeliest indexing op."""
+    blame.notes.append(
+        "This error is asynchronous: a kernel launched earlier failed, and the call that raised only noticed it."
+        " Run on the CPU, or with CUDA_LAUNCH_BLOCKING=1, to be sure of the op."
+    )
+    suspects = [op for op in reversed(ran) if op.spec.name in _INDEXING and _has_index_tensor(op)]
+    suspects.sort(key=lambda op: not _indexes_with_an_input(blame.tape, op))
+    if suspects:
+        noticed = [blame.red] if blame.red is not None and blame.red is not suspects[0] else []
+        blame.red, blame.candidates = suspects[0], list(suspects[1:4])
+        blame.related = [*suspects[1:4], *noticed]
+        blame.hints.append("the likeliest cause is an index out of range in this op")
+
+
+def _has_index_tensor(op: Op) -> bool:
+    return any(value.dtype in (torch.int64, torch.int32) for value in op.inputs)
+
+
+def _indexes_with_an_input(tape: Tape, op: Op) -> bool:
+    """Indices from the caller's data go wrong far more often than those that the model counts out."""
+    for value in op.inputs:
+        while not value.dtype.is_floating_point and value.op >= 0 and tape.ops[value.op].inputs:
+            value = tape.ops[value.op].inputs[0]
+        if value.path is not None and not value.dtype.is_floating_point:
+            return True
+    return False
+
+
+def _was_raised_by_hand(error: BaseException) -> bool:
+    found = tracebacks.entries(error.__traceback__)
+    return bool(found) and dis.opname[found[-1].tb_frame.f_code.co_code[found[-1].tb_lasti]] == "RAISE_VARARGS"
+
+
+def _own_entry(recorder: Recorder, entry: TracebackType, codes: tuple[Any, ...]) -> dict[str, Any] | None:
+    frame = entry.tb_frame
+    is_ours = any(frame.f_code is code for code in codes) and frame.f_locals.get("self") is recorder
+    return dict(frame.f_locals) if is_ours else None
+
+
+def _failed_op(recorder: Recorder, error: BaseException, blame: Blame) -> Op | None:
+    found = tracebacks.entries(error.__traceback__)
+    for index, entry in enumerate(found):
+        local = _own_entry(recorder, entry, CALL_CODES)
+        if local is None or local.get("op") is None:
+            continue
+        op: Op = local["op"]
+        func, args, kwargs = local["func"], tuple(local["args"]), local["kwargs"] or {}
+        blame.frames = stacks.raw(found[index:])
+        if recorder.tape.readable:
+            callee = func.module if isinstance(func, BoundModule) else func
+            blame.call = Call(callee, args, kwargs, *local.get("context", ({}, True)))
+            with faults.contained("read the failed op's operands"):
+                op.facts = evidence.at_error(op.spec.name, args, kwargs)
+        return op
+    return None
+
+
+def _marker(recorder: Recorder, error: BaseException, blame: Blame) -> Op:
+    found = tracebacks.entries(error.__traceback__)
+    local: dict[str, Any] = {}
+    for index, entry in reversed(list(enumerate(found))):
+        if (candidate := _own_entry(recorder, entry, (SCOPE_CODE,))) and "scope" in candidate:
+            local, found = candidate, found[index + 1 :]
+            break
+    op = Op(specs.MARKER, local.get("scope", recorder.tape.root), stacks.raw(found))
+    module, args, kwargs = local.get("module"), local.get("args", ()), local.get("kwargs", {})
+    line = next((e for e in reversed(found) if stacks.is_users(e.tb_frame.f_code.co_filename)), None)
+    if line is not None:
+        _mention(recorder, op, line)
+    if not op.inputs or line is None:
+        op.args = recorder.values.convert(args, op)
+        passed = dict(zip(kwargs, recorder.values.convert(kwargs.values(), op), strict=True))
+        op.kwargs = passed | (op.kwargs or {})
+    op.inputs = list(dict.fromkeys(op.inputs))
+    blame.facts |= _what_returned_none(recorder.tape)
+    if recorder.tape.readable:
+        if line is None and type(module).__module__.startswith("torch.nn."):
+            blame.call = Call(module, args, kwargs, *local.get("context", ({}, True)))
+        with faults.contained("read the failed line's variables"):
+            op.facts = evidence.at_marker(line, module, args, kwargs)
+    return op
+
+
+def _what_returned_none(tape: Tape) -> dict[str, Any]:
+    """The innermost of the modules that have just returned None, with the last op that it ran."""
+    last = None
+    for scope in reversed(tape.scopes):
+        if not scope.returned_none or (last is not None and scope.parent is not last):
+            break
+        last = scope
+    if last is None or last.site is None:
+        return {}
+    return {"returned_none": last, "last_op_before_none": tape.ops[-1] if tape.ops else None}
+
+
+def _mention(recorder: Recorder, marker: Op, entry: TracebackType) -> None:
+    """Make inputs of the tensors that the failed statement names, and of what it had computed so far."""
+    frame = entry.tb_frame
+    statement = source.statement(frame.f_code, entry.tb_lasti)
+    if statement is None:
+        return
+    parent = getattr(statement, "parent", None)
+    guarded = [parent] if isinstance(statement, ast.Raise) and isinstance(parent, ast.If) else []
+    parts = [part for holder in (statement, *guarded) for part in _header(holder)]
+    marker.kwargs = {}
+    for node in sorted(_references(parts), key=lambda node: (node.lineno, node.col_offset)):
+        item = look_up(node, frame.f_locals)
+        if item is None or (item is not _MISSING and type(item) not in ATOMS and _holds_tensors(item)):
+            marker.kwargs[ast.unparse(node)] = recorder.values.convert((item,), marker)[0]
+    marker.inputs += _computed_by(recorder.tape, marker, statement, frame.f_code)
+
+
+def _header(statement: ast.stmt) -> list[ast.AST]:
+    """A statement's own expressions, without the block that it governs."""
+    return [child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt)]
+
+
+def _references(parts: list[ast.AST]) -> list[ast.Name | ast.Attribute]:
+    nodes = [node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name | ast.Attribute)]
+    return [node for node in nodes if isinstance(node.ctx, ast.Load)]
+
+
+def _holds_tensors(item: Any) -> bool:
+    return isinstance(item, torch.Tensor | tuple | list | dict) and bool(find_tensors(item))
+
+
+def look_up(node: ast.AST, variables: Any) -> Any:
+    """The object behind `name` or `name.attribute`, found without running any of the user's code."""
+    if isinstance(node, ast.Name):
+        return variables.get(node.id, _MISSING)
+    if not isinstance(node, ast.Attribute) or isinstance(holder := look_up(node.value, variables), torch.Tensor):
+        return _MISSING
+    held = dict(getattr(holder, "__dict__", {}))
+    if isinstance(holder, nn.Module):
+        held |= compat.own_parameters(holder) | compat.own_buffers(holder) | compat.own_children(holder)
+    return held.get(node.attr, _MISSING)
+
+
+def _computed_by(tape: Tape, marker: Op, statement: ast.stmt, code: Any) -> list[Value]:
+    """The results of the last op, if it ran within this statement, as the split of a failed unpacking did."""
+    last = tape.ops[-1] if tape.ops else None
+    stack, scope = (last.stack, last.scope) if last else ([], None)
+    while scope is not None and scope is not marker.scope:
+        stack, scope = scope.stack, scope.parent
+    lines = [source.position(c, offset)[0] for c, offset in stack if c is code] if scope else []
+    ends = max((getattr(part, "end_lineno", 0) or 0 for part in _header(statement)), default=0)
+    return list(last.outputs) if last and lines and statement.lineno <= lines[0] <= ends else []

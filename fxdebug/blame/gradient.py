@@ -1,0 +1,266 @@
+"""From what a backward pass saw to the forward node that is to blame."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fxdebug import compat, tracebacks
+from fxdebug.blame.blame import FLAG_WORDS, Blame, Culprit, error_text
+from fxdebug.blame.exception import blame_earlier_kernel, is_asynchronous, is_out_of_memory
+from fxdebug.capture import stacks
+from fxdebug.capture.backward.flow import Birth, Edge, Trail
+from fxdebug.capture.backward.hooks import BackwardPass
+from fxdebug.capture.tape import Op, Tape, Value
+from fxdebug.schema.data import Flag
+from fxdebug.tensors import screen
+
+INNER = "fxdebug.inner"  # the metadata key under which a nested pass leaves its blame for the outer one
+OUTSIDE_HINT = "fxdebug.watch() around the model, the loss and the backward would include the loss in the graph"
+
+_ANOMALY = re.compile(r"Function '([\w:]+)' returned nan values")
+_SPOILED = re.compile(r"modified by an inplace operation: \[\S+ \[([\d, ]*)\]\]")
+
+
+def blame_gradients(watched: BackwardPass, inputs: Sequence[Any], results: Sequence[Any] | None) -> Blame | None:
+    """Blame the first non-finite gradient that escaped. `results` are those of `torch.autograd.grad`."""
+    watched.settle()
+    flow = watched.flow
+    if watched.is_silent or not flow.births:
+        return None
+    escapes = list(flow.escapes)
+    returned = [(wrt, result) for wrt, result in zip(inputs, results or (), strict=False) if result is not None]
+    for index, bounds in screen.read_nonfinite([result for _, result in returned]).items():
+        edge = _edge(watched, returned[index][0])
+        if edge[0] is not None:
+            escapes.append((edge, flow.arrive(edge, bounds)))
+    found = [(birth, edge, trail) for edge, trail in escapes for birth in trail.births]
+    for birth, edge, trail in sorted(found, key=lambda item: item[0].order):
+        if blame := _blame_birth(watched, birth, edge, trail):
+            blame.gradients = gradient_flags(watched, blame.tape, inputs) | blame.gradients
+            return blame
+    return None
+
+
+def blame_inner_leaf(watched: BackwardPass) -> Blame | None:
+    """A nested pass's failure that ended in a parameter without leaving that pass."""
+    if not compat.has_custom_function(watched.done):
+        return None
+    nested = (node.metadata.get(INNER) for node in watched.done if compat.function_class(node))
+    return next((blame for blame in nested if blame and blame.leaf and blame.leaf.is_parameter), None)
+
+
+def blame_backward_exception(watched: BackwardPass, error: BaseException, inputs: Sequence[Any]) -> Blame | None:
+    node = _failed_node(watched, error, inputs)
+    if node is None:
+        return None
+    if (inner := node.metadata.get(INNER)) and inner.kind == "exception":
+        return inner
+    owners = watched.owners
+    tape = owners.of[node][0] if node in owners.of else owners.below.get(node)
+    red = _culprit(watched, tape, node) if tape else None
+    blame = Blame(tape or watched.tapes[0], "exception", "backward", red, error_text(error), type(error).__name__)
+    if tape is not None and red is None:
+        blame.red = _input_above(tape, node)
+        blame.hints.append(f"{node.name()} failed in the history of a tensor that was made before this call")
+    if tape is None:
+        blame.red = blame.tape.output
+        blame.hints.append(f"{node.name()} failed, outside the checked model; {OUTSIDE_HINT}")
+    blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
+    blame.tape.readable = not (is_out_of_memory(error) or is_asynchronous(error))
+    blame.facts |= {"autograd_node": node.name(), "out_of_memory": is_out_of_memory(error) or None}
+    for birth in watched.flow.births[:1]:
+        if birth.node is node:
+            blame.bad_values, blame.facts = birth.bad_values, blame.facts | birth.facts
+    if is_asynchronous(error):
+        blame_earlier_kernel(blame, blame.tape.ops)
+        return blame
+    if isinstance(red, Op) and (spoiled := _SPOILED.search(blame.message)):
+        _explain_spoiled(blame, red, sorted(map(int, re.findall(r"\d+", spoiled[1]))))
+    blame.gradients = gradient_flags(watched, blame.tape, inputs, until=node)
+    return blame
+
+
+def gradient_flags(
+    watched: BackwardPass, tape: Tape, inputs: Sequence[Any], until: Any = None
+) -> dict[Value, Flag | None]:
+    """The flag of the gradient of each value that the pass reached."""
+    owners, needed = watched.owners, _needed(watched, inputs)
+    outsiders = _outsiders(tape)
+    flags: dict[Value, Flag | None] = {}
+
+    def reach(sender: Any, edge: Edge) -> None:
+        owner = owners.of.get(edge[0])
+        if edge[0] not in needed or (owner is not None and owner == owners.of.get(sender)):
+            return
+        value = _result(owner[1], edge) if owner and owner[0] is tape else outsiders.get(_key(edge))
+        if value is not None:
+            trail = watched.flow.trails.get(edge)
+            flags[value] = flags.get(value) or (trail.flag if trail else None)
+
+    for root in watched.roots:
+        reach(None, (root, 0))
+    for node in owners.order:
+        if node is until:
+            break
+        for edge in node.next_functions:
+            reach(node, edge)
+    return flags
+
+
+def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) -> Blame | None:
+    if (inner := birth.node.metadata.get(INNER)) and not birth.on_arrival:
+        return inner
+    owners, route = watched.owners, watched.flow.route(edge[0], birth)
+    tape = next((owners.of[node][0] for node in route if node in owners.of), None)
+    if tape is None and birth.node is edge[0]:
+        tape = owners.below.get(birth.node)
+    if tape is None or tape.broken:
+        return None
+    red, leaf = _culprit(watched, tape, birth.node), _outsiders(tape).get(_key(edge))
+    if red is None and birth.node is edge[0]:
+        return None
+    subject = "the gradient of {leaf}" if leaf else "a gradient that flows on from the checked model"
+    if leaf is None and edge[0] in owners.of:
+        subject, leaf = "the gradient of {leaf}", _result(owners.of[edge[0]][1], edge)
+        leaf = leaf if owners.of[edge[0]][0] is tape else None
+    blame = Blame(tape, "nonfinite", "backward", red, f"{subject} holds {FLAG_WORDS[trail.flag]}", leaf=leaf)
+    blame.message = blame.message if leaf else blame.message.replace("{leaf}", "a tensor")
+    is_foreign = red is None or (birth.on_arrival and birth.node in watched.roots)
+    if is_foreign and tape.output is not None:
+        blame.red = tape.output
+        origin = "" if birth.on_arrival else f" (out of {birth.node.name()})"
+        blame.hints.append(f"the gradient was already non-finite when it reached the output{origin}; {OUTSIDE_HINT}")
+    else:
+        blame.bad_values = birth.bad_values
+        blame.facts = birth.facts | {
+            "autograd_node": birth.node.name(),
+            "on_arrival": birth.on_arrival or None,
+        }
+    stops = [_culprit(watched, tape, node) for node in route]
+    blame.path = [_single(stop) for stop in stops if stop is not None] + ([leaf] if leaf else [])
+    if not trail.exact:
+        others = [_culprit(watched, tape, other.node) for other in trail.births if other is not birth]
+        blame.candidates = blame.related = [other for other in others if other not in (None, red) and other]
+        if blame.candidates:
+            blame.notes.append("Several origins share a gradient, and their positions could not be followed.")
+    return blame
+
+
+def _input_above(tape: Tape, node: Any) -> Value | None:
+    """The outside tensor whose history holds the node, if only one can."""
+    number = compat.sequence_nr(node)
+    above = [v for v in (*tape.inputs, *tape.outsiders) if v.gradient_slot and v.gradient_slot[0] >= number]
+    return above[0] if len(above) == 1 else None
+
+
+def _single(culprit: Culprit) -> Culprit:
+    return culprit.outputs[0] if isinstance(culprit, Op) and len(culprit.outputs) == 1 else culprit
+
+
+def _culprit(watched: BackwardPass, tape: Tape, node: Any) -> Culprit | None:
+    """The op that made an autograd node, the leaf that it fills, or the unseen code's result that it is in."""
+    owner = watched.owners.of.get(node)
+    if owner is not None:
+        return owner[1] if owner[0] is tape else None
+    if type(node) is compat.AccumulateGrad:
+        return next((v for v in (*tape.inputs, *tape.outsiders) if v.tensor() is node.variable), None)
+    number = compat.sequence_nr(node)
+    if watched.owners.below.get(node) is not tape or number < tape.first_node:
+        return None
+    later = [value for value in tape.outsiders if value.gradient_slot and value.gradient_slot[0] >= number]
+    return min(later, key=lambda value: value.gradient_slot or (), default=None)
+
+
+def _edge(watched: BackwardPass, wrt: Any) -> Edge:
+    """Where the gradient with respect to a tensor, or to a gradient edge, enters the graph."""
+    if not isinstance(wrt, Tensor):
+        return wrt.node, wrt.output_nr
+    with compat.no_torch_function():
+        return (watched.leaves.get(id(wrt)), 0) if wrt.grad_fn is None else (wrt.grad_fn, wrt.output_nr)
+
+
+def _key(edge: Edge) -> Any:
+    node, slot = edge
+    return id(node.variable) if type(node) is compat.AccumulateGrad else (compat.sequence_nr(node), slot)
+
+
+def _outsiders(tape: Tape) -> dict[Any, Value]:
+    """The values whose gradients no op of the tape takes in, by the key of their edge."""
+    made_leaves = [value for op in tape.ops if op.end_node == op.first_node for value in op.outputs]
+    values = [value for value in (*made_leaves, *tape.outsiders, *tape.inputs) if value.requires_grad or value.op < 0]
+    return {value.gradient_slot or id(value.tensor()): value for value in values}
+
+
+def _result(op: Op, edge: Edge) -> Value | None:
+    if len(op.outputs) == 1:
+        return op.outputs[0]
+    by_number = [value for value in op.outputs if value.gradient_slot == _key(edge)]
+    return by_number[0] if by_number else None
+
+
+def _needed(watched: BackwardPass, inputs: Sequence[Any]) -> set[Any]:
+    """The nodes that the engine visits: all, or those on a way to the inputs that were asked for."""
+    if not inputs:
+        return set(watched.nodes)
+    needed = {_edge(watched, wrt)[0] for wrt in inputs} - {None}
+    for node in reversed(watched.owners.order):
+        if any(child in needed for child, _ in node.next_functions):
+            needed.add(node)
+    return needed
+
+
+def _failed_node(watched: BackwardPass, error: BaseException, inputs: Sequence[Any]) -> Any:
+    """The first node in the engine's order that didn't finish. One without a hook has to prove it."""
+    if anomaly := _ANOMALY.search(error_text(error)):  # `detect_anomaly` raises after the node's hooks have run
+        named = (node for node in (*reversed(watched.done), *watched.owners.order) if node.name() == anomaly[1])
+        return watched.flow.births[0].node if watched.flow.births else next(named, None)
+    done, needed = set(watched.done), _needed(watched, inputs)
+    order = [n for n in watched.owners.order if not inputs or any(c in needed for c, _ in n.next_functions)]
+    unhooked: list[Any] = []
+    for node in order:
+        if node in done:
+            unhooked.clear()
+        elif node not in watched.hooks:
+            unhooked.append(node)
+        else:
+            return next((other for other in unhooked if _fails_to_unpack(other, error)), node)
+    return next((other for other in unhooked if _fails_to_unpack(other, error)), None)
+
+
+def _fails_to_unpack(node: Any, error: BaseException) -> bool:
+    for name in compat.saved_tensor_names(node):
+        try:
+            getattr(node, name)
+        except RuntimeError as again:
+            return str(again)[:150] == error_text(error)[:150]
+    return False
+
+
+def _explain_spoiled(blame: Blame, red: Op, sizes: list[int]) -> None:
+    """Find the saved tensor of these sizes, and the first write to it after the op had saved it."""
+    ops = blame.tape.ops
+    values = [*red.outputs, *(value for value in red.inputs if value not in red.targets)]
+    suspects = [value for value in values if sorted(value.shape) == sizes] or values
+    for later in ops[ops.index(red) + 1 :]:
+        for target in later.targets if later.spec.role != "view" else ():
+            for value in suspects:
+                if _origin(ops, target) is _origin(ops, value) or (value.memory and target.memory is value.memory):
+                    blame.related.append(later)
+                    blame.facts |= {"spoiled": value, "spoiled_by": later}
+                    return
+    for value in red.targets:  # an in-place op can spoil a tensor that it saves itself
+        if any(other is not value and other.memory and other.memory is value.memory for other in red.inputs):
+            blame.facts |= {"spoiled": value, "spoiled_by": red}
+            return
+    blame.related += suspects[:2]
+    if len(suspects) == 1:
+        blame.facts["spoiled"] = suspects[0]
+
+
+def _origin(ops: list[Op], value: Value) -> Value:
+    """The value behind any probes, which hand the same tensor on."""
+    while value.op >= 0 and ops[value.op].spec.kind == "probe":
+        value = ops[value.op].inputs[0]
+    return value

@@ -1,0 +1,152 @@
+"""Judging a forward pass's results: whether a non-finite value escaped, and where it was born."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fxdebug import compat
+from fxdebug.blame.blame import FLAG_WORDS, Blame, Culprit
+from fxdebug.capture import evidence, specs
+from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value
+from fxdebug.tensors import screen
+from fxdebug.tensors.containers import find_tensors
+from fxdebug.tensors.reading import FLOATING
+
+
+def close_output(recorder: Recorder, result: Any) -> Blame | None:
+    """End the tape with its output node, and judge what the call returned."""
+    tape, values = recorder.tape, recorder.values
+    output = tape.output = Op(specs.OUTPUT, tape.root, [])
+    with compat.no_torch_function():
+        found = find_tensors(result)
+        tensors = [item.tensor for item in found if not item.in_object]
+        # Of an object such as a cache, only what this call put there counts, and the tape's word for it does.
+        held = [value for item in found if item.in_object and (value := values.known(item.tensor))]
+        held = [value for value in held if value.op != OUTSIDE and not value.is_stale]
+        values.convert(tensors, output)
+        for tensor in tensors:
+            if tensor.requires_grad and compat.gradient_slot(tensor) is not None:
+                compat.metadata(tensor)[TAG] = tape
+                compat.free_gently(tensor.grad_fn)
+                if (base := compat.base_of(tensor)) is not None:  # a write to a view takes its node out of the graph
+                    compat.metadata(base).setdefault(TAG, tape)
+        _screen_again(recorder, output.inputs, tensors)
+    for value in held:
+        value.kept = True
+    output.inputs += [value for value in held if not tensors or is_failure(tape, value)]
+    return judge(tape, output.inputs, "the output", output)
+
+
+def close_loss(recorder: Recorder, tensors: Sequence[Tensor]) -> Blame | None:
+    """Judge the tensors that a backward pass is about to start from."""
+    with compat.no_torch_function():
+        values = [recorder.value_of(tensor) for tensor in tensors]
+        _screen_again(recorder, values, tensors)
+    return judge(recorder.tape, values, "the loss", None)
+
+
+def is_harmful(bounds: screen.Bounds, whole: bool) -> bool:
+    """Whether a result with these bounds is a failure, wherever its infinities came from."""
+    return bounds.flag == "nan" or whole
+
+
+def is_failure(tape: Tape, value: Value) -> bool:
+    taint = value.taint
+    if not isinstance(taint, Taint):
+        return False
+    # Inside an opaque node a written infinity can't be told from a computed one.
+    computed = any(fault.op == OUTSIDE or tape.ops[fault.op].spec.role != "opaque" for fault in taint.faults)
+    return is_harmful(taint.bounds, taint.whole) or (taint.bounds.high == math.inf and computed)
+
+
+def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> Blame | None:
+    """Blame the earliest origin of those values that are failures."""
+    failed = [value for value in values if value.taint is not None and is_failure(tape, value)]
+    if not failed or tape.broken:
+        return None
+    escaped = min(failed, key=lambda value: value.faults[0].op if value.faults else math.inf)
+    taint = escaped.taint
+    assert isinstance(taint, Taint)
+    path = _trail(tape, escaped, taint.faults[0]) if taint.faults else _infinite_trail(tape, escaped)
+    origin = taint.faults[0] if taint.faults else path[0]
+    if origin.op != OUTSIDE and tape.ops[origin.op].spec.name == "grad" and tape.backward_blame is not None:
+        return tape.backward_blame  # the call took a gradient itself
+    state = f"holds {FLAG_WORDS[taint.bounds.flag]}"
+    if taint.whole:
+        state = f"is {FLAG_WORDS[taint.bounds.flag]}" + (" throughout" if math.prod(escaped.shape) > 1 else "")
+    blame = Blame(tape, "nonfinite", "forward", origin, f"{subject} {state}", bad_values=origin.bad_values)
+    blame.path = [*path, end] if end else list(path)
+    blame.related = [*_turned_to_nan(path), *_masks_behind(tape, origin), *taint.faults[1:]]
+    blame.call = tape.calls.get(origin)
+    blame.facts |= {"masks": _masks_behind(tape, origin), "turned_to_nan_in": _turned_to_nan(path)}
+    blame.candidates = [*origin.stands_for[:4], *(() if taint.exact else taint.faults[1:])]
+    if blame.candidates:
+        blame.notes.append("Several origins share a tensor, and their positions could not be followed.")
+    if origin.written_unseen:
+        blame.notes.append("This result was finite when made. Code that fxdebug can't see wrote to it later.")
+    elif origin.bad_values is None and origin.device not in screen.IMMEDIATE_DEVICES:
+        blame.notes.append("On an accelerator only flags are kept. Run on the CPU for positions and values.")
+    elif origin.bad_values is None and (tensor := origin.tensor()) is not None and not origin.is_stale:
+        with compat.unobserved():
+            blame.bad_values = evidence.bad_values(tensor)
+    return blame
+
+
+def _screen_again(recorder: Recorder, values: Sequence[Value], tensors: Sequence[Tensor]) -> None:
+    """Look at the results themselves, since NumPy or an extension may have written to them unseen."""
+    tape, tracker = recorder.tape, recorder.values.tracker
+    if tape.pending:
+        for value, tensor in zip(values, tensors, strict=True):
+            if isinstance(value.taint, Unread):
+                tracker.screen_outsider(value, tensor)
+        tracker.settle()
+        return
+    for value, tensor in zip(values, tensors, strict=True):
+        is_fresh = value.op == len(tape.ops) - 1 >= 0 and tape.ops[-1].spec.role == "compute"
+        if value.dtype in FLOATING and (value.taint is not None or not is_fresh):
+            if (bounds := screen.read_nonfinite([tensor]).get(0)) is not None:
+                tracker.recheck(value, tensor, bounds)
+            else:
+                value.taint = None
+
+
+def _inputs(tape: Tape, value: Value) -> list[Value]:
+    return [] if value.op == OUTSIDE else tape.ops[value.op].inputs
+
+
+def _trail(tape: Tape, escaped: Value, origin: Value) -> list[Value]:
+    """One chain of values that carried the origin's elements out, from the origin on."""
+
+    def carries(value: Value) -> bool:
+        unread = value.taint if isinstance(value.taint, Unread) else None
+        return value is origin or origin in value.faults or (unread is not None and unread.source is origin)
+
+    trail = [escaped]
+    while trail[-1] is not origin:
+        carriers = filter(carries, _inputs(tape, trail[-1]))
+        trail.append(max(carriers, key=lambda value: (_flag(value) == "nan", value.op), default=origin))
+    return trail[::-1]
+
+
+def _infinite_trail(tape: Tape, escaped: Value) -> list[Value]:
+    """For a mask that swallowed the whole result: back to the first value that was infinite throughout."""
+    trail = [escaped]
+    while whole := [v for v in _inputs(tape, trail[-1]) if isinstance(v.taint, Taint) and v.taint.whole]:
+        trail.append(whole[0])
+    return trail[::-1]
+
+
+def _flag(value: Value) -> str | None:
+    return value.taint.bounds.flag if isinstance(value.taint, Taint) else None
+
+
+def _turned_to_nan(path: Sequence[Value]) -> list[Value]:
+    return [] if _flag(path[0]) == "nan" else [value for value in path if _flag(value) == "nan"][:1]
+
+
+def _masks_behind(tape: Tape, origin: Value) -> list[Culprit]:
+    taints = [value.taint for value in _inputs(tape, origin) if isinstance(value.taint, Taint)]
+    return list(dict.fromkeys(mask for taint in taints for mask in taint.masks))

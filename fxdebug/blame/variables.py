@@ -1,0 +1,53 @@
+"""The variables that a tape's results were assigned to, read from the user's source."""
+
+from types import CodeType
+
+from fxdebug import tracebacks
+from fxdebug.capture import stacks
+from fxdebug.capture.source import Sources
+from fxdebug.capture.tape import Op, RawStack, Tape, Value
+
+# Torch's frames that stand between the user's line and one single op or module call.
+_PASSAGES = frozenset({"handle_torch_function", "wrapped", "fn", "_fn", "__call__", "_wrapped_call_impl", "apply"})
+
+
+def variable_names(tape: Tape, sources: Sources) -> dict[Value, str]:
+    """The variable that each value was first assigned to, where the source leaves no doubt."""
+    names: dict[Value, str] = {}
+
+    def assign(stack: RawStack, callee: str, one: Value | None, several: tuple[Value | None, ...]) -> None:
+        place = _direct_caller(stack, callee)
+        targets = sources.assigned_names(*place) if place else ()
+        if len(targets) == 1 and one is not None:
+            names.setdefault(one, targets[0])
+        elif len(targets) == 1 and len(several) > 1 and callee:
+            names.update({v: f"{targets[0]}[{i}]" for i, v in enumerate(several) if v and v not in names})
+        elif len(targets) == len(several) + 1:
+            names.update({v: t for v, t in zip(several, targets[1:], strict=True) if v and t and v not in names})
+
+    for op in tape.ops:
+        if op.outputs and op.spec.kind == "op" and op.graph_stack is None:
+            assign(
+                op.stack,
+                _spelling(op),
+                None if op.several else op.outputs[0],
+                op.outputs if op.several else (),
+            )
+    for scope in tape.scopes:
+        assign(scope.stack, "", scope.result, scope.results)
+    return names
+
+
+def _spelling(op: Op) -> str:
+    return op.spec.target.rpartition(".")[2]
+
+
+def _direct_caller(stack: RawStack, callee: str) -> tuple[CodeType, int] | None:
+    """The user's instruction, unless a torch function between it and the op may have run other ops too."""
+    for code, offset in stack:
+        if stacks.is_users(code.co_filename):
+            return code, offset
+        is_passage = code.co_name in _PASSAGES or code.co_name.lstrip("_") == callee.lstrip("_")
+        if not (is_passage or code.co_filename.startswith(tracebacks.OWN_FOLDER)):
+            return None
+    return None

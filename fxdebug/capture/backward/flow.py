@@ -1,0 +1,157 @@
+"""Following non-finite gradients from the autograd node that made them to the leaves."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fxdebug import compat, faults
+from fxdebug.capture import evidence
+from fxdebug.capture.nonfinite import positions
+from fxdebug.capture.specs import words
+from fxdebug.schema.data import BadValues, Flag
+from fxdebug.tensors.screen import Bounds
+
+Edge = tuple[Any, int]  # an autograd node, and one of its inputs
+
+_MAX_BIRTHS = 5
+# Backward formulas in which each element depends only on the incoming one at the same position.
+_POINTWISE = words("""
+    Add Sub Rsub Mul Div Neg Abs Pow Sqrt Rsqrt Reciprocal Exp Expm1 Log Log2 Log10 Log1P Sin Cos Tan Acos Asin
+    Atan Atan2 Atanh Acosh Tanh Sigmoid Relu Threshold LeakyRelu Gelu Silu Elu Softplus Hardtanh Clamp ClampMin
+    ClampMax Maximum Minimum Where MaskedFill NanToNum NativeDropout ToCopy Clone Alias Erf Xlogy
+""")
+_RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"})
+
+
+@dataclass(eq=False)
+class Birth:
+    """The place at which a gradient first went non-finite."""
+
+    node: Any
+    order: int
+    on_arrival: bool = False  # it came so from a sum, a hook or the caller, not out of the node's formula
+    bad_values: BadValues | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Trail:
+    """The births whose elements a gradient holds, each with its positions if those are known."""
+
+    births: dict[Birth, Tensor | None]
+    flag: Flag | None
+    exact: bool = True
+
+
+class Flow:
+    def __init__(self) -> None:
+        self.births: list[Birth] = []
+        self.trails: dict[Edge, Trail] = {}
+        self.sender: dict[tuple[Any, Birth], Any] = {}
+        self.escapes: list[tuple[Edge, Trail]] = []
+
+    def step(
+        self,
+        node: Any,
+        arrived: dict[int, Bounds],
+        made: dict[int, Bounds],
+        incoming: Sequence[Tensor | None] = (),
+        produced: Sequence[Tensor | None] = (),
+    ) -> None:
+        """Take in one node's non-finite gradients, by slot. The tensors are missing on an accelerator."""
+        trails = [self.arrive((node, slot), bounds) for slot, bounds in arrived.items()]
+        if type(node) is compat.AccumulateGrad and trails:
+            self.escapes.append(((node, 0), trails[0]))
+        for slot, bounds in made.items():
+            edge = node.next_functions[slot]
+            if edge[0] is not None:
+                gradient = produced[slot] if produced else None
+                trail = self._pass_on(node, trails, gradient, bounds.flag)
+                for birth in trail.births:
+                    if birth.node is node and not birth.on_arrival and gradient is not None:
+                        with faults.contained("describe a non-finite gradient"):
+                            birth.bad_values, birth.facts = evidence.at_gradient(node, tuple(incoming), gradient, slot)
+                self._send(node, edge, trail)
+        for trail in trails:
+            trail.births = dict.fromkeys(trail.births)  # the masks are no longer needed
+
+    def step_by_flags(
+        self, node: Any, arrived: dict[int, Bounds], made: dict[int, Bounds], *, was_screened: bool
+    ) -> None:
+        """A step for which only what the node produced was screened, or not even that."""
+        sent = {slot: _AS_BOUNDS[self.trails[node, slot].flag] for slot in _slots(node) if (node, slot) in self.trails}
+        if sent and not was_screened and node.next_functions:
+            made = {0: next(iter(sent.values()))}
+        if made or sent or arrived:
+            self.step(node, arrived if was_screened and not node.next_functions else sent, made)
+
+    def arrive(self, edge: Edge, bounds: Bounds) -> Trail:
+        """The trail of a gradient that is non-finite on entering a node."""
+        if edge not in self.trails:
+            self.trails[edge] = Trail({self._birth(edge[0], on_arrival=True): None}, bounds.flag)
+        self.trails[edge].flag = bounds.flag
+        return self.trails[edge]
+
+    def route(self, node: Any, birth: Birth) -> list[Any]:
+        """The nodes from a birth to one that its elements reached."""
+        nodes = [node]
+        while nodes[-1] is not birth.node and (nodes[-1], birth) in self.sender:
+            nodes.append(self.sender[nodes[-1], birth])
+        return nodes[::-1]
+
+    def _birth(self, node: Any, *, on_arrival: bool = False) -> Birth:
+        self.births.append(Birth(node, len(self.births), on_arrival))
+        return self.births[-1]
+
+    def _pass_on(self, node: Any, trails: list[Trail], gradient: Tensor | None, flag: Flag | None) -> Trail:
+        bad = ~gradient.isfinite() if gradient is not None and positions.is_traceable(gradient) else None
+        if not trails:
+            return Trail({self._birth(node): bad}, flag)
+        births = {birth: mask for trail in trails for birth, mask in trail.births.items()}
+        exact = all(trail.exact for trail in trails)
+        aligned = _aligned(node, births, bad) if len(trails) == 1 else None
+        if aligned is None or bad is None:
+            alone = len(births) == 1
+            return Trail(dict.fromkeys(births, bad if alone else None), flag, exact and alone)
+        found: dict[Birth, Tensor | None] = {b: kept for b, mask in aligned.items() if (kept := mask & bad).any()}
+        for mask in aligned.values():
+            bad = bad & ~mask
+        if bad.any():
+            found[self._birth(node)] = bad
+        return Trail(found, flag, exact)
+
+    def _send(self, node: Any, edge: Edge, trail: Trail) -> None:
+        for birth in trail.births:
+            self.sender.setdefault((edge[0], birth), node)
+        total = self.trails.setdefault(edge, trail)
+        if total is not trail:
+            for birth, mask in trail.births.items():
+                other = total.births.get(birth, mask)
+                total.births[birth] = None if mask is None or other is None else mask | other
+            total.exact &= trail.exact
+        total.births = dict(sorted(total.births.items(), key=lambda item: item[0].order)[:_MAX_BIRTHS])
+
+
+_AS_BOUNDS: dict[Flag | None, Bounds] = {
+    "nan": Bounds(float("nan"), float("nan")),
+    "inf": Bounds(0.0, float("inf")),
+    "-inf": Bounds(float("-inf"), 0.0),
+}
+
+
+def _slots(node: Any) -> range:
+    return range(compat.input_count(node))
+
+
+def _aligned(node: Any, births: dict[Birth, Tensor | None], bad: Tensor | None) -> dict[Birth, Tensor] | None:
+    """The births' masks at the positions of the node's result, where its formula keeps positions."""
+    kind = re.sub(r"Backward\d*$", "", type(node).__name__)
+    masks = {birth: mask for birth, mask in births.items() if mask is not None}
+    if bad is None or len(masks) < len(births) or compat.function_class(node) is not None:
+        return None
+    if kind in _RESHAPES and all(mask.numel() == bad.numel() for mask in masks.values()):
+        return {birth: mask.reshape(bad.shape) for birth, mask in masks.items()}
+    return masks if kind in _POINTWISE and all(mask.shape == bad.shape for mask in masks.values()) else None

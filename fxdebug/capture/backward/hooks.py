@@ -1,0 +1,207 @@
+"""Watching one backward pass. Hooks go on when it starts, so a forward that gets none pays nothing."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fxdebug import compat, faults
+from fxdebug.capture.backward.flow import Flow
+from fxdebug.capture.backward.owners import Ownership
+from fxdebug.capture.specs import words
+from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape, with_gradients
+from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
+from fxdebug.tensors import screen
+from fxdebug.tensors.screen import IMMEDIATE_DEVICES, are_gradients_surely_finite
+
+SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
+
+# Nodes that hand every element of a gradient on as it is.
+_RESHAPING = frozenset(
+    f"{name}Backward{overload}"
+    for name in words("T View UnsafeView ReshapeAlias Transpose Permute Unsqueeze Squeeze Alias Clone Neg")
+    for overload in range(3)
+)
+# Nodes that can't make a non-finite gradient from a finite one. Those that saved a tensor can still raise,
+# and without a hook only a look at that tensor shows which one did.
+_QUIET = _RESHAPING | {
+    f"{name}Backward0"
+    for name in words("Slice Select Split SplitWithSizes Unbind Cat Stack")
+    | words("Relu Threshold MaskedFill" if compat.CAN_READ_SAVED_TENSORS else "")
+}
+
+
+def walk(roots: Sequence[Any]) -> dict[Any, int]:
+    """Every autograd node below the roots, with the number of gradients that it is sent."""
+    senders = dict.fromkeys(roots, 2)  # as if a sum, so that the caller's own gradient is screened too
+    inner = list(senders)
+    for node in inner:
+        for child, _ in node.next_functions:
+            if child in senders:
+                senders[child] += 1
+            elif child is not None:
+                senders[child] = 1
+                if type(child) is not AccumulateGrad:
+                    inner.append(child)
+    for node in inner[SHALLOW:]:
+        compat.free_gently(node)
+    return senders
+
+
+def root_nodes(roots: Sequence[Any]) -> list[Any]:
+    """The nodes of a backward's starting points, which are tensors or gradient edges."""
+    with no_torch_function():
+        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    return [node for node in nodes if node is not None]
+
+
+def is_scaled(nodes: Any) -> bool:
+    """Whether a GradScaler multiplied the loss by more than 1, which makes overflow routine."""
+    with compat.unobserved():
+        return any(float(node.metadata[SCALE]) > 1 for node in nodes if SCALE in node.metadata)
+
+
+class BackwardPass:
+    """Screens the gradients of one pass, and follows them closely once one is non-finite."""
+
+    is_silent = False  # non-finite gradients were seen, but under a loss scale
+    _is_close = False  # every node has a hook, and `flow` hears of every non-finite gradient
+    _owners: Ownership | None = None
+    _nodes: dict[Any, int] | None = None
+    _is_deferred = False
+
+    def __init__(self, roots: Sequence[Any], *, creates_graph: bool) -> None:
+        self.roots = root_nodes(roots)
+        self.done: list[Any] = []
+        self.hooks: dict[Any, Any] = {}
+        self._creates_graph = creates_graph
+        self._starts = roots
+        self._waiting: list[tuple[Any, bool, int, tuple[Tensor, Tensor]]] = []
+        self.tapes = _tapes_in(self.nodes) if with_gradients else []
+
+    @property
+    def nodes(self) -> dict[Any, int]:
+        if self._nodes is None:
+            self._nodes = walk(self.roots)
+        return self._nodes
+
+    @functools.cached_property
+    def leaves(self) -> dict[int, Any]:
+        """The node that fills each leaf, by the leaf's id."""
+        return {id(node.variable): node for node in self.nodes if type(node) is AccumulateGrad}
+
+    @property
+    def owners(self) -> Ownership:
+        if self._owners is None:
+            self._owners = Ownership(self.roots, self.nodes)
+        return self._owners
+
+    def attach(self) -> None:
+        self.flow = Flow()
+        self._is_deferred = any(isinstance(r, Tensor) and r.device not in IMMEDIATE_DEVICES for r in self._starts)
+        if self._creates_graph:
+            self._look_closely()
+            return
+        quiet, hook, hooks = _RESHAPING if self._is_deferred else _QUIET, self._after, self.hooks
+        for node, senders in self.nodes.items():
+            kind = type(node)
+            if senders > 1:  # a sum of finite gradients can overflow
+                hooks[node] = node.register_hook(hook)
+            elif kind is AccumulateGrad:
+                if compat.has_gradient_hooks(node.variable):
+                    hooks[node] = node.register_hook(hook)
+            elif (name := kind.__name__) not in quiet:
+                hooks[node] = node.register_hook(self._after_sum if name == "AddBackward0" else hook)
+
+    def detach(self, *, retained: bool) -> None:
+        """Break the cycle between the hooks and the graph, which the garbage collector can't see."""
+        for node, handle in self.hooks.items():
+            if retained or type(node) is AccumulateGrad:  # the others never run again
+                handle.remove()
+        self.__dict__.clear()
+        self.is_silent = True
+
+    def settle(self) -> None:
+        """Fetch the screens that were left on the device, and follow the gradients by their flags alone."""
+        if not self._waiting:
+            return
+        bad: dict[Any, tuple[dict[int, Any], dict[int, Any]]] = {}
+        fetched = screen.fetch([started for *_, started in self._waiting])
+        for (node, is_result, slot, _), bounds in zip(self._waiting, fetched, strict=True):
+            if bounds.flag:
+                bad.setdefault(node, ({}, {}))[is_result][slot] = bounds
+        self._waiting = []
+        if bad and is_scaled(self.nodes):
+            self.is_silent = True
+        elif bad:
+            for node in self.owners.order:
+                self.flow.step_by_flags(node, *bad.get(node, ({}, {})), was_screened=node in self.hooks)
+
+    def _after(self, produced: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
+        try:
+            if "done" not in self.__dict__:
+                return
+            node = running_autograd_node()
+            self.done.append(node)
+            if self.is_silent:
+                return
+            if self._is_close or self._is_deferred or not are_gradients_surely_finite(produced or incoming):
+                with no_torch_function():
+                    self._examine(node, produced, incoming)
+        except Exception as fault:
+            self.is_silent = True
+            faults.contain(fault, "screen a gradient")
+
+    def _after_sum(self, produced: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
+        """Unless it broadcast, an addition hands on the very gradient that its one sender had screened."""
+        if self._is_close or self._is_deferred or any(g is not None and g is not incoming[0] for g in produced):
+            self._after(produced, incoming)
+        elif "done" in self.__dict__:
+            self.done.append(running_autograd_node())
+
+    def _examine(self, node: Any, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
+        if self._creates_graph:
+            self.owners.pin_new_nodes(node, produced)
+        if self._is_deferred:
+            for slot, gradient in enumerate(produced or incoming):
+                if gradient is not None and (started := screen.start(gradient)):
+                    self._waiting.append((node, bool(produced), slot, started))
+            return
+        made = _nonfinite(produced)
+        if not (made or not produced or self._is_close):
+            return
+        arrived = _nonfinite(incoming)
+        if not (made or arrived):
+            return
+        if not self.flow.births and is_scaled(self.nodes):
+            self.is_silent = not self._creates_graph
+            return
+        self._look_closely()
+        with compat.unobserved():
+            self.flow.step(node, arrived, made, incoming, produced)
+
+    def _look_closely(self) -> None:
+        if not self._is_close:
+            self._is_close = True
+            for node in self.nodes:
+                if node not in self.hooks:
+                    self.hooks[node] = node.register_hook(self._after)
+
+
+def _tapes_in(nodes: Iterable[Any]) -> list[Tape]:
+    found: dict[Tape, None] = {}
+    alive = len(with_gradients)
+    for node in nodes:
+        if type(node) is not AccumulateGrad and (metadata := node.metadata):
+            if (tape := metadata[PIN][0] if PIN in metadata else metadata.get(TAG)) is not None and not tape.is_retired:
+                found[tape] = None
+            if len(found) == alive:
+                break
+    return list(found)
+
+
+def _nonfinite(gradients: Sequence[Tensor | None]) -> dict[int, screen.Bounds]:
+    slots = [slot for slot, gradient in enumerate(gradients) if gradient is not None]
+    found = screen.read_nonfinite([gradient for gradient in gradients if gradient is not None])
+    return {slots[index]: bounds for index, bounds in found.items()}

@@ -1,0 +1,110 @@
+"""The paths that a report gives to the modules, parameters and buffers of a tape."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from fxdebug import compat
+from fxdebug.capture.annotations import module_notes
+from fxdebug.capture.modules import MARK, Site, Tree
+from fxdebug.capture.tape import Note, Op, Tape, Value
+from fxdebug.schema.data import Kind, ModuleInfo
+
+
+def join(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def _plain(path: str) -> str:
+    """A path without the level that `torch.compile` adds, so that it reads the same compiled or not."""
+    return join(*(part for part in path.split(".") if part != "_orig_mod")) if "_orig_mod" in path else path
+
+
+class Paths:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        scopes = (scope for op in tape.ops for scope in op.scope.outwards())
+        trees = [tape.main, *(s.site.tree for s in (*tape.scopes, *dict.fromkeys(scopes)) if s.site)]
+        self._prefixes = _prefixes(tape, list(dict.fromkeys(filter(None, trees))))
+        self._state: dict[int, tuple[str, Kind, Tensor]] = {}
+        self._graph_types: dict[str, str] = {}
+        for tree, prefix in self._prefixes.items():
+            tree.refresh()
+            for path, kind, tensor in _tensors(tree):
+                self._state.setdefault(id(tensor), (join(prefix, _plain(path)), kind, tensor))
+
+    def of_site(self, site: Site | None) -> str:
+        return "" if site is None else join(self._prefixes.get(site.tree, ""), _plain(site.path))
+
+    def of_op(self, op: Op) -> str:
+        if op.graph_module is None:
+            return self.of_site(op.scope.site)
+        path = join(self.of_site(op.scope.site), op.graph_module[0])
+        self._graph_types[path] = op.graph_module[1]
+        return path
+
+    def of_state(self, value: Value) -> tuple[str, Kind]:
+        """The path and kind of a tensor that no op made. The path is empty if no module holds it."""
+        if value.state_path:
+            return value.state_path, "parameter" if value.is_parameter else "buffer"
+        if value.owner is not None:
+            site, key, is_buffer = value.owner
+            return join(self.of_site(site), key), "buffer" if is_buffer else "parameter"
+        if (known := self._state.get(id(value.tensor()))) is not None:
+            return known[0], "parameter" if value.is_parameter else known[1]
+        return "", "parameter" if value.is_parameter else "constant"
+
+    def unused_parameters(self) -> list[tuple[str, Tensor]]:
+        """The trainable parameters of the checked module that the run never touched."""
+        if self._tape.main is None:
+            return []
+        used = {id(value.tensor()) for value in (*self._tape.outsiders, *self._tape.inputs)}
+        paths = {self.of_state(value)[0] for value in self._tape.outsiders}
+        return [
+            (path, tensor)
+            for key, (path, kind, tensor) in self._state.items()
+            if kind == "parameter" and tensor.requires_grad and key not in used and path not in paths
+        ]
+
+    def modules(self, used: set[str]) -> tuple[ModuleInfo, ...]:
+        """The modules with these paths, and those that hold them."""
+        wanted = {""} | {".".join(parts[: n + 1]) for p in used for parts in [p.split(".")] for n in range(len(parts))}
+        found = {path: ModuleInfo(path, kind) for path, kind in self._graph_types.items() if kind and path}
+        for site in (site for tree in self._prefixes for site in tree.sites.values()):
+            path, module = self.of_site(site), site.ref()
+            note = (module_notes.get(module) if module is not None else None) or Note()
+            if path in wanted and not (path in found and site.type == "Module"):
+                found[path] = ModuleInfo(path, site.type, note.name, note.description, note.attributes)
+        return tuple(found.get(path) or ModuleInfo(path, "") for path in sorted(wanted))
+
+
+def _prefixes(tape: Tape, trees: list[Tree]) -> dict[Tree, str]:
+    """A function or a block may call several modules. The model keeps its own paths; others get a name."""
+    if tape.main is not None:
+        return dict.fromkeys(trees, tape.prefix)
+    marked = {tree: mark[1] for tree in trees if (mark := _root_dict(tree).get(MARK)) and mark[1]}
+    loose = [tree for tree in trees if tree not in marked]
+    weighted = [tree for tree in loose if len(tree.sites) > 1 or _root_dict(tree).get("_parameters")]
+    main = max(weighted or loose, key=lambda tree: len(tree.sites), default=None)
+    prefixes = dict(marked)
+    taken = {site.path for site in main.sites.values()} if main else set()
+    for tree in loose:
+        names = (tree.top.type + (f"_{n}" if n else "") for n in range(len(taken) + 1))
+        prefixes[tree] = "" if tree is main else next(name for name in names if name not in taken)
+        taken.add(prefixes[tree])
+    return prefixes
+
+
+def _root_dict(tree: Tree) -> dict[str, Any]:
+    return getattr(tree.root(), "__dict__", {})
+
+
+def _tensors(tree: Tree) -> Iterator[tuple[str, Kind, Tensor]]:
+    for site in tree.sites.values():
+        groups: list[tuple[Kind, Any]] = [("parameter", site.parameters)]
+        if (module := site.ref()) is not None:
+            groups[0] = ("parameter", compat.own_parameters(module))
+            groups += [("buffer", compat.own_buffers(module)), ("constant", module.__dict__)]
+        for kind, held in groups:
+            yield from ((join(site.path, key), kind, t) for key, t in held.items() if isinstance(t, Tensor))

@@ -1,0 +1,96 @@
+"""Each module's path under the outermost module that called it, cached between calls."""
+
+import inspect
+import weakref
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxdebug import compat
+
+# The key in a checked module's `__dict__`, and in each of its submodules'. The value is plain data: the
+# settings, which they all share, and the module's path under the checked one.
+MARK = "_fxdebug"
+
+_FUSABLE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+
+class Site:
+    """A module's place in its tree. It outlives the module, which a backward pass may do too."""
+
+    def __init__(self, tree: "Tree", module: nn.Module, path: str) -> None:
+        self._tree = weakref.ref(tree)  # no cycle, so that deleting a model frees its parameters at once
+        self.ref = weakref.ref(module)
+        self.path = path
+        scripted = isinstance(module, torch.jit.ScriptModule)
+        self.type = str(getattr(module, "original_name", "")) if scripted else type(module).__name__
+        self.is_opaque = scripted or compat.compiled_original(module) is not None
+        self.parameters = {} if scripted else compat.own_parameters(module)  # to name them once it is gone
+        self.is_scripted = scripted
+        self.is_fusable = isinstance(module, _FUSABLE)
+        self.is_graph = isinstance(module, torch.fx.GraphModule)
+        self.is_ordinary = not (self.is_opaque or self.is_fusable or self.is_graph)
+        is_torchs = type(module).__module__.startswith("torch.nn.modules.")
+        self.is_stock_leaf = is_torchs and self.is_ordinary and not compat.own_children(module)
+
+    @property
+    def tree(self) -> "Tree":
+        """Every tape that holds a site holds its tree too."""
+        return self._tree()  # type: ignore[return-value]
+
+
+class Tree:
+    """The sites under one root, by the identity of their modules."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = weakref.ref(root)
+        self.sites: dict[int, Site] = {}
+        self.refresh()
+        self.top = self.sites[id(root)]
+        self.signature = signature_of(
+            inspect.getattr_static(type(compat.compiled_original(root) or root), "forward", None), 1
+        )
+
+    def refresh(self) -> None:
+        """Catch up with modules that were added, moved or removed."""
+        root = self.root()
+        if root is None:
+            return
+        old, sites = self.sites, {}
+        for path, module in root.named_modules():
+            site = old.get(id(module))
+            if site is None or site.ref() is not module:
+                site = Site(self, module, path)
+            site.path = path
+            sites[id(module)] = site
+        self.sites = sites
+
+    def find(self, module: nn.Module) -> Site | None:
+        site = self.sites.get(id(module))
+        return site if site is not None and site.ref() is module else None
+
+
+def tree_of(root: nn.Module) -> Tree:
+    tree = _trees.get(id(root))
+    if tree is None:
+        tree = _trees[id(root)] = Tree(root)
+        weakref.finalize(root, _forget, id(root)).atexit = False
+    return tree
+
+
+def _forget(key: int) -> None:
+    """The model is gone. A tape may still need its trainable parameters' names, but must keep no others alive."""
+    for site in _trees.pop(key).sites.values() if key in _trees else ():
+        with compat.no_torch_function():
+            site.parameters = {name: p for name, p in site.parameters.items() if p is not None and p.requires_grad}
+
+
+def signature_of(function: Any, bound: int = 0) -> tuple[CodeType, int] | None:
+    """The code that names a function's parameters, and how many of them are already bound."""
+    code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
+    return None if code is None else (code, bound or int(inspect.ismethod(function)))
+
+
+_trees: dict[int, Tree] = {}

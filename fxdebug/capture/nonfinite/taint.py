@@ -1,0 +1,324 @@
+"""Tracking, for each non-finite tensor, the values in which its bad elements were born."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fxdebug import compat
+from fxdebug import faults as guard
+from fxdebug.capture import evidence
+from fxdebug.capture.nonfinite import masks, positions
+from fxdebug.capture.nonfinite.positions import RealCall
+from fxdebug.capture.tape import OUTSIDE, Call, Op, Pending, Taint, Tape, Unread, Value
+from fxdebug.tensors import screen
+from fxdebug.tensors.containers import replace
+from fxdebug.tensors.screen import IMMEDIATE_DEVICES, Bounds, is_fresh_result_surely_finite, is_surely_finite
+
+_MAX_FAULTS = 5
+_MAX_SAVED_CALLS = 16
+# In place these would lose the operand that explains their NaN, and they are rare enough to copy it.
+_HAS_A_DOMAIN = frozenset({"div", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "exp", "acos", "asin"})
+_KEEPS_POSITIONS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
+_SCALING = frozenset({"mul", "div", "exp", "pow", "square"})
+_NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+
+
+class Tracker:
+    """Screens results and gives each non-finite one its taint."""
+
+    _places: WeakIdKeyDictionary | None = None  # tensor -> (value, a mask per fault), where one isn't implied
+
+    read_out: Value | None = None  # the last faulty value that was taken out to Python, as by `item`
+
+    def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
+        self.tape = tape
+        self._saves_calls = saves_calls
+        self._before: dict[int, Tensor] = {}  # copies of what the running in-place op overwrites
+
+    def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
+        if self.tape.pending or value.device not in IMMEDIATE_DEVICES:
+            self._defer(value, tensor)
+        elif op.is_tainted or not (
+            is_fresh_result_surely_finite(tensor) if op.spec.allocates and not op.targets else is_surely_finite(tensor)
+        ):
+            bounds = screen.read(tensor)
+            if bounds is not None and bounds.flag:
+                with compat.unobserved():
+                    self._examine(op, value, tensor, bounds, call, slot)
+
+    def screen_outsider(self, value: Value, tensor: Tensor) -> None:
+        """On an accelerator a later look would cost a read of its own, so look now."""
+        if value.device not in IMMEDIATE_DEVICES and self.tape.readable:
+            value.taint = None
+            self._defer(value, tensor)
+
+    def hand_on(self, old: Value, value: Value) -> None:
+        """Give `value` the taint of `old`, whose elements it has."""
+        value.taint = Unread(old.taint.source or old) if isinstance(old.taint, Unread) else old.taint
+        if isinstance(old.taint, Pending):
+            self.tape.pending.append(value)
+        elif self._places is not None and (tensor := value.ref()) is not None and tensor in self._places:
+            self._places[tensor] = (value, self._places[tensor][1])
+
+    def before_write(self, op: Op) -> None:
+        if self.tape.pending or not op.targets or op.targets[0].device not in IMMEDIATE_DEVICES:
+            return
+        for value in self._operands(op):
+            if value in op.targets or not value.is_parameter:
+                self.resolve(value)
+        if self._saves_calls or op.spec.name in _HAS_A_DOMAIN or any(v.faults for v in op.inputs):
+            with compat.unobserved():
+                tensors = [tensor for value in op.targets if (tensor := value.ref()) is not None]
+                self._before = {id(t): t.detach().clone() for t in tensors if positions.is_traceable(t)}
+
+    def after_write(self) -> None:
+        if self._before:
+            self._before = {}
+
+    def resolve(self, value: Value) -> None:
+        """Screen a value that was left unread."""
+        unread = value.taint
+        if not isinstance(unread, Unread) or value.is_stale or (tensor := value.tensor()) is None:
+            return
+        bounds = screen.read(tensor)
+        value.taint = None
+        if bounds is not None and bounds.flag:
+            source = unread.source or value
+            self._brought_in(source, value, tensor, bounds)
+            if isinstance(source.taint, Unread):
+                source.taint, source.bad_values = value.taint, value.bad_values
+
+    def recheck(self, value: Value, tensor: Tensor, bounds: Bounds) -> None:
+        """Take in a later screen of a tensor, which something unseen may have written."""
+        self.resolve(value)
+        if value.taint is None or (bounds.flag == "nan" and not value.faults):
+            value.written_unseen = value.op != OUTSIDE
+            self._brought_in(value, value, tensor, bounds)
+
+    def settle(self) -> None:
+        """Fetch the screens that were left on the device, and judge them in order."""
+        waiting = [(v, v.taint) for v in self.tape.pending if isinstance(v.taint, Pending)]
+        self.tape.pending = []
+        if not waiting:
+            return
+        for (value, _), bounds in zip(waiting, screen.fetch([p.started for _, p in waiting]), strict=True):
+            value.taint, value.low = None, bounds.low
+            if not bounds.flag:
+                continue
+            if value.op == OUTSIDE:
+                self._brought_in(value, value, None, bounds)
+                continue
+            op = self.tape.ops[value.op]
+            operands = self._resolved_operands(op)
+            value.taint = self._by_flags(op, value, None, bounds, operands)
+
+    def _defer(self, value: Value, tensor: Tensor) -> None:
+        if (started := screen.start(tensor)) is not None:
+            value.taint = Pending(started)
+            self.tape.pending.append(value)
+
+    def _brought_in(self, source: Value, value: Value, tensor: Tensor | None, bounds: Bounds) -> None:
+        whole = screen.is_infinite_throughout(tensor, bounds)
+        if bounds.flag == "-inf":
+            value.taint = Taint(bounds, whole, masks=(source,))
+            return
+        value.taint = Taint(bounds, whole, faults=(source,))
+        if tensor is not None:
+            with guard.contained("describe a non-finite tensor"), compat.unobserved():
+                value.bad_values = evidence.bad_values(tensor)
+
+    def _operands(self, op: Op) -> list[Value]:
+        """The inputs whose values can reach the result."""
+        kwargs = op.kwargs or {}
+        if op.spec.overwrites or kwargs.get("out") is not None:
+            read = [v for v in op.args if isinstance(v, Value)] if kwargs.get("out") is not None else []
+            return [v for v in op.inputs if v not in op.targets or v in read]
+        if op.spec.name in _NORMS and kwargs.get(_NORMS[op.spec.name], op.args[5:6] == [True]):
+            return [v for v in op.inputs if v is op.inputs[0] or v.requires_grad or v.is_parameter]
+        return op.inputs[:1] if op.spec.name.endswith("_as") else op.inputs
+
+    def _resolved_operands(self, op: Op) -> list[Value]:
+        operands = self._operands(op)
+        if op.spec.kind == "rewritten":  # the old value's tensor already holds what was written
+            return [v for v in operands if isinstance(v.taint, Taint)]
+        for value in operands:
+            if value not in op.targets:
+                self.resolve(value)
+        return operands
+
+    def _examine(self, op: Op, value: Value, tensor: Tensor, bounds: Bounds, call: RealCall, slot: int) -> None:
+        operands = self._resolved_operands(op)
+        if not any(v.faults for v in operands) and not masks.sources(op, value, bounds, operands):
+            self._look_again(op, operands)
+        call = self._as_before(call)
+        if self.read_out is not None and masks.takes_number_like(op, self.read_out):
+            op.inputs.append(self.read_out)
+            value.taint = self._by_flags(op, value, tensor, bounds, [*operands, self.read_out])
+            return
+        if (beside := self._overflow_beside_a_mask(op, value, tensor, bounds, operands)) is not None:
+            self._note_birth(op, value, beside, call)
+            return
+        split = self._split(op, operands, tensor, call, slot)
+        if split is None:
+            value.taint, own = self._by_flags(op, value, tensor, bounds, operands), tensor
+        else:
+            value.taint, own = self._by_places(op, value, tensor, bounds, operands, split), split.own
+        if value in value.faults:
+            self._note_birth(op, value, own, call)
+
+    def _overflow_beside_a_mask(
+        self, op: Op, value: Value, tensor: Tensor, bounds: Bounds, operands: Sequence[Value]
+    ) -> Tensor | None:
+        """The infinities that a scaling op made at positions where no operand had one, which flags can't show."""
+        masked = [v for v in operands if isinstance(v.taint, Taint)]
+        if op.spec.name not in _SCALING or not masked or any(v.faults for v in masked) or bounds.flag == "nan":
+            return None
+        sources = masks.sources(op, value, bounds, operands)
+        if not sources or sources[0] is value or not positions.is_traceable(tensor):
+            return None
+        new = tensor.isinf()
+        for operand in masked:
+            before = self._before.get(id(operand.tensor()), None if operand in op.targets else operand.tensor())
+            if before is None or not positions.is_traceable(before):
+                return None
+            new &= ~before.isinf()
+        if not new.any():
+            return None
+        self._keep_places(tensor, value, {value: new})
+        value.taint = Taint(bounds, screen.is_infinite_throughout(tensor, bounds), (value,), sources)
+        return tensor.masked_fill(~new, 0)
+
+    def _keep_places(self, tensor: Tensor, value: Value, found: dict[Value, Tensor]) -> None:
+        if self._places is None:
+            self._places = WeakIdKeyDictionary()
+        self._places[tensor] = (value, found)
+
+    def _look_again(self, op: Op, operands: Sequence[Value]) -> None:
+        """Before an op is blamed, read its operands: one may be a `finfo.min` mask, or written unseen."""
+        for value in operands:
+            tensor = value.tensor()
+            if tensor is not None and value in op.targets:
+                tensor = self._before.get(id(tensor))
+            if tensor is not None and value.taint is None and (bounds := screen.read(tensor)) is not None:
+                value.low = bounds.low
+                if bounds.flag and not op.targets:
+                    self.recheck(value, tensor, bounds)
+
+    def _as_before(self, call: RealCall) -> RealCall:
+        if not self._before:
+            return call
+        args, kwargs = replace((tuple(call[1]), call[2]), Tensor, lambda t: self._before.get(id(t), t))
+        return call[0], args, kwargs
+
+    def _by_flags(
+        self, op: Op, value: Value, tensor: Tensor | None, bounds: Bounds, operands: Sequence[Value]
+    ) -> Taint:
+        whole = screen.is_infinite_throughout(tensor, bounds)
+        taints = [v.taint for v in operands if isinstance(v.taint, Taint)]
+        inherited_masks = tuple(dict.fromkeys(mask for taint in taints for mask in taint.masks))[:3]
+        faults = _in_order([fault for taint in taints for fault in taint.faults])
+        if faults:
+            exact = len(faults) == 1 and all(taint.exact for taint in taints)
+            return Taint(bounds, whole, faults, inherited_masks, exact)
+        if sources := masks.sources(op, value, bounds, operands):
+            return Taint(bounds, whole, masks=sources)
+        return Taint(bounds, whole, (value,), inherited_masks)
+
+    def _by_places(
+        self,
+        op: Op,
+        value: Value,
+        tensor: Tensor,
+        bounds: Bounds,
+        operands: Sequence[Value],
+        split: positions.Split[Value],
+    ) -> Taint:
+        found = dict(split.inherited)
+        sources: tuple[Value, ...] = ()
+        own = screen.read(split.own)
+        if own is not None and own.flag and not (sources := masks.sources(op, value, own, operands)):
+            found[value] = ~split.own.isfinite()
+        self._keep_places(tensor, value, found)
+        exact = all(v.taint.exact for v in operands if isinstance(v.taint, Taint))
+        return Taint(bounds, screen.is_infinite_throughout(tensor, bounds), _in_order(list(found)), sources, exact)
+
+    def _split(
+        self, op: Op, operands: Sequence[Value], result: Tensor, call: RealCall, slot: int
+    ) -> positions.Split[Value] | None:
+        """Tell the result's bad elements apart by position, where that can change the verdict."""
+        faulty = [v for v in operands if v.faults]
+        if not faulty or not op.spec.repeatable or not positions.is_traceable(result):
+            return None
+        is_alone = len({fault for v in faulty for fault in v.faults}) == 1
+        has_masks = any(isinstance(v.taint, Taint) and v.taint.masks for v in operands)
+        if is_alone and not has_masks and (op.spec.role == "view" or op.spec.name in _KEEPS_POSITIONS):
+            return None
+        found: dict[int, dict[Value, Tensor]] = {}
+        for value in faulty:
+            live = value.tensor()
+            tensor = self._before.get(id(live), None if value in op.targets else live)
+            if live is None or tensor is None or (own := self._places_in(value, live, tensor)) is None:
+                return None
+            if is_alone and all(mask.all() for mask in own.values()) and op.spec.role == "compute":
+                return None  # nothing finite is left to make a new fault from
+            found[id(tensor)] = own
+        if op.spec.name in _KEEPS_POSITIONS:
+            inherited = next(iter(found.values()))
+            return positions.Split(inherited, result.masked_fill(torch.stack(list(inherited.values())).any(0), 0))
+        return positions.split(op, call, slot, result, _with_few_origins(found))
+
+    def _places_in(self, value: Value, live: Tensor, tensor: Tensor) -> dict[Value, Tensor] | None:
+        stored = self._places.get(live) if self._places is not None else None
+        if stored is not None and stored[0] is value:
+            return stored[1]
+        taint = value.taint
+        assert isinstance(taint, Taint)
+        if len(taint.faults) > 1 or not positions.is_traceable(tensor):
+            return None
+        if not taint.masks:
+            return {taint.faults[0]: ~tensor.isfinite()}
+        return {taint.faults[0]: tensor.isnan() if taint.bounds.flag == "nan" else tensor == math.inf}
+
+    def _note_birth(self, op: Op, value: Value, own: Tensor, call: RealCall) -> None:
+        func, args, kwargs = call
+        lost = {id(v.ref()) for v in op.targets} - self._before.keys()
+        with guard.contained("describe a non-finite result"):
+            real = tuple(args), kwargs or {}
+            args, kwargs = replace(real, Tensor, lambda tensor: evidence.LOST if id(tensor) in lost else tensor)
+            value.bad_values, facts = evidence.at_birth(op.spec.name, args, kwargs, own)
+            op.facts = facts | (op.facts or {})
+            if self._saves_calls and len(self.tape.calls) < _MAX_SAVED_CALLS:
+                args, kwargs = replace(real, Tensor, _copy)
+                self.tape.calls[value] = Call(func, args, kwargs, autocast_state(), value.requires_grad)
+
+
+def _with_few_origins(found: dict[int, dict[Value, Tensor]]) -> dict[int, dict[Value, Tensor]]:
+    """Merge the latest origins into one. The earliest that escapes is blamed, so the early ones stay apart."""
+    origins = sorted({origin for masks in found.values() for origin in masks}, key=lambda origin: origin.op)
+    if len(origins) <= positions.MAX_ORIGINS:
+        return found
+    last, *later = origins[positions.MAX_ORIGINS - 1 :]
+    last.stands_for = (*last.stands_for, *later)[:_MAX_FAULTS]
+    merged: dict[int, dict[Value, Tensor]] = {key: {} for key in found}
+    for key, own in found.items():
+        for origin, mask in own.items():
+            origin = last if origin in later else origin
+            merged[key][origin] = merged[key][origin] | mask if origin in merged[key] else mask
+    return merged
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def autocast_state() -> dict[str, torch.dtype]:
+    """The dtype of each device type for which autocast is on."""
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return {device: torch.get_autocast_dtype(device) for device in devices}
+
+
+def _in_order(faults: list[Value]) -> tuple[Value, ...]:
+    return tuple(sorted(dict.fromkeys(faults), key=lambda value: value.op))[:_MAX_FAULTS]

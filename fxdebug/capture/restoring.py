@@ -1,0 +1,62 @@
+"""A recorder for runs that must leave no mark: `record`, `trace` and the replay of guard mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxdebug import compat
+from fxdebug.capture import specs
+from fxdebug.capture.nonfinite import positions
+from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.snapshot import Preserved
+from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape
+from fxdebug.capture.values import Values
+
+
+class CarefulRecorder(Recorder):
+    """Has each module's state saved before it runs, and each outside tensor before it is written."""
+
+    runs_eagerly = True
+
+    def __init__(self, tape: Tape, values: Values, preserved: Preserved) -> None:
+        super().__init__(tape, values)
+        self.preserved = preserved
+
+    def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
+        if module is not None:
+            with compat.no_torch_function():
+                self.preserved.module(module)
+        return super().run(call, module, args, kwargs)
+
+    def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
+        op = super().begin(spec, args, kwargs, stack)
+        for tensor in self._outside_targets(op) if op else ():
+            self.preserved.may_write(tensor)
+        for value in op.inputs if op and spec.name in positions.UPDATES_OPERANDS else ():
+            is_untouched = value.requires_grad and (op.kwargs or {}).get("max_norm") is None  # type: ignore[union-attr]
+            if value.op == OUTSIDE and not is_untouched and (state := value.ref()) is not None:
+                self.preserved.may_write(state)
+        for item in (kwargs or {}).values():
+            if isinstance(item, torch.Generator):
+                self.preserved.contents.add(item)
+        return op
+
+    def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
+        super().size_read(spec, func, args, kwargs)
+        if spec.name == "grad" and not spec.target.endswith("__get__"):
+            self.preserved.gradient(args[0])
+
+    def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        for tensor in self._outside_targets(op):
+            self.preserved.has_written(tensor)
+        super().finish(op, func, args, kwargs, result)
+
+    def _outside_targets(self, op: Op) -> list[Tensor]:
+        """The tensors that the op writes whose memory was there before the run."""
+        if not op.targets or op.spec.role == "view":
+            return []
+        shared = {value.memory for value in (*self.tape.inputs, *self.tape.outsiders)} - {None}
+        outside = (value.ref() for value in op.targets if value.op == OUTSIDE or value.memory in shared)
+        return [tensor for tensor in outside if tensor is not None]

@@ -1,0 +1,234 @@
+"""Replaying a guarded call that failed, under the tracer and from the state in which it began."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fxdebug import compat, tracebacks
+from fxdebug.blame import exception as raised
+from fxdebug.blame.blame import Blame, error_text
+from fxdebug.capture import specs, stacks
+from fxdebug.capture.context import thread
+from fxdebug.capture.nonfinite.taint import autocast_state
+from fxdebug.capture.snapshot import Contents, Preserved, RandomState, write_back
+from fxdebug.capture.tape import Op, Scope, Tape
+from fxdebug.capture.values import Values
+from fxdebug.checking import ranks, trace_mode
+from fxdebug.checking.dry_run import Rehearsal, Seeds
+from fxdebug.checking.ledger import Check, Invocation
+from fxdebug.tensors.containers import outputs_of
+
+Phase = Literal["forward", "backward"]
+
+_MAX_COPIED = 16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
+
+
+class ReplayOver(BaseException):
+    """Ends the replay of a whole training step before it reaches the optimiser."""
+
+
+class StartingPoint:
+    """The state in which a call began. Taking it is the hot path of guard mode."""
+
+    backwards = 0  # how many backward passes the call itself has run
+
+    has_returned = False
+
+    def __init__(self, check: Check, invocation: Invocation) -> None:
+        self.check = check
+        self.invocation = invocation
+        self.roots: list[nn.Module] = []
+        self.parameters: list[Tensor | None] = []
+        self._random = RandomState()
+        self._autocast = autocast_state()
+        self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._contents = Contents(detaches=True)
+        self._modules: set[nn.Module] = set()
+        self._copies: list[tuple[Tensor, Tensor, int]] = []
+        with compat.no_torch_function():
+            for item in (*invocation.args, *invocation.kwargs.values()):
+                self._contents.add(item)
+            self._versions = [(tensor, compat.version(tensor), "an input") for tensor in self._contents.tensors]
+        if invocation.module is None:
+            self._random.add_others(quickly=True)
+        if invocation.root is not None:
+            self.add_module(invocation.root)
+
+    def add_module(self, root: nn.Module) -> None:
+        """Take in a module's state, before its first call."""
+        if root in self._modules:
+            return
+        self.roots.append(root)
+        first = len(self._contents.tensors)
+        modules, custom, buffers, parameters = compat.survey(root)
+        self.parameters += parameters
+        self._modules.update(modules)
+        for module in custom:
+            self._contents.add_module(module)
+        if custom:
+            self._random.add_others(quickly=True)
+        if state := buffers + self._contents.tensors[first:]:
+            self._keep(state)
+
+    def has_history(self) -> bool:
+        """Whether a gradient may flow on from the call into an input or an attribute."""
+        return any([tensor.requires_grad for tensor in self._contents.tensors])  # noqa: C419 - faster
+
+    def explain_exception(self, error: Exception, phase: Phase, gradients: dict[int, Tensor] | None = None) -> Blame:
+        replayed, obstacle = None, self._obstacle(error, phase)
+        if not obstacle:
+            replayed, obstacle = self._replay(gradients)
+        kind, message = type(error).__name__, error_text(error)
+        if replayed is not None and replayed.kind == "exception":
+            if (replayed.error_type, replayed.message) == (kind, message):
+                return replayed
+            if self._is_compiled():
+                replayed.notes.append(f"This is the error of an eager replay. The compiled call raised {kind}.")
+                return replayed
+        blame = self._by_traceback(error, phase)
+        blame.notes.append(
+            f"{obstacle or 'The replay did not fail in the same way'}, so this shows only the traceback."
+        )
+        return blame
+
+    def explain_nonfinite(
+        self,
+        message: str,
+        phase: Phase,
+        gradients: dict[int, Tensor] | None = None,
+    ) -> Blame | None:
+        """With no message the value may be harmless, and only a replay that fails makes it a failure."""
+        replayed, obstacle = None, self._obstacle(None, phase)
+        if not obstacle:
+            replayed, obstacle = self._replay(gradients)
+        if replayed is not None and replayed.kind == "nonfinite":
+            return replayed
+        if not message:
+            return None
+        blame = Blame(self.bare_tape(), "nonfinite", phase, None, message, replayed=not obstacle)
+        blame.notes.append(f"{obstacle or 'The replay did not fail in the same way'}, so the origin is not known.")
+        blame.hints.append('mode="trace" finds the origin in the real run, with no replay')
+        return blame
+
+    def bare_tape(self) -> Tape:
+        """A tape that holds the call's inputs and nothing else."""
+        tape = trace_mode.open_tape(self.invocation)
+        tape.check, tape.readable = self.check, False
+        trace_mode.add_inputs(Values(tape), self.invocation)
+        return tape
+
+    def _keep(self, tensors: list[Tensor]) -> None:
+        with compat.unobserved():
+            for tensor in tensors:
+                if nn.parameter.is_lazy(tensor):
+                    continue
+                if tensor.numel() <= _MAX_COPIED and type(tensor) is Tensor and not tensor.requires_grad:
+                    self._copies.append((tensor, tensor.clone(), compat.version(tensor)))
+                else:
+                    self._versions.append((tensor, compat.version(tensor), "a large buffer"))
+
+    def _is_compiled(self) -> bool:
+        wrapped = any(compat.compiled_original(m) or compat.is_compiled_in_place(m) for m in self._modules)
+        return wrapped or self.check.is_compiled
+
+    def _obstacle(self, error: BaseException | None, phase: Phase) -> str:
+        causes = list(raised.causes(error)) if error else []
+        if any(map(raised.is_asynchronous, causes)):
+            return "The device can't be used after this asynchronous error, and the call was not replayed"
+        if any(map(raised.is_out_of_memory, causes)):
+            return "A replay would need the memory that just ran out"
+        if self.backwards > (0 if self.has_returned or (error is not None and phase == "forward") else 1):
+            return "The call was not replayed: it had finished a backward pass, and may have updated its weights since"
+        if any(map(ranks.communicates, self._modules)):
+            return "The call was not replayed: it has collectives in it, and the other ranks would not join them"
+        for tensor, version, what in self._versions:
+            if compat.version(tensor) != version:
+                return f"The call could not be replayed: {what} was overwritten in place"
+        return ""
+
+    def _replay(self, gradients: dict[int, Tensor] | None) -> tuple[Blame | None, str]:
+        invocation = self.invocation
+        if invocation.module is not None:
+            invocation = dataclasses.replace(invocation, module=ranks.unwrapped(invocation.module))
+        preserved = Preserved((invocation.args, invocation.kwargs))
+        with preserved.restoring():
+            for root in self.roots:
+                preserved.module(root)
+            self._rewind(preserved)
+            with self._as_at_the_start(), ranks.NoCollectives() as barrier:
+                rehearsal = Rehearsal(invocation, preserved, saves_calls=self.check.ledger.options.save_tensors)
+                if self.check.ledger.options.verbose:
+                    rehearsal.recorder.on_op = functools.partial(trace_mode.print_op, rehearsal.recorder)
+                try:
+                    blame = rehearsal.run(_seeds(gradients) if gradients else None)
+                except ReplayOver:
+                    blame = rehearsal.tape.backward_blame
+            rehearsal.tape.check = self.check
+            rehearsal.recorder.values.close()
+            if barrier.was_hit:
+                return None, "The replay stopped at a collective, which the other ranks would not have joined"
+            if any(version < 0 and preserved.was_written(tensor) for tensor, version, _ in self._versions):
+                return (
+                    None,
+                    "The call could not be replayed: it overwrites an input or a large buffer in place",
+                )
+            if any(parameter is not None and preserved.was_written(parameter) for parameter in self.parameters):
+                return None, "The call could not be replayed: it writes to its own parameters"
+        return blame, ""
+
+    def _rewind(self, preserved: Preserved) -> None:
+        self._contents.restore()
+        for tensor, copy, version in self._copies:
+            preserved.may_write(tensor)
+            write_back(tensor, copy, version)
+        self._random.restore()
+
+    @contextlib.contextmanager
+    def _as_at_the_start(self) -> Iterator[None]:
+        outer = thread.replaying, thread.backwards_left, thread.guarded
+        thread.replaying, thread.backwards_left, thread.guarded = True, self.backwards, None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(compat.forced_eager())
+            stack.enter_context(torch.inference_mode(self._modes[1]))
+            stack.enter_context(torch.set_grad_enabled(self._modes[0]))
+            for device in {*self._autocast, *autocast_state()}:
+                dtype = self._autocast.get(device)
+                # A cast that the replay cached would tie the next real call to the replay's graph.
+                stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
+            try:
+                yield
+            finally:
+                thread.replaying, thread.backwards_left, thread.guarded = outer
+
+    def _by_traceback(self, error: Exception, phase: Phase) -> Blame:
+        tape = self.bare_tape()
+        blame = Blame(tape, "exception", phase, None, error_text(error), type(error).__name__)
+        found = tracebacks.entries(error.__traceback__)
+        if phase == "backward" or any(map(raised.is_asynchronous, raised.causes(error))):
+            blame.frames = stacks.raw(found)  # where it was noticed, which proves nothing about a node
+            return blame
+        selves = (entry.tb_frame.f_locals.get("self") for entry in reversed(found))
+        sites = (tape.main.find(m) for m in selves if tape.main and isinstance(m, nn.Module))
+        marker = Op(specs.MARKER, Scope(tape.root, next(filter(None, sites), None), []), stacks.raw(found))
+        tape.ops.append(marker)
+        blame.red = marker
+        return blame
+
+
+def _seeds(gradients: dict[int, Tensor]) -> Seeds:
+    def seeds(result: Any) -> list[tuple[Tensor, Tensor]]:
+        pairs = []
+        for index, tensor in enumerate(outputs_of(result)):
+            # After a write to a view, its gradient arrives at its base instead.
+            start = tensor if index in gradients else compat.base_of(tensor)
+            given = gradients.get(index, gradients.get(~index))
+            if start is not None and given is not None and given.shape == start.shape:
+                pairs.append((start, given))
+        return pairs
+
+    return seeds

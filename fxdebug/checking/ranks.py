@@ -1,0 +1,59 @@
+"""What fxdebug needs to know of torch.distributed. Nothing here communicates."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fxdebug import compat
+
+_IS_AVAILABLE = dist.is_available()
+
+
+def has_peers() -> bool:
+    return _IS_AVAILABLE and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def place() -> tuple[int, int] | tuple[None, None]:
+    """This process's rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if has_peers() else (None, None)
+
+
+def syncs_gradients(module: nn.Module | None) -> bool:
+    """False within the `no_sync` of the DDP that this module is, or that is calling it."""
+    ddp = module if isinstance(module, DistributedDataParallel) else compat.running_ddp()
+    return ddp is None or bool(ddp.require_backward_grad_sync)
+
+
+def communicates(module: nn.Module) -> bool:
+    """Whether the module is known to run collectives that a replay couldn't leave half done."""
+    is_sharded = type(module).__name__ == "FullyShardedDataParallel" or hasattr(module, "set_requires_gradient_sync")
+    return is_sharded and has_peers()
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside `torch.compile` and DDP, whose own forward would broadcast buffers."""
+    while (inner := compat.compiled_original(module)) is not None or isinstance(module, DistributedDataParallel):
+        module = module.module if inner is None else inner  # type: ignore[assignment]
+    return module
+
+
+class NoCollectives(compat.TorchDispatchMode):
+    """Stops a replay at its first collective, which no other rank would answer."""
+
+    was_hit = False
+
+    def __enter__(self) -> "NoCollectives":
+        self._is_on = has_peers()
+        return super().__enter__() if self._is_on else self
+
+    def __exit__(self, *details: Any) -> None:
+        if self._is_on:
+            super().__exit__(*details)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            self.was_hit = True
+            raise RuntimeError(f"a replay may not run the collective {func}")
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,1 @@
+"""The picture: a view as DOT, laid out by Graphviz."""

@@ -1,0 +1,93 @@
+"""Write the picture's header: what failed, where, the error, the hints and the legend."""
+
+from collections.abc import Collection
+
+from fxdebug.render import wording
+from fxdebug.render.picture import style
+from fxdebug.render.picture.labels import Markup, cell, font, line, table
+from fxdebug.render.view.tree import Leaf, View, Visible
+from fxdebug.schema.data import Failure, Frame
+from fxdebug.text import wrap
+
+_WIDTH = 124
+
+
+def header(view: View, visible: Visible, looks: Collection[str], remark: str = "") -> Markup:
+    """The header. It holds nothing that differs between two runs of the same failure."""
+    run, failure = view.run, view.run.failure
+    title = font(wording.headline(run), style.RED if failure else style.INK, 21, bold=True)
+    rows = [line(title, font(wording.rank_of(run), style.MUTED), align="LEFT")]
+    if failure:
+        rows += _failure_rows(view, failure)
+    listed = 1 if failure else 3
+    for lint in run.lints[:listed]:
+        rows += _paragraph("warning", lint.message, style.AMBER, 2)
+    if len(run.lints) > listed:
+        more = wording.plural(len(run.lints) - listed, "more warning")
+        rows.append(line(font(f"… and {more}", style.AMBER, style.SMALL_SIZE), align="LEFT"))
+    rows += _paragraph("note", remark, style.MUTED, 1)
+    rows.append(line(font(_census(view, visible), style.MUTED, style.SMALL_SIZE), align="LEFT"))
+    rows += [cell(_legend(view, visible, looks), 'ALIGN="LEFT"'), cell("", 'HEIGHT="4"')]
+    return Markup(table(rows, 'BORDER="0" CELLSPACING="0" CELLPADDING="1"'))
+
+
+def _failure_rows(view: View, failure: Failure) -> list[str]:
+    stack = (*(view.failed.node.stack if view.failed else ()), *failure.frames)
+    frames = [frame for frame in (wording.caller_outside(stack), *stack[-1:]) if frame]
+    rows = [_source(frame) for frame in frames]
+    rows += [line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)]
+    for hint in failure.hints[:3]:
+        rows += _paragraph("hint", hint, "#17663a", 3)
+    for note in failure.notes[:2]:
+        rows += _paragraph("note", note, style.MUTED, 2)
+    return rows
+
+
+def _source(frame: Frame) -> str:
+    where = wording.short_place(frame)
+    before, inside, after = wording.code_parts(frame, 92 - len(where))
+    code = font(before, mono=True) + font(inside, style.RED, bold=True, mono=True) + font(after, mono=True)
+    return line(font(where, style.MUTED), code, align="LEFT")
+
+
+def _paragraph(word: str, text: str, colour: str, limit: int) -> list[str]:
+    return [
+        line(font(f"{word}:" * (number == 0), colour, bold=True), font(part, colour), align="LEFT")
+        for number, part in enumerate(wrap(text, _WIDTH, limit))
+    ]
+
+
+def _legend(view: View, visible: Visible, looks: Collection[str]) -> str:
+    entries = []
+    for name, look in style.LOOKS.items():
+        if name in looks:
+            text = "no gradient" if name == "skipped" and view.backward else look.legend
+            entries.append((f"× {text}" if name == "failed" else text, look))
+    if any(edge.on_path for edge in visible.edges):
+        entries.append((style.PATH.legend, style.PATH))
+    widths = [7 * len(text) + 18 for text, _ in entries]
+    cells = [
+        cell(
+            font(text, look.ink, style.SMALL_SIZE, bold=look is style.PATH),
+            f'WIDTH="{width}" BGCOLOR="{look.fill}" BORDER="{min(int(look.width), 2)}" COLOR="{look.border}"'
+            + ' STYLE="DASHED"' * look.dashed,
+        )
+        for (text, look), width in zip(entries, widths, strict=True)
+    ]
+    # Without a size of its own, Graphviz would stretch the legend across the whole header.
+    fixed = f'FIXEDSIZE="TRUE" WIDTH="{sum(widths) + 16 * len(widths) + 16}" HEIGHT="34" ALIGN="LEFT"'
+    return table(["".join(cells)], f'BORDER="0" CELLSPACING="4" CELLPADDING="1" {fixed}')
+
+
+def _census(view: View, visible: Visible) -> str:
+    """Account for every node, so that none is dropped silently."""
+    total = len(view.run.nodes)
+    drawn = sum(isinstance(box, Leaf) for box in visible.boxes)
+    folded = min(sum(box.count for box in visible.boxes if not isinstance(box, Leaf)), total - drawn)
+    counts = {"drawn": drawn, "folded": folded, "as parameters or plumbing": total - drawn - folded}
+    parts = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+    text = wording.plural(total, "node") + (f": {parts}" if drawn < total else "")
+    if view.backward:
+        flowed = any(node.gradients for node in view.run.nodes)
+        text += "; arrows follow the gradient" if flowed else "; this run had no backward pass"
+    return text

@@ -1,0 +1,204 @@
+"""Write the text inside the picture's boxes, as Graphviz markup."""
+
+from collections.abc import Iterable, Sequence
+
+from fxdebug.render import wording
+from fxdebug.render.picture import style
+from fxdebug.render.picture.style import Look
+from fxdebug.render.view.leaves import is_stored, name_of
+from fxdebug.render.view.tree import Edge, Group, Leaf
+from fxdebug.schema.data import Failure, Flag, Lint, Node, TensorInfo
+from fxdebug.text import clip, clip_middle, markup, wrap
+
+_NAME_WIDTH, _RED_WIDTH = 44, 58
+_MAX_TENSORS, _MAX_OPERANDS = 3, 5
+
+
+class Markup(str):
+    """A whole label in Graphviz's markup language, as opposed to plain text."""
+
+
+def font(text: str, colour: str = "", size: float = 0, *, bold: bool = False, mono: bool = False) -> str:
+    """Any text as markup. What isn't given is inherited."""
+    if not text:
+        return ""
+    inner = f"<B>{markup(text)}</B>" if bold else markup(text)
+    settings = {"COLOR": colour, "POINT-SIZE": f"{size:g}" if size else "", "FACE": style.MONO * mono}
+    given = "".join(f' {key}="{value}"' for key, value in settings.items() if value)
+    return f"<FONT{given}>{inner}</FONT>" if given else inner
+
+
+def cell(content: str, settings: str = "") -> str:
+    """One cell of a table."""
+    return f"<TD{' ' * bool(settings)}{settings}>{content}</TD>"
+
+
+def table(rows: Iterable[str], settings: str = 'BORDER="0" CELLSPACING="0" CELLPADDING="0"') -> str:
+    """A table, from rows of cells."""
+    body = "".join(f"<TR>{row}</TR>" for row in rows if row)
+    return f"<TABLE {settings}>{body or '<TR><TD></TD></TR>'}</TABLE>"
+
+
+def line(*contents: str, align: str = "CENTER") -> str:
+    """A row of text whose parts are set a little apart."""
+    text = "  ".join(part for part in contents if part)
+    return cell(text, f'ALIGN="{align}"') if text else ""
+
+
+def shape(tensor: TensorInfo, dims: Sequence[int] = (), colour: str = "", strong: str = "", size: float = 0) -> str:
+    """`f32[2,3]`, with the dimensions that disagree in bold."""
+    return "".join(
+        font(text, strong if marked else colour, size, bold=marked)
+        for text, marked in wording.shape_parts(tensor, dims)
+    )
+
+
+def _flag(flag: Flag | None, look: Look, suffix: str = "", size: float = style.SMALL_SIZE) -> str:
+    if flag is None:
+        return ""
+    mask = flag == "-inf" and look.border != style.VIOLET
+    colour = look.muted if mask or look.ink != style.INK else style.VIOLET
+    return font(wording.FLAG_NAMES[flag] + suffix, colour, size, bold=True)
+
+
+def _tensors(tensors: Sequence[TensorInfo], look: Look, size: float = style.SMALL_SIZE) -> list[str]:
+    parts = [
+        part
+        for tensor in tensors[:_MAX_TENSORS]
+        for part in (shape(tensor, size=size), _flag(tensor.flag, look, size=size))
+    ]
+    more = len(tensors) - _MAX_TENSORS
+    return [*parts, font(f"+{more:,} more", look.muted, size) if more > 0 else ""]
+
+
+def _results(node: Node, look: Look, size: float = style.SMALL_SIZE) -> list[str]:
+    """A node's outputs, then its gradients."""
+    gradients = [tensor for tensor in node.gradients if tensor]
+    backward = [font(" grad", look.muted, size), *_tensors(gradients, look, size)] if gradients else []
+    return [*_tensors(node.outputs, look, size), *backward]
+
+
+def _remarks(description: str, lints: Sequence[Lint], look: Look) -> list[str]:
+    rows = [line(font(text, look.muted, style.SMALL_SIZE)) for text in wrap(description, _NAME_WIDTH, 3)]
+    for lint in lints[:2]:
+        warning = wrap(f"warning: {lint.message}", _NAME_WIDTH + 6, 3)
+        rows += [line(font(text, style.AMBER, style.SMALL_SIZE)) for text in warning]
+    return rows
+
+
+def _title(leaf: Leaf) -> str:
+    title = leaf.title
+    if is_stored(leaf.node) and len(title) > _NAME_WIDTH // 2 and not leaf.node.label:
+        title = ".".join(title.split(".")[-2:])
+    return clip_middle(leaf.node.attributes.get("label") or title, _NAME_WIDTH)
+
+
+def _unless_said(what: str, title: str) -> str:
+    """The op, unless the name is only the op's with a number."""
+    return "" if what in (title, title.rstrip("0123456789").removesuffix("_")) else what
+
+
+def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
+    """A node's name, op and shapes, with its parameters and its gradients."""
+    node, small, title = leaf.node, style.SMALL_SIZE, _title(leaf)
+    what = clip(leaf.owner.type if leaf.owner and leaf.owner.type else wording.operation(node), _NAME_WIDTH)
+    if leaf.owner and node.label and node.label != leaf.title:
+        what = f"{what} → {clip(node.label, _NAME_WIDTH)}"
+    tag = style.LOOKS[leaf.role].legend if leaf.role in ("related", "candidate") else ""
+    rows = [
+        line(
+            font(title, bold=True),
+            font(_unless_said(what, title), look.muted, small),
+            font(tag.upper(), style.AMBER if leaf.role == "related" else style.RED, small - 1, bold=True),
+        ),
+        line(font(f"in {clip_middle(node.module, _NAME_WIDTH)}", look.muted, small))
+        if with_module and node.module
+        else "",
+        line(*_results(node, look)),
+        *_parameters(leaf, look),
+        *_remarks(node.description, leaf.lints, look),
+    ]
+    return Markup(table(rows))
+
+
+def _parameters(leaf: Leaf, look: Look) -> list[str]:
+    """The parameters inside a node, two to a row, those with a flag first."""
+    parameters = sorted(leaf.parameters, key=lambda node: not any(tensor.flag for tensor in node.outputs))
+    size, parts = style.SMALL_SIZE - 1, []
+    for node in parameters[:2]:
+        name = clip_middle(name_of(node).removeprefix(f"{leaf.node.module}."), 28)
+        for tensor in node.outputs[:1]:
+            parts += [font(f"{name} {wording.shape(tensor)}", look.muted, size), _flag(tensor.flag, look)]
+        parts += [_flag(tensor.flag, look, " grad") for tensor in node.gradients[:1] if tensor]
+    more = font(f"+{len(parameters) - 2:,}", look.muted, size) if len(parameters) > 2 else ""
+    return [line(*parts, more)]
+
+
+def fold_label(group: Group, look: Look) -> Markup:
+    """What a closed group is, how many nodes it holds, what leaves it and the worst flag inside."""
+    small, module = style.SMALL_SIZE, group.module
+    title = clip_middle((module.attributes.get("label") if module else "") or group.title, _NAME_WIDTH)
+    shown = {tensor.flag for tensor in group.outputs}
+    rows = [
+        line(font(title, bold=True), font(clip(group.subtitle, _NAME_WIDTH - 12), look.muted, small)),
+        line(
+            *_tensors(group.outputs[:2], look),
+            _flag(None if group.flag in shown else group.flag, look, " inside"),
+            _flag(group.gradient_flag, look, " grad"),
+            font(f"· {wording.plural(group.count, 'node')}", look.muted, small),
+            font(wording.plural(len(group.lints), "warning"), style.AMBER, small, bold=True) if group.lints else "",
+        ),
+        *_remarks(module.description if module else "", (), look),
+    ]
+    return Markup(table(rows))
+
+
+def outline_label(group: Group, *, whole_path: bool = False) -> Markup:
+    """The name and class of an open module."""
+    module = group.module
+    title = module.attributes.get("label") or (module.path if whole_path else group.title) if module else ""
+    heading = line(
+        font(clip_middle(title, _NAME_WIDTH), bold=True),
+        font(clip(group.subtitle, _NAME_WIDTH), style.MUTED),
+        align="LEFT",
+    )
+    notes = wrap(module.description if module else "", _NAME_WIDTH + 16, 2)
+    return Markup(table([heading, *(line(font(text, style.MUTED), align="LEFT") for text in notes)]))
+
+
+def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float) -> Markup:
+    """The failed node: its line, its inputs' shapes and the error. No text is smaller than `size`."""
+    node, look, title = leaf.node, style.LOOKS["failed"], _title(leaf)
+    what = clip(wording.operation(node), _NAME_WIDTH)
+    where = wording.short_place(node.stack[-1]) if node.stack else ""
+    operands, more = wording.operands(failure, node, nodes, _MAX_OPERANDS)
+    inputs = [
+        font(f"{clip(operand.role, 24)} " if operand.role else "in " * (operand is operands[0]))
+        + shape(tensor, operand.dims)
+        + _spaced(tensor.flag, size)
+        for operand in operands
+        for tensor in nodes[operand.node].outputs[:1]
+    ] + [font(f"+{more:,} more")] * bool(more)
+    bad = failure.bad_values
+    error = wording.error_line(failure) if bad is None else wording.bad_values(bad, failure.phase, spots=1)
+    rows = [
+        line(font(f"× {title}", size=size + 4, bold=True), font(_unless_said(what, title)), font(where)),
+        *(line("   ·   ".join(inputs[start : start + 3])) for start in range(0, len(inputs), 3)),
+        line(font("out"), *_results(node, look, size)) if node.outputs else "",
+        *(line(font(text)) for text in wrap(node.description, _RED_WIDTH, 2)),
+        cell("", 'HEIGHT="5"'),
+        *(line(font(text, bold=True)) for text in wrap(error, _RED_WIDTH, 3)),
+    ]
+    return Markup(table(rows))
+
+
+def _spaced(flag: Flag | None, size: float) -> str:
+    return f" {_flag(flag, style.LOOKS['failed'], size=size)}" if flag else ""
+
+
+def operand_label(edge: Edge, positions: str) -> Markup | None:
+    """For an edge into the red node: its place among the arguments, and its shape."""
+    if edge.tensor is None:
+        return None
+    order = font(f" {positions}: " if positions else " ", style.MUTED)
+    return Markup(table([line(order + shape(edge.tensor, edge.dims, style.INK, style.RED) + " ")]))

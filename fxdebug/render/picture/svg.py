@@ -1,0 +1,99 @@
+"""Lay a run out so that it fits a screen, and finish the SVG that Graphviz gives."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fxdebug.render.picture.dot import to_dot
+from fxdebug.render.picture.drawing import Drawing
+from fxdebug.render.picture.run_graphviz import LayoutError, LayoutTimeout, NoGraphviz, lay_out
+from fxdebug.render.picture.svg_cleanup import finish
+from fxdebug.render.view.build import build_view, views
+from fxdebug.render.view.tree import View
+from fxdebug.schema.data import Run
+
+SCREEN = (1600, 1000)
+TIMEOUT = 10.0  # seconds for a picture that fits a screen; a larger one gets up to six times as long
+_GOOD_SCALE = 0.7  # at which the names of the ordinary nodes are still about 10 px high
+_RED_PIXELS = 9.5
+_MAX_PIXELS = 16_000  # along one side of a PNG; cairo stops at twice that
+
+_VIEW_BOX = re.compile(r'viewBox="[-\d.]+ [-\d.]+ ([\d.]+) ([\d.]+)"')
+
+
+@dataclass(frozen=True, slots=True)
+class _Picture:
+    drawing: Drawing
+    svg: str
+    size: tuple[float, float]
+
+    @property
+    def scale(self) -> float:
+        """By how much it shrinks to fit the screen."""
+        return min(SCREEN[0] / self.size[0], SCREEN[1] / self.size[1])
+
+
+def to_svg(run: Run, **view_options: Any) -> str:
+    """The picture. It takes the options of `build_view`."""
+    return svg_of(views(run, **view_options), fit=not _asks_for_more(view_options))
+
+
+def svg_of(choices: Iterator[View], *, fit: bool = True) -> str:
+    """The picture of the first of these ever smaller views that fits the screen."""
+    picture = _choose(choices, fit)
+    return finish(picture.svg, picture.drawing.tooltips)
+
+
+def to_image(run: Run, format: str, **view_options: Any) -> bytes:
+    """The same picture as png or pdf."""
+    picture = _choose(views(run, **view_options), fit=not _asks_for_more(view_options))
+    if format == "png":
+        picture.drawing.graph.attributes["dpi"] = f"{min(144, 72 * _MAX_PIXELS / max(picture.size)):.3f}"
+    return lay_out(to_dot(picture.drawing, tooltips=False), format, 2 * _patience(picture.drawing))
+
+
+def _asks_for_more(options: dict[str, Any]) -> bool:
+    return bool(options.get("full")) or options.get("depth") is not None or options.get("focus") is not None
+
+
+def _patience(drawing: Drawing) -> float:
+    return TIMEOUT * min(1 + drawing.size // 500, 6)
+
+
+def _choose(choices: Iterator[View], fit: bool) -> _Picture:
+    best = _persist(next(choices), fit)
+    try:
+        while fit and best.scale < _GOOD_SCALE and (view := next(choices, None)):
+            best = max(best, _draw(Drawing(view)), key=lambda picture: picture.scale)
+        for _ in range(3):  # a larger red node makes a larger picture, so this takes more than one round
+            if fit and best.drawing.view.failed and best.drawing.red_size * best.scale < _RED_PIXELS:
+                size = min(math.ceil(1.1 * _RED_PIXELS / best.scale), 60)
+                best = _draw(Drawing(best.drawing.view, red_size=size))
+    except LayoutError:
+        return best  # a picture that is too large is better than none
+    return best
+
+
+def _persist(view: View, fit: bool) -> _Picture:
+    """Lay the view out; failing that, in a hurry; and if even that takes too long, with fewer nodes."""
+    try:
+        return _draw(Drawing(view))
+    except NoGraphviz:
+        raise
+    except LayoutError:
+        hurried = Drawing(view, hurried=True)
+    try:
+        return _draw(hurried, share=0.5)
+    except LayoutTimeout:
+        *_, smaller = views(view.run, backward=view.backward) if fit else [build_view(view.run, backward=view.backward)]
+    remark = "the larger view took too long to lay out, so this one is folded"
+    return _draw(Drawing(smaller, hurried=True, remark=remark), share=0.5)
+
+
+def _draw(drawing: Drawing, share: float = 1) -> _Picture:
+    svg = lay_out(to_dot(drawing, tooltips=False), "svg", share * _patience(drawing)).decode(errors="replace")
+    if not (box := _VIEW_BOX.search(svg)):
+        raise LayoutError("Graphviz wrote an SVG without a size")
+    return _Picture(drawing, svg, (max(float(box[1]), 1), max(float(box[2]), 1)))

@@ -1,0 +1,80 @@
+"""Finish Graphviz's SVG for a browser: real tooltips, and lines of text that survive a change of font."""
+
+import math
+import re
+
+from fxdebug.render.picture import style
+from fxdebug.text import xml
+
+# Graphviz escapes every < and > in text, so these can't match inside the user's words.
+_GROUP = re.compile(r'(<g id="([^"]*)" class="([^"]*)"[^>]*>)\s*<title>[^<]*</title>(.*?)(?=</?g[ >])', re.DOTALL)
+_TEXTS = re.compile(r"((?:<text [^>]*>[^<]*</text>\s*)+)")
+_TEXT = re.compile(r"<text ([^>]*)>([^<]*)</text>")
+_ATTRIBUTE = re.compile(r'([\w:-]+)="([^"]*)"')
+_OUTLINE = re.compile(r'<(?:path|polygon) [^>]*\b(?:d|points)="([^"]*)"|<ellipse [^>]*\bcx="([^"]*)"')
+_X = re.compile(r"(-?[\d.]+),-?[\d.]+")
+_FAMILIES = {style.SANS: "Helvetica,Arial,sans-serif", style.MONO: "Menlo,Consolas,Courier,monospace"}
+_SWATCH_WIDTH = 160  # the legend's cells are narrower, and the background is wider
+
+Span = tuple[dict[str, str], str]
+
+
+def finish(svg: str, tooltips: dict[str, str]) -> str:
+    """`tooltips` holds the text for the id of each box and outline."""
+
+    def group(match: re.Match[str]) -> str:
+        opening, name, classes, body = match.groups()
+        title = f"\n<title>{xml(tooltips[name])}</title>" if name in tooltips else ""
+        widest = math.inf if "node" in classes.split() else _SWATCH_WIDTH * (classes == "graph")
+        return opening + title + _set_texts(body, widest)
+
+    body = re.sub(r"<!--.*?-->\s*", "", svg[svg.index("<svg") :].replace("\r\n", "\n"), flags=re.DOTALL)
+    return '<?xml version="1.0" encoding="UTF-8"?>\n' + _GROUP.sub(group, body)
+
+
+def _set_texts(body: str, widest: float) -> str:
+    """Set each run of text, centred in the outline before it if that is no wider than `widest`."""
+    parts = _TEXTS.split(body)
+    for index in range(1, len(parts), 2):
+        outline = _OUTLINE.search(parts[index - 1])
+        xs = [float(x) for x in ([outline[2]] if outline[2] else _X.findall(outline[1]))] if outline else []
+        centre = (min(xs) + max(xs)) / 2 if xs and max(xs) - min(xs) < widest else None
+        parts[index] = _set_lines(parts[index], centre)
+    return "".join(parts)
+
+
+def _set_lines(texts: str, centre: float | None) -> str:
+    """Graphviz places each change of font by the widths of its own fonts. Let the browser's flow instead."""
+    lines: list[list[Span]] = []
+    for settings, text in _TEXT.findall(texts):
+        attributes = dict(_ATTRIBUTE.findall(settings))
+        family = attributes.get("font-family", "").partition(",")[0]
+        attributes |= {"font-family": _FAMILIES[family]} if family in _FAMILIES else {}
+        if lines and _continues(lines[-1][-1][0], attributes):
+            lines[-1].append((attributes, text))
+        else:
+            lines.append([(attributes, text)])
+    return "".join(_line(spans, centre) for spans in lines)
+
+
+def _continues(before: dict[str, str], after: dict[str, str]) -> bool:
+    level = abs(float(after["y"]) - float(before["y"])) < 3
+    return level and before.get("text-anchor") == after.get("text-anchor") == "start"
+
+
+def _line(spans: list[Span], centre: float | None) -> str:
+    first = spans[0][0]
+    outer = {key: value for key, value in first.items() if all(key in other for other, _ in spans)}
+    outer["xml:space"] = "preserve"
+    outer["font-size"] = min((attributes["font-size"] for attributes, _ in spans), key=float)
+    if centre is not None:
+        outer |= {"text-anchor": "middle", "x": f"{centre:.2f}"}
+    content = ""
+    for attributes, text in spans:
+        own = {k: v for k, v in attributes.items() if k not in ("x", "y", "text-anchor") and outer.get(k) != v}
+        content += f"<tspan {_written(own)}>{text}</tspan>" if own else text
+    return f"<text {_written(outer)}>{content}</text>\n"
+
+
+def _written(attributes: dict[str, str]) -> str:
+    return " ".join(f'{key}="{value}"' for key, value in attributes.items())

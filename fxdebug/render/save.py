@@ -1,0 +1,99 @@
+"""Write a report's files: one by its suffix, or the whole set after a failure."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fxdebug import faults
+from fxdebug.files import claim_stem, file_stem, put, remove, suffixed
+from fxdebug.gc_pause import collector_paused
+from fxdebug.render.picture.dot import to_dot
+from fxdebug.render.picture.drawing import Drawing
+from fxdebug.render.picture.run_graphviz import LayoutError
+from fxdebug.render.picture.svg import svg_of, to_image, to_svg
+from fxdebug.render.view.build import build_view, views
+from fxdebug.render.view.tree import View
+from fxdebug.render.viewer.html import html_of, to_html
+from fxdebug.schema import codec
+from fxdebug.schema.data import Run
+from fxdebug.text import clip, visible
+
+_FORMATS: dict[str, Callable[..., str | bytes]] = {
+    ".svg": to_svg,
+    ".png": functools.partial(to_image, format="png"),
+    ".pdf": functools.partial(to_image, format="pdf"),
+    ".dot": lambda run, **view_options: to_dot(Drawing(build_view(run, **view_options))),
+    ".html": to_html,
+    ".json": lambda run, **view_options: codec.dumps(run),
+}
+_SET = (".json", ".svg", ".html", ".dot")
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """What `save_all` left on the disk."""
+
+    stem: Path | None = None  # the folder and the name without a suffix; None if nothing was saved
+    paths: tuple[Path, ...] = ()  # the picture first
+
+
+def write(run: Run, path: str | os.PathLike[str], **view_options: Any) -> Path:
+    """Write one file in the format of its suffix. A file already there is replaced only by a whole one."""
+    path = Path(path)
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"can't tell the format of {path.name!r}: end it in one of {', '.join(_FORMATS)}")
+    with collector_paused():
+        put(path, _FORMATS[path.suffix.lower()](run, **view_options))
+    return path
+
+
+def save_all(run: Run, folder: str | os.PathLike[str]) -> Saved:
+    """Save whatever can be saved under a name of its own. Trouble costs one warning, and never raises."""
+    with faults.contained("save the report"), collector_paused():
+        return _save_all(run, Path(folder))
+    return Saved()
+
+
+def _save_all(run: Run, folder: Path) -> Saved:
+    try:
+        stem = claim_stem(folder, file_stem(run.name) + ("" if run.rank is None else f"-rank{run.rank}"), _SET)
+    except (OSError, ValueError) as error:  # ValueError: a null byte in the path
+        faults.warn(f"could not save the report in {visible(str(folder))}: {_reason(error)}")
+        return Saved()
+    saved: list[Path] = []
+    troubles: dict[str, str] = {}
+    try:
+        for suffix, make in _contents(run):
+            with faults.contained("draw the report"):
+                try:
+                    put(suffixed(stem, suffix), make())
+                    saved.insert(0, suffixed(stem, suffix))
+                except (OSError, LayoutError) as error:
+                    troubles[suffix] = _reason(error)
+    finally:
+        if suffixed(stem, ".json") not in saved:
+            remove(suffixed(stem, ".json"))
+    if troubles:
+        reasons = "; ".join(dict.fromkeys(troubles.values()))
+        faults.warn(f"could not save {visible(str(stem))}{', '.join(troubles)}: {reasons}")
+    return Saved(stem if saved else None, tuple(saved))
+
+
+def _contents(run: Run) -> Iterator[tuple[str, Callable[[], str]]]:
+    """The data comes first, since the rest can be made again from it; the layout may hang, so it is last."""
+    choices = views(run)
+    first: Callable[[], View] = functools.cache(lambda: next(choices, None) or build_view(run))
+    yield ".json", lambda: codec.dumps(run)
+    yield ".dot", lambda: to_dot(Drawing(first()))
+    yield ".html", lambda: html_of(first())
+    yield ".svg", lambda: svg_of(itertools.chain([first()], choices))
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FileExistsError):
+        return "a file is in the way"
+    return clip(getattr(error, "strerror", None) or str(error), 600)

@@ -1,0 +1,1 @@
+"""What is shown of a run, what is folded and what is emphasised, for every output."""

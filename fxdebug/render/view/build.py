@@ -1,0 +1,151 @@
+"""Build the view: the one model of what is shown, shared by every output."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from difflib import get_close_matches
+from itertools import count
+
+from fxdebug.render.view import folding, repeats
+from fxdebug.render.view.leaves import Wiring, is_stored, wire
+from fxdebug.render.view.nesting import nest, within
+from fxdebug.render.view.tree import Edge, Group, Item, Leaf, View, Visible, collapse, walk, worst
+from fxdebug.schema.data import Run, TensorInfo
+
+__all__ = ["Edge", "Group", "Item", "Leaf", "View", "Visible", "build_view", "collapse", "views", "walk"]
+
+_ROW, _RED_ROW, _OUTLINE = 62, 150, 34  # heights in points, as the picture draws them
+# These leave room for the header on a screen 1,000 high. Mere context must not cost as much size as the rest.
+_HEIGHT_WITH_CONTEXT, _HEIGHT = 1030, 1170
+_HEIGHT_WITH_RUNS = 1330  # any smaller view merges a run of like layers with its neighbours
+_MAX_BOXES = 40
+_MAX_OUTPUTS = 3
+
+
+def build_view(
+    run: Run,
+    *,
+    depth: int | None = None,
+    focus: str | None = None,
+    full: bool = False,
+    backward: bool = False,
+) -> View:
+    """The most detailed view that fits a screen, or the one that the options ask for.
+
+    `depth` opens modules down to that level, `focus` opens one module (and `depth` then counts from
+    it), `full` opens everything and bridges nothing, and `backward` draws the gradient's flow.
+    """
+    return next(views(run, depth=depth, focus=focus, full=full, backward=backward))
+
+
+def views(
+    run: Run,
+    *,
+    depth: int | None = None,
+    focus: str | None = None,
+    full: bool = False,
+    backward: bool = False,
+) -> Iterator[View]:
+    """`build_view`'s view, then ever smaller ones for when it turns out too large. Options give just one."""
+    _check_options(run, depth, focus)
+    wiring = wire(run, bridge=not full)
+    calls = nest(run, wiring.leaves, merge_single_ops=not full)
+    red = next((leaf for leaf in wiring.leaves if leaf.role == "failed"), None)
+    leaves = {leaf.id: leaf for leaf in wiring.leaves}
+    blank = View(run, calls, leaves, {}, wiring.edges, wiring.homes, red, backward)
+    levels = folding.AROUND_A_FAILURE if any(leaf.role for leaf in wiring.leaves) else folding.OVERVIEW
+    if full:
+        yield _finish(blank, calls, open_all=True)
+    elif depth is not None or focus is not None:
+        yield _finish(blank, _arrange(blank, wiring, folding.AROUND_A_FAILURE[1], depth, focus))
+    else:
+        small = (folding.EVERYTHING,) if len(leaves) <= _MAX_BOXES else ()
+        for detail in (*small, *levels):
+            root = _arrange(blank, wiring, detail)
+            if detail is levels[-1] or _fits(replace(blank, root=root), _budget(detail, red)):
+                yield _finish(replace(blank, outlined=detail.outlined), root)
+
+
+def _budget(detail: folding.Detail, red: Leaf | None) -> int:
+    """How tall a view at this level of detail may be."""
+    if red and (detail.context > 1 or detail.depth):
+        return _HEIGHT_WITH_CONTEXT
+    return _HEIGHT_WITH_RUNS if detail.far == 2 else _HEIGHT
+
+
+def _check_options(run: Run, depth: int | None, focus: str | None) -> None:
+    if depth is not None and depth < 0:
+        raise ValueError(f"depth must be 0 or more, not {depth}")
+    paths = {node.module for node in run.nodes}
+    if focus and not any(within(path, focus) for path in paths):
+        known = sorted((paths | {info.path for info in run.modules}) - {"", focus})
+        close = [path for path in known if path.endswith(f".{focus}")][:3] or get_close_matches(focus, known)
+        advice = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise ValueError(f"no module {focus!r} ran in {run.name!r}{advice}")
+
+
+def _arrange(
+    view: View, wiring: Wiring, detail: folding.Detail, depth: int | None = None, focus: str | None = None
+) -> Group:
+    return folding.Folding(folding.pinned(view.run, wiring, detail), detail, depth, focus).arrange(view.root)
+
+
+def _fits(view: View, budget: int) -> bool:
+    """Estimate the picture's height from its longest chain of boxes."""
+    outlines, boxes, pending = 0, [], view.root.children[::-1]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Group) and item.open:
+            outlines += 1
+            pending += reversed(item.children)
+        else:
+            boxes.append(item)
+    if len(boxes) > _MAX_BOXES:
+        return False
+    owners = {
+        inner.id: index
+        for index, box in enumerate(boxes)
+        for inner in (walk(box) if isinstance(box, Group) else (box,))
+    }
+    rows = [1] * len(boxes)
+    for source, target in sorted({(owners[edge.source], owners[edge.target]) for edge in view.edges}):
+        if source != target:
+            rows[target] = max(rows[target], rows[source] + 1)
+    extra = _RED_ROW - _ROW if view.failed else 0
+    return max(rows, default=0) * _ROW + outlines * _OUTLINE + extra <= budget
+
+
+def _finish(view: View, root: Group, *, open_all: bool = False) -> View:
+    """Subdivide the closed groups, and give every group its id and a summary of what it holds."""
+    nodes = view.run.nodes
+    places = {node.name: index for index, node in enumerate(nodes) if not is_stored(node)}
+    last_use = {places[n]: index for index, node in enumerate(nodes) for n in node.inputs if n in places}
+    numbers = count()
+
+    def leaving(group: Group) -> tuple[TensorInfo, ...]:
+        found: list[TensorInfo] = []
+        for index in range(group.stop - 1, group.start - 1, -1):
+            if last_use.get(index, 0) >= group.stop:
+                found += [tensor for tensor in nodes[index].outputs[:_MAX_OUTPUTS] if tensor not in found]
+                if len(found) >= _MAX_OUTPUTS:
+                    break
+        return tuple(found[:_MAX_OUTPUTS]) or (nodes[group.stop - 1].outputs[:1] if group.count else ())
+
+    def finish(group: Group) -> Group:
+        children = group.children if group.open and not open_all else repeats.subdivided(group)
+        done = replace(group, id=f"g{next(numbers)}", open=group.open or open_all, outputs=leaving(group))
+        done.children = [finish(child) if isinstance(child, Group) else child for child in children]
+        _summarise(done)
+        return done
+
+    root = finish(root)
+    return replace(view, root=root, groups={item.id: item for item in walk(root) if isinstance(item, Group)})
+
+
+def _summarise(group: Group) -> None:
+    children = group.children
+    group.flag = worst([child.flag for child in children])
+    group.gradient_flag = worst([child.gradient_flag for child in children])
+    group.on_path = any(child.on_path for child in children)
+    group.failed = any(c.failed if isinstance(c, Group) else c.role == "failed" for c in children)
+    group.ran = any(c.ran if isinstance(c, Group) else c.node.ran for c in children)
+    group.lints = tuple(lint for child in children for lint in child.lints)

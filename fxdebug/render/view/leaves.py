@@ -1,0 +1,219 @@
+"""Decide which nodes get a box: parameters go inside their users, and plumbing is bridged."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from fxdebug.render.view.tree import Edge, Leaf, Role, worst
+from fxdebug.schema.data import Failure, Lint, Node, Run, TensorInfo
+
+MAX_OPERANDS = 6  # `stack` may take thousands
+_MAX_BRIDGED_SOURCES = 4
+_PLUMBING = frozenset({"getitem", "getattr", "contiguous", "alias", "size", "dim", "numel", "sym_size"})
+_CASTS = frozenset({"to", "type", "type_as", "float", "long", "_to_copy"})
+
+
+@dataclass(frozen=True, slots=True)
+class Wiring:
+    """The shown nodes and their edges, before any grouping."""
+
+    leaves: list[Leaf]
+    edges: tuple[Edge, ...]
+    homes: dict[str, str]
+
+
+def is_stored(node: Node) -> bool:
+    """A parameter, a buffer or a constant."""
+    return node.op == "get_attr" and not node.inputs
+
+
+def function_of(node: Node) -> str:
+    """The op's short name."""
+    return node.function or node.target.rpartition(".")[2]
+
+
+def name_of(node: Node) -> str:
+    """What the user calls the node."""
+    if node.kind == "marker":
+        return node.label or "Python code"
+    return node.label or (node.target if node.op == "get_attr" else "") or node.name
+
+
+def title_of(node: Node, nodes: dict[str, Node]) -> str:
+    """The same, with an unnamed piece as `chunk[1]`."""
+    if node.kind == "piece" and node.inputs and not node.label:
+        return f"{name_of(nodes[node.inputs[0]])}[{node.piece}]"
+    return name_of(node)
+
+
+def wire(run: Run, *, bridge: bool) -> Wiring:
+    """Make the leaves, in drawing order, and the edges between them."""
+    nodes = {node.name: node for node in run.nodes}
+    roles = _roles(run, nodes)
+    path = run.failure.path if run.failure else ()
+    lints: dict[str, list[Lint]] = {}
+    for lint in run.lints:
+        lints.setdefault(lint.node, []).append(lint)
+    matters = {*roles, *lints, *path[-1:], *(n.name for n in run.nodes if n.description or n.attributes)}
+    bridges = _bridges(run, nodes, matters) if bridge else {}
+    anchors = _anchors(run, roles, matters, bridges)
+    on_path = _carriers(run, path)
+    leaves: dict[str, Leaf] = {}
+    for index, node in enumerate(run.nodes):
+        if node.name not in bridges and (node.name in anchors or not is_stored(node)):
+            place = anchors.get(node.name, index)
+            leaf = leaves[node.name] = Leaf(f"n{index}", node, place, place + 1, title_of(node, nodes))
+            leaf.role, leaf.on_path = roles.get(node.name, ""), node.name in on_path
+            leaf.lints = tuple(lints.get(node.name, ()))
+    edges = [edge for leaf in leaves.values() for edge in _connect(leaf, leaves, nodes, bridges)]
+    _describe_operands(run, leaves, edges)
+    ordered = sorted(leaves.values(), key=lambda leaf: (leaf.start, not is_stored(leaf.node)))
+    return Wiring(ordered, tuple(edges), _homes(leaves, bridges))
+
+
+def _carriers(run: Run, path: tuple[str, ...]) -> set[str]:
+    """The path, and what its bad gradient crossed without an autograd node of its own, such as a piece or a probe."""
+    if run.failure is None or run.failure.phase != "backward":
+        return set(path)
+    reached, crossed = set(path), {}
+    for node in run.nodes:
+        is_bad = any(tensor and tensor.flag for tensor in node.gradients)
+        if is_bad and node.name not in reached and len(node.inputs) == 1 and node.inputs[0] in reached:
+            reached.add(node.name)
+            crossed[node.name] = node
+    carriers = set(path)
+    for node in reversed(run.nodes):
+        if node.name in carriers:
+            carriers.update(name for name in node.inputs if name in crossed)
+    return carriers
+
+
+def _roles(run: Run, nodes: dict[str, Node]) -> dict[str, Role]:
+    failure = run.failure
+    if failure is None:
+        return {}
+    roles: dict[str, Role] = {}
+    if failure.node in nodes:
+        roles.update(dict.fromkeys(_boxed_operands(failure, nodes[failure.node], nodes), "operand"))
+    roles.update(dict.fromkeys(failure.related, "related"))
+    roles.update(dict.fromkeys(failure.candidates, "candidate"))
+    if failure.node is not None:
+        roles[failure.node] = "failed"
+    return roles
+
+
+def _boxed_operands(failure: Failure, red: Node, nodes: dict[str, Node]) -> list[str]:
+    """Those that disagree, then the computed ones, then a weight and a bias."""
+    disagreeing = [operand.node for operand in failure.operands if operand.dims]
+    computed = [name for name in red.inputs if not is_stored(nodes[name])]
+    stored = [name for name in red.inputs if is_stored(nodes[name])]
+    ranked = [
+        *disagreeing[:2],
+        *disagreeing[-2:],
+        *computed[-1:],
+        *computed,
+        *stored[: 2 if len(stored) < 3 else 1],
+    ]
+    return list(dict.fromkeys(ranked))[:MAX_OPERANDS]
+
+
+def _bridges(run: Run, nodes: dict[str, Node], matters: set[str]) -> dict[str, tuple[str, ...]]:
+    """For each node that is bridged, the nodes that stand in for it."""
+    used = {name for node in run.nodes for name in node.inputs}
+    used_pieces = Counter(n.inputs[:1] for n in run.nodes if n.kind == "piece" and n.name in used)
+    bridges: dict[str, tuple[str, ...]] = {}
+    for node in run.nodes:
+        if node.name in matters:
+            continue
+        if node.kind == "piece":
+            plumbing = not node.label and (node.name not in used or used_pieces[node.inputs[:1]] < 2)
+        else:
+            plumbing = node.kind == "number" or _only_passes_on(node, nodes)
+        if plumbing:
+            sources = {source: None for name in node.inputs for source in bridges.get(name, (name,))}
+            if len(sources) <= _MAX_BRIDGED_SOURCES:
+                bridges[node.name] = tuple(sources)
+    return bridges
+
+
+def _only_passes_on(node: Node, nodes: dict[str, Node]) -> bool:
+    if node.kind != "op" or not node.inputs or node.op in ("output", "call_module"):
+        return False
+    function, source = function_of(node), nodes[node.inputs[0]]
+    if node.inplace and len(node.inputs) == 1 and source.kind == "buffer":  # such as BatchNorm's step count
+        return all(tensor.shape == () and tensor.dtype == "int64" for tensor in source.outputs)
+    if function in _CASTS:
+        return node.outputs == source.outputs
+    # A name of its own means that the user thinks of it as a value, and a weight's slice has no other box.
+    named = node.label and node.label != source.label
+    return function in _PLUMBING and not named and not is_stored(source)
+
+
+def _anchors(
+    run: Run, roles: dict[str, Role], matters: set[str], bridges: dict[str, tuple[str, ...]]
+) -> dict[str, int]:
+    """Where each parameter with a box goes: by the red node if that uses it, else by its first user."""
+    stored = {node.name: index for index, node in enumerate(run.nodes) if is_stored(node)}
+    used = {name for node in run.nodes for name in node.inputs}
+    users: dict[str, int] = {}
+    for index, node in enumerate(run.nodes):
+        if node.name not in bridges:
+            failed = roles.get(node.name) == "failed"
+            for name in node.inputs:
+                if name in stored and (failed or name not in users):
+                    users[name] = index
+    return {name: users.get(name, index) for name, index in stored.items() if name in matters or name not in used}
+
+
+def _connect(
+    leaf: Leaf, leaves: dict[str, Leaf], nodes: dict[str, Node], bridges: dict[str, tuple[str, ...]]
+) -> list[Edge]:
+    """The edges into a leaf. Parameters that have no edge go inside it, and its flags take them in."""
+    edges: list[Edge] = []
+    inside: dict[str, Node] = {}
+    for position, name in enumerate(leaf.node.inputs, 1):
+        given = nodes[name]
+        for source_name in bridges.get(name, (name,)):
+            source = leaves.get(source_name)
+            if source is None or source.start > leaf.start:
+                inside[source_name] = nodes[source_name]
+            else:
+                on_path = source.on_path and leaf.on_path
+                edges.append(Edge(source.id, leaf.id, position, _tensor(given), on_path=on_path))
+    if edges and edges[0].position == edges[-1].position:
+        for edge in edges:
+            edge.position = None
+    leaf.parameters = tuple(inside.values())
+    own = (leaf.node, *leaf.parameters)
+    leaf.flag = worst([tensor.flag for node in own for tensor in node.outputs])
+    if leaf.node.gradients:
+        leaf.gradient_flag = worst([tensor.flag for tensor in leaf.node.gradients if tensor])
+    return edges
+
+
+def _tensor(node: Node) -> TensorInfo | None:
+    return node.outputs[0] if len(node.outputs) == 1 else None
+
+
+def _describe_operands(run: Run, leaves: dict[str, Leaf], edges: list[Edge]) -> None:
+    if run.failure is None or run.failure.node not in leaves:
+        return
+    red = leaves[run.failure.node].id
+    waiting: dict[str, list[Edge]] = {}
+    for edge in edges:
+        if edge.target == red:
+            waiting.setdefault(edge.source, []).append(edge)
+    for operand in run.failure.operands:
+        if operand.node in leaves and (twins := waiting.get(leaves[operand.node].id)):
+            edge = twins.pop(0)
+            edge.role, edge.dims = operand.role, operand.dims
+
+
+def _homes(leaves: dict[str, Leaf], bridges: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    homes = {name: leaf.id for name, leaf in leaves.items()}
+    for leaf in leaves.values():
+        for parameter in leaf.parameters:
+            homes.setdefault(parameter.name, leaf.id)
+    for name, sources in bridges.items():
+        if sources and sources[0] in homes:
+            homes[name] = homes[sources[0]]
+    return homes

@@ -1,0 +1,1 @@
+"""The interactive viewer: a view as one HTML file."""

@@ -1,0 +1,246 @@
+"""Writing a recorded run as a torch.fx graph."""
+
+import keyword
+import linecache
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from fxdebug.capture import source, specs, stacks
+from fxdebug.capture.module_paths import Paths
+from fxdebug.capture.recorder import BoundModule
+from fxdebug.capture.tape import Op, RawStack, Scope, Value
+from fxdebug.tensors.containers import Attribute, Path, find_tensors, replace, spell
+from fxdebug.tracing import runtime
+from fxdebug.tracing.recorder import Held, TraceRecorder
+
+_OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+
+
+class GraphWriter:
+    def __init__(self, recorder: TraceRecorder, context: tuple[bool, dict[str, Any]]) -> None:
+        self.graph = fx.Graph()
+        self.attributes: dict[str, Any] = {}
+        self._recorder = recorder
+        self._paths = Paths(recorder.tape)
+        self._nodes: dict[Value | Op, fx.Node] = {}
+        self._outer_context = self._context = context
+        self._meta: dict[str, Any] = {}
+        self._written = {target for op in recorder.tape.ops for target in op.targets}
+        self._labels: dict[Value, str] = {}
+        self._placeholders: dict[int | str, fx.Node] = {}
+
+    def inputs(self, names: dict[int | str, str], outlines: dict[int | str, Any]) -> None:
+        self._placeholders = {key: self.graph.placeholder(name) for key, name in names.items()}
+        for key, traced in outlines.items():
+            found = self._call(runtime.outline, self._placeholders[key])
+            self._step(runtime.Expect(traced, f"the argument {names[key]}"), found)
+        for value in self._recorder.tape.inputs:
+            assert value.path is not None
+            self._nodes[value] = self._follow(self._placeholders[value.path[0]], value.path[1:])
+            self._labels[value] = names[value.path[0]] + spell(value.path[1:])
+
+    def op(self, op: Op) -> None:
+        recorder = self._recorder
+        self._meta = {"nn_module_stack": self._module_stack(op.scope), "stack_trace": self._stack_trace(op)}
+        if op not in recorder.callables:  # a probe, or a tensor that a write has reached through a view
+            self._nodes[op.outputs[0]] = self._call(runtime.rewritten, *map(self._node, op.inputs))
+            return
+        self._switch(recorder.contexts[op])
+        node = self._nodes[op] = self._invoke(op, recorder.callables[op])
+        if op in recorder.readings:
+            self._guard(op, node)
+        elif op.targets:
+            for old, new in zip(op.targets, op.outputs, strict=True):
+                is_returned = not op.several and op.spec.target.endswith("_") and not op.spec.target.endswith("__")
+                self._nodes[new] = node if is_returned else self._call(runtime.rewritten, self._node(old), node)
+        elif op.several:
+            self._pieces(op, node)
+        elif op.outputs:
+            self._nodes[op.outputs[0]] = node
+
+    def update(self, path: Path, step: runtime.Update, values: Sequence[Value]) -> None:
+        self._meta = {}
+        self._step(step, self._follow(self._placeholders[path[0]], path[1:]), *map(self._node, values))
+
+    def store(self, state: Value, new: Value) -> None:
+        self._call(runtime.store, self._node(state), self._node(new))
+
+    def output(self, template: Any, values: Sequence[Value]) -> None:
+        self._meta = {}
+        self._switch(self._outer_context)
+        # Last, so that on an input of the wrong size the op that can't take it fails first.
+        for value, label in self._labels.items() if self._recorder.has_read_a_size else ():
+            if -1 not in value.shape:
+                shape = self._call(getattr, self._nodes[value], "shape")
+                self._step(runtime.Expect(value.shape, f"the shape of {label}"), shape)
+        for value, label in self._labels.items() if self._recorder.has_read_a_dtype else ():
+            dtype = self._call(getattr, self._nodes[value], "dtype")
+            self._step(runtime.Expect(value.dtype, f"the dtype of {label}"), dtype)
+        self.graph.output(self._result(template, [self._node(value) for value in values]))
+
+    def _result(self, template: Any, nodes: list[fx.Node]) -> Any:
+        if isinstance(template, runtime.Slot):
+            return nodes[template.index]
+        if type(template) in (tuple, list):
+            return type(template)(self._result(item, nodes) for item in template)
+        if type(template) is dict and all(type(key) in (str, int) for key in template):
+            return {key: self._result(item, nodes) for key, item in template.items()}
+        if template is None or type(template) in (int, float, bool, str):
+            return template
+        return self._step(runtime.Rebuild(template), *nodes)
+
+    def _invoke(self, op: Op, func: Any) -> fx.Node:
+        args, kwargs = self._argument(tuple(op.args)), self._argument(op.kwargs or {})
+        name = next((value.note.name for value in op.outputs[:1] if value.note and not op.several), "")
+        if isinstance(func, BoundModule):
+            site, path = op.scope.site, self._paths.of_site(op.scope.site)
+            has_own_path = bool(path) and site is not None and site.tree.find(func.module) is site
+            path = path if has_own_path else self._register("module", func.module)
+            self.attributes[path] = func.module
+            return self._add("call_module", path, args, kwargs, name)
+        if op.spec.target.startswith("Tensor."):
+            return self._call(setattr if op.targets else getattr, args[0], specs.property_name(func), *args[1:])
+        if op.spec.opcode == "call_method":
+            if op.spec.target in _OPERATORS:
+                return self._add("call_function", _OPERATORS[op.spec.target], args, kwargs, name)
+            return self._add("call_method", op.spec.target, args, kwargs, name)
+        if op.spec.role != "opaque" and _has_a_name(func):
+            return self._add("call_function", func, args, kwargs, name)
+        apply = getattr(getattr(func, "__self__", None), "apply", func) if op.spec.role == "opaque" else func
+        return self._add("call_module", self._register(op.spec.name, runtime.Opaque(apply)), args, kwargs, name)
+
+    def _pieces(self, op: Op, node: fx.Node) -> None:
+        paths = self._recorder.result_paths[op]
+        if not self._recorder.dynamic.isdisjoint(op.outputs) and op.spec.role == "view":
+            what = f"the number of pieces of {op.spec.name} {self._place(op)}"
+            self._step(runtime.Expect(len(paths), what), self._call(len, node))
+        for value, path in zip(op.outputs, paths, strict=True):
+            self._nodes[value] = self._follow(node, path)
+
+    def _follow(self, node: fx.Node, path: Path) -> fx.Node:
+        for step in path:
+            node = self._call(getattr if isinstance(step, Attribute) else operator.getitem, node, self._key(step))
+        return node
+
+    def _guard(self, op: Op, node: fx.Node) -> None:
+        reading = self._recorder.readings[op]
+        if reading.comparison is not None:
+            compare, number, is_second = reading.comparison
+            node = self._call(compare, number, node) if is_second else self._call(compare, node, number)
+        kind = "the condition" if isinstance(reading.outcome, bool) else f"the value read by {op.spec.name}"
+        self._step(runtime.Expect(reading.outcome, f"{kind} {self._place(op)}"), node)
+
+    def _switch(self, context: tuple[bool, dict[str, Any]]) -> None:
+        """Only what the model itself changed is set, so the caller's own grad mode and autocast still apply."""
+        if context == self._context:
+            return
+        if self._context != self._outer_context:
+            self._call(runtime.leave_context)
+        self._context, (outer_grad, outer_autocast) = context, self._outer_context
+        if context != self._outer_context:
+            devices = [d for d in {**outer_autocast, **context[1]} if outer_autocast.get(d) != context[1].get(d)]
+            grad = None if context[0] == outer_grad else context[0]
+            self._call(runtime.enter_context, grad, {device: context[1].get(device) for device in devices})
+
+    def _argument(self, item: Any) -> Any:
+        if isinstance(item, Value | Op):
+            return self._node(item)
+        if isinstance(item, Held):
+            return self._step(runtime.Constant(item.item))
+        if isinstance(item, tuple | list):
+            return (list if isinstance(item, list) else tuple)(map(self._argument, item))
+        if isinstance(item, dict):
+            return {key: self._argument(entry) for key, entry in item.items()}
+        if isinstance(item, slice):
+            return slice(*map(self._argument, (item.start, item.stop, item.step)))
+        return item
+
+    def _key(self, step: Any) -> Any:
+        if isinstance(step, str):
+            return str(step)
+        return step if type(step) is int else self._step(runtime.Constant(step))
+
+    def _node(self, value: Value | Op) -> fx.Node:
+        if value not in self._nodes:
+            assert isinstance(value, Value)
+            self._nodes[value] = self._outsider(value)
+        return self._nodes[value]
+
+    def _outsider(self, value: Value) -> fx.Node:
+        values = self._recorder.values
+        if value in values.twins:
+            detached = self._add("call_method", "detach", (self._node(values.twins[value]),), {})
+            return self._add("call_method", "requires_grad_", (detached, value.requires_grad), {})
+        path, kind = self._paths.of_state(value)
+        tensor = values.held[value]
+        if path and kind != "constant" and self.attributes.setdefault(path, tensor) is tensor:
+            return self._add("get_attr", path, (), {})
+        node = self._add(
+            "get_attr",
+            self._register("constant", tensor if path else values.as_met.get(value, tensor)),
+            (),
+            {},
+        )
+        is_scratch = not path and not value.requires_grad and (value in self._written or value.memory is not None)
+        return self._add("call_method", "clone", (node,), {}) if is_scratch else node
+
+    def _register(self, stem: str, item: Any) -> str:
+        name = f"_{stem.lower()}_{len(self.attributes)}"
+        self.attributes[name] = item
+        return name
+
+    def _step(self, step: nn.Module, *args: Any) -> fx.Node:
+        return self._add("call_module", self._register(type(step).__name__, step), args, {})
+
+    def _call(self, function: Any, *args: Any) -> fx.Node:
+        return self._add("call_function", function, args, {})
+
+    def _add(self, opcode: str, target: Any, args: Any, kwargs: Any, name: str = "") -> fx.Node:
+        node = self.graph.create_node(opcode, target, args, kwargs, name or None)
+        node.meta.update(self._meta)
+        return node
+
+    def _module_stack(self, scope: Scope) -> dict[str, tuple[str, Any]]:
+        sites = [outer.site for outer in scope.outwards() if outer.site is not None][::-1]
+        paths = {self._paths.of_site(site): type(site.ref()) if site.ref() is not None else site.type for site in sites}
+        return {path: (path, kind) for path, kind in paths.items() if path}
+
+    def _lines(self, op: Op) -> list[tuple[str, int, str]]:
+        stack: RawStack = [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack)]
+        places = [place for place in stack if stacks.is_users(place[0].co_filename)] or self._recorder.tape.caller
+        return [(code.co_filename, source.position(code, at)[0], code.co_name) for code, at in reversed(places)]
+
+    def _stack_trace(self, op: Op) -> str:
+        known = [(frame.file, frame.line, frame.function) for frame in op.graph_stack or ()]
+        return "".join(
+            f'  File "{file}", line {line}, in {function}\n    {linecache.getline(file, line).strip()}\n'
+            for file, line, function in known or self._lines(op)
+        )
+
+    def _place(self, op: Op) -> str:
+        return "".join(f"at {source.shareable_path(file)}:{line}" for file, line, _ in self._lines(op)[-1:])
+
+
+def template_of(result: Any) -> tuple[Any, list[Tensor]]:
+    """A result with slots in the place of its tensors, and those tensors."""
+    tensors: list[Tensor] = []
+
+    def slot(tensor: Tensor) -> runtime.Slot:
+        tensors.append(tensor)
+        return runtime.Slot(len(tensors) - 1)
+
+    return replace(result, Tensor, slot) if find_tensors(result) else result, tensors
+
+
+def is_parameter_name(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name) and name != "self"
+
+
+def _has_a_name(func: Any) -> bool:
+    """Whether generated code can reach the function through its module."""
+    module = sys.modules.get(getattr(func, "__module__", None) or "torch")
+    return specs.is_operator(func) or getattr(module, getattr(func, "__name__", ""), None) is func

@@ -1,0 +1,69 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import fxdebug
+from fxdebug.cli import main
+from tests.checking import ranks
+from tests.support import red, saved
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One real two-process run on loopback, through every case."""
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", ranks.__file__, str(folder)]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    result = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return folder
+
+
+def results(folder, name):
+    return [json.loads((folder / f"rank{rank}.txt").read_text())[name] for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("name", ["-".join(case) for case in ranks.CASES if case[2] == "none"])
+def test_healthy_ranks_are_silent_and_identical(folder, name):
+    assert all(rank["losses"] == rank["plain"] and len(rank["plain"]) == 5 for rank in results(folder, name))
+    assert not (folder / name).exists()
+
+
+@pytest.mark.parametrize(("setup", "mode", "fault"), [case for case in ranks.CASES if case[2] != "none"])
+def test_every_rank_raises_in_the_step_that_spreads_rank_1s_nan(folder, setup, mode, fault, capsys):
+    name = f"{setup}-{mode}-{fault}"
+    step = ranks.FAULTY_STEP + (setup == "ddp-accumulating")
+    assert [rank["raised_in"] for rank in results(folder, name)] == [step, step]
+    assert saved(folder / name) == ["Model-rank0.json", "Model-rank1.json"]
+    receiver, source = (fxdebug.load(folder / name / f"Model-rank{rank}.json") for rank in (0, 1))
+    assert (source.rank, source.step, source.failure.phase, bool(source.time)) == (
+        1,
+        ranks.FAULTY_STEP,
+        fault,
+        True,
+    )
+    if (setup, mode) == ("fsdp", "guard"):  # a replay would gather parameters alone
+        assert source.failure.node is None
+        assert "collectives" in source.failure.notes[0]
+        return
+    assert red(source).function == "sqrt"
+    assert receiver.failure.received
+    assert main(["show", str(folder / name)]) == 0
+    shown = capsys.readouterr().out
+    assert "born on rank 1" in shown
+    assert "rank 0" in shown
+
+
+@pytest.mark.parametrize("mode", ranks.MODES)
+def test_a_fault_that_no_reduction_spreads_is_reported_but_not_raised(folder, mode):
+    assert results(folder, f"unshared-{mode}") == [2, 2]
+    assert red(fxdebug.load(folder / f"unshared-{mode}" / "InputRoot-rank1.json")).function == "sqrt"

@@ -1,0 +1,106 @@
+"""The HTML viewer, open in a real Chromium."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fxdebug.render.viewer.html import to_html
+
+_NAMES = ("chromium", "chromium-browser", "google-chrome")
+_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@contextlib.contextmanager
+def chromium():
+    """Hold this for one test module at most: Playwright keeps an event loop running meanwhile."""
+    api = pytest.importorskip("playwright.sync_api", reason="the browser tests need Playwright")
+    with api.sync_playwright() as playwright:
+        path = next(filter(None, map(shutil.which, _NAMES)), playwright.chromium.executable_path)
+        if not Path(path).exists():
+            pytest.skip("the browser tests need Chromium: install it, or run `playwright install chromium`")
+        browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        yield browser
+        browser.close()
+
+
+@contextlib.contextmanager
+def watched(browser, folder):
+    """A viewer that must log no error and request nothing but its own file."""
+    viewer = Viewer(browser.new_page(viewport={"width": 1280, "height": 800}), folder / "report.html")
+    complaints, requests = [], []
+    viewer.page.on("console", lambda message: complaints.append(message.text))
+    viewer.page.on("pageerror", lambda error: complaints.append(error.stack))
+    viewer.page.on("request", lambda request: requests.append(request.url))
+    yield viewer
+    viewer.page.close()
+    assert complaints == []
+    assert {url for url in requests if not url.startswith("data:")} == {viewer.path.as_uri()}
+
+
+class Viewer:
+    def __init__(self, page, path):
+        self.page, self.path = page, path
+
+    def load(self, text):
+        self.path.write_text(text, encoding="utf-8")
+        self.page.goto(self.path.as_uri())
+
+    def open(self, run, **view_options):
+        self.load(to_html(run, **view_options))
+        self.page.locator("#panel h2").wait_for()
+
+    def settle(self):
+        self.page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    def press(self, *keys):
+        for key in keys:
+            self.page.keyboard.press(key)
+        self.settle()
+
+    def search(self, query):
+        """The names in the list of matches."""
+        self.page.fill("#search", query)
+        return self.page.locator("#results b").all_text_contents()
+
+    def node(self, name):
+        return self.page.locator(f'.node[data-name="{name}"]')
+
+    def fold(self, title):
+        return self.page.locator(f'.fold[data-title="{title}"]')
+
+    def heading(self, title):
+        return self.page.locator(f'.heading[data-title="{title}"]')
+
+    def text(self, selector):
+        return self.page.locator(selector).text_content()
+
+    def section(self, title):
+        return self.page.locator(f'#panel section:has(h3:text-is("{title}"))')
+
+    def selected(self):
+        return self.page.locator(".node.selected, .fold.selected").get_attribute("data-title")
+
+    def place(self, box):
+        """Where the box's middle is, in pixels from the middle of the canvas."""
+        self.settle()
+        inner, outer = box.locator(".body").last.bounding_box(), self.page.locator("#canvas").bounding_box()
+        return tuple(
+            round(inner[start] + inner[size] / 2 - outer[start] - outer[size] / 2)
+            for start, size in (("x", "width"), ("y", "height"))
+        )
+
+    def width(self, box):
+        self.settle()
+        return box.locator(".body").last.bounding_box()["width"]
+
+    def style(self, element, name):
+        return element.evaluate("(element, name) => getComputedStyle(element)[name]", name)
