@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.schema import ops
+from fxdebug.schema.facts import ELLIPSIS
 
 
 class Step(NamedTuple):
@@ -101,7 +102,7 @@ def indexed_dims(index: Any, tensor: Vertex) -> list[tuple[Any, int]]:
 
 
 def is_ellipsis(item: Any) -> bool:
-    return bool(item == {"text": "Ellipsis"})
+    return bool(item == ELLIPSIS)
 
 
 def is_weight(tensor: Vertex) -> bool:
@@ -258,17 +259,17 @@ def _attended(op: Vertex, axis: Axis) -> Step:
 
 _FAMILIES: list[tuple[frozenset[str], Callable[[Vertex, Axis], Step]]] = [
     (ops.BROADCASTING - {"cosine_similarity", "pairwise_distance"}, _broadcast),
-    (ops.names("expand expand_as broadcast_to repeat tile"), _expanded),
+    (ops.words("expand expand_as broadcast_to repeat tile"), _expanded),
     (ops.TRANSPOSES, _transposed),
     (ops.RESHAPES, _reshaped),
-    (ops.names("unbind select"), _reduced),
-    (ops.names("getitem"), _indexed),
-    (ops.names("cat stack"), _joined),
-    (ops.names("linear embedding one_hot") | ops.CELLS, _projected),
+    (ops.words("unbind select"), _reduced),
+    (ops.words("getitem"), _indexed),
+    (ops.words("cat stack"), _joined),
+    (ops.words("linear embedding one_hot") | ops.CELLS, _projected),
     (ops.RECURRENT, _recurred),
     (ops.CONVOLUTIONS, _convolved),
     (ops.MATMULS, _multiplied),
-    (ops.names("einsum"), _contracted),
-    (ops.names(ops.ATTENTION), _attended),
+    (ops.words("einsum"), _contracted),
+    (ops.words(ops.ATTENTION), _attended),
 ]
 _STEPS = {function: step for family, step in _FAMILIES for function in family}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fxdebug.schema import ops
 from fxdebug.schema.data import Node, Run, TensorInfo
+from fxdebug.schema.facts import NodeFact, part
 
 _NO_TENSOR = TensorInfo((), "", "", None)
 
@@ -25,7 +26,7 @@ class Graph:
 
     def referred(self, item: Any) -> "Vertex | None":
         """The node that a recorded argument or fact stands for."""
-        return self.by_name.get(item.get("node", "")) if isinstance(item, dict) else None
+        return self.by_name.get(part(item, "node"))
 
     def tensors_in(self, item: Any, role: str = "") -> Iterator[tuple[str, "Vertex"]]:
         """Each tensor within a recorded argument, with a role such as `tensors[1]`."""
@@ -34,8 +35,8 @@ class Graph:
         elif isinstance(item, list | tuple):
             for index, entry in enumerate(item):
                 yield from self.tensors_in(entry, f"{role}[{index}]")
-        elif isinstance(item, dict):
-            for key, entry in item.get("dict", {}).items():
+        else:
+            for key, entry in part(item, "dict", {}).items():
                 yield from self.tensors_in(entry, f"{role}[{key!r}]")
 
 
@@ -46,7 +47,7 @@ class Vertex:
 
     def __init__(self, graph: Graph, node: Node, index: int) -> None:
         self.graph, self.node, self.index = graph, node, index
-        self.function = ops.function_of(node)
+        self.function = ops.canonical_name(node)
         self.info = node.outputs[0] if len(node.outputs) == 1 else _NO_TENSOR
         self.inputs: list[Vertex] = []
         self.users: list[Vertex] = []
@@ -121,7 +122,7 @@ class Vertex:
         given = given[0] if len(given) == 1 and isinstance(given[0], list) else given
         return given if given and all(type(size) is int for size in given) else None
 
-    def facts(self, name: str) -> list["Vertex"]:
+    def facts(self, name: NodeFact) -> list["Vertex"]:
         """The nodes that a fact names."""
         fact = self.node.facts.get(name)
         found = map(self.graph.referred, fact if isinstance(fact, list) else [fact])

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from fxdebug.analysis.axes import is_weight
 from fxdebug.analysis.graph import Vertex
 from fxdebug.schema import ops
+from fxdebug.schema.facts import ELLIPSIS, WHOLE_SLICE, part
 
 _KEEP_VALUES = ops.TRANSPOSES | ops.RESHAPES | ops.SPLITS | ops.COPIES | ops.CASTS | {"expand", "expand_as"}
 _KEEP_STRIDES = ops.BROADCASTING | ops.ACTIVATIONS | ops.CASTS | (ops.COPIES - {"contiguous"}) | ops.RESHAPES
-_MAKE_STRIDES = ops.TRANSPOSES | ops.SPLITS | ops.names("getitem slice select narrow expand expand_as unfold")
+_MAKE_STRIDES = ops.TRANSPOSES | ops.SPLITS | ops.words("getitem slice select narrow expand expand_as unfold")
 
-_VIEWS = (_MAKE_STRIDES | ops.RESHAPES | ops.COPIES | ops.names("diagonal as_strided real imag broadcast_to")) - {
+_VIEWS = (_MAKE_STRIDES | ops.RESHAPES | ops.COPIES | ops.words("diagonal as_strided real imag broadcast_to")) - {
     "getitem",
     "clone",
     "contiguous",
@@ -118,8 +119,8 @@ def _takes_whole_rows(op: Vertex) -> bool:
     """Whether a subscript cuts nothing but the first dimension, which can't break contiguity."""
     index = op.argument("index")
     items = index if isinstance(index, list) else [index]
-    whole = (None, {"slice": [None, None, None]}, {"text": "Ellipsis"})
-    has_step = isinstance(items[0], dict) and items[0].get("slice", [None])[-1] not in (None, 1) if items else False
+    whole = (None, WHOLE_SLICE, ELLIPSIS)
+    has_step = bool(items) and part(items[0], "slice", [None])[-1] not in (None, 1)
     return op.function == "getitem" and not has_step and all(item in whole for item in items[1:])
 
 

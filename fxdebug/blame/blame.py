@@ -2,10 +2,11 @@
 
 import traceback
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
 from fxdebug.schema.data import BadValues, Flag
+from fxdebug.schema.facts import Facts
 
 Culprit = Op | Value
 
@@ -26,7 +27,7 @@ class Blame:
     candidates: list[Culprit] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)  # for the red node; values and ops become names
+    facts: Facts = field(default_factory=Facts)  # for the red node; values and ops become names
     bad_values: BadValues | None = None
     frames: RawStack = field(default_factory=list)
     gradients: dict[Value, Flag | None] = field(default_factory=dict)

@@ -1,7 +1,6 @@
 """Turning a tape into a report's nodes. None of this runs on a healthy call."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -15,11 +14,11 @@ from fxdebug.capture.source import Sources
 from fxdebug.capture.stacks import is_users
 from fxdebug.capture.tape import OUTSIDE, Note, Op, Scope, Taint, Tape, Value
 from fxdebug.capture.values import Unheld
+from fxdebug.schema import facts
 from fxdebug.schema.data import Failure, Flag, Frame, Node, Run, TensorInfo
 from fxdebug.tensors.containers import spell
 
 _MAX_RELATED = 5
-_MAX_TEXT = 200
 _NO_NOTE = Note()
 
 
@@ -74,8 +73,8 @@ class Builder:
     def failure(self, blame: Blame) -> Failure:
         red = None if blame.red is None else self._name(self._maker(blame.red))
         if red is not None and blame.facts:
-            facts = {key: self._json(fact) for key, fact in blame.facts.items() if fact not in (None, [])}
-            self.nodes[red] = dataclasses.replace(self.nodes[red], facts=self.nodes[red].facts | facts)
+            found: Any = {key: self._json(fact) for key, fact in blame.facts.items() if fact not in (None, [])}
+            self.nodes[red] = dataclasses.replace(self.nodes[red], facts=self.nodes[red].facts | found)
         path = self._names([self._maker(blame.red), *blame.path] if blame.path and blame.red else [])
         related = [name for name in self._names(map(self._maker, blame.related)) if name != red]
         message = blame.message
@@ -221,19 +220,12 @@ class Builder:
             return ()
         return tuple(self._shared_info(v, flags[v], False) if v in flags else None for v in values)
 
-    def _json(self, item: Any) -> Any:
+    def _json(self, item: Any) -> facts.Argument:
+        return facts.encode(item, self._describe)
+
+    def _describe(self, item: Any) -> facts.Argument:
         if isinstance(item, Value | Op):
-            return {"node": self._name(item)}
-        if item is None or type(item) in (bool, int) or (type(item) is float and math.isfinite(item)):
-            return item
-        if isinstance(item, str):
-            return item[:_MAX_TEXT]
-        if isinstance(item, list | tuple):
-            return list(map(self._json, item))
-        if isinstance(item, dict):
-            return {"dict": {str(key): self._json(entry) for key, entry in item.items()}}
-        if isinstance(item, slice):
-            return {"slice": self._json((item.start, item.stop, item.step))}
+            return facts.as_node(self._name(item))
         if isinstance(item, Scope):
-            return {"module": self.paths.of_site(item.site)}
-        return {"text": item.type_name if isinstance(item, Unheld) else str(item)[:_MAX_TEXT]}
+            return facts.as_module(self.paths.of_site(item.site))
+        return facts.as_text(item.type_name if isinstance(item, Unheld) else str(item))

@@ -15,13 +15,10 @@ from fxdebug.blame.blame import Blame, error_text
 from fxdebug.capture import evidence, graph_modules, source, specs, stacks
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
 from fxdebug.capture.tape import Call, Op, Tape, Value
+from fxdebug.schema import ops
+from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import ATOMS, find_tensors
 
-_INDEXING = frozenset({
-    "embedding", "embedding_bag", "cross_entropy", "nll_loss", "getitem", "setitem", "index", "index_put",
-    "index_select", "index_add", "index_copy", "index_fill", "gather", "take", "take_along_dim", "scatter",
-    "scatter_add", "scatter_reduce", "one_hot",
-})  # fmt: skip
 _MAX_CHAIN = 20
 _MISSING = object()
 
@@ -79,7 +76,7 @@ def blame_earlier_kernel(blame: Blame, ran: list[Op]) -> None:
         "This error is asynchronous: a kernel launched earlier failed, and the call that raised only noticed it."
         " Run on the CPU, or with CUDA_LAUNCH_BLOCKING=1, to be sure of the op."
     )
-    suspects = [op for op in reversed(ran) if op.spec.name in _INDEXING and _has_index_tensor(op)]
+    suspects = [op for op in reversed(ran) if op.spec.name in ops.INDEXING and _has_index_tensor(op)]
     suspects.sort(key=lambda op: not _indexes_with_an_input(blame.tape, op))
     if suspects:
         noticed = [blame.red] if blame.red is not None and blame.red is not suspects[0] else []
@@ -157,7 +154,7 @@ def _marker(recorder: Recorder, error: BaseException, blame: Blame) -> Op:
     return op
 
 
-def _what_returned_none(tape: Tape) -> dict[str, Any]:
+def _what_returned_none(tape: Tape) -> Facts:
     """The innermost of the modules that have just returned None, with the last op that it ran."""
     last = None
     for scope in reversed(tape.scopes):

@@ -69,7 +69,9 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException, inputs
         blame.hints.append(f"{node.name()} failed, outside the checked model; {OUTSIDE_HINT}")
     blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
     blame.tape.readable = not (is_out_of_memory(error) or is_asynchronous(error))
-    blame.facts |= {"autograd_node": node.name(), "out_of_memory": is_out_of_memory(error) or None}
+    blame.facts["autograd_node"] = node.name()
+    if is_out_of_memory(error):
+        blame.facts["out_of_memory"] = True
     for birth in watched.flow.births[:1]:
         if birth.node is node:
             blame.bad_values, blame.facts = birth.bad_values, blame.facts | birth.facts
@@ -134,10 +136,9 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
         blame.hints.append(f"the gradient was already non-finite when it reached the output{origin}; {OUTSIDE_HINT}")
     else:
         blame.bad_values = birth.bad_values
-        blame.facts = birth.facts | {
-            "autograd_node": birth.node.name(),
-            "on_arrival": birth.on_arrival or None,
-        }
+        blame.facts = birth.facts | {"autograd_node": birth.node.name()}
+        if birth.on_arrival:
+            blame.facts["on_arrival"] = True
     stops = [_culprit(watched, tape, node) for node in route]
     blame.path = [_single(stop) for stop in stops if stop is not None] + ([leaf] if leaf else [])
     if not trail.exact:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.blame.blame import FLAG_WORDS, Blame, Culprit
-from fxdebug.capture import evidence, specs
+from fxdebug.capture import specs
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value
-from fxdebug.tensors import screen
+from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import find_tensors
 from fxdebug.tensors.reading import FLOATING
 
@@ -91,7 +91,7 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
         blame.notes.append("On an accelerator only flags are kept. Run on the CPU for positions and values.")
     elif origin.bad_values is None and (tensor := origin.tensor()) is not None and not origin.is_stale:
         with compat.unobserved():
-            blame.bad_values = evidence.bad_values(tensor)
+            blame.bad_values = reading.bad_values(tensor)
     return blame
 
 

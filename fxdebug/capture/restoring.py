@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from fxdebug import compat
 from fxdebug.capture import specs
-from fxdebug.capture.nonfinite import positions
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape
@@ -32,12 +31,9 @@ class CarefulRecorder(Recorder):
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
         op = super().begin(spec, args, kwargs, stack)
-        for tensor in self._outside_targets(op) if op else ():
-            self.preserved.may_write(tensor)
-        for value in op.inputs if op and spec.name in positions.UPDATES_OPERANDS else ():
-            is_untouched = value.requires_grad and (op.kwargs or {}).get("max_norm") is None  # type: ignore[union-attr]
-            if value.op == OUTSIDE and not is_untouched and (state := value.ref()) is not None:
-                self.preserved.may_write(state)
+        if op is not None:
+            for tensor in (*self._outside_targets(op), *_updated_operands(op)):
+                self.preserved.may_write(tensor)
         for item in (kwargs or {}).values():
             if isinstance(item, torch.Generator):
                 self.preserved.contents.add(item)
@@ -60,3 +56,12 @@ class CarefulRecorder(Recorder):
         shared = {value.memory for value in (*self.tape.inputs, *self.tape.outsiders)} - {None}
         outside = (value.ref() for value in op.targets if value.op == OUTSIDE or value.memory in shared)
         return [tensor for tensor in outside if tensor is not None]
+
+
+def _updated_operands(op: Op) -> list[Tensor]:
+    """The outside tensors that an op may write on the side: running statistics, or a table under `max_norm`."""
+    if not op.spec.updates_operands:
+        return []
+    writes_weights = (op.kwargs or {}).get("max_norm") is not None
+    state = [value for value in op.inputs if value.op == OUTSIDE and (writes_weights or not value.requires_grad)]
+    return [tensor for value in state if (tensor := value.ref()) is not None]

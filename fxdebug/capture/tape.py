@@ -16,6 +16,7 @@ from fxdebug import compat
 from fxdebug.capture.modules import Site, Tree
 from fxdebug.capture.specs import Spec
 from fxdebug.schema.data import BadValues, Frame
+from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import Path
 from fxdebug.tensors.screen import Bounds
 
@@ -182,7 +183,7 @@ class Op:
     suspect = False  # some operand is not known to be finite
     is_tainted = False  # some operand is known not to be
     first_node = end_node = 0  # the sequence numbers of the autograd nodes that it made
-    facts: dict[str, Any] | None = None
+    facts: Facts | None = None
     graph_node: GraphNode | None = None
     graph_stack: tuple[Frame, ...] | None = None  # the source lines that a GraphModule's node remembers
     graph_module: tuple[str, str] | None = None  # and its module's path and type

@@ -150,6 +150,8 @@ def _decoder(hint: Any) -> Decoder:
         return _free_form
     if dataclasses.is_dataclass(hint):
         return _record_decoder(hint)
+    if typing.is_typeddict(hint):  # unknown keys are kept
+        return _decoder(dict[str, Any])
     if origin in (typing.Union, types.UnionType):
         present = _decoder(arguments[0])
         return lambda value: None if value is None else present(value)

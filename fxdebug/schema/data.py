@@ -1,7 +1,9 @@
 """The plain data of a report: frozen dataclasses that hold no tensor."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+from fxdebug.schema.facts import Argument, Facts
 
 Flag = Literal["nan", "inf", "-inf"]
 Opcode = Literal["placeholder", "get_attr", "call_function", "call_method", "call_module", "output"]
@@ -72,11 +74,9 @@ class Node:
     kept: bool = False  # used outside the graph: its size was read, or it outlived the call
     # One per output once a backward pass has reached the node; None for an output that got no gradient.
     gradients: tuple[TensorInfo | None, ...] = ()
-    # The call's arguments as JSON: a tensor is {"node": name}, a slice {"slice": [start, stop, step]},
-    # a sequence a list, and whatever else JSON can't hold (a dtype, inf, Ellipsis) {"text": "..."}.
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)  # read off the real tensors, for the hints
+    args: tuple[Argument, ...] = ()  # facts.py describes these three
+    kwargs: dict[str, Argument] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,6 @@
 """Reading elements of any kind of tensor, and finding the non-finite ones."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,12 +8,11 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.schema.data import BadValues
+from fxdebug.schema.facts import Range, as_fact
 
-Facts = dict[str, Any]
 Place = tuple[int, ...]
 Number = float | complex
 
-LOST = object()  # in place of an operand that an in-place op has overwritten
 FLOATING = frozenset(
     dtype
     for dtype in vars(torch).values()
@@ -23,15 +21,6 @@ FLOATING = frozenset(
 _MAX_PLACES = 5
 _CHUNK = 1 << 18  # bounds what `nonzero` allocates
 _WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-def given(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
-    """An argument, whether it was passed by position or by name."""
-    return args[position] if position < len(args) else kwargs.get(name)
 
 
 def dense(item: Any) -> Tensor | None:
@@ -80,16 +69,10 @@ def value_at(item: Any, place: Place) -> Number | None:
     return data[tuple(at % size for at, size in pairs)].item() + 0
 
 
-def bounds(item: Any) -> list[float | str | None] | None:
+def bounds(item: Any) -> Range:
     """A real tensor's least and greatest element, as a fact."""
     data = real(item)
     return None if data is None else [as_fact(end.item()) for end in torch.aminmax(data)]
-
-
-def as_fact(number: Number | None) -> float | str | None:
-    if number is None or isinstance(number, complex):
-        return None
-    return number if isinstance(number, int) or math.isfinite(number) else str(number)
 
 
 def spell(number: Number | None) -> str:

@@ -25,14 +25,9 @@ from fxdebug.capture.restoring import CarefulRecorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import Op, RawStack, Tape, Value
 from fxdebug.capture.values import Values
+from fxdebug.schema import ops
 from fxdebug.tensors.containers import Path, find_tensors
 
-# The sizes of these ops' results depend on their operands' values.
-_SIZED_BY_VALUES = frozenset({
-    "nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount", "one_hot", "to_sparse",
-    "repeat_interleave", "tensor_split", "pack_padded_sequence", "pad_packed_sequence", "coalesce", "arange",
-    "nested_tensor_from_mask",
-})  # fmt: skip
 _SHOWING = frozenset({"print", "debug", "info", "warning", "warn", "log", "write"})
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
@@ -175,7 +170,7 @@ class TraceRecorder(CarefulRecorder):
             op.args = [read if item is number else item for item in op.args]
             op.kwargs = {key: read if item is number else item for key, item in (op.kwargs or {}).items()}
             del self.readings[read]
-            if op.spec.name in _SIZED_BY_VALUES or op.spec.name == "interpolate":
+            if op.spec.name in ops.SIZED_BY_VALUES or op.spec.name == "interpolate":
                 self.readings[read] = Reading(number)
 
 
@@ -225,17 +220,11 @@ def _memory_key(tensor: Tensor) -> tuple[Any, ...] | None:
 
 def _is_sized_by_values(op: Op) -> bool:
     name, others = op.spec.name, op.inputs[1:]
-    if name in _SIZED_BY_VALUES or name.startswith("to_sparse") or op.spec.role == "opaque":
+    if name in ops.SIZED_BY_VALUES or name.startswith("to_sparse") or op.spec.role == "opaque":
         return bool(op.inputs)
     if name == "where":
         return len(op.args) + len(op.kwargs or {}) == 1
     if name in ("getitem", "index") and any(value.dtype in (torch.bool, torch.uint8) for value in others):
         return True
-    # A whole number in a tensor can stand for a size: zeros(n), x[:n], topk(k).
-    return (
-        any(math.prod(v.shape) == 1 and v.dtype in (torch.int64, torch.int32) for v in op.inputs)
-        and name not in _ARITHMETIC
-    )
-
-
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "to", "float"})
+    has_a_count = any(math.prod(v.shape) == 1 and v.dtype in (torch.int64, torch.int32) for v in op.inputs)
+    return has_a_count and name not in ops.TAKE_NO_SIZE

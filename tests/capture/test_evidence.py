@@ -10,6 +10,7 @@ import fxdebug
 from fxdebug import compat
 from fxdebug.capture import evidence
 from fxdebug.schema.data import BadValues
+from fxdebug.tensors import reading
 from tests.analysis.asking import ids, leaf, needs_saved_tensors, values, x
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -64,23 +65,23 @@ GRID = values([0, inf], [nan, 1])
     ],
 )
 def test_bad_elements_are_counted_and_located_nan_first(tensor):
-    assert evidence.bad_values(tensor) == BadValues(2, 4, ((1, 0), (0, 1)))
+    assert reading.bad_values(tensor) == BadValues(2, 4, ((1, 0), (0, 1)))
 
 
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
 def test_a_nested_tensor_has_a_count_but_no_coordinates(layout):
     nested = torch.nested.nested_tensor([values(1, nan), values(2)], layout=layout)
-    assert evidence.bad_values(nested) == BadValues(1, 3)
+    assert reading.bad_values(nested) == BadValues(1, 3)
 
 
 def test_a_tensor_without_values_has_no_count():
-    assert evidence.bad_values(x(2).to("meta")) is None
+    assert reading.bad_values(x(2).to("meta")) is None
 
 
 def test_a_batched_tensor_is_counted_whole():
     def look(row):
         with compat.unobserved():
-            assert evidence.bad_values(row) == BadValues(2, 4)
+            assert reading.bad_values(row) == BadValues(2, 4)
         return row
 
     torch.vmap(look)(GRID)
@@ -89,7 +90,7 @@ def test_a_batched_tensor_is_counted_whole():
 def test_only_the_first_few_places_of_a_large_tensor_are_listed():
     tensor = torch.zeros(3, 300_000)
     tensor[1:] = nan
-    assert evidence.bad_values(tensor) == BadValues(600_000, 900_000, tuple((1, at) for at in range(5)))
+    assert reading.bad_values(tensor) == BadValues(600_000, 900_000, tuple((1, at) for at in range(5)))
 
 
 def test_an_overwritten_operand_is_shown_as_unknown():

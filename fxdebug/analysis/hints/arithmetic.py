@@ -14,9 +14,9 @@ LIMITS = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4028e38, "float6
 SUMS = (
     ops.MATMULS
     | ops.CONVOLUTIONS
-    | ops.names("linear bilinear einsum sum mean cumsum prod cumprod norm vector_norm var mse_loss l1_loss")
+    | ops.words("linear bilinear einsum sum mean cumsum prod cumprod norm vector_norm var mse_loss l1_loss")
 )
-_GROWING = ops.names("exp exp2 expm1 sinh cosh square pow rpow add sub rsub mul div rdiv reciprocal")
+_GROWING = ops.words("exp exp2 expm1 sinh cosh square pow rpow add sub rsub mul div rdiv reciprocal")
 _DOMAINS: dict[str, tuple[str, Callable[[float], bool]]] = {
     **dict.fromkeys(("log", "log2", "log10", "rsqrt"), ("above 0", lambda x: x > 0)),
     **dict.fromkeys(("acos", "asin"), ("from -1 to 1", lambda x: abs(x) <= 1)),
@@ -52,7 +52,7 @@ def sides(red: Vertex) -> tuple[Side, Side]:
     values = [None if value is None else float(value) for value in red.node.facts.get("operand_values", ())]
     first, second = [*values, None, None][:2]
     pair = Side(red.tensor("input"), first), Side(red.tensor("other") or red.tensor("exponent"), second)
-    return pair[::-1] if red.function in ("rsub", "rdiv", "rpow") else pair
+    return pair[::-1] if red.function in ops.REFLECTED else pair
 
 
 def made_nan(red: Vertex) -> bool:
@@ -174,8 +174,8 @@ def _largest_operand(red: Vertex) -> tuple[Vertex | None, float | None]:
 
 RULES: Table = [
     (_DOMAINS, outside_domain),
-    (ops.names("pow rpow"), bad_power),
-    (ops.names("div rdiv reciprocal floor_divide remainder fmod"), division_by_zero),
-    (ops.names("add sub rsub mul div rdiv"), infinities_met),
+    (ops.words("pow rpow"), bad_power),
+    (ops.words("div rdiv reciprocal floor_divide remainder fmod"), division_by_zero),
+    (ops.words("add sub rsub mul div rdiv"), infinities_met),
     (SUMS | _GROWING | ops.CASTS, overflow),
 ]

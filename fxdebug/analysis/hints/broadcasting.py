@@ -156,7 +156,7 @@ def _differ_only_in(parts: Sequence[Vertex], dim: int) -> bool:
 
 RULES: Table = [
     (ops.BROADCASTING | {"masked_select"}, broadcast_sizes),
-    (ops.names("expand expand_as broadcast_to repeat"), expand_sizes),
+    (ops.words("expand expand_as broadcast_to repeat"), expand_sizes),
     ({"setitem", "index_put", "copy"}, stored_size),
-    (ops.names("cat stack hstack vstack"), joined_sizes),
+    (ops.words("cat stack hstack vstack"), joined_sizes),
 ]

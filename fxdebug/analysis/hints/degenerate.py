@@ -9,9 +9,9 @@ from fxdebug.analysis.hints.arithmetic import has_finite_operands, made_nan
 from fxdebug.analysis.hints.views import emptied
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
+from fxdebug.schema.facts import INFINITIES
 
-_SPREADS = ops.names("std var std_mean var_mean")
-_EMPTY = ops.names("empty empty_like new_empty empty_strided new_empty_strided")
+_SPREADS = ops.words("std var std_mean var_mean")
 
 
 def _mask_makers(red: Vertex) -> list[Vertex]:
@@ -139,7 +139,7 @@ def unseen_inside(red: Vertex, failure: Failure) -> Findings:
 
 
 def masked_throughout(red: Vertex, failure: Failure) -> Findings:
-    written = any(item in ({"text": "-inf"}, {"text": "inf"}) for item in (*red.node.args, *red.node.kwargs.values()))
+    written = any(item in INFINITIES for item in (*red.node.args, *red.node.kwargs.values()))
     if written and red.function in ("masked_fill", "where") and red.info.flag != "nan":
         masks = [operand for operand in red.operands if operand.dtype == "bool"]
         hint = f"{red.function} left every element {words.flag(red)}"
@@ -159,12 +159,12 @@ def suspects(red: Vertex, failure: Failure) -> Findings:
 
 RULES: Table = [
     ({"softmax", "log_softmax", ops.MULTI_HEAD}, masked_row),
-    (_SPREADS | ops.CLASS_LOSSES | ops.PAIR_LOSSES | ops.names("mean nanmean median"), too_few_elements),
+    (_SPREADS | ops.CLASS_LOSSES | ops.PAIR_LOSSES | ops.words("mean nanmean median"), too_few_elements),
     (ops.CLASS_LOSSES, no_target_counts),
     ({"ctc_loss"}, too_few_frames),
     ({"kl_div", "batch_norm"}, negative_operand),
     ({"normalize", "cosine_similarity"}, zero_vector),
-    (_EMPTY, leftover_memory),
+    (ops.UNINITIALISED, leftover_memory),
     (None, brought_in),
     (None, unseen_inside),
     (None, masked_throughout),

@@ -10,7 +10,7 @@ from fxdebug.analysis.hints.arithmetic import LIMITS, SUMS, lost_epsilon, sides
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
-_SELECTORS = ops.SLICES | ops.names("""
+_SELECTORS = ops.SLICES | ops.words("""
     where masked_fill setitem index_put nan_to_num nansum nanmean clamp clamp_min clamp_max maximum minimum
     max min amax amin relu topk triu tril
 """)
@@ -176,11 +176,11 @@ def suspects(red: Vertex, failure: Failure) -> Findings:
     yield Finding(related=interleaved(makers)[:3])
 
 
-_MULTIPLYING = ops.names("mul div rdiv reciprocal rsqrt log exp pow square embedding expand")
+_MULTIPLYING = ops.words("mul div rdiv reciprocal rsqrt log exp pow square embedding expand")
 RULES: Table = [
     (None, hidden_in_forward),
     (None, infinite_slope),
-    (ops.names("sqrt pow acos asin"), unread_slope),
+    (ops.words("sqrt pow acos asin"), unread_slope),
     ({"pow"}, negative_base),
     (None, repeated_spectrum),
     (SUMS | ops.CASTS | _MULTIPLYING, gradient_overflow),

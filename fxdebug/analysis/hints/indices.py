@@ -7,9 +7,8 @@ from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleave
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
+from fxdebug.schema.facts import WHOLE_SLICE
 
-_ALONG_A_DIM = ops.names("gather index_select index_add index_copy scatter scatter_add scatter_reduce")
-_SUBSCRIPTS = ops.names("getitem setitem")
 _OF_INDICES = re.compile(r"out of (range|bounds)|[Cc]lass values|index", re.I)
 
 
@@ -49,11 +48,11 @@ def _lookup(red: Vertex) -> tuple[Vertex, Axis | None] | None:
         return (tensor, table.axis(0)) if (table := red.tensor("weight")) else None
     if red.function in ops.CLASS_LOSSES:
         return (target, tensor.axis(min(1, tensor.rank - 1))) if (target := red.tensor("target")) else None
-    if red.function in _ALONG_A_DIM:
+    if red.function in ops.INDEX_ALONG_A_DIM:
         return (indices, tensor.axis(red.number("dim", 0))) if (indices := red.tensor("index")) else None
     index = red.argument("index")
-    if red.function not in _SUBSCRIPTS:  # in aten's form, None stands for a whole dimension
-        index = [{"slice": []} if item is None else item for item in index]
+    if red.function not in ops.SUBSCRIPTS:  # in aten's form, None stands for a whole dimension
+        index = [WHOLE_SLICE if item is None else item for item in index]
     item, dim = axes.indexed_dims(index, tensor)[red.node.facts["bad_item"]]
     return (indices, tensor.axis(dim)) if (indices := red.graph.referred(item)) else None
 
@@ -96,6 +95,6 @@ def gathered_shape(red: Vertex, failure: Failure) -> Findings:
 
 RULES: Table = [
     (None, index_out_of_range),
-    (_SUBSCRIPTS, subscript_fit),
-    (ops.names("gather scatter scatter_add scatter_reduce"), gathered_shape),
+    (ops.SUBSCRIPTS, subscript_fit),
+    (ops.words("gather scatter scatter_add scatter_reduce"), gathered_shape),
 ]

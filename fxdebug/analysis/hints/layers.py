@@ -189,8 +189,8 @@ def layer_check(red: Vertex, failure: Failure) -> Findings:
 
 
 RULES: Table = [
-    (ops.names("batch_norm instance_norm group_norm"), channel_norm),
-    (ops.names("layer_norm rms_norm"), layer_norm_shape),
+    (ops.words("batch_norm instance_norm group_norm"), channel_norm),
+    (ops.words("layer_norm rms_norm"), layer_norm_shape),
     ({ops.ATTENTION}, attention_sizes),
     ({ops.MULTI_HEAD}, multi_head_sizes),
     (ops.CELLS, recurrent_cell),

@@ -8,6 +8,7 @@ from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleave
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
+from fxdebug.schema.facts import part
 
 _UNPACKED = re.compile(r"(too many|not enough) values to unpack \(expected (\d+)(?:, got (\d+))?\)")
 _AS_A_TENSOR = re.compile(
@@ -93,7 +94,7 @@ def _contents(held: list[Vertex]) -> str:
 def object_as_tensor(red: Vertex, failure: Failure) -> Findings:
     """An object of which only the type is recorded, such as a model's output class or a NumPy array."""
     for name, item in _arguments(red):
-        kind = item.get("text", "") if isinstance(item, dict) else ""
+        kind = part(item, "text", "")
         if kind.isidentifier() and re.search(
             rf"'{kind}' object|not [\w.]*{kind}\b|got \(?[\w.]*{kind}\b", failure.message
         ):
@@ -106,7 +107,7 @@ def none_as_tensor(red: Vertex, failure: Failure) -> Findings:
     if "NoneType" not in failure.message and "not None" not in failure.message:
         return
     empty = [name for name, item in _arguments(red) if item is None]
-    returner = red.node.facts.get("returned_none", {}).get("module")
+    returner = part(red.node.facts.get("returned_none"), "module")
     if returner is not None:
         kind = red.graph.module_types.get(returner)
         hint = f"{returner}{f' ({kind})' if kind else ''} returned None: is a return missing?"

@@ -107,7 +107,7 @@ def _result_of(red: Vertex) -> TensorInfo | None:
     if pair and min(pair[0].rank, pair[1].rank) > 1:
         tensors, shapes = list(pair), [side.shape[:-2] for side in pair]
         tail = pair[0].shape[-2], pair[1].shape[-1]
-    elif red.function not in ops.names("add sub mul div pow") or red.node.inplace or not tensors:
+    elif red.function not in ops.words("add sub mul div pow") or red.node.inplace or not tensors:
         return None
     sizes = [max(column) for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
     return TensorInfo((*reversed(sizes), *tail), tensors[0].dtype, tensors[0].info.device, None)
@@ -130,6 +130,6 @@ def _amount(size: int) -> str:
 RULES: Table = [
     (None, nonfinite_operand),
     ({"python"}, broken_constraint),
-    (ops.names("binary_cross_entropy bernoulli multinomial"), not_probabilities),
-    (ops.names("cholesky inv inverse solve"), singular_matrix),
+    (ops.words("binary_cross_entropy bernoulli multinomial"), not_probabilities),
+    (ops.INVERSIONS, singular_matrix),
 ]

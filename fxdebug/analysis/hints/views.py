@@ -140,14 +140,14 @@ def _are_sizes(given: object) -> bool:
 
 
 RULES: Table = [
-    (ops.names("view view_as reshape reshape_as"), element_count),
-    (ops.names("view view_as"), not_contiguous),
+    (ops.words("view view_as reshape reshape_as"), element_count),
+    (ops.words("view view_as"), not_contiguous),
     ({"unflatten"}, unflattened_size),
     ({"split", "split_with_sizes"}, split_sizes),
     ({"topk"}, too_few_for_topk),
     ({"permute"}, permuted_rank),
     ({"interpolate"}, resampled_rank),
-    (ops.names("cholesky inv inverse solve eigh eig det logdet slogdet"), not_square),
+    (ops.words("cholesky inv inverse solve eigh eig det logdet slogdet"), not_square),
     (None, missing_dimension),
     (None, empty_operand),
 ]

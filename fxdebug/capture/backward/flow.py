@@ -1,6 +1,5 @@
 """Following non-finite gradients from the autograd node that made them to the leaves."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,21 +8,15 @@ from torch import Tensor
 
 from fxdebug import compat, faults
 from fxdebug.capture import evidence
+from fxdebug.capture.backward import formulas
 from fxdebug.capture.nonfinite import positions
-from fxdebug.capture.specs import words
 from fxdebug.schema.data import BadValues, Flag
+from fxdebug.schema.facts import Facts
 from fxdebug.tensors.screen import Bounds
 
 Edge = tuple[Any, int]  # an autograd node, and one of its inputs
 
 _MAX_BIRTHS = 5
-# Backward formulas in which each element depends only on the incoming one at the same position.
-_POINTWISE = words("""
-    Add Sub Rsub Mul Div Neg Abs Pow Sqrt Rsqrt Reciprocal Exp Expm1 Log Log2 Log10 Log1P Sin Cos Tan Acos Asin
-    Atan Atan2 Atanh Acosh Tanh Sigmoid Relu Threshold LeakyRelu Gelu Silu Elu Softplus Hardtanh Clamp ClampMin
-    ClampMax Maximum Minimum Where MaskedFill NanToNum NativeDropout ToCopy Clone Alias Erf Xlogy
-""")
-_RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"})
 
 
 @dataclass(eq=False)
@@ -34,7 +27,7 @@ class Birth:
     order: int
     on_arrival: bool = False  # it came so from a sum, a hook or the caller, not out of the node's formula
     bad_values: BadValues | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
 
 
 @dataclass
@@ -148,10 +141,12 @@ def _slots(node: Any) -> range:
 
 def _aligned(node: Any, births: dict[Birth, Tensor | None], bad: Tensor | None) -> dict[Birth, Tensor] | None:
     """The births' masks at the positions of the node's result, where its formula keeps positions."""
-    kind = re.sub(r"Backward\d*$", "", type(node).__name__)
+    formula = formulas.formula_of(node)
     masks = {birth: mask for birth, mask in births.items() if mask is not None}
-    if bad is None or len(masks) < len(births) or compat.function_class(node) is not None:
+    if bad is None or len(masks) < len(births):
         return None
-    if kind in _RESHAPES and all(mask.numel() == bad.numel() for mask in masks.values()):
+    if formula in formulas.KEEP_ORDER and all(mask.numel() == bad.numel() for mask in masks.values()):
         return {birth: mask.reshape(bad.shape) for birth, mask in masks.items()}
-    return masks if kind in _POINTWISE and all(mask.shape == bad.shape for mask in masks.values()) else None
+    if formula in formulas.KEEP_POSITIONS and all(mask.shape == bad.shape for mask in masks.values()):
+        return masks
+    return None

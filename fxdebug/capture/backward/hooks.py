@@ -7,29 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from fxdebug import compat, faults
+from fxdebug.capture.backward import formulas
 from fxdebug.capture.backward.flow import Flow
 from fxdebug.capture.backward.owners import Ownership
-from fxdebug.capture.specs import words
 from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape, with_gradients
 from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
 from fxdebug.tensors import screen
 from fxdebug.tensors.screen import IMMEDIATE_DEVICES, are_gradients_surely_finite
 
 SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
-
-# Nodes that hand every element of a gradient on as it is.
-_RESHAPING = frozenset(
-    f"{name}Backward{overload}"
-    for name in words("T View UnsafeView ReshapeAlias Transpose Permute Unsqueeze Squeeze Alias Clone Neg")
-    for overload in range(3)
-)
-# Nodes that can't make a non-finite gradient from a finite one. Those that saved a tensor can still raise,
-# and without a hook only a look at that tensor shows which one did.
-_QUIET = _RESHAPING | {
-    f"{name}Backward0"
-    for name in words("Slice Select Split SplitWithSizes Unbind Cat Stack")
-    | words("Relu Threshold MaskedFill" if compat.CAN_READ_SAVED_TENSORS else "")
-}
 
 
 def walk(roots: Sequence[Any]) -> dict[Any, int]:
@@ -103,7 +89,11 @@ class BackwardPass:
         if self._creates_graph:
             self._look_closely()
             return
-        quiet, hook, hooks = _RESHAPING if self._is_deferred else _QUIET, self._after, self.hooks
+        quiet, hook, hooks = (
+            formulas.HAND_ALL_ON if self._is_deferred else formulas.STAY_FINITE,
+            self._after,
+            self.hooks,
+        )
         for node, senders in self.nodes.items():
             kind = type(node)
             if senders > 1:  # a sum of finite gradients can overflow

@@ -1,13 +1,11 @@
 """Reading off real tensors the facts that the hints need, while those tensors are still alive.
 
 Callers hide this work from torch's modes and contain its faults. Nothing here writes a tensor, draws a
-random number or runs the user's code. Facts are strict JSON: a non-finite number stands as "nan", "inf" or
-"-inf", which `float` reads back.
+random number or runs the user's code.
 """
 
-from fxdebug.capture.evidence.births import at_birth
+from fxdebug.capture.evidence.births import LOST, at_birth
 from fxdebug.capture.evidence.errors import at_error, at_marker
 from fxdebug.capture.evidence.gradients import at_gradient
-from fxdebug.tensors.reading import LOST, Facts, bad_values
 
-__all__ = ["LOST", "Facts", "at_birth", "at_error", "at_gradient", "at_marker", "bad_values"]
+__all__ = ["LOST", "at_birth", "at_error", "at_gradient", "at_marker"]

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdebug.schema import ops
 from fxdebug.schema.data import BadValues
+from fxdebug.schema.facts import Facts, as_fact
 from fxdebug.tensors import reading
-from fxdebug.tensors.reading import Facts, Number, as_fact, given, spell
+from fxdebug.tensors.reading import Number, spell
 
 Args = tuple[Any, ...]
 
-_UNARY = reading.words("""
-    log log2 log10 log1p logit sqrt rsqrt reciprocal exp exp2 expm1 square acos asin atanh acosh sin cos tan
-    sinh cosh erfinv lgamma digamma
-""")
-_CASTS = frozenset({"to", "to_copy", "type", "type_as", "half", "bfloat16", "float"})
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "floor_divide": "//", "remainder": "%"}
-_REFLECTED = frozenset({"rsub", "rdiv", "rpow"})
-_BINARY = _SIGNS.keys() | _REFLECTED | {"xlogy", "fmod"}
+LOST = object()  # in place of an operand that an in-place op has overwritten
 _MAX_OPERANDS = 3
+
+
+def given(args: Args, kwargs: dict[str, Any], position: int, name: str) -> Any:
+    """An argument, whether it was passed by position or by name."""
+    return args[position] if position < len(args) else kwargs.get(name)
 
 
 def at_birth(function: str, args: Args, kwargs: dict[str, Any], result: Tensor) -> tuple[BadValues | None, Facts]:
@@ -34,14 +34,14 @@ def at_birth(function: str, args: Args, kwargs: dict[str, Any], result: Tensor) 
     place = bad.coordinates[0]
     made = reading.value_at(result, place)
     facts: Facts = {"made": as_fact(made)}
-    if function in _UNARY or function in _CASTS or function in _BINARY:
+    if function in ops.UNARY_MATH or function in ops.NARROWING_CASTS or function in ops.BINARY_MATH:
         operands = [given(args, kwargs, 0, "input")]
-        if function in _BINARY:
+        if function in ops.BINARY_MATH:
             operands.append(given(args, kwargs, 1, "exponent" if function == "pow" else "other"))
         values = [reading.value_at(operand, place) for operand in operands]
         facts["operand_values"] = list(map(as_fact, values))
         if made is not None and any(value is not None for value in values):
-            name = str(result.dtype).removeprefix("torch.") if function in _CASTS else function
+            name = str(result.dtype).removeprefix("torch.") if function in ops.NARROWING_CASTS else function
             bad = dataclasses.replace(bad, example=f"{_formula(name, values)} = {spell(made)}")
     elif not (found := _READERS.get(function, _nothing)(args, kwargs)):
         facts["operand_bounds"] = list(map(reading.bounds, _tensors(args)))
@@ -53,16 +53,16 @@ def at_birth(function: str, args: Args, kwargs: dict[str, Any], result: Tensor) 
 def _tensors(args: Args) -> list[Any]:
     """The first few tensor arguments, in the order of the node's inputs."""
     items = (item for arg in args for item in (arg if isinstance(arg, list | tuple) else (arg,)))
-    return list(itertools.islice((i for i in items if isinstance(i, Tensor) or i is reading.LOST), _MAX_OPERANDS))
+    return list(itertools.islice((i for i in items if isinstance(i, Tensor) or i is LOST), _MAX_OPERANDS))
 
 
 def _formula(function: str, values: list[Number | None]) -> str:
-    if function in _REFLECTED:
+    if function in ops.REFLECTED:
         function, values = function[1:], values[::-1]
     texts = list(map(spell, values))
     if function == "pow" and texts[0].startswith("-"):
         texts[0] = f"({texts[0]})"
-    return f" {_SIGNS[function]} ".join(texts) if function in _SIGNS else f"{function}({', '.join(texts)})"
+    return f" {ops.SIGNS[function]} ".join(texts) if function in ops.SIGNS else f"{function}({', '.join(texts)})"
 
 
 def _nothing(args: Args, kwargs: dict[str, Any]) -> Facts:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fxdebug.capture import source
-from fxdebug.capture.evidence.births import Args, ignored_index
+from fxdebug.capture.evidence.births import Args, given, ignored_index
+from fxdebug.schema import ops
+from fxdebug.schema.facts import Facts
 from fxdebug.tensors import reading
-from fxdebug.tensors.reading import Facts, given
 
 _MAX_MATRIX = 512  # rows; the eigenvalues of a larger one would take noticeable time
 _SETTINGS = (
@@ -153,15 +154,15 @@ def _square_matrix(args: Args, kwargs: dict[str, Any]) -> Facts:
     return facts
 
 
-_FAMILIES: dict[str, Callable[[Args, dict[str, Any]], Facts]] = {
-    "embedding embedding_bag": _embedding,
-    "cross_entropy cross_entropy_loss nll_loss nll_loss_nd nll_loss_forward": _class_loss,
-    "one_hot": _one_hot,
-    "gather index_select index_add index_copy scatter scatter_add scatter_reduce": _along_a_dim,
-    "getitem setitem": _subscript,
-    "index index_put": _aten_subscript,
-    "binary_cross_entropy bernoulli": _probabilities,
-    "multinomial": _multinomial,
-    "cholesky inv inverse solve": _square_matrix,
+_FAMILIES: dict[frozenset[str], Callable[[Args, dict[str, Any]], Facts]] = {
+    ops.words("embedding embedding_bag"): _embedding,
+    ops.CLASS_LOSSES | ops.words("cross_entropy_loss nll_loss_nd nll_loss_forward"): _class_loss,
+    ops.words("one_hot"): _one_hot,
+    ops.INDEX_ALONG_A_DIM: _along_a_dim,
+    ops.SUBSCRIPTS: _subscript,
+    ops.words("index index_put"): _aten_subscript,
+    ops.words("binary_cross_entropy bernoulli"): _probabilities,
+    ops.words("multinomial"): _multinomial,
+    ops.INVERSIONS: _square_matrix,
 }
-_READERS = {function: reader for family, reader in _FAMILIES.items() for function in family.split()}
+_READERS = {function: reader for family, reader in _FAMILIES.items() for function in family}

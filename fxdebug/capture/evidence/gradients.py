@@ -2,22 +2,17 @@
 
 import contextlib
 import dataclasses
-import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxdebug import compat
+from fxdebug.capture.backward import formulas
 from fxdebug.schema.data import BadValues
+from fxdebug.schema.facts import Facts, as_fact
 from fxdebug.tensors import reading
-from fxdebug.tensors.reading import Facts, Place, as_fact, spell
-
-_POINTWISE = reading.words("""
-    Mul Div Pow Sqrt Rsqrt Reciprocal Exp Exp2 Expm1 Log Log2 Log10 Log1P Logit Sin Cos Tan Sinh Cosh Acos
-    Asin Atan Atan2 Atanh Acosh Hypot Xlogy Erfinv Tanh Sigmoid Abs ToCopy
-""")
-_SPECTRA = {"LinalgEigh": "eigenvalues", "LinalgSvd": "S"}
+from fxdebug.tensors.reading import Place, spell
 
 
 def at_gradient(
@@ -31,11 +26,11 @@ def at_gradient(
         made = reading.value_at(produced, bad.coordinates[0])
         dtype = str(produced.dtype).removeprefix("torch.")
         facts: Facts = {"gradient_made": as_fact(made), "gradient_slot": slot, "gradient_dtype": dtype}
-        formula = "" if compat.function_class(node) else re.sub(r"Backward\d*$", "", type(node).__name__)
-        if formula in _SPECTRA:
-            return bad, facts | _closest(_saved(node).get(_SPECTRA[formula]))
+        formula = formulas.formula_of(node)
+        if formula in formulas.SPECTRA:
+            return bad, facts | _closest(_saved(node).get(formulas.SPECTRA[formula]))
         arrived = reading.dense(incoming[0]) if incoming else None
-        if formula not in _POINTWISE or arrived is None or made is None:
+        if formula not in formulas.HAVE_A_SLOPE or arrived is None or made is None:
             return bad, facts | {"incoming_bounds": reading.bounds(arrived)}
         saved = _saved(node)
         place = _unbroadcast(bad.coordinates[0], produced.shape, arrived.shape, saved)

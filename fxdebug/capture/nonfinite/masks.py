@@ -7,12 +7,9 @@ from typing import Any
 import torch
 
 from fxdebug.capture.tape import Op, Taint, Value
+from fxdebug.schema import ops
 from fxdebug.tensors.screen import Bounds
 
-_LOGARITHMS = frozenset({"log", "log2", "log10", "log1p", "log_softmax", "xlogy", "logit"})
-_SIGN_CHANGES = frozenset({"neg", "mul", "div", "sub", "rsub", "abs", "square", "pow"})
-_WRITERS = frozenset({"masked_fill", "where", "full", "full_like", "new_full", "fill", "index_fill", "pad"})
-_FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _MASK_CONSTANT = -1e9  # the customary "minus infinity", which half precision can't hold
 
 
@@ -23,23 +20,23 @@ def sources(op: Op, value: Value, made: Bounds, operands: Sequence[Value]) -> tu
     taints = [v.taint for v in operands if isinstance(v.taint, Taint) and v.taint.masks]
     inherited = tuple(dict.fromkeys(mask for taint in taints for mask in taint.masks))[:3]
     numbers = list(_numbers([op.args, list((op.kwargs or {}).values())]))
-    if any(map(math.isinf, numbers)) or op.spec.name in _FROM_DATA:
+    if any(map(math.isinf, numbers)) or op.spec.name in ops.FROM_PYTHON_DATA:
         return (value, *inherited[:2])
     if made.flag == "inf":
         had_positive = any(taint.bounds.high == math.inf for taint in taints)
-        flipped = op.spec.name in _SIGN_CHANGES and made.low > -math.inf
+        flipped = op.spec.name in ops.CHANGE_SIGNS and made.low > -math.inf
         return inherited if had_positive or flipped else ()
     if inherited:
         return inherited
     lows = [(v.low, v.dtype) for v in operands if v.low is not None] + [(n, value.dtype) for n in numbers]
-    if op.spec.name in _LOGARITHMS or any(_is_mask_constant(low, dtype, value.dtype) for low, dtype in lows):
+    if op.spec.name in ops.LOGARITHMS or any(_is_mask_constant(low, dtype, value.dtype) for low, dtype in lows):
         return (value,)
     return ()
 
 
 def takes_number_like(op: Op, read: Value) -> bool:
     """Whether one of the op's Python numbers is the single non-finite element of a value that was read out."""
-    if not isinstance(read.taint, Taint) or math.prod(read.shape) != 1 or op.spec.name in _WRITERS:
+    if not isinstance(read.taint, Taint) or math.prod(read.shape) != 1 or op.spec.name in ops.WRITE_A_NUMBER:
         return False
     return repr(read.taint.bounds.low) in map(repr, _numbers([op.args, list((op.kwargs or {}).values())]))
 

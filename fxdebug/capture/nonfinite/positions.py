@@ -21,7 +21,6 @@ RealCall = tuple[Any, Any, Any]  # the function, its arguments and its keywords
 Origin = TypeVar("Origin", bound=Hashable)
 
 MAX_ORIGINS = 4  # each costs one more run of the op
-UPDATES_OPERANDS = frozenset({"batch_norm", "native_batch_norm", "instance_norm", "embedding", "embedding_bag"})
 _STAND_INS = {"pow": 1.0, "rpow": 1.0, "acosh": 1.0}  # where the usual 0.5 is outside the domain
 
 
@@ -73,7 +72,7 @@ def _run_keeping(
     kept: Origin | None, op: Op, call: RealCall, slot: int, places: Mapping[int, Mapping[Origin, Tensor]]
 ) -> Tensor:
     func, args, kwargs = call
-    copies_all = bool(op.targets) or op.spec.name in UPDATES_OPERANDS
+    copies_all = bool(op.targets) or op.spec.updates_operands
 
     def cleaned(tensor: Tensor) -> Tensor:
         masks = places.get(id(tensor), {})

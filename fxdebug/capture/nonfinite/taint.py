@@ -13,17 +13,13 @@ from fxdebug.capture import evidence
 from fxdebug.capture.nonfinite import masks, positions
 from fxdebug.capture.nonfinite.positions import RealCall
 from fxdebug.capture.tape import OUTSIDE, Call, Op, Pending, Taint, Tape, Unread, Value
-from fxdebug.tensors import screen
+from fxdebug.schema import ops
+from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
 from fxdebug.tensors.screen import IMMEDIATE_DEVICES, Bounds, is_fresh_result_surely_finite, is_surely_finite
 
 _MAX_FAULTS = 5
 _MAX_SAVED_CALLS = 16
-# In place these would lose the operand that explains their NaN, and they are rare enough to copy it.
-_HAS_A_DOMAIN = frozenset({"div", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "exp", "acos", "asin"})
-_KEEPS_POSITIONS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
-_SCALING = frozenset({"mul", "div", "exp", "pow", "square"})
-_NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 
 class Tracker:
@@ -69,7 +65,7 @@ class Tracker:
         for value in self._operands(op):
             if value in op.targets or not value.is_parameter:
                 self.resolve(value)
-        if self._saves_calls or op.spec.name in _HAS_A_DOMAIN or any(v.faults for v in op.inputs):
+        if self._saves_calls or op.spec.has_a_domain or any(v.faults for v in op.inputs):
             with compat.unobserved():
                 tensors = [tensor for value in op.targets if (tensor := value.ref()) is not None]
                 self._before = {id(t): t.detach().clone() for t in tensors if positions.is_traceable(t)}
@@ -128,7 +124,7 @@ class Tracker:
         value.taint = Taint(bounds, whole, faults=(source,))
         if tensor is not None:
             with guard.contained("describe a non-finite tensor"), compat.unobserved():
-                value.bad_values = evidence.bad_values(tensor)
+                value.bad_values = reading.bad_values(tensor)
 
     def _operands(self, op: Op) -> list[Value]:
         """The inputs whose values can reach the result."""
@@ -136,7 +132,8 @@ class Tracker:
         if op.spec.overwrites or kwargs.get("out") is not None:
             read = [v for v in op.args if isinstance(v, Value)] if kwargs.get("out") is not None else []
             return [v for v in op.inputs if v not in op.targets or v in read]
-        if op.spec.name in _NORMS and kwargs.get(_NORMS[op.spec.name], op.args[5:6] == [True]):
+        switch = ops.BATCH_STATISTICS_SWITCH.get(op.spec.name)
+        if switch and kwargs.get(switch, op.args[5:6] == [True]):  # the running statistics are only written
             return [v for v in op.inputs if v is op.inputs[0] or v.requires_grad or v.is_parameter]
         return op.inputs[:1] if op.spec.name.endswith("_as") else op.inputs
 
@@ -174,7 +171,7 @@ class Tracker:
     ) -> Tensor | None:
         """The infinities that a scaling op made at positions where no operand had one, which flags can't show."""
         masked = [v for v in operands if isinstance(v.taint, Taint)]
-        if op.spec.name not in _SCALING or not masked or any(v.faults for v in masked) or bounds.flag == "nan":
+        if op.spec.name not in ops.SCALING or not masked or any(v.faults for v in masked) or bounds.flag == "nan":
             return None
         sources = masks.sources(op, value, bounds, operands)
         if not sources or sources[0] is value or not positions.is_traceable(tensor):
@@ -254,7 +251,7 @@ class Tracker:
             return None
         is_alone = len({fault for v in faulty for fault in v.faults}) == 1
         has_masks = any(isinstance(v.taint, Taint) and v.taint.masks for v in operands)
-        if is_alone and not has_masks and (op.spec.role == "view" or op.spec.name in _KEEPS_POSITIONS):
+        if is_alone and not has_masks and (op.spec.role == "view" or op.spec.keeps_positions):
             return None
         found: dict[int, dict[Value, Tensor]] = {}
         for value in faulty:
@@ -265,7 +262,7 @@ class Tracker:
             if is_alone and all(mask.all() for mask in own.values()) and op.spec.role == "compute":
                 return None  # nothing finite is left to make a new fault from
             found[id(tensor)] = own
-        if op.spec.name in _KEEPS_POSITIONS:
+        if op.spec.keeps_positions:
             inherited = next(iter(found.values()))
             return positions.Split(inherited, result.masked_fill(torch.stack(list(inherited.values())).any(0), 0))
         return positions.split(op, call, slot, result, _with_few_origins(found))

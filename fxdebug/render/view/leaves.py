@@ -4,12 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fxdebug.render.view.tree import Edge, Leaf, Role, worst
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure, Lint, Node, Run, TensorInfo
 
 MAX_OPERANDS = 6  # `stack` may take thousands
 _MAX_BRIDGED_SOURCES = 4
-_PLUMBING = frozenset({"getitem", "getattr", "contiguous", "alias", "size", "dim", "numel", "sym_size"})
-_CASTS = frozenset({"to", "type", "type_as", "float", "long", "_to_copy"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,11 +140,11 @@ def _only_passes_on(node: Node, nodes: dict[str, Node]) -> bool:
     function, source = function_of(node), nodes[node.inputs[0]]
     if node.inplace and len(node.inputs) == 1 and source.kind == "buffer":  # such as BatchNorm's step count
         return all(tensor.shape == () and tensor.dtype == "int64" for tensor in source.outputs)
-    if function in _CASTS:
+    if function in ops.ROUTINE_CASTS:
         return node.outputs == source.outputs
     # A name of its own means that the user thinks of it as a value, and a weight's slice has no other box.
     named = node.label and node.label != source.label
-    return function in _PLUMBING and not named and not is_stored(source)
+    return function in ops.PLUMBING and not named and not is_stored(source)
 
 
 def _anchors(

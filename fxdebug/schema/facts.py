@@ -1,0 +1,121 @@
+"""What a node holds as free-form JSON: the keys of its `facts`, and the form of its arguments.
+
+An argument is itself if JSON can hold it, and a sequence is a list. Anything else is an object with one key:
+
+    {"node": name}    a tensor            {"slice": [start, stop, step]}
+    {"module": path}  a module's call     {"dict": {key: argument}}
+    {"text": text}    whatever is left, such as a dtype, inf or Ellipsis
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict
+
+Argument = Any  # in the form above; in a `Blame`, before nodes have names, still the tape's own object
+Number = float | str | None  # "nan", "inf" and "-inf" stand as text, which `float` reads back; None is unknown
+Range = list[float | str] | None  # the least and the greatest element
+
+ELLIPSIS = {"text": "Ellipsis"}
+WHOLE_SLICE = {"slice": [None, None, None]}
+INFINITIES = ({"text": "inf"}, {"text": "-inf"})
+_MAX_TEXT = 200
+
+
+class Facts(TypedDict, total=False):
+    """Read off the real tensors for the hints. A report from a later release may have more keys."""
+
+    # An op that made NaN or inf
+    made: Number  # its first bad element
+    operand_values: list[Number]  # at that place
+    operand_bounds: list[Range]
+    masks: list[Argument]  # the nodes that wrote its operands' harmless infinities
+    turned_to_nan_in: list[Argument]
+    masked_rows: int  # rows of an attention that see no key
+    rows: int
+    first_masked_row: list[int]
+    is_all_padding: bool
+    all_ignored: int  # the `ignore_index` that every target has
+    weightless_targets: bool
+    short_sample: int  # one that has too few frames for CTC
+    frames: int
+    frames_needed: int
+
+    # An op that raised
+    out_of_memory: bool
+    nonfinite_operand_born_in: Argument
+    bad_index: int  # the first that is out of range
+    bad_index_at: list[int]
+    bad_indices: int
+    bad_item: int  # which item of the subscript holds it
+    highest_index: int
+    index_limit: int
+    zero_row: list[int]  # of weights to sample from
+    equal_rows: list[int] | None
+    is_symmetric: bool
+    eigenvalue_bounds: Range
+
+    # A line of Python that raised
+    layer_settings: dict[str, int]  # of the stock module that refused its input
+    names: int  # on the left of an unpacking
+    unpacked: str  # the text on its right
+    shape_of: str  # the tensor, if that is a shape
+    returned_none: Argument  # the module that has just done so
+    last_op_before_none: Argument
+    wrong_input_count: str
+
+    # The backward pass
+    autograd_node: str
+    on_arrival: bool  # the gradient was bad before the node's formula ran
+    gradient_made: Number
+    gradient_slot: int  # which of the node's results that is
+    gradient_dtype: str
+    incoming_value: Number
+    incoming_bounds: Range
+    saved_values: list[list[Any]]  # each a name and a Number
+    closest_values: list[float]  # in a spectrum
+    spoiled: Argument  # the saved tensor that was written in place
+    spoiled_by: Argument
+
+
+NodeFact = Literal[
+    "masks", "turned_to_nan_in", "nonfinite_operand_born_in", "last_op_before_none", "spoiled", "spoiled_by"
+]
+
+
+def as_fact(number: float | complex | None) -> Any:
+    """A `Number`. A complex one counts as unknown."""
+    if number is None or isinstance(number, complex):
+        return None
+    return number if isinstance(number, int) or math.isfinite(number) else str(number)
+
+
+def encode(item: Any, describe: Callable[[Any], Argument]) -> Argument:
+    """An argument as JSON. `describe` gives the form of what is neither plain data nor a container."""
+    if item is None or type(item) in (bool, int) or (type(item) is float and math.isfinite(item)):
+        return item
+    if isinstance(item, str):
+        return item[:_MAX_TEXT]
+    if isinstance(item, list | tuple):
+        return [encode(entry, describe) for entry in item]
+    if isinstance(item, dict):
+        return {"dict": {str(key): encode(entry, describe) for key, entry in item.items()}}
+    if isinstance(item, slice):
+        return {"slice": encode((item.start, item.stop, item.step), describe)}
+    return describe(item)
+
+
+def as_node(name: str) -> Argument:
+    return {"node": name}
+
+
+def as_module(path: str) -> Argument:
+    return {"module": path}
+
+
+def as_text(text: str) -> Argument:
+    return {"text": text[:_MAX_TEXT]}
+
+
+def part(item: Argument, form: Literal["node", "module", "slice", "dict", "text"], otherwise: Any = None) -> Any:
+    """What an argument holds, if it has this form."""
+    return item.get(form, otherwise) if isinstance(item, dict) else otherwise
