@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Node, Run, TensorInfo
 from fxdebug.schema.facts import NodeFact, part
 
@@ -59,7 +59,7 @@ class Vertex:
     @property
     def is_stored(self) -> bool:
         """A parameter, a buffer or a constant."""
-        return self.node.op == "get_attr"
+        return wording.is_stored(self.node)
 
     @property
     def is_outsider(self) -> bool:

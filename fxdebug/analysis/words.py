@@ -1,8 +1,7 @@
-"""How hints and lints name nodes, places and numbers: in the user's own words where there are any."""
-
-from collections.abc import Iterable, Sequence
+"""How hints and lints name a graph's nodes: in the user's own words where there are any."""
 
 from fxdebug.analysis.graph import Vertex
+from fxdebug.schema import wording
 from fxdebug.schema.ops import MULTI_HEAD, WITH_WEIGHTS
 
 UNNAMED = "tensor"  # the target of a constant that no module holds
@@ -68,8 +67,7 @@ def place(vertex: Vertex) -> str:
     if not vertex.node.stack:
         return ""
     frame = vertex.node.stack[-1]
-    file = frame.file.replace("\\", "/").rpartition("/")[2]
-    return f" at {file}:{frame.line}"
+    return f" at {wording.file_name(frame)}:{frame.line}"
 
 
 def source(vertex: Vertex) -> str:
@@ -88,29 +86,5 @@ def source(vertex: Vertex) -> str:
     return operation(op) + place(op)
 
 
-def sizes(shape: Iterable[int]) -> str:
-    return f"[{','.join(map(str, shape))}]"
-
-
-def product(factors: Iterable[int]) -> str:
-    return "·".join(map(str, factors))
-
-
-def count(number: int, noun: str) -> str:
-    """`1 channel`, `3 channels`."""
-    return f"{number} {noun}{('es' if noun.endswith('s') else 's') * (number != 1)}"
-
-
-def listed(items: Sequence[str]) -> str:
-    """`a, b and c`."""
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
-
-
-def number(value: float) -> str:
-    """A number in few digits, but never so few that 1.0000001 reads as 1."""
-    short = f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value + 0.0:.4g}"
-    return f"{value:.9g}" if short in ("1", "-1") else short
-
-
 def flag(tensor: Vertex) -> str:
-    return "NaN" if tensor.info.flag == "nan" else tensor.info.flag or "a non-finite value"
+    return wording.flag_name(tensor.info.flag)

@@ -10,8 +10,6 @@ from fxdebug.schema.facts import Facts
 
 Culprit = Op | Value
 
-FLAG_WORDS: dict[Flag | None, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf", None: "a non-finite value"}
-
 
 @dataclass
 class Blame:

@@ -16,6 +16,7 @@ from fxdebug.capture.tape import OUTSIDE, Note, Op, Scope, Taint, Tape, Value
 from fxdebug.capture.values import Unheld
 from fxdebug.schema import facts
 from fxdebug.schema.data import Failure, Flag, Frame, Node, Run, TensorInfo
+from fxdebug.schema.wording import dtype_name
 from fxdebug.tensors.containers import spell
 
 _MAX_RELATED = 5
@@ -210,7 +211,7 @@ class Builder:
         shape = tuple(size if type(size) is int else -1 for size in value.shape)
         key = (shape, value.dtype, value.device, flag, requires_grad)
         if key not in self._infos:
-            dtype = str(value.dtype).removeprefix("torch.")
+            dtype = dtype_name(value.dtype)
             self._infos[key] = TensorInfo(shape, dtype, str(value.device), flag, requires_grad)
         return self._infos[key]
 

@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from fxdebug import compat, tracebacks
-from fxdebug.blame.blame import FLAG_WORDS, Blame, Culprit, error_text
+from fxdebug.blame.blame import Blame, Culprit, error_text
 from fxdebug.blame.exception import blame_earlier_kernel, is_asynchronous, is_out_of_memory
 from fxdebug.capture import stacks
 from fxdebug.capture.backward.flow import Birth, Edge, Trail
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.tape import Op, Tape, Value
 from fxdebug.schema.data import Flag
+from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 
 INNER = "fxdebug.inner"  # the metadata key under which a nested pass leaves its blame for the outer one
@@ -127,7 +128,7 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
     if leaf is None and edge[0] in owners.of:
         subject, leaf = "the gradient of {leaf}", _result(owners.of[edge[0]][1], edge)
         leaf = leaf if owners.of[edge[0]][0] is tape else None
-    blame = Blame(tape, "nonfinite", "backward", red, f"{subject} holds {FLAG_WORDS[trail.flag]}", leaf=leaf)
+    blame = Blame(tape, "nonfinite", "backward", red, f"{subject} holds {flag_name(trail.flag)}", leaf=leaf)
     blame.message = blame.message if leaf else blame.message.replace("{leaf}", "a tensor")
     is_foreign = red is None or (birth.on_arrival and birth.node in watched.roots)
     if is_foreign and tape.output is not None:

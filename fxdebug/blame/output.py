@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.blame.blame import FLAG_WORDS, Blame, Culprit
+from fxdebug.blame.blame import Blame, Culprit
 from fxdebug.capture import specs
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value
+from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import find_tensors
 from fxdebug.tensors.reading import FLOATING
@@ -74,9 +75,9 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     origin = taint.faults[0] if taint.faults else path[0]
     if origin.op != OUTSIDE and tape.ops[origin.op].spec.name == "grad" and tape.backward_blame is not None:
         return tape.backward_blame  # the call took a gradient itself
-    state = f"holds {FLAG_WORDS[taint.bounds.flag]}"
+    state = f"holds {flag_name(taint.bounds.flag)}"
     if taint.whole:
-        state = f"is {FLAG_WORDS[taint.bounds.flag]}" + (" throughout" if math.prod(escaped.shape) > 1 else "")
+        state = f"is {flag_name(taint.bounds.flag)}" + (" throughout" if math.prod(escaped.shape) > 1 else "")
     blame = Blame(tape, "nonfinite", "forward", origin, f"{subject} {state}", bad_values=origin.bad_values)
     blame.path = [*path, end] if end else list(path)
     blame.related = [*_turned_to_nan(path), *_masks_behind(tape, origin), *taint.faults[1:]]

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from fxdebug import compat
-from fxdebug.blame.blame import FLAG_WORDS, Blame
+from fxdebug.blame.blame import Blame
 from fxdebug.capture.tape import OUTSIDE, Tape, Value
 from fxdebug.checking import publish as outcome
 from fxdebug.checking import ranks
 from fxdebug.checking.errors import NonFiniteError
 from fxdebug.checking.ledger import Check, Ledger
+from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 from fxdebug.tensors.containers import find_tensors
 
@@ -86,7 +87,7 @@ def report_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> Bas
         with compat.no_torch_function():
             value = Value(parameter, OUTSIDE)
         value.is_parameter = True
-    message = f"the gradient of {{leaf}} holds {FLAG_WORDS[bounds.flag]} after the reduction across ranks"
+    message = f"the gradient of {{leaf}} holds {flag_name(bounds.flag)} after the reduction across ranks"
     blame = Blame(tape, "nonfinite", "backward", value, message, leaf=value, received=True)
     blame.gradients = {value: bounds.flag}
     blame.hints.append("this rank's own pass was finite; `fxdebug show FOLDER` names the rank where it was born")

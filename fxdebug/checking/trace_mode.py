@@ -17,6 +17,7 @@ from fxdebug.checking import publish as outcome
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.ledger import Check, Invocation
 from fxdebug.schema.data import TensorInfo
+from fxdebug.schema.wording import dtype_name
 from fxdebug.tensors.containers import find_arguments
 
 
@@ -93,7 +94,7 @@ def print_op(recorder: Recorder, op: Op) -> None:
     results = []
     for value in op.outputs[:4]:
         flag = value.taint.bounds.flag if isinstance(value.taint, Taint) else None
-        info = TensorInfo(tuple(value.shape), str(value.dtype).removeprefix("torch."), "", flag)
+        info = TensorInfo(tuple(value.shape), dtype_name(value.dtype), "", flag)
         results.append(f"{info} {flag or ''}".rstrip())
     stack = [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack)]
     frames = Sources().frames(stack) or Sources().frames(recorder.tape.caller)

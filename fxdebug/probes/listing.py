@@ -5,16 +5,17 @@ import sys
 import numpy as np
 import torch
 
-from fxdebug.tensors.arrays import dtype_name, has_values, present, to_array
+from fxdebug.schema.wording import dtype_name
+from fxdebug.tensors.arrays import has_values, present, to_array
 from fxdebug.tensors.reading import shape_of
 
 
 def describe(tensor: torch.Tensor) -> str:
     """The line that gives dtype and shape."""
-    line = f"dtype {dtype_name(tensor)}, shape {list(shape_of(tensor))}, device {tensor.device}"
+    line = f"dtype {dtype_name(tensor.dtype)}, shape {list(shape_of(tensor))}, device {tensor.device}"
     if tensor.is_nested:
         return f"{line}, nested"
-    return line if tensor.layout == torch.strided else f"{line}, {str(tensor.layout).removeprefix('torch.')}"
+    return line if tensor.layout == torch.strided else f"{line}, {dtype_name(tensor.layout)}"
 
 
 def list_values(tensor: torch.Tensor) -> str:

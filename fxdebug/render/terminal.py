@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.text import Text
 
 from fxdebug.render import wording
-from fxdebug.render.view.leaves import is_stored, name_of, title_of
 from fxdebug.render.wording import headline
 from fxdebug.schema.data import Failure, Frame, Node, Operand, Run
+from fxdebug.schema.wording import flag_name, is_stored, name_of, title_of
 from fxdebug.text import clip, clip_middle, lines_of, visible
 
 __all__ = ["headline", "print_summary", "summary_text"]
@@ -144,7 +144,7 @@ def _tensor(node: Node, dims: Sequence[int] = (), with_device: bool = False) -> 
         for part, marked in wording.shape_parts(tensor, dims):
             text.append(part, "bold red" if marked else "")
         text.append(f" on {clip(tensor.device, 20)}" if with_device else "")
-        text.append(f" {wording.FLAG_NAMES[tensor.flag]}" if tensor.flag else "", "bold magenta")
+        text.append(f" {flag_name(tensor.flag)}" if tensor.flag else "", "bold magenta")
     return text
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from fxdebug.render.view.leaves import function_of, is_stored, name_of
-from fxdebug.schema.data import BadValues, Failure, Flag, Frame, Node, Operand, Run, TensorInfo, short_dtype
+from fxdebug.schema.data import BadValues, Failure, Frame, Node, Operand, Run, TensorInfo, short_dtype
+from fxdebug.schema.wording import file_name, flag_name, function_of, is_stored, name_of, sizes
 from fxdebug.text import clip, clip_middle
 
-FLAG_NAMES: dict[Flag, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf"}
 _MAX_DIMS = 12
 _KIND_NAMES = {"rewritten": "written through a view", "marker": "Python code"}
 
@@ -37,7 +36,7 @@ def _symptom(failure: Failure, node: Node) -> str:
         return ""
     tensors = node.outputs if failure.phase == "forward" else ()
     flag = next((tensor.flag for tensor in tensors if tensor.flag), None)
-    return f" with {FLAG_NAMES[flag]}" if flag else " with a non-finite " + ("value" if tensors else "gradient")
+    return f" with {flag_name(flag)}" if flag else " with a non-finite " + ("value" if tensors else "gradient")
 
 
 def _whereabouts(run: Run, node: Node) -> str:
@@ -91,7 +90,7 @@ def shape(tensor: TensorInfo) -> str:
 
 def flagged_shape(tensor: TensorInfo) -> str:
     """`f32[2,3] NaN`."""
-    return f"{shape(tensor)} {FLAG_NAMES[tensor.flag]}" if tensor.flag else shape(tensor)
+    return f"{shape(tensor)} {flag_name(tensor.flag)}" if tensor.flag else shape(tensor)
 
 
 def place(frame: Frame) -> str:
@@ -101,8 +100,7 @@ def place(frame: Frame) -> str:
 
 def short_place(frame: Frame) -> str:
     """The same, without the folders."""
-    name = frame.file.replace("\\", "/").rpartition("/")[2]
-    return f"{clip_middle(name, 48)}:{frame.line}"
+    return f"{clip_middle(file_name(frame), 48)}:{frame.line}"
 
 
 def caller_outside(stack: Sequence[Frame]) -> Frame | None:
@@ -141,7 +139,7 @@ def bad_values(bad: BadValues, phase: str, spots: int = 3) -> str:
     noun = "gradient value" if phase == "backward" else "value"
     share = f"its {noun}" if bad.total == 1 else f"{bad.count:,} of {plural(bad.total, noun)}"
     text = f"{share} {'is' if bad.count == 1 else 'are'} not finite"
-    if places := [f"[{','.join(map(str, spot))}]" for spot in bad.coordinates[:spots] if spot]:
+    if places := [sizes(spot) for spot in bad.coordinates[:spots] if spot]:
         text += f", at {', '.join(places)}{', …' * (bad.count > len(places))}"
     return f"{text}: {bad.example}" if bad.example else text
 

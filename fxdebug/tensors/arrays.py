@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fxdebug.schema.data import short_dtype
+from fxdebug.schema.wording import dtype_name
 from fxdebug.tensors.reading import densify, shape_of
 
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -16,13 +17,9 @@ def has_values(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and type(tensor).__name__ != "FakeTensor"
 
 
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def short_form(tensor: torch.Tensor) -> str:
     """Such as `f32[2,3]`."""
-    return f"{short_dtype(dtype_name(tensor))}[{','.join(map(str, shape_of(tensor)))}]"
+    return f"{short_dtype(dtype_name(tensor.dtype))}[{','.join(map(str, shape_of(tensor)))}]"
 
 
 def present(tensor: torch.Tensor) -> np.ndarray:
@@ -37,7 +34,7 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     """The values in NumPy, widened without loss where it lacks the dtype. May share the tensor's memory."""
     if not has_values(tensor):
         raise ValueError(f"this {short_form(tensor)} tensor is a meta tensor, which holds no values")
-    if dtype_name(tensor).startswith(_PACKED):
+    if dtype_name(tensor.dtype).startswith(_PACKED):
         tensor = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.uint16)
     tensor = densify(tensor.cpu())
     if tensor.dtype == torch.complex32:

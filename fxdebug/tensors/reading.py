@@ -75,16 +75,6 @@ def bounds(item: Any) -> Range:
     return None if data is None else [as_fact(end.item()) for end in torch.aminmax(data)]
 
 
-def spell(number: Number | None) -> str:
-    """A number in few digits, but never so few that 1.0000001 reads as 1."""
-    if number is None:
-        return "?"
-    if isinstance(number, complex):
-        return f"({number:.4g})"
-    short = f"{number:.0f}" if 1000 <= abs(number) < 1e6 else f"{number + 0.0:.4g}"
-    return f"{number:.9g}" if short in ("1", "-1") else short
-
-
 def bad_values(tensor: Tensor) -> BadValues | None:
     """Count and locate a tensor's non-finite elements, NaN before inf."""
     if (data := dense(tensor)) is not None:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fxdebug
+from fxdebug.schema.wording import dtype_name
 from tests.support import Apply, Net, around, assert_identical, failure_of, needs_torchscript, red
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
@@ -30,7 +31,7 @@ def test_autocast_is_identical_and_a_fault_under_it_is_found(dtype, mode):
     checked = fxdebug.checked(copy.deepcopy(model), mode=mode)
     assert_identical(run(checked, X), run(model, X))
     report = failure_of(run, checked, X * 999)
-    assert (red(report).function, red(report).outputs[0].dtype) == ("log", str(dtype).removeprefix("torch."))
+    assert (red(report).function, red(report).outputs[0].dtype) == ("log", dtype_name(dtype))
 
 
 def scaled_steps(model, scaler, steps):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fxdebug.analysis import lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, interleaved
 from fxdebug.analysis.graph import Vertex
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 LIMITS = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4028e38, "float64": 1.797e308}
@@ -70,7 +70,7 @@ def outside_domain(red: Vertex, failure: Failure) -> Findings:
     if value is None and red.info.flag == "-inf" and has_finite_operands(red) and domain == "above 0":
         value = 0  # log(0) passes for a mask, so nothing was read off it
     if value is not None and not math.isnan(value) and not holds(value):
-        hint = f"{red.function} needs values {domain}, and {operand.name} holds {words.number(value)}"
+        hint = f"{red.function} needs values {domain}, and {operand.name} holds {wording.number(value)}"
         is_near = not math.isinf(value) and (holds(value + _ROUNDING) or holds(value - _ROUNDING))
         yield Finding(hint + "; clamp it, or add an epsilon" * is_near, operand.makers())
     elif value is None and has_finite_operands(red):
@@ -81,9 +81,9 @@ def bad_power(red: Vertex, failure: Failure) -> Findings:
     base, exponent = sides(red)
     if base.value is None or exponent.value is None or not math.isfinite(exponent.value):
         return
-    power = f"to the power {words.number(exponent.value)}"
+    power = f"to the power {wording.number(exponent.value)}"
     if base.value < 0 and exponent.value % 1:
-        hint = f"{base.name} holds {words.number(base.value)}, and a negative number {power} is not real"
+        hint = f"{base.name} holds {wording.number(base.value)}, and a negative number {power} is not real"
         yield Finding(hint, base.makers())
     elif base.value == 0 and exponent.value < 0:
         yield Finding(f"{base.name} holds 0, and 0 {power} divides by zero", base.makers())
@@ -137,13 +137,13 @@ def overflow(red: Vertex, failure: Failure) -> Findings:
     limit = LIMITS.get(red.dtype)
     if limit is None or not _has_overflowed(red):
         return
-    hint = f"{words.subject(red)} overflowed {red.dtype}, which ends at {words.number(limit)}"
+    hint = f"{words.subject(red)} overflowed {red.dtype}, which ends at {wording.number(limit)}"
     largest, size = _largest_operand(red)
     if red.function in ("exp", "expm1"):
         hint += f" = exp({math.log(limit):.1f})"
     if largest and size is not None:
         verb = "reaches" if red.function in SUMS else "holds"
-        hint += f"; {words.name(largest)} {verb} {words.number(size)}"
+        hint += f"; {words.name(largest)} {verb} {wording.number(size)}"
     yield Finding(hint, lineage.value_makers(largest) if largest else [])
     if red.dtype == "float16":
         yield Finding("bfloat16 and float32 reach 3.4e+38")

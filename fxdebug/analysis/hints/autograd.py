@@ -5,6 +5,7 @@ import re
 from fxdebug.analysis import lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
+from fxdebug.schema import wording
 from fxdebug.schema.data import Failure
 
 _WRONG_SHAPE = re.compile(
@@ -60,10 +61,10 @@ def wrong_custom_gradient(red: Vertex, failure: Failure) -> Findings:
     if found := _WRONG_SHAPE.search(failure.message):
         slot, got, wanted = int(found[1]), *(text.replace(" ", "") for text in found.groups()[1:])
         tensor = red.inputs[slot] if slot < len(red.inputs) else None
-        whose = words.name(tensor) if tensor and words.sizes(tensor.shape) == wanted else f"input {slot}"
+        whose = words.name(tensor) if tensor and wording.sizes(tensor.shape) == wanted else f"input {slot}"
         yield Finding(f"{red.function}.backward returned {got} for {whose}, which is {wanted}")
     elif found := _WRONG_COUNT.search(failure.message):
-        hint = f"{red.function}.backward returned {words.count(int(found[2]), 'gradient')}"
+        hint = f"{red.function}.backward returned {wording.count(int(found[2]), 'gradient')}"
         yield Finding(f"{hint} for {found[1]} arguments; each needs one, or None")
 
 

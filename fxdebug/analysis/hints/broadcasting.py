@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 _SLOT = re.compile(r"(?:Target sizes:|indexing result of shape) (\[.*?\])")
@@ -103,11 +103,11 @@ def expand_sizes(red: Vertex, failure: Failure) -> Findings:
     if not (tensor and goal):
         return
     if len(goal) < tensor.rank:
-        hint = f"{words.sizes(goal)} has fewer dimensions than {words.shaped(tensor)}"
+        hint = f"{wording.sizes(goal)} has fewer dimensions than {words.shaped(tensor)}"
         yield from wrong_rank(hint, tensor)
     elif red.function != "repeat" and (dim := overhang(tensor, goal)) is not None:
         hint = f"only a size of 1 can expand, and {words.shaped(tensor)} has {tensor.shape[dim]}"
-        hint += f" where {words.sizes(goal)} has {goal[dim]}"
+        hint += f" where {wording.sizes(goal)} has {goal[dim]}"
         if model:
             yield from mismatch(hint, tensor.axis(dim), model.axis(dim))
         else:
@@ -120,7 +120,7 @@ def stored_size(red: Vertex, failure: Failure) -> Findings:
     slot = [int(size) for size in re.findall(r"\d+", quoted[1])] if quoted else None
     slot = list(target.shape) if target and red.function == "copy" else slot
     if target and value and slot is not None and (dim := overhang(value, slot)) is not None:
-        hint = f"{words.shaped(value)} doesn't fit the {words.sizes(slot)} that it is written to"
+        hint = f"{words.shaped(value)} doesn't fit the {wording.sizes(slot)} that it is written to"
         yield from clash(hint, value.axis(dim), then=[lineage.last_reshaper(target)])
 
 

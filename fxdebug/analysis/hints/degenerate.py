@@ -7,7 +7,7 @@ from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleave
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.arithmetic import has_finite_operands, made_nan
 from fxdebug.analysis.hints.views import emptied
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import INFINITIES
 
@@ -59,7 +59,7 @@ def too_few_elements(red: Vertex, failure: Failure) -> Findings:
     elif red.function in _SPREADS and _correction(red) > 0:
         dims = axes.reduced_dims(red, tensor.rank)
         if (count := math.prod(tensor.shape[dim] for dim in dims)) <= _correction(red):
-            hint = f"{red.function} of {words.count(count, 'element')} divides by n − {_correction(red)}"
+            hint = f"{red.function} of {wording.count(count, 'element')} divides by n − {_correction(red)}"
             yield from clash(f"{hint}; pass correction=0", *(Axis(tensor, dim) for dim in dims[:2]))
 
 
@@ -90,7 +90,7 @@ def no_target_counts(red: Vertex, failure: Failure) -> Findings:
 def too_few_frames(red: Vertex, failure: Failure) -> Findings:
     facts, lengths, scores = red.node.facts, red.tensor("input_lengths"), red.tensor("log_probs")
     if "short_sample" in facts:
-        hint = f"sample {facts['short_sample']} has {words.count(facts['frames'], 'frame')} and its target needs"
+        hint = f"sample {facts['short_sample']} has {wording.count(facts['frames'], 'frame')} and its target needs"
         hint += f" {facts['frames_needed']}; downsample less, or pass zero_infinity=True"
         shrinker = [axes.history(scores.axis(0)).setter] if scores else []
         yield Finding(hint, [*(lineage.value_makers(lengths, 2) if lengths else ()), *shrinker])
@@ -103,7 +103,7 @@ def negative_operand(red: Vertex, failure: Failure) -> Findings:
     for tensor, ends in zip(red.inputs, red.node.facts.get("operand_bounds", ()), strict=False):
         if tensor is red.tensor(role) and ends and (low := float(ends[0])) < 0:
             wanted = "probabilities, unless log_target=True" if role == "target" else "a variance"
-            hint = f"{words.name(tensor)} goes down to {words.number(low)}, and must hold {wanted}"
+            hint = f"{words.name(tensor)} goes down to {wording.number(low)}, and must hold {wanted}"
             yield Finding(hint, lineage.value_makers(tensor, 2))
 
 

@@ -7,7 +7,7 @@ from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, interleaved
 from fxdebug.analysis.graph import Vertex
 from fxdebug.analysis.hints.arithmetic import LIMITS, SUMS, lost_epsilon, sides
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 _SELECTORS = ops.SLICES | ops.words("""
@@ -91,8 +91,8 @@ def infinite_slope(red: Vertex, failure: Failure) -> Findings:
     tensor, value = pole
     makers = lineage.value_makers(tensor)
     slope = "undefined" if red.function in ("atan2", "hypot") else "infinite"
-    hint = f"the slope of {red.function} is {slope} at {words.number(value)}, which {words.name(tensor)} holds"
-    advice = "add an epsilon first" if value == 0 else f"clamp it to just short of {words.number(value)}"
+    hint = f"the slope of {red.function} is {slope} at {wording.number(value)}, which {words.name(tensor)} holds"
+    advice = "add an epsilon first" if value == 0 else f"clamp it to just short of {wording.number(value)}"
     selector = _selector_after(red) if red.node.facts.get("incoming_value") == 0 else None
     yield Finding(f"{hint}; {advice}", interleaved([makers, [selector] if selector else []]))
     if selector and not red.info.flag:
@@ -129,14 +129,14 @@ def negative_base(red: Vertex, failure: Failure) -> Findings:
     base, saved = red.tensor("input"), _saved(red)
     if base and red.node.facts.get("gradient_slot") == 1 and saved.get("input", 0) < 0:
         hint = f"the exponent's gradient takes the log of the base, and {words.name(base)} holds"
-        yield Finding(f"{hint} {words.number(saved['input'])}", lineage.value_makers(base))
+        yield Finding(f"{hint} {wording.number(saved['input'])}", lineage.value_makers(base))
 
 
 def repeated_spectrum(red: Vertex, failure: Failure) -> Findings:
     pair = red.node.facts.get("closest_values")
     if pair and red.operands and math.isclose(*pair, rel_tol=1e-5, abs_tol=1e-18):
         kind = "eigenvalues" if "eig" in red.function else "singular values"
-        hint = f"two {kind} of {words.name(red.operands[0])} are equal ({words.number(pair[0])})"
+        hint = f"two {kind} of {words.name(red.operands[0])} are equal ({wording.number(pair[0])})"
         hint += ", and the vectors' gradient divides by their difference"
         yield Finding(hint, lineage.value_makers(red.operands[0], 5))
 
@@ -149,11 +149,11 @@ def gradient_overflow(red: Vertex, failure: Failure) -> Findings:
         return
     if red.function == "pow" and not saved:
         return  # it may as well have been a root of zero
-    hint = f"the gradient overflowed {dtype}, which ends at {words.number(LIMITS[dtype])}"
+    hint = f"the gradient overflowed {dtype}, which ends at {wording.number(LIMITS[dtype])}"
     divides = red.function in ("div", "rdiv", "reciprocal", "rsqrt", "log")
     tensor = sides(red)[1].tensor if red.function == "div" else red.tensor("input")
     if red.function == "div" and tensor and "other" in saved:
-        hint += f"; it divides by {words.name(tensor)}, which holds {words.number(saved['other'])}"
+        hint += f"; it divides by {words.name(tensor)}, which holds {wording.number(saved['other'])}"
     yield Finding(hint, lineage.value_makers(tensor) if tensor and divides else [])
 
 

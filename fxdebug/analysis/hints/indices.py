@@ -5,7 +5,7 @@ import re
 from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import WHOLE_SLICE
 
@@ -19,11 +19,11 @@ def index_out_of_range(red: Vertex, failure: Failure) -> Findings:
     indices, axis = found
     value, limit, count = facts["bad_index"], facts["index_limit"], facts["bad_indices"]
     uncast = indices.operands[0] if indices.function in ops.CASTS and not words.is_named(indices) else indices
-    held = f"{words.name(uncast)} holds {value}" + f" at {words.sizes(facts['bad_index_at'])}" * bool(indices.rank)
+    held = f"{words.name(uncast)} holds {value}" + f" at {wording.sizes(facts['bad_index_at'])}" * bool(indices.rank)
     if red.function.startswith("embedding") and axis:
-        room = f"{words.subject(red) if words.is_layer(red) else 'the table'} has {words.count(limit, 'row')}"
+        room = f"{words.subject(red) if words.is_layer(red) else 'the table'} has {wording.count(limit, 'row')}"
     elif red.function in ops.CLASS_LOSSES or axis is None:
-        room = f"there {'is' if limit == 1 else 'are'} {words.count(limit, 'class')}"
+        room = f"there {'is' if limit == 1 else 'are'} {wording.count(limit, 'class')}"
     else:
         room = f"dim {axis.dim} of {words.shaped(axis.tensor)} has {limit}"
     hint = f"{held}, but {room}" + f" (0 to {limit - 1})" * (limit > 0)
@@ -62,7 +62,7 @@ def subscript_fit(red: Vertex, failure: Failure) -> Findings:
     if tensor is None:
         return
     if re.search("too many indices|invalid index of a 0-dim", failure.message):
-        hint = f"{words.shaped(tensor)} has only {words.count(tensor.rank, 'dimension')} to index"
+        hint = f"{words.shaped(tensor)} has only {wording.count(tensor.rank, 'dimension')} to index"
         yield from wrong_rank(hint, tensor, *(mask for mask in red.tensors("index") if mask.dtype == "bool"))
         return
     for item, dim in axes.indexed_dims(red.argument("index"), tensor):

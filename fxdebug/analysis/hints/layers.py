@@ -8,7 +8,7 @@ from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.broadcasting import against, disagreement, overhang
 from fxdebug.analysis.hints.products import wrong_width
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 _WANTED_RANK = re.compile(r"[Ee]xpected (?:input to be )?(\d[D-]*(?:,? or \d[D-]*)*)")
@@ -37,7 +37,7 @@ def layer_norm_shape(red: Vertex, failure: Failure) -> Findings:
     tensor, wanted = red.tensor("input"), red.argument("normalized_shape")
     if not (tensor and isinstance(wanted, list) and all(type(size) is int for size in wanted)):
         return
-    hint = f"{words.subject(red)} normalises over {words.sizes(wanted)} and got {words.shaped(tensor)}"
+    hint = f"{words.subject(red)} normalises over {wording.sizes(wanted)} and got {words.shaped(tensor)}"
     if len(wanted) > tensor.rank:
         yield from wrong_rank(hint, tensor)
     elif wrong := [dim for dim in range(-len(wanted), 0) if tensor.shape[dim] != wanted[dim]]:
@@ -65,7 +65,7 @@ def attention_sizes(red: Vertex, failure: Failure) -> Findings:
     elif mask:
         scores = (*query.shape[:-1], key.shape[-2])
         if (dim := overhang(mask, scores)) is not None:
-            hint = f"the mask {words.shaped(mask)} doesn't broadcast to the scores {words.sizes(scores)}"
+            hint = f"the mask {words.shaped(mask)} doesn't broadcast to the scores {wording.sizes(scores)}"
             other = key.axis(-2) if dim == -1 else query.axis(dim)
             yield from clash(hint, mask.axis(dim), other, then=lineage.rank_changers(mask, 1))
 
@@ -105,7 +105,7 @@ def _multi_head_masks(red: Vertex, query: Vertex, key: Vertex) -> Findings:
     for role, (layout, shapes) in wanted.items():
         if (mask := red.tensor(role)) is None or mask.shape in shapes:
             continue
-        hint = f"{words.subject(red)} expects {role} as {layout} = {words.sizes(shapes[0])} and got {mask.info}"
+        hint = f"{words.subject(red)} expects {role} as {layout} = {wording.sizes(shapes[0])} and got {mask.info}"
         shape = next((shape for shape in shapes if len(shape) == mask.rank), None)
         if shape is None:
             yield from wrong_rank(hint, mask)
@@ -163,7 +163,7 @@ def recurrent_layer(red: Vertex, failure: Failure) -> Findings:
 
 def _states(red: Vertex, states: list[Vertex], wanted: tuple[int, ...], layout: str) -> Findings:
     for state in [state for state in states if state.shape != wanted][:1]:
-        hint = f"{words.subject(red)} expects a state of {layout} = {words.sizes(wanted)} and got {state.info}"
+        hint = f"{words.subject(red)} expects a state of {layout} = {wording.sizes(wanted)} and got {state.info}"
         if state.rank != len(wanted):
             yield from wrong_rank(hint, state)
         else:

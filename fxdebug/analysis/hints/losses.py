@@ -4,7 +4,7 @@ from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
 from fxdebug.analysis.graph import Vertex
 from fxdebug.analysis.hints.broadcasting import against, disagreement, mismatch
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 
@@ -15,10 +15,10 @@ def class_loss_shapes(red: Vertex, failure: Failure) -> Findings:
     classes = scores.axis(min(1, scores.rank - 1))
     dims = [dim for dim in range(scores.rank) if dim != classes.dim]
     wanted = tuple(scores.shape[dim] for dim in dims)
-    hint = f"for scores {scores.info} the target must be {words.sizes(wanted)}, and it is {target.info}"
+    hint = f"for scores {scores.info} the target must be {wording.sizes(wanted)}, and it is {target.info}"
     if target.shape == wanted or (target.shape == scores.shape and target.is_floating):
         if weight and weight.rank == 1 and weight.shape[0] != classes.size:
-            hint = f"there are {words.count(weight.shape[0], 'class weight')} for {classes.size} classes"
+            hint = f"there are {wording.count(weight.shape[0], 'class weight')} for {classes.size} classes"
             yield from clash(hint, weight.axis(0), classes)
     elif scores.rank > 2 and target.shape == scores.shape[:-1]:
         last = axes.history(scores.axis(-1))

@@ -6,7 +6,7 @@ from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.broadcasting import disagreement
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 _FIXED_RANKS = {"mm": (2, 2), "addmm": (2, 2), "bmm": (3, 3), "baddbmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
@@ -16,7 +16,7 @@ _SPATIAL = {1: "L", 2: "H,W", 3: "D,H,W"}
 def wrong_width(red: Vertex, got: Axis, expected: int, noun: str, weight: Axis | None = None) -> Findings:
     """A layer that was built for another size, or that finds its size in another dimension."""
     tensor, past = got.tensor, axes.history(got)
-    hint = f"{words.subject(red)} expects {words.count(expected, noun)} and got {got.size}{_made_of(past)}"
+    hint = f"{words.subject(red)} expects {wording.count(expected, noun)} and got {got.size}{_made_of(past)}"
     elsewhere = [Axis(tensor, d) for d, size in enumerate(tensor.shape) if size == expected and d != got.dim]
     # A batch that happens to be of that size is no sign of a forgotten transpose.
     is_transposed = any(mover.function in ops.TRANSPOSES for mover in past.movers)
@@ -40,7 +40,7 @@ def _made_of(past: axes.History) -> str:
     sizes = [source.size for source in past.sources]
     if past.setter.function == "cat" and 1 < len(sizes) <= 6:
         return f" = {' + '.join(map(str, sizes))}"
-    return f" = {words.product(sizes)}" if len(sizes) > 1 and math.prod(sizes) == past.origin.size else ""
+    return f" = {wording.product(sizes)}" if len(sizes) > 1 and math.prod(sizes) == past.origin.size else ""
 
 
 def _joined_elsewhere(got: Axis, expected: int) -> Vertex | None:
@@ -76,7 +76,7 @@ def linear_width(red: Vertex, failure: Failure) -> Findings:
     elif tensor.shape[-1] != weight.shape[-1]:
         yield from wrong_width(red, tensor.axis(-1), weight.shape[-1], "feature", weight.axis(-1))
     elif bias and bias.rank == 1 and bias.shape[0] not in (1, weight.shape[0]):
-        hint = f"the weight makes {words.count(weight.shape[0], 'feature')} but the bias has {bias.shape[0]}"
+        hint = f"the weight makes {wording.count(weight.shape[0], 'feature')} but the bias has {bias.shape[0]}"
         yield from clash(hint, weight.axis(0), bias.axis(0))
 
 
@@ -94,7 +94,7 @@ def matmul_sizes(red: Vertex, failure: Failure) -> Findings:
     left, right = pair
     ranks = _FIXED_RANKS.get(red.function, (left.rank or 1, right.rank or 1))
     if odd := [(tensor, rank) for tensor, rank in zip(pair, ranks, strict=True) if tensor.rank != rank]:
-        hint = f"{red.function} needs {words.count(odd[0][1], 'dimension')} and got {words.shaped(odd[0][0])}"
+        hint = f"{red.function} needs {wording.count(odd[0][1], 'dimension')} and got {words.shaped(odd[0][0])}"
         yield from wrong_rank(hint, *(tensor for tensor, _ in odd))
         return
     inner = left.axis(-1), right.axis(-2 if right.rank > 1 else 0)
@@ -102,8 +102,8 @@ def matmul_sizes(red: Vertex, failure: Failure) -> Findings:
         yield from wrong_width(red, inner[0], inner[1].size, "feature", inner[1])
     elif inner[0].size != inner[1].size:
         yield from clash(
-            f"the inner sizes differ: {words.shaped(left)} has {words.count(inner[0].size, 'column')}"
-            f" and {words.shaped(right)} has {words.count(inner[1].size, 'row')}",
+            f"the inner sizes differ: {words.shaped(left)} has {wording.count(inner[0].size, 'column')}"
+            f" and {words.shaped(right)} has {wording.count(inner[1].size, 'row')}",
             *inner,
         )
         if right.rank > 1 and right.shape[-1] == inner[0].size:
@@ -117,7 +117,7 @@ def einsum_sizes(red: Vertex, failure: Failure) -> Findings:
     for operand, term in (axes.subscripts(red) or ([], ""))[0]:
         letters = axes.letters(term, operand.rank)
         if len(letters) != operand.rank:
-            named = words.count(len(term.replace("...", "")), "dimension")
+            named = wording.count(len(term.replace("...", "")), "dimension")
             yield from wrong_rank(f"'{term}' names {named} and {words.shaped(operand)} has {operand.rank}", operand)
             return
         for dim, letter in enumerate(letters):

@@ -6,7 +6,7 @@ from typing import Any
 from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import part
 
@@ -22,12 +22,12 @@ def wrong_unpacking(red: Vertex, failure: Failure) -> Findings:
     found, facts = _UNPACKED.match(failure.message), red.node.facts
     if found is None or facts.get("names") != int(found[2]):
         return
-    names, text = words.count(facts["names"], "name"), facts["unpacked"]
+    names, text = wording.count(facts["names"], "name"), facts["unpacked"]
     if "shape_of" in facts:
         tensor = red.tensor(facts["shape_of"]) or next(iter(red.operands[-1:]), None)
         if tensor:
             part = f" in {text}" * text.endswith("]")
-            hint = f"{words.shaped(tensor)} has {words.count(tensor.rank, 'dimension')}, for {names}{part}"
+            hint = f"{words.shaped(tensor)} has {wording.count(tensor.rank, 'dimension')}, for {names}{part}"
             yield from wrong_rank(hint, tensor)
         return
     whole = red.tensor(text)
@@ -39,13 +39,13 @@ def wrong_unpacking(red: Vertex, failure: Failure) -> Findings:
         hint = f"{words.shaped(whole)} is one tensor, so its {whole.shape[0]} rows were unpacked into {names}"
         yield Finding(hint, [whole.maker, axes.history(whole.axis(0)).setter], [whole.axis(0)])
     elif op and op.function in ops.SPLITS and _agrees(len(op.node.outputs), found):
-        hint = f"{words.source(op)} made {words.count(len(op.node.outputs), 'piece')} for {names}"
+        hint = f"{words.source(op)} made {wording.count(len(op.node.outputs), 'piece')} for {names}"
         dim = op.number("dim", 0) if op.function != "hsplit" else 1
         axis = op.operands[0].axis(dim)
         yield from clash(f"{hint}, from a dimension of {axis.size}", axis, first=[op])
     else:
         count = int(found[3] or 0) or _length(red.argument(text))
-        hint = f"{text} gave {words.count(count, 'value')} for {names}" if count else ""
+        hint = f"{text} gave {wording.count(count, 'value')} for {names}" if count else ""
         yield Finding(hint, [lineage.returner(tensor) for tensor in (red.tensors(text) or red.operands)[-1:]])
 
 
@@ -88,7 +88,7 @@ def container_as_tensor(red: Vertex, failure: Failure) -> Findings:
 
 
 def _contents(held: list[Vertex]) -> str:
-    return words.listed([str(tensor.info) for tensor in held[:3]] + ["more"] * (len(held) > 3))
+    return wording.listed([str(tensor.info) for tensor in held[:3]] + ["more"] * (len(held) > 3))
 
 
 def object_as_tensor(red: Vertex, failure: Failure) -> Findings:
@@ -115,7 +115,7 @@ def none_as_tensor(red: Vertex, failure: Failure) -> Findings:
         yield Finding(hint + "".join(f" Its last op was {words.source(op)}" for op in last), last)
     elif empty:
         named = [name for name in empty if name]
-        hint = f"{words.listed(named)} {'is' if len(named) == 1 else 'are'} None"
+        hint = f"{wording.listed(named)} {'is' if len(named) == 1 else 'are'} None"
         yield Finding(hint if named else f"{words.subject(red)} was given None", _previous(red))
 
 

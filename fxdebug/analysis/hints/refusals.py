@@ -8,7 +8,7 @@ import re
 from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure, TensorInfo
 
 _OF_VALUES = re.compile(r"nan|inf\b|finite|between 0 and 1|definite|converge|singular", re.I)
@@ -62,14 +62,14 @@ def not_probabilities(red: Vertex, failure: Failure) -> Findings:
         low, high = map(float, ends or (0, 0))
         if low < 0 or high > top:
             allowed = "0 to 1" if top == 1 else "weights of 0 or more"
-            hint = f"{words.name(tensor)} runs from {words.number(low)} to {words.number(high)}"
+            hint = f"{words.name(tensor)} runs from {wording.number(low)} to {wording.number(high)}"
             hint += f", and {red.function} takes {allowed}"
             if red.function == "binary_cross_entropy" and role == "input":
                 hint += "; for raw scores use binary_cross_entropy_with_logits"
             yield Finding(hint, lineage.value_makers(tensor, 2))
             return
     if (row := red.node.facts.get("zero_row")) is not None and red.operands:
-        which = f"row {words.sizes(row)} of " * bool(row) + words.name(red.operands[0])
+        which = f"row {wording.sizes(row)} of " * bool(row) + words.name(red.operands[0])
         yield Finding(f"{which} is all zeros, which leaves nothing to draw", lineage.value_makers(red.operands[0]))
 
 
@@ -83,7 +83,7 @@ def singular_matrix(red: Vertex, failure: Failure) -> Findings:
     elif facts.get("is_symmetric") is False and red.function == "cholesky":
         reasons.append(f"{words.name(matrix)} is not symmetric")
     elif ends := facts.get("eigenvalue_bounds"):
-        least, most = (words.number(float(end)) for end in ends)
+        least, most = (wording.number(float(end)) for end in ends)
         reasons.append(f"the eigenvalues of {words.name(matrix)} run from {least} to {most}")
     low, high = map(float, facts.get("eigenvalue_bounds") or (-1, 0))
     if reasons and low >= -1e-4 * high:

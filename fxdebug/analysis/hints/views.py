@@ -6,7 +6,7 @@ import re
 from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.schema import ops
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 _NO_SUCH_DIM = re.compile(r"Dimension out of range .*but got (-?\d+)|Dimension specified as (-?\d+)", re.I)
@@ -20,16 +20,16 @@ def element_count(red: Vertex, failure: Failure) -> Findings:
     fixed = math.prod(size for size in goal if size != -1)
     if fixed == tensor.numel or (-1 in goal and (not fixed or tensor.numel % fixed == 0)):
         return
-    hint = f"{words.shaped(tensor)} has {words.count(tensor.numel, 'element')}, "
+    hint = f"{words.shaped(tensor)} has {wording.count(tensor.numel, 'element')}, "
     if -1 in goal:
-        hint += f"which is no multiple of the {fixed} that {words.sizes(goal)} fixes"
+        hint += f"which is no multiple of the {fixed} that {wording.sizes(goal)} fixes"
     else:
-        hint += f"and {words.sizes(goal)} needs {fixed}"
+        hint += f"and {wording.sizes(goal)} needs {fixed}"
     unmatched = _unmatched(tensor, goal)
     if 1 < len(unmatched) < tensor.rank and goal[-1] != -1:
         sizes = [axis.size for axis in unmatched]
         hint += f"; dims {unmatched[0].dim} to {unmatched[-1].dim} make"
-        hint += f" {math.prod(sizes)} = {words.product(sizes)}"
+        hint += f" {math.prod(sizes)} = {wording.product(sizes)}"
     # Sizes that one op set, such as a height and a width, need to be traced only once.
     by_setter = {axes.history(axis).setter: axis for axis in unmatched}
     sides = [by_setter[setter] for setter in sorted(by_setter, key=lambda setter: -setter.index)]
@@ -54,7 +54,7 @@ def unflattened_size(red: Vertex, failure: Failure) -> Findings:
         return
     fixed, axis = abs(math.prod(sizes)), tensor.axis(dim)
     if fixed and (axis.size % fixed if -1 in sizes else axis.size != fixed):
-        yield from clash(f"the {axis.size} of dim {axis.dim} can't be split into {words.sizes(sizes)}", axis)
+        yield from clash(f"the {axis.size} of dim {axis.dim} can't be split into {wording.sizes(sizes)}", axis)
 
 
 def split_sizes(red: Vertex, failure: Failure) -> Findings:
@@ -89,7 +89,7 @@ def permuted_rank(red: Vertex, failure: Failure) -> Findings:
 def resampled_rank(red: Vertex, failure: Failure) -> Findings:
     tensor = red.tensor("input")
     if tensor and re.search(r"spatial dimensions|Got \dD input|got \dD", failure.message):
-        counted = words.count(max(tensor.rank - 2, 0), "spatial dimension")
+        counted = wording.count(max(tensor.rank - 2, 0), "spatial dimension")
         yield from wrong_rank(f"{red.function} reads {words.shaped(tensor)} as [N,C] and {counted}", tensor)
 
 
@@ -110,7 +110,7 @@ def missing_dimension(red: Vertex, failure: Failure) -> Findings:
         dim in (item if isinstance(item, list) else [item]) for item in (*red.node.args, *red.node.kwargs.values())
     )
     if not _has_dim(tensor, dim) and (is_asked_for or len(red.operands) == 1):
-        hint = f"{words.shaped(tensor)} has {words.count(tensor.rank, 'dimension')}, so there is no dim {dim}"
+        hint = f"{words.shaped(tensor)} has {wording.count(tensor.rank, 'dimension')}, so there is no dim {dim}"
         yield from wrong_rank(hint, tensor)
 
 

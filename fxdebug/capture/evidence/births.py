@@ -12,8 +12,9 @@ from torch import Tensor
 from fxdebug.schema import ops
 from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Facts, as_fact
+from fxdebug.schema.wording import dtype_name, number
 from fxdebug.tensors import reading
-from fxdebug.tensors.reading import Number, spell
+from fxdebug.tensors.reading import Number
 
 Args = tuple[Any, ...]
 
@@ -41,8 +42,8 @@ def at_birth(function: str, args: Args, kwargs: dict[str, Any], result: Tensor) 
         values = [reading.value_at(operand, place) for operand in operands]
         facts["operand_values"] = list(map(as_fact, values))
         if made is not None and any(value is not None for value in values):
-            name = str(result.dtype).removeprefix("torch.") if function in ops.NARROWING_CASTS else function
-            bad = dataclasses.replace(bad, example=f"{_formula(name, values)} = {spell(made)}")
+            name = dtype_name(result.dtype) if function in ops.NARROWING_CASTS else function
+            bad = dataclasses.replace(bad, example=f"{_formula(name, values)} = {number(made)}")
     elif not (found := _READERS.get(function, _nothing)(args, kwargs)):
         facts["operand_bounds"] = list(map(reading.bounds, _tensors(args)))
     else:
@@ -59,7 +60,7 @@ def _tensors(args: Args) -> list[Any]:
 def _formula(function: str, values: list[Number | None]) -> str:
     if function in ops.REFLECTED:
         function, values = function[1:], values[::-1]
-    texts = list(map(spell, values))
+    texts = list(map(number, values))
     if function == "pow" and texts[0].startswith("-"):
         texts[0] = f"({texts[0]})"
     return f" {ops.SIGNS[function]} ".join(texts) if function in ops.SIGNS else f"{function}({', '.join(texts)})"

@@ -11,8 +11,9 @@ from fxdebug import compat
 from fxdebug.capture.backward import formulas
 from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Facts, as_fact
+from fxdebug.schema.wording import dtype_name, number
 from fxdebug.tensors import reading
-from fxdebug.tensors.reading import Place, spell
+from fxdebug.tensors.reading import Place
 
 
 def at_gradient(
@@ -24,7 +25,7 @@ def at_gradient(
         if bad is None or not bad.coordinates:
             return bad, {}
         made = reading.value_at(produced, bad.coordinates[0])
-        dtype = str(produced.dtype).removeprefix("torch.")
+        dtype = dtype_name(produced.dtype)
         facts: Facts = {"gradient_made": as_fact(made), "gradient_slot": slot, "gradient_dtype": dtype}
         formula = formulas.formula_of(node)
         if formula in formulas.SPECTRA:
@@ -38,8 +39,8 @@ def at_gradient(
         gradient = reading.value_at(arrived, place)
     facts["incoming_value"] = as_fact(gradient)
     facts["saved_values"] = [[name, as_fact(value)] for name, value in values.items()]
-    at = ", ".join(f"{name} {spell(value)}" for name, value in values.items())
-    example = f"a gradient of {spell(gradient)}{f', at {at},' * bool(at)} became {spell(made)}"
+    at = ", ".join(f"{name} {number(value)}" for name, value in values.items())
+    example = f"a gradient of {number(gradient)}{f', at {at},' * bool(at)} became {number(made)}"
     return dataclasses.replace(bad, example=example), facts
 
 

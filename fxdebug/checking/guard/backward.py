@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.blame.blame import FLAG_WORDS, Blame
+from fxdebug.blame.blame import Blame
 from fxdebug.capture.backward.hooks import BackwardPass, is_scaled, walk
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW
@@ -15,6 +15,7 @@ from fxdebug.checking import policy, ranks
 from fxdebug.checking import publish as outcome
 from fxdebug.checking.guard import forward as guard
 from fxdebug.checking.guard.forward import TICKETS, GuardedCall
+from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 
 
@@ -143,7 +144,7 @@ class Guards:
     def _explain(self, bounds: screen.Bounds) -> Blame | None:
         if all(call.check.ledger.options.on_nonfinite == "ignore" for call in self._arrived):
             return None
-        message = f"a leaf's gradient holds {FLAG_WORDS[bounds.flag]}"
+        message = f"a leaf's gradient holds {flag_name(bounds.flag)}"
         calls = self._arrived.items()
         return _best(call.start.explain_nonfinite(message, "backward", arrived) for call, arrived in calls)
 

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from fxdebug import compat, faults
 from fxdebug.blame import exception as raised
 from fxdebug.blame import output as escape
-from fxdebug.blame.blame import FLAG_WORDS
 from fxdebug.capture.context import thread
 from fxdebug.checking import policy
 from fxdebug.checking import publish as outcome
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard.replay import StartingPoint
 from fxdebug.checking.ledger import Check, Invocation
+from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 from fxdebug.tensors.containers import outputs_of
 
@@ -117,7 +117,7 @@ def harm_in(tensors: Sequence[Tensor], subject: str) -> tuple[str, bool]:
     message, has_infinity = "", False
     for index, bounds in screen.read_nonfinite(tensors).items():
         if escape.is_harmful(bounds, screen.is_infinite_throughout(tensors[index], bounds)):
-            message = message or f"{subject} holds {FLAG_WORDS[bounds.flag]}"
+            message = message or f"{subject} holds {flag_name(bounds.flag)}"
         has_infinity |= bounds.flag == "inf"
     return message, has_infinity
 

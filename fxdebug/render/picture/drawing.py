@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from fxdebug.render.picture import labels, style
 from fxdebug.render.picture.header import header
 from fxdebug.render.picture.tooltips import Tooltips
-from fxdebug.render.view.leaves import is_stored
 from fxdebug.render.view.tree import Edge, Group, Item, Leaf, View, collapse, walk
+from fxdebug.schema.wording import is_stored
 from fxdebug.text import clip_middle
 
 Attributes = dict[str, str]

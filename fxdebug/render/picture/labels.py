@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from fxdebug.render import wording
 from fxdebug.render.picture import style
 from fxdebug.render.picture.style import Look
-from fxdebug.render.view.leaves import is_stored, name_of
 from fxdebug.render.view.tree import Edge, Group, Leaf
 from fxdebug.schema.data import Failure, Flag, Lint, Node, TensorInfo
+from fxdebug.schema.wording import flag_name, is_stored, name_of
 from fxdebug.text import clip, clip_middle, markup, wrap
 
 _NAME_WIDTH, _RED_WIDTH = 44, 58
@@ -58,7 +58,7 @@ def _flag(flag: Flag | None, look: Look, suffix: str = "", size: float = style.S
         return ""
     mask = flag == "-inf" and look.border != style.VIOLET
     colour = look.muted if mask or look.ink != style.INK else style.VIOLET
-    return font(wording.FLAG_NAMES[flag] + suffix, colour, size, bold=True)
+    return font(flag_name(flag) + suffix, colour, size, bold=True)
 
 
 def _tensors(tensors: Sequence[TensorInfo], look: Look, size: float = style.SMALL_SIZE) -> list[str]:

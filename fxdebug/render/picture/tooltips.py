@@ -3,9 +3,9 @@
 from bisect import bisect_left
 
 from fxdebug.render import wording
-from fxdebug.render.view.leaves import is_stored, name_of
 from fxdebug.render.view.tree import Group, Item, Leaf
 from fxdebug.schema.data import Frame, Node, Run, TensorInfo
+from fxdebug.schema.wording import flag_name, is_stored, name_of
 from fxdebug.text import clip, lines_of
 
 _MAX_LINES, _MAX_WIDTH, _MAX_LISTED = 30, 240, 6
@@ -56,7 +56,7 @@ class Tooltips:
         parts += _quoted(self._call_site(group) or self._nearest_stack(group.start))
         parts += [module.description if module else ""]
         parts += [f"out {_spelled(tensor)}" for tensor in group.outputs]
-        parts += [f"holds {wording.FLAG_NAMES[group.flag]}" if group.flag else ""]
+        parts += [f"holds {flag_name(group.flag)}" if group.flag else ""]
         return parts + [f"warning: {lint.message}" for lint in group.lints[:_MAX_LISTED]]
 
     def _nearest_stack(self, index: int) -> tuple[Frame, ...]:

@@ -6,10 +6,11 @@ from difflib import get_close_matches
 from itertools import count
 
 from fxdebug.render.view import folding, repeats
-from fxdebug.render.view.leaves import Wiring, is_stored, wire
+from fxdebug.render.view.leaves import Wiring, wire
 from fxdebug.render.view.nesting import nest, within
 from fxdebug.render.view.tree import Edge, Group, Item, Leaf, View, Visible, collapse, walk, worst
 from fxdebug.schema.data import Run, TensorInfo
+from fxdebug.schema.wording import is_stored
 
 __all__ = ["Edge", "Group", "Item", "Leaf", "View", "Visible", "build_view", "collapse", "views", "walk"]
 

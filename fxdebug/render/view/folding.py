@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from fxdebug.render.view import repeats
-from fxdebug.render.view.leaves import Wiring, is_stored
+from fxdebug.render.view.leaves import Wiring
 from fxdebug.render.view.nesting import MAX_NESTING, within
 from fxdebug.render.view.tree import Group, Item, Leaf
 from fxdebug.schema.data import Run
+from fxdebug.schema.wording import is_stored
 
 _MAX_SHOWN_INPUTS = 6
 _ASKED_FOR = 64  # a module that the user asked to see shows this many children before any of them fold

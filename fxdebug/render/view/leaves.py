@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fxdebug.render.view.tree import Edge, Leaf, Role, worst
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure, Lint, Node, Run, TensorInfo
+from fxdebug.schema.wording import function_of, is_stored, title_of
 
 MAX_OPERANDS = 6  # `stack` may take thousands
 _MAX_BRIDGED_SOURCES = 4
@@ -18,30 +19,6 @@ class Wiring:
     leaves: list[Leaf]
     edges: tuple[Edge, ...]
     homes: dict[str, str]
-
-
-def is_stored(node: Node) -> bool:
-    """A parameter, a buffer or a constant."""
-    return node.op == "get_attr" and not node.inputs
-
-
-def function_of(node: Node) -> str:
-    """The op's short name."""
-    return node.function or node.target.rpartition(".")[2]
-
-
-def name_of(node: Node) -> str:
-    """What the user calls the node."""
-    if node.kind == "marker":
-        return node.label or "Python code"
-    return node.label or (node.target if node.op == "get_attr" else "") or node.name
-
-
-def title_of(node: Node, nodes: dict[str, Node]) -> str:
-    """The same, with an unnamed piece as `chunk[1]`."""
-    if node.kind == "piece" and node.inputs and not node.label:
-        return f"{name_of(nodes[node.inputs[0]])}[{node.piece}]"
-    return name_of(node)
 
 
 def wire(run: Run, *, bridge: bool) -> Wiring:

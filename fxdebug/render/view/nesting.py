@@ -1,8 +1,8 @@
 """Nest the leaves in the module calls that made them."""
 
-from fxdebug.render.view.leaves import is_stored
 from fxdebug.render.view.tree import Group, Item, Leaf
 from fxdebug.schema.data import ModuleInfo, Run
+from fxdebug.schema.wording import is_stored
 
 MAX_NESTING = 24  # bounds the recursion of everything that walks the tree
 _NEVER_CALLED = frozenset({"ModuleList", "ModuleDict", "ParameterList", "ParameterDict"})

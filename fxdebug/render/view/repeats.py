@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from fxdebug.render.view.leaves import function_of
 from fxdebug.render.view.tree import Group, Item, Leaf
 from fxdebug.schema.data import ModuleInfo
+from fxdebug.schema.wording import function_of
 
 FAN_OUT = 24  # the most children that unfolding a group shows
 _MAX_PERIOD = 64

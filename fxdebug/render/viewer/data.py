@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from fxdebug.render import wording
-from fxdebug.render.view.leaves import name_of
 from fxdebug.render.view.tree import Group, Item, Leaf, View, walk
 from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, TensorInfo, short_dtype
+from fxdebug.schema.wording import name_of
 from fxdebug.text import clip, lines_of, visible
 
 Key = TypeVar("Key", bound=Hashable)

@@ -1,0 +1,73 @@
+"""A flag, a number, a place and a node's name as text, the same in every hint, summary and picture."""
+
+from collections.abc import Iterable, Sequence
+
+from fxdebug.schema.data import Flag, Frame, Node
+
+_FLAGS: dict[Flag | None, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf", None: "a non-finite value"}
+
+
+def flag_name(flag: Flag | None) -> str:
+    return _FLAGS[flag]
+
+
+def dtype_name(dtype: object) -> str:
+    """`float32` for `torch.float32`, and likewise for a layout."""
+    return str(dtype).removeprefix("torch.")
+
+
+def number(value: float | complex | None) -> str:
+    """A number in few digits, but never so few that 1.0000001 reads as 1."""
+    if value is None:
+        return "?"
+    if isinstance(value, complex):
+        return f"({value:.4g})"
+    short = f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value + 0.0:.4g}"
+    return f"{value:.9g}" if short in ("1", "-1") else short
+
+
+def sizes(shape: Iterable[int]) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+def product(factors: Iterable[int]) -> str:
+    return "·".join(map(str, factors))
+
+
+def count(number: int, noun: str) -> str:
+    """`1 channel`, `3 channels`."""
+    return f"{number} {noun}{('es' if noun.endswith('s') else 's') * (number != 1)}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def file_name(frame: Frame) -> str:
+    """The frame's file without its folders, on whichever system the report was made."""
+    return frame.file.replace("\\", "/").rpartition("/")[2]
+
+
+def is_stored(node: Node) -> bool:
+    """A parameter, a buffer or a constant."""
+    return node.op == "get_attr" and not node.inputs
+
+
+def function_of(node: Node) -> str:
+    """The op's short name."""
+    return node.function or node.target.rpartition(".")[2]
+
+
+def name_of(node: Node) -> str:
+    """What the user calls the node."""
+    if node.kind == "marker":
+        return node.label or "Python code"
+    return node.label or (node.target if node.op == "get_attr" else "") or node.name
+
+
+def title_of(node: Node, nodes: dict[str, Node]) -> str:
+    """The same, with an unnamed piece as `chunk[1]`."""
+    if node.kind == "piece" and node.inputs and not node.label:
+        return f"{name_of(nodes[node.inputs[0]])}[{node.piece}]"
+    return name_of(node)
