@@ -1,4 +1,7 @@
-"""Every use of torch's private API, so that a new torch release has one file to check."""
+"""Every use of torch's private API, so that a new torch release has one file to check.
+
+One private name stands elsewhere: fx reads `_is_impure` off the classes in tracing/runtime.py.
+"""
 
 import contextlib
 import re
@@ -42,6 +45,11 @@ ENGINE_CALL = (torch.autograd, "_engine_run_backward")
 # From torch 2.14 `Function.apply` is the C++ one, and a stored `apply` no longer passes any patch.
 APPLY_IS_NATIVE = not isinstance(torch.autograd.Function.__dict__["apply"], classmethod)
 FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction, "apply")
+
+# Torch's functions that stand between the user's line and one single op or module call.
+PASSAGES = frozenset({"handle_torch_function", "wrapped", "fn", "_fn", "__call__", "_wrapped_call_impl", "apply"})
+COMPILE_WRAPPER_KEY = "dynamo_ctx"  # in the `__dict__` of the module that `torch.compile` returns
+COMPILED_CHILD = "_orig_mod"  # the name under which that module holds the original
 
 _STOCK_MODULES = frozenset(cls for cls in vars(nn).values() if isinstance(cls, type) and cls is not nn.Module)
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks
@@ -240,15 +248,20 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
 
 
 def saved_tensor_names(node: Any) -> list[str]:
-    """The `_saved_*` attributes of a built-in autograd node that can be read without side effects."""
+    """What a built-in autograd node has saved that can be read without side effects, such as `self`."""
     names = []
     for raw in dir(node):
         if raw.startswith("_raw_saved_") and raw != "_raw_saved_tensors":
             with contextlib.suppress(RuntimeError):
                 # Under checkpointing or offloading, reading one runs a hook, and may do so only once.
                 if getattr(getattr(node, raw), "unpack_hook", True) is None:
-                    names.append(raw.removeprefix("_raw"))
+                    names.append(raw.removeprefix("_raw_saved_"))
     return names
+
+
+def saved_tensor(node: Any, name: str) -> Any:
+    """Raises the error that the node's formula would, if the tensor was written or freed since."""
+    return getattr(node, f"_saved_{name}")
 
 
 def function_class(node: Any) -> type | None:
@@ -282,7 +295,7 @@ def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped, if this is such a wrapper."""
-    return module._modules.get("_orig_mod") if "dynamo_ctx" in module.__dict__ else None
+    return module._modules.get(COMPILED_CHILD) if COMPILE_WRAPPER_KEY in module.__dict__ else None
 
 
 def compiled_function_original(function: Any) -> Any:
@@ -324,10 +337,23 @@ def _as_tuple(item: Any) -> tuple[Any, ...]:
     return item if isinstance(item, tuple) else ()
 
 
-def dynamo_source(placeholder: torch.fx.Node) -> str:
-    """Where Dynamo took a graph's input from, such as `L['self']._modules['fc']._parameters['weight']`."""
+def state_path(placeholder: torch.fx.Node) -> str:
+    """The path of the parameter or buffer that Dynamo passes in here, or nothing for any other input."""
     name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", "")
-    return str(name() if callable(name) else name)
+    source = str(name() if callable(name) else name)  # L['self']._modules['fc']._parameters['weight']
+    if "._parameters[" not in source and "._buffers[" not in source:
+        return ""
+    return plain_path(source.replace("._parameters", "").replace("._buffers", ""))
+
+
+def plain_path(path: str) -> str:
+    """`layers.0.fc` for Dynamo's `L['self']._modules['layers'][0].fc`."""
+    if not path.startswith(("L[", "G[", "getattr(")):
+        return path
+    path = path.replace("L['args'][0]", "L['self']")  # a forward behind a decorator
+    for noise in ("getattr(", "._modules", ")", "'", '"', "]"):
+        path = path.replace(noise, "")
+    return ".".join(path.replace("[", ".").replace(", ", ".").split(".")[2:])
 
 
 def flatten_graph_inputs(graph: torch.fx.Graph, values: list[Any]) -> list[Any] | None:

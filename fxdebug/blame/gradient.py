@@ -234,7 +234,7 @@ def _failed_node(watched: BackwardPass, error: BaseException, inputs: Sequence[A
 def _fails_to_unpack(node: Any, error: BaseException) -> bool:
     for name in compat.saved_tensor_names(node):
         try:
-            getattr(node, name)
+            compat.saved_tensor(node, name)
         except RuntimeError as again:
             return str(again)[:150] == error_text(error)[:150]
     return False

@@ -2,13 +2,10 @@
 
 from types import CodeType
 
-from fxdebug import tracebacks
+from fxdebug import compat, tracebacks
 from fxdebug.capture import stacks
 from fxdebug.capture.source import Sources
 from fxdebug.capture.tape import Op, RawStack, Tape, Value
-
-# Torch's frames that stand between the user's line and one single op or module call.
-_PASSAGES = frozenset({"handle_torch_function", "wrapped", "fn", "_fn", "__call__", "_wrapped_call_impl", "apply"})
 
 
 def variable_names(tape: Tape, sources: Sources) -> dict[Value, str]:
@@ -47,7 +44,7 @@ def _direct_caller(stack: RawStack, callee: str) -> tuple[CodeType, int] | None:
     for code, offset in stack:
         if stacks.is_users(code.co_filename):
             return code, offset
-        is_passage = code.co_name in _PASSAGES or code.co_name.lstrip("_") == callee.lstrip("_")
+        is_passage = code.co_name in compat.PASSAGES or code.co_name.lstrip("_") == callee.lstrip("_")
         if not (is_passage or code.co_filename.startswith(tracebacks.OWN_FOLDER)):
             return None
     return None

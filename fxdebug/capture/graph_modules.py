@@ -121,9 +121,8 @@ def _generated_forward(module: Any) -> Callable[..., Any]:
 def remember_parameters(module: fx.GraphModule) -> None:
     """Dynamo passes parameters and buffers in as inputs. Note their paths, before it drops its own record."""
     for node in module.graph.find_nodes(op="placeholder"):
-        origin = compat.dynamo_source(node)
-        if "._parameters[" in origin or "._buffers[" in origin:
-            node.meta[_STATE] = _plain_path(origin.replace("._parameters", "").replace("._buffers", ""))
+        if path := compat.state_path(node):
+            node.meta[_STATE] = path
 
 
 def explain_failure(recorder: "Recorder", error: BaseException, failed: Op) -> None:
@@ -193,17 +192,7 @@ def _module_path(node: fx.Node) -> tuple[str, str] | None:
     if not stack:
         return (str(node.target), "") if node.op == "call_module" else None
     path, kind = next(reversed(stack.values()))
-    return _plain_path(path), getattr(kind, "__name__", str(kind).rpartition(".")[2])
-
-
-def _plain_path(path: str) -> str:
-    """`layers.0.fc` for Dynamo's `L['self']._modules['layers'][0].fc`."""
-    if not path.startswith(("L[", "G[", "getattr(")):
-        return path
-    path = path.replace("L['args'][0]", "L['self']")  # a forward behind a decorator
-    for noise in ("getattr(", "._modules", ")", "'", '"', "]"):
-        path = path.replace(noise, "")
-    return ".".join(path.replace("[", ".").replace(", ", ".").split(".")[2:])
+    return compat.plain_path(path), getattr(kind, "__name__", str(kind).rpartition(".")[2])
 
 
 def _frames(node: fx.Node) -> tuple[Frame, ...]:

@@ -18,7 +18,9 @@ def join(*parts: str) -> str:
 
 def _plain(path: str) -> str:
     """A path without the level that `torch.compile` adds, so that it reads the same compiled or not."""
-    return join(*(part for part in path.split(".") if part != "_orig_mod")) if "_orig_mod" in path else path
+    if compat.COMPILED_CHILD not in path:
+        return path
+    return join(*(part for part in path.split(".") if part != compat.COMPILED_CHILD))
 
 
 class Paths:
@@ -83,9 +85,9 @@ def _prefixes(tape: Tape, trees: list[Tree]) -> dict[Tree, str]:
     """A function or a block may call several modules. The model keeps its own paths; others get a name."""
     if tape.main is not None:
         return dict.fromkeys(trees, tape.prefix)
-    marked = {tree: mark[1] for tree in trees if (mark := _root_dict(tree).get(MARK)) and mark[1]}
+    marked = {tree: path for tree in trees if (path := _path_in_checked_model(tree))}
     loose = [tree for tree in trees if tree not in marked]
-    weighted = [tree for tree in loose if len(tree.sites) > 1 or _root_dict(tree).get("_parameters")]
+    weighted = [tree for tree in loose if _has_state(tree)]
     main = max(weighted or loose, key=lambda tree: len(tree.sites), default=None)
     prefixes = dict(marked)
     taken = {site.path for site in main.sites.values()} if main else set()
@@ -96,8 +98,14 @@ def _prefixes(tape: Tape, trees: list[Tree]) -> dict[Tree, str]:
     return prefixes
 
 
-def _root_dict(tree: Tree) -> dict[str, Any]:
-    return getattr(tree.root(), "__dict__", {})
+def _path_in_checked_model(tree: Tree) -> str:
+    mark = getattr(tree.root(), "__dict__", {}).get(MARK)
+    return mark[1] if mark else ""
+
+
+def _has_state(tree: Tree) -> bool:
+    root = tree.root()
+    return len(tree.sites) > 1 or (root is not None and bool(compat.own_parameters(root)))
 
 
 def _tensors(tree: Tree) -> Iterator[tuple[str, Kind, Tensor]]:

@@ -20,7 +20,7 @@ from fxdebug.capture.recorder import Recorder
 from fxdebug.checking import backward as gradients
 from fxdebug.checking import entry
 from fxdebug.checking.guard import forward as guard
-from fxdebug.compat import dynamo_callback, set_dynamo_callback
+from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.tensors.containers import find_tensors
 
 _ABSENT = object()
@@ -69,7 +69,7 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
         if recorder is not None and callback is None:
             return recorder.run(original, self, args, kwargs)
         try:
-            is_marked = MARK in self.__dict__ or "dynamo_ctx" in self.__dict__
+            is_marked = MARK in self.__dict__ or COMPILE_WRAPPER_KEY in self.__dict__
             if not (is_marked or recorder or entry.debugging or thread.native):
                 return original(self, *args, **kwargs)
             if callback is not None:

@@ -46,10 +46,10 @@ def at_gradient(
 
 def _saved(node: Any) -> dict[str, Tensor]:
     saved = {}
-    for attribute in compat.saved_tensor_names(node):
+    for name in compat.saved_tensor_names(node):
         with contextlib.suppress(RuntimeError):  # one that this pass didn't need may have been overwritten
-            if (data := reading.dense(getattr(node, attribute))) is not None:
-                saved[attribute.removeprefix("_saved_").replace("self", "input")] = data
+            if (data := reading.dense(compat.saved_tensor(node, name))) is not None:
+                saved[name.replace("self", "input")] = data
     return dict(sorted(saved.items()))
 
 
