@@ -133,16 +133,25 @@ def module_versions(state_dict: dict[str, Any]) -> dict[str, Any]:
 # Tensors
 
 
-def plain_data(tensor: Tensor) -> Tensor | None:
-    """The ordinary tensor that holds this one's values here, or None if they can't be read."""
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that this process holds: all of a `vmap` batch, or a DTensor's own shard.
+
+    Any op on a DTensor itself might be a collective, which hangs unless every rank joins in.
+    """
     data: Any = tensor
     while _C._functorch.is_functorch_wrapped_tensor(data):
         data = _C._functorch.get_unwrapped(data)
+    if type(data) is not Tensor and hasattr(data, "placements") and hasattr(data, "_local_tensor"):
+        return unwrapped(data._local_tensor)
+    return data
+
+
+def plain_data(tensor: Tensor) -> Tensor | None:
+    """The ordinary tensor that holds this one's values here, or None if they can't be read."""
+    data: Any = unwrapped(tensor)
     if type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        # A DTensor's own shard, or a jagged tensor's values. Any op on the wrapper might communicate.
-        inner = getattr(data, "_local_tensor", None) if hasattr(data, "placements") else None
-        inner = data._values if data.is_nested else inner
-        return plain_data(inner) if isinstance(inner, Tensor) else None
+        is_jagged = data.is_nested and isinstance(data._values, Tensor)
+        return plain_data(data._values) if is_jagged else None
     if data.is_meta or _C._functorch.is_legacy_batchedtensor(data) or data._is_zerotensor() or is_freed(data):
         return None
     return data

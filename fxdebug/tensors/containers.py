@@ -53,6 +53,32 @@ def is_container(item: Any) -> bool:
     return isinstance(item, tuple | list | Mapping) or dataclasses.is_dataclass(item)
 
 
+def walk(
+    item: Any, path: Path = (), *, enters_objects: bool, depth: int | None = None, _around: tuple[int, ...] = ()
+) -> Iterator[tuple[Path, Any, bool]]:
+    """The item and all that is inside it, each with its path and whether the walk ends there.
+
+    It goes on from no path that is longer than `depth`. Without one, a container inside itself is the end.
+    """
+    is_open = id(item) not in _around if depth is None else len(path) <= depth
+    inside = list(children(item)) if is_open and (enters_objects or is_container(item)) else []
+    yield path, item, not inside
+    for step, child in inside:
+        yield from walk(child, (*path, step), enters_objects=enters_objects, depth=depth, _around=(*_around, id(item)))
+
+
+def leaves(item: Any) -> Iterator[tuple[str, Any]]:
+    """Every element of nested containers, with its path, such as `[0]['logits']`."""
+    return ((spell(path), leaf) for path, leaf, is_end in walk(item, enters_objects=False) if is_end)
+
+
+def holders_in(item: Any, path: Path) -> Iterator[tuple[int, Path]]:
+    """The path to each container or object in an item, by the id of the list or dict that holds its contents."""
+    for place, inner, _ in walk(item, path, enters_objects=True, depth=MAX_DEPTH - 1):
+        if type(inner) not in ATOMS and not isinstance(inner, Tensor):
+            yield id(inner if isinstance(inner, list | dict) else getattr(inner, "__dict__", inner)), place
+
+
 def find_tensors(item: Any, path: Path = ()) -> list[Found]:
     """Every tensor inside `item`, in order."""
     if isinstance(item, Tensor):
@@ -117,28 +143,3 @@ def replace(item: Any, leaf_type: type, change: Callable[[Any], Any], depth: int
 def spell(path: Path) -> str:
     """A path as Python would write it, such as `['image'][0].mask`."""
     return "".join(f".{step}" if isinstance(step, Attribute) else f"[{step!r}]" for step in path)
-
-
-def leaves(value: object, path: str = "", around: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
-    """Every element of nested containers, with its path, such as `[0]['logits']`."""
-    if isinstance(value, Mapping):
-        parts = [(f"[{key!r}]", item) for key, item in value.items()]
-    elif isinstance(value, list | tuple):
-        parts = [(f"[{index}]", item) for index, item in enumerate(value)]
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    else:
-        parts = []
-    if not parts or id(value) in around:
-        yield path, value
-        return
-    for step, item in parts:
-        yield from leaves(item, path + step, (*around, id(value)))
-
-
-def holders_in(item: Any, path: Path) -> Iterator[tuple[int, Path]]:
-    """The path to each container in an argument, by the id under which `Contents` knows it."""
-    if type(item) not in ATOMS and not isinstance(item, Tensor) and len(path) <= MAX_DEPTH:
-        yield id(item if isinstance(item, list | dict) else getattr(item, "__dict__", item)), path
-        for step, child in children(item):
-            yield from holders_in(child, (*path, step))

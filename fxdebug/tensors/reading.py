@@ -1,4 +1,4 @@
-"""Reading elements of any kind of tensor, and finding the non-finite ones."""
+"""Reading the elements of any kind of tensor, and finding the non-finite ones."""
 
 import math
 from typing import Any
@@ -133,10 +133,8 @@ def elements(tensor: Tensor) -> Tensor | None:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """The detached tensor that this process holds: a DTensor's shard, or all of a `vmap` batch."""
-    tensor = torch.func.debug_unwrap(tensor).detach()
-    # Gathering the other shards would be a collective, which hangs unless every rank joins in.
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    """The detached tensor that this process holds, in whatever layout."""
+    return compat.unwrapped(tensor).detach()
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.node import has_side_effect
 
-from fxdebug.tensors.containers import ATOMS, MAX_DEPTH, children, replace, spell
+from fxdebug.tensors.containers import ATOMS, MAX_DEPTH, replace, spell, walk
 
 
 class Step(nn.Module):
@@ -106,15 +106,10 @@ def store(state: Tensor, new: Tensor) -> None:
     state.data = new.detach()
 
 
-def outline(item: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
+def outline(item: Any) -> dict[str, Any]:
     """All that Python could branch on in an argument, short of its tensors' values and sizes."""
-    if isinstance(item, Tensor):
-        return {spell(path): "a tensor"}
-    inside = [] if type(item) in ATOMS or len(path) > MAX_DEPTH // 2 else list(children(item))
-    if not inside:
-        is_plain = type(item) in ATOMS or isinstance(item, np.ndarray | np.generic | torch.dtype | torch.device)
-        return {spell(path): np.copy(item) if isinstance(item, np.ndarray) else item if is_plain else _identity(item)}
-    return {key: value for step, child in inside for key, value in outline(child, (*path, step)).items()}
+    inside = walk(item, enters_objects=True, depth=MAX_DEPTH // 2)
+    return {spell(path): _identity(leaf) for path, leaf, is_end in inside if is_end}
 
 
 def rewritten(tensor: Tensor, *writes: Any) -> Tensor:
@@ -148,8 +143,13 @@ def leave_context(*_: Any) -> None:
 
 
 def _identity(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return "a tensor"
+    if isinstance(item, np.ndarray):
+        return np.copy(item)
+    is_plain = type(item) in ATOMS or isinstance(item, np.generic | torch.dtype | torch.device)
     is_empty = isinstance(item, tuple | list | dict | set)
-    return item if is_empty or callable(item) or hasattr(item, "_value_") else type(item).__name__
+    return item if is_plain or is_empty or callable(item) or hasattr(item, "_value_") else type(item).__name__
 
 
 def _same(a: Any, b: Any) -> bool:
