@@ -88,7 +88,7 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
         blame.notes.append("Several origins share a tensor, and their positions could not be followed.")
     if origin.written_unseen:
         blame.notes.append("This result was finite when made. Code that fxdebug can't see wrote to it later.")
-    elif origin.bad_values is None and origin.device not in screen.IMMEDIATE_DEVICES:
+    elif origin.bad_values is None and not screen.reads_at_once(origin.device):
         blame.notes.append("On an accelerator only flags are kept. Run on the CPU for positions and values.")
     elif origin.bad_values is None and (tensor := origin.tensor()) is not None and not origin.is_stale:
         with compat.unobserved():
@@ -99,7 +99,7 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
 def _screen_again(recorder: Recorder, values: Sequence[Value], tensors: Sequence[Tensor]) -> None:
     """Look at the results themselves, since NumPy or an extension may have written to them unseen."""
     tape, tracker = recorder.tape, recorder.values.tracker
-    if tape.pending:
+    if tracker.queue.waiting:
         for value, tensor in zip(values, tensors, strict=True):
             if isinstance(value.taint, Unread):
                 tracker.screen_outsider(value, tensor)

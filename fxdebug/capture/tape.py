@@ -18,7 +18,7 @@ from fxdebug.capture.specs import Spec
 from fxdebug.schema.data import BadValues, Frame
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import Path
-from fxdebug.tensors.screen import Bounds
+from fxdebug.tensors.screen import Bounds, Started
 
 RawStack = list[tuple[CodeType, int]]  # code objects and instruction offsets, the innermost first
 
@@ -59,7 +59,7 @@ class Unread:
 class Pending:
     """A screen whose result is still on the device."""
 
-    started: tuple[Tensor, Tensor]
+    started: Started
 
 
 UNREAD = Unread()
@@ -236,7 +236,6 @@ class Tape:
         self.trees: set[Tree] = set()  # of the outermost modules that it called
         self.inputs: list[Value] = []
         self.outsiders: list[Value] = []  # parameters, buffers and constants
-        self.pending: list[Value] = []
         self.calls: dict[Value, Call] = {}
 
     def retire(self) -> None:

@@ -21,6 +21,7 @@ from fxdebug.checking import publish as outcome
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard import backward as guard_backward
 from fxdebug.checking.guard.replay import ReplayOver
+from fxdebug.tensors import screen
 
 
 @dataclass
@@ -192,7 +193,9 @@ def _with_peers(
     # Under FSDP a parameter's bad elements may all land in other ranks' shards. An input's gradient goes nowhere.
     spread = blame is not None and blame.leaf is not None and blame.leaf.is_parameter
     for tape in tapes:
-        bad = None if spread else policy.bad_gradient([p for module in modules[tape] for p in module.parameters()])
+        bad = (
+            None if spread else screen.first_bad_gradient([p for module in modules[tape] for p in module.parameters()])
+        )
         if bad is not None:
             spread = True
             if not is_own and not is_scaled(watched.nodes):

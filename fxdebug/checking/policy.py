@@ -68,18 +68,6 @@ def unless_peers(ledger: Ledger, error: BaseException | None) -> BaseException |
     return None
 
 
-def bad_gradient(leaves: Sequence[Tensor]) -> tuple[Tensor, screen.Bounds] | None:
-    """The first leaf whose `.grad` isn't finite."""
-    with compat.no_torch_function():
-        gradients = [leaf.grad for leaf in leaves]
-        is_immediate = bool(leaves) and leaves[0].device in screen.IMMEDIATE_DEVICES
-        if is_immediate and screen.are_gradients_surely_finite(gradients):
-            return None
-        filled = [index for index, gradient in enumerate(gradients) if gradient is not None]
-        found = screen.read_nonfinite([gradient for gradient in gradients if gradient is not None])
-    return next(((leaves[filled[index]], bounds) for index, bounds in found.items()), None)
-
-
 def report_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> BaseException | None:
     """Report a gradient that was finite on this rank until it was reduced."""
     value = next((value for value in tape.outsiders if value.tensor() is parameter), None)

@@ -1,10 +1,14 @@
-"""Reading whether a tensor holds NaN or inf, as cheaply as it can be done and unseen by torch."""
+"""Reading whether a tensor holds NaN or inf, as cheaply as it can be done and unseen by torch.
+
+On the CPU a screen is read at once. On any other device a read stalls the host, so screens wait there in a
+`Queue`, and are fetched together.
+"""
 
 import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +18,9 @@ from fxdebug.compat import dispatch_mode_count, find_nonfinite, in_func_transfor
 from fxdebug.schema.data import Flag
 from fxdebug.tensors.reading import elements
 
-# Devices whose values are read at once. On any other a read stalls the host, so the bounds stay on the
-# device and are fetched together.
+Key = TypeVar("Key")
+Started = tuple[Tensor, Tensor]  # a tensor's bounds, still on its device
+
 IMMEDIATE_DEVICES = {torch.device("cpu")}
 
 _SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})  # float16 sums overflow too easily
@@ -102,51 +107,69 @@ def _pass_fused_screen(tensors: list[Tensor]) -> bool:
     return not verdict[0]
 
 
-def start(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Compute a tensor's bounds on its device, without waiting for them."""
-    with compat.unobserved():
-        data = elements(tensor)
-        if data is None:
-            return None
-        low, high = torch.aminmax(data)
-        return low, high
+def reads_at_once(device: torch.device) -> bool:
+    return device in IMMEDIATE_DEVICES
 
 
-def fetch(started: Sequence[tuple[Tensor, Tensor]]) -> list[Bounds]:
-    """Bring many bounds to the host, with one read per device."""
-    groups: dict[torch.device, dict[torch.dtype, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for index, (low, _) in enumerate(started):
-        groups[low.device][low.dtype].append(index)
-    bounds: dict[int, Bounds] = {}
-    with compat.unobserved():
-        for by_dtype in groups.values():
-            wide = torch.float64 if torch.float64 in by_dtype else torch.float32
-            rows = [torch.stack([end for i in ids for end in started[i]]).to(wide) for ids in by_dtype.values()]
-            numbers = iter(torch.cat(rows).tolist())
-            bounds |= {i: Bounds(next(numbers), next(numbers)) for ids in by_dtype.values() for i in ids}
-    return [bounds[index] for index in range(len(started))]
+class Queue(Generic[Key]):
+    """Screens that were left on a device, in order, each under a key that tells the owner what it is of."""
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Key, Started]] = []
+
+    def defers(self, device: torch.device) -> bool:
+        """Once one screen waits all later ones do, since a verdict builds on those before it."""
+        return bool(self.waiting) or device not in IMMEDIATE_DEVICES
+
+    def put(self, key: Key, tensor: Tensor) -> Started | None:
+        """Start a screen, unless the tensor has no floating values that can be read."""
+        started = _start(tensor)
+        if started is not None:
+            self.waiting.append((key, started))
+        return started
+
+    def put_again(self, key: Key, started: Started) -> None:
+        """Let a screen that is waiting answer for another key too."""
+        self.waiting.append((key, started))
+
+    def settle(self) -> list[tuple[Key, Bounds]]:
+        """Empty the queue, with one read per device."""
+        waiting, self.waiting = self.waiting, []
+        if not waiting:
+            return []
+        keys, started = zip(*waiting, strict=True)
+        return list(zip(keys, _fetch(started), strict=True))
 
 
 def read(tensor: Tensor) -> Bounds | None:
     """A tensor's bounds now, or None if it has no floating values that can be read."""
-    started = start(tensor)
+    started = _start(tensor)
     if started is None:
         return None
     with compat.unobserved():
         return Bounds(started[0].item(), started[1].item())
 
 
-def read_nonfinite(tensors: Sequence[Tensor]) -> dict[int, Bounds]:
+def read_nonfinite(tensors: Sequence[Tensor | None]) -> dict[int, Bounds]:
     """The bounds of those tensors that hold NaN or inf, by position, with one read per device."""
-    doubtful = {}
+    doubtful: Queue[int] = Queue()
     with compat.no_torch_function():
         for index, tensor in enumerate(tensors):
-            screen = is_fresh_result_surely_finite if compat.is_op_result(tensor) else is_surely_finite
-            if not (tensor.device in IMMEDIATE_DEVICES and screen(tensor)) and (started := start(tensor)):
-                doubtful[index] = started
-    if not doubtful:
-        return {}
-    return {i: bounds for i, bounds in zip(doubtful, fetch(list(doubtful.values())), strict=True) if bounds.flag}
+            if tensor is None:
+                continue
+            clears = is_fresh_result_surely_finite if compat.is_op_result(tensor) else is_surely_finite
+            if tensor.device not in IMMEDIATE_DEVICES or not clears(tensor):
+                doubtful.put(index, tensor)
+    return {index: bounds for index, bounds in doubtful.settle() if bounds.flag}
+
+
+def first_bad_gradient(leaves: Sequence[Tensor]) -> tuple[Tensor, Bounds] | None:
+    """The first leaf whose `.grad` isn't finite, with that gradient's bounds."""
+    with compat.no_torch_function():
+        gradients = [leaf.grad for leaf in leaves]
+        if leaves and leaves[0].device in IMMEDIATE_DEVICES and are_gradients_surely_finite(gradients):
+            return None
+    return next(((leaves[index], bounds) for index, bounds in read_nonfinite(gradients).items()), None)
 
 
 def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
@@ -160,3 +183,27 @@ def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
         if data is None or (tensor.layout is not _STRIDED and data.numel() < tensor.numel()):
             return False
         return bounds.low == bounds.high or bool(data.isinf().all())
+
+
+def _start(tensor: Tensor) -> Started | None:
+    """Compute a tensor's bounds on its device, without waiting for them."""
+    with compat.unobserved():
+        data = elements(tensor)
+        if data is None:
+            return None
+        low, high = torch.aminmax(data)
+        return low, high
+
+
+def _fetch(started: Sequence[Started]) -> list[Bounds]:
+    groups: dict[torch.device, dict[torch.dtype, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, (low, _) in enumerate(started):
+        groups[low.device][low.dtype].append(index)
+    bounds: dict[int, Bounds] = {}
+    with compat.unobserved():
+        for by_dtype in groups.values():
+            wide = torch.float64 if torch.float64 in by_dtype else torch.float32
+            rows = [torch.stack([end for i in ids for end in started[i]]).to(wide) for ids in by_dtype.values()]
+            numbers = iter(torch.cat(rows).tolist())
+            bounds |= {i: Bounds(next(numbers), next(numbers)) for ids in by_dtype.values() for i in ids}
+    return [bounds[index] for index in range(len(started))]

@@ -13,7 +13,7 @@ from fxdebug.capture.backward.owners import Ownership
 from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape, with_gradients
 from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
 from fxdebug.tensors import screen
-from fxdebug.tensors.screen import IMMEDIATE_DEVICES, are_gradients_surely_finite
+from fxdebug.tensors.screen import are_gradients_surely_finite
 
 SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
 
@@ -63,7 +63,7 @@ class BackwardPass:
         self.hooks: dict[Any, Any] = {}
         self._creates_graph = creates_graph
         self._starts = roots
-        self._waiting: list[tuple[Any, bool, int, tuple[Tensor, Tensor]]] = []
+        self._queue: screen.Queue[tuple[Any, bool, int]] = screen.Queue()  # a node, whether it made it, and a slot
         self.tapes = _tapes_in(self.nodes) if with_gradients else []
 
     @property
@@ -85,7 +85,7 @@ class BackwardPass:
 
     def attach(self) -> None:
         self.flow = Flow()
-        self._is_deferred = any(isinstance(r, Tensor) and r.device not in IMMEDIATE_DEVICES for r in self._starts)
+        self._is_deferred = any(isinstance(r, Tensor) and not screen.reads_at_once(r.device) for r in self._starts)
         if self._creates_graph:
             self._look_closely()
             return
@@ -114,14 +114,10 @@ class BackwardPass:
 
     def settle(self) -> None:
         """Fetch the screens that were left on the device, and follow the gradients by their flags alone."""
-        if not self._waiting:
-            return
         bad: dict[Any, tuple[dict[int, Any], dict[int, Any]]] = {}
-        fetched = screen.fetch([started for *_, started in self._waiting])
-        for (node, is_result, slot, _), bounds in zip(self._waiting, fetched, strict=True):
+        for (node, is_result, slot), bounds in self._queue.settle():
             if bounds.flag:
                 bad.setdefault(node, ({}, {}))[is_result][slot] = bounds
-        self._waiting = []
         if bad and is_scaled(self.nodes):
             self.is_silent = True
         elif bad:
@@ -155,13 +151,13 @@ class BackwardPass:
             self.owners.pin_new_nodes(node, produced)
         if self._is_deferred:
             for slot, gradient in enumerate(produced or incoming):
-                if gradient is not None and (started := screen.start(gradient)):
-                    self._waiting.append((node, bool(produced), slot, started))
+                if gradient is not None:
+                    self._queue.put((node, bool(produced), slot), gradient)
             return
-        made = _nonfinite(produced)
+        made = screen.read_nonfinite(produced)
         if not (made or not produced or self._is_close):
             return
-        arrived = _nonfinite(incoming)
+        arrived = screen.read_nonfinite(incoming)
         if not (made or arrived):
             return
         if not self.flow.births and is_scaled(self.nodes):
@@ -189,9 +185,3 @@ def _tapes_in(nodes: Iterable[Any]) -> list[Tape]:
             if len(found) == alive:
                 break
     return list(found)
-
-
-def _nonfinite(gradients: Sequence[Tensor | None]) -> dict[int, screen.Bounds]:
-    slots = [slot for slot, gradient in enumerate(gradients) if gradient is not None]
-    found = screen.read_nonfinite([gradient for gradient in gradients if gradient is not None])
-    return {slots[index]: bounds for index, bounds in found.items()}

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxdebug import compat
-from fxdebug import faults as guard
+from fxdebug import compat, faults
 from fxdebug.capture import evidence
 from fxdebug.capture.nonfinite import masks, positions
 from fxdebug.capture.nonfinite.positions import RealCall
@@ -16,7 +15,7 @@ from fxdebug.capture.tape import OUTSIDE, Call, Op, Pending, Taint, Tape, Unread
 from fxdebug.schema import ops
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
-from fxdebug.tensors.screen import IMMEDIATE_DEVICES, Bounds, is_fresh_result_surely_finite, is_surely_finite
+from fxdebug.tensors.screen import Bounds, is_fresh_result_surely_finite, is_surely_finite
 
 _MAX_FAULTS = 5
 _MAX_SAVED_CALLS = 16
@@ -31,23 +30,25 @@ class Tracker:
 
     def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
         self.tape = tape
+        self.queue: screen.Queue[Value] = screen.Queue()
         self._saves_calls = saves_calls
         self._before: dict[int, Tensor] = {}  # copies of what the running in-place op overwrites
 
     def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
-        if self.tape.pending or value.device not in IMMEDIATE_DEVICES:
+        if self.queue.defers(value.device):
             self._defer(value, tensor)
-        elif op.is_tainted or not (
-            is_fresh_result_surely_finite(tensor) if op.spec.allocates and not op.targets else is_surely_finite(tensor)
-        ):
-            bounds = screen.read(tensor)
-            if bounds is not None and bounds.flag:
-                with compat.unobserved():
-                    self._examine(op, value, tensor, bounds, call, slot)
+            return
+        clears = is_fresh_result_surely_finite if op.spec.allocates and not op.targets else is_surely_finite
+        if not op.is_tainted and clears(tensor):
+            return
+        bounds = screen.read(tensor)
+        if bounds is not None and bounds.flag:
+            with compat.unobserved():
+                self._examine(op, value, tensor, bounds, call, slot)
 
     def screen_outsider(self, value: Value, tensor: Tensor) -> None:
         """On an accelerator a later look would cost a read of its own, so look now."""
-        if value.device not in IMMEDIATE_DEVICES and self.tape.readable:
+        if not screen.reads_at_once(value.device) and self.tape.readable:
             value.taint = None
             self._defer(value, tensor)
 
@@ -55,12 +56,12 @@ class Tracker:
         """Give `value` the taint of `old`, whose elements it has."""
         value.taint = Unread(old.taint.source or old) if isinstance(old.taint, Unread) else old.taint
         if isinstance(old.taint, Pending):
-            self.tape.pending.append(value)
+            self.queue.put_again(value, old.taint.started)
         elif self._places is not None and (tensor := value.ref()) is not None and tensor in self._places:
             self._places[tensor] = (value, self._places[tensor][1])
 
     def before_write(self, op: Op) -> None:
-        if self.tape.pending or not op.targets or op.targets[0].device not in IMMEDIATE_DEVICES:
+        if self.queue.defers(op.targets[0].device):
             return
         for value in self._operands(op):
             if value in op.targets or not value.is_parameter:
@@ -77,7 +78,10 @@ class Tracker:
     def resolve(self, value: Value) -> None:
         """Screen a value that was left unread."""
         unread = value.taint
-        if not isinstance(unread, Unread) or value.is_stale or (tensor := value.tensor()) is None:
+        if not isinstance(unread, Unread) or value.is_stale:
+            return
+        tensor = value.tensor()
+        if tensor is None:
             return
         bounds = screen.read(tensor)
         value.taint = None
@@ -96,11 +100,9 @@ class Tracker:
 
     def settle(self) -> None:
         """Fetch the screens that were left on the device, and judge them in order."""
-        waiting = [(v, v.taint) for v in self.tape.pending if isinstance(v.taint, Pending)]
-        self.tape.pending = []
-        if not waiting:
-            return
-        for (value, _), bounds in zip(waiting, screen.fetch([p.started for _, p in waiting]), strict=True):
+        for value, bounds in self.queue.settle():
+            if not isinstance(value.taint, Pending):
+                continue
             value.taint, value.low = None, bounds.low
             if not bounds.flag:
                 continue
@@ -112,9 +114,8 @@ class Tracker:
             value.taint = self._by_flags(op, value, None, bounds, operands)
 
     def _defer(self, value: Value, tensor: Tensor) -> None:
-        if (started := screen.start(tensor)) is not None:
+        if (started := self.queue.put(value, tensor)) is not None:
             value.taint = Pending(started)
-            self.tape.pending.append(value)
 
     def _brought_in(self, source: Value, value: Value, tensor: Tensor | None, bounds: Bounds) -> None:
         whole = screen.is_infinite_throughout(tensor, bounds)
@@ -123,7 +124,7 @@ class Tracker:
             return
         value.taint = Taint(bounds, whole, faults=(source,))
         if tensor is not None:
-            with guard.contained("describe a non-finite tensor"), compat.unobserved():
+            with faults.contained("describe a non-finite tensor"), compat.unobserved():
                 value.bad_values = reading.bad_values(tensor)
 
     def _operands(self, op: Op) -> list[Value]:
@@ -155,7 +156,8 @@ class Tracker:
             op.inputs.append(self.read_out)
             value.taint = self._by_flags(op, value, tensor, bounds, [*operands, self.read_out])
             return
-        if (beside := self._overflow_beside_a_mask(op, value, tensor, bounds, operands)) is not None:
+        beside = self._overflow_beside_a_mask(op, value, tensor, bounds, operands)
+        if beside is not None:
             self._note_birth(op, value, beside, call)
             return
         split = self._split(op, operands, tensor, call, slot)
@@ -199,7 +201,9 @@ class Tracker:
             tensor = value.tensor()
             if tensor is not None and value in op.targets:
                 tensor = self._before.get(id(tensor))
-            if tensor is not None and value.taint is None and (bounds := screen.read(tensor)) is not None:
+            if tensor is None or value.taint is not None:
+                continue
+            if (bounds := screen.read(tensor)) is not None:
                 value.low = bounds.low
                 if bounds.flag and not op.targets:
                     self.recheck(value, tensor, bounds)
@@ -216,10 +220,10 @@ class Tracker:
         whole = screen.is_infinite_throughout(tensor, bounds)
         taints = [v.taint for v in operands if isinstance(v.taint, Taint)]
         inherited_masks = tuple(dict.fromkeys(mask for taint in taints for mask in taint.masks))[:3]
-        faults = _in_order([fault for taint in taints for fault in taint.faults])
-        if faults:
-            exact = len(faults) == 1 and all(taint.exact for taint in taints)
-            return Taint(bounds, whole, faults, inherited_masks, exact)
+        origins = _in_order([fault for taint in taints for fault in taint.faults])
+        if origins:
+            exact = len(origins) == 1 and all(taint.exact for taint in taints)
+            return Taint(bounds, whole, origins, inherited_masks, exact)
         if sources := masks.sources(op, value, bounds, operands):
             return Taint(bounds, whole, masks=sources)
         return Taint(bounds, whole, (value,), inherited_masks)
@@ -236,8 +240,10 @@ class Tracker:
         found = dict(split.inherited)
         sources: tuple[Value, ...] = ()
         own = screen.read(split.own)
-        if own is not None and own.flag and not (sources := masks.sources(op, value, own, operands)):
-            found[value] = ~split.own.isfinite()
+        if own is not None and own.flag:
+            sources = masks.sources(op, value, own, operands)
+            if not sources:
+                found[value] = ~split.own.isfinite()
         self._keep_places(tensor, value, found)
         exact = all(v.taint.exact for v in operands if isinstance(v.taint, Taint))
         return Taint(bounds, screen.is_infinite_throughout(tensor, bounds), _in_order(list(found)), sources, exact)
@@ -257,7 +263,8 @@ class Tracker:
         for value in faulty:
             live = value.tensor()
             tensor = self._before.get(id(live), None if value in op.targets else live)
-            if live is None or tensor is None or (own := self._places_in(value, live, tensor)) is None:
+            own = None if live is None or tensor is None else self._places_in(value, live, tensor)
+            if own is None:
                 return None
             if is_alone and all(mask.all() for mask in own.values()) and op.spec.role == "compute":
                 return None  # nothing finite is left to make a new fault from
@@ -282,7 +289,7 @@ class Tracker:
     def _note_birth(self, op: Op, value: Value, own: Tensor, call: RealCall) -> None:
         func, args, kwargs = call
         lost = {id(v.ref()) for v in op.targets} - self._before.keys()
-        with guard.contained("describe a non-finite result"):
+        with faults.contained("describe a non-finite result"):
             real = tuple(args), kwargs or {}
             args, kwargs = replace(real, Tensor, lambda tensor: evidence.LOST if id(tensor) in lost else tensor)
             value.bad_values, facts = evidence.at_birth(op.spec.name, args, kwargs, own)
@@ -317,5 +324,5 @@ def autocast_state() -> dict[str, torch.dtype]:
     return {device: torch.get_autocast_dtype(device) for device in devices}
 
 
-def _in_order(faults: list[Value]) -> tuple[Value, ...]:
-    return tuple(sorted(dict.fromkeys(faults), key=lambda value: value.op))[:_MAX_FAULTS]
+def _in_order(origins: list[Value]) -> tuple[Value, ...]:
+    return tuple(sorted(dict.fromkeys(origins), key=lambda value: value.op))[:_MAX_FAULTS]

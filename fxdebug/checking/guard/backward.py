@@ -88,7 +88,7 @@ class Guards:
             is_new = bad and not any(check.failed for check in checks) and not is_scaled(self._watched.nodes)
             blame = self._explain(next(iter(bad.values()))) if is_new else None
             return policy.unless_peers(checks[0].ledger, outcome.report_nonfinite(blame)) if blame else None
-        found = policy.bad_gradient(self._leaves())
+        found = screen.first_bad_gradient(self._leaves())
         if found is None and len(checks) == 1 and not ranks.has_peers():
             checks[0].ledger.note_backward(checks[0], is_finite=True)
             return None
