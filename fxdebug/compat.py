@@ -6,14 +6,15 @@ One private name stands elsewhere: fx reads `_is_impure` off the classes in trac
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import _pytree as fx_pytree
-from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, checkpoint
+
+from fxdebug.interrupts import Steps, ensuring, let_through, suppress, switch
 
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
@@ -42,6 +43,10 @@ find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
 # reaches code that imported `grad` before it went in.
 MODULE_CALL = (nn.Module, "_call_impl")
 ENGINE_CALL = (torch.autograd, "_engine_run_backward")
+# Each of these has its own name for the function that hands a call of torch's Python code to a mode.
+PYTHON_DISPATCHES = [
+    (module, "handle_torch_function") for module in (nn.functional, torch.functional, torch._tensor, torch.autograd)
+]
 # From torch 2.14 `Function.apply` is the C++ one, and a stored `apply` no longer passes any patch.
 APPLY_IS_NATIVE = not isinstance(torch.autograd.Function.__dict__["apply"], classmethod)
 FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction, "apply")
@@ -59,28 +64,55 @@ _GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
 # Modes
 
 
-def is_only_mode(mode: TorchFunctionMode) -> bool:
+def is_only_mode(mode: object) -> bool:
     return function_mode_count() == 1 and _mode_at(0) is mode and _are_modes_enabled()
 
 
-def remove_mode(mode: TorchFunctionMode) -> bool:
-    """Take a mode off this thread's stack, wherever it stands. False if it wasn't there."""
-    above, found = [], False
-    while not found and _C._len_torch_function_stack():
-        top = _C._pop_torch_function_stack()
-        found = top is mode
-        if not found:
+def has_mode(mode: object) -> bool:
+    return any(_mode_at(index) is mode for index in range(function_mode_count()))
+
+
+def remove_mode(mode: object) -> None:
+    """Take a mode off this thread's stack, wherever it stands."""
+    if has_mode(mode):
+        above = []
+        while (top := pop_mode()) is not mode:
             above.append(top)
-    for other in reversed(above):
-        push_mode(other)
-    return found
+        for other in reversed(above):
+            push_mode(other)
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide the block's ops from every mode and transform. Selective checkpointing counts what it sees."""
+@switch
+def without_mode(mode: object) -> Steps[None]:
+    was_on = has_mode(mode)
+
+    def put_back() -> None:
+        if was_on and not has_mode(mode):
+            push_mode(mode)
+
+    with ensuring(put_back):
+        remove_mode(mode)
+        yield
+
+
+@switch
+def unobserved() -> Steps[None]:
+    """Hide the block's ops from autograd and every mode and transform. Selective checkpointing counts what it sees."""
     modes = _python_dispatch._disable_current_modes() if dispatch_mode_count() else contextlib.nullcontext()
-    with no_torch_function(), modes, _C._DisableFuncTorch(), torch.no_grad():
+    had_grad = torch.is_grad_enabled()
+    with no_torch_function(), modes, _C._DisableFuncTorch():
+        try:
+            _C._set_grad_enabled(False)  # an interrupt could leave `no_grad` on
+            yield
+        finally:
+            _C._set_grad_enabled(had_grad)
+
+
+@switch
+def grad_mode(*, has_grad: bool, is_inference: bool) -> Steps[None]:
+    """What `inference_mode` and `set_grad_enabled` do together, which an interrupt could leave half done."""
+    with _C._InferenceMode(is_inference):  # which also puts grad mode back
+        _C._set_grad_enabled(has_grad)
         yield
 
 
@@ -161,7 +193,8 @@ def is_freed(tensor: Tensor) -> bool:
     """FSDP shrinks the storage of a gathered parameter to nothing. Reading it then would crash the process."""
     try:
         return tensor.untyped_storage().nbytes() == 0 < tensor.numel()
-    except (RuntimeError, NotImplementedError):  # sparse and wrapped tensors have no storage of their own
+    except (RuntimeError, NotImplementedError) as error:  # sparse and wrapped tensors have no storage of their own
+        let_through(error)
         return False
 
 
@@ -178,7 +211,8 @@ def stored_values(sparse: Tensor) -> Tensor:
 def shares_memory(a: Tensor, b: Tensor) -> bool:
     try:
         return bool(_C._is_alias_of(a, b))
-    except (RuntimeError, NotImplementedError):  # sparse and batched tensors have no storage
+    except (RuntimeError, NotImplementedError) as error:  # sparse and batched tensors have no storage
+        let_through(error)
         return False
 
 
@@ -191,7 +225,8 @@ def version(tensor: Tensor) -> int:
     """How often the tensor was written in place. Inference tensors don't count, and give -1."""
     try:
         return tensor._version
-    except RuntimeError:
+    except RuntimeError as error:
+        let_through(error)
         return -1
 
 
@@ -242,7 +277,8 @@ def gradient_slot(tensor: Tensor) -> tuple[int, int] | None:
     """Where the tensor's gradient enters autograd's graph: a node's sequence number and an input of it."""
     try:
         node = tensor.grad_fn
-    except RuntimeError:  # a view whose base was since written in a way that autograd rejects
+    except RuntimeError as error:  # a view whose base was since written in a way that autograd rejects
+        let_through(error)
         return None
     return None if node is None else (sequence_nr(node), tensor.output_nr)
 
@@ -261,7 +297,7 @@ def saved_tensor_names(node: Any) -> list[str]:
     names = []
     for raw in dir(node):
         if raw.startswith("_raw_saved_") and raw != "_raw_saved_tensors":
-            with contextlib.suppress(RuntimeError):
+            with suppress(RuntimeError):
                 # Under checkpointing or offloading, reading one runs a hook, and may do so only once.
                 if getattr(getattr(node, raw), "unpack_hook", True) is None:
                     names.append(raw.removeprefix("_raw_saved_"))
@@ -320,8 +356,8 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return module.__dict__.get("_compiled_call_impl") is not None
 
 
-@contextlib.contextmanager
-def forced_eager() -> Iterator[None]:
+@switch
+def forced_eager() -> Steps[None]:
     """Make compiled code run eagerly."""
     stance = torch.compiler.set_stance if "torch._dynamo" in sys.modules else contextlib.nullcontext
     with stance("force_eager"):

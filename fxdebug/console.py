@@ -4,6 +4,8 @@ import os
 import sys
 import threading
 
+from fxdebug.interrupts import let_through
+
 _floor = threading.RLock()
 
 
@@ -23,7 +25,8 @@ def ask(prompt: str) -> str | None:
     try:
         return input(prompt).strip()
     # A closed or captured stdin, none at all, and a notebook without a front end all mean "nobody there".
-    except (EOFError, OSError, ValueError, RuntimeError):
+    except (EOFError, OSError, ValueError, RuntimeError) as error:
+        let_through(error)
         say("")
         return None
 

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from fxdebug.interrupts import let_through, suppress
+
 _MAX_SAFE_STEM_BYTES = 180  # leaves room for counters and suffixes within the usual 255
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _MAX_STEM_BYTES = 120
@@ -81,15 +83,20 @@ def put(path: Path, content: str | bytes) -> None:
     partial = target.with_name(f".fxdebug-{secrets.token_hex(6)}.tmp")
     try:
         partial.write_bytes(data)
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             partial.chmod(target.stat().st_mode & 0o777)
         partial.replace(target)
     except OSError as error:
+        let_through(error)
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         remove(partial)
 
 
 def remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         path.unlink()
+
+
+def report_folder(out_dir: str | None) -> Path:
+    return Path(out_dir or os.environ.get("FXDEBUG_DIR") or "fxdebug-reports")

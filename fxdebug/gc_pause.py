@@ -1,16 +1,16 @@
 """Pausing the garbage collector while a report is built or drawn."""
 
-import contextlib
 import gc
-from collections.abc import Iterator
+
+from fxdebug.interrupts import Steps, switch
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+@switch
+def collector_paused() -> Steps[None]:
     """A report has no cycles, and the collector's passes over a large one make the time grow faster than it."""
     was_on = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_on:

@@ -1,9 +1,13 @@
 """Reading tracebacks, and keeping fxdebug's own frames out of them. Imports no torch."""
 
 import os
-from types import TracebackType
+from types import CodeType, TracebackType
 
 OWN_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+def is_own(code: CodeType) -> bool:
+    return code.co_filename.startswith(OWN_FOLDER)
 
 
 def entries(traceback: TracebackType | None) -> list[TracebackType]:
@@ -19,6 +23,6 @@ def drop_own_frames(error: BaseException) -> None:
     """Take fxdebug's frames out of the traceback that the user will see."""
     kept = None
     for entry in reversed(entries(error.__traceback__)):
-        if not entry.tb_frame.f_code.co_filename.startswith(OWN_FOLDER):
+        if not is_own(entry.tb_frame.f_code):
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     BaseException.with_traceback(error, kept)  # past the `__setattr__` of a frozen dataclass

@@ -17,9 +17,9 @@ class Blame:
     kind: Literal["exception", "nonfinite"]
     phase: Literal["forward", "backward"]
     red: Culprit | None
-    message: str
+    message: str  # with a `leaf`, only the predicate: "holds NaN"
     error_type: str = "NonFiniteError"
-    leaf: Value | None = None  # whose name stands for "{leaf}" in the message
+    leaf: Value | None = None  # whose gradient is the message's subject
     related: list[Culprit] = field(default_factory=list)
     path: list[Culprit] = field(default_factory=list)
     candidates: list[Culprit] = field(default_factory=list)
@@ -33,6 +33,10 @@ class Blame:
     received: bool = False
     replayed: bool = False  # a replay of the call ran to its end
     error_id: int | None = None  # of the exception, which the tape must not keep alive
+
+    def sentence(self, leaf_name: str = "a leaf") -> str:
+        """The whole message. A leaf has no name of its own until the report is built."""
+        return self.message if self.leaf is None else f"the gradient of {leaf_name} {self.message}"
 
 
 def error_text(error: BaseException) -> str:

@@ -23,12 +23,10 @@ _MAX_RELATED = 5
 _NO_NOTE = Note()
 
 
-def build_run(tape: Tape, name: str, blame: Blame | None) -> Run:
-    """The tape as plain data, with the failure if there is one."""
+def build_run(tape: Tape, name: str, blame: Blame | None, gradients: dict[Value, Flag | None]) -> Run:
+    """The tape as plain data, with the failure if there is one, and the flags of the gradients that are known."""
     with compat.unobserved():
-        if tape.before_report is not None:
-            tape.before_report()
-        builder = Builder(tape, (blame.gradients if blame else None) or tape.gradients or {})
+        builder = Builder(tape, gradients)
         builder.add_all()
         failure = builder.failure(blame) if blame else None
     nodes = tuple(builder.nodes.values())
@@ -81,7 +79,7 @@ class Builder:
         message = blame.message
         if blame.leaf is not None:
             leaf = self.nodes[self._name(blame.leaf)]
-            message = message.replace("{leaf}", leaf.target if leaf.op == "get_attr" else leaf.label or leaf.name)
+            message = blame.sentence(leaf.target if leaf.op == "get_attr" else leaf.label or leaf.name)
         return Failure(
             blame.kind, blame.phase, red, tuple(related[:_MAX_RELATED]), blame.error_type, message,
             hints=tuple(blame.hints),

@@ -15,6 +15,7 @@ from fxdebug.blame.blame import Blame, error_text
 from fxdebug.capture import evidence, graph_modules, source, specs, stacks
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
 from fxdebug.capture.tape import Call, Op, Tape, Value
+from fxdebug.interrupts import is_interrupt
 from fxdebug.schema import ops
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import ATOMS, find_tensors
@@ -25,7 +26,7 @@ _MISSING = object()
 
 def is_failure(error: BaseException) -> bool:
     """Interrupts, exits, quitting a debugger and the signal that ends a checkpoint's recomputation are none."""
-    return isinstance(error, Exception) and not isinstance(error, compat.StopRecomputation | BdbQuit)
+    return not (isinstance(error, compat.StopRecomputation | BdbQuit) or is_interrupt(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -105,6 +106,7 @@ def _was_raised_by_hand(error: BaseException) -> bool:
 
 
 def _own_entry(recorder: Recorder, entry: TracebackType, codes: tuple[Any, ...]) -> dict[str, Any] | None:
+    """The variables of one of this recorder's frames. capture/recorder.py lists those that we rely on."""
     frame = entry.tb_frame
     is_ours = any(frame.f_code is code for code in codes) and frame.f_locals.get("self") is recorder
     return dict(frame.f_locals) if is_ours else None
@@ -121,7 +123,7 @@ def _failed_op(recorder: Recorder, error: BaseException, blame: Blame) -> Op | N
         blame.frames = stacks.raw(found[index:])
         if recorder.tape.readable:
             callee = func.module if isinstance(func, BoundModule) else func
-            blame.call = Call(callee, args, kwargs, *local.get("context", ({}, True)))
+            blame.call = Call(callee, args, kwargs, *local.get("modes", ({}, True)))
             with faults.contained("read the failed op's operands"):
                 op.facts = evidence.at_error(op.spec.name, args, kwargs)
         return op
@@ -148,7 +150,7 @@ def _marker(recorder: Recorder, error: BaseException, blame: Blame) -> Op:
     blame.facts |= _what_returned_none(recorder.tape)
     if recorder.tape.readable:
         if line is None and type(module).__module__.startswith("torch.nn."):
-            blame.call = Call(module, args, kwargs, *local.get("context", ({}, True)))
+            blame.call = Call(module, args, kwargs, *local.get("modes", ({}, True)))
         with faults.contained("read the failed line's variables"):
             op.facts = evidence.at_marker(line, module, args, kwargs)
     return op

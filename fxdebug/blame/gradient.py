@@ -12,7 +12,8 @@ from fxdebug.blame.exception import blame_earlier_kernel, is_asynchronous, is_ou
 from fxdebug.capture import stacks
 from fxdebug.capture.backward.flow import Birth, Edge, Trail
 from fxdebug.capture.backward.hooks import BackwardPass
-from fxdebug.capture.tape import Op, Tape, Value
+from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
+from fxdebug.interrupts import let_through
 from fxdebug.schema.data import Flag
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
@@ -24,27 +25,32 @@ _ANOMALY = re.compile(r"Function '([\w:]+)' returned nan values")
 _SPOILED = re.compile(r"modified by an inplace operation: \[\S+ \[([\d, ]*)\]\]")
 
 
-def blame_gradients(watched: BackwardPass, inputs: Sequence[Any], results: Sequence[Any] | None) -> Blame | None:
-    """Blame the first non-finite gradient that escaped. `results` are those of `torch.autograd.grad`."""
+def blame_gradients(watched: BackwardPass, results: Any) -> Blame | None:
+    """Blame the first non-finite gradient that escaped. `results` is what the engine returned."""
     watched.settle()
+    if watched.is_silent:
+        return None
+    return _blame_escape(watched, () if watched.call.accumulates else results) or _blame_inner_leaf(watched)
+
+
+def _blame_escape(watched: BackwardPass, results: Sequence[Tensor | None]) -> Blame | None:
     flow = watched.flow
-    if watched.is_silent or not flow.births:
+    if not flow.births:
         return None
     escapes = list(flow.escapes)
-    returned = [(wrt, result) for wrt, result in zip(inputs, results or (), strict=False) if result is not None]
-    for index, bounds in screen.read_nonfinite([result for _, result in returned]).items():
-        edge = _edge(watched, returned[index][0])
+    for index, bounds in screen.read_nonfinite(results).items():
+        edge = _edge(watched, watched.call.inputs[index])
         if edge[0] is not None:
             escapes.append((edge, flow.arrive(edge, bounds)))
     found = [(birth, edge, trail) for edge, trail in escapes for birth in trail.births]
     for birth, edge, trail in sorted(found, key=lambda item: item[0].order):
         if blame := _blame_birth(watched, birth, edge, trail):
-            blame.gradients = gradient_flags(watched, blame.tape, inputs) | blame.gradients
+            blame.gradients = gradient_flags(watched, blame.tape) | blame.gradients
             return blame
     return None
 
 
-def blame_inner_leaf(watched: BackwardPass) -> Blame | None:
+def _blame_inner_leaf(watched: BackwardPass) -> Blame | None:
     """A nested pass's failure that ended in a parameter without leaving that pass."""
     if not compat.has_custom_function(watched.done):
         return None
@@ -52,8 +58,8 @@ def blame_inner_leaf(watched: BackwardPass) -> Blame | None:
     return next((blame for blame in nested if blame and blame.leaf and blame.leaf.is_parameter), None)
 
 
-def blame_backward_exception(watched: BackwardPass, error: BaseException, inputs: Sequence[Any]) -> Blame | None:
-    node = _failed_node(watched, error, inputs)
+def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Blame | None:
+    node = _failed_node(watched, error)
     if node is None:
         return None
     if (inner := node.metadata.get(INNER)) and inner.kind == "exception":
@@ -81,15 +87,27 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException, inputs
         return blame
     if isinstance(red, Op) and (spoiled := _SPOILED.search(blame.message)):
         _explain_spoiled(blame, red, sorted(map(int, re.findall(r"\d+", spoiled[1]))))
-    blame.gradients = gradient_flags(watched, blame.tape, inputs, until=node)
+    blame.gradients = gradient_flags(watched, blame.tape, until=node)
     return blame
 
 
-def gradient_flags(
-    watched: BackwardPass, tape: Tape, inputs: Sequence[Any], until: Any = None
-) -> dict[Value, Flag | None]:
+def blame_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> Blame:
+    """Blame a parameter whose gradient was finite on this rank until it was reduced."""
+    value = next((value for value in tape.outsiders if value.tensor() is parameter), None)
+    if value is None:
+        with compat.no_torch_function():
+            value = Value(parameter, OUTSIDE)
+        value.is_parameter = True
+    message = f"holds {flag_name(bounds.flag)} after the reduction across ranks"
+    blame = Blame(tape, "nonfinite", "backward", value, message, leaf=value, received=True)
+    blame.gradients = {value: bounds.flag}
+    blame.hints.append("this rank's own pass was finite; `fxdebug show FOLDER` names the rank where it was born")
+    return blame
+
+
+def gradient_flags(watched: BackwardPass, tape: Tape, until: Any = None) -> dict[Value, Flag | None]:
     """The flag of the gradient of each value that the pass reached."""
-    owners, needed = watched.owners, _needed(watched, inputs)
+    owners, needed = watched.owners, _needed(watched)
     outsiders = _outsiders(tape)
     flags: dict[Value, Flag | None] = {}
 
@@ -124,12 +142,14 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
     red, leaf = _culprit(watched, tape, birth.node), _outsiders(tape).get(_key(edge))
     if red is None and birth.node is edge[0]:
         return None
-    subject = "the gradient of {leaf}" if leaf else "a gradient that flows on from the checked model"
-    if leaf is None and edge[0] in owners.of:
-        subject, leaf = "the gradient of {leaf}", _result(owners.of[edge[0]][1], edge)
-        leaf = leaf if owners.of[edge[0]][0] is tape else None
-    blame = Blame(tape, "nonfinite", "backward", red, f"{subject} holds {flag_name(trail.flag)}", leaf=leaf)
-    blame.message = blame.message if leaf else blame.message.replace("{leaf}", "a tensor")
+    owner = owners.of.get(edge[0])
+    if leaf is None and owner is not None and owner[0] is tape:
+        leaf = _result(owner[1], edge)
+    message = f"holds {flag_name(trail.flag)}"
+    if leaf is None:
+        subject = "a gradient that flows on from the checked model" if owner is None else "the gradient of a tensor"
+        message = f"{subject} {message}"
+    blame = Blame(tape, "nonfinite", "backward", red, message, leaf=leaf)
     is_foreign = red is None or (birth.on_arrival and birth.node in watched.roots)
     if is_foreign and tape.output is not None:
         blame.red = tape.output
@@ -202,8 +222,9 @@ def _result(op: Op, edge: Edge) -> Value | None:
     return by_number[0] if by_number else None
 
 
-def _needed(watched: BackwardPass, inputs: Sequence[Any]) -> set[Any]:
+def _needed(watched: BackwardPass) -> set[Any]:
     """The nodes that the engine visits: all, or those on a way to the inputs that were asked for."""
+    inputs = watched.call.inputs
     if not inputs:
         return set(watched.nodes)
     needed = {_edge(watched, wrt)[0] for wrt in inputs} - {None}
@@ -213,13 +234,15 @@ def _needed(watched: BackwardPass, inputs: Sequence[Any]) -> set[Any]:
     return needed
 
 
-def _failed_node(watched: BackwardPass, error: BaseException, inputs: Sequence[Any]) -> Any:
+def _failed_node(watched: BackwardPass, error: BaseException) -> Any:
     """The first node in the engine's order that didn't finish. One without a hook has to prove it."""
     if anomaly := _ANOMALY.search(error_text(error)):  # `detect_anomaly` raises after the node's hooks have run
         named = (node for node in (*reversed(watched.done), *watched.owners.order) if node.name() == anomaly[1])
         return watched.flow.births[0].node if watched.flow.births else next(named, None)
-    done, needed = set(watched.done), _needed(watched, inputs)
-    order = [n for n in watched.owners.order if not inputs or any(c in needed for c, _ in n.next_functions)]
+    done, needed = set(watched.done), _needed(watched)
+    order = watched.owners.order
+    if watched.call.inputs:
+        order = [node for node in order if any(child in needed for child, _ in node.next_functions)]
     unhooked: list[Any] = []
     for node in order:
         if node in done:
@@ -236,6 +259,7 @@ def _fails_to_unpack(node: Any, error: BaseException) -> bool:
         try:
             compat.saved_tensor(node, name)
         except RuntimeError as again:
+            let_through(again)
             return str(again)[:150] == error_text(error)[:150]
     return False
 

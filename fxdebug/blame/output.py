@@ -9,7 +9,7 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.blame.blame import Blame, Culprit
 from fxdebug.capture import specs
-from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import reading, screen
@@ -17,7 +17,7 @@ from fxdebug.tensors.containers import find_tensors
 from fxdebug.tensors.reading import FLOATING
 
 
-def close_output(recorder: Recorder, result: Any) -> Blame | None:
+def close_output(recorder: ActiveRecorder, result: Any) -> Blame | None:
     """End the tape with its output node, and judge what the call returned."""
     tape, values = recorder.tape, recorder.values
     output = tape.output = Op(specs.OUTPUT, tape.root, [])
@@ -41,12 +41,18 @@ def close_output(recorder: Recorder, result: Any) -> Blame | None:
     return judge(tape, output.inputs, "the output", output)
 
 
-def close_loss(recorder: Recorder, tensors: Sequence[Tensor]) -> Blame | None:
+def close_loss(recorder: ActiveRecorder, tensors: Sequence[Tensor]) -> Blame | None:
     """Judge the tensors that a backward pass is about to start from."""
     with compat.no_torch_function():
         values = [recorder.value_of(tensor) for tensor in tensors]
         _screen_again(recorder, values, tensors)
     return judge(recorder.tape, values, "the loss", None)
+
+
+def is_from_a_backward(blame: Blame) -> bool:
+    """Whether the origin is a gradient that the call took itself, so that the real one lies in that pass."""
+    origin = blame.red
+    return isinstance(origin, Value) and origin.op != OUTSIDE and blame.tape.ops[origin.op].spec.name == "grad"
 
 
 def is_harmful(bounds: screen.Bounds, whole: bool) -> bool:
@@ -73,8 +79,6 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     assert isinstance(taint, Taint)
     path = _trail(tape, escaped, taint.faults[0]) if taint.faults else _infinite_trail(tape, escaped)
     origin = taint.faults[0] if taint.faults else path[0]
-    if origin.op != OUTSIDE and tape.ops[origin.op].spec.name == "grad" and tape.backward_blame is not None:
-        return tape.backward_blame  # the call took a gradient itself
     state = f"holds {flag_name(taint.bounds.flag)}"
     if taint.whole:
         state = f"is {flag_name(taint.bounds.flag)}" + (" throughout" if math.prod(escaped.shape) > 1 else "")
@@ -96,7 +100,7 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     return blame
 
 
-def _screen_again(recorder: Recorder, values: Sequence[Value], tensors: Sequence[Tensor]) -> None:
+def _screen_again(recorder: ActiveRecorder, values: Sequence[Value], tensors: Sequence[Tensor]) -> None:
     """Look at the results themselves, since NumPy or an extension may have written to them unseen."""
     tape, tracker = recorder.tape, recorder.values.tracker
     if tracker.queue.waiting:

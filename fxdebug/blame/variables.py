@@ -45,6 +45,6 @@ def _direct_caller(stack: RawStack, callee: str) -> tuple[CodeType, int] | None:
         if stacks.is_users(code.co_filename):
             return code, offset
         is_passage = code.co_name in compat.PASSAGES or code.co_name.lstrip("_") == callee.lstrip("_")
-        if not (is_passage or code.co_filename.startswith(tracebacks.OWN_FOLDER)):
+        if not (is_passage or tracebacks.is_own(code)):
             return None
     return None

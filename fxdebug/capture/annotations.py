@@ -6,17 +6,18 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxdebug import compat, faults
 from fxdebug.capture import specs
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import Note
 from fxdebug.tensors.containers import find_tensors
+from fxdebug.weak import WeakTable
 
 Annotated = TypeVar("Annotated")
 
-module_notes = WeakIdKeyDictionary()  # beside the module, not in it, so that its pickle stays as it was
+# Beside the module, not in it, so that its pickle stays as it was.
+module_notes: WeakTable[nn.Module, Note] = WeakTable()
 
 
 def annotate(

@@ -1,48 +1,139 @@
-"""What fxdebug is doing on the current thread."""
+"""What fxdebug is doing on the current thread. Anyone may read `thread`, and only this file assigns to it.
+
+Each context manager assigns inside its `try`, and calls nothing in its `finally`, which is what makes it safe
+from an interrupt: see interrupts.py.
+"""
 
 import contextlib
-import os
 import threading
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
 
 from fxdebug import compat
+from fxdebug.capture.specs import Spec
+from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
+from fxdebug.capture.values import Values
+from fxdebug.interrupts import Steps, ensuring, switch
 
-if TYPE_CHECKING:
-    from fxdebug.capture.recorder import Recorder
+
+class ActiveRecorder(Protocol):
+    """What others ask of the running `Recorder`, which itself needs this file."""
+
+    tape: Tape
+    values: Values
+    scope: Scope
+    inlines_checkpoints: bool
+    skips_stock_stacks: bool
+
+    def __torch_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
+    def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any: ...
+    def run_opaque(self, spec: Spec, func: Any, args: Any, kwargs: Any) -> Any: ...
+    def value_of(self, tensor: Tensor) -> Value: ...
+    def pass_through(self, spec: Spec, tensor: Tensor, note: Note | None = None) -> None: ...
+    def append(self, op: Op) -> None: ...
+
+
+class Guarded(Protocol):
+    """A running call of guard mode."""
+
+    def add_module(self, module: nn.Module) -> None: ...
+
+
+class Preserving(Protocol):
+    """What saves the state that a dry run changes."""
+
+    def leaves_below(self, roots: Sequence[Any]) -> None: ...
+    def restore(self) -> None: ...
 
 
 class _ThreadState(threading.local):
-    recorder: "Recorder | None" = None
-    native = False  # inside a guarded call or an opaque node: nested calls are none of our business
-    collects_modules = False  # it is a function's, so its modules become known only as they are called
-    preserved: Any = None  # what has to be told of changes, during a run that must leave no mark
+    recorder: ActiveRecorder | None = None
+    native = False  # inside a guarded call, an opaque node or a backward: nested calls are none of our business
+    guarded: Guarded | None = None
+    collects_modules = False  # the guarded call is a function's, so its modules become known only as they are called
+    preserved: Preserving | None = None
     replaying = False
-    backwards_left = 0  # a replay ends after as many backward passes as the real call had made
-    guarded: Any = None  # the guarded call that is running
     out_dir: str | None = None  # of the running check
 
 
 thread = _ThreadState()
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """Keep the block's tensor work out of the graph, out of autograd and out of torch's modes."""
-    outer = thread.recorder, thread.native
-    thread.recorder, thread.native = None, True
+@switch
+def recording(recorder: ActiveRecorder, out_dir: str | None) -> Steps[None]:
+    """Hand the block's torch calls and module calls to the recorder."""
+    outer = thread.recorder, thread.native, thread.out_dir
     try:
-        with compat.unobserved():
+        thread.recorder, thread.native, thread.out_dir = recorder, False, out_dir
+        with ensuring(lambda: compat.remove_mode(recorder)):
+            compat.push_mode(recorder)
             yield
     finally:
+        thread.recorder, thread.native, thread.out_dir = outer
+
+
+@switch
+def native() -> Steps[None]:
+    """Let the block's module calls pass: they start no check, and are no part of one."""
+    outer = thread.recorder, thread.native
+    try:
+        thread.recorder, thread.native = None, True
+        yield
+    finally:
         thread.recorder, thread.native = outer
+
+
+@switch
+def guarding(call: Guarded | None, out_dir: str | None, *, collects_modules: bool = False) -> Steps[None]:
+    """Run the block as a guarded call. With None, it is no part of the one around it."""
+    outer = thread.native, thread.guarded, thread.collects_modules, thread.out_dir
+    try:
+        thread.native, thread.guarded, thread.collects_modules, thread.out_dir = True, call, collects_modules, out_dir
+        yield
+    finally:
+        thread.native, thread.guarded, thread.collects_modules, thread.out_dir = outer
+
+
+@switch
+def replaying() -> Steps[None]:
+    """Keep probes and breakpoints quiet, since they have had their say in the real call."""
+    outer = thread.replaying
+    try:
+        thread.replaying = True
+        yield
+    finally:
+        thread.replaying = outer
+
+
+@switch
+def preserving(preserved: Preserving) -> Steps[None]:
+    """Undo what the block changes."""
+    outer = thread.preserved
+    try:
+        thread.preserved = preserved
+        with ensuring(preserved.restore):
+            yield
+    finally:
+        thread.preserved = outer
+
+
+@switch
+def suspended() -> Steps[None]:
+    """Let the block run as if nothing were recording."""
+    recorder = thread.recorder
+    with native(), contextlib.nullcontext() if recorder is None else compat.without_mode(recorder):
+        yield
+
+
+@switch
+def unrecorded() -> Steps[None]:
+    """Keep the block's tensor work out of the graph, out of autograd and out of all torch's modes."""
+    with native(), compat.unobserved():
+        yield
 
 
 def is_replay() -> bool:
     """Whether guard mode is running a failed call a second time."""
     return thread.replaying
-
-
-def report_folder() -> Path:
-    return Path(thread.out_dir or os.environ.get("FXDEBUG_DIR") or "fxdebug-reports")

@@ -12,12 +12,13 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from fxdebug import compat, faults
 from fxdebug.capture import specs, stacks
-from fxdebug.capture.recorder import SCOPE_CODE, Recorder
+from fxdebug.capture.context import ActiveRecorder
+from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.tape import PIN, Op, RawStack, Tape
 from fxdebug.tensors.containers import find_tensors
 
 
-def apply(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def apply(recorder: ActiveRecorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function is CheckpointFunction:
         if recorder.inlines_checkpoints:
             return args[0](*args[2:])
@@ -34,7 +35,7 @@ class _Checkpoint:
         self._block = block
         self._ops: list[Op] | None = None
 
-    def apply(self, recorder: Recorder, args: tuple[Any, ...]) -> Any:
+    def apply(self, recorder: ActiveRecorder, args: tuple[Any, ...]) -> Any:
         first = len(self._tape.ops)
         skipped, recorder.skips_stock_stacks = recorder.skips_stock_stacks, False  # the matching needs them
         try:
@@ -78,6 +79,7 @@ class _Pinning(TorchFunctionMode):
             return result
         with faults.contained("follow a recomputation"), compat.no_torch_function():
             is_noop = isinstance(result, Tensor) and args and result is args[0] and not spec.inplace
+            # Frame 1 made the call, as in the recorder.
             waiting = self._unmatched.get((spec, _line(stacks.walk(sys._getframe(1), SCOPE_CODE))))
             if waiting and (not is_noop or waiting[0].targets):
                 op = waiting.popleft()
@@ -87,9 +89,8 @@ class _Pinning(TorchFunctionMode):
 
 
 def _line(stack: RawStack) -> Any:
-    """The place that made a call, past the frame that dispatches torch's Python functions."""
-    places = stack[2:3] if stack and stack[0][0].co_name == "handle_torch_function" else stack[:1]
-    return tuple((id(code), next(_lines(code, offset), 0)) for code, offset in places)
+    """The line that made a call."""
+    return tuple((id(code), next(_lines(code, offset), 0)) for code, offset in stacks.from_the_caller(stack)[:1])
 
 
 def _lines(code: Any, offset: int) -> Any:

@@ -4,18 +4,16 @@ import inspect
 import operator
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, fx, nn
 
 from fxdebug import compat, faults, tracebacks
 from fxdebug.capture import source, specs
-from fxdebug.capture.context import thread
+from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.capture.tape import GraphNode, Op
+from fxdebug.interrupts import ensuring
 from fxdebug.schema.data import Frame, Kind
-
-if TYPE_CHECKING:
-    from fxdebug.capture.recorder import Recorder
 
 _STATE = "fxdebug_state_path"
 _SKIPPED_KINDS: dict[str, Kind] = {"get_attr": "constant", "output": "output"}
@@ -69,7 +67,8 @@ class RecordingInterpreter(fx.Interpreter):
 
     def _run_recorded(self, node: fx.Node) -> Any:
         recorder = thread.recorder
-        # `explain_failure` reads these from this frame.
+        # If the node fails, `explain_failure` finds this frame in the traceback, and reads by name its
+        # `recorder`, `node`, `first` and `scope`.
         first, scope = (len(recorder.tape.ops), recorder.scope) if recorder else (0, None)  # noqa: RUF059
         result = self.run_node(node)
         if recorder is not None and node.op != "output":
@@ -105,12 +104,13 @@ def run_module(
         interpreter = using if using and threading.get_ident() == owner else RecordingInterpreter(module)
         return interpreter._interpret(args, kwargs)
 
-    if module.__dict__.setdefault("forward", forward) is not forward:
-        return call(module, *args, **kwargs)  # the user's own, or another thread's, which serves as well
-    try:
+    def take_off() -> None:
+        if module.__dict__.get("forward") is forward:
+            del module.__dict__["forward"]
+
+    with ensuring(take_off):
+        module.__dict__.setdefault("forward", forward)  # the user's own, or another thread's, serves as well
         return call(module, *args, **kwargs)
-    finally:
-        del module.__dict__["forward"]
 
 
 def _generated_forward(module: Any) -> Callable[..., Any]:
@@ -125,28 +125,29 @@ def remember_parameters(module: fx.GraphModule) -> None:
             node.meta[_STATE] = path
 
 
-def explain_failure(recorder: "Recorder", error: BaseException, failed: Op) -> None:
+def explain_failure(recorder: ActiveRecorder, error: BaseException, failed: Op) -> None:
     """If a graph's node was running, make the failed op that node, and list the nodes that never ran."""
     code = RecordingInterpreter._run_recorded.__code__
     frames = [entry.tb_frame for entry in tracebacks.entries(error.__traceback__) if entry.tb_frame.f_code is code]
-    if not frames or frames[-1].f_locals.get("recorder") is not recorder:
+    variables = frames[-1].f_locals if frames else {}
+    if recorder is not variables.get("recorder"):
         module = failed.scope.site.ref() if failed.scope.site else None
         if isinstance(module, fx.GraphModule) and isinstance(error, TypeError) and failed.spec is specs.MARKER:
             given = len(failed.args) + len(failed.kwargs or {})
             failed.facts = {"wrong_input_count": count_inputs(inspect.signature(module.forward), given)}
         return
-    node, first = frames[-1].f_locals["node"], frames[-1].f_locals["first"]
+    node, first = variables["node"], variables["first"]
     _place(recorder.tape.ops[first:], node)
     failed.graph_node = _identity(node)
     while (node := node.next).op != "root":
         kind = _SKIPPED_KINDS.get(node.op, "op")
-        skipped = Op(specs.Spec(_function(node), _target(node), kind=kind), frames[-1].f_locals["scope"], [])
+        skipped = Op(specs.Spec(_function(node), _target(node), kind=kind), variables["scope"], [])
         skipped.graph_node, skipped.ran = _identity(node), False
         _place([skipped], node)
         recorder.tape.ops.append(skipped)
 
 
-def _adopt(recorder: "Recorder", node: fx.Node, first: int, result: Any) -> None:
+def _adopt(recorder: ActiveRecorder, node: fx.Node, first: int, result: Any) -> None:
     """Give the node's name and source lines to what it put on the tape."""
     tape = recorder.tape
     made = [op for op in tape.ops[first:] if op.spec is not specs.REWRITTEN]

@@ -1,9 +1,17 @@
-"""The tracer's hot path: a TorchFunctionMode that appends each call of the real run to a tape."""
+"""The tracer's hot path: a TorchFunctionMode that appends each call of the real run to a tape.
 
-import contextlib
+Two things here lean on Python's frames, because they have to cost a healthy call nothing:
+
+- Stacks start at a counted frame. So add no Python function between the module-call patch and `run`, nor
+  between torch and `__torch_function__`.
+- A failed call is noted nowhere. blame/exception.py finds the frames of `run`, `run_opaque` and
+  `__torch_function__` in the traceback, and reads their variables by name: `self`, `scope`, `module`, `op`,
+  `func`, `args`, `kwargs` and `modes`.
+"""
+
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from sys import _getframe
 from typing import Any
 
@@ -13,68 +21,39 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from fxdebug import compat, faults
-from fxdebug.capture import graph_modules, specs, stacks
-from fxdebug.capture.context import thread
+from fxdebug.capture import context, graph_modules, specs, stacks
+from fxdebug.capture.fused_paths import fused_paths_kept
 from fxdebug.capture.modules import Site, tree_of
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.stacks import walk
 from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
 from fxdebug.compat import function_mode_count, next_sequence_nr, no_torch_function
+from fxdebug.interrupts import is_interrupt
 from fxdebug.tensors.containers import find_tensors
 
 _SHARDING_FOLDER = stacks.TORCH_FOLDER + "distributed/fsdp"
 
 
 class Recorder(TorchFunctionMode):
-    """Records one run. It keeps no exception: `raised` finds a failed call's frame in the traceback."""
+    """Records one run, once it is given a tape by `load` and switched on by `context.recording`."""
 
     keeps_noops = False  # whether a call that returns its operand, as `contiguous` may, gets a node
-    on_op: Callable[[Op], None] | None = None
-    keeping_fused_paths: Callable[[], Any] = contextlib.nullcontext  # the patches put theirs here
+    on_op: "Callable[[Recorder, Op], None] | None" = None
+    values_class = Values
     runs_eagerly = False  # compiled modules are made to, so their inside can be recorded
     inlines_checkpoints = False
-    skips_stock_stacks = True
-    has_run_backward = False
-    _tree_is_fresh = False
+    skips_stock_stacks = True  # they hold none of the user's frames, and this saves a small MLP 1% of its step
 
-    def __init__(self, tape: Tape, values: Values) -> None:
+    def load(self, tape: Tape, *, saves_calls: bool) -> None:
         self.tape = tape
-        self.values = values
+        self.values = self.values_class(tape, saves_calls=saves_calls)
+        self._tree_is_fresh = False
         self.scope = tape.root
         self._sites = tape.main.sites if tape.main else {}  # of the running module's tree
         self._may_be_sharded = "torch.distributed.fsdp" in sys.modules and _is_distributed()
         if self._may_be_sharded:  # FSDP swaps its parameters out, and their names must be found while they are in
-            values.is_lazy_with_parameters = False
-
-    def start(self) -> None:
-        self._outer = thread.recorder, thread.native
-        thread.recorder, thread.native = self, False
-        compat.push_mode(self)
-
-    def stop(self) -> None:
-        compat.remove_mode(self)
-        thread.recorder, thread.native = self._outer
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        self.start()
-        try:
-            yield
-        finally:
-            self.stop()
-
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Let a block run as if nothing were recording."""
-        was_pushed = compat.remove_mode(self)
-        thread.recorder, thread.native = None, True
-        try:
-            yield
-        finally:
-            thread.recorder, thread.native = self, False
-            if was_pushed:
-                compat.push_mode(self)
+            self.values.is_lazy_with_parameters = False
 
     def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
         """Run a module, or with no module a function, in a scope of its own."""
@@ -85,7 +64,7 @@ class Recorder(TorchFunctionMode):
         if site is None or site.ref() is not module:
             site = self._place(module)
         is_outermost = parent.site is None and self.tape.main is not None
-        # The two frames above are the patch's and torch's.
+        # Frame 1 is the patch's and frame 2 torch's `__call__`, so frame 3 called the module.
         stack = [] if is_outermost else walk(_getframe(3), SCOPE_CODE)
         scope = self.scope = Scope(parent, site, stack)
         try:
@@ -96,7 +75,7 @@ class Recorder(TorchFunctionMode):
             else:
                 result = self._run_special(site, call, module, args, kwargs)
         except Exception:
-            context = autocast_state(), torch.is_grad_enabled()  # noqa: F841 - `raised` reads it from this frame
+            modes = autocast_state(), torch.is_grad_enabled()  # noqa: F841 - read from this frame, after they are left
             raise
         finally:
             self.scope = parent
@@ -117,21 +96,21 @@ class Recorder(TorchFunctionMode):
             spec = specs.known.get(func) or specs.describe(func)
             if spec.role == "size":
                 self.size_read(spec, func, args, kwargs)
-            elif spec.role != "ignored" and not self.tape.broken:
+            elif spec.role != "ignored" and self.tape.is_recording and not self.tape.broken:
+                # No frame of torch's C++ counts, so frame 1 made the call.
                 stack = [] if self.scope.is_stock else walk(_getframe(1), SCOPE_CODE)
                 # A subclass or another mode would see our own reads. Hiding them is too dear to do always.
                 is_observed = (types and (len(types) > 1 or types[0] is not Tensor)) or function_mode_count()
-                op = (
-                    _hidden(self.begin, spec, args, kwargs, stack)
-                    if is_observed
-                    else self.begin(spec, args, kwargs, stack)
-                )
+                if is_observed:
+                    op = _hidden(self.begin, spec, args, kwargs, stack)
+                else:
+                    op = self.begin(spec, args, kwargs, stack)
         except Exception as fault:
             self._give_up(fault)
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
         except Exception:
-            context = autocast_state(), torch.is_grad_enabled()  # noqa: F841 - `raised` reads it from this frame
+            modes = autocast_state(), torch.is_grad_enabled()  # noqa: F841 - read from this frame, after they are left
             raise
         if op is not None:
             try:
@@ -139,8 +118,8 @@ class Recorder(TorchFunctionMode):
                     _hidden(self.finish, op, func, args, kwargs, result)
                 else:
                     self.finish(op, func, args, kwargs, result)
-            except Exception as fault:
-                self._give_up(fault)
+            except BaseException as fault:
+                self._give_up(fault, op)
         return result
 
     def run_opaque(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()) -> Any:
@@ -152,13 +131,13 @@ class Recorder(TorchFunctionMode):
                 _hidden(self.values.convert, state, op)
         except Exception as fault:
             self._give_up(fault)
-        with self.suspended():
+        with context.suspended():
             result = func(*args, **kwargs)
         if op is not None:
             try:
                 _hidden(self.finish, op, func, args, kwargs, result)
-            except Exception as fault:
-                self._give_up(fault)
+            except BaseException as fault:
+                self._give_up(fault, op)
         return result
 
     def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
@@ -199,12 +178,12 @@ class Recorder(TorchFunctionMode):
             op.outputs = values.made_several(op, [found.tensor for found in find_tensors(result)], call)
         self.tape.ops.append(op)
         if self.on_op is not None:
-            self.on_op(op)
+            self.on_op(self, op)
 
     def append(self, op: Op) -> None:
         self.tape.ops.append(op)
         if self.on_op is not None:
-            self.on_op(op)
+            self.on_op(self, op)
 
     def value_of(self, tensor: Tensor) -> Value:
         """A tensor's current value, without a use of it being recorded."""
@@ -238,11 +217,17 @@ class Recorder(TorchFunctionMode):
             return self.run_opaque(spec, BoundModule(call, module), args, kwargs, list(module.parameters()))
         if site.is_graph:
             return graph_modules.run_module(call, module, args, kwargs)
-        with self.keeping_fused_paths() if site.is_fusable and not module.training else contextlib.nullcontext():
-            return call(module, *args, **kwargs)
+        if site.is_fusable and not module.training:
+            with fused_paths_kept():
+                return call(module, *args, **kwargs)
+        return call(module, *args, **kwargs)
 
-    def _give_up(self, fault: Exception) -> None:
-        self.tape.broken = True
+    def _give_up(self, fault: BaseException, unfinished: Op | None = None) -> None:
+        """After a fault of ours the tape proves nothing. After an interrupt, which the code may catch, it goes on."""
+        if not is_interrupt(fault):
+            self.tape.broken = True
+        elif unfinished is not None and unfinished not in self.tape.ops[-1:]:
+            self.tape.ops.append(unfinished)  # its results' values already point to this place
         faults.contain(fault, "record this call")
 
 

@@ -10,17 +10,15 @@ from fxdebug import compat
 from fxdebug.capture import specs
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape
-from fxdebug.capture.values import Values
+from fxdebug.capture.tape import OUTSIDE, Op, RawStack
 
 
-class CarefulRecorder(Recorder):
+class RestoringRecorder(Recorder):
     """Has each module's state saved before it runs, and each outside tensor before it is written."""
 
     runs_eagerly = True
 
-    def __init__(self, tape: Tape, values: Values, preserved: Preserved) -> None:
-        super().__init__(tape, values)
+    def __init__(self, preserved: Preserved) -> None:
         self.preserved = preserved
 
     def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:

@@ -1,10 +1,6 @@
-"""Saving and restoring what a run changes: random streams, attributes, containers, buffers and inputs."""
+"""Saving and restoring what a run changes: attributes, containers, buffers, gradients and inputs."""
 
-import contextlib
-import ctypes
 import operator
-import random
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -14,55 +10,12 @@ from torch import Tensor, nn
 
 from fxdebug import compat
 from fxdebug.capture.backward.hooks import root_nodes, walk
-from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
+from fxdebug.capture.random_state import RandomState
 from fxdebug.tensors.containers import ATOMS, MAX_OBJECT_DEPTH, children, is_container
 
 _MUTABLE = (list, dict, deque, set, torch.Generator)
 _BOOKKEEPING = frozenset({*vars(nn.Module()), MARK})
-
-
-class RandomState:
-    """The streams of torch and, where the user's own code may draw from them, of Python and NumPy."""
-
-    _python: Any = None
-    _numpy: Any = None
-
-    def __init__(self) -> None:
-        self._cpu = torch.default_generator.clone_state()
-        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-
-    def add_others(self, *, quickly: bool = False) -> "RandomState":
-        if self._python is None:
-            self._python = random.getstate()
-            if (numpy_random := sys.modules.get("numpy.random")) is not None:
-                self._numpy = _numpy_state(numpy_random, quickly)
-        return self
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu.get_state())
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda)
-        if self._python is not None:
-            random.setstate(self._python)
-        if self._numpy is not None:
-            sys.modules["numpy.random"].set_state(self._numpy)
-
-
-_MERSENNE_BYTES = 625 * 4  # its key and its position
-_last_numpy_state: tuple[bytes, Any] = (b"", None)
-
-
-def _numpy_state(numpy_random: Any, quickly: bool) -> Any:
-    """`get_state` takes as long as ten small ops, so a quick caller gets the last one if the stream hasn't moved."""
-    global _last_numpy_state
-    generator = numpy_random.get_bit_generator()
-    if not quickly or type(generator) is not numpy_random.MT19937:
-        return numpy_random.get_state(legacy=False)
-    now, last = ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES), _last_numpy_state
-    if now != last[0]:
-        last = _last_numpy_state = now, numpy_random.get_state(legacy=False)
-    return last[1]
 
 
 class Contents:
@@ -168,7 +121,7 @@ class Copies:
 
 
 def write_back(tensor: Tensor, copy: Tensor, version: int) -> None:
-    with compat.unobserved(), torch.inference_mode(tensor.is_inference()), torch.no_grad():
+    with compat.unobserved(), compat.grad_mode(has_grad=False, is_inference=tensor.is_inference()):
         is_expanded = tensor.layout is torch.strided and 0 in tensor.stride()
         if tensor.shape != copy.shape or tensor.layout is not torch.strided:
             tensor.data = copy
@@ -191,7 +144,9 @@ class Preserved:
             self.contents.add(item)
 
     def module(self, root: nn.Module) -> None:
-        for module in root.modules() if root not in self._modules else ():
+        if root in self._modules:
+            return
+        for module in root.modules():
             self._modules.add(module)
             if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
                 continue  # its first call changes its class, and half an undo would break it
@@ -222,15 +177,9 @@ class Preserved:
         with compat.no_torch_function():
             return any(other is tensor or compat.shares_memory(other, tensor) for other in self._written)
 
-    @contextlib.contextmanager
-    def restoring(self) -> Iterator[None]:
-        outer, thread.preserved = thread.preserved, self
-        try:
-            yield
-        finally:
-            thread.preserved = outer
-            self._copies.restore()
-            self.contents.restore()
-            for leaf, gradient in self._gradients.values():
-                leaf.grad = gradient
-            self._random.restore()
+    def restore(self) -> None:
+        self._copies.restore()
+        self.contents.restore()
+        for leaf, gradient in self._gradients.values():
+            leaf.grad = gradient
+        self._random.restore()

@@ -15,6 +15,7 @@ import executing
 
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import RawStack
+from fxdebug.interrupts import let_through
 from fxdebug.schema.data import Frame
 
 _MAX_LINE = 400
@@ -104,7 +105,8 @@ def shareable_path(filename: str) -> str:
             return "/".join(parts[index + 1 :])
     try:
         return PurePath(filename).relative_to(os.getcwd()).as_posix()
-    except (ValueError, OSError):
+    except (ValueError, OSError) as error:
+        let_through(error)
         return filename
 
 

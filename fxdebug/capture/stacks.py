@@ -32,5 +32,10 @@ def walk(frame: FrameType | None, stop: CodeType) -> RawStack:
     return stack
 
 
+def from_the_caller(stack: RawStack) -> RawStack:
+    """An op's stack without the two frames that a Python op such as `F.relu` adds: its dispatch's, and its own."""
+    return stack[2:] if stack and stack[0][0].co_name == "handle_torch_function" else stack
+
+
 def raw(traceback_entries: list[TracebackType]) -> RawStack:
     return [(entry.tb_frame.f_code, entry.tb_lasti) for entry in reversed(traceback_entries)]

@@ -15,6 +15,7 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.capture.modules import Site, Tree
 from fxdebug.capture.specs import Spec
+from fxdebug.interrupts import let_through
 from fxdebug.schema.data import BadValues, Frame
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import Path
@@ -98,7 +99,8 @@ class Value:
         self.ref: Callable[[], Tensor | None] = weakref.ref(tensor)
         try:
             self.shape: tuple[int, ...] = tensor.shape
-        except RuntimeError:
+        except RuntimeError as error:
+            let_through(error)
             self.shape = (tensor.size(0), *[-1] * (tensor.dim() - 1))  # a nested tensor
         self.dtype = tensor.dtype
         self.device = tensor.device
@@ -211,15 +213,10 @@ class Call:
 class Tape:
     """What one checked call, or one stretch of a `watch` block, did."""
 
-    check: Any = None  # what the checking layer wants back when a backward pass reaches this tape
     output: Op | None = None
     main: Tree | None = None  # the checked module's tree; None for a function or a block
     prefix = ""  # that module's path, if it is a part of a checked model called on its own
     signature: tuple[CodeType, int] | None = None  # the callable's code, and how many parameters are bound
-    before_report: Callable[[], None] | None = None
-    # What a backward pass found while the tape was still recording, or that nobody is to be told of yet.
-    backward_blame: Any = None
-    gradients: dict[Value, Any] | None = None
     is_recording = True
     is_retired = False
     is_block = False  # of a `watch`
@@ -239,8 +236,7 @@ class Tape:
         self.calls: dict[Value, Call] = {}
 
     def retire(self) -> None:
-        """Forget everything. No later backward is watched for this tape's sake."""
-        with_gradients.discard(self)
+        """Forget everything, though autograd's graph may hold the tape for long yet."""
         self.__dict__ = {"is_retired": True, "is_recording": False, "broken": True, "ops": []}
 
     def parameter_name(self, key: int | str) -> str:
@@ -250,6 +246,3 @@ class Tape:
         code, bound = self.signature or (None, 0)
         names = code.co_varnames[bound : code.co_argcount] if code else ()
         return names[key] if key < len(names) else f"input_{key}"
-
-
-with_gradients: "weakref.WeakSet[Tape]" = weakref.WeakSet()  # the tapes that a backward pass may still reach

@@ -53,7 +53,7 @@ class Values:
 
     is_lazy_with_parameters = True
 
-    def __init__(self, tape: Tape, *, saves_calls: bool = False) -> None:
+    def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
         self.tape = tape
         self.tracker = Tracker(tape, saves_calls=saves_calls)
         self.by_id: dict[int, Value] = {}  # ids are reused, so a hit counts only if its weak reference agrees
@@ -233,7 +233,7 @@ class Values:
         op.graph_stack = write.graph_stack
         op.inputs = list(dict.fromkeys([old, *memory.tainted_writes, memory.last_write]))
         op.args = list(op.inputs)
-        value = self.by_id[id(tensor)] = Value(tensor, len(self.tape.ops))
+        value = Value(tensor, len(self.tape.ops))
         value.memory, value.seen_write = memory, memory.last_write
         if value.dtype in FLOATING:
             if any(isinstance(v.taint, Taint | Pending) for v in op.inputs):
@@ -242,6 +242,7 @@ class Values:
                 self.tracker.hand_on(old, value)
         op.outputs = (value,)
         self.tape.ops.append(op)
+        self.by_id[id(tensor)] = value
         return value
 
     def _is_plain_store(self, op: Op) -> bool:

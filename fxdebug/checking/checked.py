@@ -1,8 +1,8 @@
 """`checked`, `unchecked` and `set_debug`."""
 
+import dataclasses
 import functools
 import gc
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -14,12 +14,24 @@ from fxdebug.capture.modules import MARK
 from fxdebug.checking import entry, patches
 from fxdebug.checking import options as settings
 from fxdebug.checking.guard import forward as guard
-from fxdebug.checking.ledger import Invocation, Ledger, ledger_of_stored, name_of
+from fxdebug.checking.guard.calls import forget_calls
+from fxdebug.checking.invocation import Invocation, name_of
+from fxdebug.checking.ledger import Ledger, ledger_of_stored
+from fxdebug.checking.publish import Unpublished, holding_back
+from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.weak import WeakTable
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
-_holds: dict[int, "weakref.finalize[..., Any]"] = {}  # on the patches, by the id of what needs them
-_wrapped: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()  # function, then ledger
+
+@dataclasses.dataclass
+class _Wrapped:
+    function: Any
+    ledger: Ledger | None  # None once it is unchecked
+
+
+_holds: WeakTable[object, object] = WeakTable()  # for each thing that needs the patches, its hold on them
+_wrapped: WeakTable[Callable[..., Any], _Wrapped] = WeakTable()  # by the wrapper
 
 
 @overload
@@ -42,7 +54,7 @@ def checked(model: Any = None, **options: Any) -> Any:
         )
         raise TypeError(f"checked takes a module or a function, not {kind}")
     if not isinstance(model, nn.Module):
-        return _check_function(_wrapped[model][0] if _is_wrapper(model) else model, parsed)
+        return _check_function(_wrapped[model].function if model in _wrapped else model, parsed)
     stored = settings.store(parsed, name_of(model))
     _hold(stored)
     unchecked(model)
@@ -63,14 +75,14 @@ def unchecked(model: Target) -> Target:
             for module in model.modules():
                 if module.__dict__.get(MARK, (None,))[0] is mark[0]:
                     del module.__dict__[MARK]
-            ledger_of_stored(mark[0]).awaiting_backward.clear()
+            forget_calls(ledger_of_stored(mark[0]))
             _hold_for_copies(mark[0])
-            _let_go(id(mark[0]))
+            _let_go(mark[0])
         return model
-    if _is_wrapper(model):
-        _wrapped[model][1] = None
-        _let_go(id(model))
-        return _wrapped[model][0]
+    if model in _wrapped:
+        _wrapped[model].ledger = None
+        _let_go(model)
+        return _wrapped[model].function
     if not callable(model):
         raise TypeError(f"unchecked takes a module or a function, not {type(model).__name__}")
     return model
@@ -84,56 +96,57 @@ def set_debug(enabled: bool = True, **options: Any) -> None:
     if not isinstance(enabled, bool | int):
         raise TypeError(f"set_debug takes True or False, not {type(enabled).__name__}; for one model use checked")
     parsed = settings.parse(options, on_nonfinite="warn")
-    switch(entry.Debugging(parsed) if enabled else None)
+    _set_debugging(entry.Debugging(parsed) if enabled else None)
 
 
-def switch(debugging: entry.Debugging | None) -> None:
-    if debugging is not None and entry.debugging is None:
-        patches.hold()
-    elif debugging is None and entry.debugging is not None:
-        patches.release()
+@switch
+def debugging_quietly(reports: list[Unpublished]) -> Steps[None]:
+    """`set_debug(True)` for a block, whose reports are collected for the caller to publish or drop."""
+    outer = entry.debugging
+    with ensuring(lambda: _set_debugging(outer)), holding_back(reports):
+        set_debug(True)
+        yield
+
+
+def _set_debugging(debugging: entry.Debugging | None) -> None:
+    if debugging is None:
+        patches.release(set_debug)
+    else:
+        patches.hold(set_debug)
     entry.debugging = debugging
-
-
-def _is_wrapper(function: Any) -> bool:
-    return isinstance(function, type(checked)) and function in _wrapped
 
 
 def _hold(holder: object) -> None:
     """Only `unchecked` lets the patches go: a copy of a model, or a backward pass, may outlive the original."""
-    patches.hold()
-    key = id(holder)
-    _holds[key] = weakref.finalize(holder, _holds.pop, key)
-    _holds[key].atexit = False
+    patches.hold(_holds.setdefault(holder, object()))
 
 
 def _hold_for_copies(leaving: dict[str, Any]) -> None:
     """A copy of a checked model can't announce itself, so before the patches go, look for one."""
-    if _holds.keys() == {id(leaving)} and patches.holders() == 1:
+    if patches.is_held_only_by(_holds.get(leaving)):
         for item in gc.get_objects():
             if item is not leaving and settings.is_stored(item):
                 _hold(item)
 
 
-def _let_go(key: int) -> None:
-    if (hold := _holds.pop(key, None)) is not None:
-        hold.detach()
-        patches.release()
+def _let_go(holder: object) -> None:
+    if (hold := _holds.pop(holder)) is not None:
+        patches.release(hold)
 
 
 def _check_function(function: Callable[..., Any], options: settings.Options) -> Callable[..., Any]:
-    state: list[Any] = [function, Ledger(options, name_of(function))]
+    state = _Wrapped(function, Ledger(options, name_of(function)))
     original = compat.compiled_function_original(function)
     is_compiled, bound = original is not None, getattr(original or function, "__self__", None)
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], callback: Any) -> Any:
-        if state[1] is None or not entry.is_outermost():
+        if state.ledger is None or not entry.is_outermost():
             return guard.run_natively(function, None, args, kwargs, callback)
         is_method = bool(args) and getattr(getattr(type(args[0]), name, None), "__wrapped__", None) is function
         owner = args[0] if is_method else bound
         invocation = Invocation(function, None, args, kwargs, entry.caller())
         invocation.owner = owner if isinstance(owner, nn.Module) else None
-        return entry.start(state[1], invocation, is_compiled, callback)
+        return entry.start(state.ledger, invocation, is_compiled, callback)
 
     name = getattr(function, "__name__", "")
 
@@ -142,9 +155,9 @@ def _check_function(function: Callable[..., Any], options: settings.Options) -> 
         if is_dynamo_compiling():
             return function(*args, **kwargs)
         callback = compat.dynamo_callback()
-        if callback is not None:
-            compat.set_dynamo_callback(None)
         try:
+            if callback is not None:
+                compat.set_dynamo_callback(None)
             return check(args, kwargs, callback)
         except Exception as error:
             if entry.is_outermost():

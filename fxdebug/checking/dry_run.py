@@ -1,80 +1,154 @@
-"""A traced run that leaves no mark and tells nobody: the core of `record` and of guard mode's replay."""
+"""A traced run that leaves no mark and tells nobody: the core of `record`, `trace` and guard mode's replay."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
 from fxdebug import compat
-from fxdebug.blame import exception as raised
-from fxdebug.blame import output as escape
 from fxdebug.blame.blame import Blame, error_text
-from fxdebug.capture.backward.hooks import root_nodes, walk
-from fxdebug.capture.restoring import CarefulRecorder
+from fxdebug.blame.exception import is_failure
+from fxdebug.blame.gradient import gradient_flags
+from fxdebug.blame.output import close_output
+from fxdebug.capture import context
+from fxdebug.capture.backward.hooks import BackwardPass, root_nodes, walk
+from fxdebug.capture.context import thread
+from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.values import Values
-from fxdebug.checking import trace_mode
-from fxdebug.checking.ledger import Invocation
+from fxdebug.capture.tape import Tape, Value
+from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.options import Options
+from fxdebug.checking.recording import Sink, blame_for, close_recording, open_recording, sinks
+from fxdebug.interrupts import Steps, ensuring, let_through, switch
+from fxdebug.schema.data import Flag
 from fxdebug.tensors.containers import replace
 
+AnyRecorder = TypeVar("AnyRecorder", bound=RestoringRecorder)
 # From a call's result, the tensors to differentiate and the gradient that each starts with.
 Seeds = Callable[[Any], Sequence[tuple[Tensor, Tensor]]]
 
 
-class Rehearsal:
-    """Run it inside `preserved.restoring()`."""
+class _StepOver(BaseException):
+    """Ends the replay of a whole training step before it reaches the optimiser."""
 
-    def __init__(self, invocation: Invocation, preserved: Preserved, *, saves_calls: bool = False) -> None:
-        self.invocation = _cut_loose(invocation)
-        self.preserved = preserved
-        self.tape = trace_mode.open_tape(self.invocation)
-        self.recorder = CarefulRecorder(self.tape, Values(self.tape, saves_calls=saves_calls), preserved)
-        if invocation.root is not None:
-            preserved.module(invocation.root)
 
-    def run(self, seeds: Seeds | None) -> Blame | None:
-        """The first failure: of the forward pass or, with seeds, of the backward."""
-        invocation, recorder = self.invocation, self.recorder
-        trace_mode.add_inputs(recorder.values, invocation)
+class DryRun(Sink, Generic[AnyRecorder]):
+    """Makes one call, and is the sink of its tape. The first blame stays in `held`."""
+
+    options = Options()
+    backwards_left: int | None = None  # the call is cut short after so many of its own backward passes
+    _tape: Tape | None = None
+
+    def __init__(self, invocation: Invocation, recorder: AnyRecorder) -> None:
+        self.invocation = invocation
+        self.recorder = recorder
+        self.preserved = recorder.preserved
+        self.gradients: dict[Value, Flag | None] = {}  # the flags after the latest backward pass
+
+    def call(self) -> Any:
+        """Record the call, and return its result or raise its exception."""
+        self._open()
+        return self._record()
+
+    def find_failure(self, seeds: Seeds | None) -> Blame | None:
+        """Record the call, and blame the first failure: of its forward pass or, with seeds, of its backward."""
+        self.invocation = _cut_loose(self.invocation)
+        if self.invocation.root is not None:
+            self.preserved.module(self.invocation.root)
+        self._open()
+        blame = self._first_blame(seeds)
+        if blame is not None:
+            blame.gradients = blame.gradients or self.gradients
+        return blame
+
+    def close(self) -> None:
+        if self._tape is not None:
+            close_recording(self.recorder)
+            sinks.pop(self._tape)  # this sink holds the tape, so the entry would never go by itself
+
+    def take_nonfinite(self, blame: Blame, results: Any) -> None:
+        self.held = self.held or blame
+
+    def take_exception(self, blame: Blame, error: BaseException) -> None:
+        self.held = blame
+
+    def end_backward(self, watched: BackwardPass, blame: Blame | None) -> None:
+        self.gradients = gradient_flags(watched, self.recorder.tape)
+        self.held = self.held or blame
+
+    def end_step(self) -> None:
+        if self.backwards_left is not None:
+            self.backwards_left -= 1
+            if self.backwards_left <= 0 or self.held is not None:
+                raise _StepOver
+
+    def _open(self) -> None:
+        self._tape = open_recording(self.recorder, self.invocation, self.options, self)
+
+    def _record(self) -> Any:
+        invocation = self.invocation
+        with context.recording(self.recorder, thread.out_dir):
+            return self.recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
+
+    def _first_blame(self, seeds: Seeds | None) -> Blame | None:
         try:
-            with recorder.recording():
-                result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
-        except Exception as error:  # the model's own, which is what a rehearsal is for
-            if not raised.is_failure(error):
+            result = self._record()
+        except _StepOver:
+            return self.held
+        except Exception as error:  # the model's own, which is what a dry run is for
+            if not is_failure(error):
                 raise
-            return trace_mode.blame_for(recorder, error)
-        earlier: Blame | None = self.tape.backward_blame
-        blame = escape.close_output(recorder, result)
-        if recorder.has_run_backward and earlier is not None and earlier.kind == "nonfinite":
-            return earlier
-        if blame is not None or seeds is None:
-            return blame
-        self.tape.backward_blame = None
-        self._differentiate([(t, gradient) for t, gradient in seeds(result) if t.requires_grad])
-        return self.tape.backward_blame
+            return blame_for(self.recorder, error)
+        blame = close_output(self.recorder, result)
+        if self.has_run_backward and self.held is not None and self.held.kind == "nonfinite":
+            return self.held
+        if blame is not None:
+            return self.traced_back(blame)
+        self.held = None
+        if seeds is not None:
+            self._differentiate([(tensor, gradient) for tensor, gradient in seeds(result) if tensor.requires_grad])
+        return self.held
 
     def _differentiate(self, seeds: Sequence[tuple[Tensor, Tensor]]) -> None:
         if not seeds:
             return
+        tape = self.recorder.tape
         outputs, gradients = zip(*seeds, strict=True)
         nodes = walk(root_nodes(outputs))
         leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
         # The graph is retained because it may reach into the caller's, through a tensor that the model holds.
         # `grad` runs no accumulation hook, such as DDP's, but a reentrant checkpoint refuses it.
-        is_reentrant = any(compat.function_class(node) is torch.utils.checkpoint.CheckpointFunction for node in nodes)
+        is_reentrant = any(compat.function_class(node) is CheckpointFunction for node in nodes)
         try:
             if is_reentrant:
-                for value in self.tape.outsiders:  # the nested passes may run on another thread
+                for value in tape.outsiders:  # the nested passes may run on another thread
                     if value.is_parameter and (parameter := value.tensor()) is not None:
                         self.preserved.gradient(parameter)
                 torch.autograd.backward(outputs, gradients, retain_graph=True)
             elif leaves:
                 torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
         except Exception as error:  # the model's own
-            unplaced = Blame(self.tape, "exception", "backward", None, error_text(error), type(error).__name__)
-            self.tape.backward_blame = self.tape.backward_blame or unplaced
+            let_through(error)
+            unplaced = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
+            self.held = self.held or unplaced
+
+
+@switch
+def dry_run(invocation: Invocation, make_recorder: Callable[[Preserved], AnyRecorder]) -> Steps[DryRun[AnyRecorder]]:
+    """Within the block the call can be made eagerly, apart from any running check. Afterwards it is undone."""
+    preserved = Preserved((invocation.args, invocation.kwargs))
+    run = DryRun(invocation, make_recorder(preserved))
+    with (
+        context.suspended(),
+        context.guarding(None, thread.out_dir),
+        context.preserving(preserved),
+        compat.forced_eager(),
+        ensuring(run.close),
+    ):
+        yield run
 
 
 def _cut_loose(invocation: Invocation) -> Invocation:

@@ -9,7 +9,8 @@ from fxdebug import tracebacks
 from fxdebug.capture import graph_modules
 from fxdebug.checking import entry, patches
 from fxdebug.checking import options as settings
-from fxdebug.checking.ledger import Invocation, Ledger, name_of
+from fxdebug.checking.invocation import Invocation, name_of
+from fxdebug.checking.ledger import Ledger
 
 
 class Interpreter(graph_modules.RecordingInterpreter):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fxdebug.files import report_folder
+
 STORED_VERSION = 1
 
 _CHOICES = {"on_nonfinite": ("raise", "warn", "ignore"), "mode": ("trace", "guard")}
@@ -25,7 +27,7 @@ class Options:
 
     @property
     def folder(self) -> Path:
-        return Path(self.out_dir or os.environ.get("FXDEBUG_DIR") or "fxdebug-reports")
+        return report_folder(self.out_dir)
 
 
 _NAMES = [field.name for field in dataclasses.fields(Options)]

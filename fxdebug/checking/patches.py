@@ -1,10 +1,8 @@
-"""Every change that fxdebug makes to torch. Each passes straight through for whatever isn't checked."""
+"""The changes to torch that stand while anything is checked. They let whatever isn't checked pass."""
 
-import contextlib
 import functools
-import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,49 +10,20 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fxdebug import compat, faults, tracebacks
-from fxdebug.capture import custom_functions, specs, tape
+from fxdebug.capture import custom_functions, specs
+from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import SCALE
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
-from fxdebug.capture.recorder import Recorder
-from fxdebug.checking import backward as gradients
-from fxdebug.checking import entry
-from fxdebug.checking.guard import forward as guard
+from fxdebug.capture.patching import Patch
+from fxdebug.checking import backward, entry
+from fxdebug.checking.guard.calls import awaiting
+from fxdebug.checking.recording import judge_loss, sinks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
+from fxdebug.interrupts import Steps, ensuring, switch
 from fxdebug.tensors.containers import find_tensors
 
-_ABSENT = object()
-_PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
-
-
-class _Patch:
-    """One replaced attribute, in place for as long as anything holds it."""
-
-    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-        self._owner, self._name, self._make = owner, name, make
-        self.holders = 0
-        self._replacement: Any = None
-        self.original: Any = getattr(owner, name)
-
-    def hold(self) -> None:
-        with _lock:
-            self.holders += 1
-            if self._replacement is None:
-                self._own = vars(self._owner).get(self._name, _ABSENT)
-                self.original = getattr(self._owner, self._name)
-                self._replacement = self._make(self.original)
-                setattr(self._owner, self._name, self._replacement)
-
-    def release(self) -> None:
-        with _lock:
-            self.holders -= 1
-            # If another library has since patched over ours, it still calls ours, which must then stay.
-            if self.holders == 0 and vars(self._owner).get(self._name) is self._replacement:
-                if self._own is _ABSENT:
-                    delattr(self._owner, self._name)
-                else:
-                    setattr(self._owner, self._name, self._own)
-                self._replacement = None
+_PLAIN = frozenset({Tensor, nn.Parameter, type(None), bool, int, float})
 
 
 def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,14 +36,14 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
         recorder = thread.recorder
         callback = dynamo_callback()
         if recorder is not None and callback is None:
-            return recorder.run(original, self, args, kwargs)
+            return recorder.run(original, self, args, kwargs)  # directly: it counts the frames above it
         try:
             is_marked = MARK in self.__dict__ or COMPILE_WRAPPER_KEY in self.__dict__
             if not (is_marked or recorder or entry.debugging or thread.native):
                 return original(self, *args, **kwargs)
-            if callback is not None:
-                set_dynamo_callback(None)
             try:
+                if callback is not None:
+                    set_dynamo_callback(None)
                 return entry.call_module(original, self, args, kwargs, callback)
             finally:
                 if callback is not None:
@@ -89,7 +58,10 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Torch's way from `F.relu` and its like to a mode costs more than recording the op does."""
+    """Torch's way from `F.relu` and its like to a mode costs more than recording the op does.
+
+    It also takes the mode off the stack in a way that an interrupt can leave half done.
+    """
 
     @functools.wraps(original)
     def handle_torch_function(function: Any, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,8 +70,8 @@ def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
         recorder = thread.recorder
         if recorder is None or not compat.is_only_mode(recorder) or not _PLAIN.issuperset(map(type, operands)):
             return original(function, operands, *args, **kwargs)
-        compat.pop_mode()
         try:
+            compat.pop_mode()
             return recorder.__torch_function__(function, (), args, kwargs)
         finally:
             compat.push_mode(recorder)
@@ -111,13 +83,13 @@ def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
 def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = tape.with_gradients or guard.awaiting or thread.guarded is not None
+        is_ours = sinks or awaiting or thread.guarded is not None
         if thread.preserved is not None and kwargs.get("accumulate_grad"):
             thread.preserved.leaves_below(roots)
         if not is_ours or len(args) < 4 or torch.compiler.is_compiling():
             return original(roots, *args, **kwargs)
         try:
-            return gradients.run(gradients.EngineCall(original, roots, args, kwargs))
+            return backward.run(EngineCall(original, roots, args, kwargs))
         except Exception as error:
             if thread.recorder is None and not thread.native:
                 tracebacks.drop_own_frames(error)
@@ -167,7 +139,7 @@ def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def scale(self: Any, outputs: Any) -> Any:
         if thread.recorder is not None and self.is_enabled() and isinstance(outputs, Tensor):
-            gradients.judge_loss(thread.recorder, [outputs])
+            judge_loss(thread.recorder, [outputs])
         scaled = original(self, outputs)
         with faults.contained("note the loss scale"), compat.no_torch_function():
             factor = compat.loss_scale(self)
@@ -178,85 +150,42 @@ def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
     return scale
 
 
-def _has_torch_function(original: Callable[..., bool]) -> Callable[..., bool]:
-    """Any active mode would keep the stock transformer off its fused path, whose results differ."""
-
-    def has_torch_function(operands: Any) -> bool:
-        recorder = thread.recorder
-        if recorder is None or not compat.remove_mode(recorder):
-            return original(operands)
-        try:
-            return original(operands)
-        finally:
-            compat.push_mode(recorder)
-
-    return has_torch_function
-
-
-_lock = threading.RLock()
-_MODULE_CALL = _Patch(*compat.MODULE_CALL, _module_call)
+_MODULE_CALL = Patch(*compat.MODULE_CALL, _module_call)
 _STANDING = (
     _MODULE_CALL,
-    _Patch(*compat.ENGINE_CALL, _engine_call),
-    _Patch(*compat.FUNCTION_APPLY, _FunctionApply),
-    _Patch(torch.jit.ScriptFunction, "__call__", _script_call),
-    _Patch(nn.functional, "handle_torch_function", _python_dispatch),
-    _Patch(torch.amp.GradScaler, "scale", _scale),
+    Patch(*compat.ENGINE_CALL, _engine_call),
+    Patch(*compat.FUNCTION_APPLY, _FunctionApply),
+    Patch(torch.jit.ScriptFunction, "__call__", _script_call),
+    *(Patch(*place, _python_dispatch) for place in compat.PYTHON_DISPATCHES),
+    Patch(torch.amp.GradScaler, "scale", _scale),
 )
-_FUSED_PATHS = _Patch(torch.overrides, "has_torch_function", _has_torch_function)
 
 
-@contextlib.contextmanager
-def _fused_paths_kept() -> Iterator[None]:
-    """Only for the length of a call, since TorchScript can't compile the replacement."""
-    _FUSED_PATHS.hold()
-    try:
-        yield
-    finally:
-        _FUSED_PATHS.release()
-
-
-Recorder.keeping_fused_paths = staticmethod(_fused_paths_kept)
-
-
-def hold() -> None:
+def hold(holder: object) -> None:
     for patch in _STANDING:
-        patch.hold()
-
-
-def holders() -> int:
-    return _MODULE_CALL.holders
+        patch.hold(holder)
 
 
 @functools.cache
 def hold_for_good() -> None:
-    hold()
+    hold("for good")
 
 
-def release() -> None:
+def release(holder: object) -> None:
     for patch in _STANDING:
-        patch.release()
+        patch.release(holder)
 
 
-@contextlib.contextmanager
-def installed() -> Iterator[None]:
-    hold()
-    try:
+def is_held_only_by(holder: object) -> bool:
+    return _MODULE_CALL.holders == {holder}
+
+
+@switch
+def installed() -> Steps[None]:
+    block = object()
+    with ensuring(lambda: release(block)):
+        hold(block)
         yield
-    finally:
-        release()
-
-
-@contextlib.contextmanager
-def on_its_own() -> Iterator[None]:
-    """Keep a block apart from any check that is running on this thread."""
-    recorder, guarded = thread.recorder, thread.guarded
-    thread.guarded = None
-    try:
-        with recorder.suspended() if recorder else contextlib.nullcontext():
-            yield
-    finally:
-        thread.guarded = guarded
 
 
 def call_module_natively(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Whether a non-finite failure is reported, and whether it is raised now, later or not at all."""
+"""Whether a non-finite value is reported, and whether it is raised now, later or not at all. For every mode."""
 
 import threading
 import weakref
@@ -8,16 +8,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxdebug import compat
 from fxdebug.blame.blame import Blame
-from fxdebug.capture.tape import OUTSIDE, Tape, Value
-from fxdebug.checking import publish as outcome
-from fxdebug.checking import ranks
-from fxdebug.checking.errors import NonFiniteError
+from fxdebug.capture.tape import Value
+from fxdebug.checking import publish, ranks
 from fxdebug.checking.ledger import Check, Ledger
-from fxdebug.schema.wording import flag_name
-from fxdebug.tensors import screen
 from fxdebug.tensors.containers import find_tensors
+
+
+class Ending:
+    """What a mode found when a backward pass through its calls returned. At first, that all is well."""
+
+    is_finite = True
+    is_scaled = False  # a GradScaler multiplied the loss, so an overflow is routine
+    reaches_a_parameter = False  # so a reduction takes it to the other ranks
+    blamed: tuple[Check, Blame] | None = None
+
+    def __init__(self, checks: Sequence[Check], modules: Sequence[nn.Module], accumulates: bool) -> None:
+        self.checks = checks
+        self.accumulates = accumulates  # it was `backward`, which fills `.grad`, and not `grad`
+        self.has_peers = ranks.has_peers()
+        syncs = self.has_peers and accumulates and all(check.syncs_gradients for check in checks)
+        self.is_reduced = syncs and ranks.reduce_gradients(modules)
+
+    @property
+    def is_news(self) -> bool:
+        """Whether a bad gradient deserves a report. That of a failed forward pass has one."""
+        return not (self.is_scaled or any(check.failed for check in self.checks))
+
+    @property
+    def has_unsynced_failure(self) -> bool:
+        """Whether `.grad` may hold an earlier failure of this rank's own."""
+        return any(check.ledger.is_unsynced_failure for check in self.checks)
 
 
 class _Warned(threading.local):
@@ -30,21 +51,42 @@ class _Warned(threading.local):
 _warned = _Warned()
 
 
-def forward_failure(blame: Blame, result: Any) -> BaseException | None:
-    """Report a value that escaped from a forward pass, and return what to raise at once."""
-    check: Check = blame.tape.check
+def end_forward(check: Check, blame: Blame, results: Any) -> BaseException | None:
+    """Report a value that escaped from a forward pass into these results, and return what to raise at once."""
     ledger = check.ledger
     if check.failed or _is_handed_on(blame, ledger):
         check.failed = True
         return None
-    error = outcome.report_nonfinite(blame)
-    tensors = [found.tensor for found in find_tensors(result)]
-    if ranks.has_peers() and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
-        postpone(ledger, error)
+    error = publish.report_nonfinite(check, blame)
+    tensors = [found.tensor for found in find_tensors(results)]
+    if ranks.has_peers() and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        _postpone(ledger, error)
         return None
     if error is None and check.failed:
         _warned.ledger, _warned.results = ledger, [weakref.ref(tensor) for tensor in tensors]
     return error
+
+
+def end_backward(ending: Ending) -> BaseException | None:
+    """Report what is new, note the step, and return what to raise at once."""
+    error = None
+    if ending.blamed is not None and not ending.is_scaled:
+        check, blame = ending.blamed
+        is_own_echo = blame.received and ending.has_unsynced_failure
+        if ending.is_news and not is_own_echo:
+            error = publish.report_nonfinite(check, blame)
+        if ending.has_peers:
+            _postpone(check.ledger, error)
+    if ending.accumulates:
+        _note_step(ending)
+    if not ending.has_peers:
+        return error
+    if not ending.is_reduced:
+        return None
+    postponed = _take_postponed(ending.checks)
+    # Every rank raises after the same reduction, or none does: those with a failure, and those that it reached.
+    others_know = ending.reaches_a_parameter and not ending.is_scaled
+    return postponed if others_know else None
 
 
 def _is_handed_on(blame: Blame, ledger: Ledger) -> bool:
@@ -54,43 +96,21 @@ def _is_handed_on(blame: Blame, ledger: Ledger) -> bool:
     return came_in and is_other and any(ref() is not None for ref in _warned.results)
 
 
-def postpone(ledger: Ledger, error: BaseException | None) -> None:
+def _note_step(ending: Ending) -> None:
+    for check in sorted(ending.checks, key=lambda check: check.step):
+        check.ledger.gradients_are_bad = not ending.is_finite
+        check.ledger.finite_step = check.step if ending.is_finite and not check.failed else None
+
+
+def _postpone(ledger: Ledger, error: BaseException | None) -> None:
     """A rank that raised before the gradients were reduced would leave the others waiting."""
     ledger.is_unsynced_failure = True
     ledger.postponed = ledger.postponed or error
 
 
-def unless_peers(ledger: Ledger, error: BaseException | None) -> BaseException | None:
-    """The error, if this process is alone; else it waits for the next reduction."""
-    if not ranks.has_peers():
-        return error
-    postpone(ledger, error)
-    return None
-
-
-def report_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> BaseException | None:
-    """Report a gradient that was finite on this rank until it was reduced."""
-    value = next((value for value in tape.outsiders if value.tensor() is parameter), None)
-    if value is None:
-        with compat.no_torch_function():
-            value = Value(parameter, OUTSIDE)
-        value.is_parameter = True
-    message = f"the gradient of {{leaf}} holds {flag_name(bounds.flag)} after the reduction across ranks"
-    blame = Blame(tape, "nonfinite", "backward", value, message, leaf=value, received=True)
-    blame.gradients = {value: bounds.flag}
-    blame.hints.append("this rank's own pass was finite; `fxdebug show FOLDER` names the rank where it was born")
-    return outcome.report_nonfinite(blame)
-
-
-def are_gradients_reduced(checks: Sequence[Check], modules: Sequence[nn.Module]) -> bool:
-    parts = (part for module in modules for part in module.modules())
-    return all(check.syncs_gradients for check in checks) and all(map(compat.reduces_gradients, parts))
-
-
-def release(checks: Sequence[Check], *, others_know: bool) -> BaseException | None:
-    """After a reduction: the postponed error, if the other ranks have cause to raise in this step too."""
-    errors = []
+def _take_postponed(checks: Sequence[Check]) -> BaseException | None:
+    first = None
     for check in checks:
-        errors.append(check.ledger.postponed)
+        first = first or check.ledger.postponed
         check.ledger.is_unsynced_failure, check.ledger.postponed = False, None
-    return next((error for error in errors if isinstance(error, NonFiniteError)), None) if others_know else None
+    return first

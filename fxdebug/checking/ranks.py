@@ -1,5 +1,6 @@
 """What fxdebug needs to know of torch.distributed. Nothing here communicates."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -24,6 +25,11 @@ def syncs_gradients(module: nn.Module | None) -> bool:
     """False within the `no_sync` of the DDP that this module is, or that is calling it."""
     ddp = module if isinstance(module, DistributedDataParallel) else compat.running_ddp()
     return ddp is None or bool(ddp.require_backward_grad_sync)
+
+
+def reduce_gradients(modules: Iterable[nn.Module]) -> bool:
+    """False if FSDP's gradient sync is switched off anywhere in these modules."""
+    return all(compat.reduces_gradients(part) for module in modules for part in module.modules())
 
 
 def communicates(module: nn.Module) -> bool:

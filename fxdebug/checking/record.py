@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from fxdebug import compat
 from fxdebug.capture import stacks
 from fxdebug.capture.context import unrecorded
-from fxdebug.capture.snapshot import Preserved
+from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.checking import patches
-from fxdebug.checking import publish as outcome
-from fxdebug.checking.dry_run import Rehearsal
-from fxdebug.checking.ledger import Invocation, name_of
+from fxdebug.checking.dry_run import dry_run
+from fxdebug.checking.invocation import Invocation, name_of
+from fxdebug.checking.publish import make_report
 from fxdebug.report import Report
 from fxdebug.tensors.containers import outputs_of
 
@@ -36,15 +36,12 @@ def record(
         unguarded = record(compat.unguarded_module(model), args, kwargs, backward)
         return unguarded if unguarded.failure else record(model.module(), args, kwargs, backward)
     invocation = invocation_of(model, args, kwargs)
-    preserved = Preserved((invocation.args, invocation.kwargs))
-    with patches.installed(), patches.on_its_own(), preserved.restoring(), compat.forced_eager():
-        rehearsal = Rehearsal(invocation, preserved)
-        with torch.inference_mode(False) if backward else contextlib.nullcontext():  # which switches grad mode on
-            blame = rehearsal.run(_seeds if backward else None)
+    with patches.installed(), dry_run(invocation, RestoringRecorder) as run:
+        with compat.grad_mode(has_grad=True, is_inference=False) if backward else contextlib.nullcontext():
+            blame = run.find_failure(_seeds if backward else None)
+        gradients = run.gradients if blame is None else blame.gradients
         with unrecorded():
-            report = outcome.make_report(rehearsal.tape, name_of(invocation.root or model), blame)
-        rehearsal.recorder.values.close()
-    return report
+            return make_report(run.recorder.tape, name_of(invocation.root or model), blame, gradients)
 
 
 def invocation_of(model: Any, args: Any, kwargs: Any) -> Invocation:
@@ -62,10 +59,9 @@ def invocation_of(model: Any, args: Any, kwargs: Any) -> Invocation:
     if isinstance(model, nn.Module):
         model = compat.compiled_original(model) or model
         return Invocation(patches.call_module_natively, model, tuple(args), dict(kwargs or {}), caller)
-    owner = getattr(model, "__self__", None)
-    return Invocation(
-        model, None, tuple(args), dict(kwargs or {}), caller, owner if isinstance(owner, nn.Module) else None
-    )
+    bound = getattr(model, "__self__", None)
+    owner = bound if isinstance(bound, nn.Module) else None
+    return Invocation(model, None, tuple(args), dict(kwargs or {}), caller, owner)
 
 
 def _seeds(result: Any) -> list[tuple[Tensor, Tensor]]:

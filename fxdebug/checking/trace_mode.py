@@ -1,105 +1,118 @@
-"""One checked call in trace mode, from opening its tape to judging its output."""
+"""Trace mode: record the real call, and report what its tape shows, forward and backward."""
 
-import sys
+import weakref
 from typing import Any
 
-from fxdebug import compat, faults
-from fxdebug.blame import exception as raised
-from fxdebug.blame import output as escape
+from torch import nn
+
+from fxdebug import faults
 from fxdebug.blame.blame import Blame
-from fxdebug.capture import tape as tapes
-from fxdebug.capture.modules import signature_of, tree_of
+from fxdebug.blame.exception import is_failure
+from fxdebug.blame.gradient import blame_received
+from fxdebug.blame.output import close_output
+from fxdebug.capture import context
+from fxdebug.capture.backward.hooks import BackwardPass, is_scaled
 from fxdebug.capture.recorder import Recorder
-from fxdebug.capture.tape import Op, Scope, Taint, Tape
-from fxdebug.capture.values import Values
-from fxdebug.checking import policy
-from fxdebug.checking import publish as outcome
+from fxdebug.capture.tape import Tape
+from fxdebug.checking import policy, publish
 from fxdebug.checking.errors import is_reported
-from fxdebug.checking.ledger import Check, Invocation
-from fxdebug.schema.data import TensorInfo
-from fxdebug.schema.wording import dtype_name
-from fxdebug.tensors.containers import find_arguments
+from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.ledger import Check
+from fxdebug.checking.policy import Ending
+from fxdebug.checking.recording import Sink, blame_for, close_recording, open_recording, sinks
+from fxdebug.interrupts import ensuring
+from fxdebug.tensors import screen
 
-
-def open_tape(invocation: Invocation) -> Tape:
-    root = invocation.root
-    tree = None if root is None else tree_of(root)
-    is_method = tree is not None and invocation.module is None
-    tape = Tape(Scope(None, tree.top if tree and is_method else None, []), invocation.caller)
-    tape.main, tape.prefix = tree, invocation.prefix
-    is_forward = tree is not None and (not is_method or tree.top.is_graph)
-    tape.signature = tree.signature if tree and is_forward else signature_of(invocation.call)
-    tapes.with_gradients.add(tape)
-    return tape
-
-
-def add_inputs(values: Values, invocation: Invocation) -> None:
-    with compat.no_torch_function():
-        values.add_inputs(find_arguments(invocation.args, invocation.kwargs))
+_MAX_SPENT = 8  # backward passes
 
 
 def run(check: Check, invocation: Invocation) -> Any:
     options = check.ledger.options
+    recorder, reporter = Recorder(), Reporter(check)
     try:
-        tape = open_tape(invocation)
-        tape.check = check
-        recorder = Recorder(tape, Values(tape, saves_calls=options.save_tensors))
-        add_inputs(recorder.values, invocation)
+        open_recording(recorder, invocation, options, reporter)
     except Exception as fault:
         faults.contain(fault, "start recording")
         return invocation.run()
-    if options.verbose:
-        recorder.on_op = lambda op: print_op(recorder, op)
-    recorder.start()
-    try:
-        result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
-    except BaseException as error:
-        recorder.stop()
-        report_exception(recorder, error)
-        recorder.values.close()
-        raise
-    recorder.stop()
     to_raise = None
-    try:
-        if (blame := escape.close_output(recorder, result)) is not None:
-            to_raise = policy.forward_failure(blame, result)
-        recorder.values.close()
-    except Exception as fault:
-        faults.contain(fault, "judge this call's output")
+    with ensuring(lambda: close_recording(recorder)):
+        try:
+            with context.recording(recorder, options.out_dir):
+                result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
+        except Exception as error:
+            report_exception(recorder, error)
+            raise
+        with faults.contained("judge this call's output"):
+            if (blame := close_output(recorder, result)) is not None:
+                to_raise = reporter.take_nonfinite(blame, result)
     if to_raise is not None:
         raise to_raise
     return result
 
 
-def blame_for(recorder: Recorder, error: BaseException) -> Blame:
-    """The blame for an exception that ended a recording, be it from the forward or a backward within it."""
-    earlier: Blame | None = recorder.tape.backward_blame
-    if earlier is not None and any(id(cause) == earlier.error_id for cause in raised.causes(error)):
-        return earlier
-    return raised.blame_exception(recorder, error)
-
-
 def report_exception(recorder: Recorder, error: BaseException) -> None:
-    if raised.is_failure(error) and not is_reported(error):
+    if is_failure(error) and not is_reported(error):
         with faults.contained("find the failing node"):
-            outcome.report_failure(blame_for(recorder, error), error)
+            blame = blame_for(recorder, error)
+            sinks[blame.tape].take_exception(blame, error)
 
 
-def print_op(recorder: Recorder, op: Op) -> None:
-    """The line of `verbose=True`."""
-    from fxdebug.capture.source import Sources
-    from fxdebug.text import visible
+class Reporter(Sink):
+    """The sink of a checked call's tape."""
 
-    recorder.values.tracker.settle()
-    results = []
-    for value in op.outputs[:4]:
-        flag = value.taint.bounds.flag if isinstance(value.taint, Taint) else None
-        info = TensorInfo(tuple(value.shape), dtype_name(value.dtype), "", flag)
-        results.append(f"{info} {flag or ''}".rstrip())
-    stack = [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack)]
-    frames = Sources().frames(stack) or Sources().frames(recorder.tape.caller)
-    place = f"{frames[-1].file}:{frames[-1].line}" if frames else ""
-    module = op.scope.site.path if op.scope.site else ""
-    name = op.outputs[0].note.name if op.outputs and op.outputs[0].note else op.spec.name
-    line = f"{len(recorder.tape.ops):>5}  {module or '-':<28} {name:<18} {', '.join(results):<22} {place}"
-    print(visible(line.rstrip()), file=sys.stderr)
+    def __init__(self, check: Check) -> None:
+        self.check = check
+
+    def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
+        return policy.end_forward(self.check, self.traced_back(blame), results)
+
+    def take_exception(self, blame: Blame, error: BaseException) -> None:
+        publish.report_failure(self.check, blame, error)
+
+    def end_backward(self, watched: BackwardPass, blame: Blame | None) -> BaseException | None:
+        error = policy.end_backward(_ending(watched, blame))
+        if not watched.call.retains_graph:
+            self._retire_old_tapes(watched.tapes)
+        return error
+
+    def _retire_old_tapes(self, just_spent: list[Tape]) -> None:
+        """A running total of losses keeps every step's graph, and so its tapes. Empty all but the last few."""
+        spent = self.check.ledger.spent
+        spent.append(list(map(weakref.ref, just_spent)))
+        if len(spent) <= _MAX_SPENT:
+            return
+        for ref in spent.popleft():
+            tape = ref()
+            if tape is not None and not tape.is_recording:
+                sinks.pop(tape)
+                tape.retire()
+
+
+def _ending(watched: BackwardPass, blame: Blame | None) -> Ending:
+    checks = {tape: sink.check for tape in watched.tapes if isinstance(sink := sinks.get(tape), Reporter)}
+    modules = {tape: _top_modules(tape) for tape in checks}
+    ending = Ending(list(checks.values()), [m for top in modules.values() for m in top], watched.call.accumulates)
+    if blame is not None:
+        ending.blamed = checks[blame.tape], blame
+        # Its `.grad` may not show it: under FSDP the bad elements may all land in other ranks' shards.
+        ending.reaches_a_parameter = blame.leaf is not None and blame.leaf.is_parameter
+    if ending.is_reduced and not ending.reaches_a_parameter:
+        _look_for_received(ending, checks, modules)
+    if ending.blamed is not None or watched.is_silent:
+        ending.is_finite, ending.is_scaled = False, is_scaled(watched.nodes)
+    return ending
+
+
+def _look_for_received(ending: Ending, checks: dict[Tape, Check], modules: dict[Tape, list[nn.Module]]) -> None:
+    """What the reduction brings passes none of our hooks, and shows only in `.grad`."""
+    for tape, check in checks.items():
+        bad = screen.first_bad_gradient([p for module in modules[tape] for p in module.parameters()])
+        if bad is not None:
+            ending.reaches_a_parameter = True
+            ending.blamed = ending.blamed or (check, blame_received(tape, *bad))
+            return
+
+
+def _top_modules(tape: Tape) -> list[nn.Module]:
+    trees = [tape.main] if tape.main else tape.trees
+    return [module for tree in trees if (module := tree.root()) is not None]

@@ -9,7 +9,8 @@ from fxdebug import compat
 from fxdebug.capture import graph_modules
 from fxdebug.checking import entry, patches
 from fxdebug.checking import options as settings
-from fxdebug.checking.ledger import Invocation, Ledger
+from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.ledger import Ledger
 
 
 def backend(

@@ -31,32 +31,27 @@ class _Watcher:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
-        from fxdebug.checking import checked, entry, options
-        from fxdebug.checking import publish as outcome
+        from fxdebug.checking.checked import debugging_quietly
 
-        outer = entry.debugging
-        checked.switch(entry.Debugging(options.parse({}, on_nonfinite="warn")))
-        outcome.held_back = self._failures
         try:
-            return (yield)
+            with debugging_quietly(self._failures):
+                return (yield)
         finally:
-            checked.switch(outer)
-            outcome.held_back = None
             self._failures.clear()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         from fxdebug.blame.exception import causes
-        from fxdebug.checking.publish import publish
 
         test_report = yield
         if test_report.failed:
             chain = list(causes(call.excinfo.value)) if call.excinfo else []
             # An exception that the test caught is not why it failed. A NaN that it was only warned of may be.
-            raised = [failure for failure in self._failures if any(failure[2] is error for error in chain)]
+            raised = [failure for failure in self._failures if any(failure.error is error for error in chain)]
+            warned = [failure for failure in self._failures if failure.error is None]
             text = io.StringIO()
-            for report, blame, error in [f for f in self._failures if f[2] is None][:1] + raised:
-                publish(report, blame, error, text)
+            for failure in warned[:1] + raised:
+                failure.publish(text)
             if text.getvalue():
                 _attach(test_report, text.getvalue())
         if call.when != "setup" or test_report.failed:

@@ -4,7 +4,6 @@ An identity `autograd.Function` or a module hook would break the in-place op tha
 would change the order in which gradients are summed. So the hooks go on the tensor itself.
 """
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,12 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from fxdebug.capture.context import is_replay, unrecorded
 from fxdebug.compat import base_of, in_backward
 from fxdebug.faults import contained
+from fxdebug.weak import WeakTable
 
 Callback = Callable[[torch.Tensor], None]
 
 # For each owner, its hooks on leaves by the leaf's id. A leaf outlives the pass, and so would its hooks.
-_waiting: weakref.WeakKeyDictionary[object, dict[int, RemovableHandle]] = weakref.WeakKeyDictionary()
+_waiting: WeakTable[object, dict[int, RemovableHandle]] = WeakTable()
 
 
 def on_gradient(tensor: torch.Tensor, owner: object, callback: Callback) -> None:

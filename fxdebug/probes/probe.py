@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from fxdebug.capture.annotations import mark_probe
-from fxdebug.capture.context import is_replay, report_folder, unrecorded
+from fxdebug.capture.context import is_replay, thread, unrecorded
 from fxdebug.compat import in_backward
 from fxdebug.console import say
 from fxdebug.faults import contained, warn
+from fxdebug.files import report_folder
 from fxdebug.probes.compiling import eager, is_exporting
 from fxdebug.probes.gradient_hooks import on_gradient
 from fxdebug.probes.listing import list_values
@@ -83,7 +84,7 @@ class Probe(nn.Module):
         first_run = not in_backward()
         with _counting:
             step = self._step = self._step + first_run
-        folder = report_folder()
+        folder = report_folder(thread.out_dir)
         for path, leaf in leaves(value):
             report = functools.partial(self._report, self.name + path, step, folder)
             if first_run:

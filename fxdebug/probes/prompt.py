@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from fxdebug.console import ask, say
+from fxdebug.interrupts import let_through
 from fxdebug.probes.listing import describe, list_values
 from fxdebug.tensors.arrays import SPARSE_LAYOUTS
 from fxdebug.tensors.reading import densify
@@ -32,6 +33,7 @@ def converse(tensor: torch.Tensor, commands: Commands) -> bool:
             else:
                 say(menu if word in ("", "?", "h", "help") else _look_up(tensor, line))
         except (IndexError, ValueError, OSError, RuntimeError, MemoryError) as error:
+            let_through(error)
             # Nothing typed here may cost the user their run, not even `e` on a vast sparse tensor.
             say(visible(str(error)))
     return False

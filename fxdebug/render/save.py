@@ -11,6 +11,7 @@ from typing import Any
 from fxdebug import faults
 from fxdebug.files import claim_stem, file_stem, put, remove, suffixed
 from fxdebug.gc_pause import collector_paused
+from fxdebug.interrupts import let_through
 from fxdebug.render.picture.dot import to_dot
 from fxdebug.render.picture.drawing import Drawing
 from fxdebug.render.picture.run_graphviz import LayoutError
@@ -62,6 +63,7 @@ def _save_all(run: Run, folder: Path) -> Saved:
     try:
         stem = claim_stem(folder, file_stem(run.name) + ("" if run.rank is None else f"-rank{run.rank}"), _SET)
     except (OSError, ValueError) as error:  # ValueError: a null byte in the path
+        let_through(error)
         faults.warn(f"could not save the report in {visible(str(folder))}: {_reason(error)}")
         return Saved()
     saved: list[Path] = []
@@ -73,6 +75,7 @@ def _save_all(run: Run, folder: Path) -> Saved:
                     put(suffixed(stem, suffix), make())
                     saved.insert(0, suffixed(stem, suffix))
                 except (OSError, LayoutError) as error:
+                    let_through(error)
                     troubles[suffix] = _reason(error)
     finally:
         if suffixed(stem, ".json") not in saved:

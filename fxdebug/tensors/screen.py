@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.compat import dispatch_mode_count, find_nonfinite, in_func_transform
+from fxdebug.interrupts import let_through
 from fxdebug.schema.data import Flag
 from fxdebug.tensors.reading import elements
 
@@ -60,7 +61,8 @@ def is_surely_finite(tensor: Tensor) -> bool:
         return False
     try:
         total = (tensor.detach() if tensor.requires_grad else tensor).sum().item()
-    except RuntimeError:  # nested and batched tensors pass for ordinary ones
+    except RuntimeError as error:  # nested and batched tensors pass for ordinary ones
+        let_through(error)
         return False
     return total - total == 0
 
@@ -79,7 +81,8 @@ def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
         return True
     try:
         return _pass_fused_screen(small)
-    except RuntimeError:  # an expanded, sparse or complex one
+    except RuntimeError as error:  # an expanded, sparse or complex one
+        let_through(error)
         return all(map(is_surely_finite, small))
 
 
@@ -89,7 +92,8 @@ def is_fresh_result_surely_finite(result: Tensor) -> bool:
         return is_surely_finite(result)
     try:
         return _pass_fused_screen([result.data if result.requires_grad else result])
-    except RuntimeError:
+    except RuntimeError as error:
+        let_through(error)
         return is_surely_finite(result)
 
 

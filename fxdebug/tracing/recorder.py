@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -20,13 +20,14 @@ from fxdebug.blame.exception import look_up
 from fxdebug.capture import source, specs, stacks
 from fxdebug.capture.nonfinite import positions
 from fxdebug.capture.nonfinite.taint import autocast_state
+from fxdebug.capture.random_state import RandomState
 from fxdebug.capture.recorder import SCOPE_CODE
-from fxdebug.capture.restoring import CarefulRecorder
+from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import Op, RawStack, Tape, Value
 from fxdebug.capture.values import Values
 from fxdebug.schema import ops
-from fxdebug.tensors.containers import Path, find_tensors
+from fxdebug.tensors.containers import Found, Path, find_tensors
 
 _SHOWING = frozenset({"print", "debug", "info", "warning", "warn", "log", "write"})
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
@@ -54,12 +55,17 @@ class Reading:
 class TraceValues(Values):
     is_lazy_with_parameters = False
 
-    def __init__(self, tape: Tape) -> None:
-        super().__init__(tape)
+    def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
+        super().__init__(tape, saves_calls=saves_calls)
         self.held: dict[Value, Tensor] = {}  # each outside tensor
         self.as_met: dict[Value, Tensor] = {}  # and its contents then, if it isn't plainly a module's
         self.twins: dict[Value, Value] = {}  # those that are another value in a new wrapper, as by Variable(x)
         self._by_memory: dict[tuple[Any, ...], tuple[Callable[[], Any], Value]] = {}
+
+    def add_inputs(self, arguments: Sequence[Found]) -> None:
+        super().add_inputs(arguments)
+        for value in self.tape.inputs:
+            self.note_memory(value)
 
     def literal(self, item: Any) -> Any:
         if isinstance(item, np.generic):
@@ -82,13 +88,14 @@ class TraceValues(Values):
         return value
 
 
-class TraceRecorder(CarefulRecorder):
+class TraceRecorder(RestoringRecorder):
     keeps_noops = True
     inlines_checkpoints = True
+    values_class = TraceValues
     values: TraceValues
 
-    def __init__(self, tape: Tape, preserved: Preserved) -> None:
-        super().__init__(tape, TraceValues(tape), preserved)
+    def __init__(self, preserved: Preserved) -> None:
+        super().__init__(preserved)
         self.callables: dict[Op, Any] = {}
         self.contexts: dict[Op, tuple[bool, dict[str, torch.dtype]]] = {}
         self.readings: dict[Op, Reading] = {}
@@ -96,7 +103,7 @@ class TraceRecorder(CarefulRecorder):
         self.dynamic: set[Value] = set()  # the values whose sizes may differ on inputs of the same sizes
         self.has_read_a_size = self.has_read_a_dtype = False
         self.obstacle = ""  # something that it did which a graph can't repeat
-        self._random_state = torch.get_rng_state()
+        self._random_state = RandomState()
         self._passed_on: tuple[Op, ast.AST] | None = None  # a float just read, and the expression that takes it
 
     def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
@@ -111,6 +118,7 @@ class TraceRecorder(CarefulRecorder):
         self.has_read_a_size = True
         if spec.name not in ("dim", "ndim", "ndimension") and args and self.values.known(args[0]) in self.dynamic:
             read = specs.Spec(spec.name, spec.target, spec.opcode, "read", kind="read")
+            # Frame 1 is `__torch_function__`, so frame 2 made the call, as for any other op.
             op = self.begin(read, args, kwargs, stacks.walk(sys._getframe(2), SCOPE_CODE))
             if op is not None:
                 self.finish(op, func, args, kwargs, func(*args, **(kwargs or {})))
@@ -118,7 +126,7 @@ class TraceRecorder(CarefulRecorder):
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
         if spec.name == "repr":
             return None
-        if not torch.equal(self._random_state, torch.get_rng_state()):
+        if self._random_state.has_moved():
             self.obstacle = "it seeds or rewinds the random stream"
         op = super().begin(spec, args, kwargs, stack)
         if op is not None:
@@ -128,7 +136,7 @@ class TraceRecorder(CarefulRecorder):
 
     def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         self.callables[op] = func
-        self._random_state = torch.get_rng_state()
+        self._random_state = RandomState()
         super().finish(op, func, args, kwargs, result)
         with compat.no_torch_function():
             for value in op.outputs:
@@ -176,7 +184,7 @@ class TraceRecorder(CarefulRecorder):
 
 def _user_place(stack: RawStack) -> tuple[CodeType, int] | None:
     """The user's instruction, if it made the call itself."""
-    inner = stack[2:] if stack and stack[0][0].co_name == "handle_torch_function" else stack
+    inner = stacks.from_the_caller(stack)
     return inner[0] if inner and stacks.is_users(inner[0][0].co_filename) else None
 
 

@@ -9,10 +9,10 @@ from torch import Tensor, fx
 
 from fxdebug import compat, tracebacks
 from fxdebug.capture.nonfinite.taint import autocast_state
-from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import Tape, Value
-from fxdebug.checking import patches, trace_mode
-from fxdebug.checking.ledger import Invocation, name_of
+from fxdebug.checking import patches
+from fxdebug.checking.dry_run import dry_run
+from fxdebug.checking.invocation import Invocation, name_of
 from fxdebug.checking.record import invocation_of
 from fxdebug.tensors.containers import Path, holders_in, replace
 from fxdebug.tracing import effects, runtime
@@ -34,20 +34,13 @@ def trace(
     outlines = {key: runtime.outline(item) for key, item in arguments.items() if not isinstance(item, Tensor)}
     holders = {key: path for name, item in arguments.items() for key, path in holders_in(item, (name,))}
     context = torch.is_grad_enabled(), autocast_state()
-    preserved = Preserved(arguments.values())
-    with patches.installed(), patches.on_its_own(), preserved.restoring(), compat.forced_eager():
-        recorder = TraceRecorder(trace_mode.open_tape(invocation), preserved)
-        trace_mode.add_inputs(recorder.values, invocation)
-        for value in recorder.tape.inputs:
-            recorder.values.note_memory(value)
+    with patches.installed(), dry_run(invocation, TraceRecorder) as run:
         try:
-            with recorder.recording():
-                result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
+            result = run.call()
         except Exception as error:
             tracebacks.drop_own_frames(error)
             raise
-        writer = _write(recorder, context, _names(recorder.tape, arguments), outlines, holders, result)
-        recorder.values.close()
+        writer = _write(run.recorder, context, _names(run.recorder.tape, arguments), outlines, holders, result)
     name = name_of(invocation.root or model)
     module = TracedModule(writer.attributes, writer.graph, name if name.isidentifier() else "GraphModule")
     module.training = getattr(invocation.root, "training", True)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -8,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import traceback
+import warnings
 import weakref
 from pathlib import Path
 
@@ -301,3 +303,20 @@ def test_a_frozen_exception_arrives_intact():
         raise Frozen(3)
 
     assert failure_of(fxdebug.checked(Apply(fail)), X, error=Frozen).failure.error_type == "Frozen"
+
+
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+@pytest.mark.parametrize("options", [{}, {"max_reports": 0}, {"verbose": True}], ids=str)
+@pytest.mark.parametrize("warning_action", ["default", "error"])
+def test_with_stderr_closed_the_right_exception_arrives(mode, options, warning_action, monkeypatch):
+    def show(message, *_):  # as Python does, outside pytest
+        sys.stderr.write(str(message))
+
+    monkeypatch.setattr(faults, "strict", False)
+    monkeypatch.setattr(faults, "_warned", set())
+    with contextlib.redirect_stderr(io.StringIO()) as stderr, warnings.catch_warnings(action=warning_action):
+        warnings.showwarning = show
+        stderr.close()
+        wrong_size = failure_of(fxdebug.checked(Net(hidden=7), mode=mode, **options), X, error=RuntimeError)
+        not_finite = failure_of(fxdebug.checked(lambda x: (x - 9).log(), mode=mode, **options), X)
+    assert (red(wrong_size).module, red(not_finite).function) == ("fc2", "log")

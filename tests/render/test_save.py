@@ -88,9 +88,7 @@ def test_each_rank_has_its_own_stem(reports):
 
 
 def test_threads_and_processes_get_stems_of_their_own(reports):
-    program = (
-        "import sys, tests.render.builder as b, fxdebug.render.save as f; f.save_all(b.classifier(), sys.argv[1])"
-    )
+    program = "import sys, tests.render.builder as b, fxdebug.render.save as f; f.save_all(b.classifier(), sys.argv[1])"
     root = Path(__file__).parents[2]
     others = [subprocess.Popen([sys.executable, "-c", program, reports], cwd=root) for _ in range(2)]
     with ThreadPoolExecutor(4) as pool:

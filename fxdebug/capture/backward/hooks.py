@@ -8,12 +8,14 @@ from torch import Tensor
 
 from fxdebug import compat, faults
 from fxdebug.capture.backward import formulas
+from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.flow import Flow
 from fxdebug.capture.backward.owners import Ownership
-from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape, with_gradients
+from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape
 from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
 from fxdebug.tensors import screen
 from fxdebug.tensors.screen import are_gradients_surely_finite
+from fxdebug.weak import WeakTable
 
 SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
 
@@ -56,15 +58,17 @@ class BackwardPass:
     _owners: Ownership | None = None
     _nodes: dict[Any, int] | None = None
     _is_deferred = False
+    _is_over = False
 
-    def __init__(self, roots: Sequence[Any], *, creates_graph: bool) -> None:
-        self.roots = root_nodes(roots)
+    def __init__(self, call: EngineCall, wanted: WeakTable[Tape, Any]) -> None:
+        """`wanted` holds the tapes that are of interest, should the pass run through them."""
+        self.call = call
+        self.roots = root_nodes(call.roots)
+        self.outer = running_autograd_node()  # of another pass, if that node's formula started this one
         self.done: list[Any] = []
         self.hooks: dict[Any, Any] = {}
-        self._creates_graph = creates_graph
-        self._starts = roots
         self._queue: screen.Queue[tuple[Any, bool, int]] = screen.Queue()  # a node, whether it made it, and a slot
-        self.tapes = _tapes_in(self.nodes) if with_gradients else []
+        self.tapes = _tapes_in(self.nodes, wanted) if wanted else []
 
     @property
     def nodes(self) -> dict[Any, int]:
@@ -85,15 +89,12 @@ class BackwardPass:
 
     def attach(self) -> None:
         self.flow = Flow()
-        self._is_deferred = any(isinstance(r, Tensor) and not screen.reads_at_once(r.device) for r in self._starts)
-        if self._creates_graph:
+        self._is_deferred = not all(screen.reads_at_once(loss.device) for loss in self.call.losses)
+        if self.call.creates_graph:
             self._look_closely()
             return
-        quiet, hook, hooks = (
-            formulas.HAND_ALL_ON if self._is_deferred else formulas.STAY_FINITE,
-            self._after,
-            self.hooks,
-        )
+        quiet = formulas.HAND_ALL_ON if self._is_deferred else formulas.STAY_FINITE
+        hook, hooks = self._after, self.hooks
         for node, senders in self.nodes.items():
             kind = type(node)
             if senders > 1:  # a sum of finite gradients can overflow
@@ -104,13 +105,15 @@ class BackwardPass:
             elif (name := kind.__name__) not in quiet:
                 hooks[node] = node.register_hook(self._after_sum if name == "AddBackward0" else hook)
 
-    def detach(self, *, retained: bool) -> None:
+    def detach(self) -> None:
         """Break the cycle between the hooks and the graph, which the garbage collector can't see."""
+        if self._is_over:
+            return
+        is_retained = self.call.retains_graph
         for node, handle in self.hooks.items():
-            if retained or type(node) is AccumulateGrad:  # the others never run again
+            if is_retained or type(node) is AccumulateGrad:  # the others never run again
                 handle.remove()
-        self.__dict__.clear()
-        self.is_silent = True
+        self.__dict__ = {"_is_over": True}
 
     def settle(self) -> None:
         """Fetch the screens that were left on the device, and follow the gradients by their flags alone."""
@@ -126,7 +129,7 @@ class BackwardPass:
 
     def _after(self, produced: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
         try:
-            if "done" not in self.__dict__:
+            if self._is_over:
                 return
             node = running_autograd_node()
             self.done.append(node)
@@ -143,11 +146,11 @@ class BackwardPass:
         """Unless it broadcast, an addition hands on the very gradient that its one sender had screened."""
         if self._is_close or self._is_deferred or any(g is not None and g is not incoming[0] for g in produced):
             self._after(produced, incoming)
-        elif "done" in self.__dict__:
+        elif not self._is_over:
             self.done.append(running_autograd_node())
 
     def _examine(self, node: Any, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
-        if self._creates_graph:
+        if self.call.creates_graph:
             self.owners.pin_new_nodes(node, produced)
         if self._is_deferred:
             for slot, gradient in enumerate(produced or incoming):
@@ -161,7 +164,7 @@ class BackwardPass:
         if not (made or arrived):
             return
         if not self.flow.births and is_scaled(self.nodes):
-            self.is_silent = not self._creates_graph
+            self.is_silent = not self.call.creates_graph
             return
         self._look_closely()
         with compat.unobserved():
@@ -175,13 +178,16 @@ class BackwardPass:
                     self.hooks[node] = node.register_hook(self._after)
 
 
-def _tapes_in(nodes: Iterable[Any]) -> list[Tape]:
+def _tapes_in(nodes: Iterable[Any], wanted: WeakTable[Tape, Any]) -> list[Tape]:
     found: dict[Tape, None] = {}
-    alive = len(with_gradients)
+    most = len(wanted)
     for node in nodes:
-        if type(node) is not AccumulateGrad and (metadata := node.metadata):
-            if (tape := metadata[PIN][0] if PIN in metadata else metadata.get(TAG)) is not None and not tape.is_retired:
-                found[tape] = None
-            if len(found) == alive:
+        metadata = None if type(node) is AccumulateGrad else node.metadata
+        if not metadata:
+            continue
+        tape = metadata[PIN][0] if PIN in metadata else metadata.get(TAG)
+        if tape not in found and tape in wanted:
+            found[tape] = None
+            if len(found) == most:
                 break
     return list(found)

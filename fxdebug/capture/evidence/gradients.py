@@ -1,6 +1,5 @@
 """What an autograd node was given where it made a non-finite gradient."""
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.capture.backward import formulas
+from fxdebug.interrupts import suppress
 from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Facts, as_fact
 from fxdebug.schema.wording import dtype_name, number
@@ -47,7 +47,7 @@ def at_gradient(
 def _saved(node: Any) -> dict[str, Tensor]:
     saved = {}
     for name in compat.saved_tensor_names(node):
-        with contextlib.suppress(RuntimeError):  # one that this pass didn't need may have been overwritten
+        with suppress(RuntimeError):  # one that this pass didn't need may have been overwritten
             if (data := reading.dense(compat.saved_tensor(node, name))) is not None:
                 saved[name.replace("self", "input")] = data
     return dict(sorted(saved.items()))

@@ -5,8 +5,7 @@ changes in the result came from them, and whatever stays bad is the op's own doi
 """
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +13,9 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
+from fxdebug.capture.random_state import RandomState
 from fxdebug.capture.tape import Op
+from fxdebug.interrupts import let_through
 from fxdebug.tensors.containers import find_tensors, replace
 
 RealCall = tuple[Any, Any, Any]  # the function, its arguments and its keywords
@@ -46,7 +47,7 @@ def split(
     if not op.spec.repeatable or (call[2] or {}).get("generator") is not None:
         return None
     try:
-        with _no_side_effects():
+        with RandomState().fork(), warnings.catch_warnings(action="ignore"):
             real, without = _category(result), _category(_run_keeping(None, op, call, slot, places))
             explained = (real != 0) & (real != without)
             inherited = {}
@@ -59,7 +60,8 @@ def split(
             if explained.any() and not inherited:
                 return None  # only the origins together make it bad
             return Split(inherited, result.detach().masked_fill(explained, 0))
-    except (RuntimeError, ValueError, IndexError):  # the op rejects the stand-ins, or gives another shape
+    except (RuntimeError, ValueError, IndexError) as error:  # the op rejects the stand-ins, or gives another shape
+        let_through(error)
         return None
 
 
@@ -86,14 +88,3 @@ def _run_keeping(
     args, kwargs = replace((tuple(args), kwargs or {}), Tensor, cleaned)
     result = func(*args, **kwargs)
     return find_tensors(args[0] if result is None else result)[slot].tensor
-
-
-@contextmanager
-def _no_side_effects() -> Iterator[None]:
-    before = torch.get_rng_state()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        if not torch.equal(before, torch.get_rng_state()):
-            torch.set_rng_state(before)

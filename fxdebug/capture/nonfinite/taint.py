@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxdebug import compat, faults
 from fxdebug.capture import evidence
@@ -16,6 +15,7 @@ from fxdebug.schema import ops
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
 from fxdebug.tensors.screen import Bounds, is_fresh_result_surely_finite, is_surely_finite
+from fxdebug.weak import WeakTable
 
 _MAX_FAULTS = 5
 _MAX_SAVED_CALLS = 16
@@ -24,7 +24,8 @@ _MAX_SAVED_CALLS = 16
 class Tracker:
     """Screens results and gives each non-finite one its taint."""
 
-    _places: WeakIdKeyDictionary | None = None  # tensor -> (value, a mask per fault), where one isn't implied
+    # For a tensor whose faults' positions aren't implied: its value, and a mask per fault.
+    _places: WeakTable[Tensor, tuple[Value, dict[Value, Tensor]]] | None = None
 
     read_out: Value | None = None  # the last faulty value that was taken out to Python, as by `item`
 
@@ -192,7 +193,7 @@ class Tracker:
 
     def _keep_places(self, tensor: Tensor, value: Value, found: dict[Value, Tensor]) -> None:
         if self._places is None:
-            self._places = WeakIdKeyDictionary()
+            self._places = WeakTable()
         self._places[tensor] = (value, found)
 
     def _look_again(self, op: Op, operands: Sequence[Value]) -> None:

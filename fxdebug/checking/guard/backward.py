@@ -1,52 +1,107 @@
 """Guard mode's backward pass: screen the leaves' gradients, and replay the call if one isn't finite."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from fxdebug import compat
+from fxdebug import compat, faults
 from fxdebug.blame.blame import Blame
+from fxdebug.blame.gradient import blame_received
 from fxdebug.capture.backward.hooks import BackwardPass, is_scaled, walk
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW
-from fxdebug.checking import policy, ranks
-from fxdebug.checking import publish as outcome
-from fxdebug.checking.guard import forward as guard
-from fxdebug.checking.guard.forward import TICKETS, GuardedCall
+from fxdebug.checking import policy, publish
+from fxdebug.checking.guard.calls import TICKETS, GuardedCall, awaiting
+from fxdebug.checking.guard.forward import harm_in
+from fxdebug.checking.ledger import Check
+from fxdebug.checking.policy import Ending
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
+
+Blamed = tuple[Check, Blame]
 
 
 class Guards:
     """The guarded calls that one backward pass runs through, or inside of."""
 
-    def __init__(self, watched: BackwardPass, retains_graph: bool) -> None:
+    _step: GuardedCall | None = None  # the one that has started this pass itself
+
+    def __init__(self, watched: BackwardPass) -> None:
         self._watched = watched
-        self._retains_graph = retains_graph
+        self._call = watched.call
         self._hooks: list[Any] = []
         self._arrived: dict[GuardedCall, dict[int, Tensor]] = {}  # the gradients of each call's outputs
         self._outputs: list[Any] = []
         self._is_whole = True  # the leaves are the calls' parameters, so their graphs need no walk
 
     @classmethod
-    def find(cls, watched: BackwardPass, retains_graph: bool, accumulates: bool) -> "Guards | None":
-        guards = cls(watched, retains_graph)
-        if thread.guarded is not None and accumulates and not compat.in_backward():
-            thread.guarded.start.backwards += 1
-            guards._arrived[thread.guarded] = {}
-            guards._outputs, guards._is_whole = list(watched.roots), False
-        nodes = list(watched.roots) if guard.awaiting else []
+    def find(cls, watched: BackwardPass) -> "Guards | None":
+        if thread.guarded is None and not awaiting:
+            return None
+        guards = cls(watched)
+        if isinstance(thread.guarded, GuardedCall) and watched.call.accumulates and not compat.in_backward():
+            guards._add_step(thread.guarded)
+        if awaiting:
+            guards._find_tickets()
+        return guards if guards._arrived else None
+
+    def judge_loss(self) -> None:
+        """For a backward inside a guarded step: now, while the weights are still those that made the loss."""
+        step, error = self._step, None
+        if step is None:
+            return
+        with faults.contained("judge the loss"):
+            message, _ = harm_in(self._call.losses, "the loss")
+            if message and not is_scaled(self._watched.nodes):
+                blame = step.start.explain_nonfinite(message, "forward")
+                error = None if blame is None else policy.end_forward(step.check, blame, self._call.losses)
+        if error is not None:
+            raise error
+
+    def report_exception(self, error: Exception) -> None:
+        reached = [(call, arrived) for call, arrived in self._arrived.items() if arrived or call is self._step]
+        blamed = _best((call, call.start.explain_exception(error, "backward", arrived)) for call, arrived in reached)
+        if blamed is not None:
+            publish.report_failure(*blamed, error)
+
+    def ending(self, results: Any) -> Ending:
+        """`results` is what the engine returned."""
+        modules = [root for call in self._arrived for root in call.start.roots]
+        ending = Ending([call.check for call in self._arrived], modules, self._call.accumulates)
+        bad = screen.first_bad_gradient(self._leaves()) if ending.accumulates else _first_bad_result(results)
+        if bad is None:
+            return ending
+        ending.is_finite, ending.is_scaled = False, is_scaled(self._watched.nodes)
+        ending.reaches_a_parameter = self._owner(bad[0]) is not None
+        if ending.is_news:  # only then is it worth a replay
+            ending.blamed = self._explain_leaf(ending, *bad) if ending.accumulates else self._explain(bad[1])
+        return ending
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        if not self._call.retains_graph:
+            for call in self._arrived:
+                call.forget()
+
+    def _add_step(self, step: GuardedCall) -> None:
+        step.start.backwards += 1
+        self._step, self._arrived[step] = step, {}
+        self._outputs, self._is_whole = list(self._watched.roots), False
+
+    def _find_tickets(self) -> None:
+        nodes = list(self._watched.roots)
         seen = set(nodes)
         for node in nodes:
-            if not (TICKETS in node.metadata and guards._await(node)):
-                below = {child for child, _ in node.next_functions if child is not None} - seen
-                seen |= below
-                nodes += [child for child in below if type(child) is not compat.AccumulateGrad]
+            if TICKETS in node.metadata and self._await(node):
+                continue
+            below = {child for child, _ in node.next_functions if child is not None} - seen
+            seen |= below
+            nodes += [child for child in below if type(child) is not compat.AccumulateGrad]
         for node in nodes[SHALLOW:]:
             compat.free_gently(node)
-        return guards if guards._arrived else None
 
     def _await(self, node: Any) -> bool:
         """Keep the gradient that reaches an output. True if nothing below it needs to be looked at."""
@@ -56,54 +111,9 @@ class Guards:
                 keep = functools.partial(_keep, self._arrived.setdefault(call, {}), index, slot)
                 self._hooks.append(node.register_prehook(keep))
                 self._outputs.append(node)
-                is_whole = call.check.ledger.only_parameters_are_leaves and not call.start.has_history()
+                is_whole = call.model.only_parameters_are_leaves and not call.start.has_history()
                 self._is_whole &= is_whole
         return is_whole
-
-    def judge_loss(self, losses: Sequence[Tensor]) -> BaseException | None:
-        """For a backward inside a guarded step: now, while the weights are still those that made the loss."""
-        call = thread.guarded
-        if call not in self._arrived or not (message := guard.harm_in(losses, "the loss")[0]):
-            return None
-        blame = None if is_scaled(self._watched.nodes) else call.start.explain_nonfinite(message, "forward")
-        return None if blame is None else policy.forward_failure(blame, losses)
-
-    def release(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        for call in () if self._retains_graph else self._arrived:
-            call.forget()
-
-    def report_exception(self, error: Exception) -> None:
-        calls = [call for call, arrived in self._arrived.items() if arrived or call is thread.guarded]
-        blames = (call.start.explain_exception(error, "backward", self._arrived[call]) for call in calls)
-        if (blame := _best(blames)) is not None:
-            outcome.report_failure(blame, error)
-
-    def judge(self, inputs: Sequence[Any], results: Sequence[Tensor | None] | None) -> BaseException | None:
-        """`results` are those of `torch.autograd.grad`, or None after `backward`."""
-        checks = [call.check for call in self._arrived]
-        if results is not None:
-            bad = screen.read_nonfinite([result for result in results if result is not None])
-            is_new = bad and not any(check.failed for check in checks) and not is_scaled(self._watched.nodes)
-            blame = self._explain(next(iter(bad.values()))) if is_new else None
-            return policy.unless_peers(checks[0].ledger, outcome.report_nonfinite(blame)) if blame else None
-        found = screen.first_bad_gradient(self._leaves())
-        if found is None and len(checks) == 1 and not ranks.has_peers():
-            checks[0].ledger.note_backward(checks[0], is_finite=True)
-            return None
-        is_real = found is not None and not is_scaled(self._watched.nodes)
-        error = self._report(found) if found is not None and is_real else None
-        for check in sorted(checks, key=lambda check: check.step or 0):
-            check.ledger.note_backward(check, is_finite=found is None)
-        if not ranks.has_peers():
-            return error
-        if error is not None:
-            policy.postpone(checks[0].ledger, error)
-        roots = [root for call in self._arrived for root in call.start.roots]
-        if not policy.are_gradients_reduced(checks, roots):
-            return None
-        return policy.release(checks, others_know=is_real and self._owner(found) is not None)
 
     def _leaves(self) -> list[Tensor]:
         """The graph shows neither the parameters inside a reentrant checkpoint nor FSDP's shards."""
@@ -116,37 +126,37 @@ class Guards:
             id(node.variable): node.variable for node in walk(self._outputs) if type(node) is compat.AccumulateGrad
         }
         for call in self._arrived:
-            call.check.ledger.only_parameters_are_leaves = len(leaves) == count and len(call.start.roots) == 1
+            call.model.only_parameters_are_leaves = len(leaves) == count and len(call.start.roots) == 1
         return list(leaves.values())
 
-    def _owner(self, found: tuple[Tensor, screen.Bounds] | None) -> GuardedCall | None:
-        """The call whose parameter this leaf is. Those come first among the leaves."""
-        owners = (call for call in self._arrived if found and any(p is found[0] for p in call.start.parameters))
-        return next(owners, None)
+    def _owner(self, leaf: Tensor) -> GuardedCall | None:
+        """The call whose parameter this is. Those come first among the leaves."""
+        return next((call for call in self._arrived if any(p is leaf for p in call.start.parameters)), None)
 
-    def _report(self, found: tuple[Tensor, screen.Bounds]) -> BaseException | None:
-        calls = list(self._arrived)
-        if any(call.check.failed or call.check.ledger.is_unsynced_failure for call in calls):
+    def _explain_leaf(self, ending: Ending, leaf: Tensor, bounds: screen.Bounds) -> Blamed | None:
+        """A bad `.grad` need not be from this pass, from these calls, or even from this rank."""
+        if ending.has_unsynced_failure:
             return None
-        blame = self._explain(found[1])
-        if blame is not None and blame.red is None:
-            if any(call.check.ledger.gradients_are_bad for call in calls):
-                return None  # what an earlier backward left in `.grad`
-            owner = self._owner(found)
-            if blame.replayed and owner is None and any(call.start.has_history() for call in calls):
-                return None  # it was born in the code before the call
-            if blame.replayed and owner is not None and ranks.has_peers():
-                return policy.report_received(owner.start.bare_tape(), *found)
-        if blame is not None and ranks.has_peers():
-            policy.postpone(blame.tape.check.ledger, None)
-        return outcome.report_nonfinite(blame) if blame else None
+        blamed = self._explain(bounds)
+        if blamed is None or blamed[1].red is not None:
+            return blamed
+        if any(check.ledger.gradients_are_bad for check in ending.checks):
+            return None  # an earlier backward left it there
+        if not blamed[1].replayed:
+            return blamed
+        owner = self._owner(leaf)
+        if owner is None and any(call.start.has_history() for call in self._arrived):
+            return None  # it was born in the code before the call
+        if owner is not None and ending.has_peers:
+            return owner.check, blame_received(owner.start.bare_tape(), leaf, bounds)
+        return blamed
 
-    def _explain(self, bounds: screen.Bounds) -> Blame | None:
+    def _explain(self, bounds: screen.Bounds) -> Blamed | None:
         if all(call.check.ledger.options.on_nonfinite == "ignore" for call in self._arrived):
             return None
         message = f"a leaf's gradient holds {flag_name(bounds.flag)}"
         calls = self._arrived.items()
-        return _best(call.start.explain_nonfinite(message, "backward", arrived) for call, arrived in calls)
+        return _best((call, call.start.explain_nonfinite(message, "backward", arrived)) for call, arrived in calls)
 
 
 def _keep(arrived: dict[int, Tensor], index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:
@@ -154,11 +164,17 @@ def _keep(arrived: dict[int, Tensor], index: int, slot: int, gradients: Sequence
         arrived[index] = gradient
 
 
-def _best(blames: Any) -> Blame | None:
+def _first_bad_result(results: Sequence[Any]) -> tuple[Tensor, screen.Bounds] | None:
+    return next(((results[index], bounds) for index, bounds in screen.read_nonfinite(results).items()), None)
+
+
+def _best(replays: Iterable[tuple[GuardedCall, Blame | None]]) -> Blamed | None:
     """Of several calls, the one in which the failure began, rather than one that it only passed through."""
-    weaker: list[Blame] = []
-    for blame in blames:
+    weaker: list[Blamed] = []
+    for call, blame in replays:
+        if blame is None:
+            continue
         if blame.red is not None and blame.red is not blame.tape.output:
-            return blame
-        weaker.append(blame)
-    return min(weaker, key=lambda blame: blame.red is None, default=None)
+            return call.check, blame
+        weaker.append((call.check, blame))
+    return min(weaker, key=lambda blamed: blamed[1].red is None, default=None)

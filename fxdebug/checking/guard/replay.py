@@ -2,25 +2,28 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from fxdebug import compat, tracebacks
-from fxdebug.blame import exception as raised
 from fxdebug.blame.blame import Blame, error_text
-from fxdebug.capture import specs, stacks
-from fxdebug.capture.context import thread
+from fxdebug.blame.exception import causes, is_asynchronous, is_out_of_memory
+from fxdebug.capture import context, specs, stacks
 from fxdebug.capture.nonfinite.taint import autocast_state
-from fxdebug.capture.snapshot import Contents, Preserved, RandomState, write_back
+from fxdebug.capture.random_state import RandomState
+from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.restoring import RestoringRecorder
+from fxdebug.capture.snapshot import Contents, Preserved, write_back
 from fxdebug.capture.tape import Op, Scope, Tape
-from fxdebug.capture.values import Values
-from fxdebug.checking import ranks, trace_mode
-from fxdebug.checking.dry_run import Rehearsal, Seeds
-from fxdebug.checking.ledger import Check, Invocation
+from fxdebug.checking import ranks
+from fxdebug.checking.dry_run import Seeds, dry_run
+from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.ledger import Check
+from fxdebug.checking.options import Options
+from fxdebug.checking.recording import open_recording
+from fxdebug.interrupts import Steps, switch
 from fxdebug.tensors.containers import outputs_of
 
 Phase = Literal["forward", "backward"]
@@ -28,15 +31,10 @@ Phase = Literal["forward", "backward"]
 _MAX_COPIED = 16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
 
 
-class ReplayOver(BaseException):
-    """Ends the replay of a whole training step before it reaches the optimiser."""
-
-
 class StartingPoint:
     """The state in which a call began. Taking it is the hot path of guard mode."""
 
     backwards = 0  # how many backward passes the call itself has run
-
     has_returned = False
 
     def __init__(self, check: Check, invocation: Invocation) -> None:
@@ -46,7 +44,7 @@ class StartingPoint:
         self.parameters: list[Tensor | None] = []
         self._random = RandomState()
         self._autocast = autocast_state()
-        self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._has_grad, self._is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._contents = Contents(detaches=True)
         self._modules: set[nn.Module] = set()
         self._copies: list[tuple[Tensor, Tensor, int]] = []
@@ -117,10 +115,7 @@ class StartingPoint:
 
     def bare_tape(self) -> Tape:
         """A tape that holds the call's inputs and nothing else."""
-        tape = trace_mode.open_tape(self.invocation)
-        tape.check, tape.readable = self.check, False
-        trace_mode.add_inputs(Values(tape), self.invocation)
-        return tape
+        return open_recording(Recorder(), self.invocation, Options(), None, readable=False)
 
     def _keep(self, tensors: list[Tensor]) -> None:
         with compat.unobserved():
@@ -137,12 +132,13 @@ class StartingPoint:
         return wrapped or self.check.is_compiled
 
     def _obstacle(self, error: BaseException | None, phase: Phase) -> str:
-        causes = list(raised.causes(error)) if error else []
-        if any(map(raised.is_asynchronous, causes)):
+        chain = list(causes(error)) if error else []
+        if any(map(is_asynchronous, chain)):
             return "The device can't be used after this asynchronous error, and the call was not replayed"
-        if any(map(raised.is_out_of_memory, causes)):
+        if any(map(is_out_of_memory, chain)):
             return "A replay would need the memory that just ran out"
-        if self.backwards > (0 if self.has_returned or (error is not None and phase == "forward") else 1):
+        is_in_a_backward = not self.has_returned and (error is None or phase == "backward")
+        if self.backwards > int(is_in_a_backward):  # the one that is under way is counted already
             return "The call was not replayed: it had finished a backward pass, and may have updated its weights since"
         if any(map(ranks.communicates, self._modules)):
             return "The call was not replayed: it has collectives in it, and the other ranks would not join them"
@@ -152,64 +148,48 @@ class StartingPoint:
         return ""
 
     def _replay(self, gradients: dict[int, Tensor] | None) -> tuple[Blame | None, str]:
+        """The replay's first failure, or else why the replay proves nothing."""
         invocation = self.invocation
         if invocation.module is not None:
             invocation = dataclasses.replace(invocation, module=ranks.unwrapped(invocation.module))
-        preserved = Preserved((invocation.args, invocation.kwargs))
-        with preserved.restoring():
-            for root in self.roots:
-                preserved.module(root)
-            self._rewind(preserved)
-            with self._as_at_the_start(), ranks.NoCollectives() as barrier:
-                rehearsal = Rehearsal(invocation, preserved, saves_calls=self.check.ledger.options.save_tensors)
-                if self.check.ledger.options.verbose:
-                    rehearsal.recorder.on_op = functools.partial(trace_mode.print_op, rehearsal.recorder)
-                try:
-                    blame = rehearsal.run(_seeds(gradients) if gradients else None)
-                except ReplayOver:
-                    blame = rehearsal.tape.backward_blame
-            rehearsal.tape.check = self.check
-            rehearsal.recorder.values.close()
+        with context.replaying(), dry_run(invocation, RestoringRecorder) as run:
+            run.options, run.backwards_left = self.check.ledger.options, self.backwards
+            self._rewind(run.preserved)
+            with self._modes_as_at_the_start(), ranks.NoCollectives() as barrier:
+                blame = run.find_failure(_seeds(gradients) if gradients else None)
             if barrier.was_hit:
                 return None, "The replay stopped at a collective, which the other ranks would not have joined"
-            if any(version < 0 and preserved.was_written(tensor) for tensor, version, _ in self._versions):
-                return (
-                    None,
-                    "The call could not be replayed: it overwrites an input or a large buffer in place",
-                )
-            if any(parameter is not None and preserved.was_written(parameter) for parameter in self.parameters):
+            was_written = run.preserved.was_written
+            if any(version < 0 and was_written(tensor) for tensor, version, _ in self._versions):
+                return None, "The call could not be replayed: it overwrites an input or a large buffer in place"
+            if any(parameter is not None and was_written(parameter) for parameter in self.parameters):
                 return None, "The call could not be replayed: it writes to its own parameters"
         return blame, ""
 
     def _rewind(self, preserved: Preserved) -> None:
+        for root in self.roots:
+            preserved.module(root)
         self._contents.restore()
         for tensor, copy, version in self._copies:
             preserved.may_write(tensor)
             write_back(tensor, copy, version)
         self._random.restore()
 
-    @contextlib.contextmanager
-    def _as_at_the_start(self) -> Iterator[None]:
-        outer = thread.replaying, thread.backwards_left, thread.guarded
-        thread.replaying, thread.backwards_left, thread.guarded = True, self.backwards, None
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(compat.forced_eager())
-            stack.enter_context(torch.inference_mode(self._modes[1]))
-            stack.enter_context(torch.set_grad_enabled(self._modes[0]))
+    @switch
+    def _modes_as_at_the_start(self) -> Steps[None]:
+        grad_mode = compat.grad_mode(has_grad=self._has_grad, is_inference=self._is_inference)
+        with grad_mode, contextlib.ExitStack() as stack:
             for device in {*self._autocast, *autocast_state()}:
                 dtype = self._autocast.get(device)
                 # A cast that the replay cached would tie the next real call to the replay's graph.
                 stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
-            try:
-                yield
-            finally:
-                thread.replaying, thread.backwards_left, thread.guarded = outer
+            yield
 
     def _by_traceback(self, error: Exception, phase: Phase) -> Blame:
         tape = self.bare_tape()
         blame = Blame(tape, "exception", phase, None, error_text(error), type(error).__name__)
         found = tracebacks.entries(error.__traceback__)
-        if phase == "backward" or any(map(raised.is_asynchronous, raised.causes(error))):
+        if phase == "backward" or any(map(is_asynchronous, causes(error))):
             blame.frames = stacks.raw(found)  # where it was noticed, which proves nothing about a node
             return blame
         selves = (entry.tb_frame.f_locals.get("self") for entry in reversed(found))

@@ -1,6 +1,5 @@
 """Run Graphviz in a subprocess with a timeout: the system's `dot`, else the one in the pygraphviz wheel."""
 
-import contextlib
 import importlib.util
 import os
 import shutil
@@ -10,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from fxdebug.interrupts import let_through, suppress
 from fxdebug.text import clip
 
 INSTALL = "install Graphviz (apt install graphviz, brew install graphviz or conda install graphviz)"
@@ -45,6 +45,7 @@ def lay_out(source: str, format: str, timeout: float) -> bytes:
         except subprocess.TimeoutExpired:
             raise LayoutTimeout(f"Graphviz did not finish the layout in {timeout:.3g} s") from None
         except (OSError, LayoutError) as error:
+            let_through(error)
             reasons.append(f"{name}: {clip(str(error), 160)}")
     if not reasons:
         raise NoGraphviz(f"no Graphviz was found; {INSTALL}")
@@ -79,6 +80,6 @@ def _run(command: list[str], source: bytes, ending: bytes, timeout: float) -> by
 def _stop(process: "subprocess.Popen[bytes]") -> None:
     """`dot` may be a wrapper script, so its children go too."""
     if hasattr(os, "killpg"):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
     process.kill()

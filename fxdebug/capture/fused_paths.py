@@ -1,0 +1,33 @@
+"""Keeping the stock transformer on its fused path, which any active mode would take it off. Its results differ."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxdebug import compat
+from fxdebug.capture.context import thread
+from fxdebug.capture.patching import Patch
+from fxdebug.interrupts import Steps, ensuring, switch
+
+
+def _blind_to_the_recorder(original: Callable[..., bool]) -> Callable[..., bool]:
+    def has_torch_function(operands: Any) -> bool:
+        if thread.recorder is None:
+            return original(operands)
+        with compat.without_mode(thread.recorder):
+            return original(operands)
+
+    return has_torch_function
+
+
+_PATCH = Patch(torch.overrides, "has_torch_function", _blind_to_the_recorder)
+
+
+@switch
+def fused_paths_kept() -> Steps[None]:
+    """Only for the length of a call, since TorchScript can't compile the replacement."""
+    call = object()
+    with ensuring(lambda: _PATCH.release(call)):
+        _PATCH.hold(call)
+        yield

@@ -1,0 +1,42 @@
+"""Replacing one of torch's attributes for as long as anything needs it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT = object()
+_lock = threading.RLock()
+
+
+class Patch:
+    """One replaced attribute. Holding or releasing it twice is the same as once, so an interrupt can't miscount."""
+
+    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        """`make` takes the original and returns the replacement."""
+        self.holders: set[object] = set()
+        self.original: Any = getattr(owner, name)
+        self._owner, self._name, self._make = owner, name, make
+        self._own: Any = _ABSENT  # the owner's own entry, which it lacks if it inherits the original
+        self._replacement: Any = None
+        self._is_in = False
+
+    def hold(self, holder: object) -> None:
+        with _lock:
+            self.holders.add(holder)
+            if not self._is_in:
+                self._own = vars(self._owner).get(self._name, _ABSENT)
+                self.original = getattr(self._owner, self._name)
+                self._replacement = self._make(self.original)
+                self._is_in = True
+                setattr(self._owner, self._name, self._replacement)
+
+    def release(self, holder: object) -> None:
+        with _lock:
+            self.holders.discard(holder)
+            # If another library has since patched over ours, it still calls ours, which must then stay.
+            if not self.holders and vars(self._owner).get(self._name, _ABSENT) is self._replacement:
+                self._is_in = False
+                if self._own is _ABSENT:
+                    delattr(self._owner, self._name)
+                else:
+                    setattr(self._owner, self._name, self._own)

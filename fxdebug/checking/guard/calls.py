@@ -1,0 +1,79 @@
+"""The guarded calls that a backward pass may still reach, and what guard mode has learnt of each model."""
+
+import weakref
+
+from torch import Tensor, nn
+
+from fxdebug import compat
+from fxdebug.checking.guard.replay import StartingPoint
+from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.ledger import Check, Ledger
+from fxdebug.weak import WeakTable
+
+TICKETS = "fxdebug.guard"  # the metadata key of the tickets on an output's autograd node
+
+_MAX_AWAITING = 64
+
+
+class GuardedModel:
+    """Guard mode's side of a ledger."""
+
+    only_parameters_are_leaves = False  # as a walk of a call's graph has shown
+    writes_infinities = False  # a replay has shown that the +inf in a call's output was no fault
+
+    def __init__(self) -> None:
+        self.awaiting_backward: WeakTable[Ticket, GuardedCall] = WeakTable()
+
+
+class Ticket:
+    """Ties a call to its outputs' graph without the graph owning it.
+
+    The call holds the model's attributes and caches, which may hold that graph, and the garbage collector
+    can't see a cycle through autograd. So the `GuardedModel` owns the call, for as long as the ticket lives.
+    """
+
+    def __init__(self, call: "GuardedCall") -> None:
+        self.call = weakref.ref(call)
+
+
+class GuardedCall:
+    """A call that may still fail, in its forward or in a later backward."""
+
+    _ticket: "weakref.ref[Ticket] | None" = None
+
+    def __init__(self, check: Check, invocation: Invocation) -> None:
+        self.check = check
+        self.model = _models.get(check.ledger) or _models.setdefault(check.ledger, GuardedModel())
+        self.start = StartingPoint(check, invocation)
+
+    def add_module(self, module: nn.Module) -> None:
+        self.start.add_module(module)
+
+    def await_backward(self, outputs: list[Tensor]) -> None:
+        """Leave a ticket on each output's node, with the output's index and its slot in that node."""
+        ticket = Ticket(self)
+        for index, tensor in enumerate(outputs):
+            if tensor.requires_grad and compat.gradient_slot(tensor):
+                self._ticket = weakref.ref(ticket)
+                compat.free_gently(tensor.grad_fn)
+                compat.metadata(tensor).setdefault(TICKETS, []).append((ticket, index, tensor.output_nr))
+                if (base := compat.base_of(tensor)) is not None:  # a write to a view takes its node out of the graph
+                    compat.metadata(base).setdefault(TICKETS, []).append((ticket, ~index, base.output_nr))
+        if self._ticket is not None:
+            self.model.awaiting_backward[ticket] = self
+            self.model.awaiting_backward.keep_latest(_MAX_AWAITING)
+            awaiting[self] = None
+
+    def forget(self) -> None:
+        ticket = None if self._ticket is None else self._ticket()
+        if ticket is not None:
+            self.model.awaiting_backward.pop(ticket)
+
+
+_models: WeakTable[Ledger, GuardedModel] = WeakTable()
+awaiting: WeakTable[GuardedCall, None] = WeakTable()  # of all models
+
+
+def forget_calls(ledger: Ledger) -> None:
+    if (model := _models.get(ledger)) is not None:
+        model.awaiting_backward.keep_latest(0)

@@ -1,0 +1,138 @@
+"""Living with Ctrl-C, and with any other exception that a signal handler raises into the middle of our code.
+
+Such an *interrupt* has to reach the caller, and to leave nothing switched. Python runs a handler only on
+entering a function, after a call into C, and where a loop turns. So a change is safe if it is made inside a
+`try` whose `finally` only assigns attributes or makes one C call. Anything longer goes through `ensuring`.
+"""
+
+import functools
+import inspect
+import signal
+import weakref
+from collections.abc import Callable, Generator
+from types import FrameType
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from fxdebug import tracebacks
+
+Entered = TypeVar("Entered")
+Arguments = ParamSpec("Arguments")
+# A generator that yields once, around the block. It is sent the exception that ended the block, or None.
+Steps = Generator[Entered, BaseException | None, None]
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether the exception has nothing to do with the code in which it was raised."""
+    if not isinstance(error, Exception):
+        return True
+    frames = [entry.tb_frame for entry in tracebacks.entries(error.__traceback__)]
+    foreign = [frame for frame in frames if not tracebacks.is_own(frame.f_code)]
+    if not foreign:
+        return False
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    # Neither test will do alone: a handler may uninstall itself, or delete its arguments.
+    return any(frame.f_code in handlers or _was_given_its_caller(frame) for frame in foreign)
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    """Python hands a signal handler, and a debugger, the frame that it interrupts."""
+    names, rest, _ = inspect.getargs(frame.f_code)
+    if frame.f_back is None or (len(names) < 2 and rest is None):
+        return False
+    variables = frame.f_locals
+    more = variables.get(rest or "")
+    given = [*map(variables.get, names), *(more if type(more) is tuple else ())]
+    return any(item is frame.f_back for item in given)
+
+
+def let_through(error: BaseException) -> None:
+    """For an `except` that goes on. A handler may raise any type, as `DataLoader`'s does a RuntimeError."""
+    if is_interrupt(error):
+        raise error
+
+
+class suppress:
+    """Like `contextlib.suppress`, but never of an interrupt."""
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, self._kinds) and not is_interrupt(error)
+
+
+class _FreshExit:
+    """Gives each `with` statement an `__exit__` of its own, which nothing else holds."""
+
+    def __get__(self, manager: "Switch[Any] | None", owner: type) -> Callable[..., None]:
+        if manager is None:  # ExitStack looks on the class
+            return Switch._leave
+        # A bound method won't do, since Python takes it apart before the call.
+        leave = functools.partial(Switch._leave, manager)
+        manager._latest_exit = weakref.ref(leave)
+        return leave
+
+
+class Switch(Generic[Entered]):
+    """A context manager whose generator is finished however the block ends.
+
+    An interrupt can land on the very first instruction of `__exit__`, before any `try`. The generator of a
+    `contextlib.contextmanager` then stays suspended for as long as the traceback lives, which in a notebook
+    is until the next error. But a `with` statement fetches `__exit__` before it enters, and lets go of it on
+    every way out. So if that object dies while its generator is still open, we close the generator.
+    """
+
+    __exit__ = _FreshExit()
+    _latest_exit: Callable[[], Any] | None = None
+
+    def __init__(self, steps: Callable[[], Steps[Entered]]) -> None:
+        self._steps = steps
+        self._open: list[tuple[Steps[Entered], Any]] = []  # each with the weak reference that watches over it
+
+    def __enter__(self) -> Entered:
+        steps = self._steps()
+        self._open.append((steps, self._watch_exit()))
+        return next(steps)
+
+    def _watch_exit(self) -> Any:
+        leave = self._latest_exit() if self._latest_exit else None
+        self._latest_exit = None
+        return None if leave is None else weakref.ref(leave, self._abandon)
+
+    def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._open[-1][0].send(error)
+        except StopIteration:
+            pass
+        finally:
+            del self._open[-1]
+
+    def _abandon(self, dead_exit: object) -> None:
+        steps, _ = self._open.pop()
+        steps.close()
+
+
+def switch(function: Callable[Arguments, Steps[Entered]]) -> Callable[Arguments, Switch[Entered]]:
+    """Our `contextlib.contextmanager`. The block's exception is sent to the generator, not raised in it."""
+
+    @functools.wraps(function)
+    def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Switch[Entered]:
+        return Switch(functools.partial(function, *args, **kwargs))
+
+    return make
+
+
+@switch
+def ensuring(undo: Callable[[], object]) -> Steps[None]:
+    """Run `undo` to its end after the block. It must bear being run twice, and before the block has begun."""
+    try:
+        yield
+    finally:
+        try:
+            undo()
+        except BaseException:
+            undo()
+            raise

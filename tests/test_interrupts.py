@@ -1,0 +1,244 @@
+"""Ctrl-C, or a signal handler's exception, at every moment at which Python could deliver one."""
+
+import contextlib
+import gc
+import inspect
+import itertools
+import signal
+import sys
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import fxdebug
+from fxdebug import faults, interrupts
+from fxdebug.capture.context import thread
+from tests.support import Apply, around, assert_identical, failure_of, red
+
+X = torch.linspace(-1, 1, 8).view(2, 4)
+NAN = X * torch.nan
+QUIET = {"on_nonfinite": "warn", "max_reports": 0}  # one line for each failure, and no report to build
+
+needs_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
+
+
+class Preempted(RuntimeError, OSError):
+    """Of the types that our own code catches most."""
+
+
+@pytest.fixture(autouse=True)
+def as_for_users(monkeypatch):
+    monkeypatch.setattr(faults, "strict", False)  # or the guard would let everything through
+    yield
+    fxdebug.set_debug(False)
+
+
+def interrupt_at(moment, kind, action):
+    """Run the action with an interrupt at its nth moment. Returns what came out, or False if it has fewer."""
+    moments, raised, discarded = itertools.count(), [], []
+
+    def handler(frame, event, argument):
+        # These are the events after which Python looks for signals, but for the turn of a loop.
+        if event in ("call", "c_return") and frame.f_code is not interrupt_at.__code__ and next(moments) == moment:
+            raised.append(kind())
+            raise raised[0]
+
+    hook, sys.unraisablehook = sys.unraisablehook, lambda lost: discarded.append(lost.object)
+    gc.disable()  # the collector would run the finalisers of other tests' objects
+    try:
+        sys.setprofile(handler)
+        action()
+    except kind as error:
+        assert error is raised[0]
+        return error
+    finally:
+        sys.setprofile(None)
+        sys.unraisablehook = hook
+        gc.enable()
+    # Dropping an unfinished generator counts as a call for the profiler, but is no such moment.
+    assert not raised or any(map(inspect.isgenerator, discarded)), f"swallowed at {raised[0].__traceback__.tb_frame}"
+    return bool(raised)
+
+
+def switches():
+    fields = [name for name in vars(type(thread)) if not name.startswith("_")]
+    modes = torch.overrides._get_current_function_mode_stack()
+    torchs = torch.is_grad_enabled(), torch._C._is_torch_function_enabled(), torch.overrides.has_torch_function
+    return [getattr(thread, name) for name in fields], modes, torchs
+
+
+def each_moment(kind, action):
+    """Yields each moment while its interrupt's traceback is still alive, as it stays in a notebook."""
+    action()
+    before = switches()
+    for moment in itertools.count():
+        outcome = interrupt_at(moment, kind, action)
+        if outcome is False:
+            break
+        assert switches() == before, f"left by moment {moment}"
+        yield moment
+        del outcome
+        assert switches() == before, f"changed once the traceback of moment {moment} had gone"
+    assert moment > 50
+
+
+def small():
+    return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), Apply(lambda x: 1 - (x * 2).add_(1) ** 2))
+
+
+def checked_module(mode, make=small):
+    model = fxdebug.checked(make(), mode=mode, **QUIET)
+    return lambda x: model(x).sum().backward()
+
+
+def checked_step(mode):
+    model = small()
+    return fxdebug.checked(lambda x: model(x).sum().backward(), mode=mode, **QUIET)
+
+
+def watched_step():
+    model, block = small(), fxdebug.watch(**QUIET)
+
+    def step(x):
+        with block:
+            model(x).sum().backward()
+
+    return step
+
+
+def debugged_step():
+    model = small()
+    fxdebug.set_debug(True, **QUIET)
+    return lambda x: model(x).sum().backward()
+
+
+def probed_step():
+    probe, step = fxdebug.Probe("before"), checked_module("trace", lambda: nn.Linear(4, 1))
+    return lambda x: step(probe(x))
+
+
+def fused_step():
+    attention = nn.MultiheadAttention(4, 2, batch_first=True).eval().requires_grad_(False)
+    return fxdebug.checked(lambda x: attention(*[x[None]] * 3), **QUIET)
+
+
+STEPS = {
+    "trace": lambda: checked_module("trace"),
+    "guard": lambda: checked_module("guard"),
+    "traced function": lambda: checked_step("trace"),
+    "guarded function": lambda: checked_step("guard"),
+    "watch": watched_step,
+    "set_debug": debugged_step,
+    "probe": probed_step,
+    "fused": fused_step,
+}
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, Preempted])
+@pytest.mark.parametrize("name", STEPS)
+def test_an_interrupt_arrives_is_no_failure_and_leaves_checking_on(name, kind, capsys):
+    step = STEPS[name]()
+    for moment in each_moment(kind, lambda: step(X)):
+        assert not capsys.readouterr().err
+        if moment % 25 == 0:  # a failure takes much longer than a look at the switches
+            step(NAN)
+            assert "failed again" in capsys.readouterr().err
+
+
+def test_an_interrupt_that_is_caught_inside_a_block_leaves_the_block_watching(capsys):
+    model = small()
+    with fxdebug.watch(**QUIET):
+        model(X).sum().backward()
+        for moment in itertools.count():
+            if interrupt_at(moment, Preempted, lambda: model(X).sum().backward()) is False:
+                break
+            assert not capsys.readouterr().err
+            (model(X) - 9).log().sum().backward()
+            assert "failed again" in capsys.readouterr().err, moment
+    assert moment > 50
+
+
+def test_an_interrupt_in_a_replay_leaves_the_state_as_the_real_call_left_it():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            real_calls[0] += not thread.replaying
+            self.calls += 1
+            return x
+
+    real_calls, model = [0], fxdebug.checked(Counting(), mode="guard", **QUIET)
+    lost = []
+    for _ in each_moment(KeyboardInterrupt, lambda: model(NAN)):
+        lost.append(real_calls[0] - int(model.calls))
+    assert set(lost) <= {0, 1}  # the one moment between the two counts
+
+
+@needs_timers
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+@pytest.mark.parametrize("habit", ["plain", "uninstalls itself", "deletes its arguments"])
+def test_a_real_handlers_exception_gets_no_report_and_no_replay(habit, mode, reports):
+    def handler(number, frame):
+        if habit == "uninstalls itself":
+            signal.signal(number, signal.SIG_DFL)
+        if habit == "deletes its arguments":
+            del number, frame
+        raise TimeoutError
+
+    def hang(x):
+        calls.append(x)
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+        time.sleep(30)
+
+    calls, before = [], signal.signal(signal.SIGALRM, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            fxdebug.checked(around(hang), mode=mode)(X)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert (len(calls), reports.exists()) == (1, False)
+
+
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+def test_the_models_own_exception_of_that_type_is_a_failure(mode):
+    def give_up(*arguments):
+        raise TimeoutError
+
+    report = failure_of(fxdebug.checked(around(lambda x: give_up(14, x)), mode=mode), X, error=TimeoutError)
+    assert red(report).kind == "marker"
+
+
+def test_a_watch_also_works_by_hand_in_an_exit_stack_and_under_inspection():
+    block = fxdebug.watch()
+    block.__enter__()
+    inspect.getmembers(block)
+    assert_identical(NAN.nan_to_num(), torch.zeros(2, 4))
+    assert thread.recorder is not None
+    block.__exit__(None, None, None)
+    assert thread.recorder is None
+    with pytest.raises(fxdebug.NonFiniteError), contextlib.ExitStack() as stack:
+        stack.enter_context(block)
+        X.log()
+    assert red().function == "log"
+
+
+def test_an_undo_that_is_interrupted_is_finished_all_the_same():
+    def action():
+        with interrupts.ensuring(undo):
+            state.update("ab")
+
+    def undo():
+        state.discard("a")
+        state.discard("b")
+
+    state = set()
+    for moment in itertools.count():
+        outcome = interrupt_at(moment, KeyboardInterrupt, action)
+        assert not state
+        if outcome is False:
+            break
+    assert moment > 10
