@@ -18,6 +18,7 @@ from fxdebug.schema import facts
 from fxdebug.schema.data import Failure, Flag, Frame, Node, Run, TensorInfo
 from fxdebug.schema.wording import dtype_name
 from fxdebug.tensors.containers import spell
+from fxdebug.tensors.reading import known_sizes
 
 _MAX_RELATED = 5
 _NO_NOTE = Note()
@@ -206,7 +207,7 @@ class Builder:
         return self._shared_info(value, flag, value.requires_grad)
 
     def _shared_info(self, value: Value, flag: Flag | None, requires_grad: bool) -> TensorInfo:
-        shape = tuple(size if type(size) is int else -1 for size in value.shape)
+        shape = known_sizes(value.shape)
         key = (shape, value.dtype, value.device, flag, requires_grad)
         if key not in self._infos:
             dtype = dtype_name(value.dtype)

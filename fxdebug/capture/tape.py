@@ -19,6 +19,7 @@ from fxdebug.interrupts import let_through
 from fxdebug.schema.data import BadValues, Frame
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import Path
+from fxdebug.tensors.reading import shape_of
 from fxdebug.tensors.screen import Bounds, Started
 
 RawStack = list[tuple[CodeType, int]]  # code objects and instruction offsets, the innermost first
@@ -101,7 +102,7 @@ class Value:
             self.shape: tuple[int, ...] = tensor.shape
         except RuntimeError as error:
             let_through(error)
-            self.shape = (tensor.size(0), *[-1] * (tensor.dim() - 1))  # a nested tensor
+            self.shape = shape_of(tensor)  # a nested tensor; asking first would cost every other one
         self.dtype = tensor.dtype
         self.device = tensor.device
         self.requires_grad = tensor.requires_grad

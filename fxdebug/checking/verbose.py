@@ -8,6 +8,7 @@ from fxdebug.capture.source import Sources
 from fxdebug.capture.tape import Op, Taint, Value
 from fxdebug.schema.data import TensorInfo
 from fxdebug.schema.wording import dtype_name
+from fxdebug.tensors.reading import known_sizes
 from fxdebug.text import visible
 
 
@@ -26,5 +27,5 @@ def print_op(recorder: Recorder, op: Op) -> None:
 
 def _describe(value: Value) -> str:
     flag = value.taint.bounds.flag if isinstance(value.taint, Taint) else None
-    info = TensorInfo(tuple(value.shape), dtype_name(value.dtype), "", flag)
+    info = TensorInfo(known_sizes(value.shape), dtype_name(value.dtype), "", flag)
     return f"{info} {flag or ''}".rstrip()

@@ -7,12 +7,12 @@ import torch
 
 from fxdebug.schema.wording import dtype_name
 from fxdebug.tensors.arrays import has_values, present, to_array
-from fxdebug.tensors.reading import shape_of
+from fxdebug.tensors.reading import padded_shape
 
 
 def describe(tensor: torch.Tensor) -> str:
     """The line that gives dtype and shape."""
-    line = f"dtype {dtype_name(tensor.dtype)}, shape {list(shape_of(tensor))}, device {tensor.device}"
+    line = f"dtype {dtype_name(tensor.dtype)}, shape {list(padded_shape(tensor))}, device {tensor.device}"
     if tensor.is_nested:
         return f"{line}, nested"
     return line if tensor.layout == torch.strided else f"{line}, {dtype_name(tensor.layout)}"

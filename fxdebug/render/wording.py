@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fxdebug.schema.data import BadValues, Failure, Frame, Node, Operand, Run, TensorInfo, short_dtype
+from fxdebug.schema.data import BadValues, Failure, Frame, Node, Operand, Run, TensorInfo, short_dtype, size_text
 from fxdebug.schema.wording import file_name, flag_name, function_of, is_stored, name_of, sizes
 from fxdebug.text import clip, clip_middle
 
@@ -72,7 +72,7 @@ def shape_parts(tensor: TensorInfo, dims: Sequence[int] = ()) -> list[tuple[str,
     """`f32[2,3]` in parts, each with whether it is one of the dimensions that disagree."""
     parts = [(f"{clip(short_dtype(tensor.dtype), 20)}[", False)]
     for dim, size in enumerate(tensor.shape[:_MAX_DIMS]):
-        parts += [("," if dim else "", False), (clip(str(size), 20) if size >= 0 else "?", dim in dims)]
+        parts += [("," if dim else "", False), (clip(size_text(size), 20), dim in dims)]
     parts.append((",…]" if len(tensor.shape) > _MAX_DIMS else "]", False))
     merged = parts[:1]
     for text, marked in parts[1:]:

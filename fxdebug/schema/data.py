@@ -48,7 +48,7 @@ class TensorInfo:
 
     def __str__(self) -> str:
         """The short form, such as `f32[2,3]`."""
-        return f"{short_dtype(self.dtype)}[{','.join(map(str, self.shape))}]"
+        return f"{short_dtype(self.dtype)}[{','.join(map(size_text, self.shape))}]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,3 +162,8 @@ def short_dtype(dtype: str) -> str:
         if dtype.startswith(long):
             return short + dtype.removeprefix(long)
     return dtype
+
+
+def size_text(size: int) -> str:
+    """A dimension's size, or `?` for a ragged one."""
+    return str(size) if size >= 0 else "?"

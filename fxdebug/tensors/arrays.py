@@ -5,9 +5,9 @@ import math
 import numpy as np
 import torch
 
-from fxdebug.schema.data import short_dtype
+from fxdebug.schema.data import TensorInfo
 from fxdebug.schema.wording import dtype_name
-from fxdebug.tensors.reading import densify, shape_of
+from fxdebug.tensors.reading import densify, known_sizes, padded_shape, shape_of
 
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _PACKED = ("bits", "float4")  # torch can't convert these to numbers, so their bytes are shown
@@ -19,12 +19,12 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 def short_form(tensor: torch.Tensor) -> str:
     """Such as `f32[2,3]`."""
-    return f"{short_dtype(dtype_name(tensor.dtype))}[{','.join(map(str, shape_of(tensor)))}]"
+    return str(TensorInfo(known_sizes(shape_of(tensor)), dtype_name(tensor.dtype), "", None))
 
 
 def present(tensor: torch.Tensor) -> np.ndarray:
     """Which elements of a padded nested tensor are its own."""
-    mask = np.zeros(shape_of(tensor), bool)
+    mask = np.zeros(padded_shape(tensor), bool)
     for index, row in enumerate(tensor.unbind()):
         mask[index][tuple(map(slice, row.shape))] = True
     return mask

@@ -1,6 +1,7 @@
 """Reading the elements of any kind of tensor, and finding the non-finite ones."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -138,6 +139,18 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """The sizes as torch has them. A nested tensor in the strided layout has only a number of rows."""
+    if tensor.is_nested and tensor.layout is torch.strided:
+        return (tensor.size(0), *[-1] * (tensor.dim() - 1))
+    return tensor.shape
+
+
+def known_sizes(shape: Sequence[Any]) -> tuple[int, ...]:
+    """The sizes as a report has them, with -1 for one that is ragged or symbolic."""
+    return tuple(size if type(size) is int else -1 for size in shape)
+
+
+def padded_shape(tensor: Tensor) -> tuple[int, ...]:
     """The sizes; a ragged dimension has that of its longest row."""
     if not tensor.is_nested:
         return tuple(tensor.shape)
@@ -148,7 +161,7 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 def densify(tensor: Tensor) -> Tensor:
     """The same values in an ordinary strided tensor. Zeros pad the rows of a nested one."""
     if tensor.is_nested:
-        padded = torch.zeros(shape_of(tensor), dtype=tensor.dtype, device=tensor.device)
+        padded = torch.zeros(padded_shape(tensor), dtype=tensor.dtype, device=tensor.device)
         for index, row in enumerate(tensor.unbind()):
             padded[index][tuple(map(slice, row.shape))] = row
         return padded

@@ -200,3 +200,13 @@ def test_a_guard_mode_replay_is_silent_and_counts_nothing(monkeypatch, capsys, t
 def test_bad_options_are_refused_at_once(options):
     with pytest.raises(TypeError, match="must be a"):
         Probe(**options)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(("layout", "text"), [(torch.strided, "f32[2,?,?]"), (torch.jagged, "f32[2,?,3]")])
+def test_a_ragged_tensor_reads_the_same_in_a_probe_a_hint_and_a_picture(layout, text, capsys):
+    rows = torch.nested.nested_tensor([torch.ones(4, 3), torch.ones(1, 3)], layout=layout)
+    report = fxdebug.record(Probe("rows"), (rows,))
+    assert capsys.readouterr().out == f"rows FW {text} finite, step 1\n"
+    assert str(report.nodes[0].outputs[0]) == text
+    assert text in report.to_pydot().to_string().replace("&#93;", "]")

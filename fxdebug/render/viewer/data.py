@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from fxdebug.render import wording
 from fxdebug.render.view.tree import Group, Item, Leaf, View, walk
-from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, TensorInfo, short_dtype
+from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, TensorInfo, short_dtype, size_text
 from fxdebug.schema.wording import name_of
 from fxdebug.text import clip, lines_of, visible
 
@@ -187,7 +187,7 @@ def _tensor_row(tensor: TensorInfo) -> list[Any]:
     names = [clip(name, 40) for name in (short_dtype(tensor.dtype), tensor.dtype, tensor.device)]
     return [
         *names,
-        [str(size) if size >= 0 else "?" for size in tensor.shape],
+        list(map(size_text, tensor.shape)),
         tensor.flag,
         tensor.requires_grad,
     ]
