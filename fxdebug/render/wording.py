@@ -6,6 +6,7 @@ from fxdebug.schema.data import BadValues, Failure, Frame, Node, Operand, Run, T
 from fxdebug.schema.wording import file_name, flag_name, function_of, is_stored, name_of, sizes
 from fxdebug.text import clip, clip_middle
 
+OPERANDS_IN_A_BOX = 5  # that of the red node, in the picture and in the viewer
 _MAX_DIMS = 12
 _KIND_NAMES = {"rewritten": "written through a view", "marker": "Python code"}
 

@@ -62,13 +62,9 @@ function leafLines(leaf) {
 }
 
 function failedLines(leaf) {
-  const { operands: known, example } = report.failure;
-  const operands = known.length
-    ? known
-    : leaf.node.inputs.map((node) => ({ role: node.title, node, dims: [] }));
-  const nameOf = ({ role }) => shorten(role.split(".").at(-1), 16);
-  const shown = [...operands].sort((a, b) => !a.dims.length - !b.dims.length).slice(0, ROWS_PER_BOX + 1);
-  const width = Math.max(0, ...shown.map((operand) => nameOf(operand).length));
+  const { boxed, unboxed, example } = report.failure;
+  const nameOf = ({ role, node }) => shorten((role || node.title).split(".").at(-1), 16);
+  const width = Math.max(0, ...boxed.map((operand) => nameOf(operand).length));
   const operandLine = (operand) => {
     const { node, dims } = operand;
     const shape = node.outputs.length ? shapeRuns(node.outputs[0], dims) : [];
@@ -77,8 +73,8 @@ function failedLines(leaf) {
   return [
     line("headline", `✕ ${leaf.title}`),
     line("plain", joined(action(leaf), leaf.node.stack.at(-1)?.briefly)),
-    operands.filter((operand) => shown.includes(operand)).map(operandLine),
-    operands.length > shown.length && line("plain", `and ${grouped(operands.length - shown.length)} more`),
+    boxed.map(operandLine),
+    unboxed > 0 && line("plain", `and ${grouped(unboxed)} more`),
     leaf.node.outputs.length > 0 && line("operand", `→ ${shapesText(leaf.node.outputs)}`),
     line("operand", example),
   ];

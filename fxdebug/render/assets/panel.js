@@ -45,7 +45,7 @@ function nodeRow(node, { role, dims } = {}) {
   const muted = (text) => html("span", { class: "muted" }, text);
   // Many nodes may share a variable's name, so the module or the op tells them apart.
   const origin = (node.module !== selection.node?.module && node.module.path) || node.op.name;
-  const name = html("span", {}, role && muted(`${role} `), nodeLink(node), node.label && muted(` ${origin}`));
+  const name = html("span", {}, role && muted(`${role} `), nodeLink(node), node.isNamed && muted(` ${origin}`));
   return html("div", { class: "row" }, name, node.outputs[0] && tensorSummary(node.outputs[0], dims));
 }
 

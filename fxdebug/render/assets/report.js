@@ -1,4 +1,4 @@
-// Unpack the report that viewer_data.py packed: rows that index shared tables become linked objects.
+// Unpack the report that viewer/data.py packed: rows that index shared tables become linked objects.
 
 const report = unpack(JSON.parse(byId("report").textContent));
 
@@ -43,7 +43,7 @@ function unpackNodes(rows, tables) {
     gradients: tables.results[rare?.gradients] ?? [],
   }));
   for (const node of nodes) {
-    node.title = node.label || (node.op.opcode === "get_attr" && node.op.target) || node.name;
+    node.title ??= node.name;
     node.inputs = node.inputs.map((index) => nodes[index]);
     for (const input of node.inputs) if (input.users.at(-1) !== node) input.users.push(node);
   }
@@ -71,6 +71,7 @@ function unpackItems(rows, nodes, tables) {
 
 function unpackFailure(failure, nodes, frames) {
   const look = (indices) => indices.map((index) => nodes[index]);
+  const operand = ([role, node, dims]) => ({ role, node: nodes[node], dims });
   return {
     ...failure,
     node: nodes[failure.node] ?? null,
@@ -79,7 +80,8 @@ function unpackFailure(failure, nodes, frames) {
     path: look(failure.path),
     frames: failure.frames.map((index) => frames[index]),
     places: failure.places.map((index) => frames[index]),
-    operands: failure.operands.map(([role, node, dims]) => ({ role, node: nodes[node], dims })),
+    operands: failure.operands.map(operand),
+    boxed: failure.boxed.map(operand),
   };
 }
 

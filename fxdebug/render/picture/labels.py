@@ -11,7 +11,7 @@ from fxdebug.schema.wording import flag_name, is_stored, name_of
 from fxdebug.text import clip, clip_middle, markup, wrap
 
 _NAME_WIDTH, _RED_WIDTH = 44, 58
-_MAX_TENSORS, _MAX_OPERANDS = 3, 5
+_MAX_TENSORS = 3
 
 
 class Markup(str):
@@ -171,7 +171,7 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
     node, look, title = leaf.node, style.LOOKS["failed"], _title(leaf)
     what = clip(wording.operation(node), _NAME_WIDTH)
     where = wording.short_place(node.stack[-1]) if node.stack else ""
-    operands, more = wording.operands(failure, node, nodes, _MAX_OPERANDS)
+    operands, more = wording.operands(failure, node, nodes, wording.OPERANDS_IN_A_BOX)
     inputs = [
         font(f"{clip(operand.role, 24)} " if operand.role else "in " * (operand is operands[0]))
         + shape(tensor, operand.dims)

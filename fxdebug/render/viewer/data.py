@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from fxdebug.render import wording
 from fxdebug.render.view.tree import Group, Item, Leaf, View, walk
-from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, TensorInfo, short_dtype, size_text
+from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, Operand, TensorInfo, short_dtype, size_text
 from fxdebug.schema.wording import name_of
 from fxdebug.text import clip, lines_of, visible
 
@@ -92,8 +92,10 @@ class _Packer:
             self.item_places.get(self.view.homes.get(node.name, ""), _NOWHERE),
         ]
         rare: dict[str, Any] = {}
+        if name_of(node) != node.name:
+            rare["title"] = clip(name_of(node), _LINE)
         if node.label:
-            rare["label"] = clip(node.label, _LINE)
+            rare["isNamed"] = True
         if node.description:
             rare["description"] = _text(node.description)
         if node.gradients:
@@ -143,9 +145,15 @@ class _Packer:
             details |= {"module": self.modules[group.module.path]} | _own_words(group.module.attributes)
         return details
 
+    def _operands(self, operands: Iterable[Operand]) -> list[list[Any]]:
+        known = (operand for operand in operands if operand.node in self.places)
+        return [[clip(operand.role, _LINE), self.places[operand.node], operand.dims] for operand in known]
+
     def _failure(self, failure: Failure) -> dict[str, Any]:
         stack = (*(self.view.failed.node.stack if self.view.failed else ()), *failure.frames)
-        bad = failure.bad_values
+        bad, nodes = failure.bad_values, {node.name: node for node in self.run.nodes}
+        red = nodes.get(failure.node or "")
+        boxed, unboxed = wording.operands(failure, red, nodes, wording.OPERANDS_IN_A_BOX) if red else ([], 0)
         return {
             "node": self.places.get(failure.node or "", _NOWHERE),
             "phase": failure.phase,
@@ -157,11 +165,9 @@ class _Packer:
             "path": self._indices(failure.path),
             "frames": [self.frames[frame] for frame in failure.frames],
             "places": [self.frames[frame] for frame in (wording.caller_outside(stack), *stack[-1:]) if frame],
-            "operands": [
-                [clip(operand.role, _LINE), self.places[operand.node], operand.dims]
-                for operand in failure.operands
-                if operand.node in self.places
-            ],
+            "operands": self._operands(failure.operands),
+            "boxed": self._operands(boxed),
+            "unboxed": unboxed,
             "badValues": _text(wording.bad_values(bad, failure.phase)) if bad else "",
             "example": clip(bad.example, _LINE) if bad else "",
         }

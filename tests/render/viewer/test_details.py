@@ -1,10 +1,12 @@
 """The viewer's header, search and detail panel, in a real browser."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
 from fxdebug.render.display import mimebundle
+from fxdebug.render.picture.svg import to_svg
 from fxdebug.schema.data import BadValues, Frame, Lint, Operand
 from tests.render.builder import Builder, classifier, tensor, tower
 
@@ -136,3 +138,23 @@ def test_notebook_that_strips_the_iframe_shows_the_picture(viewer):
     viewer.page.evaluate("document.querySelector('iframe').remove()")
     assert viewer.page.locator("img").is_visible()
     assert viewer.page.evaluate("document.querySelector('img').naturalWidth") > 100
+
+
+def test_a_failed_line_of_python_has_the_pictures_title(viewer):
+    net = Builder()
+    net.add("python", net.input(), kind="marker", shape=None)
+    viewer.open(net.raised())
+    assert viewer.selected() == "Python code"
+
+
+def test_the_red_box_shows_the_operands_that_the_picture_does(viewer):
+    net = Builder()
+    parts = [net.input(f"part{size}", shape=(size,)) for size in range(11, 19)]
+    net.add("stack", *parts, shape=None)
+    operands = tuple(Operand(name, name, (0,) * (name == "part18")) for name in parts)
+    run = net.raised(operands=operands, related=("part17",))
+    viewer.open(run)
+    box = viewer.node("stack").text_content()
+    shown = ["part11", "part12", "part13", "part17", "part18"]
+    assert (re.findall(r"part\d\d", box), "and 3 more" in box) == (shown, True)
+    assert re.findall(r"(part\d\d) f32", to_svg(run).replace("\xa0", " ")) == shown
