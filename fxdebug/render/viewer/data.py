@@ -242,9 +242,9 @@ def _write(value: Any, inputs: dict[str, int], parts: Call) -> None:
             parts.append("[")
             _write_all([("", item) for item in value], inputs, parts)
             parts.append("]")
-        case dict():
+        case {"dict": dict(entries)}:
             parts.append("{")
-            _write_all([(f"{key!r}: ", item) for key, item in value.items()], inputs, parts)
+            _write_all([(f"{key!r}: ", item) for key, item in entries.items()], inputs, parts)
             parts.append("}")
         case _:
             parts.append(repr(value))

@@ -158,3 +158,11 @@ def test_the_red_box_shows_the_operands_that_the_picture_does(viewer):
     shown = ["part11", "part12", "part13", "part17", "part18"]
     assert (re.findall(r"part\d\d", box), "and 3 more" in box) == (shown, True)
     assert re.findall(r"(part\d\d) f32", to_svg(run).replace("\xa0", " ")) == shown
+
+
+def test_a_dict_argument_reads_as_it_was_written(viewer):
+    net = Builder()
+    net.output(net.add("f", net.input(), args=({"dict": {"image": {"node": "x"}, "dict": 1}},)))
+    viewer.open(net.run())
+    viewer.node("f").click()
+    assert viewer.section("Call").text_content() == "Calltorch.f({'image': x, 'dict': 1})"
