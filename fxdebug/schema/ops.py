@@ -133,7 +133,7 @@ INDEXING = (
 # sprinkle about to be safe, which the picture leaves out where they change nothing.
 CASTS = words("to type type_as float double half bfloat16 long int short byte char bool cpu cuda")
 NARROWING_CASTS = words("to to_copy type type_as half bfloat16 float")
-ROUTINE_CASTS = words("to type type_as float long _to_copy")
+ROUTINE_CASTS = words("to type type_as float long to_copy")
 # The picture leaves these out too, unless the user named their result.
 PLUMBING = words("getitem getattr contiguous alias size dim numel sym_size")
 

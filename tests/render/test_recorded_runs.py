@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 from torch import nn
 
@@ -111,3 +112,9 @@ def test_the_red_node_lists_data_before_it_spends_room_on_parameters():
     query, key, value = (torch.ones(3, 2, width) for width in (9, 8, 8))
     report = fxdebug.record(nn.MultiheadAttention(8, 2), (query, key, value), {"attn_mask": torch.zeros(3, 3)})
     assert "attn_mask f32[3,3]" in text_of(Picture(to_svg(report)).red)
+
+
+@pytest.mark.parametrize(("dtype", "is_drawn"), [(torch.float32, False), (torch.float64, True)])
+def test_an_exported_graphs_cast_is_drawn_only_if_it_changes_something(dtype, is_drawn):
+    report = fxdebug.record(lambda x: torch.ops.aten._to_copy.default(x, dtype=dtype).exp(), (torch.ones(2),))
+    assert ("to_copy" in [leaf.node.function for leaf in build_view(report).leaves.values()]) == is_drawn
