@@ -20,7 +20,7 @@ from fxdebug.probes.compiling import eager, is_exporting
 from fxdebug.probes.gradient_hooks import on_gradient
 from fxdebug.probes.listing import list_values
 from fxdebug.tensors.arrays import flag_of, has_values, short_form, statistics
-from fxdebug.tensors.containers import leaves
+from fxdebug.tensors.containers import leaves_and_held_tensors
 from fxdebug.tensors.reading import local
 from fxdebug.text import visible
 
@@ -85,7 +85,7 @@ class Probe(nn.Module):
         with _counting:
             step = self._step = self._step + first_run
         folder = report_folder(thread.out_dir)
-        for path, leaf in leaves(value):
+        for path, leaf in leaves_and_held_tensors(value):
             report = functools.partial(self._report, self.name + path, step, folder)
             if first_run:
                 report("FW", leaf)

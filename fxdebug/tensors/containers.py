@@ -72,6 +72,13 @@ def leaves(item: Any) -> Iterator[tuple[str, Any]]:
     return ((spell(path), leaf) for path, leaf, is_end in walk(item, enters_objects=False) if is_end)
 
 
+def leaves_and_held_tensors(item: Any) -> Iterator[tuple[str, Any]]:
+    """The same, but an object that holds tensors, such as a cache, gives those in its place."""
+    for path, leaf in leaves(item):
+        held = [] if is_container(leaf) else find_tensors(leaf)
+        yield from [(path + spell(found.path), found.tensor) for found in held] or [(path, leaf)]
+
+
 def holders_in(item: Any, path: Path) -> Iterator[tuple[int, Path]]:
     """The path to each container or object in an item, by the id of the list or dict that holds its contents."""
     for place, inner, _ in walk(item, path, enters_objects=True, depth=MAX_DEPTH - 1):

@@ -4,6 +4,7 @@ import functools
 import math
 import pickle
 import sys
+import types
 
 import pytest
 import torch
@@ -210,3 +211,13 @@ def test_a_ragged_tensor_reads_the_same_in_a_probe_a_hint_and_a_picture(layout, 
     assert capsys.readouterr().out == f"rows FW {text} finite, step 1\n"
     assert str(report.nodes[0].outputs[0]) == text
     assert text in report.to_pydot().to_string().replace("&#93;", "]")
+
+
+def test_each_tensor_in_an_object_gets_a_line_as_it_gets_a_node(capsys):
+    cache = types.SimpleNamespace(length=3, layers=[types.SimpleNamespace(keys=torch.ones(2))])
+    report = fxdebug.record(Probe("p"), ((cache, types.SimpleNamespace(length=3)),))
+    assert capsys.readouterr().out.splitlines() == [
+        "p[0].layers[0].keys FW f32[2] finite, step 1",
+        "p[1] FW SimpleNamespace, step 1",
+    ]
+    assert [node.kind for node in report.nodes].count("probe") == 1
