@@ -12,16 +12,8 @@ from typing import BinaryIO
 
 from fxdebug.interrupts import let_through, suppress
 
-_MAX_SAFE_STEM_BYTES = 180  # leaves room for counters and suffixes within the usual 255
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
-_MAX_STEM_BYTES = 120
-
-
-def safe_stem(text: str) -> str:
-    """The text as part of a file name that stays in its folder on every system."""
-    plain = "".join(c if c.isprintable() else "_" for c in text)
-    plain = re.sub(r'^\.|[<>:"/\\|?*]', "_", plain)
-    return plain.encode()[:_MAX_SAFE_STEM_BYTES].decode(errors="ignore")
+_MAX_STEM_BYTES = 120  # leaves room for counters and suffixes within the usual 255
 
 
 def numbered(folder: Path, stem: str, suffix: str) -> Iterator[Path]:
@@ -46,14 +38,14 @@ def create_first(candidates: Iterable[Path]) -> Iterator[tuple[Path, BinaryIO]]:
         return
 
 
-def file_stem(name: str) -> str:
+def file_stem(name: str, otherwise: str = "model") -> str:
     """A file name that stays in its folder and that every file system takes."""
     kept = (c if c in "-_." or unicodedata.category(c)[0] in "LMN" else " " for c in name[:1000])
     stem = re.sub(r"\.{2,}", ".", "_".join("".join(kept).split()))
     stem = stem.encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
     if stem != name:
         stem = stem.strip("._")
-    stem = stem.lstrip(".-").rstrip(".") or "model"
+    stem = stem.lstrip(".-").rstrip(".") or otherwise
     return f"_{stem}" if _DEVICES.match(stem) else stem
 
 

@@ -10,7 +10,7 @@ import torch
 
 from fxdebug.capture.context import is_replay, unrecorded
 from fxdebug.console import floor, say
-from fxdebug.files import create_first, safe_stem
+from fxdebug.files import create_first, file_stem
 from fxdebug.probes.checkers import Checker, matches
 from fxdebug.probes.listing import describe, list_values
 from fxdebug.probes.prompt import Commands, converse
@@ -66,11 +66,12 @@ class TensorInspector:
     def dump_to_file(self, tag: str) -> Path:
         """Write `{tag}_{visit}.npy` in the current folder, passing over taken numbers; return its path."""
         tag, folder = str(tag), Path.cwd()
+        stem = file_stem(tag, "tensor")
         if is_replay():  # the failed call has already written it
-            return folder / f"{safe_stem(tag)}_{_visits['dump', tag]}.npy"
+            return folder / f"{stem}_{_visits['dump', tag]}.npy"
         with unrecorded():
             array = to_array(self._tensor)
-        names = (folder / f"{safe_stem(tag)}_{_visit('dump', tag)}.npy" for _ in itertools.count())
+        names = (folder / f"{stem}_{_visit('dump', tag)}.npy" for _ in itertools.count())
         with create_first(names) as (path, file):
             np.save(file, array, allow_pickle=False)
         return path

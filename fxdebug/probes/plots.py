@@ -15,7 +15,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fxdebug.console import say
-from fxdebug.files import create_first, numbered, safe_stem
+from fxdebug.files import create_first, file_stem, numbered
 from fxdebug.probes.checkers import CHECKERS
 from fxdebug.render.display import in_notebook
 from fxdebug.tensors.arrays import has_values, short_form, to_array
@@ -44,7 +44,7 @@ def plot(tensor: torch.Tensor, name: str, direction: str, step: int, folder: Pat
     scale = Normalize(finite.min(), finite.max()) if finite.size else Normalize(0, 1)
     title = f"{visible(name)[:60]} {direction} {short_form(tensor)}, step {step}"
     title += ", magnitude" if tensor.is_complex() else ""
-    stem = f"{safe_stem(name)}-{direction}-step{step}"
+    stem = f"{file_stem(name, 'probe')}-{direction}-step{step}"
     if values.ndim < 4:
         _publish(_picture(values, scale, title), folder, stem)
         return

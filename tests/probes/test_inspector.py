@@ -185,3 +185,8 @@ def test_a_session_on_a_real_terminal(terminal, tmp_path):
     child.expect(pexpect.EOF)
     assert "skipped" not in child.before and child.wait() == 0
     assert np.load(tmp_path / "first_1.npy")[1, 1] == 4
+
+
+@pytest.mark.parametrize(("tag", "name"), [("nul.x", "_nul.x_1.npy"), ("a b", "a_b_1.npy"), ("", "tensor_1.npy")])
+def test_a_tag_makes_a_file_name_as_a_reports_name_does(tag, name):
+    assert TensorInspector(GRID).dump_to_file(tag).name == name

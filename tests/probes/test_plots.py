@@ -36,7 +36,7 @@ def test_an_image_per_element_of_a_container_whatever_its_rank(reports):
         torch.ones(1, 2, 2, 2, 2) * 1j,
     ]
     Probe("p", plot=True)([*odd, torch.empty(0), None])
-    assert names(reports) == [*(f"p[{n}]-FW-step1.png" for n in range(3)), "p[3]-FW-step1-item0.png"]
+    assert names(reports) == [*(f"p_{n}-FW-step1.png" for n in range(3)), "p_3-FW-step1-item0.png"]
 
 
 @pytest.mark.parametrize("shape", [(50_000,), (1500, 1100), (1, 40, 64, 64)])
@@ -61,7 +61,7 @@ def test_of_a_large_batch_the_non_finite_items_are_drawn(reports, monkeypatch, c
 def test_a_name_stays_text_and_overwrites_nothing(reports):
     for _ in range(2):
         Probe("../$\\frac{$ 层", plot=True)(torch.ones(2))
-    assert names(reports) == ["_._$_frac{$ 层-FW-step1-2.png", "_._$_frac{$ 层-FW-step1.png"]
+    assert names(reports) == ["frac_层-FW-step1-2.png", "frac_层-FW-step1.png"]
 
 
 def test_plots_follow_the_running_checks_folder_into_the_backward(tmp_path):
