@@ -25,7 +25,8 @@ def load(name, dtype):
     entry = json.loads(data[8:start])[name]
     begin, end = entry["data_offsets"]
     flat = torch.frombuffer(bytearray(data[start + begin : start + end]), dtype=dtype)
-    return flat.reshape(entry["shape"]).clone()
+    is_in_pairs = dtype in (torch.complex32, torch.complex128)
+    return flat.reshape(entry["shape"][:-1] if is_in_pairs else entry["shape"]).clone()
 '''
 
 _FILL = '''

@@ -2,6 +2,9 @@
 
 A file is the length of its header (eight bytes, little-endian), the header as JSON, and then each
 tensor's elements in row-major order. The header's `__metadata__` gives this format's version.
+
+Safetensors has no complex32 or complex128. Version 1 wrote them under codes of its own, which no other
+reader takes. Version 2 writes pairs of reals along a last axis, and lists those tensors in `__metadata__`.
 """
 
 import json
@@ -13,8 +16,10 @@ from typing import Any, BinaryIO
 
 import torch
 
+from fxdebug.interrupts import let_through
+
 SUFFIX = ".safetensors"
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors itself
 
 DTYPES = {
@@ -41,15 +46,21 @@ DTYPES = {
     "C128": torch.complex128,
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
+_HALVES = {torch.complex32: torch.float16, torch.complex128: torch.float64}
+_PAIRS = "fxdebug-complex"  # the metadata key of the list, which is JSON within a string
 
 
 def write(file: BinaryIO, tensors: Mapping[str, torch.Tensor]) -> None:
     """Save detached, strided tensors."""
-    header: dict[str, Any] = {"__metadata__": {"fxdebug-tensors": str(VERSION)}}
+    paired = [name for name, tensor in tensors.items() if tensor.dtype in _HALVES]
+    header: dict[str, Any] = {"__metadata__": {"fxdebug-tensors": str(VERSION), _PAIRS: json.dumps(paired)}}
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": CODES[tensor.dtype], "shape": [*tensor.shape], "data_offsets": [start, end]}
+        dtype, shape = tensor.dtype, [*tensor.shape]
+        if dtype in _HALVES:
+            dtype, shape = _HALVES[dtype], [*shape, 2]
+        header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
@@ -76,12 +87,22 @@ def read(path: Path) -> dict[str, torch.Tensor]:
         header = json.loads(data[8:start])
     except (ValueError, RecursionError):
         raise ValueError("is damaged: its header isn't JSON") from None
-    _check_version(header.pop("__metadata__", None))
-    return {name: _tensor(name, entry, data, start) for name, entry in header.items()}
+    metadata = header.pop("__metadata__", None)
+    metadata = metadata if isinstance(metadata, dict) else {}
+    _check_version(metadata.get("fxdebug-tensors", "1"))
+    tensors = {name: _tensor(name, entry, data, start) for name, entry in header.items()}
+    return tensors | _joined_pairs(tensors, metadata.get(_PAIRS, "[]"))
 
 
-def _check_version(metadata: object) -> None:
-    version = metadata.get("fxdebug-tensors", "1") if isinstance(metadata, dict) else "1"
+def _joined_pairs(tensors: Mapping[str, torch.Tensor], listed: Any) -> dict[str, torch.Tensor]:
+    try:
+        return {name: torch.view_as_complex(tensors[name]) for name in json.loads(listed)}
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        let_through(error)
+        raise ValueError("is damaged: its list of complex tensors doesn't match the tensors") from None
+
+
+def _check_version(version: object) -> None:
     if version not in [str(known) for known in range(1, VERSION + 1)]:
         raise ValueError(f"has format version {version}, newer than this fxdebug reads ({VERSION}); upgrade it")
 

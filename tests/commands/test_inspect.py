@@ -85,7 +85,7 @@ BAD_FILES = {
     "longer than its header says": npy_bytes(VALUES) * 2,
     "ends inside its header": tensor_bytes()[:20],
     "ends before tensor": tensor_bytes()[:-1],
-    "has format version 2": with_header({"__metadata__": {"fxdebug-tensors": "2"}}),
+    "has format version 3": with_header({"__metadata__": {"fxdebug-tensors": "3"}}),
     "holds no tensors": with_header({}),
     "lacks a valid": with_header({"x": {"dtype": "F32", "shape": [-2], "data_offsets": [8, 0]}}),
     "unknown dtype": with_header({"x": {"dtype": "F3", "shape": [2], "data_offsets": [0, 8]}}),

@@ -49,6 +49,7 @@ CALLS = {
     "view after transpose": lambda: (torch.Tensor.view, ones(2, 3, requires_grad=True).exp().T, 6),
     "index value": lambda: (torch.Tensor.__getitem__, ones(3, 3), (..., slice(1, None), torch.tensor([9]))),
     "target value": lambda: (F.cross_entropy, ones(2, 3), torch.tensor([0, 255])),
+    "complex128": lambda: (torch.mm, ones(2, 3).cdouble(), ones(()).cdouble()),
     "bfloat16": lambda: (torch.mm, ones(2, 2).bfloat16(), ones(2, 2)),
     "list": lambda: (torch.cat, [ones(2, 3), ones(0, 4), ones(())], 0),
     "linalg": lambda: (torch.linalg.cholesky, ones(3, 3)),

@@ -40,3 +40,32 @@ def test_the_safetensors_library_reads_ours_and_we_read_its(tmp_path):
     torch.testing.assert_close(library.load_file(tmp_path / "ours"), tensors)
     library.save_file({"ids": tensors["ids"]}, tmp_path / "theirs")
     assert tensorfile.read(tmp_path / "theirs")["ids"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("sample", ["tensors-v1-complex", "tensors-v2"])
+def test_the_complex_tensors_of_each_version_open_as_such(sample):
+    tensors = tensorfile.read(STORED / f"{sample}.safetensors")
+    assert {name: (t.dtype, t.cdouble().tolist()) for name, t in tensors.items()} == {
+        "half": (torch.complex32, [1 + 2j, -0.5j]),
+        "double": (torch.complex128, 3 - 4j),
+        "real": (torch.float64, [1, 2]),
+    }
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("dtype", tensorfile.CODES, ids=str)
+def test_the_safetensors_library_opens_every_dtype(dtype, tmp_path):
+    library = pytest.importorskip("safetensors.torch")
+    bits = torch.randint(2, (3, 16), dtype=torch.uint8)
+    round_trip(tmp_path / "t", {"x": bits.view(dtype)})
+    assert torch.equal(library.load_file(tmp_path / "t")["x"].view(torch.uint8).view(3, 16), bits)
+
+
+@pytest.mark.parametrize("listed", ['["absent"]', '["ids"]', '["odd"]', "[[]]", "7", "{"])
+def test_a_wrong_list_of_complex_tensors_is_named_as_the_damage(listed, tmp_path):
+    library = pytest.importorskip("safetensors.torch")
+    tensors = {"ids": torch.arange(2), "odd": torch.ones(3)}
+    library.save_file(tensors, tmp_path / "t", {"fxdebug-tensors": "2", "fxdebug-complex": listed})
+    with pytest.raises(ValueError, match="its list of complex tensors"):
+        tensorfile.read(tmp_path / "t")
