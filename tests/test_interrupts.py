@@ -1,6 +1,7 @@
 """Ctrl-C, or a signal handler's exception, at every moment at which Python could deliver one."""
 
 import contextlib
+import functools
 import gc
 import inspect
 import itertools
@@ -88,14 +89,18 @@ def small():
     return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), Apply(lambda x: 1 - (x * 2).add_(1) ** 2))
 
 
+def train(model, x):
+    model.zero_grad()
+    model(x).sum().backward()
+
+
 def checked_module(mode, make=small):
-    model = fxdebug.checked(make(), mode=mode, **QUIET)
-    return lambda x: model(x).sum().backward()
+    return functools.partial(train, fxdebug.checked(make(), mode=mode, **QUIET))
 
 
 def checked_step(mode):
     model = small()
-    return fxdebug.checked(lambda x: model(x).sum().backward(), mode=mode, **QUIET)
+    return fxdebug.checked(lambda x: train(model, x), mode=mode, **QUIET)
 
 
 def watched_step():
@@ -103,7 +108,7 @@ def watched_step():
 
     def step(x):
         with block:
-            model(x).sum().backward()
+            train(model, x)
 
     return step
 
@@ -111,7 +116,7 @@ def watched_step():
 def debugged_step():
     model = small()
     fxdebug.set_debug(True, **QUIET)
-    return lambda x: model(x).sum().backward()
+    return functools.partial(train, model)
 
 
 def probed_step():

@@ -1,74 +1,13 @@
-"""The import rules, the public names, and the package as a user installs it."""
+"""The public names, and the package as a user installs it."""
 
-import ast
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import fxdebug
 
-PACKAGE = Path(fxdebug.__file__).parent
 PROJECT = Path(__file__).parent.parent
-
-
-def imports_of(folder):
-    for path in (PACKAGE / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [
-        ("schema", ("fxdebug.schema",)),
-        ("analysis", ("fxdebug.schema", "fxdebug.analysis")),
-        (
-            "render",
-            (
-                "fxdebug.schema",
-                "fxdebug.render",
-                "fxdebug.faults",
-                "fxdebug.gc_pause",
-                "fxdebug.text",
-                "fxdebug.files",
-                "graphviz",
-                "pydot",
-                "rich",
-            ),
-        ),
-        (
-            "capture",
-            (
-                "fxdebug.schema",
-                "fxdebug.capture",
-                "fxdebug.compat",
-                "fxdebug.tensors",
-                "fxdebug.faults",
-                "fxdebug.tracebacks",
-                "torch",
-                "numpy",
-                "executing",
-            ),
-        ),
-    ],
-)
-def test_each_layer_imports_only_what_it_may(folder, allowed):
-    outside = {name for name in imports_of(folder) if name.partition(".")[0] not in sys.stdlib_module_names}
-    assert outside
-    assert not {name for name in outside if not name.startswith(allowed)} - {"fxdebug"}
-
-
-def test_only_compat_names_torchs_private_modules():
-    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]")
-    users = [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text(encoding="utf-8"))]
-    assert users == ["compat.py"]
 
 
 def test_importing_loads_no_torch():

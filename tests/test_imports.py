@@ -1,0 +1,138 @@
+"""The layout of the package: what may import what, and the rules that keep a job in its one home."""
+
+import ast
+import graphlib
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import fxdebug
+
+PACKAGE = Path(fxdebug.__file__).parent
+FILES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+SOURCES = {module: path.read_text(encoding="utf-8") for module, path in FILES.items()}
+TREES = {module: ast.parse(source) for module, source in SOURCES.items()}
+
+GROUND = {"console", "faults", "files", "gc_pause", "interrupts", "text", "tracebacks", "weak"}
+TENSORS = GROUND | {"schema", "compat", "tensors"}
+CHECKING = TENSORS | {"analysis", "render", "report", "capture", "blame", "reproducer", "checking"}
+RENDER = GROUND | {"schema", "render.wording", "render.view"}
+# The table in docs/internals.md. A file goes by the longest name here that holds it, and may import that too.
+MAY_IMPORT = {
+    **dict.fromkeys(GROUND, GROUND),
+    "schema": set(),
+    "analysis": {"schema"},
+    "render": GROUND | {"schema"},
+    "render.view": GROUND | {"schema"},
+    "render.picture": RENDER,
+    "render.viewer": RENDER,
+    "report": GROUND | {"schema", "render"},
+    "compat": GROUND,
+    "tensors": TENSORS,
+    "capture": TENSORS,
+    "blame": TENSORS | {"capture"},
+    "reproducer": TENSORS | {"capture.context"},
+    "probes": TENSORS | {"capture.context", "capture.annotations", "render.display"},
+    "checking": CHECKING,
+    "tracing": CHECKING,
+    "integrations": CHECKING,
+    "commands": CHECKING | {"probes", "tracing", "__init__"},
+    "cli": GROUND | {"commands"},
+    "__main__": {"cli"},
+    "__init__": {"capture.annotations", "checking", "probes", "report", "tracing"},
+}
+WITHOUT_TORCH = GROUND | {"schema", "analysis", "render", "report", "cli"}
+
+
+def within(module, package):
+    return f"{module}.".startswith(f"{package}.")
+
+
+def names_imported_by(module):
+    """Also inside functions and under TYPE_CHECKING."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def files_imported_by(module):
+    ours = (name.removeprefix("fxdebug.") for name in names_imported_by(module) if within(name, "fxdebug"))
+    return {max((file for file in FILES if within(name, file)), key=len, default="__init__") for name in ours}
+
+
+def row_of(module):
+    return max((row for row in MAY_IMPORT if within(module, row)), key=len)
+
+
+@pytest.mark.parametrize("row", sorted(MAY_IMPORT))
+def test_each_package_imports_only_what_its_row_allows(row):
+    modules = [module for module in FILES if row_of(module) == row]
+    assert modules
+    allowed = MAY_IMPORT[row] | {row}
+    pairs = ((module, other) for module in modules for other in files_imported_by(module))
+    assert [pair for pair in pairs if not any(within(pair[1], package) for package in allowed)] == []
+
+
+@pytest.mark.parametrize("package", sorted(WITHOUT_TORCH))
+def test_what_reads_a_report_needs_no_torch(package):
+    imported = {name.partition(".")[0] for m in FILES if within(m, package) for name in names_imported_by(m)}
+    libraries = {"graphviz", "pydot", "rich"} if package in ("render", "report") else set()
+    assert imported - sys.stdlib_module_names - {"fxdebug"} <= libraries
+
+
+def test_no_files_import_each_other_in_a_circle():
+    order = list(graphlib.TopologicalSorter({module: files_imported_by(module) for module in FILES}).static_order())
+    assert order.index("capture.tape") < order.index("checking.checked")
+
+
+def test_no_folder_has_more_than_20_python_files():
+    folders = [path.parent for path in FILES.values()]
+    assert max(map(folders.count, folders)) <= 20
+
+
+@pytest.mark.parametrize(
+    ("pattern", "homes"),
+    [
+        (r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]", ["compat"]),
+        (r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]", ["compat"]),
+        (r"\b_is_impure\b", ["compat", "tracing.runtime"]),
+        (r"\bIMMEDIATE_DEVICES\b", ["tensors.screen"]),
+        (r"[gs]et_rng_state|random\.[gs]etstate", ["capture.random_state"]),
+    ],
+)
+def test_a_name_stays_in_its_home(pattern, homes):
+    assert [module for module, source in SOURCES.items() if re.search(pattern, source)] == homes
+
+
+def test_only_context_assigns_to_the_threads_state():
+    def assigns(node):
+        is_store = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        return is_store and ast.unparse(node.value).endswith("thread")
+
+    assert [module for module, tree in TREES.items() if any(map(assigns, ast.walk(tree)))] == ["capture.context"]
+
+
+def test_no_except_can_swallow_what_a_signal_handler_is_likely_to_raise():
+    """The commands and the codec are exempt: they run no job, and what they catch ends the command."""
+
+    def swallows(node):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "contextlib.suppress":
+            return re.search(likely, ast.unparse(node))
+        if not isinstance(node, ast.ExceptHandler) or not re.search(likely, ast.unparse(node.type)):
+            return False
+        body = "\n".join(map(ast.unparse, node.body))
+        return not re.search(r"let_through\(|contain\(|_give_up\(|\braise$", body, re.MULTILINE)
+
+    likely = r"\b(BaseException|Exception|RuntimeError|OSError)\b"
+    checked = {module: tree for module, tree in TREES.items() if row_of(module) not in ("commands", "schema")}
+    assert [
+        (module, node.lineno) for module, tree in checked.items() for node in ast.walk(tree) if swallows(node)
+    ] == []
