@@ -69,7 +69,7 @@ def is_only_mode(mode: object) -> bool:
 
 
 def has_mode(mode: object) -> bool:
-    return any(_mode_at(index) is mode for index in range(function_mode_count()))
+    return id(mode) in map(id, map(_mode_at, range(function_mode_count())))
 
 
 def remove_mode(mode: object) -> None:

@@ -72,7 +72,7 @@ class _FreshExit:
             return Switch._leave
         # A bound method won't do, since Python takes it apart before the call.
         leave = functools.partial(Switch._leave, manager)
-        manager._latest_exit = weakref.ref(leave)
+        manager._watcher = weakref.ref(leave, manager._abandon)
         return leave
 
 
@@ -86,53 +86,50 @@ class Switch(Generic[Entered]):
     """
 
     __exit__ = _FreshExit()
-    _latest_exit: Callable[[], Any] | None = None
+    _watcher: object = None  # a weak reference to the `__exit__` that was fetched last
 
-    def __init__(self, steps: Callable[[], Steps[Entered]]) -> None:
-        self._steps = steps
-        self._open: list[tuple[Steps[Entered], Any]] = []  # each with the weak reference that watches over it
+    def __init__(self, function: Callable[..., Steps[Entered]], /, *args: Any, **kwargs: Any) -> None:
+        self._function, self._args, self._kwargs = function, args, kwargs
+        self._open: list[tuple[Steps[Entered], object]] = []  # each with its watcher
 
     def __enter__(self) -> Entered:
-        steps = self._steps()
-        self._open.append((steps, self._watch_exit()))
+        steps = self._function(*self._args, **self._kwargs)
+        self._open.append((steps, self._watcher))
+        self._watcher = None
         return next(steps)
 
-    def _watch_exit(self) -> Any:
-        leave = self._latest_exit() if self._latest_exit else None
-        self._latest_exit = None
-        return None if leave is None else weakref.ref(leave, self._abandon)
-
     def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        steps = self._open[-1][0]
         try:
-            self._open[-1][0].send(error)
+            if error is None:
+                next(steps, None)  # much quicker than catching a StopIteration
+            else:
+                steps.send(error)
         except StopIteration:
             pass
         finally:
-            del self._open[-1]
+            del self._open[-1]  # and with it the watcher, which so never calls back
 
-    def _abandon(self, dead_exit: object) -> None:
-        steps, _ = self._open.pop()
-        steps.close()
+    def _abandon(self, watcher: object) -> None:
+        for entry in [entry for entry in self._open if entry[1] is watcher]:
+            self._open.remove(entry)
+            entry[0].close()
 
 
 def switch(function: Callable[Arguments, Steps[Entered]]) -> Callable[Arguments, Switch[Entered]]:
     """Our `contextlib.contextmanager`. The block's exception is sent to the generator, not raised in it."""
-
-    @functools.wraps(function)
-    def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Switch[Entered]:
-        return Switch(functools.partial(function, *args, **kwargs))
-
-    return make
+    return functools.partial(Switch, function)
 
 
 @switch
 def ensuring(undo: Callable[[], object]) -> Steps[None]:
-    """Run `undo` to its end after the block. It must bear being run twice, and before the block has begun."""
+    """Run `undo` to its end after the block. It must bear being run twice, and before the block has begun.
+
+    A switch costs as much as a small op, so the paths of every healthy call spell this `try` out.
+    """
     try:
         yield
-    finally:
-        try:
-            undo()
-        except BaseException:
-            undo()
-            raise
+        undo()
+    except BaseException:
+        undo()
+        raise

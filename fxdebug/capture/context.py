@@ -50,7 +50,7 @@ class Preserving(Protocol):
 
 class _ThreadState(threading.local):
     recorder: ActiveRecorder | None = None
-    native = False  # inside a guarded call, an opaque node or a backward: nested calls are none of our business
+    native = False  # inside a guarded call or an opaque node: nested calls are none of our business
     guarded: Guarded | None = None
     collects_modules = False  # the guarded call is a function's, so its modules become known only as they are called
     preserved: Preserving | None = None
@@ -67,9 +67,12 @@ def recording(recorder: ActiveRecorder, out_dir: str | None) -> Steps[None]:
     outer = thread.recorder, thread.native, thread.out_dir
     try:
         thread.recorder, thread.native, thread.out_dir = recorder, False, out_dir
-        with ensuring(lambda: compat.remove_mode(recorder)):
-            compat.push_mode(recorder)
-            yield
+        compat.push_mode(recorder)
+        yield
+        compat.remove_mode(recorder)
+    except BaseException:  # as in `ensuring`
+        compat.remove_mode(recorder)
+        raise
     finally:
         thread.recorder, thread.native, thread.out_dir = outer
 

@@ -14,24 +14,29 @@ from fxdebug.checking import policy
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard.backward import Guards
 from fxdebug.checking.recording import judge_loss, sinks
-from fxdebug.interrupts import ensuring
 
 
 def run(call: EngineCall) -> Any:
     watched = guards = None
-    with faults.contained("watch this backward pass"):
+    try:
         watched = BackwardPass(call, sinks)
         guards = Guards.find(watched)
+    except Exception as fault:
+        faults.contain(fault, "watch this backward pass")
     if watched is None or not (watched.tapes or guards):
         return call.run()
     step = _recorded_step(call)
-    with ensuring(lambda: _let_go(watched, guards)):
+    try:
         if step is not None and not is_scaled(watched.nodes):
             judge_loss(step, call.losses)
         if guards is not None:
             guards.judge_loss()
         result = _run_engine(watched, guards)
         error = _judge_gradients(watched, guards, result)
+        _let_go(watched, guards)
+    except BaseException:  # as in `ensuring`
+        _let_go(watched, guards)
+        raise
     if step is not None:
         sinks[step.tape].end_step()
     if error is not None:
@@ -49,10 +54,14 @@ def _recorded_step(call: EngineCall) -> ActiveRecorder | None:
 
 
 def _run_engine(watched: BackwardPass, guards: Guards | None) -> Any:
-    if watched.tapes:
-        with faults.contained("watch this backward pass"):
-            watched.attach()
     try:
+        if watched.tapes:
+            watched.attach()
+    except Exception as fault:
+        faults.contain(fault, "watch this backward pass")
+    try:
+        if thread.recorder is None:
+            return watched.call.run()
         with context.native():  # a module that a checkpoint or a hook calls is no part of the recording
             return watched.call.run()
     except Exception as error:
@@ -79,11 +88,13 @@ def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception
 
 def _judge_gradients(watched: BackwardPass, guards: Guards | None, result: Any) -> BaseException | None:
     error = None
-    with faults.contained("judge the gradients"):
+    try:
         if watched.tapes:
             error = _judge_traced(watched, result)
         if guards is not None and watched.outer is None:
             error = policy.end_backward(guards.ending(result)) or error
+    except Exception as fault:
+        faults.contain(fault, "judge the gradients")
     return error
 
 

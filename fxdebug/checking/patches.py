@@ -83,7 +83,7 @@ def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
 def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = sinks or awaiting or thread.guarded is not None
+        is_ours = bool(awaiting) or bool(sinks) or thread.guarded is not None
         if thread.preserved is not None and kwargs.get("accumulate_grad"):
             thread.preserved.leaves_below(roots)
         if not is_ours or len(args) < 4 or torch.compiler.is_compiling():

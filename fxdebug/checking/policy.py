@@ -1,5 +1,6 @@
 """Whether a non-finite value is reported, and whether it is raised now, later or not at all. For every mode."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Sequence
@@ -97,7 +98,7 @@ def _is_handed_on(blame: Blame, ledger: Ledger) -> bool:
 
 
 def _note_step(ending: Ending) -> None:
-    for check in sorted(ending.checks, key=lambda check: check.step):
+    for check in sorted(ending.checks, key=operator.attrgetter("step")):
         check.ledger.gradients_are_bad = not ending.is_finite
         check.ledger.finite_step = check.step if ending.is_finite and not check.failed else None
 

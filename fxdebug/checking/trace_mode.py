@@ -27,27 +27,33 @@ _MAX_SPENT = 8  # backward passes
 
 
 def run(check: Check, invocation: Invocation) -> Any:
-    options = check.ledger.options
-    recorder, reporter = Recorder(), Reporter(check)
+    recorder = Recorder()
     try:
-        open_recording(recorder, invocation, options, reporter)
+        open_recording(recorder, invocation, check.ledger.options, Reporter(check))
     except Exception as fault:
         faults.contain(fault, "start recording")
         return invocation.run()
-    to_raise = None
-    with ensuring(lambda: close_recording(recorder)):
-        try:
-            with context.recording(recorder, options.out_dir):
-                result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
-        except Exception as error:
+    try:
+        with context.recording(recorder, check.ledger.options.out_dir):
+            result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
+        to_raise = _judge_output(recorder, result)
+        close_recording(recorder)
+    except BaseException as error:
+        with ensuring(lambda: close_recording(recorder)):
             report_exception(recorder, error)
-            raise
-        with faults.contained("judge this call's output"):
-            if (blame := close_output(recorder, result)) is not None:
-                to_raise = reporter.take_nonfinite(blame, result)
+        raise
     if to_raise is not None:
         raise to_raise
     return result
+
+
+def _judge_output(recorder: Recorder, result: Any) -> BaseException | None:
+    try:
+        blame = close_output(recorder, result)
+        return None if blame is None else sinks[recorder.tape].take_nonfinite(blame, result)
+    except Exception as fault:
+        faults.contain(fault, "judge this call's output")
+        return None
 
 
 def report_exception(recorder: Recorder, error: BaseException) -> None:

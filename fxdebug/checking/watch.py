@@ -1,6 +1,5 @@
 """`watch`: a whole block, with model, loss and backward, in one graph."""
 
-import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -35,7 +34,7 @@ class watch(Switch[None]):
         parsed = settings.parse(options)
         if parsed.mode == "guard":
             raise ValueError("watch can't use mode=\"guard\": a block can't be replayed; use checked on a function")
-        super().__init__(functools.partial(_check_block, Ledger(parsed, "watch")))
+        super().__init__(_check_block, Ledger(parsed, "watch"))
 
 
 def _check_block(ledger: Ledger) -> Steps[None]:

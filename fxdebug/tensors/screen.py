@@ -156,15 +156,20 @@ def read(tensor: Tensor) -> Bounds | None:
 
 def read_nonfinite(tensors: Sequence[Tensor | None]) -> dict[int, Bounds]:
     """The bounds of those tensors that hold NaN or inf, by position, with one read per device."""
-    doubtful: Queue[int] = Queue()
+    doubtful = []
     with compat.no_torch_function():
         for index, tensor in enumerate(tensors):
             if tensor is None:
                 continue
             clears = is_fresh_result_surely_finite if compat.is_op_result(tensor) else is_surely_finite
             if tensor.device not in IMMEDIATE_DEVICES or not clears(tensor):
-                doubtful.put(index, tensor)
-    return {index: bounds for index, bounds in doubtful.settle() if bounds.flag}
+                doubtful.append((index, tensor))
+    if not doubtful:
+        return {}
+    queue: Queue[int] = Queue()
+    for index, tensor in doubtful:
+        queue.put(index, tensor)
+    return {index: bounds for index, bounds in queue.settle() if bounds.flag}
 
 
 def first_bad_gradient(leaves: Sequence[Tensor]) -> tuple[Tensor, Bounds] | None:

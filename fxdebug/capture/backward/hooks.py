@@ -67,7 +67,6 @@ class BackwardPass:
         self.outer = running_autograd_node()  # of another pass, if that node's formula started this one
         self.done: list[Any] = []
         self.hooks: dict[Any, Any] = {}
-        self._queue: screen.Queue[tuple[Any, bool, int]] = screen.Queue()  # a node, whether it made it, and a slot
         self.tapes = _tapes_in(self.nodes, wanted) if wanted else []
 
     @property
@@ -89,6 +88,7 @@ class BackwardPass:
 
     def attach(self) -> None:
         self.flow = Flow()
+        self._queue: screen.Queue[tuple[Any, bool, int]] = screen.Queue()  # a node, whether it made it, and a slot
         self._is_deferred = not all(screen.reads_at_once(loss.device) for loss in self.call.losses)
         if self.call.creates_graph:
             self._look_closely()
@@ -117,6 +117,8 @@ class BackwardPass:
 
     def settle(self) -> None:
         """Fetch the screens that were left on the device, and follow the gradients by their flags alone."""
+        if not self._is_deferred:
+            return
         bad: dict[Any, tuple[dict[int, Any], dict[int, Any]]] = {}
         for (node, is_result, slot), bounds in self._queue.settle():
             if bounds.flag:

@@ -38,12 +38,13 @@ class Guards:
 
     @classmethod
     def find(cls, watched: BackwardPass) -> "Guards | None":
-        if thread.guarded is None and not awaiting:
+        has_tickets = bool(awaiting)
+        if thread.guarded is None and not has_tickets:
             return None
         guards = cls(watched)
         if isinstance(thread.guarded, GuardedCall) and watched.call.accumulates and not compat.in_backward():
             guards._add_step(thread.guarded)
-        if awaiting:
+        if has_tickets:
             guards._find_tickets()
         return guards if guards._arrived else None
 

@@ -54,8 +54,8 @@ class StartingPoint:
             self._versions = [(tensor, compat.version(tensor), "an input") for tensor in self._contents.tensors]
         if invocation.module is None:
             self._random.add_others(quickly=True)
-        if invocation.root is not None:
-            self.add_module(invocation.root)
+        if (root := invocation.root) is not None:
+            self.add_module(root)
 
     def add_module(self, root: nn.Module) -> None:
         """Take in a module's state, before its first call."""
@@ -155,7 +155,7 @@ class StartingPoint:
         with context.replaying(), dry_run(invocation, RestoringRecorder) as run:
             run.options, run.backwards_left = self.check.ledger.options, self.backwards
             self._rewind(run.preserved)
-            with self._modes_as_at_the_start(), ranks.NoCollectives() as barrier:
+            with _modes(self._has_grad, self._is_inference, self._autocast), ranks.NoCollectives() as barrier:
                 blame = run.find_failure(_seeds(gradients) if gradients else None)
             if barrier.was_hit:
                 return None, "The replay stopped at a collective, which the other ranks would not have joined"
@@ -175,16 +175,6 @@ class StartingPoint:
             write_back(tensor, copy, version)
         self._random.restore()
 
-    @switch
-    def _modes_as_at_the_start(self) -> Steps[None]:
-        grad_mode = compat.grad_mode(has_grad=self._has_grad, is_inference=self._is_inference)
-        with grad_mode, contextlib.ExitStack() as stack:
-            for device in {*self._autocast, *autocast_state()}:
-                dtype = self._autocast.get(device)
-                # A cast that the replay cached would tie the next real call to the replay's graph.
-                stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
-            yield
-
     def _by_traceback(self, error: Exception, phase: Phase) -> Blame:
         tape = self.bare_tape()
         blame = Blame(tape, "exception", phase, None, error_text(error), type(error).__name__)
@@ -198,6 +188,16 @@ class StartingPoint:
         tape.ops.append(marker)
         blame.red = marker
         return blame
+
+
+@switch
+def _modes(has_grad: bool, is_inference: bool, autocast: dict[str, torch.dtype]) -> Steps[None]:
+    with compat.grad_mode(has_grad=has_grad, is_inference=is_inference), contextlib.ExitStack() as stack:
+        for device in {*autocast, *autocast_state()}:
+            dtype = autocast.get(device)
+            # A cast that the replay cached would tie the next real call to the replay's graph.
+            stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
+        yield
 
 
 def _seeds(gradients: dict[int, Tensor]) -> Seeds:
