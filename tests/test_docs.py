@@ -24,3 +24,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_files_that_the_way_in_names_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (PROJECT / "docs" / "internals.md").read_text("utf-8"))
+    assert len(named) > 30
+    assert [name for name in named if not ((PROJECT / "fxdebug" / name).exists() or (PROJECT / name).exists())] == []
