@@ -16,6 +16,7 @@ from torch import nn
 import fxdebug
 from fxdebug import faults, interrupts
 from fxdebug.capture.context import thread
+from fxdebug.checking.recording import sinks
 from tests.support import Apply, around, assert_identical, failure_of, red
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
@@ -73,7 +74,7 @@ def switches():
 def each_moment(kind, action):
     """Yields each moment while its interrupt's traceback is still alive, as it stays in a notebook."""
     action()
-    before = switches()
+    before, tapes = switches(), len(sinks)
     for moment in itertools.count():
         outcome = interrupt_at(moment, kind, action)
         if outcome is False:
@@ -83,6 +84,8 @@ def each_moment(kind, action):
         del outcome
         assert switches() == before, f"changed once the traceback of moment {moment} had gone"
     assert moment > 50
+    gc.collect()
+    assert len(sinks) <= tapes, "tapes were left behind"
 
 
 def small():

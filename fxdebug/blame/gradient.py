@@ -270,7 +270,9 @@ def _explain_spoiled(blame: Blame, red: Op, sizes: list[int]) -> None:
     values = [*red.outputs, *(value for value in red.inputs if value not in red.targets)]
     suspects = [value for value in values if sorted(value.shape) == sizes] or values
     for later in ops[ops.index(red) + 1 :]:
-        for target in later.targets if later.spec.role != "view" else ():
+        if later.spec.role == "view":
+            continue
+        for target in later.targets:
             for value in suspects:
                 if _origin(ops, target) is _origin(ops, value) or (value.memory and target.memory is value.memory):
                     blame.related.append(later)

@@ -169,8 +169,8 @@ def _adopt(recorder: ActiveRecorder, node: fx.Node, first: int, result: Any) -> 
     returned = recorder.values.known(result)
     last = tape.ops[returned.op] if returned is not None and returned.op >= first else made[-1]
     last.graph_node = _identity(node)
-    for output in last.outputs if not last.several else ():
-        output.fx_name = node.name
+    if last.outputs and not last.several:
+        last.outputs[0].fx_name = node.name
 
 
 def _place(recorded: list[Op], node: fx.Node) -> None:

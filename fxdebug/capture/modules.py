@@ -82,7 +82,9 @@ def tree_of(root: nn.Module) -> Tree:
 
 def _forget(key: int) -> None:
     """The model is gone. A tape may still need its trainable parameters' names, but must keep no others alive."""
-    for site in _trees.pop(key).sites.values() if key in _trees else ():
+    if key not in _trees:
+        return
+    for site in _trees.pop(key).sites.values():
         with compat.no_torch_function():
             site.parameters = {name: p for name, p in site.parameters.items() if p is not None and p.requires_grad}
 

@@ -46,8 +46,8 @@ class Recorder(TorchFunctionMode):
     skips_stock_stacks = True  # they hold none of the user's frames, and this saves a small MLP 1% of its step
 
     def load(self, tape: Tape, *, saves_calls: bool) -> None:
-        self.tape = tape
         self.values = self.values_class(tape, saves_calls=saves_calls)
+        self.tape = tape
         self._tree_is_fresh = False
         self.scope = tape.root
         self._sites = tape.main.sites if tape.main else {}  # of the running module's tree

@@ -102,7 +102,7 @@ class Value:
             self.shape: tuple[int, ...] = tensor.shape
         except RuntimeError as error:
             let_through(error)
-            self.shape = shape_of(tensor)  # a nested tensor; asking first would cost every other one
+            self.shape = shape_of(tensor)  # not called at once, since this is done for every result
         self.dtype = tensor.dtype
         self.device = tensor.device
         self.requires_grad = tensor.requires_grad

@@ -142,9 +142,9 @@ def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
             judge_loss(thread.recorder, [outputs])
         scaled = original(self, outputs)
         with faults.contained("note the loss scale"), compat.no_torch_function():
-            factor = compat.loss_scale(self)
-            for found in find_tensors(scaled) if factor is not None else ():
-                compat.metadata(found.tensor)[SCALE] = factor
+            if (factor := compat.loss_scale(self)) is not None:
+                for found in find_tensors(scaled):
+                    compat.metadata(found.tensor)[SCALE] = factor
         return scaled
 
     return scale

@@ -44,6 +44,7 @@ def _check_block(ledger: Ledger) -> Steps[None]:
     patches.hold_for_good()  # the backward may come after the block
     recorder = _BlockRecorder(ledger, sys._getframe(2))  # frame 1 is `__enter__`, so frame 2 holds the block
     with ensuring(recorder.close_tape):
+        recorder.open_tape()
         with context.recording(recorder, ledger.options.out_dir):
             error = yield
         if error is not None:
@@ -63,7 +64,6 @@ class _BlockRecorder(Recorder):
     def __init__(self, ledger: Ledger, frame: FrameType) -> None:
         self._ledger = ledger
         self._frame = frame
-        self._new_tape()
 
     def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
         if self.scope is not self.tape.root:
@@ -101,10 +101,11 @@ class _BlockRecorder(Recorder):
         return error
 
     def close_tape(self) -> None:
-        self._reporter.check.name_inputs = None  # it holds this recorder, and so the tape
-        close_recording(self)
+        if hasattr(self, "tape"):  # an interrupt may come before the first is open
+            self._reporter.check.name_inputs = None  # it holds this recorder, and so the tape
+            close_recording(self)
 
-    def _new_tape(self) -> None:
+    def open_tape(self) -> None:
         check = Check(self._ledger, next(self._ledger.calls[""]), name_inputs=self._name_inputs)
         self._reporter = trace_mode.Reporter(check)
         self._calls, self._waited_until = 0, 0
@@ -128,7 +129,7 @@ class _BlockRecorder(Recorder):
 
     def _change_tapes(self) -> None:
         self.close_tape()
-        self._new_tape()
+        self.open_tape()
 
     def _has_live_fault(self) -> bool:
         live = (v for op in self.tape.ops for v in op.outputs if v.faults and not v.is_stale and v.ref() is not None)

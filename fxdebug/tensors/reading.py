@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
+from fxdebug.interrupts import let_through
 from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Range, as_fact
 
@@ -139,10 +140,12 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    """The sizes as torch has them. A nested tensor in the strided layout has only a number of rows."""
-    if tensor.is_nested and tensor.layout is torch.strided:
+    """The sizes as torch has them, with -1 for those that it won't tell."""
+    try:
+        return tensor.shape
+    except RuntimeError as error:  # a nested tensor in the strided layout, or a lazy module's parameter
+        let_through(error)
         return (tensor.size(0), *[-1] * (tensor.dim() - 1))
-    return tensor.shape
 
 
 def known_sizes(shape: Sequence[Any]) -> tuple[int, ...]:

@@ -73,13 +73,14 @@ class GraphWriter:
         self._meta = {}
         self._switch(self._outer_context)
         # Last, so that on an input of the wrong size the op that can't take it fails first.
-        for value, label in self._labels.items() if self._recorder.has_read_a_size else ():
-            if -1 not in value.shape:
+        for value, label in self._labels.items():
+            if self._recorder.has_read_a_size and -1 not in value.shape:
                 shape = self._call(getattr, self._nodes[value], "shape")
                 self._step(runtime.Expect(value.shape, f"the shape of {label}"), shape)
-        for value, label in self._labels.items() if self._recorder.has_read_a_dtype else ():
-            dtype = self._call(getattr, self._nodes[value], "dtype")
-            self._step(runtime.Expect(value.dtype, f"the dtype of {label}"), dtype)
+        if self._recorder.has_read_a_dtype:
+            for value, label in self._labels.items():
+                dtype = self._call(getattr, self._nodes[value], "dtype")
+                self._step(runtime.Expect(value.dtype, f"the dtype of {label}"), dtype)
         self.graph.output(self._result(template, [self._node(value) for value in values]))
 
     def _result(self, template: Any, nodes: list[fx.Node]) -> Any:

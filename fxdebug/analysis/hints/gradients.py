@@ -60,8 +60,10 @@ def hidden_in_forward(red: Vertex, failure: Failure) -> Findings:
 
 def _hider(red: Vertex) -> Vertex | None:
     """The first op downstream that takes the non-finite value in and gives none out."""
+    if not any(tensor.flag for tensor in red.node.outputs):
+        return None
     carriers = {red}
-    for vertex in red.graph.vertices[red.index + 1 :] if any(t.flag for t in red.node.outputs) else ():
+    for vertex in red.graph.vertices[red.index + 1 :]:
         if carriers.isdisjoint(vertex.inputs):
             continue
         if any(tensor.flag for tensor in vertex.node.outputs):
