@@ -4,6 +4,7 @@ One private name stands elsewhere: fx reads `_is_impure` off the classes in trac
 """
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -43,10 +44,7 @@ find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
 # reaches code that imported `grad` before it went in.
 MODULE_CALL = (nn.Module, "_call_impl")
 ENGINE_CALL = (torch.autograd, "_engine_run_backward")
-# Each of these has its own name for the function that hands a call of torch's Python code to a mode.
-PYTHON_DISPATCHES = [
-    (module, "handle_torch_function") for module in (nn.functional, torch.functional, torch._tensor, torch.autograd)
-]
+MODE_POP = (torch.overrides, "_pop_mode_temporarily")  # around each call of a mode from torch's Python code
 # From torch 2.14 `Function.apply` is the C++ one, and a stored `apply` no longer passes any patch.
 APPLY_IS_NATIVE = not isinstance(torch.autograd.Function.__dict__["apply"], classmethod)
 FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction, "apply")
@@ -80,6 +78,23 @@ def remove_mode(mode: object) -> None:
             above.append(top)
         for other in reversed(above):
             push_mode(other)
+
+
+@switch
+def with_mode(mode: object) -> Steps[None]:
+    with ensuring(lambda: remove_mode(mode)):
+        push_mode(mode)
+        yield
+
+
+@switch
+def top_mode_popped() -> Steps[Any]:
+    mode = _mode_at(function_mode_count() - 1)
+    try:
+        pop_mode()
+        yield mode
+    finally:
+        push_mode(mode)
 
 
 @switch
@@ -359,8 +374,12 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 @switch
 def forced_eager() -> Steps[None]:
     """Make compiled code run eagerly."""
-    stance = torch.compiler.set_stance if "torch._dynamo" in sys.modules else contextlib.nullcontext
-    with stance("force_eager"):
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    if eval_frame is None:  # so nothing is compiled
+        yield
+        return
+    with ensuring(functools.partial(eval_frame._set_stance, eval_frame._stance)):
+        torch.compiler.set_stance("force_eager")
         yield
 
 

@@ -7,8 +7,10 @@ entering a function, after a call into C, and where a loop turns. So a change is
 
 import functools
 import inspect
+import itertools
 import signal
 import weakref
+from bdb import BdbQuit
 from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -22,27 +24,33 @@ Steps = Generator[Entered, BaseException | None, None]
 
 
 def is_interrupt(error: BaseException) -> bool:
-    """Whether the exception has nothing to do with the code in which it was raised."""
-    if not isinstance(error, Exception):
+    """Whether the exception has nothing to do with the code in which it was raised. Quitting a debugger counts."""
+    if not isinstance(error, Exception) or isinstance(error, BdbQuit):
         return True
     frames = [entry.tb_frame for entry in tracebacks.entries(error.__traceback__)]
     foreign = [frame for frame in frames if not tracebacks.is_own(frame.f_code)]
     if not foreign:
         return False
-    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
     # Neither test will do alone: a handler may uninstall itself, or delete its arguments.
-    return any(frame.f_code in handlers or _was_given_its_caller(frame) for frame in foreign)
+    installed = _handlers_codes()
+    return any(id(frame.f_code) in installed or _has_a_handlers_arguments(frame) for frame in foreign)
 
 
-def _was_given_its_caller(frame: FrameType) -> bool:
-    """Python hands a signal handler, and a debugger, the frame that it interrupts."""
+def _handlers_codes() -> set[int]:
+    """A decorator's wrapper is left out, since the model may share it. It takes `*args`, which it keeps."""
+    codes = (getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals())
+    return {id(code) for code in codes if code is not None and code.co_argcount >= 2}
+
+
+def _has_a_handlers_arguments(frame: FrameType) -> bool:
+    """Python calls a handler with the signal's number, and then the frame that it interrupts."""
     names, rest, _ = inspect.getargs(frame.f_code)
     if frame.f_back is None or (len(names) < 2 and rest is None):
         return False
     variables = frame.f_locals
     more = variables.get(rest or "")
     given = [*map(variables.get, names), *(more if type(more) is tuple else ())]
-    return any(item is frame.f_back for item in given)
+    return any(type(number) is int and caller is frame.f_back for number, caller in itertools.pairwise(given))
 
 
 def let_through(error: BaseException) -> None:
@@ -70,9 +78,10 @@ class _FreshExit:
     def __get__(self, manager: "Switch[Any] | None", owner: type) -> Callable[..., None]:
         if manager is None:  # ExitStack looks on the class
             return Switch._leave
+        statement = object()
         # A bound method won't do, since Python takes it apart before the call.
-        leave = functools.partial(Switch._leave, manager)
-        manager._watcher = weakref.ref(leave, manager._abandon)
+        leave = functools.partial(Switch._leave, manager, statement=statement)
+        manager._upcoming = statement, weakref.ref(leave, manager._abandon)
         return leave
 
 
@@ -86,20 +95,22 @@ class Switch(Generic[Entered]):
     """
 
     __exit__ = _FreshExit()
-    _watcher: object = None  # a weak reference to the `__exit__` that was fetched last
+    _upcoming: tuple[object, object] | None = None  # the statement that fetched last, and the watcher of its exit
 
     def __init__(self, function: Callable[..., Steps[Entered]], /, *args: Any, **kwargs: Any) -> None:
         self._function, self._args, self._kwargs = function, args, kwargs
-        self._open: list[tuple[Steps[Entered], object]] = []  # each with its watcher
+        self._open: dict[object, tuple[Steps[Entered], object]] = {}  # for each statement: its steps and watcher
 
     def __enter__(self) -> Entered:
         steps = self._function(*self._args, **self._kwargs)
-        self._open.append((steps, self._watcher))
-        self._watcher = None
+        statement, watcher = self._upcoming or (steps, None)
+        self._open[statement], self._upcoming = (steps, watcher), None
         return next(steps)
 
-    def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        steps = self._open[-1][0]
+    def _leave(self, kind: object, error: BaseException | None, traceback: object, statement: object = None) -> None:
+        if statement not in self._open:  # called by hand
+            statement = next(reversed(self._open))
+        steps = self._open[statement][0]
         try:
             if error is None:
                 next(steps, None)  # much quicker than catching a StopIteration
@@ -108,12 +119,13 @@ class Switch(Generic[Entered]):
         except StopIteration:
             pass
         finally:
-            del self._open[-1]  # and with it the watcher, which so never calls back
+            del self._open[statement]  # and with it the watcher, which so never calls back
 
-    def _abandon(self, watcher: object) -> None:
-        for entry in [entry for entry in self._open if entry[1] is watcher]:
-            self._open.remove(entry)
-            entry[0].close()
+    def _abandon(self, dead: object) -> None:
+        for statement, (steps, watcher) in list(self._open.items()):
+            if watcher is dead:
+                del self._open[statement]
+                steps.close()
 
 
 def switch(function: Callable[Arguments, Steps[Entered]]) -> Callable[Arguments, Switch[Entered]]:

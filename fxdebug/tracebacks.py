@@ -24,5 +24,6 @@ def drop_own_frames(error: BaseException) -> None:
     kept = None
     for entry in reversed(entries(error.__traceback__)):
         if not is_own(entry.tb_frame.f_code):
-            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+            # The turn of a loop, where an interrupt may land, can be without a line.
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno or -1)
     BaseException.with_traceback(error, kept)  # past the `__setattr__` of a frozen dataclass

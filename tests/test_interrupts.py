@@ -12,12 +12,14 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import eval_frame
+from torch.utils.checkpoint import checkpoint
 
 import fxdebug
 from fxdebug import faults, interrupts
 from fxdebug.capture.context import thread
 from fxdebug.checking.recording import sinks
-from tests.support import Apply, around, assert_identical, failure_of, red
+from tests.support import Apply, around, failure_of, red
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 NAN = X * torch.nan
@@ -41,16 +43,19 @@ def interrupt_at(moment, kind, action):
     """Run the action with an interrupt at its nth moment. Returns what came out, or False if it has fewer."""
     moments, raised, discarded = itertools.count(), [], []
 
-    def handler(frame, event, argument):
+    def handler(number, frame):
+        raised.append(kind())
+        raise raised[0]
+
+    def deliver(frame, event, argument):
         # These are the events after which Python looks for signals, but for the turn of a loop.
         if event in ("call", "c_return") and frame.f_code is not interrupt_at.__code__ and next(moments) == moment:
-            raised.append(kind())
-            raise raised[0]
+            handler(int(signal.SIGINT), sys._getframe())
 
     hook, sys.unraisablehook = sys.unraisablehook, lambda lost: discarded.append(lost.object)
     gc.disable()  # the collector would run the finalisers of other tests' objects
     try:
-        sys.setprofile(handler)
+        sys.setprofile(deliver)
         action()
     except kind as error:
         assert error is raised[0]
@@ -64,11 +69,20 @@ def interrupt_at(moment, kind, action):
     return bool(raised)
 
 
+@contextlib.contextmanager
+def handling(handler):
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
 def switches():
     fields = [name for name in vars(type(thread)) if not name.startswith("_")]
     modes = torch.overrides._get_current_function_mode_stack()
     torchs = torch.is_grad_enabled(), torch._C._is_torch_function_enabled(), torch.overrides.has_torch_function
-    return [getattr(thread, name) for name in fields], modes, torchs
+    return [getattr(thread, name) for name in fields], modes, torchs, eval_frame._stance
 
 
 def each_moment(kind, action):
@@ -111,7 +125,7 @@ def watched_step():
 
     def step(x):
         with block:
-            train(model, x)
+            train(model, nn.Tanh()(x))  # a module that dies in each step
 
     return step
 
@@ -132,6 +146,20 @@ def fused_step():
     return fxdebug.checked(lambda x: attention(*[x[None]] * 3), **QUIET)
 
 
+class Tagged(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+def subclass_step():
+    step = checked_module("trace")
+    return lambda x: step(x.as_subclass(Tagged))
+
+
+def checkpointed_step():
+    block = Apply(lambda x: checkpoint(lambda x: 1 - x**2, x, use_reentrant=True, preserve_rng_state=False))
+    return checked_module("trace", lambda: nn.Sequential(nn.Linear(4, 4), block))
+
+
 STEPS = {
     "trace": lambda: checked_module("trace"),
     "guard": lambda: checked_module("guard"),
@@ -141,6 +169,8 @@ STEPS = {
     "set_debug": debugged_step,
     "probe": probed_step,
     "fused": fused_step,
+    "subclass": subclass_step,
+    "checkpoint": checkpointed_step,
 }
 
 
@@ -202,36 +232,58 @@ def test_a_real_handlers_exception_gets_no_report_and_no_replay(habit, mode, rep
         signal.setitimer(signal.ITIMER_REAL, 0.001)
         time.sleep(30)
 
-    calls, before = [], signal.signal(signal.SIGALRM, handler)
-    try:
-        with pytest.raises(TimeoutError):
-            fxdebug.checked(around(hang), mode=mode)(X)
-    finally:
-        signal.signal(signal.SIGALRM, before)
+    calls = []
+    with handling(handler), pytest.raises(TimeoutError):
+        fxdebug.checked(around(hang), mode=mode)(X)
     assert (len(calls), reports.exists()) == (1, False)
 
 
+@needs_timers
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupt_at_the_turn_of_a_loop_arrives(kind):
+    def spin(x):
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        for count in itertools.count():
+            if count < 0:
+                x = x + 1
+
+    def handler(*_):
+        raise kind
+
+    with handling(handler), pytest.raises(kind), fxdebug.watch():
+        spin(X)
+
+
+@needs_timers
 @pytest.mark.parametrize("mode", ["trace", "guard"])
-def test_the_models_own_exception_of_that_type_is_a_failure(mode):
-    def give_up(*arguments):
+@pytest.mark.parametrize("arguments", [lambda x: (14, x), lambda x: (False, sys._getframe(1))], ids=["number", "frame"])
+def test_the_models_own_exception_is_a_failure_however_like_a_handler_it_looks(mode, arguments):
+    @torch.no_grad()
+    def handler(number, frame):
+        pass
+
+    def give_up(first, second):
         raise TimeoutError
 
-    report = failure_of(fxdebug.checked(around(lambda x: give_up(14, x)), mode=mode), X, error=TimeoutError)
+    @torch.no_grad()
+    def forward(x):
+        give_up(*arguments(x))
+
+    with handling(handler):
+        report = failure_of(fxdebug.checked(around(forward), mode=mode), X, error=TimeoutError)
     assert red(report).kind == "marker"
 
 
-def test_a_watch_also_works_by_hand_in_an_exit_stack_and_under_inspection():
-    block = fxdebug.watch()
-    block.__enter__()
-    inspect.getmembers(block)
-    assert_identical(NAN.nan_to_num(), torch.zeros(2, 4))
-    assert thread.recorder is not None
-    block.__exit__(None, None, None)
-    assert thread.recorder is None
-    with pytest.raises(fxdebug.NonFiniteError), contextlib.ExitStack() as stack:
-        stack.enter_context(block)
-        X.log()
-    assert red().function == "log"
+def test_ctrl_c_while_an_errors_message_is_read_arrives():
+    class Slow(Exception):
+        def __str__(self):
+            raise KeyboardInterrupt
+
+    def fail(x):
+        raise Slow
+
+    with pytest.raises(KeyboardInterrupt):
+        fxdebug.checked(fail)(X)
 
 
 def test_an_undo_that_is_interrupted_is_finished_all_the_same():

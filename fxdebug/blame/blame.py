@@ -1,10 +1,10 @@
 """A failure in the tape's own terms, before its nodes have names."""
 
-import traceback
 from dataclasses import dataclass, field
 from typing import Literal
 
 from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
+from fxdebug.interrupts import suppress
 from fxdebug.schema.data import BadValues, Flag
 from fxdebug.schema.facts import Facts
 
@@ -40,5 +40,7 @@ class Blame:
 
 
 def error_text(error: BaseException) -> str:
-    """An exception's message, even if its own `__str__` is broken."""
-    return str(traceback.TracebackException(type(error), error, None, compact=True))
+    """An exception's message, even if its own `__str__` is broken. The `traceback` module would swallow Ctrl-C."""
+    with suppress(Exception):
+        return str(error)
+    return "<exception str() failed>"

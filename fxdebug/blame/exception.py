@@ -2,7 +2,6 @@
 
 import ast
 import dis
-from bdb import BdbQuit
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
@@ -26,7 +25,7 @@ _MISSING = object()
 
 def is_failure(error: BaseException) -> bool:
     """Interrupts, exits, quitting a debugger and the signal that ends a checkpoint's recomputation are none."""
-    return not (isinstance(error, compat.StopRecomputation | BdbQuit) or is_interrupt(error))
+    return not (isinstance(error, compat.StopRecomputation) or is_interrupt(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -70,7 +70,7 @@ def recording(recorder: ActiveRecorder, out_dir: str | None) -> Steps[None]:
         compat.push_mode(recorder)
         yield
         compat.remove_mode(recorder)
-    except BaseException:  # as in `ensuring`
+    except BaseException:  # an interrupt right here, as in `ensuring`; the block's own exception never comes in
         compat.remove_mode(recorder)
         raise
     finally:

@@ -53,7 +53,7 @@ class _Checkpoint:
     def __call__(self, *args: Any) -> Any:
         if self._ops is None:
             return self._block(*args)
-        with _Pinning(self._tape, self._ops):
+        with compat.with_mode(_Pinning(self._tape, self._ops)):
             return self._block(*args)
 
     def _restore_requires_grad(self) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fxdebug import compat
+from fxdebug.weak import WeakTable
 
 # The key in a checked module's `__dict__`, and in each of its submodules'. The value is plain data: the
 # settings, which they all share, and the module's path under the checked one.
@@ -73,19 +74,19 @@ class Tree:
 
 
 def tree_of(root: nn.Module) -> Tree:
-    tree = _trees.get(id(root))
+    tree = _trees.get(root)
     if tree is None:
-        tree = _trees[id(root)] = Tree(root)
-        weakref.finalize(root, _forget, id(root)).atexit = False
+        tree = _trees[root] = Tree(root)
+        # A finaliser can swallow an interrupt, so a loss module that is made anew in each step gets none.
+        if any(site.parameters for site in tree.sites.values()):
+            weakref.finalize(root, _drop_frozen_parameters, tree).atexit = False
     return tree
 
 
-def _forget(key: int) -> None:
+def _drop_frozen_parameters(tree: Tree) -> None:
     """The model is gone. A tape may still need its trainable parameters' names, but must keep no others alive."""
-    if key not in _trees:
-        return
-    for site in _trees.pop(key).sites.values():
-        with compat.no_torch_function():
+    with compat.no_torch_function():
+        for site in tree.sites.values():
             site.parameters = {name: p for name, p in site.parameters.items() if p is not None and p.requires_grad}
 
 
@@ -95,4 +96,4 @@ def signature_of(function: Any, bound: int = 0) -> tuple[CodeType, int] | None:
     return None if code is None else (code, bound or int(inspect.ismethod(function)))
 
 
-_trees: dict[int, Tree] = {}
+_trees: WeakTable[nn.Module, Tree] = WeakTable()

@@ -96,7 +96,7 @@ class Recorder(TorchFunctionMode):
             spec = specs.known.get(func) or specs.describe(func)
             if spec.role == "size":
                 self.size_read(spec, func, args, kwargs)
-            elif spec.role != "ignored" and self.tape.is_recording and not self.tape.broken:
+            elif spec.role != "ignored" and not self.tape.broken:
                 # No frame of torch's C++ counts, so frame 1 made the call.
                 stack = [] if self.scope.is_stock else walk(_getframe(1), SCOPE_CODE)
                 # A subclass or another mode would see our own reads. Hiding them is too dear to do always.

@@ -104,13 +104,12 @@ def _judge_traced(watched: BackwardPass, result: Any) -> BaseException | None:
         if blame is not None:
             watched.outer.metadata[INNER] = blame
         return None
-    sink = sinks[watched.tapes[0] if blame is None else blame.tape]
     is_an_op = thread.recorder is not None and _recorded_step(watched.call) is None
     if blame is not None and is_an_op:
         if blame.tape.is_recording:
-            sink.held = sink.held or blame
+            sinks[blame.tape].hold(blame)
         blame = None
-    return sink.end_backward(watched, blame)
+    return sinks[watched.tapes[0]].end_backward(watched, blame)
 
 
 def _if_wanted(blame: Blame | None) -> Blame | None:

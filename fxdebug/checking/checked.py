@@ -14,7 +14,6 @@ from fxdebug.capture.modules import MARK
 from fxdebug.checking import entry, patches
 from fxdebug.checking import options as settings
 from fxdebug.checking.guard import forward as guard
-from fxdebug.checking.guard.calls import forget_calls
 from fxdebug.checking.invocation import Invocation, name_of
 from fxdebug.checking.ledger import Ledger, ledger_of_stored
 from fxdebug.checking.publish import Unpublished, holding_back
@@ -30,7 +29,8 @@ class _Wrapped:
     ledger: Ledger | None  # None once it is unchecked
 
 
-_holds: WeakTable[object, object] = WeakTable()  # for each thing that needs the patches, its hold on them
+_holders: WeakTable[object, None] = WeakTable()  # the wrappers and stored settings that need the patches
+_holds = 0  # how many they are, with those that died while still checked
 _wrapped: WeakTable[Callable[..., Any], _Wrapped] = WeakTable()  # by the wrapper
 
 
@@ -75,7 +75,7 @@ def unchecked(model: Target) -> Target:
             for module in model.modules():
                 if module.__dict__.get(MARK, (None,))[0] is mark[0]:
                     del module.__dict__[MARK]
-            forget_calls(ledger_of_stored(mark[0]))
+            ledger_of_stored(mark[0]).guard.awaiting_backward.keep_latest(0)
             _hold_for_copies(mark[0])
             _let_go(mark[0])
         return model
@@ -118,20 +118,27 @@ def _set_debugging(debugging: entry.Debugging | None) -> None:
 
 def _hold(holder: object) -> None:
     """Only `unchecked` lets the patches go: a copy of a model, or a backward pass, may outlive the original."""
-    patches.hold(_holds.setdefault(holder, object()))
+    global _holds
+    patches.hold(checked)
+    _holders[holder] = None
+    _holds += 1
 
 
 def _hold_for_copies(leaving: dict[str, Any]) -> None:
     """A copy of a checked model can't announce itself, so before the patches go, look for one."""
-    if patches.is_held_only_by(_holds.get(leaving)):
+    if _holds == 1 and leaving in _holders and patches.is_held_only_by(checked):
         for item in gc.get_objects():
             if item is not leaving and settings.is_stored(item):
                 _hold(item)
 
 
 def _let_go(holder: object) -> None:
-    if (hold := _holds.pop(holder)) is not None:
-        patches.release(hold)
+    global _holds
+    if holder in _holders:
+        _holders.pop(holder)
+        _holds -= 1
+        if not _holds:
+            patches.release(checked)
 
 
 def _check_function(function: Callable[..., Any], options: settings.Options) -> Callable[..., Any]:

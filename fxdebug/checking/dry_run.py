@@ -70,14 +70,15 @@ class DryRun(Sink, Generic[AnyRecorder]):
             sinks.pop(self._tape)  # this sink holds the tape, so the entry would never go by itself
 
     def take_nonfinite(self, blame: Blame, results: Any) -> None:
-        self.held = self.held or blame
+        self.hold(blame)
 
     def take_exception(self, blame: Blame, error: BaseException) -> None:
         self.held = blame
 
     def end_backward(self, watched: BackwardPass, blame: Blame | None) -> None:
         self.gradients = gradient_flags(watched, self.recorder.tape)
-        self.held = self.held or blame
+        if blame is not None and blame.tape is self.recorder.tape:  # the graph may reach into a checked call's
+            self.hold(blame)
 
     def end_step(self) -> None:
         if self.backwards_left is not None:
@@ -132,8 +133,7 @@ class DryRun(Sink, Generic[AnyRecorder]):
                 torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
         except Exception as error:  # the model's own
             let_through(error)
-            unplaced = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
-            self.held = self.held or unplaced
+            self.hold(Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__))
 
 
 @switch

@@ -9,6 +9,7 @@ from typing import Any
 
 from fxdebug.capture.tape import Tape
 from fxdebug.checking import options as settings
+from fxdebug.checking.guard.memory import GuardMemory
 from fxdebug.checking.options import Options
 from fxdebug.weak import WeakTable
 
@@ -25,6 +26,7 @@ class Ledger:
         self.name = options.name or name
         self.reports = reports or itertools.count(1)
         self.calls: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))  # by the part's path
+        self.guard = GuardMemory()
         self.spent: deque[list[weakref.ref[Tape]]] = deque()  # the tapes of each of the last few backward passes
 
 

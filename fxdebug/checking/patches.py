@@ -23,7 +23,7 @@ from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_call
 from fxdebug.interrupts import Steps, ensuring, switch
 from fxdebug.tensors.containers import find_tensors
 
-_PLAIN = frozenset({Tensor, nn.Parameter, type(None), bool, int, float})
+_PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 
 
 def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,10 +58,7 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Torch's way from `F.relu` and its like to a mode costs more than recording the op does.
-
-    It also takes the mode off the stack in a way that an interrupt can leave half done.
-    """
+    """Torch's way from `F.relu` and its like to a mode costs more than recording the op does."""
 
     @functools.wraps(original)
     def handle_torch_function(function: Any, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,6 +75,18 @@ def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
 
     compat.hide_from_dynamo(handle_torch_function, callees_too=False)
     return handle_torch_function
+
+
+def _mode_pop(original: Callable[[], Any]) -> Callable[[], Any]:
+    """After an interrupt, torch's own may lose our mode, or put it back when the recording is long over."""
+
+    def pop_mode_temporarily() -> Any:
+        if is_dynamo_compiling() or dynamo_callback() is not None:
+            return original()
+        return compat.top_mode_popped()
+
+    compat.hide_from_dynamo(pop_mode_temporarily, callees_too=False)
+    return pop_mode_temporarily
 
 
 def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -156,7 +165,8 @@ _STANDING = (
     Patch(*compat.ENGINE_CALL, _engine_call),
     Patch(*compat.FUNCTION_APPLY, _FunctionApply),
     Patch(torch.jit.ScriptFunction, "__call__", _script_call),
-    *(Patch(*place, _python_dispatch) for place in compat.PYTHON_DISPATCHES),
+    Patch(nn.functional, "handle_torch_function", _python_dispatch),
+    Patch(*compat.MODE_POP, _mode_pop),
     Patch(torch.amp.GradScaler, "scale", _scale),
 )
 

@@ -24,8 +24,8 @@ from fxdebug.weak import WeakTable
 class Sink(abc.ABC):
     """What becomes of one tape's blames: a check reports them, and a dry run keeps the first."""
 
-    # What a backward pass inside the recorded code found. That code may yet catch the error or mask the
-    # value. A blame holds its tape, so closing the recording drops this.
+    # A blame that isn't passed on yet. A check holds one only from a backward pass inside the recorded code,
+    # which may yet catch the error or mask the value. It holds its tape, so closing the recording drops it.
     held: Blame | None = None
     has_run_backward = False  # the recorded code has, as a step of training
 
@@ -39,10 +39,14 @@ class Sink(abc.ABC):
 
     @abc.abstractmethod
     def end_backward(self, watched: BackwardPass, blame: Blame | None) -> BaseException | None:
-        """A backward pass through the tape has returned. Returns what to raise."""
+        """A backward pass has returned that came to this tape before any other. Returns what to raise."""
 
     def end_step(self) -> None:  # noqa: B027 - only a replay has anything to do
         """The recorded code is about to go on from its backward pass to the optimiser."""
+
+    def hold(self, blame: Blame) -> None:
+        """Keep a blame for later, unless there is an earlier one."""
+        self.held = self.held or blame
 
     def traced_back(self, blame: Blame) -> Blame:
         """The blame for a value, or that of the inner backward pass which made the value."""

@@ -34,26 +34,27 @@ class watch(Switch[None]):
         parsed = settings.parse(options)
         if parsed.mode == "guard":
             raise ValueError("watch can't use mode=\"guard\": a block can't be replayed; use checked on a function")
-        super().__init__(_check_block, Ledger(parsed, "watch"))
+        self._ledger = Ledger(parsed, "watch")
+        super().__init__(self._check_block)
 
-
-def _check_block(ledger: Ledger) -> Steps[None]:
-    if not entry.is_outermost():
-        yield
-        return
-    patches.hold_for_good()  # the backward may come after the block
-    recorder = _BlockRecorder(ledger, sys._getframe(2))  # frame 1 is `__enter__`, so frame 2 holds the block
-    with ensuring(recorder.close_tape):
-        recorder.open_tape()
-        with context.recording(recorder, ledger.options.out_dir):
-            error = yield
-        if error is not None:
-            trace_mode.report_exception(recorder, error)
-            tracebacks.drop_own_frames(error)
+    def _check_block(self) -> Steps[None]:
+        if not entry.is_outermost():
+            yield
             return
-        to_raise = recorder.judge_loose_ends() or recorder.take_error()
-    if to_raise is not None:
-        raise to_raise
+        patches.hold_for_good()  # the backward may come after the block
+        # Frame 1 is `__enter__`, so frame 2 holds the block.
+        recorder = _BlockRecorder(self, self._ledger, sys._getframe(2))
+        with ensuring(recorder.close_tape):
+            recorder.open_tape()
+            with context.recording(recorder, self._ledger.options.out_dir):
+                error = yield
+            if error is not None:
+                trace_mode.report_exception(recorder, error)
+                tracebacks.drop_own_frames(error)
+                return
+            to_raise = recorder.judge_loose_ends() or recorder.take_error()
+        if to_raise is not None:
+            raise to_raise
 
 
 class _BlockRecorder(Recorder):
@@ -61,7 +62,8 @@ class _BlockRecorder(Recorder):
 
     _postponed: BaseException | None = None  # from the end of a tape, to be raised at the next module call
 
-    def __init__(self, ledger: Ledger, frame: FrameType) -> None:
+    def __init__(self, block: watch, ledger: Ledger, frame: FrameType) -> None:
+        self._block = block  # nothing else may hold one that was entered by hand, and it ends when it is freed
         self._ledger = ledger
         self._frame = frame
 
@@ -111,7 +113,7 @@ class _BlockRecorder(Recorder):
         self._calls, self._waited_until = 0, 0
         self._returned: list[Value] = []
         # A block is a call of nothing, made by the line on which it now stands.
-        invocation = Invocation(object, None, (), {}, stacks.nearest_user_frame(self._frame))
+        invocation = Invocation(lambda: None, None, (), {}, stacks.nearest_user_frame(self._frame))
         tape = open_recording(self, invocation, self._ledger.options, self._reporter)
         tape.outer_frames, tape.is_block = len(stacks.walk(self._frame.f_back, SCOPE_CODE)), True
 

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import fxdebug
 from fxdebug import faults
 from fxdebug.capture.values import Values
+from fxdebug.checking import patches
 from tests.support import Apply, Net, around, assert_identical, failure_of, line_of, red, saved
 
 X = torch.ones(3, 4)
@@ -320,3 +321,11 @@ def test_with_stderr_closed_the_right_exception_arrives(mode, options, warning_a
         wrong_size = failure_of(fxdebug.checked(Net(hidden=7), mode=mode, **options), X, error=RuntimeError)
         not_finite = failure_of(fxdebug.checked(lambda x: (x - 9).log(), mode=mode, **options), X)
     assert (red(wrong_size).module, red(not_finite).function) == ("fc2", "log")
+
+
+def test_checking_a_new_function_in_every_step_adds_no_hold_on_the_patches():
+    holders = set()
+    for _ in range(3):
+        fxdebug.checked(lambda x: x + 1)(X)
+        holders.add(len(patches._MODULE_CALL.holders))
+    assert len(holders) == 1

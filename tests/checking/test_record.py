@@ -129,3 +129,11 @@ def test_a_backward_is_recorded_whatever_the_callers_mode():
     with torch.inference_mode(False):
         model = around(lambda x: (x * 0).sqrt())
     assert fxdebug.record(model, (X,), backward=True).failure.phase == "backward"
+
+
+def test_a_fault_in_the_history_of_a_checked_call_is_not_recorded_or_reported(reports):
+    weight = torch.ones(4, requires_grad=True)
+    steep = fxdebug.checked(lambda w: (w * 0).sqrt())(weight)
+    report = fxdebug.record(lambda x: x * steep, (torch.ones(4),), backward=True)
+    assert (report.failure, reports.exists()) == (None, False)
+    assert any(node.gradients for node in report.nodes)

@@ -1,3 +1,8 @@
+import contextlib
+import gc
+import inspect
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,7 +11,7 @@ from torch import nn
 import fxdebug
 from fxdebug.capture.context import thread
 from fxdebug.checking import watch
-from tests.support import Net, around, assert_identical, line_of, red, saved
+from tests.support import Net, around, assert_identical, failure_of, line_of, red, saved
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
 
@@ -98,3 +103,32 @@ def test_a_nan_that_ends_in_a_running_total_is_found():
     with pytest.raises(fxdebug.NonFiniteError), torch.no_grad(), fxdebug.watch():
         total += model(X).mean()
     assert red().function == "sqrt"
+
+
+def test_a_block_that_is_entered_by_hand_stays_open_though_it_is_dropped_or_inspected():
+    block = fxdebug.watch()
+    block.__enter__()
+    inspect.getmembers(block)
+    block = weakref.ref(block)
+    gc.collect()
+    (X - 9).log()
+    assert red(failure_of(block().__exit__, None, None, None)).function == "log"
+    assert thread.recorder is None
+
+
+def test_a_block_works_in_an_exit_stack():
+    with pytest.raises(fxdebug.NonFiniteError), contextlib.ExitStack() as stack:
+        stack.enter_context(fxdebug.watch())
+        (X - 9).log()
+    assert red().function == "log"
+
+
+def test_blocks_of_one_watch_may_overlap_as_tasks_do():
+    def task():
+        with block:
+            yield
+
+    block = fxdebug.watch()
+    first, second = task(), task()
+    recording = [next(step, None) or thread.recorder is not None for step in (first, second, first, second)]
+    assert recording == [True, True, False, False]

@@ -112,7 +112,7 @@ class Guards:
                 keep = functools.partial(_keep, self._arrived.setdefault(call, {}), index, slot)
                 self._hooks.append(node.register_prehook(keep))
                 self._outputs.append(node)
-                is_whole = call.model.only_parameters_are_leaves and not call.start.has_history()
+                is_whole = call.memory.only_parameters_are_leaves and not call.start.has_history()
                 self._is_whole &= is_whole
         return is_whole
 
@@ -127,7 +127,7 @@ class Guards:
             id(node.variable): node.variable for node in walk(self._outputs) if type(node) is compat.AccumulateGrad
         }
         for call in self._arrived:
-            call.model.only_parameters_are_leaves = len(leaves) == count and len(call.start.roots) == 1
+            call.memory.only_parameters_are_leaves = len(leaves) == count and len(call.start.roots) == 1
         return list(leaves.values())
 
     def _owner(self, leaf: Tensor) -> GuardedCall | None:

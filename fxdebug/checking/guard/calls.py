@@ -1,4 +1,4 @@
-"""The guarded calls that a backward pass may still reach, and what guard mode has learnt of each model."""
+"""The guarded calls that a backward pass may still reach."""
 
 import weakref
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fxdebug import compat
 from fxdebug.checking.guard.replay import StartingPoint
 from fxdebug.checking.invocation import Invocation
-from fxdebug.checking.ledger import Check, Ledger
+from fxdebug.checking.ledger import Check
 from fxdebug.weak import WeakTable
 
 TICKETS = "fxdebug.guard"  # the metadata key of the tickets on an output's autograd node
@@ -15,21 +15,11 @@ TICKETS = "fxdebug.guard"  # the metadata key of the tickets on an output's auto
 _MAX_AWAITING = 64
 
 
-class GuardedModel:
-    """Guard mode's side of a ledger."""
-
-    only_parameters_are_leaves = False  # as a walk of a call's graph has shown
-    writes_infinities = False  # a replay has shown that the +inf in a call's output was no fault
-
-    def __init__(self) -> None:
-        self.awaiting_backward: WeakTable[Ticket, GuardedCall] = WeakTable()
-
-
 class Ticket:
     """Ties a call to its outputs' graph without the graph owning it.
 
     The call holds the model's attributes and caches, which may hold that graph, and the garbage collector
-    can't see a cycle through autograd. So the `GuardedModel` owns the call, for as long as the ticket lives.
+    can't see a cycle through autograd. So the model's `GuardMemory` owns the call, for as long as the ticket lives.
     """
 
     def __init__(self, call: "GuardedCall") -> None:
@@ -43,7 +33,7 @@ class GuardedCall:
 
     def __init__(self, check: Check, invocation: Invocation) -> None:
         self.check = check
-        self.model = _models.get(check.ledger) or _models.setdefault(check.ledger, GuardedModel())
+        self.memory = check.ledger.guard
         self.start = StartingPoint(check, invocation)
 
     def add_module(self, module: nn.Module) -> None:
@@ -60,20 +50,14 @@ class GuardedCall:
                 if (base := compat.base_of(tensor)) is not None:  # a write to a view takes its node out of the graph
                     compat.metadata(base).setdefault(TICKETS, []).append((ticket, ~index, base.output_nr))
         if self._ticket is not None:
-            self.model.awaiting_backward[ticket] = self
-            self.model.awaiting_backward.keep_latest(_MAX_AWAITING)
+            self.memory.awaiting_backward[ticket] = self
+            self.memory.awaiting_backward.keep_latest(_MAX_AWAITING)
             awaiting[self] = None
 
     def forget(self) -> None:
         ticket = None if self._ticket is None else self._ticket()
         if ticket is not None:
-            self.model.awaiting_backward.pop(ticket)
+            self.memory.awaiting_backward.pop(ticket)
 
 
-_models: WeakTable[Ledger, GuardedModel] = WeakTable()
 awaiting: WeakTable[GuardedCall, None] = WeakTable()  # of all models
-
-
-def forget_calls(ledger: Ledger) -> None:
-    if (model := _models.get(ledger)) is not None:
-        model.awaiting_backward.keep_latest(0)

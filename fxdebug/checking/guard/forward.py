@@ -70,11 +70,11 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
     call.start.has_returned = True
     # Only a replay can tell a written +inf from a computed one. A model that writes them does so on every
     # call, and is spared further replays.
-    if not message and (not has_infinity or call.model.writes_infinities):
+    if not message and (not has_infinity or call.memory.writes_infinities):
         return None
     blame = call.start.explain_nonfinite(message, "forward")
     if blame is None:
-        call.model.writes_infinities = True
+        call.memory.writes_infinities = True
         return None
     return policy.end_forward(call.check, blame, result)
 

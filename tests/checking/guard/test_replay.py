@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import gc
 import random
 import weakref
 
@@ -30,6 +31,12 @@ class Stateful(nn.Module):
         result = x.log()
         self.level += result.sum().detach()
         return result
+
+
+class Keeper(Net):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
 
 
 def test_a_healthy_call_runs_with_no_mode_on():
@@ -158,11 +165,16 @@ def test_a_fault_before_the_guarded_model_is_not_its_own(reports):
 
 
 def test_a_kept_activation_does_not_chain_the_calls_together():
-    class Keeper(Net):
-        def forward(self, x):
-            self.last = super().forward(x)
-            return self.last
-
     model = fxdebug.checked(Keeper(), mode="guard")
     outputs = [weakref.ref(model(X)) for _ in range(9)]
     assert sum(output() is not None for output in outputs) == 1
+
+
+def test_a_guarded_function_that_is_dropped_before_its_backward_frees_its_model():
+    model = Keeper()
+    fxdebug.checked(model.forward, mode="guard")(X)
+    alive = weakref.ref(model)
+    del model
+    for _ in range(2):  # the wrapper goes first, and its ledger only then
+        gc.collect()
+    assert alive() is None
