@@ -5,6 +5,7 @@ One private name stands elsewhere: fx reads `_is_impure` off the classes in trac
 
 import contextlib
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _python_dispatch, checkpoint
+from torch.utils.data import dataloader
 
 from fxdebug.interrupts import Steps, ensuring, let_through, suppress, switch
 
@@ -22,6 +24,7 @@ _eval_frame = _C._dynamo.eval_frame
 _module_code = nn.Module._wrapped_call_impl.__code__
 
 no_torch_function = _C.DisableTorchFunction
+with_torch_function = _C._EnableTorchFunction
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -38,6 +41,7 @@ AccumulateGrad = _C._functions.AccumulateGrad
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 StopRecomputation = checkpoint._StopRecomputationError
+each_norm = torch._foreach_norm
 find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
 
 # What the patches replace, as (owner, attribute). Each is looked up anew on every use, so a patch also
@@ -45,6 +49,10 @@ find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
 MODULE_CALL = (nn.Module, "_call_impl")
 ENGINE_CALL = (torch.autograd, "_engine_run_backward")
 MODE_POP = (torch.overrides, "_pop_mode_temporarily")  # around each call of a mode from torch's Python code
+TOTAL_NORM = (nn.utils.clip_grad, "_get_total_norm")  # the two halves of `clip_grad_norm_`
+CLIP_TO_NORM = (nn.utils.clip_grad, "_clip_grads_with_norm_")
+NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
+NEXT_INDICES = (dataloader._BaseDataLoaderIter, "_next_index")
 # From torch 2.14 `Function.apply` is the C++ one, and a stored `apply` no longer passes any patch.
 APPLY_IS_NATIVE = not isinstance(torch.autograd.Function.__dict__["apply"], classmethod)
 FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction, "apply")
@@ -64,6 +72,10 @@ _GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
 
 def is_only_mode(mode: object) -> bool:
     return function_mode_count() == 1 and _mode_at(0) is mode and _are_modes_enabled()
+
+
+def is_top_mode(mode: object) -> bool:
+    return function_mode_count() > 0 and _mode_at(function_mode_count() - 1) is mode
 
 
 def has_mode(mode: object) -> bool:
@@ -99,11 +111,14 @@ def top_mode_popped() -> Steps[Any]:
 
 @switch
 def without_mode(mode: object) -> Steps[None]:
-    was_on = has_mode(mode)
+    """It goes back to its own place, since a mode above it pops whatever is on top when it ends."""
+    modes = list(map(_mode_at, range(function_mode_count())))
+    above = list(itertools.dropwhile(lambda other: other is not mode, modes))
 
     def put_back() -> None:
-        if was_on and not has_mode(mode):
-            push_mode(mode)
+        for other in above:
+            remove_mode(other)
+            push_mode(other)
 
     with ensuring(put_back):
         remove_mode(mode)
@@ -337,13 +352,62 @@ def loss_scale(scaler: Any) -> Tensor | None:
     return scaler._scale if scaler.is_enabled() else None
 
 
+def found_overflow(scaler: Any, optimiser: Any) -> bool:
+    """Whether a GradScaler has just skipped this optimiser's step. It has read these flags already."""
+    state = scaler._per_optimizer_states.get(id(optimiser), {})
+    return any(flag.item() for flag in state.get("found_inf_per_device", {}).values())
+
+
+def skips_by_itself(optimiser: Any) -> bool:
+    return bool(getattr(optimiser, "_step_supports_amp_scaling", False))
+
+
+def has_unpack_hooks(node: Any) -> bool:
+    """Whether running a built-in autograd node again might run a hook, as under checkpointing."""
+    saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    flat = [item for entry in saved for item in (entry if isinstance(entry, tuple) else (entry,))]
+    return any(getattr(item, "unpack_hook", True) is not None for item in flat)
+
+
+# Data loaders
+
+
+def batch_being_sent(batches: Any) -> int | None:
+    """Which batch of its epoch an iterator is about to ask a worker for. None if it has no workers."""
+    return getattr(batches, "_send_idx", None)
+
+
+def batch_just_received(batches: Any) -> int | None:
+    """Likewise, the one that it has just returned. -1 if workers may deliver out of order."""
+    if not hasattr(batches, "_rcvd_idx"):
+        return None
+    return batches._rcvd_idx - 1 if getattr(batches, "_in_order", True) else -1
+
+
+def source_of(batches: Any) -> tuple[Any, Any, bool]:
+    """An iterator's data set, its collate function, and whether it batches the samples itself."""
+    return batches._dataset, batches._collate_fn, batches._auto_collation
+
+
 # Compilers and graphs
 
 
 def is_being_traced() -> bool:
     """Whether one of torch's own tracers is running the model on stand-ins."""
     is_symbolic = getattr(nn.Module.__call__, "__code__", _module_code).co_name == "module_call_wrapper"
-    return bool(is_symbolic or torch.compiler.is_compiling() or _C._get_tracing_state())
+    return bool(is_symbolic or torch.compiler.is_compiling() or _C._get_tracing_state()) or _is_making_a_graph()
+
+
+def _is_making_a_graph() -> bool:
+    if dispatch_mode_count() and _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None:
+        return True
+    return bool(torch._ops._len_torch_dispatch_stack_pre_dispatch())
+
+
+def is_compilers_graph(module: nn.Module) -> bool:
+    """Whether it is a piece of compiled code, which takes its arguments in one list and empties that."""
+    graph = module.graph if isinstance(module, torch.fx.GraphModule) else None
+    return type(getattr(graph, "_codegen", None)).__name__ == "_BoxedCodeGen"
 
 
 def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:

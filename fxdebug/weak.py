@@ -12,6 +12,12 @@ Key = TypeVar("Key")
 Item = TypeVar("Item")
 
 
+class Ref(weakref.ref):
+    """A weak reference of ours, which need not keep `torch.utils.swap_tensors` from working."""
+
+    __slots__ = ()
+
+
 class WeakTable(Generic[Key, Item]):
     """Keys count by identity. An item that holds its own key keeps the entry for ever."""
 
@@ -41,6 +47,9 @@ class WeakTable(Generic[Key, Item]):
         entry = self._entries.pop(id(key), None)
         return None if entry is None else entry[1]
 
+    def items(self) -> list[tuple[Key, Item]]:
+        return [(key, item) for ref, item in list(self._entries.values()) if (key := ref()) is not None]
+
     def keep_latest(self, count: int) -> None:
         if len(self._entries) > count:
             for stale in list(self._entries)[: -count or None]:
@@ -48,4 +57,4 @@ class WeakTable(Generic[Key, Item]):
 
     def _watch(self, key: Key) -> "weakref.ref[Key]":
         # The callback is handed the dead reference, which `pop` takes for its default.
-        return weakref.ref(key, functools.partial(self._entries.pop, id(key)))
+        return Ref(key, functools.partial(self._entries.pop, id(key)))

@@ -3,6 +3,8 @@ import torch
 from hypothesis import settings
 
 from fxdebug import faults
+from fxdebug.checking.reports import exit_summary
+from fxdebug.training.step import latest_step
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,6 +16,8 @@ def strict_and_tidy(monkeypatch, tmp_path):
     monkeypatch.setattr(faults, "strict", True)
     monkeypatch.setenv("FXDEBUG_DIR", str(tmp_path / "reports"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(exit_summary, "_incidents", [])
+    latest_step().is_over = True  # so that this test's job begins a new one
     torch.manual_seed(0)
 
 

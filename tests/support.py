@@ -1,5 +1,6 @@
 """What most tests need: small models, and ways to ask a report about its red node."""
 
+import contextlib
 import linecache
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 import fxdebug
+from fxdebug.checking.job.program import checking_the_program
 from fxdebug.tensors.containers import find_tensors
 
 STORED = Path(__file__).parent / "samples"  # one file for each version of each format that users store
@@ -67,6 +69,27 @@ def failure_of(call, *args, error=fxdebug.NonFiniteError, **kwargs):
     with pytest.raises(error):
         call(*args, **kwargs)
     return fxdebug.last_report()
+
+
+@contextlib.contextmanager
+def program(**options):
+    """Check the block as `fxdebug run` checks a program."""
+    fxdebug.set_debug(True, **options)
+    try:
+        with checking_the_program():
+            yield
+    finally:
+        fxdebug.set_debug(False)
+
+
+def loaded(folder):
+    """The folder's reports, the earliest first."""
+    return sorted(map(fxdebug.load, folder.glob("*.json")), key=lambda report: report.time)
+
+
+def said(report):
+    """A report's message, hints and notes."""
+    return "\n".join([report.failure.message, *report.failure.hints, *report.failure.notes])
 
 
 def saved(folder, suffix=".json"):

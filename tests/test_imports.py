@@ -20,7 +20,7 @@ TREES = {module: ast.parse(source) for module, source in SOURCES.items()}
 
 GROUND = {"console", "faults", "files", "gc_pause", "interrupts", "text", "tracebacks", "weak"}
 TENSORS = GROUND | {"schema", "compat", "tensors"}
-CHECKING = TENSORS | {"analysis", "render", "report", "capture", "blame", "reproducer", "checking"}
+CHECKING = TENSORS | {"analysis", "render", "report", "capture", "blame", "reproducer", "training", "checking"}
 RENDER = GROUND | {"schema", "render.wording", "render.view"}
 # The table in docs/internals.md. A file goes by the longest name here that holds it, and may import that too.
 MAY_IMPORT = {
@@ -36,6 +36,7 @@ MAY_IMPORT = {
     "tensors": TENSORS,
     "capture": TENSORS,
     "blame": TENSORS | {"capture"},
+    "training": TENSORS | {"capture", "blame"},
     "reproducer": TENSORS | {"capture.context"},
     "probes": TENSORS | {"capture.context", "capture.annotations", "render.display"},
     "checking": CHECKING,

@@ -8,6 +8,7 @@ import itertools
 import signal
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -19,11 +20,12 @@ import fxdebug
 from fxdebug import faults, interrupts
 from fxdebug.capture.context import thread
 from fxdebug.checking.recording import sinks
+from fxdebug.training.incidents import Incidents
 from tests.support import Apply, around, failure_of, red
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 NAN = X * torch.nan
-QUIET = {"on_nonfinite": "warn", "max_reports": 0}  # one line for each failure, and no report to build
+QUIET = {"on_nonfinite": "warn", "max_reports": 0}  # one line for a failure, and its repeats are counted
 
 needs_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
 
@@ -65,7 +67,9 @@ def interrupt_at(moment, kind, action):
         sys.unraisablehook = hook
         gc.enable()
     # Dropping an unfinished generator counts as a call for the profiler, but is no such moment.
-    assert not raised or any(map(inspect.isgenerator, discarded)), f"swallowed at {raised[0].__traceback__.tb_frame}"
+    # And once anything was compiled, torch has a finaliser of its own on each module.
+    is_excused = any(inspect.isgenerator(lost) or lost.__module__ == "torch._dynamo.utils" for lost in discarded)
+    assert not raised or is_excused, f"swallowed at {raised[0].__traceback__.tb_frame}"
     return bool(raised)
 
 
@@ -174,6 +178,13 @@ STEPS = {
 }
 
 
+def is_noticed(failing_step, capsys):
+    with mock.patch.object(Incidents, "note") as note:
+        failing_step()
+    capsys.readouterr()
+    return note.called
+
+
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, Preempted])
 @pytest.mark.parametrize("name", STEPS)
 def test_an_interrupt_arrives_is_no_failure_and_leaves_checking_on(name, kind, capsys):
@@ -181,8 +192,7 @@ def test_an_interrupt_arrives_is_no_failure_and_leaves_checking_on(name, kind, c
     for moment in each_moment(kind, lambda: step(X)):
         assert not capsys.readouterr().err
         if moment % 25 == 0:  # a failure takes much longer than a look at the switches
-            step(NAN)
-            assert "failed again" in capsys.readouterr().err
+            assert is_noticed(lambda: step(NAN), capsys)
 
 
 def test_an_interrupt_that_is_caught_inside_a_block_leaves_the_block_watching(capsys):
@@ -193,8 +203,7 @@ def test_an_interrupt_that_is_caught_inside_a_block_leaves_the_block_watching(ca
             if interrupt_at(moment, Preempted, lambda: model(X).sum().backward()) is False:
                 break
             assert not capsys.readouterr().err
-            (model(X) - 9).log().sum().backward()
-            assert "failed again" in capsys.readouterr().err, moment
+            assert is_noticed(lambda: (model(X) - 9).log().sum().backward(), capsys), moment
     assert moment > 50
 
 

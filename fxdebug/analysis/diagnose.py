@@ -3,7 +3,8 @@
 import dataclasses
 from collections import defaultdict
 
-from fxdebug.analysis.finding import Finding, Rule, Table
+from fxdebug.analysis import trends
+from fxdebug.analysis.finding import Finding, Rule, Table, apply
 from fxdebug.analysis.graph import Graph, Vertex
 from fxdebug.analysis.hints import (
     arithmetic,
@@ -18,6 +19,7 @@ from fxdebug.analysis.hints import (
     products,
     python,
     refusals,
+    updates,
     views,
 )
 from fxdebug.analysis.lineage import line_of
@@ -34,17 +36,29 @@ _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
     ("exception", "backward"): ([*autograd.RULES, *dtypes.RULES], None),
     ("nonfinite", "forward"): ([*arithmetic.RULES, *degenerate.RULES], degenerate.suspects),
     ("nonfinite", "backward"): (gradients.RULES, gradients.suspects),
+    ("nonfinite", "update"): (updates.RULES, None),
 }
 
 
-def diagnose(run: Run) -> Run:
-    """The run with whatever its recorded facts prove."""
+def diagnose(run: Run, *, has_every_op: bool = True) -> Run:
+    """The run with whatever its recorded facts prove. Only a whole graph can show what went unused."""
     graph, failure = Graph(run), run.failure
     if failure and (red := graph.by_name.get(failure.node or "")):
         failure = _explained(red, failure)
+    if failure:
+        failure = _with_trends(run, failure)
     is_cut_short = failure is not None and (failure.kind, failure.phase) == ("exception", "forward")
-    lints = () if is_cut_short else find_lints(graph)
+    lints = find_lints(graph) if has_every_op and not is_cut_short else ()
     return dataclasses.replace(run, failure=failure, lints=lints, nodes=_with_probe_gradients(run.nodes))
+
+
+def _with_trends(run: Run, failure: Failure) -> Failure:
+    """What built up comes first, since the red node is then only where it ended."""
+    related = failure.related
+    if failure.kind == "divergence" and run.history is not None:
+        weight = trends.first_weight_to_grow(run.history)
+        related = tuple(node.name for node in run.nodes if node.kind == "parameter" and node.target == weight)
+    return dataclasses.replace(failure, hints=(*trends.hints(run), *failure.hints), related=related)
 
 
 def _with_probe_gradients(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
@@ -64,7 +78,7 @@ def _explained(red: Vertex, failure: Failure) -> Failure:
     hints = [*failure.hints, *(finding.hint for finding in findings if finding.hint)]
     return dataclasses.replace(
         failure,
-        operands=_operands(red, findings),
+        operands=_operands(red, findings, "weight" if failure.phase == "update" else "input"),
         hints=tuple(dict.fromkeys(hints)),
         related=_related(red, failure, findings),
     )
@@ -73,17 +87,12 @@ def _explained(red: Vertex, failure: Failure) -> Failure:
 def _findings(red: Vertex, failure: Failure) -> list[Finding]:
     if red.node.facts.get("out_of_memory"):
         return list(refusals.out_of_memory(red, failure))
-    if red.node.op == "output" or failure.received:
+    if red.node.op == "output" or red.function == "backward" or failure.received:
         return []  # the cause lies outside this graph
     table, fallback = _RULES[failure.kind, failure.phase]
     if failure.kind == "exception" and any(size < 0 for tensor in red.operands for size in tensor.shape):
         table = _RAISED  # ragged sizes prove nothing
-    findings = [
-        finding
-        for functions, rule in table
-        if functions is None or red.function in functions
-        for finding in rule(red, failure)
-    ]
+    findings = list(apply(table, red, failure))
     if fallback and not any(finding.related for finding in findings):
         findings += fallback(red, failure)
     return findings
@@ -99,13 +108,13 @@ def _related(red: Vertex, failure: Failure, findings: list[Finding]) -> tuple[st
     return tuple(vertex.node.name for vertex in suspects if vertex in chosen[:_MAX_RELATED])
 
 
-def _operands(red: Vertex, findings: list[Finding]) -> tuple[Operand, ...]:
+def _operands(red: Vertex, findings: list[Finding], usual_role: str) -> tuple[Operand, ...]:
     dims: dict[Vertex, set[int]] = defaultdict(set)
     for axis in (axis for finding in findings for axis in finding.axes):
         dims[axis.tensor].add(axis.dim)
     roles: dict[Vertex, str] = {}
     is_users_code = red.node.kind == "marker" and not red.node.facts.get("layer_settings")
-    for role, tensor in [*red.roles(), *(("input", operand) for operand in red.operands)]:
+    for role, tensor in [*red.roles(), *((usual_role, operand) for operand in red.operands)]:
         # A marker's keywords are the user's variables, which the tensor's own name shows already.
         roles.setdefault(tensor, "input" if role == tensor.node.label and is_users_code else role)
     return tuple(Operand(role, v.node.name, tuple(sorted(dims[v]))) for v, role in roles.items())

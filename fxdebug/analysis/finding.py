@@ -24,6 +24,13 @@ Rule = Callable[[Vertex, Failure], Findings]
 Table = Sequence[tuple[Container[str] | None, Rule]]  # each rule with its functions; None stands for all
 
 
+def apply(table: Table, red: Vertex, failure: Failure) -> Findings:
+    """The findings of each rule that is for the op."""
+    for functions, rule in table:
+        if functions is None or red.function in functions:
+            yield from rule(red, failure)
+
+
 def clash(hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[Vertex] = ()) -> Findings:
     """Dimensions that disagree, and where each got its size. `first` and `then` are further suspects."""
     traced = [(side, axes.history(side)) for side in sides if not axes.is_weight(side.tensor)]

@@ -1,11 +1,10 @@
 """A failure in the tape's own terms, before its nodes have names."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
 from fxdebug.interrupts import suppress
-from fxdebug.schema.data import BadValues, Flag
+from fxdebug.schema.data import BadValues, FailureKind, Flag, Phase
 from fxdebug.schema.facts import Facts
 
 Culprit = Op | Value
@@ -14,8 +13,8 @@ Culprit = Op | Value
 @dataclass
 class Blame:
     tape: Tape
-    kind: Literal["exception", "nonfinite"]
-    phase: Literal["forward", "backward"]
+    kind: FailureKind
+    phase: Phase
     red: Culprit | None
     message: str  # with a `leaf`, only the predicate: "holds NaN"
     error_type: str = "NonFiniteError"
@@ -23,6 +22,8 @@ class Blame:
     related: list[Culprit] = field(default_factory=list)
     path: list[Culprit] = field(default_factory=list)
     candidates: list[Culprit] = field(default_factory=list)
+    sequel: list[Op] = field(default_factory=list)  # nodes for what came after the tape: the loss, the update
+    last_check: Op | None = None  # the read of a truth value that led to the exception
     hints: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     facts: Facts = field(default_factory=Facts)  # for the red node; values and ops become names
@@ -31,6 +32,8 @@ class Blame:
     gradients: dict[Value, Flag | None] = field(default_factory=dict)
     call: Call | None = None
     received: bool = False
+    is_incurable: bool = False  # it came under a loss scale, and would have under any other
+    is_in_the_loss: bool = False  # the gradient was non-finite on reaching the model, from code that wasn't recorded
     replayed: bool = False  # a replay of the call ran to its end
     error_id: int | None = None  # of the exception, which the tape must not keep alive
 

@@ -7,12 +7,14 @@ from typing import Any
 
 from fxdebug import compat
 from fxdebug.blame.blame import Blame, Culprit
+from fxdebug.blame.relevance import relevant_ops
 from fxdebug.blame.variables import variable_names
+from fxdebug.capture import specs
 from fxdebug.capture.module_paths import Paths
 from fxdebug.capture.nonfinite.taint import Tracker
 from fxdebug.capture.source import Sources
-from fxdebug.capture.stacks import is_users
-from fxdebug.capture.tape import OUTSIDE, Note, Op, Scope, Taint, Tape, Value
+from fxdebug.capture.stacks import is_own_script, is_users
+from fxdebug.capture.tape import OUTSIDE, Note, Op, RawStack, Scope, Taint, Tape, Value
 from fxdebug.capture.values import Unheld
 from fxdebug.schema import facts
 from fxdebug.schema.data import Failure, Flag, Frame, Node, Run, TensorInfo
@@ -24,22 +26,19 @@ _MAX_RELATED = 5
 _NO_NOTE = Note()
 
 
-def build_run(tape: Tape, name: str, blame: Blame | None, gradients: dict[Value, Flag | None]) -> Run:
-    """The tape as plain data, with the failure if there is one, and the flags of the gradients that are known."""
-    with compat.unobserved():
-        builder = Builder(tape, gradients)
-        builder.add_all()
-        failure = builder.failure(blame) if blame else None
-    nodes = tuple(builder.nodes.values())
-    return Run(name, failure, nodes, builder.paths.modules({node.module for node in nodes}))
-
-
 class Builder:
-    def __init__(self, tape: Tape, gradients: dict[Value, Flag | None]) -> None:
+    def __init__(
+        self, tape: Tape, blame: Blame | None, gradients: dict[Value, Flag | None], model_names: dict[int, str]
+    ) -> None:
+        """`gradients` are the flags of those that are known. `model_names` are as `Paths` takes them."""
         self.tape = tape
         self.nodes: dict[str, Node] = {}
         self.names: dict[Culprit, str] = {}
-        self.paths = Paths(tape)
+        self.ops = relevant_ops(tape, blame)
+        culprit = None if blame is None or blame.red is None else self._maker(blame.red)
+        self.paths = Paths(tape, self.ops, culprit, model_names)
+        self._blame = blame
+        self._sequel = blame.sequel if blame else []
         self.sources = Sources()
         self._gradients = gradients
         self._variables = variable_names(tape, self.sources)
@@ -57,11 +56,20 @@ class Builder:
         self._caller = self.sources.frames(tape.caller)
         self._entry = (self.sources.definition(code),) if code and is_visible else self._caller
 
-    def add_all(self) -> None:
+    def build(self, name: str) -> Run:
+        """The tape as plain data, with the failure if there is one."""
+        with compat.unobserved():
+            self._add_all()
+            failure = self._failure(self._blame) if self._blame else None
+        nodes = tuple(self.nodes.values())
+        return Run(name, failure, nodes, self.paths.modules({node.module for node in nodes}))
+
+    def _add_all(self) -> None:
+        used = {value for op in self.ops for value in op.inputs}
         for value in self.tape.inputs:
-            if not value.state_path:
+            if not value.state_path and (value in used or not self.tape.is_of_a_program):
                 self._add_input(value)
-        for op in self.tape.ops:
+        for op in self.ops:
             self._add_op(op)
         if self.tape.output is not None:
             for path, tensor in self.paths.unused_parameters():
@@ -69,8 +77,10 @@ class Builder:
                 value.is_parameter = True
                 self._add_outsider(value, path.rpartition(".")[0], self._entry)
             self._add_op(self.tape.output)
+        for op in self._sequel:
+            self._add_op(op)
 
-    def failure(self, blame: Blame) -> Failure:
+    def _failure(self, blame: Blame) -> Failure:
         red = None if blame.red is None else self._name(self._maker(blame.red))
         if red is not None and blame.facts:
             found: Any = {key: self._json(fact) for key, fact in blame.facts.items() if fact not in (None, [])}
@@ -143,8 +153,15 @@ class Builder:
         self._read(value)
         module = path.rpartition(".")[0] if path else module
         target = path or ("parameter" if value.is_parameter else "tensor")
+        if value.samples is not None and not path:
+            self._add_batch(value, value.variable or f"batch{spell(value.samples.path)}", stack)
+            return
         self._variables.pop(value, None)  # a module that returns its parameter doesn't rename it
         self._add(value, target, op="get_attr", target=target, kind=kind, module=module, inputs=(), stack=stack)
+
+    def _add_batch(self, value: Value, label: str, stack: tuple[Frame, ...]) -> None:
+        fields: dict[str, Any] = {"op": "placeholder", "kind": "input", "module": "", "inputs": ()}
+        self._add(value, label, label=label, target=label, stack=stack, **fields)
 
     def _add_op(self, op: Op) -> None:
         is_output = op is self.tape.output
@@ -154,6 +171,8 @@ class Builder:
             if value not in self.names:
                 self._add_outsider(value, module, stack)
         inputs = [self.names[value] for value in op.inputs]
+        if op.spec is specs.BACKWARD and self.tape.output is not None:
+            inputs.insert(0, self.names[self.tape.output])
         spec, node = op.spec, op.graph_node
         if node is not None:
             others = [self._by_fx_name[name] for name in node.inputs if name in self._by_fx_name]
@@ -188,19 +207,24 @@ class Builder:
 
     def _stack(self, op: Op) -> tuple[Frame, ...]:
         stack = op.stack
-        if self.tape.outer_frames and op.scope is self.tape.root and op.spec.kind != "marker":
-            stack = stack[: -self.tape.outer_frames]
+        is_cut_already = op in self._sequel or (op.spec.kind == "marker" and not self.tape.is_of_a_program)
+        if op.scope is self.tape.root and not is_cut_already:
+            stack = self._inside_the_block(stack)
         own = self.sources.frames(stack)
         return self._frames_of(op.scope) + (op.graph_stack or ()) + own or self._caller
 
     def _frames_of(self, scope: Scope) -> tuple[Frame, ...]:
         if scope not in self._scope_frames:
             assert scope.parent is not None
-            stack = scope.stack
-            if self.tape.outer_frames and scope.parent is self.tape.root:
-                stack = stack[: -self.tape.outer_frames]
+            stack = self._inside_the_block(scope.stack) if scope.parent is self.tape.root else scope.stack
             self._scope_frames[scope] = self._frames_of(scope.parent) + self.sources.frames(stack)
         return self._scope_frames[scope]
+
+    def _inside_the_block(self, stack: RawStack) -> RawStack:
+        """A top-level stack without the frames around the block, or those of what started the program."""
+        stack = stack[: len(stack) - self.tape.outer_frames]
+        own = [at for at, (code, _) in enumerate(stack) if is_own_script(code.co_filename)]
+        return stack[: own[-1] + 1] if own and self.tape.is_of_a_program else stack
 
     def _info(self, value: Value) -> TensorInfo:
         flag = value.taint.bounds.flag if isinstance(value.taint, Taint) else None

@@ -13,7 +13,7 @@ from fxdebug import compat, faults, tracebacks
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.capture import evidence, graph_modules, source, specs, stacks
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
-from fxdebug.capture.tape import Call, Op, Tape, Value
+from fxdebug.capture.tape import OUTSIDE, Call, Op, Tape, Value
 from fxdebug.interrupts import is_interrupt
 from fxdebug.schema import ops
 from fxdebug.schema.facts import Facts
@@ -48,16 +48,36 @@ def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
     with compat.unobserved():
         op = next(filter(None, (_failed_op(recorder, cause, blame) for cause in causes(error))), None)
         op = op or _marker(recorder, error, blame)
+    blame.last_check = _check_behind(tape, op)
     tape.ops.append(op)
     blame.red = op
     graph_modules.explain_failure(recorder, error, op)
     if any(map(is_asynchronous, causes(error))):
         blame_earlier_kernel(blame, tape.ops)
-    elif origins := [fault for value in op.inputs for fault in value.faults[:1]]:
-        blame.facts["nonfinite_operand_born_in"] = origins[0]
+    elif tape.is_screened and (origin := _nonfinite_origin(tape, [op, blame.last_check])) is not None:
+        blame.facts["nonfinite_operand_born_in"] = origin
     if is_out_of_memory(error):
         blame.facts["out_of_memory"] = True
     return blame
+
+
+def _check_behind(tape: Tape, failed: Op) -> Op | None:
+    """The truth value that the function which raised had just read, as a distribution's validation does."""
+    last = next((op for op in reversed(tape.ops) if op.spec.name not in ("format", "repr")), None)  # the message's
+    if last is None or last.spec.name != "bool" or failed.spec is not specs.MARKER or not (last.stack and failed.stack):
+        return None
+    return last if last.stack[0][0] is failed.stack[0][0] else None
+
+
+def _nonfinite_origin(tape: Tape, readers: list[Op | None]) -> Value | None:
+    """Where an operand's NaN was born. A check of a tensor, such as a distribution's, has only truth values."""
+    operands = [value for op in readers if op is not None for value in op.inputs]
+    for value in operands:
+        if value.faults:
+            return value.faults[0]
+        if value.dtype is torch.bool and value.op != OUTSIDE and len(operands) < _MAX_CHAIN:
+            operands += tape.ops[value.op].inputs
+    return None
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -118,6 +138,8 @@ def _failed_op(recorder: Recorder, error: BaseException, blame: Blame) -> Op | N
         if local is None or local.get("op") is None:
             continue
         op: Op = local["op"]
+        if recorder.tape.root not in op.scope.outwards():  # clean-up code has filled a tape since
+            return None
         func, args, kwargs = local["func"], tuple(local["args"]), local["kwargs"] or {}
         blame.frames = stacks.raw(found[index:])
         if recorder.tape.readable:
@@ -147,6 +169,8 @@ def _marker(recorder: Recorder, error: BaseException, blame: Blame) -> Op:
         op.kwargs = passed | (op.kwargs or {})
     op.inputs = list(dict.fromkeys(op.inputs))
     blame.facts |= _what_returned_none(recorder.tape)
+    if recorder.tape.is_of_a_program and op.scope is recorder.tape.root:
+        blame.facts["outside_the_models"] = True
     if recorder.tape.readable:
         if line is None and type(module).__module__.startswith("torch.nn."):
             blame.call = Call(module, args, kwargs, *local.get("modes", ({}, True)))
@@ -218,4 +242,4 @@ def _computed_by(tape: Tape, marker: Op, statement: ast.stmt, code: Any) -> list
         stack, scope = scope.stack, scope.parent
     lines = [source.position(c, offset)[0] for c, offset in stack if c is code] if scope else []
     ends = max((getattr(part, "end_lineno", 0) or 0 for part in _header(statement)), default=0)
-    return list(last.outputs) if last and lines and statement.lineno <= lines[0] <= ends else []
+    return list(last.outputs or last.inputs) if last and lines and statement.lineno <= lines[0] <= ends else []

@@ -19,7 +19,6 @@ from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 
 INNER = "fxdebug.inner"  # the metadata key under which a nested pass leaves its blame for the outer one
-OUTSIDE_HINT = "fxdebug.watch() around the model, the loss and the backward would include the loss in the graph"
 
 _ANOMALY = re.compile(r"Function '([\w:]+)' returned nan values")
 _SPOILED = re.compile(r"modified by an inplace operation: \[\S+ \[([\d, ]*)\]\]")
@@ -72,8 +71,8 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
         blame.red = _input_above(tape, node)
         blame.hints.append(f"{node.name()} failed in the history of a tensor that was made before this call")
     if tape is None:
-        blame.red = blame.tape.output
-        blame.hints.append(f"{node.name()} failed, outside the checked model; {OUTSIDE_HINT}")
+        blame.red, blame.is_in_the_loss = blame.tape.output, blame.tape.output is not None
+        blame.hints.append(f"{node.name()} failed, outside the checked model")
     blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
     blame.tape.readable = not (is_out_of_memory(error) or is_asynchronous(error))
     blame.facts["autograd_node"] = node.name()
@@ -149,17 +148,11 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
     if leaf is None:
         subject = "a gradient that flows on from the checked model" if owner is None else "the gradient of a tensor"
         message = f"{subject} {message}"
-    blame = Blame(tape, "nonfinite", "backward", red, message, leaf=leaf)
+    blame = Blame(tape, "nonfinite", "backward", red, message, leaf=leaf, is_incurable=birth.is_incurable)
     is_foreign = red is None or (birth.on_arrival and birth.node in watched.roots)
     if is_foreign and tape.output is not None:
-        blame.red = tape.output
-        origin = "" if birth.on_arrival else f" (out of {birth.node.name()})"
-        blame.hints.append(f"the gradient was already non-finite when it reached the output{origin}; {OUTSIDE_HINT}")
-    else:
-        blame.bad_values = birth.bad_values
-        blame.facts = birth.facts | {"autograd_node": birth.node.name()}
-        if birth.on_arrival:
-            blame.facts["on_arrival"] = True
+        blame.red, blame.is_in_the_loss = tape.output, True
+    describe_birth(blame, birth)
     stops = [_culprit(watched, tape, node) for node in route]
     blame.path = [_single(stop) for stop in stops if stop is not None] + ([leaf] if leaf else [])
     if not trail.exact:
@@ -168,6 +161,13 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
         if blame.candidates:
             blame.notes.append("Several origins share a gradient, and their positions could not be followed.")
     return blame
+
+
+def describe_birth(blame: Blame, birth: Birth) -> None:
+    blame.bad_values = birth.bad_values
+    blame.facts = birth.facts | {"autograd_node": birth.node.name()}
+    if birth.on_arrival:
+        blame.facts["on_arrival"] = True
 
 
 def _input_above(tape: Tape, node: Any) -> Value | None:

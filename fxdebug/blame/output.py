@@ -43,10 +43,16 @@ def close_output(recorder: ActiveRecorder, result: Any) -> Blame | None:
 
 def close_loss(recorder: ActiveRecorder, tensors: Sequence[Tensor]) -> Blame | None:
     """Judge the tensors that a backward pass is about to start from."""
+    recorder.tape.losses = read_results(recorder, tensors)
+    return judge(recorder.tape, recorder.tape.losses, "the loss", None)
+
+
+def read_results(recorder: ActiveRecorder, tensors: Sequence[Tensor]) -> list[Value]:
+    """The values of tensors that are about to be judged."""
     with compat.no_torch_function():
         values = [recorder.value_of(tensor) for tensor in tensors]
         _screen_again(recorder, values, tensors)
-    return judge(recorder.tape, values, "the loss", None)
+    return values
 
 
 def is_from_a_backward(blame: Blame) -> bool:
@@ -79,6 +85,8 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     assert isinstance(taint, Taint)
     path = _trail(tape, escaped, taint.faults[0]) if taint.faults else _infinite_trail(tape, escaped)
     origin = taint.faults[0] if taint.faults else path[0]
+    if origin.earlier is not None and (before := judge(origin.earlier[0], origin.earlier[1:], subject, None)):
+        return before
     state = f"holds {flag_name(taint.bounds.flag)}"
     if taint.whole:
         state = f"is {flag_name(taint.bounds.flag)}" + (" throughout" if math.prod(escaped.shape) > 1 else "")

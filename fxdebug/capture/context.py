@@ -26,10 +26,16 @@ class ActiveRecorder(Protocol):
     scope: Scope
     inlines_checkpoints: bool
     skips_stock_stacks: bool
+    runs_eagerly: bool
+    is_between_calls: bool
 
     def __torch_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
     def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any: ...
     def run_opaque(self, spec: Spec, func: Any, args: Any, kwargs: Any) -> Any: ...
+    def take_call(self, check: Any, invocation: Any, run_checked: Callable[[], Any]) -> Any: ...
+    def turn_page(self) -> None: ...
+    def pause(self) -> None: ...
+    def resume(self, *, has_updated: bool = False) -> None: ...
     def value_of(self, tensor: Tensor) -> Value: ...
     def pass_through(self, spec: Spec, tensor: Tensor, note: Note | None = None) -> None: ...
     def append(self, op: Op) -> None: ...
@@ -100,6 +106,17 @@ def guarding(call: Guarded | None, out_dir: str | None, *, collects_modules: boo
 
 
 @switch
+def apart() -> Steps[None]:
+    """Within a single node of a recording, let a check of its own start."""
+    outer = thread.native
+    try:
+        thread.native = False
+        yield
+    finally:
+        thread.native = outer
+
+
+@switch
 def replaying() -> Steps[None]:
     """Keep probes and breakpoints quiet, since they have had their say in the real call."""
     outer = thread.replaying
@@ -135,6 +152,13 @@ def unrecorded() -> Steps[None]:
     """Keep the block's tensor work out of the graph, out of autograd and out of all torch's modes."""
     with native(), compat.unobserved():
         yield
+
+
+def drop_recorder() -> None:
+    """Stop recording before the block ends: a program has switched checking off, or this is a forked process."""
+    if thread.recorder is not None:
+        compat.remove_mode(thread.recorder)
+    thread.recorder, thread.native = None, False
 
 
 def is_replay() -> bool:

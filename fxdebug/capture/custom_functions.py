@@ -22,6 +22,7 @@ def apply(recorder: ActiveRecorder, function: Any, args: tuple[Any, ...], kwargs
     if function is CheckpointFunction:
         if recorder.inlines_checkpoints:
             return args[0](*args[2:])
+        recorder.turn_page()
         return _Checkpoint(recorder.tape, args[0]).apply(recorder, args[1:])
     spec = specs.Spec(function.__name__, f"{function.__name__}.apply", role="opaque")
     return recorder.run_opaque(spec, compat.native_apply(function), args, kwargs)

@@ -1,6 +1,6 @@
 """The paths that a report gives to the modules, parameters and buffers of a tape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -24,11 +24,14 @@ def _plain(path: str) -> str:
 
 
 class Paths:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, ops: Sequence[Op], culprit: Op | Value | None, variables: dict[int, str]) -> None:
+        """`variables` tell the modules apart that share their class, and go by the module's id."""
         self._tape = tape
-        scopes = (scope for op in tape.ops for scope in op.scope.outwards())
-        trees = [tape.main, *(s.site.tree for s in (*tape.scopes, *dict.fromkeys(scopes)) if s.site)]
-        self._prefixes = _prefixes(tape, list(dict.fromkeys(filter(None, trees))))
+        scopes = dict.fromkeys(scope for op in ops for scope in op.scope.outwards())
+        called = scopes if tape.is_of_a_program else (*tape.scopes, *scopes)
+        trees = list(dict.fromkeys(filter(None, [tape.main, *(scope.site.tree for scope in called if scope.site)])))
+        self.main = tape.main or _main_tree(trees, culprit)
+        self._prefixes = _prefixes(tape, trees, self.main, variables)
         self._state: dict[int, tuple[str, Kind, Tensor]] = {}
         self._graph_types: dict[str, str] = {}
         for tree, prefix in self._prefixes.items():
@@ -57,6 +60,10 @@ class Paths:
             return known[0], "parameter" if value.is_parameter else known[1]
         return "", "parameter" if value.is_parameter else "constant"
 
+    def of_parameter(self, identity: int) -> str:
+        """The path of the parameter that has this id, or nothing."""
+        return self._state[identity][0] if identity in self._state else ""
+
     def unused_parameters(self) -> list[tuple[str, Tensor]]:
         """The trainable parameters of the checked module that the run never touched."""
         if self._tape.main is None:
@@ -81,18 +88,31 @@ class Paths:
         return tuple(found.get(path) or ModuleInfo(path, "") for path in sorted(wanted))
 
 
-def _prefixes(tape: Tape, trees: list[Tree]) -> dict[Tree, str]:
-    """A function or a block may call several modules. The model keeps its own paths; others get a name."""
+def _main_tree(trees: list[Tree], culprit: Op | Value | None) -> Tree | None:
+    """Of several models, the one that failed, or else the largest."""
+    loose = [tree for tree in trees if not _path_in_checked_model(tree)]
+    weighted = [tree for tree in loose if _has_state(tree)]
+    failed = [tree for tree in weighted if _holds(tree, culprit)]
+    return max(failed or weighted or loose, key=lambda tree: len(tree.sites), default=None)
+
+
+def _holds(tree: Tree, culprit: Op | Value | None) -> bool:
+    if isinstance(culprit, Value):
+        return any(tensor is culprit.tensor() for _, _, tensor in _tensors(tree))
+    if culprit is None or culprit.scope.site is None:
+        return culprit is not None and any(_holds(tree, value) for value in culprit.inputs if value.is_parameter)
+    return culprit.scope.site.tree is tree
+
+
+def _prefixes(tape: Tape, trees: list[Tree], main: Tree | None, variables: dict[int, str]) -> dict[Tree, str]:
+    """A function or a block may call several modules. The main one keeps its own paths; others get a name."""
     if tape.main is not None:
         return dict.fromkeys(trees, tape.prefix)
-    marked = {tree: path for tree in trees if (path := _path_in_checked_model(tree))}
-    loose = [tree for tree in trees if tree not in marked]
-    weighted = [tree for tree in loose if _has_state(tree)]
-    main = max(weighted or loose, key=lambda tree: len(tree.sites), default=None)
-    prefixes = dict(marked)
+    prefixes = {tree: path for tree in trees if (path := _path_in_checked_model(tree))}
     taken = {site.path for site in main.sites.values()} if main else set()
-    for tree in loose:
-        names = (tree.top.type + (f"_{n}" if n else "") for n in range(len(taken) + 1))
+    for tree in [tree for tree in trees if tree not in prefixes]:
+        called = variables.get(id(tree.root())) or tree.top.type
+        names = (called + (f"_{n}" if n else "") for n in range(len(taken) + 1))
         prefixes[tree] = "" if tree is main else next(name for name in names if name not in taken)
         taken.add(prefixes[tree])
     return prefixes
@@ -110,7 +130,7 @@ def _has_state(tree: Tree) -> bool:
 
 def _tensors(tree: Tree) -> Iterator[tuple[str, Kind, Tensor]]:
     for site in tree.sites.values():
-        groups: list[tuple[Kind, Any]] = [("parameter", site.parameters)]
+        groups: list[tuple[Kind, Any]] = [("parameter", {key: ref() for key, ref in site.orphans.items()})]
         if (module := site.ref()) is not None:
             groups[0] = ("parameter", compat.own_parameters(module))
             groups += [("buffer", compat.own_buffers(module)), ("constant", module.__dict__)]

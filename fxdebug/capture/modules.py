@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fxdebug import compat
-from fxdebug.weak import WeakTable
+from fxdebug.weak import Ref, WeakTable
 
 # The key in a checked module's `__dict__`, and in each of its submodules'. The value is plain data: the
 # settings, which they all share, and the module's path under the checked one.
@@ -29,9 +29,10 @@ class Site:
         self.type = str(getattr(module, "original_name", "")) if scripted else type(module).__name__
         self.is_opaque = scripted or compat.compiled_original(module) is not None
         self.parameters = {} if scripted else compat.own_parameters(module)  # to name them once it is gone
+        self.orphans: dict[str, Ref] = {}  # the same from then on
         self.is_scripted = scripted
         self.is_fusable = isinstance(module, _FUSABLE)
-        self.is_graph = isinstance(module, torch.fx.GraphModule)
+        self.is_graph = isinstance(module, torch.fx.GraphModule) and not compat.is_compilers_graph(module)
         self.is_ordinary = not (self.is_opaque or self.is_fusable or self.is_graph)
         is_torchs = type(module).__module__.startswith("torch.nn.modules.")
         self.is_stock_leaf = is_torchs and self.is_ordinary and not compat.own_children(module)
@@ -67,6 +68,7 @@ class Tree:
             site.path = path
             sites[id(module)] = site
         self.sites = sites
+        self.has_weights = any(site.parameters or site.is_scripted for site in sites.values())
 
     def find(self, module: nn.Module) -> Site | None:
         site = self.sites.get(id(module))
@@ -79,15 +81,15 @@ def tree_of(root: nn.Module) -> Tree:
         tree = _trees[root] = Tree(root)
         # A finaliser can swallow an interrupt, so a loss module that is made anew in each step gets none.
         if any(site.parameters for site in tree.sites.values()):
-            weakref.finalize(root, _drop_frozen_parameters, tree).atexit = False
+            weakref.finalize(root, _let_parameters_go, tree).atexit = False
     return tree
 
 
-def _drop_frozen_parameters(tree: Tree) -> None:
-    """The model is gone. A tape may still need its trainable parameters' names, but must keep no others alive."""
-    with compat.no_torch_function():
-        for site in tree.sites.values():
-            site.parameters = {name: p for name, p in site.parameters.items() if p is not None and p.requires_grad}
+def _let_parameters_go(tree: Tree) -> None:
+    """The model is gone. A tape may still need the names of the parameters that a graph holds, but must hold none."""
+    for site in tree.sites.values():
+        site.orphans = {name: Ref(p) for name, p in site.parameters.items() if p is not None}
+        site.parameters = {}
 
 
 def signature_of(function: Any, bound: int = 0) -> tuple[CodeType, int] | None:

@@ -40,3 +40,24 @@ class Patch:
                     delattr(self._owner, self._name)
                 else:
                     setattr(self._owner, self._name, self._own)
+
+
+class Hook:
+    """One of torch's global hooks, which is held and released as a `Patch` is."""
+
+    def __init__(self, register: Callable[[Any], Any], hook: Callable[..., Any]) -> None:
+        self._holders: set[object] = set()
+        self._register, self._hook = register, hook
+        self._handle: Any = None
+
+    def hold(self, holder: object) -> None:
+        with _lock:
+            self._holders.add(holder)
+            self._handle = self._handle or self._register(self._hook)
+
+    def release(self, holder: object) -> None:
+        with _lock:
+            self._holders.discard(holder)
+            if not self._holders and self._handle is not None:
+                self._handle.remove()
+                self._handle = None

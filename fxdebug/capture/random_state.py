@@ -36,6 +36,15 @@ class RandomState:
         if self._numpy is not None:
             sys.modules["numpy.random"].set_state(self._numpy)
 
+    def as_tensors(self) -> dict[str, torch.Tensor]:
+        """The streams in a form that can be saved. Python's and NumPy's are a Mersenne key and then its position."""
+        tensors = {"torch": self._cpu.get_state()} | ({} if self._cuda is None else {"cuda": self._cuda})
+        if self._python is not None:
+            tensors["python"] = torch.tensor(self._python[1], device="cpu")
+        if self._numpy is not None and "key" in (mersenne := self._numpy["state"]):
+            tensors["numpy"] = torch.tensor([*mersenne["key"].tolist(), mersenne["pos"]], device="cpu")
+        return tensors
+
     def has_moved(self) -> bool:
         """Whether one of torch's streams has been drawn from or seeded since."""
         if self._cuda is not None and not torch.equal(self._cuda, torch.cuda.get_rng_state()):

@@ -43,6 +43,7 @@ class Recorder(TorchFunctionMode):
     values_class = Values
     runs_eagerly = False  # compiled modules are made to, so their inside can be recorded
     inlines_checkpoints = False
+    is_between_calls = False  # it records a program, where each outermost call starts as if nothing were recording
     skips_stock_stacks = True  # they hold none of the user's frames, and this saves a small MLP 1% of its step
 
     def load(self, tape: Tape, *, saves_calls: bool) -> None:
@@ -140,6 +141,19 @@ class Recorder(TorchFunctionMode):
                 self._give_up(fault, op)
         return result
 
+    def turn_page(self) -> None:
+        """Something is about to be recorded. A recorder of many steps may first move on to a new tape."""
+
+    def pause(self) -> None:
+        """An optimiser's step begins, which a recorder of many steps leaves out."""
+
+    def resume(self, *, has_updated: bool = False) -> None:
+        """It has ended, or calls its closure."""
+
+    def take_call(self, check: Any, invocation: Any, run_checked: Callable[[], Any]) -> Any:
+        """Only a recorder that is ever between calls is asked."""
+        raise NotImplementedError
+
     def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
         if spec.name != "dtype" and args and (value := self.values.known(args[0])) is not None:
             value.kept = True
@@ -201,7 +215,7 @@ class Recorder(TorchFunctionMode):
         """The site of a module that the running module's tree doesn't list."""
         around = self.scope.site
         if around is None:
-            self.tape.trees.add(tree := tree_of(module))
+            self.tape.trees[tree := tree_of(module)] = None
             self._sites = tree.sites
             return tree.top
         if not self._tree_is_fresh:

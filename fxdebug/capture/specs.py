@@ -57,6 +57,7 @@ REWRITTEN = Spec("rewritten", "fxdebug.rewritten", role="view", kind="rewritten"
 MARKER = Spec("python", "python", kind="marker")
 PROBE = Spec("probe", "fxdebug.Probe", "call_module", "view", kind="probe")
 OUTPUT = Spec("output", "output", "output", kind="output")
+BACKWARD = Spec("backward", "backward", "call_method", "read", kind="read")
 IGNORED = Spec("", "", role="ignored")
 
 known: dict[Any, Spec] = {}

@@ -1,8 +1,12 @@
 """Capturing the Python stack cheaply, and telling the user's frames from torch's and ours."""
 
 import contextlib
+import inspect
 import os
+import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
+from typing import Any
 
 import torch
 
@@ -10,11 +14,35 @@ from fxdebug.capture.tape import RawStack
 from fxdebug.tracebacks import OWN_FOLDER
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _HIDDEN = (OWN_FOLDER, TORCH_FOLDER, contextlib.__file__, "<eval_with_key>", "<frozen ")
 
 
 def is_users(filename: str) -> bool:
     return not filename.startswith(_HIDDEN)
+
+
+def is_own_script(filename: str) -> bool:
+    """Whether the user wrote it: it is neither in an installed package nor in the standard library."""
+    is_installed = any(f"{os.sep}{folder}{os.sep}" in filename for folder in ("site-packages", "dist-packages"))
+    return is_users(filename) and not is_installed and not filename.startswith((_STANDARD_LIBRARY, "<string>"))
+
+
+def frames_above(frame: FrameType | None) -> Iterator[FrameType]:
+    """This frame and its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, asking leaves a copy in the frame, which would keep the user's tensors alive."""
+    held = frame.f_locals
+    variables = dict(held)
+    is_a_copy = type(held) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_copy and sys.getrefcount(held) == 3:  # the frame's and our two, so the user holds no `locals()`
+        held.clear()
+    return variables
 
 
 def nearest_user_frame(frame: FrameType | None) -> RawStack:

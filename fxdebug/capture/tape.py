@@ -3,16 +3,16 @@
 The hot path builds these objects, so rarely used fields are class-level defaults that cost nothing.
 """
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxdebug import compat
+from fxdebug.capture.batches import Samples
 from fxdebug.capture.modules import Site, Tree
 from fxdebug.capture.specs import Spec
 from fxdebug.interrupts import let_through
@@ -21,6 +21,7 @@ from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import Path
 from fxdebug.tensors.reading import shape_of
 from fxdebug.tensors.screen import Bounds, Started
+from fxdebug.weak import Ref
 
 RawStack = list[tuple[CodeType, int]]  # code objects and instruction offsets, the innermost first
 
@@ -79,6 +80,9 @@ class Value:
 
     taint: Taint | Unread | Pending | None = None  # None: known to be finite
     low: float | None = None  # its least element, where a deferred screen has read it
+    peak: float | None = None  # its greatest magnitude, where that was measured
+    samples: Samples | None = None  # for a tensor from a DataLoader
+    earlier: "tuple[Tape, Value] | None" = None  # for a faulty tensor that an earlier tape of the same code made
     memory: Memory | None = None
     seen_write: "Value | None" = None  # the last write to its memory that it reflects
     kept = False
@@ -93,11 +97,12 @@ class Value:
     state_path = ""  # for a parameter or buffer that a graph takes as an input
     bad_values: BadValues | None = None
     stands_for: tuple["Value", ...] = ()  # later origins whose positions were merged with its own
+    found_at = 0  # among the faults that came from outside, the rank in which it was noticed
     written_unseen = False  # it went bad through a write that no torch function made
 
     def __init__(self, tensor: Tensor, op: int) -> None:
         self.op = op
-        self.ref: Callable[[], Tensor | None] = weakref.ref(tensor)
+        self.ref: Callable[[], Tensor | None] = Ref(tensor)
         try:
             self.shape: tuple[int, ...] = tensor.shape
         except RuntimeError as error:
@@ -113,6 +118,14 @@ class Value:
         if tensor is None and self.owner is not None and (module := self.owner[0].ref()) is not None:
             return compat.own_parameters(module).get(self.owner[1])
         return tensor
+
+    def forget_screen(self) -> None:
+        """Its tensor has been written unseen, and what it now holds is wanted."""
+        self.taint, self.overwritten, self.memory = UNREAD, False, None
+
+    @property
+    def is_floating(self) -> bool:
+        return self.dtype.is_floating_point
 
     @property
     def is_stale(self) -> bool:
@@ -212,7 +225,7 @@ class Call:
 
 
 class Tape:
-    """What one checked call, or one stretch of a `watch` block, did."""
+    """What one checked call, or one step of a block or a program, did."""
 
     output: Op | None = None
     main: Tree | None = None  # the checked module's tree; None for a function or a block
@@ -220,8 +233,13 @@ class Tape:
     signature: tuple[CodeType, int] | None = None  # the callable's code, and how many parameters are bound
     is_recording = True
     is_retired = False
-    is_block = False  # of a `watch`
-    outer_frames = 0  # how many frames of a top-level op's stack lie outside a `watch` block
+    is_cited = False  # as the `earlier` of a later tape's value, so it must stay whole
+    is_block = False  # of a `watch` or a program
+    is_of_a_program = False  # so it holds much that has nothing to do with a failure
+    is_screened = True  # False for a call that is expected to repeat an incident: only its results are read
+    is_measured = False  # its values have their `peak`
+    outer_frames = 0  # how many frames of a top-level op's stack lie outside the block
+    losses: Sequence[Value] = ()  # from which a backward pass has started
     readable = True  # False once a failure makes it unsafe or costly to read more tensors
     broken = False  # fxdebug failed while recording, so the tape proves nothing
 
@@ -231,10 +249,15 @@ class Tape:
         self.first_node = compat.next_sequence_nr()
         self.ops: list[Op] = []
         self.scopes: list[Scope] = []
-        self.trees: set[Tree] = set()  # of the outermost modules that it called
+        self.trees: dict[Tree, None] = {}  # of the outermost modules that it called
         self.inputs: list[Value] = []
         self.outsiders: list[Value] = []  # parameters, buffers and constants
         self.calls: dict[Value, Call] = {}
+
+    def models(self) -> list[nn.Module]:
+        """The outermost modules that it called, if they still live."""
+        trees = [self.main] if self.main else self.trees
+        return [module for tree in trees if (module := tree.root()) is not None]
 
     def retire(self) -> None:
         """Forget everything, though autograd's graph may hold the tape for long yet."""

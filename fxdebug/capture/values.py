@@ -12,8 +12,9 @@ from torch.nn import Parameter
 
 from fxdebug import compat
 from fxdebug.capture import specs
+from fxdebug.capture.batches import samples_of
 from fxdebug.capture.nonfinite.positions import RealCall
-from fxdebug.capture.nonfinite.taint import Tracker
+from fxdebug.capture.nonfinite.taint import tracker_for
 from fxdebug.capture.tape import (
     OUTSIDE,
     SHALLOW,
@@ -36,16 +37,15 @@ _SAFE_ROLES = frozenset({"view", "closed"})
 _MAX_TAINTED_WRITES = 4
 _MAX_LITERAL_ITEMS = 32
 
+# By a tensor's id: its last value on an earlier tape of the same code, and that value's `earlier`.
+Carried = dict[int, tuple[Value, Tape, Value]]
+
 
 @dataclass(frozen=True)
 class Unheld:
     """In place of an argument that the tape must not keep alive, such as a NumPy array."""
 
     type_name: str
-
-
-def _dead() -> None:
-    return None
 
 
 class Values:
@@ -55,8 +55,9 @@ class Values:
 
     def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
         self.tape = tape
-        self.tracker = Tracker(tape, saves_calls=saves_calls)
+        self.tracker = tracker_for(tape)(tape, saves_calls=saves_calls)
         self.by_id: dict[int, Value] = {}  # ids are reused, so a hit counts only if its weak reference agrees
+        self.carried: Carried = {}
 
     def known(self, item: Any) -> Value | None:
         value = self.by_id.get(id(item))
@@ -103,13 +104,15 @@ class Values:
         if role == "view" and op.inputs:
             self._share_memory(op.inputs[0], value, tensor)
         elif role != "closed" and value.requires_grad and (node := tensor.grad_fn) is not None:
-            node.metadata[TAG] = self.tape  # type: ignore[index]
+            notes: Any = node.metadata
+            if role != "opaque" or TAG not in notes:  # a check of its own has tagged it
+                notes[TAG] = self.tape
         if value.op > SHALLOW and value.requires_grad and (node := tensor.grad_fn) is not None:
             compat.free_gently(node)
         if value.dtype not in FLOATING:
             return value
         if role in _SAFE_ROLES and (op.inputs[0].dtype is value.dtype if op.inputs else role == "closed"):
-            if not op.suspect or self._inherit_unscreened(op, value):
+            if self._inherit_unscreened(op, value) if op.suspect else role == "view" or not self.tape.is_measured:
                 return value
         elif role == "empty":
             value.taint = Unread(value)
@@ -168,12 +171,9 @@ class Values:
         return tuple(outputs)
 
     def close(self) -> None:
-        """Let go of the parameters: `torch.utils.swap_tensors` refuses a tensor with a weak reference."""
         self.by_id.clear()
+        self.carried = {}
         self.tape.is_recording = False
-        for value in self.tape.outsiders:
-            if value.owner is not None and value.is_parameter:
-                value.ref = _dead
 
     def literal(self, item: Any) -> Any:
         """What the tape keeps of an argument that is neither a tensor nor plain data."""
@@ -201,6 +201,10 @@ class Values:
             return value
         if value.requires_grad:
             value.gradient_slot = compat.gradient_slot(tensor)
+        if samples_of:
+            value.samples = samples_of.get(tensor)
+        if self.carried and (entry := self.carried.get(id(tensor))) and entry[0].ref() is tensor:
+            value.earlier = entry[1:]
         if value.taint is UNREAD:
             self.tracker.screen_outsider(value, tensor)
         return value

@@ -1,5 +1,6 @@
 """A backward pass through checked calls: running it watched, and handing on what each mode saw."""
 
+import math
 from typing import Any
 
 from fxdebug import faults
@@ -10,10 +11,14 @@ from fxdebug.capture import context
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass, is_scaled
 from fxdebug.capture.context import ActiveRecorder, thread
-from fxdebug.checking import policy
+from fxdebug.checking import policy, ranks
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard.backward import Guards
+from fxdebug.checking.job.trained import Passed, note_backward, trained_in_this_step
 from fxdebug.checking.recording import judge_loss, sinks
+from fxdebug.checking.reporter import checks_of
+from fxdebug.checking.reports import publish
+from fxdebug.training.step import latest_step
 
 
 def run(call: EngineCall) -> Any:
@@ -27,21 +32,51 @@ def run(call: EngineCall) -> Any:
         return call.run()
     step = _recorded_step(call)
     try:
+        passed = _note_training(watched, guards)
         if step is not None and not is_scaled(watched.nodes):
             judge_loss(step, call.losses)
         if guards is not None:
             guards.judge_loss()
+        watched.follows = not any(check.failed or check.presumed for check, _, _ in passed) or ranks.has_peers()
         result = _run_engine(watched, guards)
         error = _judge_gradients(watched, guards, result)
+        if passed and step is None and not any(check.failed for check, _, _ in passed):
+            _judge_unrecorded_loss()
         _let_go(watched, guards)
     except BaseException:  # as in `ensuring`
         _let_go(watched, guards)
         raise
     if step is not None:
-        sinks[step.tape].end_step()
+        sinks[step.tape].end_step(call)
     if error is not None:
         raise error
     return result
+
+
+def _note_training(watched: BackwardPass, guards: Guards | None) -> list[Passed]:
+    """If this is a `backward` of the job itself, the checks that it runs through."""
+    if not watched.call.accumulates or watched.outer is not None or thread.preserved is not None:
+        return []
+    passed: list[Passed] = []
+    try:
+        passed += [(check, tape.models(), tape) for tape, check in checks_of(watched.tapes).items()]
+        passed += guards.passed() if guards is not None else ()
+        if passed:
+            note_backward(watched, passed)
+    except Exception as fault:
+        faults.contain(fault, "note the loss")
+    return passed
+
+
+def _judge_unrecorded_loss() -> None:
+    """A job survives a non-finite loss whose gradients are finite, or skipped by a scaler, so that never raises."""
+    loss = latest_step().latest_loss
+    if math.isfinite(loss):
+        return
+    with faults.contained("judge the loss"):
+        trained, message = trained_in_this_step()[0], f"the loss is {'NaN' if math.isnan(loss) else loss}"
+        blame = Blame(trained.tape(), "nonfinite", "forward", None, message, is_in_the_loss=True)
+        publish.report_nonfinite(trained.check, blame, may_raise=False)
 
 
 def _recorded_step(call: EngineCall) -> ActiveRecorder | None:
@@ -80,7 +115,7 @@ def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception
     blame.error_id = id(error)
     if watched.outer is not None:
         watched.outer.metadata[INNER] = blame
-    elif thread.recorder is not None:
+    elif thread.recorder is not None and not thread.recorder.is_between_calls:
         sinks[thread.recorder.tape].held = blame
     else:
         sinks[blame.tape].take_exception(blame, error)
@@ -114,7 +149,7 @@ def _judge_traced(watched: BackwardPass, result: Any) -> BaseException | None:
 
 def _if_wanted(blame: Blame | None) -> Blame | None:
     """A graph may reach into that of a dry run which is long over."""
-    return blame if blame is not None and blame.tape in sinks else None
+    return blame if blame is not None and blame.tape in sinks and sinks[blame.tape].wants(blame) else None
 
 
 def _let_go(watched: BackwardPass, guards: Guards | None) -> None:

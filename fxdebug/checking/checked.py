@@ -16,7 +16,7 @@ from fxdebug.checking import options as settings
 from fxdebug.checking.guard import forward as guard
 from fxdebug.checking.invocation import Invocation, name_of
 from fxdebug.checking.ledger import Ledger, ledger_of_stored
-from fxdebug.checking.publish import Unpublished, holding_back
+from fxdebug.checking.reports.publish import Unpublished, holding_back
 from fxdebug.interrupts import Steps, ensuring, switch
 from fxdebug.weak import WeakTable
 

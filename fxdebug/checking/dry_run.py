@@ -14,6 +14,7 @@ from fxdebug.blame.exception import is_failure
 from fxdebug.blame.gradient import gradient_flags
 from fxdebug.blame.output import close_output
 from fxdebug.capture import context
+from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass, root_nodes, walk
 from fxdebug.capture.context import thread
 from fxdebug.capture.restoring import RestoringRecorder
@@ -80,7 +81,7 @@ class DryRun(Sink, Generic[AnyRecorder]):
         if blame is not None and blame.tape is self.recorder.tape:  # the graph may reach into a checked call's
             self.hold(blame)
 
-    def end_step(self) -> None:
+    def end_step(self, call: EngineCall) -> None:
         if self.backwards_left is not None:
             self.backwards_left -= 1
             if self.backwards_left <= 0 or self.held is not None:

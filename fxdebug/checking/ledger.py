@@ -4,14 +4,21 @@ import itertools
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor
 
 from fxdebug.capture.tape import Tape
 from fxdebug.checking import options as settings
 from fxdebug.checking.guard.memory import GuardMemory
 from fxdebug.checking.options import Options
+from fxdebug.training.course import Course
+from fxdebug.training.incidents import Incident, Incidents
+from fxdebug.training.inputs import Usual
 from fxdebug.weak import WeakTable
+
+_MEASURED_EVERY = 17  # checks. A prime, so that it doesn't fall into step with a job's own periods.
 
 
 class Ledger:
@@ -20,26 +27,57 @@ class Ledger:
     # With several ranks: a failure of this rank whose gradients are not yet reduced, and what to raise then.
     is_unsynced_failure = False
     postponed: BaseException | None = None
+    course: Course | None = None  # of the optimiser that last updated it
+    repeating: Incident | None = None  # what its latest check was a repeat of
+    _streak = 0  # of checks in a row that were repeats
+    _opened = 0
 
-    def __init__(self, options: Options, name: str, reports: Iterator[int] | None = None) -> None:
+    def __init__(self, options: Options, name: str, incidents: Incidents | None = None) -> None:
+        """With no name, each report takes that of its main model."""
         self.options = options
         self.name = options.name or name
-        self.reports = reports or itertools.count(1)
+        self.incidents = incidents or Incidents()
         self.calls: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))  # by the part's path
+        self.usual = Usual()
         self.guard = GuardMemory()
         self.spent: deque[list[weakref.ref[Tape]]] = deque()  # the tapes of each of the last few backward passes
+
+    def open_check(self, step: int) -> "Check":
+        """While one failure keeps repeating, it is traced to its origin only after 1, 2, 4, 8… repeats."""
+        incident, self.repeating = self.repeating, None
+        self._streak = self._streak + 1 if incident else 0
+        self._opened += 1
+        check = Check(self, step)
+        check.presumed = incident if self._streak & (self._streak - 1) else None
+        check.is_measured = self.course is not None and self._opened % _MEASURED_EVERY == 0
+        return check
 
 
 @dataclass(eq=False)
 class Check:
-    """One call under a ledger."""
+    """One call under a ledger, or one step of a block."""
 
     ledger: Ledger
     step: int
     is_compiled: bool = False
+    is_measured: bool = False  # its nodes' magnitudes go into the history
+    is_a_node: bool = False  # of a program's step, which decides whether its output is a failure
     failed: bool = False  # it has its report, so what follows from the same fault gets none
     syncs_gradients: bool = True  # False within DistributedDataParallel.no_sync
+    presumed: Incident | None = None  # what any non-finite result of it is taken for
     name_inputs: Callable[[], None] | None = None  # an open `watch` block learns them only when it has to report
+    explain_output: Callable[[], Any] | None = None  # for a node whose output is bad: the replay, giving a `Blame`
+    # By the id of the model: in a program, the number of its latest call; for `save_tensors`, what that began with.
+    steps: dict[int, int] = field(default_factory=dict)
+    beginnings: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+
+    def count_under(self, incident: Incident, training_step: int | None = None) -> None:
+        """It failed, and that is no news. The step is the one under way, unless it is given."""
+        self.failed, self.ledger.finite_step = True, None
+        incident.repeat(self.step, training_step)
+        self.ledger.incidents.note(incident)
+        if self.ledger.options.on_nonfinite == "warn" and training_step is None:
+            self.ledger.repeating = incident
 
 
 _ledgers: WeakTable[dict[str, Any], Ledger] = WeakTable()

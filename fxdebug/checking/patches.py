@@ -2,26 +2,30 @@
 
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fxdebug import compat, faults, tracebacks
-from fxdebug.capture import custom_functions, specs
+from fxdebug.capture import batches, context, custom_functions, specs
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import SCALE
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
-from fxdebug.capture.patching import Patch
+from fxdebug.capture.patching import Hook, Patch
 from fxdebug.checking import backward, entry
 from fxdebug.checking.guard.calls import awaiting
+from fxdebug.checking.job import optimisers
 from fxdebug.checking.recording import judge_loss, sinks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.interrupts import Steps, ensuring, switch
 from fxdebug.tensors.containers import find_tensors
+from fxdebug.weak import Ref
 
 _PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 
@@ -35,7 +39,7 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         recorder = thread.recorder
         callback = dynamo_callback()
-        if recorder is not None and callback is None:
+        if recorder is not None and callback is None and not recorder.is_between_calls:
             return recorder.run(original, self, args, kwargs)  # directly: it counts the frames above it
         try:
             is_marked = MARK in self.__dict__ or COMPILE_WRAPPER_KEY in self.__dict__
@@ -159,8 +163,43 @@ def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
     return scale
 
 
+def _next_batch(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The batch is one node of a step, so the ops that load and collate it are not recorded."""
+
+    @functools.wraps(original)
+    def __next__(self: Any) -> Any:
+        with context.suspended():
+            batch = original(self)
+        with faults.contained("note the batch's samples"):
+            batches.note_batch(self, batch)
+        return batch
+
+    compat.hide_from_dynamo(__next__, callees_too=False)
+    return __next__
+
+
+def _next_indices(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(original)
+    def _next_index(self: Any) -> Any:
+        indices = original(self)
+        with faults.contained("note the batch's samples"):
+            batches.note_indices(self, indices)
+        return indices
+
+    return _next_index
+
+
+def _weak_references(original: Any) -> Any:
+    """`swap_tensors`, with which a module may be converted, refuses a tensor that has any. Ours can bear it."""
+
+    def getweakrefs(item: Any) -> list[Any]:
+        return [ref for ref in weakref.getweakrefs(item) if type(ref) is not Ref]
+
+    return types.SimpleNamespace(**vars(original) | {"getweakrefs": getweakrefs})
+
+
 _MODULE_CALL = Patch(*compat.MODULE_CALL, _module_call)
-_STANDING = (
+_STANDING: tuple[Patch | Hook, ...] = (
     _MODULE_CALL,
     Patch(*compat.ENGINE_CALL, _engine_call),
     Patch(*compat.FUNCTION_APPLY, _FunctionApply),
@@ -168,6 +207,14 @@ _STANDING = (
     Patch(nn.functional, "handle_torch_function", _python_dispatch),
     Patch(*compat.MODE_POP, _mode_pop),
     Patch(torch.amp.GradScaler, "scale", _scale),
+    Patch(torch.amp.GradScaler, "step", optimisers.scaler_step),
+    Patch(*compat.TOTAL_NORM, optimisers.clipping),
+    Patch(*compat.CLIP_TO_NORM, optimisers.clipping),
+    Hook(register_optimizer_step_pre_hook, optimisers.before_step),
+    Hook(register_optimizer_step_post_hook, optimisers.after_step),
+    Patch(*compat.NEXT_BATCH, _next_batch),
+    Patch(*compat.NEXT_INDICES, _next_indices),
+    Patch(torch.utils, "weakref", _weak_references),
 )
 
 

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from fxdebug.blame.blame import Blame
 from fxdebug.capture.tape import Value
-from fxdebug.checking import publish, ranks
+from fxdebug.checking import ranks
 from fxdebug.checking.ledger import Check, Ledger
+from fxdebug.checking.reports import publish
 from fxdebug.tensors.containers import find_tensors
 
 
@@ -34,7 +35,7 @@ class Ending:
     @property
     def is_news(self) -> bool:
         """Whether a bad gradient deserves a report. That of a failed forward pass has one."""
-        return not (self.is_scaled or any(check.failed for check in self.checks))
+        return not any(check.failed for check in self.checks)
 
     @property
     def has_unsynced_failure(self) -> bool:
@@ -71,7 +72,12 @@ def end_forward(check: Check, blame: Blame, results: Any) -> BaseException | Non
 def end_backward(ending: Ending) -> BaseException | None:
     """Report what is new, note the step, and return what to raise at once."""
     error = None
-    if ending.blamed is not None and not ending.is_scaled:
+    if ending.blamed is None:
+        _count_presumed(ending)
+    elif ending.is_scaled:  # the scaler skips the step, so the job survives it
+        if ending.is_news and ending.blamed[1].is_incurable:
+            publish.report_nonfinite(*ending.blamed, may_raise=False)
+    else:
         check, blame = ending.blamed
         is_own_echo = blame.received and ending.has_unsynced_failure
         if ending.is_news and not is_own_echo:
@@ -90,10 +96,18 @@ def end_backward(ending: Ending) -> BaseException | None:
     return postponed if others_know else None
 
 
+def _count_presumed(ending: Ending) -> None:
+    """The bad gradients of a check that is expected to repeat an incident are not followed to their origin."""
+    if ending.is_news and not (ending.is_finite or ending.is_scaled):
+        for check in ending.checks:
+            if check.presumed is not None:
+                check.count_under(check.presumed)
+
+
 def _is_handed_on(blame: Blame, ledger: Ledger) -> bool:
     """Under `set_debug` the loss module gets the model's NaN as its input. That is still one failure."""
     came_in = isinstance(blame.red, Value) and blame.red.path is not None
-    is_other = _warned.ledger is not None and _warned.ledger is not ledger and _warned.ledger.reports is ledger.reports
+    is_other = _warned.ledger not in (None, ledger) and getattr(_warned.ledger, "incidents", None) is ledger.incidents
     return came_in and is_other and any(ref() is not None for ref in _warned.results)
 
 

@@ -15,7 +15,7 @@ from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.checking import patches
 from fxdebug.checking.dry_run import dry_run
 from fxdebug.checking.invocation import Invocation, name_of
-from fxdebug.checking.publish import make_report
+from fxdebug.checking.reports.describe import make_report
 from fxdebug.report import Report
 from fxdebug.tensors.containers import outputs_of
 

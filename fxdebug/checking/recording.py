@@ -10,6 +10,7 @@ from fxdebug import compat, faults
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.exception import blame_exception, causes
 from fxdebug.blame.output import close_loss, is_from_a_backward
+from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.modules import signature_of, tree_of
@@ -29,6 +30,13 @@ class Sink(abc.ABC):
     held: Blame | None = None
     has_run_backward = False  # the recorded code has, as a step of training
 
+    def prepare(self, tape: Tape) -> None:  # noqa: B027 - a dry run's needs nothing
+        """Say how closely this new tape is to be screened."""
+
+    def wants(self, blame: Blame) -> bool:
+        """False for the blame from a backward pass that another check will make more of."""
+        return True
+
     @abc.abstractmethod
     def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
         """A value escaped from the forward pass into these results. Returns what to raise."""
@@ -41,7 +49,8 @@ class Sink(abc.ABC):
     def end_backward(self, watched: BackwardPass, blame: Blame | None) -> BaseException | None:
         """A backward pass has returned that came to this tape before any other. Returns what to raise."""
 
-    def end_step(self) -> None:  # noqa: B027 - only a replay has anything to do
+    @abc.abstractmethod
+    def end_step(self, call: EngineCall) -> None:
         """The recorded code is about to go on from its backward pass to the optimiser."""
 
     def hold(self, blame: Blame) -> None:
@@ -62,6 +71,8 @@ def open_recording(
     """Give the recorder a new tape that holds the call's inputs. Without a sink, no backward is watched for it."""
     tape = _blank_tape(invocation)
     tape.readable = readable
+    if sink is not None:
+        sink.prepare(tape)
     recorder.load(tape, saves_calls=options.save_tensors)
     if options.verbose:
         from fxdebug.checking.verbose import print_op  # which loads the reading of source files

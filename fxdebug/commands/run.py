@@ -1,16 +1,16 @@
-"""`fxdebug run`: run a program, unchanged, under `set_debug`."""
+"""`fxdebug run`: run a program, unchanged, with all of it checked."""
 
 import argparse
 import sys
+from typing import Any
 
-import fxdebug
 from fxdebug.checking.options import parse
+from fxdebug.commands.checking import checking_this_process
 from fxdebug.commands.errors import BadInput
-from fxdebug.commands.importing import after_import
 from fxdebug.commands.program import Program, find_module, find_script
 from fxdebug.tracebacks import drop_own_frames
 
-SUMMARY = "Run a program, unchanged, with every outermost module call checked."
+SUMMARY = "Run a program, unchanged, and explain its first failure: in a model, the loss, the update or the data."
 
 _OPTIONS = ("out_dir", "name", "on_nonfinite", "mode", "max_reports", "verbose", "save_tensors")
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mode", choices=("trace", "guard"), help="guard runs natively and traces a replay (default: trace)")
     add("--max-reports", metavar="N", type=int, help="later failures get one line and no files (default: 10)")
     add("--verbose", action="store_true", default=None, help="print each node as it runs")
-    add("--save-tensors", action="store_true", default=None, help="save the failing op's inputs and a script")
+    add("--save-tensors", action="store_true", default=None, help="save the inputs of the failing call and op")
     add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
     add("program", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="all that follows SCRIPT is its own")
 
@@ -40,14 +40,14 @@ def execute(options: argparse.Namespace) -> int:
         parse(given)
     except (TypeError, ValueError) as error:
         raise BadInput(str(error)) from None
-    after_import("torch", lambda: fxdebug.set_debug(True, **given))
-    return _run(script, target, arguments)
+    return _run(script, target, arguments, given)
 
 
-def _run(script: Program | None, target: str, arguments: list[str]) -> int:
+def _run(script: Program | None, target: str, arguments: list[str], options: dict[str, Any]) -> int:
     try:
-        # Finding a module imports its packages, which are the user's code too.
-        (script or find_module(target, arguments)).run(arguments)
+        with checking_this_process(options):
+            # Finding a module imports its packages, which are the user's code too.
+            (script or find_module(target, arguments)).run(arguments)
     except (SystemExit, BadInput):
         raise
     except BaseException as error:

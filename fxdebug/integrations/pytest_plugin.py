@@ -24,7 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Watcher:
-    """Checks every module call, but holds the reports back until a test turns out to have failed."""
+    """Checks each test as `fxdebug run` would, but holds the reports back until a test turns out to have failed."""
 
     def __init__(self) -> None:
         self._failures: list[Any] = []
@@ -38,6 +38,13 @@ class _Watcher:
                 return (yield)
         finally:
             self._failures.clear()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, Any, Any]:
+        from fxdebug.checking.job.program import checking_the_program
+
+        with checking_the_program():
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:

@@ -1,6 +1,7 @@
 """Print a report's summary: one screen, the conclusion first."""
 
 import io
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from fxdebug.render import wording
+from fxdebug.render import sparklines, wording
 from fxdebug.render.wording import headline
 from fxdebug.schema.data import Failure, Frame, Node, Operand, Run
 from fxdebug.schema.wording import flag_name, is_stored, name_of, title_of
@@ -21,9 +22,11 @@ __all__ = ["headline", "print_summary", "summary_text"]
 Row = tuple[str, Text]  # a word for the margin, and the rest of the line
 
 _MAX_OPERANDS, _MAX_LISTED, _MAX_MESSAGE_LINES, _MAX_LINE = 6, 5, 12, 2000
+_MAX_HINTS = 8
 _MAX_PATH = 28  # characters
 _WORD_STYLES = {"hint": "bold green", "warning": "bold yellow", "related": "yellow", "or from": "red"}
 _PLAIN = {"│": "|", "·": "*", "×": "x", "…": "...", "→": "->", "–": "-", "−": "-"}
+_PLAIN |= dict(zip(sparklines.BARS, "_.-:=+*#", strict=True))
 
 
 def summary_text(run: Run, saved: Sequence[Path] = ()) -> str:
@@ -62,7 +65,8 @@ def _summary(run: Run, saved: Sequence[Path]) -> Text:
     rows: list[Row] = []
     if failure := run.failure:
         red = nodes.get(failure.node) if failure.node else None
-        blocks.append([*_source(red.stack if red else (), failure.frames), *_error(failure)])
+        blocks.append(_aligned([(word, Text(text)) for word, text in sparklines.rows(run)]))
+        blocks.append([*_source(run, red.stack if red else (), failure.frames), *_error(failure)])
         rows += _tensor_rows(failure, red, nodes)
         rows += _findings(failure, nodes)
     rows += _warnings(run, nodes)
@@ -71,17 +75,15 @@ def _summary(run: Run, saved: Sequence[Path]) -> Text:
 
 
 def _title(run: Run) -> Text:
-    asides = [wording.rank_of(run), f"call {run.step:,}" if run.step and run.step > 1 else ""]
-    asides += [] if run.failure else [wording.plural(len(run.nodes), "node")]
+    asides = [wording.moment(run), "" if run.failure else wording.plural(len(run.nodes), "node")]
     aside = ", ".join(filter(None, asides))
     title = (headline(run), "bold red" if run.failure else "bold")
     return Text.assemble(("fxdebug: ", "bold"), title, (f" ({aside})" if aside else "", "dim"))
 
 
-def _source(stack: Sequence[Frame], inner: Sequence[Frame]) -> Iterator[Text]:
+def _source(run: Run, stack: Sequence[Frame], inner: Sequence[Frame]) -> Iterator[Text]:
     """The red node's line; before it the user's own, if it is a library's; after it the line inside it."""
-    frames = [frame for frame in (wording.caller_outside(stack), *stack[-1:], *inner[-1:]) if frame]
-    for frame in dict.fromkeys(frames):
+    for frame in dict.fromkeys([*wording.lines_to_show(run, stack), *inner[-1:]]):
         yield Text.assemble("  ", (wording.place(frame), "cyan"), f" in {clip(frame.function, 80)}")
         before, inside, after = wording.code_parts(frame, 110)
         if before or inside:
@@ -110,7 +112,7 @@ def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node]) -> 
     candidates = [Operand("or from", name) for name in failure.candidates if name != failure.node]
     entries = [*operands, *related[:_MAX_LISTED], *candidates[:_MAX_LISTED]]
     devices = len({tensor.device for entry in entries for tensor in nodes[entry.node].outputs}) > 1
-    names = _padded([Text(_short_name(nodes[entry.node], nodes), "bold") for entry in entries])
+    names = _padded([Text(name, "bold") for name in _short_names([nodes[entry.node] for entry in entries], nodes)])
     shapes = _padded([_tensor(nodes[entry.node], entry.dims, devices) for entry in entries])
     rows = []
     for index, (entry, name, shape) in enumerate(zip(entries, names, shapes, strict=True)):
@@ -125,12 +127,23 @@ def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node]) -> 
     return rows
 
 
-def _short_name(node: Node, nodes: dict[str, Node]) -> str:
+def _short_names(listed: Sequence[Node], nodes: dict[str, Node]) -> list[str]:
     """A deep parameter's whole path would push every row's shape off the screen."""
-    name = title_of(node, nodes)
-    if is_stored(node) and len(name) > _MAX_PATH:
-        name = "…" + ".".join(name.split(".")[-2:]) if name.count(".") > 1 else name
-    return clip_middle(name, 60)
+    names = [title_of(node, nodes) for node in listed]
+    deep = [name for node, name in zip(listed, names, strict=True) if is_stored(node) and len(name) > _MAX_PATH]
+    return [clip_middle(_telling_parts(name, deep) if name in deep else name, 60) for name in names]
+
+
+def _telling_parts(path: str, others: Sequence[str]) -> str:
+    """A path's last two parts, and the last one in which it differs from each of the others."""
+    parts = path.split(".")[::-1]
+    kept = {0, 1, 2} if parts[1:2] == ["default"] else {0, 1}  # an adapter's name says nothing
+    for other in others:
+        pairs = enumerate(itertools.zip_longest(parts, other.split(".")[::-1]))
+        kept.add(next((at for at, (mine, theirs) in pairs if mine != theirs), 0))
+    kept |= {at + 1 for at in kept if parts[at : at + 1] and parts[at].isdigit()}
+    runs = itertools.groupby(reversed(range(len(parts))), kept.__contains__)
+    return "".join(".".join(parts[at] for at in run) if is_kept else "…" for is_kept, run in runs)
 
 
 def _padded(column: list[Text]) -> list[Text]:
@@ -178,7 +191,7 @@ def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
         goal = f"the gradient of {goal}" if failure.phase == "backward" else goal
         yield "reaches", Text(goal + (f", through {wording.plural(between, 'node')}" if between else ""))
     for word, texts in (("hint", failure.hints), ("note", failure.notes)):
-        for text in texts[:_MAX_LISTED]:
+        for text in texts[:_MAX_HINTS]:
             for number, line in enumerate(lines_of(text)[:_MAX_MESSAGE_LINES]):
                 yield "" if number else word, Text(clip(line, _MAX_LINE))
 

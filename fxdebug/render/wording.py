@@ -25,11 +25,21 @@ def red_node(run: Run) -> Node | None:
 def headline(run: Run) -> str:
     """One line, such as `Classifier failed in head.fc (Linear), forward pass`."""
     name, failure, node = clip_middle(run.name, 80), run.failure, red_node(run)
+    if run.variable:
+        name = f"{clip_middle(run.variable, 40)} ({name})"
     if failure is None:
         return f"{name} ran without a failure"
+    onset = run.history.onset if run.history else None
+    if failure.kind == "divergence":
+        return f"{name} diverged" + (f" from step {onset:,}" if onset else "")
+    verb = f"diverged from step {onset:,}, and failed" if onset and failure.kind == "nonfinite" else "failed"
     if node is None:
-        return f"{name} failed in the {failure.phase} pass, at an unknown node"
-    return f"{name} failed{_symptom(failure, node)} {_whereabouts(run, node)}, {failure.phase} pass"
+        return f"{name} {verb} in the {failure.phase} pass, at an unknown node"
+    if node.facts.get("outside_the_models") and not any(info.type for info in run.modules):
+        return f"{name} failed in Python code"
+    if failure.phase == "update":
+        return f"{name} {verb} in {clip(node.target, 60)}"
+    return f"{name} {verb}{_symptom(failure, node)} {_whereabouts(run, node)}, {failure.phase} pass"
 
 
 def _symptom(failure: Failure, node: Node) -> str:
@@ -49,7 +59,9 @@ def _whereabouts(run: Run, node: Node) -> str:
             f" ({clip(kind, 60)})" if kind else ""
         )
     if node.kind == "marker":
-        return "in its own Python code"
+        return "in the Python code around it" if node.facts.get("outside_the_models") else "in its own Python code"
+    if node.function == "backward":
+        return "in the loss"
     return "at its output" if node.op == "output" else f"at {clip(function_of(node), 60)}"
 
 
@@ -104,6 +116,11 @@ def short_place(frame: Frame) -> str:
     return f"{clip_middle(file_name(frame), 48)}:{frame.line}"
 
 
+def lines_to_show(run: Run, stack: Sequence[Frame]) -> list[Frame]:
+    """A stack's last line, and before it the user's own, if that one is a library's."""
+    return [frame for frame in (run.script_line or caller_outside(stack), *stack[-1:]) if frame]
+
+
 def caller_outside(stack: Sequence[Frame]) -> Frame | None:
     """Where a stack that ends inside a package, such as transformers, first entered that package."""
     if not stack or "/" not in stack[-1].file:
@@ -155,3 +172,10 @@ def rank_of(run: Run) -> str:
     if run.rank is None:
         return ""
     return f"rank {run.rank}" + (f" of {run.world_size}" if run.world_size else "")
+
+
+def moment(run: Run) -> str:
+    """`rank 1 of 4, training step 55`, or as much of that as there is."""
+    when = f"call {run.step:,}" if run.step and run.step > 1 else ""
+    when = f"training step {run.training_step:,}" if run.training_step else when
+    return ", ".join(filter(None, [rank_of(run), when]))

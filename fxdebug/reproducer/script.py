@@ -47,6 +47,15 @@ for part in result if isinstance(result, (tuple, list)) else [result]:
 """
 
 
+def save_beginning(stem: Path, tensors: Mapping[str, torch.Tensor]) -> tuple[Path, ...]:
+    """Write `STEM-call.safetensors`, with a call's inputs and the random state in which it began."""
+    if not tensors:
+        return ()
+    with create_first(numbered(stem.parent, f"{stem.name}-call", tensorfile.SUFFIX)) as (path, file):
+        tensorfile.write(file, tensors)
+    return (path,)
+
+
 def save_reproducer(
     stem: Path,
     func: Any,

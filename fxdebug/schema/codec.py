@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import json
 import os
+import sys
 import types
 import typing
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from fxdebug.schema.data import Run
+from fxdebug.schema.data import History, Run
+from fxdebug.schema.facts import Number
 
 FORMAT = "fxdebug-report"
-VERSION = 1
+VERSION = 2  # it only added fields and choices, so a file of version 1 reads as it is
 MAX_BYTES = 2**30  # a report of 100,000 nodes takes about a twentieth of this
 MAX_DEPTH = 64  # real reports nest about ten deep
 
@@ -37,7 +39,7 @@ class _BadField(Exception):
 def dumps(run: Run) -> str:
     """The report as JSON, one node to a line, without the fields that hold their default."""
     encode = json.JSONEncoder(default=_to_json, allow_nan=False, ensure_ascii=False).encode
-    head: dict[str, Any] = {"format": FORMAT, "version": VERSION} | _to_json(run)
+    head: dict[str, Any] = {"format": FORMAT, "version": VERSION, "training_step": None} | _to_json(run)
     nodes = ",\n".join(map(encode, head.pop("nodes")))
     text = f'{encode(head)[:-1]},\n"nodes": [\n{nodes}\n]}}\n'
     # A lone surrogate has no UTF-8 form, and its backslash escape is also its JSON escape.
@@ -122,6 +124,8 @@ def _to_run(data: Any) -> Run:
     except _BadField as bad:
         raise ReportError(f"is damaged: {bad.where.lstrip('.')} {bad}") from None
     _check_names(run)
+    if run.history is not None:
+        _check_lengths(run.history)
     return run
 
 
@@ -142,12 +146,22 @@ def _check_names(run: Run) -> None:
         raise ReportError(f"is damaged: it names a node {missing[0][:80]!r} that it doesn't hold")
 
 
+def _check_lengths(history: History) -> None:
+    tables = [(history.steps, table) for table in (history.series, history.weight_norms, history.grad_norms)]
+    for steps, table in [*tables, (history.peak_steps, history.peaks)]:
+        for name, curve in table.items():
+            if len(curve) != len(steps):
+                raise ReportError(f"is damaged: the history of {name[:80]!r} doesn't have one number per step")
+
+
 @functools.cache
 def _decoder(hint: Any) -> Decoder:
     """Build the function that checks and converts a JSON value of the annotated type."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
         return _free_form
+    if hint == Number:
+        return _number
     if dataclasses.is_dataclass(hint):
         return _record_decoder(hint)
     if typing.is_typeddict(hint):  # unknown keys are kept
@@ -193,6 +207,13 @@ _TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", dict: 
 def _exactly(cls: type, value: Any) -> Any:
     if type(value) is not cls:
         raise _BadField(f"should be {_TYPE_NAMES[cls]}")
+    return value
+
+
+def _number(value: Any) -> Any:
+    is_finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
+    if not is_finite and value not in (None, "nan", "inf", "-inf"):
+        raise _BadField("should be a number")
     return value
 
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fxdebug.schema.facts import Argument, Facts
+from fxdebug.schema.facts import Argument, Curve, Facts
 
 Flag = Literal["nan", "inf", "-inf"]
+FailureKind = Literal["exception", "nonfinite", "divergence"]
+Phase = Literal["forward", "backward", "update"]
 Opcode = Literal["placeholder", "get_attr", "call_function", "call_method", "call_module", "output"]
 Kind = Literal[
     "op",
@@ -113,8 +115,8 @@ class BadValues:
 class Failure:
     """What went wrong, and where."""
 
-    kind: Literal["exception", "nonfinite"]
-    phase: Literal["forward", "backward"]
+    kind: FailureKind
+    phase: Phase
     node: str | None  # None when fxdebug doesn't know
     related: tuple[str, ...]
     error_type: str
@@ -141,9 +143,27 @@ class Lint:
     related: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class History:
+    """One optimiser's training steps up to a report: the recent ones in full, and the older ones thinned."""
+
+    steps: tuple[int, ...]
+    # Each curve has a number per step. The series are those of "loss", "grad_norm", "lr", "loss_scale",
+    # "max_norm" (of the clipping), "input_max" (the largest magnitude) and "input_elements" that the job has.
+    series: dict[str, Curve]
+    onset: int | None  # the step at which the numbers left their course; None if they never did
+    weight_norms: dict[str, Curve] = field(default_factory=dict)  # by the parameter's path
+    grad_norms: dict[str, Curve] = field(default_factory=dict)
+    peak_steps: tuple[int, ...] = ()  # the steps in which each node's largest magnitude was measured
+    peaks: dict[str, Curve] = field(default_factory=dict)  # by the node's name
+
+
 @dataclass(frozen=True, repr=False)
 class Run:
-    """Everything known about one run of a model."""
+    """Everything known about one run of a model.
+
+    New fields go here, with a default. The classes above have slots, so an older pickle would leave theirs unset.
+    """
 
     name: str
     failure: Failure | None
@@ -154,6 +174,10 @@ class Run:
     rank: int | None = None  # None outside torch.distributed
     world_size: int | None = None
     time: str = ""  # ISO 8601, in UTC
+    training_step: int | None = None  # the one under way, counting from 1; None where nothing is trained
+    history: History | None = None
+    variable: str = ""  # what the program calls the model, if it has several of that class
+    script_line: Frame | None = None  # the last line of the user's own, if the red node's is a library's
 
 
 def short_dtype(dtype: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypedDict
 
 Argument = Any  # in the form above; in a `Blame`, before nodes have names, still the tape's own object
 Number = float | str | None  # "nan", "inf" and "-inf" stand as text, which `float` reads back; None is unknown
+Curve = tuple[Number, ...]
 Range = list[float | str] | None  # the least and the greatest element
 
 ELLIPSIS = {"text": "Ellipsis"}
@@ -55,6 +56,7 @@ class Facts(TypedDict, total=False):
     eigenvalue_bounds: Range
 
     # A line of Python that raised
+    outside_the_models: bool  # of a program
     layer_settings: dict[str, int]  # of the stock module that refused its input
     names: int  # on the left of an unpacking
     unpacked: str  # the text on its right
@@ -76,9 +78,24 @@ class Facts(TypedDict, total=False):
     spoiled: Argument  # the saved tensor that was written in place
     spoiled_by: Argument
 
+    # An optimiser's step, or the clipping before it
+    optimiser: str
+    weight_dtype: str
+    settings: dict[str, Number]  # the numbers in the first spoiled weight's group, such as lr and eps
+    gradient_at: Number  # at its first bad element
+    gradient_norm: Number
+    state_at: dict[str, Number]  # the optimiser's own tensors, at that element
+    bad_state: str  # the one of them that isn't finite, if the weights still are
+    clipped_norm: Number
+
 
 NodeFact = Literal[
-    "masks", "turned_to_nan_in", "nonfinite_operand_born_in", "last_op_before_none", "spoiled", "spoiled_by"
+    "masks",
+    "turned_to_nan_in",
+    "nonfinite_operand_born_in",
+    "last_op_before_none",
+    "spoiled",
+    "spoiled_by",
 ]
 
 

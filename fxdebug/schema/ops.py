@@ -151,6 +151,8 @@ READ_VALUES = words("""
     item tolist numpy bool_of int_of float_of complex_of index_of array dlpack contains equal allclose
     is_nonzero format repr backward local_scalar_dense
 """)
+TO_NUMPY = words("numpy array")
+KEEP_PLACES = words("to cpu cuda long int contiguous clone detach")  # and their whole numbers too
 MAY_RETURN_A_VIEW = words("""
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze transpose t T mT H mH permute
     movedim moveaxis swapaxes swapdims adjoint expand expand_as broadcast_to narrow select slice getitem

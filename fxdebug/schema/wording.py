@@ -1,9 +1,11 @@
 """A flag, a number, a place and a node's name as text, the same in every hint, summary and picture."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from fxdebug.schema.data import Flag, Frame, Node
 
+OF_VALUES = re.compile(r"nan|inf\b|finite|between 0 and 1|definite|converge|singular", re.I)  # an error's message
 _FLAGS: dict[Flag | None, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf", None: "a non-finite value"}
 
 
@@ -71,3 +73,8 @@ def title_of(node: Node, nodes: dict[str, Node]) -> str:
     if node.kind == "piece" and node.inputs and not node.label:
         return f"{name_of(nodes[node.inputs[0]])}[{node.piece}]"
     return name_of(node)
+
+
+def rough(value: float) -> str:
+    """A measurement, in three digits."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e5 else f"{value + 0.0:.3g}"

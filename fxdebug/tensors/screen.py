@@ -42,6 +42,11 @@ class Bounds(NamedTuple):
             return "nan"
         return "inf" if self.high == math.inf else "-inf" if self.low == -math.inf else None
 
+    @property
+    def largest(self) -> float:
+        """The greatest magnitude."""
+        return max(-self.low, self.high)
+
 
 class _Alarm(threading.local):
     """The cell in which the fused screen leaves its verdict, and a view that reads it without a torch call."""
@@ -91,7 +96,7 @@ def is_fresh_result_surely_finite(result: Tensor) -> bool:
     if type(result) is not Tensor or result.numel() > _SMALL:
         return is_surely_finite(result)
     try:
-        return _pass_fused_screen([result.data if result.requires_grad else result])
+        return not dispatch_mode_count() and _pass_fused_screen([result.data if result.requires_grad else result])
     except RuntimeError as error:
         let_through(error)
         return is_surely_finite(result)

@@ -25,7 +25,7 @@ class GraphWriter:
         self.graph = fx.Graph()
         self.attributes: dict[str, Any] = {}
         self._recorder = recorder
-        self._paths = Paths(recorder.tape)
+        self._paths = Paths(recorder.tape, recorder.tape.ops, None, {})
         self._nodes: dict[Value | Op, fx.Node] = {}
         self._outer_context = self._context = context
         self._meta: dict[str, Any] = {}

@@ -138,10 +138,10 @@ def test_a_gradient_taken_inside_the_forward_fails_only_if_it_escapes(reports):
 
 
 @both_modes
-def test_a_gradient_that_arrives_bad_turns_the_output_red(mode):
+def test_a_gradient_that_arrives_bad_turns_the_loss_red(mode):
     report = failure_of(steep(fxdebug.checked(Net(), mode=mode)(X)).sum().backward)
-    assert red(report).op == "output"
-    assert any("watch()" in hint for hint in report.failure.hints)
+    assert red(report).function == "backward"
+    assert "the gradient first went non-finite in SqrtBackward0" in report.failure.hints
 
 
 def test_a_fault_before_the_checked_model_is_not_its_own(reports):
@@ -253,7 +253,7 @@ def test_under_detect_anomaly_the_origin_is_still_red(mode):
 def test_an_output_that_is_a_view_may_be_written_in_place(mode):
     logits = fxdebug.checked(nn.Linear(4, 2), mode=mode)(X[None])
     logits /= 2
-    assert red(failure_of(steep(logits).sum().backward)).op == "output"
+    assert red(failure_of(steep(logits).sum().backward)).function == "backward"
 
 
 def test_a_running_total_of_losses_keeps_only_the_last_few_tapes():

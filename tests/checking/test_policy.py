@@ -69,10 +69,10 @@ def test_what_an_earlier_backward_left_in_grad_is_not_reported_again(mode, repor
     assert len(saved(reports)) == 1
 
 
-@pytest.mark.parametrize(("shift", "vouches"), [(HEALTHY, True), (BAD_GRADIENT, False)])
-def test_a_scaled_pass_is_silent_and_vouches_only_for_finite_gradients(mode, shift, vouches, reports):
+@pytest.mark.parametrize(("scale", "vouches"), [(2.0**4, True), (2.0**20, False)])
+def test_a_scaled_pass_is_silent_and_vouches_only_for_finite_gradients(mode, scale, vouches, reports):
     model = fxdebug.checked(Shifted(), mode=mode)
-    step(model, shift, torch.amp.GradScaler("cpu"))
+    torch.amp.GradScaler("cpu", scale).scale(model(X, HEALTHY).half().float().sum()).backward()
     assert not reports.exists()
     nn.init.constant_(model.bias, torch.nan)
     assert any("were finite" in hint for hint in failure_of(model, X, HEALTHY).failure.hints) == vouches

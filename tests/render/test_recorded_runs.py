@@ -12,6 +12,7 @@ from fxdebug.render.terminal import headline, summary_text
 from fxdebug.render.view.build import build_view, collapse
 from fxdebug.render.view.repeats import stretch
 from tests.render.pictures import Picture, text_of
+from tests.support import Apply
 
 
 def probed(width=4):
@@ -80,10 +81,20 @@ def test_operands_and_related_nodes_share_their_columns():
     assert len({line.index("f32[") for _, line in table[:4]}) == 1
 
 
+def test_shortened_names_keep_the_part_that_differs():
+    def adapter():
+        return nn.ModuleDict({"lora_A": nn.ModuleDict({"default": nn.Linear(2, 2, bias=False)})})
+
+    model = Apply(lambda: torch.stack(list(model.parameters()), dim=9))
+    model.attention = nn.ModuleDict({name: adapter() for name in ("q_proj", "k_proj", "v_proj")})
+    text = str(rows(fxdebug.record(model)))
+    assert all(f"…{name}.lora_A.default.weight" in text for name in ("q_proj", "k_proj", "v_proj"))
+
+
 def test_a_deep_parameter_is_named_by_the_end_of_its_path():
     model = nn.Sequential()
     model.add_module("a_rather_long_name", nn.Sequential(nn.Sequential(nn.Sequential(nn.Linear(4, 2)))))
-    assert dict(rows(fxdebug.record(model, (torch.ones(3),))))["weight"].split()[1] == "…0.weight"
+    assert dict(rows(fxdebug.record(model, (torch.ones(3),))))["weight"].split()[1] == "…0.0.weight"
 
 
 def test_a_piece_has_the_same_name_in_the_summary_as_in_the_picture():

@@ -29,12 +29,27 @@ def test_a_report_of_format_1_opens_whole():
     report = fxdebug.load(SAMPLE)
     assert (report.name, report.failure.phase, red(report).name) == ("Siamese", "backward", "distance")
     assert red(report).stack[-1].code == "distance = gap.square().sum(-1).sqrt()"
-    assert json.loads(codec.dumps(report)) == json.loads(TEXT)
+    assert json.loads(codec.dumps(report)) == json.loads(TEXT) | {"version": 2, "training_step": None}
+
+
+def test_a_report_of_format_2_opens_whole():
+    path = SAMPLE.with_name("report-v2.json")
+    report = fxdebug.load(path)
+    assert report.history.onset < report.training_step == report.history.steps[-1]
+    assert report.history.series["loss"][-1] == "inf" and report.history.series["lr"][0] == 0.01
+    assert json.loads(codec.dumps(report)) == json.loads(path.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(("curve", "cause"), [([1], "one number per step"), (["high", 1], "should be a number")])
+def test_a_damaged_history_is_refused(tmp_path, curve, cause):
+    history = {"steps": [1, 2], "series": {"loss": curve}, "onset": None}
+    with pytest.raises(ValueError, match=cause):
+        load(tmp_path, edited(lambda data: data.update(history=history)))
 
 
 def test_the_promised_fields_are_written_even_when_empty():
     data = json.loads(codec.dumps(dataclasses.replace(fxdebug.load(SAMPLE), failure=None)))
-    assert (data["format"], data["version"], data["failure"]) == ("fxdebug-report", 1, None)
+    assert (data["format"], data["version"], data["failure"]) == ("fxdebug-report", 2, None)
     first = data["nodes"][0]
     assert (first["module"], first["inputs"], first["outputs"][0]["flag"]) == ("", [], None)
 
@@ -64,7 +79,7 @@ def test_any_text_survives(tmp_path_factory, odd, text):
         (b"\x89PNG\r\n\x1a\n\xff\xfe", "isn't UTF-8"),
         ('{"name": "mine"}', "not an fxdebug report"),
         ("[" * 100_000, "nested deeper"),
-        (edited(lambda data: data.update(version=2)), "format version 2, newer"),
+        (edited(lambda data: data.update(version=3)), "format version 3, newer"),
         (edited(lambda data: data.update(step=float("nan"))), "bare NaN"),
         (edited(lambda data: data["nodes"][2].pop("op")), r"nodes\[2\].op is missing"),
         (edited(lambda data: data["nodes"][0]["outputs"][0].update(shape=["2"])), r"shape\[0\] should be a whole"),

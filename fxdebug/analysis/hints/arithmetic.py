@@ -141,6 +141,8 @@ def overflow(red: Vertex, failure: Failure) -> Findings:
     largest, size = _largest_operand(red)
     if red.function in ("exp", "expm1"):
         hint += f" = exp({math.log(limit):.1f})"
+    if red.function == "div" and (divisor := sides(red)[1]).tensor is None and abs(divisor.value or 1) < 1:
+        hint += f"; it divides by {wording.number(divisor.value or 0)}"
     if largest and size is not None:
         verb = "reaches" if red.function in SUMS else "holds"
         hint += f"; {words.name(largest)} {verb} {wording.number(size)}"

@@ -6,12 +6,12 @@ import math
 import re
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table
+from fxdebug.analysis.finding import Finding, Findings, Table, apply
 from fxdebug.analysis.graph import Vertex
+from fxdebug.analysis.hints import arithmetic, degenerate
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure, TensorInfo
 
-_OF_VALUES = re.compile(r"nan|inf\b|finite|between 0 and 1|definite|converge|singular", re.I)
 _CONSTRAINT = re.compile(
     r"Expected (?:parameter (\w+) .*? of distribution (\w+)|value argument .*? of the distribution (\w+))",
     re.S,
@@ -22,16 +22,19 @@ _MAX_LARGEST = 3
 def nonfinite_operand(red: Vertex, failure: Failure) -> Findings:
     bad = next((tensor for tensor in red.operands if tensor.info.flag in ("nan", "inf")), None)
     code = red.node.stack[-1].code if red.node.stack and red.node.kind == "marker" else ""
-    if bad and _OF_VALUES.search(f"{failure.message} {code}") and not _CONSTRAINT.match(failure.message):
+    if bad and wording.OF_VALUES.search(f"{failure.message} {code}") and not _CONSTRAINT.match(failure.message):
         for origin in red.facts("nonfinite_operand_born_in"):
-            yield _born_in(bad, origin)
+            yield from _born_in(bad, origin, failure)
 
 
-def _born_in(bad: Vertex, origin: Vertex) -> Finding:
+def _born_in(bad: Vertex, origin: Vertex, failure: Failure) -> Findings:
+    """Where the refused value came from, and then why, as if that had been the failure."""
     born = f", born in {words.source(origin)}" * (origin is not bad or not bad.is_outsider)
     behind = [maker for operand in origin.maker.operands for maker in lineage.value_makers(operand, 1)]
     hint = f"{words.name(bad)} holds {words.flag(bad)}{born}"
-    return Finding(hint, [origin.maker, *(maker for maker in behind[:2] if not maker.is_stored)])
+    yield Finding(hint, [origin.maker, *(maker for maker in behind[:2] if not maker.is_stored)])
+    for finding in apply([*arithmetic.RULES, *degenerate.RULES], origin.maker, failure):
+        yield Finding(finding.hint, finding.related)
 
 
 def broken_constraint(red: Vertex, failure: Failure) -> Findings:
@@ -39,7 +42,7 @@ def broken_constraint(red: Vertex, failure: Failure) -> Findings:
     found = _CONSTRAINT.match(failure.message)
     reads = (v for v in reversed(red.graph.vertices) if v.node.kind == "read" and v.function == "bool")
     tensor = next(reads, None) if found else None
-    if found is None or tensor is None or tensor.node.stack != red.node.stack:
+    if found is None or tensor is None or tensor.node.stack[-1:] != red.node.stack[-1:]:
         return
     while tensor.maker.operands and (tensor.node.kind == "read" or tensor.dtype == "bool"):
         tensor = tensor.maker.operands[0]
@@ -47,7 +50,7 @@ def broken_constraint(red: Vertex, failure: Failure) -> Findings:
         tensor = tensor.maker.inputs[tensor.node.piece or 0]
     if tensor.info.flag == "nan":
         origins = red.facts("nonfinite_operand_born_in") or [lineage.first_flagged(tensor)]
-        yield _born_in(tensor, origins[0])
+        yield from _born_in(tensor, origins[0], failure)
     else:
         what = f"the {found[1]} of {found[2]}" if found[1] else f"the value given to {found[3]}"
         makers = lineage.value_makers(tensor)

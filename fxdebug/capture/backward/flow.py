@@ -26,6 +26,7 @@ class Birth:
     node: Any
     order: int
     on_arrival: bool = False  # it came so from a sum, a hook or the caller, not out of the node's formula
+    is_incurable: bool = False  # no loss scale, however small, would have kept it finite
     bad_values: BadValues | None = None
     facts: Facts = field(default_factory=Facts)
 

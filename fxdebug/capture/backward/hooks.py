@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fxdebug import compat, faults
@@ -44,16 +45,34 @@ def root_nodes(roots: Sequence[Any]) -> list[Any]:
     return [node for node in nodes if node is not None]
 
 
-def is_scaled(nodes: Any) -> bool:
-    """Whether a GradScaler multiplied the loss by more than 1, which makes overflow routine."""
+def loss_scale(nodes: Iterable[Any]) -> float | None:
+    """What a GradScaler multiplied the loss by, if one did."""
+    scales = [node.metadata[SCALE] for node in nodes if SCALE in node.metadata]
+    if not scales:
+        return None
     with compat.unobserved():
-        return any(float(node.metadata[SCALE]) > 1 for node in nodes if SCALE in node.metadata)
+        return max(map(float, scales))
+
+
+def is_scaled(nodes: Iterable[Any]) -> bool:
+    """Whether the scale is above 1, which makes overflow routine."""
+    return (loss_scale(nodes) or 1) > 1
+
+
+def _is_incurable(node: Any, incoming: Sequence[Tensor | None]) -> bool:
+    """A formula is linear in its gradients. If even zeros give NaN, its slope is at fault and the scale is not."""
+    if compat.function_class(node) is not None or compat.has_unpack_hooks(node):
+        return False  # to run it again would run the user's code
+    with compat.unobserved():
+        results = node(*(None if gradient is None else torch.zeros_like(gradient) for gradient in incoming))
+    return bool(screen.read_nonfinite(results if isinstance(results, tuple) else [results]))
 
 
 class BackwardPass:
     """Screens the gradients of one pass, and follows them closely once one is non-finite."""
 
-    is_silent = False  # non-finite gradients were seen, but under a loss scale
+    is_silent = False  # non-finite gradients were seen and not followed: they are routine, or no news
+    follows = True  # False if whatever it could find is known already
     _is_close = False  # every node has a hook, and `flow` hears of every non-finite gradient
     _owners: Ownership | None = None
     _nodes: dict[Any, int] | None = None
@@ -165,12 +184,15 @@ class BackwardPass:
         arrived = screen.read_nonfinite(incoming)
         if not (made or arrived):
             return
-        if not self.flow.births and is_scaled(self.nodes):
+        is_first_under_a_scale = not self.flow.births and is_scaled(self.nodes)
+        if not self.follows or (is_first_under_a_scale and (arrived or not _is_incurable(node, incoming))):
             self.is_silent = not self.call.creates_graph
             return
         self._look_closely()
         with compat.unobserved():
             self.flow.step(node, arrived, made, incoming, produced)
+        for birth in self.flow.births[:1] if is_first_under_a_scale else ():
+            birth.is_incurable = True
 
     def _look_closely(self) -> None:
         if not self._is_close:

@@ -1,7 +1,8 @@
 """Tracking, for each non-finite tensor, the values in which its bad elements were born."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from fxdebug import compat, faults
 from fxdebug.capture import evidence
 from fxdebug.capture.nonfinite import masks, positions
 from fxdebug.capture.nonfinite.positions import RealCall
-from fxdebug.capture.tape import OUTSIDE, Call, Op, Pending, Taint, Tape, Unread, Value
+from fxdebug.capture.tape import OUTSIDE, UNREAD, Call, Op, Pending, Taint, Tape, Unread, Value
 from fxdebug.schema import ops
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
@@ -33,6 +34,7 @@ class Tracker:
         self.tape = tape
         self.queue: screen.Queue[Value] = screen.Queue()
         self._saves_calls = saves_calls
+        self._finds = itertools.count(1)
         self._before: dict[int, Tensor] = {}  # copies of what the running in-place op overwrites
 
     def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
@@ -104,7 +106,7 @@ class Tracker:
         for value, bounds in self.queue.settle():
             if not isinstance(value.taint, Pending):
                 continue
-            value.taint, value.low = None, bounds.low
+            value.taint, value.low, value.peak = None, bounds.low, bounds.largest
             if not bounds.flag:
                 continue
             if value.op == OUTSIDE:
@@ -124,6 +126,7 @@ class Tracker:
             value.taint = Taint(bounds, whole, masks=(source,))
             return
         value.taint = Taint(bounds, whole, faults=(source,))
+        source.found_at = source.found_at or next(self._finds)
         if tensor is not None:
             with faults.contained("describe a non-finite tensor"), compat.unobserved():
                 value.bad_values = reading.bad_values(tensor)
@@ -300,9 +303,34 @@ class Tracker:
                 self.tape.calls[value] = Call(func, args, kwargs, autocast_state(), value.requires_grad)
 
 
+class _MeasuringTracker(Tracker):
+    """Also notes how large each result is, for the history."""
+
+    def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
+        super().screen(op, value, tensor, call, slot)
+        if value.taint is None and (bounds := screen.read(tensor)) is not None:
+            value.peak = bounds.largest
+
+
+class _IdleTracker(Tracker):
+    """Leaves each result to be read if anyone asks."""
+
+    def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
+        value.taint = UNREAD
+
+    def before_write(self, op: Op) -> None:
+        pass
+
+
+def tracker_for(tape: Tape) -> type[Tracker]:
+    if not tape.is_screened:
+        return _IdleTracker
+    return _MeasuringTracker if tape.is_measured else Tracker
+
+
 def _with_few_origins(found: dict[int, dict[Value, Tensor]]) -> dict[int, dict[Value, Tensor]]:
     """Merge the latest origins into one. The earliest that escapes is blamed, so the early ones stay apart."""
-    origins = sorted({origin for masks in found.values() for origin in masks}, key=lambda origin: origin.op)
+    origins = _by_age(origin for masks in found.values() for origin in masks)
     if len(origins) <= positions.MAX_ORIGINS:
         return found
     last, *later = origins[positions.MAX_ORIGINS - 1 :]
@@ -325,5 +353,10 @@ def autocast_state() -> dict[str, torch.dtype]:
     return {device: torch.get_autocast_dtype(device) for device in devices}
 
 
+def _by_age(origins: Iterable[Value]) -> list[Value]:
+    """Those from outside come first, in the order in which they were used."""
+    return sorted(dict.fromkeys(origins), key=lambda value: (value.op, value.found_at))
+
+
 def _in_order(origins: list[Value]) -> tuple[Value, ...]:
-    return tuple(sorted(dict.fromkeys(origins), key=lambda value: value.op))[:_MAX_FAULTS]
+    return tuple(_by_age(origins))[:_MAX_FAULTS]

@@ -4,29 +4,33 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxdebug import compat, faults
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.gradient import blame_received
-from fxdebug.capture.backward.hooks import BackwardPass, is_scaled, walk
+from fxdebug.capture.backward.hooks import BackwardPass, is_scaled, loss_scale, walk
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW
-from fxdebug.checking import policy, publish
+from fxdebug.checking import policy
 from fxdebug.checking.guard.calls import TICKETS, GuardedCall, awaiting
 from fxdebug.checking.guard.forward import harm_in
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.policy import Ending
+from fxdebug.checking.reports import publish
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 
 Blamed = tuple[Check, Blame]
+
+_ROUTINE_FALLS, _LOW_SCALE = 3, 16
 
 
 class Guards:
     """The guarded calls that one backward pass runs through, or inside of."""
 
     _step: GuardedCall | None = None  # the one that has started this pass itself
+    _born_in = ""  # the first autograd node of the loss that made a non-finite gradient
 
     def __init__(self, watched: BackwardPass) -> None:
         self._watched = watched
@@ -61,6 +65,10 @@ class Guards:
         if error is not None:
             raise error
 
+    def passed(self) -> list[tuple[Check, list[nn.Module], None]]:
+        """Each call's check and models, and that it has no tape."""
+        return [(call.check, call.start.roots, None) for call in self._arrived]
+
     def report_exception(self, error: Exception) -> None:
         reached = [(call, arrived) for call, arrived in self._arrived.items() if arrived or call is self._step]
         blamed = _best((call, call.start.explain_exception(error, "backward", arrived)) for call, arrived in reached)
@@ -76,7 +84,9 @@ class Guards:
             return ending
         ending.is_finite, ending.is_scaled = False, is_scaled(self._watched.nodes)
         ending.reaches_a_parameter = self._owner(bad[0]) is not None
-        if ending.is_news:  # only then is it worth a replay
+        if ending.is_scaled:
+            ending.blamed = self._explain_under_a_scale(bad[1]) if ending.is_news else None
+        elif ending.is_news:  # only then is it worth a replay
             ending.blamed = self._explain_leaf(ending, *bad) if ending.accumulates else self._explain(bad[1])
         return ending
 
@@ -103,6 +113,17 @@ class Guards:
             nodes += [child for child in below if type(child) is not compat.AccumulateGrad]
         for node in nodes[SHALLOW:]:
             compat.free_gently(node)
+        if self._arrived and not self._watched.tapes and all(screen.reads_at_once(t.device) for t in self._call.losses):
+            of_the_loss = [node for node in nodes[:SHALLOW] if TICKETS not in node.metadata]
+            self._hooks += [node.register_hook(self._screen_in_the_loss) for node in of_the_loss]
+
+    def _screen_in_the_loss(self, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
+        """No replay repeats the loss, so the node in which a gradient goes bad there is noted at once."""
+        if self._born_in or screen.are_gradients_surely_finite(produced):
+            return
+        with faults.contained("screen a gradient"), compat.no_torch_function():
+            if screen.read_nonfinite(produced):
+                self._born_in = compat.running_autograd_node().name()
 
     def _await(self, node: Any) -> bool:
         """Keep the gradient that reaches an output. True if nothing below it needs to be looked at."""
@@ -152,12 +173,33 @@ class Guards:
             return owner.check, blame_received(owner.start.bare_tape(), leaf, bounds)
         return blamed
 
+    def _explain_under_a_scale(self, bounds: screen.Bounds) -> Blamed | None:
+        """An overflow is routine, so it takes a scale that keeps falling to earn a replay, without the scale."""
+        scale, first = loss_scale(self._watched.nodes) or 1, next(iter(self._arrived))
+        memory = first.memory
+        if scale >= memory.lowest_scale:
+            return None
+        memory.lowest_scale = scale
+        memory.falls += first.check.ledger.finite_step is not None
+        if memory.falls < _ROUTINE_FALLS and scale > _LOW_SCALE:
+            return None
+        with compat.unobserved():
+            for arrived in self._arrived.values():
+                arrived |= {index: gradient / scale for index, gradient in arrived.items()}
+        blamed = self._explain(bounds)
+        if blamed is not None and self._step is None:
+            blamed[1].is_incurable = blamed[1].red is not None and not blamed[1].is_in_the_loss
+        return blamed
+
     def _explain(self, bounds: screen.Bounds) -> Blamed | None:
         if all(call.check.ledger.options.on_nonfinite == "ignore" for call in self._arrived):
             return None
         message = f"a leaf's gradient holds {flag_name(bounds.flag)}"
         calls = self._arrived.items()
-        return _best((call, call.start.explain_nonfinite(message, "backward", arrived)) for call, arrived in calls)
+        blamed = _best((call, call.start.explain_nonfinite(message, "backward", arrived)) for call, arrived in calls)
+        if blamed is not None and blamed[1].is_in_the_loss:  # the replay knows only its own first node
+            blamed[1].facts, blamed[1].bad_values = {"autograd_node": self._born_in}, None
+        return blamed
 
 
 def _keep(arrived: dict[int, Tensor], index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:

@@ -1,5 +1,6 @@
 """Guard mode's forward pass: run natively, screen the output, and keep what a replay would need."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ from fxdebug import compat, faults
 from fxdebug.blame.exception import is_failure
 from fxdebug.blame.output import is_harmful
 from fxdebug.capture import context
-from fxdebug.checking import policy, publish
+from fxdebug.checking import policy
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard.calls import GuardedCall
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.ledger import Check
+from fxdebug.checking.reports import publish
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 from fxdebug.tensors.containers import outputs_of
@@ -71,6 +73,9 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
     # Only a replay can tell a written +inf from a computed one. A model that writes them does so on every
     # call, and is spared further replays.
     if not message and (not has_infinity or call.memory.writes_infinities):
+        return None
+    if call.check.is_a_node:
+        call.check.explain_output = functools.partial(call.start.explain_nonfinite, message, "forward")
         return None
     blame = call.start.explain_nonfinite(message, "forward")
     if blame is None:

@@ -1,11 +1,15 @@
 """What guard mode remembers of one checked model."""
 
+import math
+
 from fxdebug.weak import WeakTable
 
 
 class GuardMemory:
     only_parameters_are_leaves = False  # as a walk of a call's graph has shown
     writes_infinities = False  # a replay has shown that the +inf in a call's output was no fault
+    lowest_scale = math.inf  # of a GradScaler, at which a gradient has overflowed
+    falls = 0  # how often a new lowest has come after a step that went well
 
     def __init__(self) -> None:
         # It owns each call for as long as the call's ticket lives. The ledger in turn owns this, so that the

@@ -102,6 +102,8 @@ class StartingPoint:
     ) -> Blame | None:
         """With no message the value may be harmless, and only a replay that fails makes it a failure."""
         replayed, obstacle = None, self._obstacle(None, phase)
+        if self.check.presumed is not None:
+            obstacle = "The call was taken for a repeat"
         if not obstacle:
             replayed, obstacle = self._replay(gradients)
         if replayed is not None and replayed.kind == "nonfinite":
@@ -110,7 +112,6 @@ class StartingPoint:
             return None
         blame = Blame(self.bare_tape(), "nonfinite", phase, None, message, replayed=not obstacle)
         blame.notes.append(f"{obstacle or 'The replay did not fail in the same way'}, so the origin is not known.")
-        blame.hints.append('mode="trace" finds the origin in the real run, with no replay')
         return blame
 
     def bare_tape(self) -> Tape:

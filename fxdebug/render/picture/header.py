@@ -33,8 +33,7 @@ def header(view: View, visible: Visible, looks: Collection[str], remark: str = "
 
 def _failure_rows(view: View, failure: Failure) -> list[str]:
     stack = (*(view.failed.node.stack if view.failed else ()), *failure.frames)
-    frames = [frame for frame in (wording.caller_outside(stack), *stack[-1:]) if frame]
-    rows = [_source(frame) for frame in frames]
+    rows = [_source(frame) for frame in wording.lines_to_show(view.run, stack)]
     rows += [line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)]
     for hint in failure.hints[:3]:
         rows += _paragraph("hint", hint, "#17663a", 3)

@@ -164,7 +164,7 @@ class _Packer:
             "candidates": self._indices(failure.candidates),
             "path": self._indices(failure.path),
             "frames": [self.frames[frame] for frame in failure.frames],
-            "places": [self.frames[frame] for frame in (wording.caller_outside(stack), *stack[-1:]) if frame],
+            "places": [self.frames[frame] for frame in wording.lines_to_show(self.run, stack)],
             "operands": self._operands(failure.operands),
             "boxed": self._operands(boxed),
             "unboxed": unboxed,

@@ -1,0 +1,136 @@
+"""Reading a history: since when the numbers have been off their course, what grew first, and what changed then."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from fxdebug.schema.data import History, Run
+from fxdebug.schema.facts import Curve
+from fxdebug.schema.wording import rough
+
+Points = list[tuple[int, float]]  # steps, and the finite magnitudes that a curve had in them
+
+_LOOK_BACK = 20  # points: the stretch that counts as the course before a step
+_LASTS = 3  # points. A shorter rise came suddenly.
+_RISES = {"loss": 10, "grad_norm": 100}  # times the earlier level; the first series that has risen gives the onset
+_GROWN = 3  # times
+
+
+def points(steps: Sequence[int], curve: Curve) -> Points:
+    pairs = zip(steps, curve, strict=False)
+    return [(step, abs(value)) for step, value in pairs if isinstance(value, int | float)]
+
+
+def find_onset(history: History) -> int | None:
+    """The step at which a rise began that lasts to the history's end."""
+    onsets = (_start_of_rise(points(history.steps, history.series.get(name, ())), by) for name, by in _RISES.items())
+    return next(filter(None, onsets), None)
+
+
+def _start_of_rise(curve: Points, factor: float) -> int | None:
+    values = [value for _, value in curve]
+    if len(values) <= _LASTS:
+        return None
+    end = min(values[-_LASTS:])
+    calm = (at for at in reversed(range(len(values) - _LASTS)) if _is_calm(values, at) and values[at] * factor < end)
+    last = next(calm, None)
+    if last is None or _level(values, last) * factor >= end:
+        return None
+    # A noisy curve dips now and then, and a slow rise is calm at every point.
+    if median(values[last + 1 :]) < _GROWN * _level(values, last):
+        return None
+    while last >= _LOOK_BACK // 4 and values[last] > 1.1 * _level(values, last) and _rises_steadily(values, last):
+        last -= 1
+    return curve[last + 1][0]
+
+
+def _level(values: Sequence[float], at: int) -> float:
+    return median(values[max(at + 1 - _LOOK_BACK, 0) : at + 1])
+
+
+def _is_calm(values: Sequence[float], at: int) -> bool:
+    return values[at] <= 2 * _level(values, at)
+
+
+def _rises_steadily(values: Sequence[float], at: int) -> bool:
+    recent = values[max(at - 4, 0) : at + 1]
+    return list(recent) == sorted(recent)
+
+
+def hints(run: Run) -> list[str]:
+    """What the history says of a failure that built up."""
+    history = run.history
+    if history is None or history.onset is None:
+        return []
+    changes = [*_rate_change(history, history.onset), *_input_change(history, history.onset)]
+    growth = [*_first_to_grow(history, history.onset), *_red_nodes_growth(run, history, history.onset)]
+    return (changes or list(_nothing_changed(history, history.onset))) + growth
+
+
+def first_weight_to_grow(history: History) -> str | None:
+    """Of the weights that grew first after the onset, the one that grew most."""
+    found = []
+    for name, curve in history.weight_norms.items():
+        before, after = _around(points(history.steps, curve), history.onset or 0)
+        # A weight that starts from zero grows by any factor, and healthily.
+        limit = _GROWN * max(before[-2:][0], 1) if before else math.inf
+        if (when := next((at for at, norm in enumerate(after) if norm > limit), None)) is not None:
+            found.append((when, -after[when] / limit, name))
+    return min(found)[2] if found else None
+
+
+def _around(curve: Points, onset: int) -> tuple[list[float], list[float]]:
+    """The values before the onset, and those from it on."""
+    return [value for step, value in curve if step < onset], [value for step, value in curve if step >= onset]
+
+
+def _series_around(history: History, name: str, onset: int) -> tuple[list[float], list[float]]:
+    return _around(points(history.steps, history.series.get(name, ())), onset)
+
+
+def _rate_change(history: History, onset: int) -> Iterator[str]:
+    rates = [point for point in points(history.steps, history.series.get("lr", ())) if point[0] <= onset]
+    rates = rates[-_LOOK_BACK:]
+    jumps = [(was, step, rate) for (_, was), (step, rate) in itertools.pairwise(rates) if rate >= 5 * was > 0]
+    if jumps:
+        was, step, rate = jumps[-1]
+        change = f"jumped from {rough(was)} to {rough(rate)} at step {step:,}"
+    elif rates and rates[-1][1] > 1.05 * rates[0][1]:
+        change = f"was rising, and stood at {rough(rates[-1][1])} when the numbers turned at step {onset:,}"
+    else:
+        return
+    yield f"the learning rate {change}{_unclipped(history)}"
+
+
+def _input_change(history: History, onset: int) -> Iterator[str]:
+    for name, what, factor in (("input_max", "largest value", 5), ("input_elements", "number of elements", 2)):
+        before, after = _series_around(history, name, onset - 2)  # a batch spoils the steps after its own
+        if before and after and max(after[:5]) > factor * max(before[-_LOOK_BACK:]):
+            usual = rough(max(before[-_LOOK_BACK:]))
+            yield f"the inputs changed around step {onset}: their {what} went from {usual} to {rough(max(after[:5]))}"
+
+
+def _nothing_changed(history: History, onset: int) -> Iterator[str]:
+    before, after = _series_around(history, "lr", onset)
+    if rates := [*before, *after[:1]]:
+        inputs = ", and the inputs had not grown" * ("input_max" in history.series)
+        yield f"the learning rate stood at {rough(rates[-1])} when the numbers turned{inputs}{_unclipped(history)}"
+
+
+def _unclipped(history: History) -> str:
+    return "" if "max_norm" in history.series else "; clip_grad_norm_ is not in use"
+
+
+def _first_to_grow(history: History, onset: int) -> Iterator[str]:
+    if (name := first_weight_to_grow(history)) is not None:
+        before, after = _around(points(history.steps, history.weight_norms[name]), onset)
+        yield f"{name} grew first: its norm went from {rough(before[-2:][0])} to {rough(after[-1])}"
+
+
+def _red_nodes_growth(run: Run, history: History, onset: int) -> Iterator[str]:
+    name = run.failure.node if run.failure and run.failure.kind == "nonfinite" else None
+    before, after = _around(points(history.peak_steps, history.peaks.get(name or "", ())), onset)
+    if before and after and after[-1] > 10 * before[-1]:
+        growth = f"from {rough(before[-1])} to {rough(after[-1])}"
+        yield f"the red node is only where it ended: its values had grown {growth} in the steps before"

@@ -1,0 +1,59 @@
+"""Which samples of its data set each tensor from a DataLoader holds.
+
+Trainers fetch ahead, so the latest batch is the wrong one. The samples are tied to the tensors themselves.
+"""
+
+import dataclasses
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from fxdebug import compat
+from fxdebug.tensors.containers import Path, find_tensors
+from fxdebug.weak import WeakTable
+
+_MAX_TENSORS = 4096
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The indices that a batch was made from."""
+
+    indices: list[Any]
+    loader: "weakref.ref[Any]"  # the iterator, which knows the data set
+    is_batched: bool  # False where the sampler's one index gave the whole tensor
+    keeps_order: bool  # row n is known to be made from index n
+    path: Path = ()  # the tensor's place in the batch
+
+
+samples_of: WeakTable[Tensor, Samples] = WeakTable()
+_asked: WeakTable[Any, dict[int | None, Any]] = WeakTable()  # each iterator's indices, by the number of the batch
+
+
+def note_indices(loader: Any, indices: Any) -> None:
+    """A DataLoader's iterator has drawn from its sampler."""
+    if compat.batch_just_received(loader) != -1:
+        _asked.setdefault(loader, {})[compat.batch_being_sent(loader)] = indices
+
+
+def note_batch(loader: Any, batch: Any) -> None:
+    """It has returned a batch."""
+    asked = (_asked.get(loader) or {}).pop(compat.batch_just_received(loader), None)
+    _, collate, is_batched = compat.source_of(loader)
+    indices = list(asked) if is_batched and isinstance(asked, list | tuple) else [asked]
+    if not indices or indices[0] is None:  # an iterable data set has none
+        return
+    samples = Samples(indices, weakref.ref(loader), is_batched, _keeps_order(collate))
+    for found in find_tensors(batch):
+        samples_of[found.tensor] = dataclasses.replace(samples, path=found.path)
+    samples_of.keep_latest(_MAX_TENSORS)
+
+
+def _keeps_order(collate: Any) -> bool:
+    """A function of the user's own may sort the rows by length, drop some, or put time first."""
+    if type(collate).__name__ == "RemoveColumnsCollator":
+        collate = collate.data_collator
+    return collate is default_collate or getattr(collate, "__module__", None) == "transformers.data.data_collator"

@@ -1,0 +1,47 @@
+"""What is noted as a model's call begins: its inputs' sizes for the history, and all of them for `save_tensors`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxdebug import compat
+from fxdebug.capture.modules import tree_of
+from fxdebug.capture.random_state import RandomState
+from fxdebug.checking.ledger import Check
+from fxdebug.tensors import reading
+from fxdebug.tensors.containers import Found, find_arguments, spell
+from fxdebug.training.step import open_step
+
+
+def note_beginning(check: Check, model: nn.Module | None, args: Any, kwargs: Any) -> None:
+    """With no model, it is a function's call. Call this with torch functions disabled."""
+    arguments = [Found((0,), args[0], False)] if _is_one_tensor(args, kwargs) else find_arguments(args, kwargs)
+    if check.ledger.options.save_tensors:
+        check.beginnings[id(model)] = _copies(arguments)
+    if model is not None and not tree_of(model).has_weights:
+        return  # a loss module's inputs are the model's outputs
+    step = open_step()
+    for path, tensor, in_object in arguments:
+        if not (in_object or tensor.requires_grad or tensor.is_nested):
+            step.add_input(check.ledger.usual, (id(model), path), _name(path), tensor)
+
+
+def _is_one_tensor(args: Any, kwargs: Any) -> bool:
+    return len(args) == 1 and not kwargs and type(args[0]) is Tensor
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    if path == (0,):
+        return "the input"
+    return (f"the input {path[0]}" if isinstance(path[0], str) else f"argument {path[0] + 1}") + spell(path[1:])
+
+
+def _copies(arguments: list[Found]) -> dict[str, Tensor]:
+    """The call may yet overwrite them."""
+    with compat.unobserved():
+        copies = {f"random.{name}": state for name, state in RandomState().add_others().as_tensors().items()}
+        for (first, *rest), tensor, _ in arguments:
+            if compat.plain_data(tensor) is not None:
+                name = f"kwargs.{first}" if isinstance(first, str) else f"args.{first}"
+                copies[name + spell(tuple(rest))] = reading.densify(reading.local(tensor)).clone()
+    return copies

@@ -1,0 +1,175 @@
+"""Following every optimiser's steps: each is a row of the history, and may be a failure of its own."""
+
+import functools
+import math
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+
+from fxdebug import compat, faults
+from fxdebug.blame.surroundings import Surroundings
+from fxdebug.capture import context, stacks
+from fxdebug.capture.context import ActiveRecorder, thread
+from fxdebug.checking.job import update_failures
+from fxdebug.checking.job.trained import Trained, trained_in_this_step
+from fxdebug.checking.reports.describe import Moment
+from fxdebug.training.course import Course, courses, parameters_of
+from fxdebug.training.history import Row
+from fxdebug.training.step import Clipping, latest_step, open_step
+from fxdebug.training.update import Stock, Update
+from fxdebug.weak import WeakTable
+
+
+class _Latest(threading.local):
+    course: Course | None = None  # that took a step
+
+
+_latest = _Latest()
+_stocks: WeakTable[Optimizer, Stock | None] = WeakTable()  # None for one that trains nothing which is checked
+
+
+def before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Torch's hook. The update is one node of the step, so none of its ops are recorded."""
+    if is_dynamo_compiling() or not _is_a_step_of_the_job():
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    with faults.contained("follow the optimiser"), compat.no_torch_function():
+        if (stock := _stock_of(optimiser)) is not None:
+            stock.before_step(optimiser)
+        if callable(closure):
+            open_step().closure_passes = 0
+    if (recorder := thread.recorder) is None:
+        return None
+    recorder.pause()
+    if not callable(closure):
+        return None
+    recorded = functools.partial(_call_closure, recorder, closure)
+    return ((args[0], recorded, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": recorded})
+
+
+def after_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
+    """Torch's hook."""
+    if is_dynamo_compiling() or not _is_a_step_of_the_job():
+        return
+    if thread.recorder is not None:
+        thread.recorder.resume(has_updated=True)
+    with faults.contained("judge the update"), compat.unobserved():
+        _end_step(optimiser, is_skipped=False)
+
+
+def scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A step that `GradScaler` skips passes no hook, and is a training step all the same."""
+
+    @functools.wraps(original)
+    def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not self.is_enabled():
+            return original(self, optimizer, *args, **kwargs)
+        result = original(self, optimizer, *args, **kwargs)
+        with faults.contained("count a skipped step"), compat.unobserved():
+            if isinstance(optimizer, Optimizer) and _was_skipped(self, optimizer) and thread.preserved is None:
+                _stock_of(optimizer)
+                _end_step(optimizer, is_skipped=True)
+        return result
+
+    compat.hide_from_dynamo(step, callees_too=False)
+    return step
+
+
+def clipping(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For either half of `clip_grad_norm_`. The second is handed the limit and the norm."""
+
+    @functools.wraps(original)
+    def clip(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        with context.suspended():
+            result = original(*args, **kwargs)
+        if result is None and len(args) > 2 and isinstance(args[2], Tensor) and thread.preserved is None:
+            with faults.contained("note the clipping"):
+                latest_step().clipping = Clipping(args[2], float(args[1]), Surroundings().stack())
+        return result
+
+    compat.hide_from_dynamo(clip, callees_too=False)
+    return clip
+
+
+def _was_skipped(scaler: Any, optimiser: Optimizer) -> bool:
+    """A fused optimiser is called in any case, and skips the step by itself."""
+    return not compat.skips_by_itself(optimiser) and compat.found_overflow(scaler, optimiser)
+
+
+def _call_closure(recorder: ActiveRecorder, closure: Callable[[], Any]) -> Any:
+    recorder.resume()
+    loss = closure()
+    recorder.pause()
+    return loss
+
+
+def _is_a_step_of_the_job() -> bool:
+    """It isn't in a dry run or a backward pass, nor called by another optimiser's `step`, as by a wrapper's."""
+    if thread.preserved is not None or compat.in_backward() or compat.is_being_traced():
+        return False
+    wrapper = sys._getframe(2)  # frame 1 is the hook, which torch's wrapper of `step` calls
+    return not any(frame.f_code is wrapper.f_code for frame in stacks.frames_above(wrapper.f_back))
+
+
+def _stock_of(optimiser: Optimizer) -> Stock | None:
+    if optimiser not in _stocks:
+        _stocks[optimiser], courses[optimiser] = Stock(), Course(optimiser)
+    return _stocks[optimiser]
+
+
+def _whose(optimiser: Optimizer) -> Trained | None:
+    course, trained = courses.get(optimiser), trained_in_this_step()
+    known = next((one for one in trained if course is not None and one.check.ledger.course is course), None)
+    return known or next((one for one in trained if one.holds_any(parameters_of(optimiser))), None)
+
+
+def _end_step(optimiser: Optimizer, *, is_skipped: bool) -> None:
+    trained, stock, step = _whose(optimiser), _stocks.get(optimiser), latest_step()
+    if stock is None:
+        if trained is not None:  # so follow it from its next step on
+            _stocks.pop(optimiser)
+        return
+    course = courses[optimiser]
+    if trained is None and not course.time:
+        _stocks[optimiser] = None
+        courses.pop(optimiser)
+        return
+    number = course.count_step(_latest.course)
+    _latest.course, step.is_over = course, True
+    update = None if is_skipped else Update(optimiser)
+    row = _row(number, update)
+    course.log.add(row, step.peaks)
+    if step.outlier is not None:
+        course.outlier, step.outlier.step = step.outlier, number
+    spoiled = None if update is None else stock.after_step(update, number)
+    course.has_bad_weights = stock.holds_nan
+    if trained is not None:
+        trained.check.ledger.course = course
+        update_failures.judge(trained, Moment(course, number), row, update, spoiled)
+    step.clipping = None
+
+
+def _row(number: int, update: Update | None) -> Row:
+    step = latest_step()
+    series = step.series()
+    if update is None:
+        return Row(number, series)
+    series["grad_norm"] = update.grad_norm
+    if (rate := update.rate()) is not None:
+        series["lr"] = rate
+    if step.clipping is not None and (norm := compat.plain_data(step.clipping.norm)) is not None:
+        series["grad_norm"] = norm.item()
+        if math.isfinite(step.clipping.max_norm):  # an infinite limit is a way to measure the norm
+            series["max_norm"] = step.clipping.max_norm
+    return Row(number, series, list(map(id, update.weights)), update.weight_norms, update.grad_norms)
+
+
+compat.hide_from_dynamo(before_step, callees_too=True)
+compat.hide_from_dynamo(after_step, callees_too=True)

@@ -1,0 +1,69 @@
+"""Whether a model's non-finite output counts in a program, where the user chose no boundary.
+
+That depends on what the caller goes on to do with it, so it is followed through the ops after the call.
+"""
+
+import enum
+from collections.abc import Sequence
+
+from fxdebug.blame.output import is_failure
+from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
+
+_MAX_ANCESTORS = 256
+
+
+class Verdict(enum.Enum):
+    COUNTS = enum.auto()
+    HARMLESS = enum.auto()
+    OPEN = enum.auto()  # the caller may yet mask it
+
+
+class BadOutput:
+    """The results of one call, some of which are failures by the rule for a checked call."""
+
+    def __init__(self, tape: Tape, results: Sequence[Value], bad: Sequence[Value]) -> None:
+        self.bad = bad
+        self._tape = tape
+        self._followed = len(tape.ops)
+        self._carriers = set(bad)
+        self._others = {value for value in results if value not in self._carriers}
+        self._is_used = self._is_read = self._is_masked = self._is_other_used = False
+
+    def verdict(self, *, is_last_word: bool) -> Verdict:
+        for op in self._tape.ops[self._followed :]:
+            self._follow(op)
+        self._followed = len(self._tape.ops)
+        if self._is_masked:
+            return Verdict.HARMLESS
+        is_alive = any(value.ref() is not None for value in self._carriers)
+        if is_alive and not (self._is_read or is_last_word):
+            return Verdict.OPEN
+        return Verdict.HARMLESS if self._is_other_used and not self._is_used else Verdict.COUNTS
+
+    def _follow(self, op: Op) -> None:
+        self._is_other_used |= not self._others.isdisjoint(op.inputs)
+        if self._carriers.isdisjoint(op.inputs) or op.spec.name.endswith("_like"):
+            return
+        self._is_used = True
+        self._is_read |= op.spec.role == "read" and not self._is_masked
+        results = [value for value in op.outputs if value.is_floating]
+        carriers = [value for value in results if value.faults or is_failure(self._tape, value)]
+        self._carriers.update(carriers)
+        self._is_masked |= bool(results) and not carriers and not self._is_read
+
+
+def bad_output(tape: Tape, results: Sequence[Value]) -> BadOutput | None:
+    bad = [value for value in results if is_failure(tape, value) and not _is_from_counts(tape, value)]
+    return BadOutput(tape, results, bad) if bad else None
+
+
+def _is_from_counts(tape: Tape, value: Value) -> bool:
+    """Whether its faults were all computed from whole numbers and truth values alone, as a metric's 0/0 is."""
+    ancestors = list(value.faults)
+    for ancestor in ancestors:
+        if not ancestor.is_floating:
+            continue
+        if ancestor.op == OUTSIDE or len(ancestors) > _MAX_ANCESTORS:
+            return False
+        ancestors += tape.ops[ancestor.op].inputs
+    return not all(ancestor.is_floating for ancestor in ancestors)

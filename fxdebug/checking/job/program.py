@@ -1,0 +1,266 @@
+"""A whole program under `fxdebug run`, or a test under pytest: `set_debug`, and all that lies between the calls."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+
+from fxdebug import compat, faults, tracebacks
+from fxdebug.blame.blame import Blame, error_text
+from fxdebug.blame.exception import is_failure
+from fxdebug.blame.output import judge, read_results
+from fxdebug.capture import context, specs
+from fxdebug.capture.backward.hooks import BackwardPass
+from fxdebug.capture.context import thread
+from fxdebug.capture.modules import tree_of
+from fxdebug.capture.recorder import CompiledCall, Recorder
+from fxdebug.capture.tape import OUTSIDE, Op, Value
+from fxdebug.checking import entry
+from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.job.compiled import checking_compiled_functions
+from fxdebug.checking.job.outputs import BadOutput, Verdict, bad_output
+from fxdebug.checking.job.steps import BlockRecorder
+from fxdebug.checking.ledger import Check, Ledger
+from fxdebug.checking.policy import Ending
+from fxdebug.checking.recording import blame_for, sinks
+from fxdebug.checking.reporter import Reporter, report_exception
+from fxdebug.checking.reports import publish
+from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.tensors.containers import outputs_of
+
+_OF_TENSORS = re.compile(r"\btensors?\b|torch\.Size", re.IGNORECASE)
+# A file, an import or a worker's death is the cause, whatever tensors the line names.
+_OF_SOMETHING_ELSE = (OSError, ImportError, ProcessExitedException, ProcessRaisedException)
+
+
+@switch
+def checking_the_program() -> Steps[None]:
+    """Check the block as a program, with the options of the `set_debug` that is on."""
+    if entry.debugging is None or thread.recorder is not None:
+        yield
+        return
+    recorder = ProgramRecorder(entry.debugging)
+    options = entry.debugging.options
+    with ensuring(recorder.close_tape):
+        recorder.open_tape()
+        if options.mode == "guard":
+            error = yield
+        else:
+            with checking_compiled_functions(), context.recording(recorder, options.out_dir):
+                error = yield
+        with faults.contained("judge the end of this program"):
+            recorder.end(error if entry.debugging is not None else None)
+
+
+class _StepReporter(Reporter):
+    """The sink of a program's step, in which each compiled, guarded or separately checked call is one node."""
+
+    _bad_loss: Blame | None = None
+
+    def __init__(self, check: Check) -> None:
+        super().__init__(check)
+        self.guests: dict[int, Check] = {}  # the checks of those calls, by the index of their op
+        self.trained_guest: Check | None = None  # one with the user's own options, whose result has a gradient
+
+    def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
+        self.check.failed |= any(guest.failed for guest in self.guests.values())
+        if results is not None and self.trained_guest is not None and not self.check.failed:
+            self._bad_loss = self._explained(blame)  # whether that check raises depends on the gradients
+            return None
+        error = super().take_nonfinite(blame if self.check.failed else self._explained(blame), results)
+        self._share_failure()
+        return error
+
+    def wants(self, blame: Blame) -> bool:
+        """A guarded call's own replay says more than its node does."""
+        ops = blame.tape.ops
+        return not any(ops[index] is blame.red for index in self.guests)
+
+    def end_backward(self, watched: BackwardPass, blame: Blame | None) -> BaseException | None:
+        error = super().end_backward(watched, blame)
+        bad_loss, self._bad_loss = self._bad_loss, None
+        if bad_loss is not None and not (self.trained_guest and self.trained_guest.failed):
+            error = super().take_nonfinite(bad_loss, None) or error
+        self._share_failure()
+        return error
+
+    def _ending(self, watched: BackwardPass, blame: Blame | None) -> Ending:
+        ending = super()._ending(watched, blame)
+        if self.trained_guest is not None and ending.blamed is not None:
+            check, blame = ending.blamed
+            ending.blamed = self.trained_guest if check is self.check else check, self._bad_loss or blame
+        return ending
+
+    def guest_behind(self, origin: Op | Value | None) -> Check | None:
+        return self.guests.get(origin.op) if isinstance(origin, Value) and origin.op != OUTSIDE else None
+
+    def _explained(self, blame: Blame) -> Blame:
+        guest = self.guest_behind(blame.red) if sinks.get(blame.tape) is self else None
+        if guest is None or guest.explain_output is None or self.check.presumed:
+            return blame
+        with compat.with_torch_function():
+            return guest.explain_output() or blame
+
+    def _share_failure(self) -> None:
+        for guest in self.guests.values() if self.check.failed else ():
+            guest.failed |= guest.is_a_node
+
+
+class ProgramRecorder(BlockRecorder):
+    reporter: _StepReporter
+    is_between_calls = True
+
+    def __init__(self, debugging: entry.Debugging) -> None:
+        super().__init__()
+        self._debugging = debugging
+        self._ledger = Ledger(debugging.options, "", debugging.incidents)
+        self._bad_outputs: list[BadOutput] = []
+
+    def take_call(self, check: Check, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
+        """Record an outermost call. `run_checked` makes it under `check`, as it would be without a program."""
+        if entry.debugging is not self._debugging and not self._follow_set_debug():
+            return run_checked()
+        is_ours = check.ledger.incidents is self._ledger.incidents
+        is_inline = is_ours and not check.is_compiled
+        check.is_a_node = is_ours and check.is_compiled and self._ledger.options.on_nonfinite == "warn"
+        self._before(check, invocation)
+        try:
+            self.is_between_calls = False
+            if is_inline:
+                result = Recorder.run(self, invocation.call, invocation.module, invocation.args, invocation.kwargs)
+            else:
+                result = self._run_as_a_node(invocation, run_checked)
+        except Exception as error:
+            report_exception(self, error)
+            raise
+        finally:
+            self.is_between_calls = True
+        to_raise = None
+        with faults.contained("judge this call's output"), compat.no_torch_function():
+            to_raise = self._after(None if is_inline else check, result)
+        if to_raise is not None:
+            raise to_raise
+        return result
+
+    def end(self, error: BaseException | None) -> None:
+        """The program has returned, or has raised this."""
+        if isinstance(error, SystemExit) and error.code not in (0, None):  # as a worker does after its exception
+            error = error.__context__
+        if error is None or not is_failure(error):
+            self._judge_outputs(is_last_word=True)
+        elif publish.has_report(error):
+            self._judge_outputs(is_last_word=True)
+            publish.save_after_all(error)
+        else:
+            self._report_last_exception(error)
+
+    def cut(self) -> None:
+        if self._bad_outputs and not self.reporter.has_run_backward:
+            self._judge_outputs(is_last_word=len(self.tape.ops) <= self.longest)
+        super().cut()
+
+    def open_tape(self) -> None:
+        check = self._ledger.open_check(self.reporter.check.step if hasattr(self, "reporter") else 1)
+        self._bad_outputs = []
+        tape = self._open(_StepReporter(check), Invocation(lambda: None, None, (), {}, []))
+        tape.is_block = tape.is_of_a_program = True
+
+    def close_tape(self) -> None:
+        for guest in self.reporter.guests.values() if hasattr(self, "reporter") else ():
+            guest.explain_output = None  # it holds the call's inputs
+        super().close_tape()
+
+    def _follow_set_debug(self) -> bool:
+        """The program has called `set_debug` itself. False if that has ended the recording."""
+        self._judge_outputs(is_last_word=True)
+        if entry.debugging is None or entry.debugging.options.mode == "guard":
+            context.drop_recorder()
+            return False
+        self._debugging = entry.debugging
+        self._ledger = Ledger(entry.debugging.options, "", entry.debugging.incidents)
+        self.cut()
+        return True
+
+    def _before(self, check: Check, invocation: Invocation) -> None:
+        if self._bad_outputs:
+            with faults.contained("judge this call's output"):
+                self._judge_outputs(is_last_word=False)
+        if (model := invocation.module) is None:
+            self.resume()
+            return
+        self.before_call(model, invocation.args, invocation.kwargs)
+        self.reporter.check.steps[id(model)] = check.step
+        if tree_of(model).has_weights:
+            self.reporter.check.step = check.step
+
+    def _run_as_a_node(self, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
+        call, args, kwargs = functools.partial(_run_apart, run_checked), invocation.args, invocation.kwargs
+        if invocation.module is not None:
+            return Recorder.run(self, CompiledCall(call), invocation.module, args, kwargs)
+        name = getattr(invocation.call, "__name__", "function")
+        return self.run_opaque(specs.Spec(name, name, role="opaque"), call, args, kwargs)
+
+    def _after(self, guest: Check | None, result: Any) -> BaseException | None:
+        reporter, tensors = self.reporter, outputs_of(result)
+        if guest is not None and self.tape.ops:
+            reporter.guests[len(self.tape.ops) - 1] = guest
+            if guest.ledger.incidents is not self._ledger.incidents:  # it has judged its own output
+                if guest.ledger.options.on_nonfinite != "warn" and any(tensor.requires_grad for tensor in tensors):
+                    reporter.trained_guest = reporter.trained_guest or guest
+                return None
+        results = read_results(self, tensors)
+        output = bad_output(self.tape, results) if any(value.taint for value in results) else None
+        if output is None:
+            return None
+        if self._ledger.options.on_nonfinite == "raise" or reporter.check.presumed:
+            return self._report(output, result)
+        self._bad_outputs.append(output)
+        return None
+
+    def _judge_outputs(self, *, is_last_word: bool) -> None:
+        """After a backward pass, the loss has had the last word."""
+        outputs, self._bad_outputs = self._bad_outputs, []
+        with compat.no_torch_function():
+            self.values.tracker.settle()
+            for output in () if self.reporter.has_run_backward else outputs:
+                verdict = output.verdict(is_last_word=is_last_word)
+                if verdict is Verdict.OPEN:
+                    self._bad_outputs.append(output)
+                elif verdict is Verdict.COUNTS:
+                    self._report(output, None)
+
+    def _report(self, output: BadOutput, result: Any) -> BaseException | None:
+        blame = judge(self.tape, output.bad, "the model's output", None)
+        return None if blame is None else self.reporter.take_nonfinite(blame, result)
+
+    def _report_last_exception(self, error: BaseException) -> None:
+        blame = blame_for(self, error)
+        if not _involves_tensors(blame, error):
+            self.tape.ops.remove(blame.red)  # type: ignore[arg-type]
+            self._judge_outputs(is_last_word=True)
+            return
+        origin = blame.facts.get("nonfinite_operand_born_in")
+        if origin is not None and self.reporter.guest_behind(origin) is None:  # this report explains that value
+            self._bad_outputs = [o for o in self._bad_outputs if not any(origin in v.faults for v in o.bad)]
+        self._judge_outputs(is_last_word=True)
+        sink = sinks[blame.tape]
+        assert isinstance(sink, Reporter)
+        publish.report_failure(sink.check, blame, error, is_last=True)
+
+
+def _run_apart(run_checked: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    with context.apart():
+        return run_checked()
+
+
+def _involves_tensors(blame: Blame, error: BaseException) -> bool:
+    red = blame.red
+    if not isinstance(red, Op) or red.spec is not specs.MARKER:
+        return True
+    files = [entry.tb_frame.f_code.co_filename for entry in tracebacks.entries(error.__traceback__)]
+    if isinstance(error, _OF_SOMETHING_ELSE) or torch.serialization.__file__ in files:
+        return False
+    return bool(red.inputs) or bool(_OF_TENSORS.search(error_text(error)))

@@ -1,0 +1,193 @@
+"""Recording code that may hold a whole training loop, in flat memory: one tape after another, each a check."""
+
+import abc
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fxdebug import compat, faults
+from fxdebug.capture import specs, stacks
+from fxdebug.capture.modules import Tree, tree_of
+from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.tape import OUTSIDE, Op, Tape
+from fxdebug.capture.values import Carried
+from fxdebug.checking import ranks
+from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.job.beginning import note_beginning
+from fxdebug.checking.ledger import Check
+from fxdebug.checking.recording import close_recording, open_recording
+from fxdebug.checking.reporter import Reporter
+from fxdebug.interrupts import ensuring
+from fxdebug.weak import WeakTable
+
+_LONG = 2_000  # ops, after which a tape ends at the next step that it can make out
+_MANY_CALLS = 16  # of outermost modules: more than one step without a backward would make
+_MAX_CARRIED = 16  # faulty tensors, each of which keeps the tape that it was born on
+
+
+class StepRecorder(Recorder, abc.ABC):
+    """An old tape lives on for as long as its graph does, or a NaN that was born on it."""
+
+    longest: int  # ops, after which a tape ends wherever the code stands
+    reporter: Reporter
+    _paused_over: int | None = None  # so many other modes
+    _has_written = False  # in place and outside every module, since a module was last called
+    _has_updated = False
+    _calls = 0
+
+    def __init__(self) -> None:
+        self._met: WeakTable[Tree, None] = WeakTable()
+
+    @abc.abstractmethod
+    def open_tape(self) -> None:
+        """Call `_open` with a new check."""
+
+    @abc.abstractmethod
+    def _is_step_over(self, module: nn.Module | None) -> bool:
+        """Whether this call of a module, or else the coming op, belongs on a new tape."""
+
+    def close_tape(self) -> None:
+        if hasattr(self, "tape"):  # an interrupt may come before the first is open
+            close_recording(self)
+
+    def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
+        if module is None or self.scope is not self.tape.root:
+            return Recorder.run(self, call, module, args, kwargs)
+        if compat.is_being_traced():
+            return call(module, *args, **kwargs)
+        self.before_call(module, args, kwargs)
+        return self.after_call(Recorder.run(self, call, module, args, kwargs))
+
+    def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
+        if self.scope is not self.tape.root:
+            return Recorder.begin(self, spec, args, kwargs, stack)
+        if compat.is_being_traced():  # the tracer would take our reads for the code's own
+            return None
+        if spec.name != "backward" or self.reporter.is_spent:
+            self.turn_page()
+        op = Recorder.begin(self, spec, args, kwargs, stack)
+        self._has_written = self._has_written or bool(op and op.targets)
+        return op
+
+    def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.resume()
+        with faults.contained("start recording"), compat.no_torch_function():
+            if self._is_step_over(module):
+                self.cut()
+            self._calls += 1
+            self._forget_state(module)
+            if ranks.has_peers():
+                self.reporter.check.syncs_gradients &= ranks.syncs_gradients(module)
+            if self.tape.is_block:
+                note_beginning(self.reporter.check, module, args, kwargs)
+
+    def after_call(self, result: Any) -> Any:
+        return result
+
+    def turn_page(self) -> None:
+        if self.scope is self.tape.root and (self._is_step_over(None) or self._is_too_long()):
+            self.cut()
+
+    def pause(self) -> None:
+        if self.scope is self.tape.root and compat.is_top_mode(self):
+            self._paused_over = compat.function_mode_count() - 1
+            compat.pop_mode()
+
+    def resume(self, *, has_updated: bool = False) -> None:
+        self._has_updated |= has_updated
+        if self._paused_over == compat.function_mode_count():
+            if not compat.has_mode(self):
+                compat.push_mode(self)
+            self._paused_over = None
+
+    def cut(self) -> None:
+        """End this tape and begin the next."""
+        with compat.no_torch_function():
+            self.values.tracker.settle()
+            carried = self._live_faults()
+        with ensuring(lambda: self._change_tapes(carried)):
+            pass
+
+    def _change_tapes(self, carried: Carried) -> None:
+        self.close_tape()
+        self.open_tape()
+        self.values.carried = carried
+
+    def _open(self, reporter: Reporter, invocation: Invocation) -> Tape:
+        self.reporter, self._calls, self._has_updated = reporter, 0, False
+        tape = open_recording(self, invocation, reporter.check.ledger.options, reporter)
+        self.values.is_lazy_with_parameters = False  # or this tape would keep a deleted model's memory
+        return tape
+
+    def _is_too_long(self) -> bool:
+        """Clean-up code may be running while an exception that this tape explains is on its way out."""
+        length = len(self.tape.ops)
+        return length > self.longest and (sys.exception() is None or length > 2 * self.longest)
+
+    def _live_faults(self) -> Carried:
+        """Each faulty tensor that is still alive."""
+        found = {key: entry for key, entry in self.values.carried.items() if entry[0].ref() is not None}
+        for key, value in self.values.by_id.items():
+            if value.earlier is not None and not value.is_stale:
+                continue
+            found.pop(key, None)
+            if value.taint is None or not value.faults or value.is_stale or value.ref() is None:
+                continue
+            origin = value.faults[0]
+            if origin.earlier is not None:
+                found[key] = (value, *origin.earlier)
+            elif origin.op != OUTSIDE and self.tape.is_screened and not isinstance(value.ref(), nn.Parameter):
+                found[key], self.tape.is_cited = (value, self.tape, value), True
+        entries = list(found.items())
+        del entries[_MAX_CARRIED // 2 : -_MAX_CARRIED // 2]
+        return dict(entries)
+
+    def _forget_state(self, module: nn.Module) -> None:
+        """A model's weights and buffers enter the graph as what they are, whatever ops made or changed them."""
+        tree = tree_of(module)
+        if tree in self._met and not self._has_written:
+            return
+        self._met[tree], self._has_written = None, False
+        for tensor in itertools.chain(module.parameters(), module.buffers()):
+            value = self.values.known(tensor)
+            if value is not None and (value.op != OUTSIDE or value.is_stale) and tensor.grad_fn is None:
+                del self.values.by_id[id(tensor)]
+            self.values.carried.pop(id(tensor), None)
+
+
+class FunctionRecorder(StepRecorder):
+    """A checked function stays on one tape, unless it goes on to another training step."""
+
+    longest = 250_000
+
+    def __init__(self, check: Check, invocation: Invocation) -> None:
+        super().__init__()
+        self._invocation = invocation
+        self._open(Reporter(check), invocation)
+
+    def open_tape(self) -> None:
+        before = self.reporter.check
+        check = before.ledger.open_check(before.step)
+        check.beginnings = before.beginnings
+        self._open(Reporter(check), self._invocation)
+
+    def _is_step_over(self, module: nn.Module | None) -> bool:
+        is_long = self.reporter.is_spent and len(self.tape.ops) > _LONG
+        return is_long or (module is not None and self._has_updated)
+
+
+class BlockRecorder(StepRecorder):
+    """A block, or a whole program, has a tape for each backward pass."""
+
+    longest = 20_000
+
+    def _is_step_over(self, module: nn.Module | None) -> bool:
+        reporter, check = self.reporter, self.reporter.check
+        if module is None or reporter.has_run_backward:
+            return reporter.is_spent or module is not None
+        if (check.failed or check.presumed) and tree_of(module) in self.tape.trees:
+            return True
+        return self._calls >= _MANY_CALLS and len(self.tape.ops) > _LONG

@@ -1,0 +1,97 @@
+"""What an update can show: spoiled weights or state, a clipping that overflowed, and a divergence.
+
+A job survives them all, so they are reported and never raised.
+"""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fxdebug.blame.blame import Blame
+from fxdebug.blame.surroundings import Surroundings
+from fxdebug.capture.specs import Spec
+from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape, Value
+from fxdebug.checking.job.trained import Trained, trained_in_this_step
+from fxdebug.checking.reports import publish
+from fxdebug.checking.reports.describe import Moment
+from fxdebug.schema.facts import as_fact
+from fxdebug.schema.wording import dtype_name, rough
+from fxdebug.training.course import courses
+from fxdebug.training.history import Row
+from fxdebug.training.step import Clipping, latest_step
+from fxdebug.training.update import Spoiled, Update
+
+_MAX_NAMED = 3  # weights
+_CLIP = Spec("clip_grad_norm", "clip_grad_norm_")
+
+
+def judge(trained: Trained, moment: Moment, row: Row, update: Update | None, spoiled: Spoiled | None) -> None:
+    """`update` is None for a step that was skipped."""
+    check, course = trained.check, moment.course
+    incidents = check.ledger.incidents
+    if check.ledger.options.on_nonfinite == "ignore":
+        return
+    has_failed = any(one.has_failed or one.check.failed for one in trained_in_this_step())
+    if has_failed and (update is None or not math.isfinite(update.grad_norm)):
+        if spoiled is not None and spoiled.is_the_first:
+            publish.mention_spread(incidents, moment)
+        return
+    blame, clipping = None, latest_step().clipping
+    if update is not None and spoiled is not None:
+        blame = _blame_step(trained, update, spoiled)
+    elif update is not None and clipping is not None and _has_zeroed(row, update):
+        blame = _blame_clipping(trained.tape(), update, clipping)
+    elif course.watcher.has_just_diverged(row.series.get("loss", math.nan)):
+        blame = _blame_divergence(trained.tape(), course.watcher.first or 0, row.series["loss"])
+    elif update is not None and not has_failed and not any(other.has_bad_weights for _, other in courses.items()):
+        incidents.end_all()
+    if blame is not None:
+        publish.report_failure(check, blame, None, moment)
+
+
+def _has_zeroed(row: Row, update: Update) -> bool:
+    return "max_norm" in row.series and row.series["grad_norm"] == math.inf and update.grad_norm == 0
+
+
+def _blame_step(trained: Trained, update: Update, spoiled: Spoiled) -> Blame:
+    tape, name = trained.tape(), f"{type(update.optimiser).__name__}.step"
+    node = _node(tape, Spec("step", name, "call_method"), spoiled.weights, Surroundings().stack())
+    weights = _listed(trained, spoiled.weights, len(update.weights))
+    subject = f"its {spoiled.state} for {weights}" if spoiled.state else weights
+    blame = Blame(tape, "nonfinite", "update", node, f"{name} put {spoiled.flag} into {subject}", sequel=[node])
+    blame.bad_values, node.facts = spoiled.bad_values, spoiled.facts
+    return blame
+
+
+def _blame_clipping(tape: Tape, update: Update, clipping: Clipping) -> Blame:
+    node = _node(tape, _CLIP, update.weights, clipping.stack)
+    message = "the gradients' norm is inf, so clipping set every gradient to 0, and this step learned nothing"
+    blame = Blame(tape, "nonfinite", "update", node, message, sequel=[node])
+    blame.facts = {"clipped_norm": as_fact(math.inf), "weight_dtype": dtype_name(clipping.norm.dtype)}
+    return blame
+
+
+def _blame_divergence(tape: Tape, first: float, loss: float) -> Blame:
+    message = f"the loss shot up and has stayed there: it began at {rough(first)}, and is now {rough(loss)}"
+    return Blame(tape, "divergence", "update", None, message, error_type="Divergence")
+
+
+def _node(tape: Tape, spec: Spec, weights: Sequence[Tensor], stack: RawStack) -> Op:
+    known = {id(value.tensor()): value for value in tape.outsiders}
+    node = Op(spec, tape.root, stack)
+    for weight in weights[:_MAX_NAMED]:
+        if (value := known.get(id(weight))) is None:
+            value = Value(weight, OUTSIDE)
+            value.is_parameter = True
+        value.forget_screen()
+        node.inputs.append(value)
+    return node
+
+
+def _listed(trained: Trained, weights: Sequence[Tensor], total: int) -> str:
+    """`fc.weight, fc.bias and 4 more of its 8 weights`."""
+    names = {id(weight): name for model in trained.live_models() for name, weight in model.named_parameters()}
+    named = [names[id(weight)] for weight in weights[:_MAX_NAMED] if id(weight) in names]
+    share = f"{len(weights):,} of {total:,} weights"
+    return f"{share} ({', '.join(named)}{', …' * (len(weights) > len(named))})" if named else share

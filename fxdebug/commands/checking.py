@@ -1,0 +1,107 @@
+"""Checking the process that `fxdebug run` starts, and the workers that it starts in turn."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import fxdebug
+from fxdebug.commands.importing import after_import
+from fxdebug.interrupts import Steps, switch
+
+
+@switch
+def checking_this_process(options: dict[str, Any]) -> Steps[None]:
+    """Checking begins once the block has imported torch."""
+    thread, program = threading.current_thread(), contextlib.ExitStack()
+
+    def begin() -> None:
+        from fxdebug.checking.job.program import checking_the_program
+
+        fxdebug.set_debug(True, **options)
+        if threading.current_thread() is thread:
+            program.enter_context(checking_the_program())
+
+    _check_workers(options)
+    after_import("torch", begin)
+    error = yield
+    thread = None  # type: ignore[assignment]  # an exit handler may be the first to import torch
+    program.__exit__(None if error is None else type(error), error, None)
+
+
+class _Worker:
+    """Stands in for the `run` of a process. It is pickled along with that, if the process is spawned."""
+
+    def __init__(self, process: BaseProcess, options: dict[str, Any], is_checked: bool) -> None:
+        self._process, self._options, self._is_checked = process, options, is_checked
+
+    def __call__(self) -> None:
+        del self._process.run
+        _forget_the_parent()
+        if not self._is_checked:
+            self._process.run()
+            return
+        try:
+            with checking_this_process(self._options):
+                self._process.run()
+        finally:  # a worker runs no exit handlers
+            if (exit_summary := sys.modules.get("fxdebug.checking.reports.exit_summary")) is not None:
+                exit_summary.tell()
+
+
+def _forget_the_parent() -> None:
+    """A forked process is born in the middle of its parent's recording."""
+    if "fxdebug.checking.checked" in sys.modules:
+        from fxdebug.capture.context import drop_recorder
+
+        drop_recorder()
+        fxdebug.set_debug(False)
+
+
+def _check_workers(options: dict[str, Any]) -> None:
+    if not hasattr(BaseProcess.start, "__wrapped__"):
+        BaseProcess.start = _starting_checked(BaseProcess.start, options)  # type: ignore[method-assign]
+        subprocess.Popen.__init__ = _launching_checked(subprocess.Popen.__init__, options)  # type: ignore[method-assign]
+
+
+def _starting_checked(original: Callable[..., None], options: dict[str, Any]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def start(self: BaseProcess) -> None:
+        if "run" in vars(self):
+            return original(self)
+        loads_data = str(getattr(vars(self).get("_target"), "__module__", "")).startswith("torch.utils.data.")
+        self.run = _Worker(self, options, not loads_data)  # type: ignore[method-assign]
+        try:
+            return original(self)
+        finally:
+            vars(self).pop("run", None)
+
+    return start
+
+
+def _launching_checked(original: Callable[..., None], options: dict[str, Any]) -> Callable[..., None]:
+    """Lightning and torchrun start each rank as a command of its own, and tell it so by LOCAL_RANK."""
+
+    @functools.wraps(original)
+    def __init__(self: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+        rank = (kwargs.get("env") or {}).get("LOCAL_RANK")
+        if rank not in (None, os.environ.get("LOCAL_RANK")) and isinstance(args, list | tuple):
+            args = _under_run(list(args), options)
+        original(self, args, *more, **kwargs)
+
+    return __init__
+
+
+def _under_run(command: list[Any], options: dict[str, Any]) -> list[Any]:
+    start = 2 if command[1:2] == ["-u"] else 1
+    program = [str(word) for word in command[start : start + 2]]
+    is_a_program = bool(program) and (program[0] == "-m" or not program[0].startswith("-"))
+    if command[:1] != [sys.executable] or not is_a_program or program == ["-m", "fxdebug"]:
+        return command
+    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
+    return [*command[:start], "-m", "fxdebug", "run", *flags, *command[start:]]

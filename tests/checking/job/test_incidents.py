@@ -1,0 +1,118 @@
+import logging
+import math
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import fxdebug
+from fxdebug.capture.nonfinite.taint import Tracker
+from fxdebug.checking.guard.replay import StartingPoint
+from fxdebug.checking.reports import exit_summary
+from tests.checking.job.jobs import checking, every_way, mlp
+from tests.support import Apply, loaded, program, red, said, saved
+
+
+def train(model, bad_steps, steps, updates_then=True):
+    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(1, steps + 1):
+        optimiser.zero_grad()
+        model(torch.full((2, 4), math.nan if step in bad_steps else 1.0)).sum().backward()
+        if step in bad_steps and not updates_then:
+            optimiser.zero_grad()
+        optimiser.step()
+
+
+def last_words(capsys):
+    capsys.readouterr()
+    exit_summary.tell()
+    return capsys.readouterr().err.splitlines()
+
+
+@every_way
+def test_what_follows_from_spoiled_weights_is_counted(way, reports, capsys):
+    with checking(way, model := mlp()):
+        train(model, {3}, 40)
+    (report,) = loaded(reports)
+    assert capsys.readouterr().err.count("the update of training step 3 spread this to the weights") == 1
+    first, incident, picture, weights = last_words(capsys)
+    assert first == "fxdebug: this job had 1 incident"
+    assert incident.startswith(f"  training step 3, and 37 more up to 40: {report.name} failed with NaN")
+    assert picture == f"    see {reports / report.name}.svg"
+    assert weights == "  the weights held NaN or inf after the last update"
+    assert not last_words(capsys)
+
+
+@every_way
+def test_repeats_are_counted(way, reports, capsys):
+    with checking(way, model := mlp()):
+        train(model, {3, 9, 10, 11, 12, 13, 20}, 25, updates_then=False)
+    lines = last_words(capsys)
+    assert len(saved(reports)) == 1 and "training step 3, and 6 more up to 20" in lines[1]
+    assert lines[-1] == "  the weights were finite after the last update"
+
+
+@every_way
+def test_a_healthy_job_ends_without_a_word(way, capsys):
+    with checking(way, model := mlp()):
+        train(model, (), 3)
+    assert not last_words(capsys)
+
+
+@pytest.mark.parametrize("way", ["trace", "guard", "run"])
+def test_another_cause_gets_its_own_report_even_amid_repeats(way, reports):
+    model = Apply(lambda a, b: a.log() + b.sqrt())
+    good, bad = torch.ones(2), -torch.ones(2)
+    with checking(way, model):
+        for call in range(20):
+            model(*((bad, good) if call < 10 else (good, bad))).tolist()
+    assert [red(report).function for report in loaded(reports)] == ["log", "sqrt"]
+
+
+@every_way
+def test_a_failure_in_every_step_is_seldom_traced_to_its_origin(way):
+    def count(steps):
+        with (
+            mock.patch.object(Tracker, "_examine", autospec=True, side_effect=Tracker._examine) as examined,
+            mock.patch.object(StartingPoint, "_replay", autospec=True, side_effect=StartingPoint._replay) as replayed,
+            checking(way, model := mlp()),
+        ):
+            train(model, {1}, steps)
+        return examined.call_count + replayed.call_count
+
+    assert 0 < count(128) < 2 * count(16)
+
+
+def test_the_exception_that_ends_a_program_is_saved_past_max_reports(reports):
+    model = mlp()
+    with pytest.raises(RuntimeError) as caught, program(max_reports=1):
+        for _ in range(2):
+            with pytest.raises(RuntimeError):
+                model(torch.ones(5))
+        model(torch.ones(6))
+    assert ["1x6" in report.failure.message for report in loaded(reports)] == [False, True]
+    assert caught.value.__notes__ == [f"fxdebug: see {reports / 'Sequential-2.svg'}"]
+
+
+@pytest.mark.parametrize("is_of_the_nan", [True, False])
+def test_an_exception_names_the_incident_only_if_it_follows_from_it(is_of_the_nan, reports):
+    model = mlp(3)
+    with pytest.raises(RuntimeError), program():
+        train(model, {2}, 30)
+        torch.multinomial(model(torch.ones(4 if is_of_the_nan else 5)).softmax(0), 1)
+    assert len(loaded(reports)) == 2
+    assert ("follows from the failure in training step 2" in said(loaded(reports)[1])) == is_of_the_nan
+
+
+def test_each_report_is_one_record_and_is_not_printed_twice(caplog, capsys):
+    handler = logging.StreamHandler(sys.stderr)
+    logging.root.addHandler(handler)
+    try:
+        train(fxdebug.checked(nn.Linear(4, 1), on_nonfinite="warn"), {2}, 5)
+    finally:
+        logging.root.removeHandler(handler)
+    (record,) = caplog.records
+    assert (record.name, record.report) == ("fxdebug", fxdebug.last_report())
+    assert capsys.readouterr().err.count("Linear failed") == 1
