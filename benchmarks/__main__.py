@@ -11,6 +11,7 @@ from benchmarks import memory, scaling, steps
 def main() -> None:
     parts = {
         "steps": lambda: steps.table(options.rounds),
+        "repeating": steps.repeating_table,
         "peak": memory.peak_table,
         "growth": memory.growth_table,
         "scaling": scaling.table,

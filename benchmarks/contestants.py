@@ -4,19 +4,29 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import fxdebug
+from fxdebug.checking.job.program import checking_the_program
 
 
 @contextlib.contextmanager
-def _checked(model: nn.Module, mode: str) -> Iterator[None]:
-    fxdebug.checked(model, mode=mode)
+def checked(model: nn.Module, mode: str, **options: Any) -> Iterator[None]:
+    fxdebug.checked(model, mode=mode, **options)
     yield
     fxdebug.unchecked(model)  # which takes the patches out, so the plain step doesn't pay for them
+
+
+@contextlib.contextmanager
+def _as_under_run(model: nn.Module) -> Iterator[None]:
+    fxdebug.set_debug(True)
+    with checking_the_program():
+        yield
+    fxdebug.set_debug(False)
 
 
 @contextlib.contextmanager
@@ -38,8 +48,9 @@ def _underflow_overflow(model: nn.Module) -> Iterator[None]:
 
 CONTESTANTS: dict[str, Callable[[nn.Module], AbstractContextManager[None]]] = {
     "plain": lambda model: contextlib.nullcontext(),
-    "default": lambda model: _checked(model, "trace"),
-    "guard": lambda model: _checked(model, "guard"),
+    "default": lambda model: checked(model, "trace"),
+    "guard": lambda model: checked(model, "guard"),
+    "run": _as_under_run,
     "detect_anomaly": _detect_anomaly,
     "DebugUnderflowOverflow": _underflow_overflow,
 }

@@ -1,6 +1,5 @@
 """Peak memory over the plain run's, and growth over many steps. Each figure comes from a fresh process (Linux)."""
 
-import contextlib
 import gc
 import multiprocessing
 import os
@@ -65,14 +64,20 @@ def _growth(kind: str, contestant: str) -> tuple[float, float]:
     torch.set_num_threads(1)
     model, turn, calls = _loop(kind)
     peaks = []
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(fxdebug.watch() if contestant == "watch" else CONTESTANTS[contestant](model))
+
+    def loop() -> None:
         turn()  # what is imported on first use would hide a slow leak
         tracemalloc.start()
         for _ in range(_STEPS // _SETTLED):
             for _ in range(_SETTLED // calls):
                 turn()
             peaks.append((_status("VmHWM"), tracemalloc.get_traced_memory()[1]))
+
+    if contestant == "checked loop":
+        fxdebug.checked(loop)()
+    else:
+        with fxdebug.watch() if contestant == "watch" else CONTESTANTS[contestant](model):
+            loop()
     return peaks[1][0] / peaks[0][0], peaks[1][1] / peaks[0][1]
 
 
@@ -84,7 +89,7 @@ def peak_table() -> Iterator[Sequence[str]]:
 
 
 def growth_table() -> Iterator[Sequence[str]]:
-    contestants = ("plain", "default", "guard", "watch")
+    contestants = ("plain", "default", "guard", "run", "watch", "checked loop")
     yield ["Peak after 2,000 steps / after 1,000: resident, Python heap", *contestants]
     for kind in ("training", "forward only", "generate"):
         yield [kind, *("{:.3f}, {:.2f}".format(*_in_fresh_process(_growth, kind, c)) for c in contestants)]

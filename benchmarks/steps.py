@@ -1,13 +1,21 @@
 """The time of a training step under each contestant, over that of the plain step."""
 
+import contextlib
+import io
+import math
+import os
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from unittest import mock
 
 from benchmarks import workloads
-from benchmarks.contestants import CONTESTANTS
+from benchmarks.contestants import CONTESTANTS, checked
+from fxdebug.checking.reports import exit_summary
 
+_REPEATS = 500
 _BLOCK_SECONDS = 0.05  # a short step is repeated for about this long, so the collector's share counts
 
 
@@ -44,3 +52,27 @@ def table(rounds: int) -> Iterator[Sequence[str]]:
     for name in workloads.WORKLOADS:
         plain, found = ratios(name, rounds, list(CONTESTANTS))
         yield [name, f"{plain * 1000:.3g} ms", *map(summary, found.values())]
+
+
+def _seconds_per_step(way: str, is_spoiled: bool) -> float:
+    workload = workloads.build("MLP")
+    step = workload.trainer()
+    if is_spoiled:
+        for weight in workload.model.parameters():
+            weight.data.fill_(math.nan)
+    with CONTESTANTS[way](workload.model) if way == "run" else checked(workload.model, way, on_nonfinite="warn"):
+        step()  # which has the report
+        start = time.perf_counter()
+        for _ in range(_REPEATS):
+            step()
+        return (time.perf_counter() - start) / _REPEATS
+
+
+def repeating_table() -> Iterator[Sequence[str]]:
+    ways = ("trace", "guard", "run")
+    yield ["MLP step with NaN weights / healthy step: median (quartiles)", *ways]
+    quiet = contextlib.redirect_stderr(io.StringIO())
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FXDEBUG_DIR=folder), quiet:
+        found = [[_seconds_per_step(way, True) / _seconds_per_step(way, False) for _ in range(7)] for way in ways]
+        exit_summary.tell()
+    yield [f"{_REPEATS} steps", *map(summary, found)]

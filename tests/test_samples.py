@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fxdebug
-from tests.support import red, related, saved
+from tests.support import loaded, program, red, related, said, saved
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
@@ -25,6 +25,13 @@ def test_a_sample_fails_where_its_docstring_says(sample, op, cause, reports):
     assert (red().function, len(saved(reports, ".svg"))) == (op, 1)
     assert cause is None or cause in [node.function for node in related()]
     assert fxdebug.last_report().failure.hints
+
+
+def test_the_diverging_job_gets_one_report_though_it_overflows_in_several_places(reports):
+    with program():
+        runpy.run_path(str(SAMPLES / "diverging.py"))
+    (report,) = loaded(reports)
+    assert "the learning rate jumped from 0.05 to 0.5 at step 60" in said(report)
 
 
 @pytest.fixture

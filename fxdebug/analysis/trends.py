@@ -42,7 +42,7 @@ def _start_of_rise(curve: Points, factor: float) -> int | None:
         return None
     while last >= _LOOK_BACK // 4 and values[last] > 1.1 * _level(values, last) and _rises_steadily(values, last):
         last -= 1
-    return curve[last + 1][0]
+    return _start_of_rise(curve[: last + 1], factor) or curve[last + 1][0]  # it may have risen in stages
 
 
 def _level(values: Sequence[float], at: int) -> float:

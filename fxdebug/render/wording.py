@@ -118,7 +118,7 @@ def short_place(frame: Frame) -> str:
 
 def lines_to_show(run: Run, stack: Sequence[Frame]) -> list[Frame]:
     """A stack's last line, and before it the user's own, if that one is a library's."""
-    return [frame for frame in (run.script_line or caller_outside(stack), *stack[-1:]) if frame]
+    return list(dict.fromkeys(filter(None, (run.script_line or caller_outside(stack), *stack[-1:]))))
 
 
 def caller_outside(stack: Sequence[Frame]) -> Frame | None:

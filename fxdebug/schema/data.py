@@ -177,7 +177,7 @@ class Run:
     training_step: int | None = None  # the one under way, counting from 1; None where nothing is trained
     history: History | None = None
     variable: str = ""  # what the program calls the model, if it has several of that class
-    script_line: Frame | None = None  # the last line of the user's own, if the red node's is a library's
+    script_line: Frame | None = None  # the last line of the user's own script on the way to the red node
 
 
 def short_dtype(dtype: str) -> str:

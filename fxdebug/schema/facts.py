@@ -40,6 +40,7 @@ class Facts(TypedDict, total=False):
     short_sample: int  # one that has too few frames for CTC
     frames: int
     frames_needed: int
+    source_is_known: bool  # of a value that was brought in: a hint names the step or the sample
 
     # An op that raised
     out_of_memory: bool

@@ -53,6 +53,8 @@ class Stock:
 
     _versions: list[int] | None = None
     _has_bad_state = False
+    _is_fresh = False  # the counts were taken just before this step
+    _has_spoiled = False  # a step has, and nothing has mended the weights since
 
     def __init__(self) -> None:
         self._counts: dict[int, tuple[int, int, int]] = {}  # of NaN, inf and -inf, by the weight's id
@@ -60,7 +62,8 @@ class Stock:
     def before_step(self, optimiser: Optimizer) -> None:
         """Weights that were loaded or changed by hand since the last step are not this one's doing."""
         weights = parameters_of(optimiser)
-        if self._versions != list(map(compat.version, weights)):
+        self._is_fresh = self._versions != list(map(compat.version, weights))
+        if self._is_fresh:
             with compat.unobserved():
                 norms = statistics.norms(weights) if weights else []
                 self._counts = {id(w): _count(w) for w, n in zip(weights, norms, strict=True) if not math.isfinite(n)}
@@ -69,16 +72,16 @@ class Stock:
         self._versions = list(map(compat.version, parameters_of(update.optimiser)))
         held_nan = self.holds_nan
         if math.isfinite(sum(update.weight_norms)):
-            self._counts = {}
+            self._counts, self._has_spoiled = {}, False
         elif weights := self._newly_bad(update):
             spoiled = _describe(update, weights, "")
-            spoiled.is_the_first = not held_nan
+            spoiled.is_the_first, self._has_spoiled = not held_nan, True
             return spoiled
         return self._look_at_state(update) if _may_have_bad_state(update, step) and not self._counts else None
 
     @property
     def holds_nan(self) -> bool:
-        return any(nan or high for nan, high, _ in self._counts.values())
+        return self._has_spoiled or any(nan or high for nan, high, _ in self._counts.values())
 
     def _newly_bad(self, update: Update) -> list[Tensor]:
         found = []
@@ -87,9 +90,10 @@ class Stock:
             if math.isfinite(norm) or before[0]:
                 continue
             now = self._counts[id(weight)] = _count(weight)
-            # A write through `.data` leaves no trace, so -inf alone counts only after a step of that size.
+            # A write through `.data` leaves no trace, so -inf alone counts only if the step can have made it.
             was_huge = not slope * (update.rate() or 1) < _LARGEST.get(weight.dtype, math.inf) / 4
-            if now[0] or now[1] > before[1] or (now[2] > before[2] and was_huge):
+            is_likely = was_huge or self._is_fresh or weight.dtype is torch.float16
+            if now[0] or now[1] > before[1] or (now[2] > before[2] and is_likely):
                 found.append(weight)
         return found
 
@@ -136,7 +140,9 @@ def _describe(update: Update, weights: list[Tensor], bad_state: str) -> Spoiled:
     bad = state[bad_state] if bad_state else first
     group = next(group for group in optimiser.param_groups if any(weight is first for weight in group["params"]))
     settings = {key: as_fact(number) for key, item in group.items() if (number := _setting(item)) is not None}
-    spoiled = Spoiled(weights, "NaN" if _count(bad)[0] else "inf", bad_state, reading.bad_values(bad))
+    counts = [_count(tensor) for tensor in ([bad] if bad_state else weights)]
+    flags = ["NaN"] * any(nan for nan, _, _ in counts) + ["inf"] * any(high or low for _, high, low in counts)
+    spoiled = Spoiled(weights, " and ".join(flags), bad_state, bad_values=reading.bad_values(bad))
     spoiled.facts = {
         "optimiser": type(optimiser).__name__,
         "weight_dtype": dtype_name(bad.dtype),

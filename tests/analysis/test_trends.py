@@ -33,6 +33,10 @@ def test_a_sudden_failure_has_none_even_after_a_spike(loss):
     assert trends.find_onset(history(loss=loss)) is None
 
 
+def test_a_rise_in_stages_began_with_the_first():
+    assert trends.find_onset(history(loss=[*CALM, *[1e3] * 30, *[1e6] * 9])) == 41
+
+
 def test_the_gradient_norm_can_give_it():
     assert trends.find_onset(history(loss=[1.0] * 50, grad_norm=CALM + RISING)) == 41
 

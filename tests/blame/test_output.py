@@ -183,10 +183,10 @@ def test_a_write_through_numpy_is_not_blamed_on_the_next_op():
     assert "can't see" in report.failure.notes[0]
 
 
-def test_a_parameter_that_went_bad_between_steps_points_at_the_optimiser():
+def test_a_parameter_that_went_bad_between_steps_points_at_what_updates_it():
     model = fxdebug.checked(Net())
     model(X).sum().backward()
-    torch.optim.SGD(model.parameters(), lr=INF).step()
+    model.fc1.weight.data -= INF * model.fc1.weight.grad
     report = failure_of(model, X)
     assert report.step == 2
     assert any("between steps 1 and 2" in hint for hint in report.failure.hints)

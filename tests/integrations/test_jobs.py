@@ -51,6 +51,7 @@ def test_gpt2_diverges_through_its_learning_rate(healthy, tmp_path, reports):
         job(3e3)
     (report,) = loaded(reports)
     assert (report.failure.kind, report.name) == ("divergence", "GPT2LMHeadModel")
+    assert set(report.history.series["max_norm"]) == {1.0} and "not in use" not in said(report)
     assert "the learning rate" in said(report) and report.script_line.code == "trainer.train()"
 
 

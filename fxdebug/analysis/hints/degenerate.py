@@ -125,7 +125,8 @@ def brought_in(red: Vertex, failure: Failure) -> Findings:
         "constant": "when an op first used it; no recorded op made it",
     }
     if red.is_outsider and red.info.flag:
-        yield Finding(f"{held} {advice.get(red.node.kind, advice['constant'])}", red.users[:1])
+        hint = f"{held} {advice.get(red.node.kind, advice['constant'])}"
+        yield Finding("" if red.node.facts.get("source_is_known") else hint, red.users[:1])
 
 
 def leftover_memory(red: Vertex, failure: Failure) -> Findings:

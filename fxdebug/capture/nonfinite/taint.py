@@ -155,7 +155,7 @@ class Tracker:
         operands = self._resolved_operands(op)
         if not any(v.faults for v in operands) and not masks.sources(op, value, bounds, operands):
             self._look_again(op, operands)
-        call = self._as_before(call)
+        call, operands = self._as_before(call), _without_needless_weights(op, operands)
         if self.read_out is not None and masks.takes_number_like(op, self.read_out):
             op.inputs.append(self.read_out)
             value.taint = self._by_flags(op, value, tensor, bounds, [*operands, self.read_out])
@@ -242,6 +242,8 @@ class Tracker:
         split: positions.Split[Value],
     ) -> Taint:
         found = dict(split.inherited)
+        if len(found) > 1 and (first := _by_age(found)[0]).is_parameter and found[first].all():
+            found = {first: found[first]}  # whichever element escapes, that weight is blamed
         sources: tuple[Value, ...] = ()
         own = screen.read(split.own)
         if own is not None and own.flag:
@@ -326,6 +328,16 @@ def tracker_for(tape: Tape) -> type[Tracker]:
     if not tape.is_screened:
         return _IdleTracker
     return _MeasuringTracker if tape.is_measured else Tracker
+
+
+def _without_needless_weights(op: Op, operands: list[Value]) -> list[Value]:
+    """Bad weights add nothing to an operand that is bad throughout. After a bad update, each would be an origin."""
+    weights = [value for value in operands if value.is_parameter and value.faults]
+    if weights and op.spec.role == "compute":
+        others = (value.ref() for value in operands if value.faults and not value.is_parameter and not value.is_stale)
+        if any(t is not None and positions.is_traceable(t) and not t.isfinite().any() for t in others):
+            return [value for value in operands if value not in weights]
+    return operands
 
 
 def _with_few_origins(found: dict[int, dict[Value, Tensor]]) -> dict[int, dict[Value, Tensor]]:

@@ -22,7 +22,7 @@ def note_beginning(check: Check, model: nn.Module | None, args: Any, kwargs: Any
         return  # a loss module's inputs are the model's outputs
     step = open_step()
     for path, tensor, in_object in arguments:
-        if not (in_object or tensor.requires_grad or tensor.is_nested):
+        if tensor.ndim and not (in_object or tensor.requires_grad or tensor.is_nested):
             step.add_input(check.ledger.usual, (id(model), path), _name(path), tensor)
 
 

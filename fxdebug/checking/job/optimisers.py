@@ -80,19 +80,32 @@ def scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
     return step
 
 
-def clipping(original: Callable[..., Any]) -> Callable[..., Any]:
-    """For either half of `clip_grad_norm_`. The second is handed the limit and the norm."""
+def total_norm(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The first half of `clip_grad_norm_`. The clipping is one node, so its ops are not recorded."""
 
     @functools.wraps(original)
-    def clip(*args: Any, **kwargs: Any) -> Any:
+    def measure(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
         with context.suspended():
-            result = original(*args, **kwargs)
-        if result is None and len(args) > 2 and isinstance(args[2], Tensor) and thread.preserved is None:
+            return original(*args, **kwargs)
+
+    compat.hide_from_dynamo(measure, callees_too=False)
+    return measure
+
+
+def clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The second half. An infinite limit is a way to measure the norm, and no clipping."""
+
+    @functools.wraps(original)
+    def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(parameters, max_norm, total_norm, *args, **kwargs)
+        with context.suspended():
             with faults.contained("note the clipping"):
-                latest_step().clipping = Clipping(args[2], float(args[1]), Surroundings().stack())
-        return result
+                if isinstance(total_norm, Tensor) and math.isfinite(max_norm) and thread.preserved is None:
+                    latest_step().clipping = Clipping(total_norm, float(max_norm), Surroundings().stack())
+            return original(parameters, max_norm, total_norm, *args, **kwargs)
 
     compat.hide_from_dynamo(clip, callees_too=False)
     return clip
@@ -165,9 +178,8 @@ def _row(number: int, update: Update | None) -> Row:
     if (rate := update.rate()) is not None:
         series["lr"] = rate
     if step.clipping is not None and (norm := compat.plain_data(step.clipping.norm)) is not None:
-        series["grad_norm"] = norm.item()
-        if math.isfinite(step.clipping.max_norm):  # an infinite limit is a way to measure the norm
-            series["max_norm"] = step.clipping.max_norm
+        series["grad_norm"] = max(norm.item(), update.grad_norm)  # it may have clipped only some of the weights
+        series["max_norm"] = step.clipping.max_norm
     return Row(number, series, list(map(id, update.weights)), update.weight_norms, update.grad_norms)
 
 

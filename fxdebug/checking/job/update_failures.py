@@ -23,6 +23,7 @@ from fxdebug.training.step import Clipping, latest_step
 from fxdebug.training.update import Spoiled, Update
 
 _MAX_NAMED = 3  # weights
+_WILD = 1e8  # a gradient norm. In a step that has failed, it spoils the weights even if they stay finite.
 _CLIP = Spec("clip_grad_norm", "clip_grad_norm_")
 
 
@@ -33,9 +34,11 @@ def judge(trained: Trained, moment: Moment, row: Row, update: Update | None, spo
     if check.ledger.options.on_nonfinite == "ignore":
         return
     has_failed = any(one.has_failed or one.check.failed for one in trained_in_this_step())
-    if has_failed and (update is None or not math.isfinite(update.grad_norm)):
+    if has_failed and (update is None or not row.series["grad_norm"] < _WILD):
+        if update is not None and not update.grad_norm < _WILD and incidents.latest is not None:
+            incidents.latest.has_spoiled_weights = True
         if spoiled is not None and spoiled.is_the_first:
-            publish.mention_spread(incidents, moment)
+            publish.mention_spread(moment)
         return
     blame, clipping = None, latest_step().clipping
     if update is not None and spoiled is not None:

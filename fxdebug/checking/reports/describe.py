@@ -109,13 +109,13 @@ def _history(builder: Any, moment: Moment) -> History | None:
 
 
 def _script_line(blame: Blame, surroundings: Surroundings) -> RawStack:
-    """The last line of the user's own script on the way to the red node, unless that node stands on it."""
+    """The last line of the user's own script on the way to the red node. A call's own stack may show it already."""
     red = blame.red
     op = red if not isinstance(red, Value) else _op_at(blame.tape, red)
     stack = [*op.stack, *(p for scope in op.scope.outwards() for p in scope.stack)] if isinstance(op, Op) else []
     visible = [place for place in (*stack, *blame.tape.caller) if stacks.is_users(place[0].co_filename)]
     own = [place for place in visible if stacks.is_own_script(place[0].co_filename)]
-    if own and own[0] is visible[0]:
+    if own and own[0] is visible[0] and not blame.tape.is_of_a_program:
         return []
     return own[:1] or surroundings.script_line()
 
@@ -149,6 +149,8 @@ def _add_circumstances(check: Check, blame: Blame, surroundings: Surroundings, m
         blame.hints.append("no loss scale cures this, so GradScaler skips each such step, and keeps lowering its scale")
     with compat.unobserved():
         blame.hints += batch.hints(blame, moment.course if moment else None, moment.step if moment else 0)
+    if isinstance(red, Value) and red.op == OUTSIDE and blame.hints and moment is not None:
+        blame.facts["source_is_known"] = True
 
 
 def _when_it_went_bad(check: Check, weight: Value, moment: Moment | None) -> list[str]:

@@ -22,7 +22,7 @@ from fxdebug.gc_pause import collector_paused
 from fxdebug.interrupts import Steps, switch
 from fxdebug.report import Report
 from fxdebug.text import visible
-from fxdebug.training.incidents import Incident, Incidents
+from fxdebug.training.incidents import Incident
 
 _logger = logging.getLogger("fxdebug")
 _logger.addHandler(logging.NullHandler())
@@ -114,10 +114,8 @@ def report_failure(
     check.failed, check.ledger.finite_step = blame.phase != "update", None
 
 
-def mention_spread(incidents: Incidents, moment: Moment) -> None:
+def mention_spread(moment: Moment) -> None:
     """An update has put a failure that has its report into the weights. A checkpoint may be saved next."""
-    if incidents.latest is not None:
-        incidents.latest.has_spoiled_weights = True
     if _held_back is None:
         print(f"fxdebug: the update of training step {moment.step:,} spread this to the weights", file=sys.stderr)
 

@@ -3,6 +3,7 @@ import gc
 import math
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxdebug
 from fxdebug.capture.context import thread
+from fxdebug.capture.nonfinite import positions
 from tests.checking.job.jobs import mlp, regress
 from tests.support import (
     Apply,
@@ -272,4 +274,6 @@ def test_with_every_weight_nan_the_first_one_used_is_red():
         model = nn.Sequential(nn.Linear(4, 4), *(copy.deepcopy(layer) for layer in block * 4))
         for weight in model.parameters():
             weight.data.fill_(math.nan)
-        assert red(fxdebug.record(model, (X,))).target == "0.weight"
+        with mock.patch.object(positions, "split", side_effect=positions.split) as split:
+            assert red(fxdebug.record(model, (X,))).target == "0.weight"
+        assert split.call_count == 1  # each runs its op several times more

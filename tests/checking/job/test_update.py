@@ -132,11 +132,23 @@ def test_a_gradient_that_no_scale_cures_is_reported_and_never_raised(way, floor,
     assert found == [("sqrt", 0, True)] * fails
 
 
-def test_minus_infinity_that_is_stored_on_purpose_is_not_the_updates_doing(reports):
+@pytest.mark.parametrize("when", [1, 3])
+def test_minus_infinity_that_is_stored_on_purpose_is_not_the_updates_doing(when, reports):
     model = fxdebug.checked(nn.Sequential(nn.Linear(4, 3), nn.Softmax(-1), nn.Linear(3, 1)))
-    model[0].bias.data[0] = -math.inf
-    regress(model, torch.optim.Adam(model.parameters()), 3)
+
+    def store(step):
+        if step == when:
+            model[0].bias.data[0] = -math.inf
+
+    regress(model, torch.optim.Adam(model.parameters()), 5, store)
     assert not reports.exists()
+
+
+def test_minus_infinity_that_the_update_makes_is(reports):
+    model = fxdebug.checked(nn.Linear(1, 1, bias=False).half())
+    model(torch.full((1,), 1e-3).half()).sum().backward()
+    torch.optim.Adam(model.parameters()).step()
+    assert model.weight.item() == -math.inf and "rounds to 0" in said(loaded(reports)[0])
 
 
 def test_a_weight_changed_by_hand_is_placed_between_two_steps():
