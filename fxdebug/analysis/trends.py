@@ -7,7 +7,7 @@ from statistics import median
 
 from fxdebug.schema.data import History, Run
 from fxdebug.schema.facts import Curve
-from fxdebug.schema.wording import rough
+from fxdebug.schema.wording import OF_VALUES, rough
 
 Points = list[tuple[int, float]]  # steps, and the finite magnitudes that a curve had in them
 
@@ -15,6 +15,7 @@ _LOOK_BACK = 20  # points: the stretch that counts as the course before a step
 _LASTS = 3  # points. A shorter rise came suddenly.
 _RISES = {"loss": 10, "grad_norm": 100}  # times the earlier level; the first series that has risen gives the onset
 _GROWN = 3  # times
+_FAR = 10  # times the first value
 
 
 def points(steps: Sequence[int], curve: Curve) -> Points:
@@ -33,6 +34,8 @@ def _start_of_rise(curve: Points, factor: float) -> int | None:
     if len(values) <= _LASTS:
         return None
     end = min(values[-_LASTS:])
+    if end < _FAR * max(values[0], 1):  # it has only come back from a low
+        return None
     calm = (at for at in reversed(range(len(values) - _LASTS)) if _is_calm(values, at) and values[at] * factor < end)
     last = next(calm, None)
     if last is None or _level(values, last) * factor >= end:
@@ -61,7 +64,9 @@ def _rises_steadily(values: Sequence[float], at: int) -> bool:
 def hints(run: Run) -> list[str]:
     """What the history says of a failure that built up."""
     history = run.history
-    if history is None or history.onset is None:
+    if history is None or history.onset is None or run.failure is None:
+        return []
+    if run.failure.kind == "exception" and not OF_VALUES.search(run.failure.message):
         return []
     changes = [*_rate_change(history, history.onset), *_input_change(history, history.onset)]
     growth = [*_first_to_grow(history, history.onset), *_red_nodes_growth(run, history, history.onset)]
@@ -130,7 +135,8 @@ def _first_to_grow(history: History, onset: int) -> Iterator[str]:
 
 def _red_nodes_growth(run: Run, history: History, onset: int) -> Iterator[str]:
     name = run.failure.node if run.failure and run.failure.kind == "nonfinite" else None
+    flags = [tensor.flag for node in run.nodes if node.name == name for tensor in node.outputs]
     before, after = _around(points(history.peak_steps, history.peaks.get(name or "", ())), onset)
-    if before and after and after[-1] > 10 * before[-1]:
+    if before and after and after[-1] > _FAR * max(before[-1], 1) and flags in (["inf"], ["-inf"]):
         growth = f"from {rough(before[-1])} to {rough(after[-1])}"
         yield f"the red node is only where it ended: its values had grown {growth} in the steps before"

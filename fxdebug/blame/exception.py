@@ -70,11 +70,17 @@ def _check_behind(tape: Tape, failed: Op) -> Op | None:
 
 
 def _nonfinite_origin(tape: Tape, readers: list[Op | None]) -> Value | None:
-    """Where an operand's NaN was born. A check of a tensor, such as a distribution's, has only truth values."""
-    operands = [value for op in readers if op is not None for value in op.inputs]
+    """Where an operand's NaN was born."""
+    value = faulty_operand(tape, [op for op in readers if op is not None])
+    return None if value is None else value.faults[0]
+
+
+def faulty_operand(tape: Tape, readers: list[Op]) -> Value | None:
+    """A check of a tensor, such as a distribution's, has only truth values, so this looks behind those."""
+    operands = [value for op in readers for value in op.inputs]
     for value in operands:
         if value.faults:
-            return value.faults[0]
+            return value
         if value.dtype is torch.bool and value.op != OUTSIDE and len(operands) < _MAX_CHAIN:
             operands += tape.ops[value.op].inputs
     return None

@@ -33,6 +33,15 @@ samples_of: WeakTable[Tensor, Samples] = WeakTable()
 _asked: WeakTable[Any, dict[int | None, Any]] = WeakTable()  # each iterator's indices, by the number of the batch
 
 
+def samples_in(tensor: Tensor) -> Samples | None:
+    """Those of a tensor from a DataLoader, or of a view of one that leaves each row in its place."""
+    base = None if tensor in samples_of else compat.base_of(tensor)
+    if base is None or base not in samples_of:
+        return samples_of.get(tensor)
+    is_reshaped = tensor.is_contiguous() and base.is_contiguous() and tensor.numel() == base.numel()
+    return samples_of[base] if is_reshaped and tensor.shape[:1] == base.shape[:1] else None
+
+
 def note_indices(loader: Any, indices: Any) -> None:
     """A DataLoader's iterator has drawn from its sampler."""
     if compat.batch_just_received(loader) != -1:

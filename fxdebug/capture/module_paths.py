@@ -30,7 +30,11 @@ class Paths:
         scopes = dict.fromkeys(scope for op in ops for scope in op.scope.outwards())
         called = scopes if tape.is_of_a_program else (*tape.scopes, *scopes)
         trees = list(dict.fromkeys(filter(None, [tape.main, *(scope.site.tree for scope in called if scope.site)])))
+        if isinstance(culprit, Value) and not any(_holds(tree, culprit) for tree in trees):
+            culprit = next((op for op in ops if culprit in op.inputs), culprit)
         self.main = tape.main or _main_tree(trees, culprit)
+        is_alone = sum(map(_has_state, trees)) <= 1 or tape.main is not None
+        self.is_main_the_subject = self.main is not None and (is_alone or _holds(self.main, culprit))
         self._prefixes = _prefixes(tape, trees, self.main, variables)
         self._state: dict[int, tuple[str, Kind, Tensor]] = {}
         self._graph_types: dict[str, str] = {}

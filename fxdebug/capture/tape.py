@@ -259,6 +259,12 @@ class Tape:
         trees = [self.main] if self.main else self.trees
         return [module for tree in trees if (module := tree.root()) is not None]
 
+    def weights(self) -> list[Tensor]:
+        """Those models' parameters, and any other leaf that it used which takes a gradient."""
+        leaves = (value.tensor() for value in self.outsiders if value.requires_grad and not value.gradient_slot)
+        held = (weight for model in self.models() for weight in model.parameters())
+        return list({id(weight): weight for weight in (*held, *leaves) if weight is not None}.values())
+
     def retire(self) -> None:
         """Forget everything, though autograd's graph may hold the tape for long yet."""
         self.__dict__ = {"is_retired": True, "is_recording": False, "broken": True, "ops": []}

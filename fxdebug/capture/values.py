@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from fxdebug import compat
 from fxdebug.capture import specs
-from fxdebug.capture.batches import samples_of
+from fxdebug.capture.batches import samples_in, samples_of
 from fxdebug.capture.nonfinite.positions import RealCall
 from fxdebug.capture.nonfinite.taint import tracker_for
 from fxdebug.capture.tape import (
@@ -101,13 +101,16 @@ class Values:
         """The value of a result, screened unless it can't be non-finite."""
         value = self.by_id[id(tensor)] = Value(tensor, len(self.tape.ops))
         role = op.spec.role
+        # Without grad mode no node was made, and asking a view that was written to raises.
+        is_of_interest = value.op > SHALLOW or role not in _SAFE_ROLES
+        node = tensor.grad_fn if is_of_interest and value.requires_grad and is_grad_enabled() else None
         if role == "view" and op.inputs:
             self._share_memory(op.inputs[0], value, tensor)
-        elif role != "closed" and value.requires_grad and (node := tensor.grad_fn) is not None:
+        elif role != "closed" and node is not None:
             notes: Any = node.metadata
             if role != "opaque" or TAG not in notes:  # a check of its own has tagged it
                 notes[TAG] = self.tape
-        if value.op > SHALLOW and value.requires_grad and (node := tensor.grad_fn) is not None:
+        if node is not None and value.op > SHALLOW:
             compat.free_gently(node)
         if value.dtype not in FLOATING:
             return value
@@ -202,7 +205,7 @@ class Values:
         if value.requires_grad:
             value.gradient_slot = compat.gradient_slot(tensor)
         if samples_of:
-            value.samples = samples_of.get(tensor)
+            value.samples = samples_in(tensor)
         if self.carried and (entry := self.carried.get(id(tensor))) and entry[0].ref() is tensor:
             value.earlier = entry[1:]
         if value.taint is UNREAD:

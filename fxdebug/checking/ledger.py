@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fxdebug.blame.blame import Blame
 from fxdebug.capture.tape import Tape
 from fxdebug.checking import options as settings
 from fxdebug.checking.guard.memory import GuardMemory
@@ -19,6 +20,7 @@ from fxdebug.training.inputs import Usual
 from fxdebug.weak import WeakTable
 
 _MEASURED_EVERY = 17  # checks. A prime, so that it doesn't fall into step with a job's own periods.
+_LONG_STREAK = 64  # repeats in a row, after which the job is broken whatever else may happen in it
 
 
 class Ledger:
@@ -43,12 +45,14 @@ class Ledger:
         self.spent: deque[list[weakref.ref[Tape]]] = deque()  # the tapes of each of the last few backward passes
 
     def open_check(self, step: int) -> "Check":
-        """While one failure keeps repeating, it is traced to its origin only after 1, 2, 4, 8… repeats."""
+        """Once a failure that keeps repeating can hide no other, it is traced only after 2, 4, 8… repeats."""
         incident, self.repeating = self.repeating, None
         self._streak = self._streak + 1 if incident else 0
         self._opened += 1
         check = Check(self, step)
-        check.presumed = incident if self._streak & (self._streak - 1) else None
+        if incident is not None and self._streak & (self._streak - 1):
+            check.rests_on_weights = incident.has_spoiled_weights()
+            check.presumed = incident if check.rests_on_weights or self._streak > _LONG_STREAK else None
         check.is_measured = self.course is not None and self._opened % _MEASURED_EVERY == 0
         return check
 
@@ -65,19 +69,22 @@ class Check:
     failed: bool = False  # it has its report, so what follows from the same fault gets none
     syncs_gradients: bool = True  # False within DistributedDataParallel.no_sync
     presumed: Incident | None = None  # what any non-finite result of it is taken for
+    rests_on_weights: bool = False  # that presumption does, which were spoiled when the check began
     name_inputs: Callable[[], None] | None = None  # an open `watch` block learns them only when it has to report
-    explain_output: Callable[[], Any] | None = None  # for a node whose output is bad: the replay, giving a `Blame`
+    explain_output: Callable[[], Blame | None] | None = None  # for a node whose output is bad: the replay
     # By the id of the model: in a program, the number of its latest call; for `save_tensors`, what that began with.
     steps: dict[int, int] = field(default_factory=dict)
     beginnings: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 
-    def count_under(self, incident: Incident, training_step: int | None = None) -> None:
+    def count_under(self, incident: Incident, blame: Blame | None = None, training_step: int | None = None) -> None:
         """It failed, and that is no news. The step is the one under way, unless it is given."""
-        self.failed, self.ledger.finite_step = True, None
-        incident.repeat(self.step, training_step)
-        self.ledger.incidents.note(incident)
-        if self.ledger.options.on_nonfinite == "warn" and training_step is None:
-            self.ledger.repeating = incident
+        ledger = self.ledger
+        self.failed, ledger.finite_step = True, None
+        course = incident.course = incident.course and (ledger.course or incident.course)
+        incident.repeat(self.step if course is None else training_step or course.under_way)
+        ledger.incidents.note(incident, blame)
+        if ledger.options.on_nonfinite == "warn" and training_step is None and not (blame and blame.is_incurable):
+            ledger.repeating = incident
 
 
 _ledgers: WeakTable[dict[str, Any], Ledger] = WeakTable()

@@ -152,7 +152,7 @@ READ_VALUES = words("""
     is_nonzero format repr backward local_scalar_dense
 """)
 TO_NUMPY = words("numpy array")
-KEEP_PLACES = words("to cpu cuda long int contiguous clone detach")  # and their whole numbers too
+KEEP_ORDER = words("to cpu cuda long int contiguous clone detach view reshape flatten squeeze unsqueeze")
 MAY_RETURN_A_VIEW = words("""
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze transpose t T mT H mH permute
     movedim moveaxis swapaxes swapdims adjoint expand expand_as broadcast_to narrow select slice getitem

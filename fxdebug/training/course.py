@@ -3,6 +3,7 @@
 import gc
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Collection, Iterator
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from fxdebug.training.inputs import Outlier
 from fxdebug.weak import WeakTable
 
 _clock = itertools.count(1)
+_recent: deque["Course"] = deque(maxlen=16)  # by their turns
 
 
 class Course:
@@ -48,6 +50,7 @@ class Course:
         leader = previous and (previous._leader or previous)
         last_at = self._followed_at if leader is self._leader else 0
         self.steps, self.time = self.steps + 1, next(_clock)
+        _recent.append(self)
         self._turns_due = {key: step for key, step in self._turns_due.items() if step >= self.steps}
         if leader is None or leader is self or leader.steps < self.steps or leader.steps == last_at:
             self._leader, self._is_following = None, False
@@ -58,6 +61,11 @@ class Course:
 
 
 courses: WeakTable[Optimizer, Course] = WeakTable()
+
+
+def last_courses() -> list[Course]:
+    """The course that took the latest step, and those that took turns with it."""
+    return [course for course in _recent if (course._leader or course) is (_recent[-1]._leader or _recent[-1])]
 
 
 def parameters_of(optimiser: Optimizer) -> list[Tensor]:

@@ -1,19 +1,22 @@
 """Incidents: each cause gets one report, and its repeats and consequences are counted under it."""
 
 import itertools
-import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor
 
+from fxdebug import compat
 from fxdebug.blame.blame import Blame
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.schema.wording import OF_VALUES
+from fxdebug.tensors import screen
 from fxdebug.training.course import Course
+from fxdebug.weak import Ref
 
 _MAX_INCIDENTS = 256
+_SPOILED = 1e6  # a weight so large is as good as infinite
 
 
 @dataclass(eq=False)
@@ -27,13 +30,20 @@ class Incident:
     picture: str = ""
     count: int = 1
     is_nonfinite: bool = True  # a divergence isn't
-    has_spoiled_weights = False
-    modules: list[weakref.ref[nn.Module]] = field(default_factory=list)
+    has_spread: bool = False  # the user has been told that it reached the weights
+    weights: list[Ref] = field(default_factory=list)  # of the models in which it last happened
 
-    def repeat(self, call: int, training_step: int | None) -> None:
-        now = call if self.course is None else training_step or self.course.under_way
+    def repeat(self, now: int) -> None:
         self.count += now != self.last
         self.last = now
+
+    def has_spoiled_weights(self) -> bool:
+        """One that is found moves to the front, so that asking again costs a single read."""
+        with compat.unobserved():
+            at = next((at for at, ref in enumerate(self.weights) if _is_spoiled(ref())), None)
+        if at:
+            self.weights.insert(0, self.weights.pop(at))
+        return at is not None
 
     @property
     def began(self) -> str:
@@ -41,8 +51,11 @@ class Incident:
 
     @property
     def span(self) -> str:
-        """`training step 20, and 13 more up to 280`."""
-        return self.began + f", and {self.count - 1:,} more up to {self.last:,}" * (self.count > 1)
+        """`training step 20, and 13 more up to 280`. An evaluation after the last step is no further step."""
+        is_past_the_end = self.course is not None and self.first <= self.course.steps == self.last - 1
+        is_next = is_past_the_end and self.last - self.first + 1 == self.count
+        count, last = self.count - is_next, self.last - is_past_the_end
+        return self.began + f", and {count - 1:,} more up to {last:,}" * (count > 1)
 
 
 class Incidents:
@@ -55,40 +68,47 @@ class Incidents:
 
     def add(self, blame: Blame, incident: Incident) -> bool:
         """False if there are too many to remember."""
-        incident.modules = [weakref.ref(module) for module in blame.tape.models()]
-        self.note(incident)
+        self.note(incident, blame)
         if len(self.by_place) >= _MAX_INCIDENTS:
             return False
         self.by_place[_place(blame)] = incident
         return True
 
-    def note(self, incident: Incident) -> None:
+    def note(self, incident: Incident, blame: Blame | None = None) -> None:
         """It has just happened, for the first time or again."""
         if incident.is_nonfinite:
             self.latest = incident
+        if blame is not None:
+            known = {id(ref()): ref for ref in incident.weights if ref() is not None}
+            known |= {id(weight): Ref(weight) for weight in blame.tape.weights() if id(weight) not in known}
+            incident.weights = list(known.values())
 
     def end_all(self) -> None:
         """A step has gone well, so no later failure follows from an earlier one."""
         if self.latest is not None:
-            self.latest.has_spoiled_weights, self.latest = False, None
+            self.latest.has_spread, self.latest = False, None
 
     def repeated_by(self, blame: Blame) -> Incident | None:
         return self.by_place.get(_place(blame))
 
     def behind(self, blame: Blame) -> Incident | None:
         """The incident that left the model in the state which this failure comes from."""
-        latest, modules = self.latest, blame.tape.models()
-        if (
-            latest is None
-            or blame.kind == "divergence"
-            or not any(ref() is module for ref in latest.modules for module in modules)
-        ):
+        latest, red = self.latest, blame.red
+        if latest is None or blame.kind == "divergence":
             return None
-        if blame.kind == "exception":
-            return latest if latest.has_spoiled_weights and OF_VALUES.search(blame.message) else None
-        red = blame.red
-        is_stored = isinstance(red, Value) and (red.is_parameter or red.owner is not None)
-        return latest if latest.has_spoiled_weights or is_stored else None
+        if blame.kind == "exception" and not (blame.tape.readable and OF_VALUES.search(blame.message)):
+            return None
+        known = {id(ref()) for ref in latest.weights}
+        shared = [weight for weight in blame.tape.weights() if id(weight) in known]
+        is_a_buffer = isinstance(red, Value) and red.owner is not None and not red.is_parameter
+        is_spoiled = blame.phase != "update" and any(map(_is_spoiled, shared))
+        return latest if is_spoiled or (shared and is_a_buffer) else None
+
+
+def _is_spoiled(weight: Tensor | None) -> bool:
+    """A -inf may be stored on purpose."""
+    bounds = None if weight is None else screen.read(weight)
+    return bounds is not None and not (bounds.high < _SPOILED and (bounds.low > -_SPOILED or bounds.flag == "-inf"))
 
 
 def _place(blame: Blame) -> Hashable:
@@ -104,4 +124,4 @@ def _place(blame: Blame) -> Hashable:
         where = red.samples.path if red.samples else red.path or (red.is_parameter and id(red.tensor()))
     else:
         where = None
-    return blame.kind, blame.phase, id(blame.tape.main), where, blame.facts.get("bad_state")
+    return blame.kind, blame.phase, id(blame.tape.main), where, (getattr(red, "facts", None) or {}).get("bad_state")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.capture.batches import samples_of
+from fxdebug.capture.batches import samples_in
 from fxdebug.schema.wording import rough, sizes
 from fxdebug.tensors import reading
 from fxdebug.tensors.screen import Bounds
@@ -59,7 +59,7 @@ def _describe(name: str, tensor: Tensor, usual: float | None) -> Outlier | None:
         typical = magnitudes.median().item()
         if usual is None and abs(value) < _FAR_WITHIN * max(typical, 1):
             return None
-        sample = name_sample(samples_of.get(tensor), data.shape, place, value)
+        sample = name_sample(samples_in(tensor), data.shape, place, value)
     course = f"half of its values are within {rough(typical)}"
     course = course if usual is None else f"it had stayed within {rough(usual)}"
     where = f" at {sizes(place)}" * bool(place)

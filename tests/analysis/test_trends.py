@@ -33,6 +33,10 @@ def test_a_sudden_failure_has_none_even_after_a_spike(loss):
     assert trends.find_onset(history(loss=loss)) is None
 
 
+def test_a_loss_that_only_comes_back_from_a_low_has_none():
+    assert trends.find_onset(history(loss=[5.0, *[1e-4] * 40, *CALM, "nan"])) is None
+
+
 def test_a_rise_in_stages_began_with_the_first():
     assert trends.find_onset(history(loss=[*CALM, *[1e3] * 30, *[1e6] * 9])) == 41
 

@@ -33,7 +33,7 @@ def _is_one_tensor(args: Any, kwargs: Any) -> bool:
 def _name(path: tuple[Any, ...]) -> str:
     if path == (0,):
         return "the input"
-    return (f"the input {path[0]}" if isinstance(path[0], str) else f"argument {path[0] + 1}") + spell(path[1:])
+    return (f"the input {path[0]}" if isinstance(path[0], str) else f"args[{path[0]}]") + spell(path[1:])
 
 
 def _copies(arguments: list[Found]) -> dict[str, Tensor]:

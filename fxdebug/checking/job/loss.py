@@ -9,7 +9,7 @@ from fxdebug import compat
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.capture import specs
-from fxdebug.capture.batches import samples_of
+from fxdebug.capture.batches import samples_in
 from fxdebug.capture.tape import OUTSIDE, Op, Taint, Value
 from fxdebug.schema.wording import flag_name, sizes
 from fxdebug.tensors import reading, screen
@@ -54,5 +54,5 @@ def _describe(name: str, tensor: Tensor, flag: str) -> str:
     if tensor.grad_fn is not None:
         return f"{text}, from {tensor.grad_fn.name()}"
     value = reading.value_at(tensor, place) if place else math.nan
-    sample = name_sample(samples_of.get(tensor), tensor.shape, place, value)
+    sample = name_sample(samples_in(tensor), tensor.shape, place, value)
     return text + f"; {sample}" * bool(sample)

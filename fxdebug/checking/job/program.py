@@ -10,7 +10,7 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from fxdebug import compat, faults, tracebacks
 from fxdebug.blame.blame import Blame, error_text
-from fxdebug.blame.exception import is_failure
+from fxdebug.blame.exception import faulty_operand, is_failure
 from fxdebug.blame.output import judge, read_results
 from fxdebug.capture import context, specs
 from fxdebug.capture.backward.hooks import BackwardPass
@@ -31,6 +31,7 @@ from fxdebug.checking.reports import publish
 from fxdebug.interrupts import Steps, ensuring, switch
 from fxdebug.tensors.containers import outputs_of
 
+_LAST_OPS = 64  # room for the logging between a look at the loss and the exit
 _OF_TENSORS = re.compile(r"\btensors?\b|torch\.Size", re.IGNORECASE)
 # A file, an import or a worker's death is the cause, whatever tensors the line names.
 _OF_SOMETHING_ELSE = (OSError, ImportError, ProcessExitedException, ProcessRaisedException)
@@ -149,6 +150,8 @@ class ProgramRecorder(BlockRecorder):
         """The program has returned, or has raised this."""
         if isinstance(error, SystemExit) and error.code not in (0, None):  # as a worker does after its exception
             error = error.__context__
+            if error is None:
+                self._judge_last_read()
         if error is None or not is_failure(error):
             self._judge_outputs(is_last_word=True)
         elif publish.has_report(error):
@@ -163,7 +166,10 @@ class ProgramRecorder(BlockRecorder):
         super().cut()
 
     def open_tape(self) -> None:
-        check = self._ledger.open_check(self.reporter.check.step if hasattr(self, "reporter") else 1)
+        step = 1
+        if hasattr(self, "reporter"):  # a program without modules counts its backward passes
+            step = self.reporter.check.step + (self.reporter.has_run_backward and not self._calls)
+        check = self._ledger.open_check(step)
         self._bad_outputs = []
         tape = self._open(_StepReporter(check), Invocation(lambda: None, None, (), {}, []))
         tape.is_block = tape.is_of_a_program = True
@@ -236,10 +242,20 @@ class ProgramRecorder(BlockRecorder):
         blame = judge(self.tape, output.bad, "the model's output", None)
         return None if blame is None else self.reporter.take_nonfinite(blame, result)
 
+    def _judge_last_read(self) -> None:
+        """Many a loop stops itself when its loss isn't finite, and so never comes to the backward pass."""
+        self.values.tracker.settle()
+        reads = [op for op in self.tape.ops[-_LAST_OPS:] if op.spec.role == "read" and op.scope is self.tape.root]
+        faulty = filter(None, (faulty_operand(self.tape, [read]) for read in reads))
+        losses = [value for value in faulty if value.requires_grad and not value.shape]
+        if (blame := judge(self.tape, losses, "the program stopped after reading a number that", None)) is not None:
+            self.reporter.take_nonfinite(blame, None)
+
     def _report_last_exception(self, error: BaseException) -> None:
         blame = blame_for(self, error)
         if not _involves_tensors(blame, error):
             self.tape.ops.remove(blame.red)  # type: ignore[arg-type]
+            self._judge_last_read()
             self._judge_outputs(is_last_word=True)
             return
         origin = blame.facts.get("nonfinite_operand_born_in")

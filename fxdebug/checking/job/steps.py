@@ -153,7 +153,7 @@ class StepRecorder(Recorder, abc.ABC):
         self._met[tree], self._has_written = None, False
         for tensor in itertools.chain(module.parameters(), module.buffers()):
             value = self.values.known(tensor)
-            if value is not None and (value.op != OUTSIDE or value.is_stale) and tensor.grad_fn is None:
+            if value is not None and (value.op != OUTSIDE or value.is_stale) and not compat.gradient_slot(tensor):
                 del self.values.by_id[id(tensor)]
             self.values.carried.pop(id(tensor), None)
 
@@ -186,8 +186,10 @@ class BlockRecorder(StepRecorder):
 
     def _is_step_over(self, module: nn.Module | None) -> bool:
         reporter, check = self.reporter, self.reporter.check
-        if module is None or reporter.has_run_backward:
+        if module is None or reporter.has_run_backward or self.tape.broken:
             return reporter.is_spent or module is not None
+        if check.presumed is not None and check.rests_on_weights and not check.presumed.has_spoiled_weights():
+            return True  # the job has gone back to a checkpoint
         if (check.failed or check.presumed) and tree_of(module) in self.tape.trees:
             return True
         return self._calls >= _MANY_CALLS and len(self.tape.ops) > _LONG

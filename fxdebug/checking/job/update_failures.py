@@ -23,7 +23,7 @@ from fxdebug.training.step import Clipping, latest_step
 from fxdebug.training.update import Spoiled, Update
 
 _MAX_NAMED = 3  # weights
-_WILD = 1e8  # a gradient norm. In a step that has failed, it spoils the weights even if they stay finite.
+_WILD = 1e8  # a gradient norm. In a step that has failed, whatever the update makes of it is no news.
 _CLIP = Spec("clip_grad_norm", "clip_grad_norm_")
 
 
@@ -35,10 +35,8 @@ def judge(trained: Trained, moment: Moment, row: Row, update: Update | None, spo
         return
     has_failed = any(one.has_failed or one.check.failed for one in trained_in_this_step())
     if has_failed and (update is None or not row.series["grad_norm"] < _WILD):
-        if update is not None and not update.grad_norm < _WILD and incidents.latest is not None:
-            incidents.latest.has_spoiled_weights = True
         if spoiled is not None and spoiled.is_the_first:
-            publish.mention_spread(moment)
+            publish.mention_spread(check, moment)
         return
     blame, clipping = None, latest_step().clipping
     if update is not None and spoiled is not None:

@@ -1,6 +1,9 @@
 """Hints that lead from a failure to the sample behind it."""
 
+import math
 from collections.abc import Iterator
+
+import numpy as np
 
 from fxdebug.blame.blame import Blame
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
@@ -42,16 +45,19 @@ def _came_in(value: Value) -> Iterator[str]:
 
 
 def _bad_index(tape: Tape, op: Op) -> Iterator[str]:
-    """The place holds in the batch itself only if nothing but a change of device or type lies between."""
+    """Its row is known only if nothing but a change of device, type or shape lies between it and the batch."""
     facts = op.facts or {}
     indices = [value for value in op.inputs if not value.is_floating]
     if "bad_index_at" not in facts or len(indices) != 1:
         return
     value = indices[0]
-    while value.op != OUTSIDE and tape.ops[value.op].spec.name in ops.KEEP_PLACES and tape.ops[value.op].inputs:
+    while value.op != OUTSIDE and tape.ops[value.op].spec.name in ops.KEEP_ORDER and tape.ops[value.op].inputs:
         value = tape.ops[value.op].inputs[0]
-    place = tuple(facts["bad_index_at"])
-    if value.shape == indices[0].shape and (sample := name_sample(value.samples, value.shape, place, None)):
+    if math.prod(value.shape) != math.prod(indices[0].shape) or len(facts["bad_index_at"]) != len(indices[0].shape):
+        return
+    position = np.ravel_multi_index(facts["bad_index_at"], indices[0].shape) if indices[0].shape else 0
+    place = tuple(map(int, np.unravel_index(position, value.shape)))
+    if sample := name_sample(value.samples, value.shape, place, None):
         yield f"the {facts['bad_index']} came in with the data: {sample}"
 
 

@@ -6,7 +6,6 @@ The modules that build one are imported on the first failure, so a healthy run n
 import dataclasses
 import datetime
 import os
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +36,7 @@ class Moment:
 
 def moment_of(check: Check, tape: Tape) -> Moment | None:
     """The step that is under way, if anything is trained."""
-    weights = {id(weight) for model in tape.models() for weight in model.parameters()}
-    weights |= {id(value.tensor()) for value in tape.outsiders if value.requires_grad and not value.gradient_slot}
-    course = course_training(weights) or check.ledger.course
+    course = course_training(set(map(id, tape.weights()))) or check.ledger.course
     return None if course is None else Moment(course, course.under_way)
 
 
@@ -62,12 +59,14 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     names = surroundings.model_names()
     builder = Builder(blame.tape, blame, blame.gradients, names)
     model = builder.paths.main and builder.paths.main.root()
-    run = builder.build(check.ledger.name or (_script_name() if model is None else name_of(model)))
     own_line = builder.sources.frames(_script_line(blame, surroundings))
+    subject = model if builder.paths.is_main_the_subject else None  # of several, an innocent one isn't named
+    script = os.path.splitext(os.path.basename(own_line[0].file))[0] if own_line else "program"
+    run = builder.build(check.ledger.name or (script if subject is None else name_of(subject)))
     run = dataclasses.replace(
         run,
         step=check.steps.get(id(model), check.step),
-        variable="" if check.ledger.options.name else names.get(id(model), ""),
+        variable="" if check.ledger.options.name else names.get(id(subject), ""),
         script_line=own_line[0] if own_line else None,
     )
     if moment is not None:
@@ -91,10 +90,6 @@ def _finish(run: Run, tape: Tape) -> Report:
     report = as_report(dataclasses.replace(run, rank=rank, world_size=world_size, time=now))
     remember(report)
     return report
-
-
-def _script_name() -> str:
-    return os.path.splitext(os.path.basename(sys.argv[0] if sys.argv else ""))[0].strip("_") or "program"
 
 
 def _history(builder: Any, moment: Moment) -> History | None:

@@ -7,6 +7,7 @@ import sys
 from fxdebug import faults
 from fxdebug.checking import ranks
 from fxdebug.text import clip, visible
+from fxdebug.training.course import last_courses
 from fxdebug.training.incidents import Incident
 
 _MAX_LISTED = 5
@@ -38,10 +39,9 @@ def _lines(incidents: list[Incident]) -> list[str]:
         lines += [f"    see {incident.picture}"] * bool(incident.picture)
     if count > _MAX_LISTED:
         lines.append(f"  and {count - _MAX_LISTED:,} more")
-    courses = [incident.course for incident in incidents if incident.course is not None and incident.course.time]
-    if courses:
+    if any(incident.course is not None for incident in incidents) and (courses := last_courses()):
         state = "held NaN or inf" if any(course.has_bad_weights for course in courses) else "were finite"
-        lines.append(f"  the weights {state} after the last update")
+        lines.append(f"  the trained weights {state} after the last update")
     return lines
 
 

@@ -13,6 +13,7 @@ from fxdebug import faults
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.exception import causes
 from fxdebug.capture.context import unrecorded
+from fxdebug.checking import ranks
 from fxdebug.checking.errors import NOTE_PREFIX, NonFiniteError, is_reported
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.options import Options
@@ -106,7 +107,7 @@ def report_failure(
         cause = incidents.behind(blame)
         known = (cause or incidents.repeated_by(blame)) if error is None else None
         if known is not None:
-            check.count_under(known, moment.step if moment else None)
+            check.count_under(known, blame, moment.step if moment else None)
         else:
             if cause is not None:
                 blame.hints.insert(0, f"this follows from the failure in {cause.began}: {cause.headline}")
@@ -114,10 +115,16 @@ def report_failure(
     check.failed, check.ledger.finite_step = blame.phase != "update", None
 
 
-def mention_spread(moment: Moment) -> None:
+def mention_spread(check: Check, moment: Moment) -> None:
     """An update has put a failure that has its report into the weights. A checkpoint may be saved next."""
-    if _held_back is None:
-        print(f"fxdebug: the update of training step {moment.step:,} spread this to the weights", file=sys.stderr)
+    incident, (rank, _) = check.ledger.incidents.latest, ranks.place()
+    if _held_back is not None or (incident is not None and incident.has_spread):
+        return
+    if incident is not None:
+        incident.has_spread = True
+    what = "this" if check.presumed is None or check.rests_on_weights else "a NaN or inf, taken for a repeat of this,"
+    where = "" if rank is None else f" on rank {rank}"
+    print(f"fxdebug: the update of training step {moment.step:,} spread {what} to the weights{where}", file=sys.stderr)
 
 
 def has_report(error: BaseException) -> bool:
@@ -158,7 +165,6 @@ def _tell(check: Check, blame: Blame, error: BaseException | None, moment: Momen
         step = moment.step if moment else report.step or 1
         incident = Incident(headline(report), moment.course if moment else None, step, step, picture)
         incident.is_nonfinite = blame.kind == "nonfinite"
-        incident.has_spoiled_weights = bool(moment and blame.phase == "update" and moment.course.has_bad_weights)
         if ledger.incidents.add(blame, incident) and held_back is None:
             exit_summary.add(incident)
 

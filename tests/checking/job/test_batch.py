@@ -55,6 +55,12 @@ def test_with_workers_too(reports):
     assert "is sample 37 of" in said(first_report("run", DataLoader(data(), 4, True, num_workers=2), reports))
 
 
+@pytest.mark.parametrize(("view", "keeps_rows"), [(lambda x: x.view(-1, 4), True), (lambda x: x.T, False)])
+def test_a_view_of_the_batch_names_the_sample_only_if_it_keeps_the_rows(view, keeps_rows, reports):
+    report = first_report("trace", ((view(x), y) for x, y in DataLoader(data(), 4)), reports)
+    assert ("sample 37" in said(report), "sample" in said(report)) == (keeps_rows, keeps_rows)
+
+
 def test_a_subset_gives_both_indices(reports):
     report = first_report("trace", DataLoader(Subset(data(), range(30, 60)), 8), reports)
     assert "sample 37 of the data set, which is item 7 of its Subset" in said(report)
@@ -103,8 +109,8 @@ def test_a_large_input_is_no_failure_and_an_ordinary_one_is_never_blamed(reports
 def test_a_label_out_of_range_is_traced_to_its_sample():
     model, labels = mlp(3), torch.zeros(60, dtype=torch.long).index_fill(0, torch.tensor([44]), 3)
     with pytest.raises(IndexError), program():
-        for x, y in DataLoader(TensorDataset(data(0).tensors[0], labels), 8, shuffle=True):
-            nn.functional.cross_entropy(model(x), y).backward()
+        for x, y in DataLoader(TensorDataset(data(0).tensors[0], labels[:, None].clone()), 8, shuffle=True):
+            nn.functional.cross_entropy(model(x), y.view(-1)).backward()
     assert re.search(r"the 3 came in with the data: row \d of the batch is sample 44 ", said(fxdebug.last_report()))
 
 

@@ -1,3 +1,4 @@
+import copy
 import logging
 import math
 import sys
@@ -41,7 +42,7 @@ def test_what_follows_from_spoiled_weights_is_counted(way, reports, capsys):
     assert first == "fxdebug: this job had 1 incident"
     assert incident.startswith(f"  training step 3, and 37 more up to 40: {report.name} failed with NaN")
     assert picture == f"    see {reports / report.name}.svg"
-    assert weights == "  the weights held NaN or inf after the last update"
+    assert weights == "  the trained weights held NaN or inf after the last update"
     assert not last_words(capsys)
 
 
@@ -51,7 +52,7 @@ def test_repeats_are_counted(way, reports, capsys):
         train(model, {3, 9, 10, 11, 12, 13, 20}, 25, updates_then=False)
     lines = last_words(capsys)
     assert len(saved(reports)) == 1 and "training step 3, and 6 more up to 20" in lines[1]
-    assert lines[-1] == "  the weights were finite after the last update"
+    assert lines[-1] == "  the trained weights were finite after the last update"
 
 
 @every_way
@@ -83,6 +84,49 @@ def test_a_failure_in_every_step_is_seldom_traced_to_its_origin(way):
         return examined.call_count + replayed.call_count
 
     assert 0 < count(128) < 2 * count(16)
+
+
+@every_way
+def test_a_single_nan_of_another_cause_is_not_lost_among_repeats(way, reports):
+    model = nn.Sequential(nn.Linear(4, 1), Apply(lambda x: (x.square() + shift).sqrt() + harmless.log()))
+    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    with checking(way, model):
+        for step in range(30):
+            harmless, shift = (torch.tensor(1.0), -99) if step == 21 else (torch.tensor(-1.0), 1)
+            model(torch.ones(4)).sum().backward()
+            optimiser.step()
+    assert [red(report).function for report in loaded(reports)] == ["log", "sqrt"]
+
+
+@every_way
+def test_a_failure_after_a_rollback_is_a_new_one(way, reports):
+    model = nn.Sequential(nn.Linear(4, 1), Apply(lambda x: (x.square() + shift).sqrt()))
+    saved_weights, shift = copy.deepcopy(model.state_dict()), 1
+    with checking(way, model):
+        train(model, {2}, 12)
+        model.load_state_dict(saved_weights)
+        shift = -99
+        model(torch.ones(4)).sum().backward()
+    assert [red(report).function for report in loaded(reports)][1:] == ["sqrt"]
+
+
+def test_one_cause_in_each_model_of_a_sweep_is_one_incident(reports, capsys):
+    with program():
+        for bad_steps in ({3}, {3}, {3}, ()):
+            train(mlp(), bad_steps, 6)
+    lines = last_words(capsys)
+    assert len(saved(reports)) == 1 and "were finite" in lines[-1]
+
+
+def test_a_loop_with_no_module_and_no_optimiser_gets_one_report(reports):
+    with program():
+        weight = torch.ones(4, requires_grad=True)
+        for _ in range(60):
+            (weight.square().sum() * 50).backward()
+            with torch.no_grad():
+                weight -= weight.grad
+                weight.grad = None
+    assert [report.name for report in loaded(reports)] == ["test_incidents"]
 
 
 def test_the_exception_that_ends_a_program_is_saved_past_max_reports(reports):

@@ -142,6 +142,36 @@ def test_a_nan_metric_is_silent(reports):
     assert not reports.exists()
 
 
+@pytest.mark.parametrize("stop", [SystemExit(1), ValueError("stopping")])
+@pytest.mark.parametrize(("shift", "fails"), [(-9, True), (9, False)])
+def test_a_program_that_stops_itself_on_its_loss_gets_the_origin(stop, shift, fails, reports):
+    with pytest.raises(type(stop)), program():
+        (X * 0 / 0).mean().item()  # a metric
+        (mlp()(X) + shift).log().mean().item()
+        raise stop
+    assert [red(report).function for report in loaded(reports)] == ["log"] * fails
+
+
+def test_a_write_to_a_view_of_a_weight_is_recorded_like_any_other(reports):
+    with program():
+        steep(nn.Embedding(4, 2, padding_idx=0)(torch.tensor([1]))).sum().backward()
+    assert [red(report).function for report in loaded(reports)] == ["sqrt"]
+
+
+def test_a_fault_of_ours_costs_the_program_one_step(reports):
+    with program():
+        thread.recorder.tape.broken = True
+        steep(mlp()(X)).sum().backward()
+    assert [red(report).function for report in loaded(reports)] == ["sqrt"]
+
+
+def test_of_several_models_none_is_named_for_a_failure_outside_them(reports):
+    actor, critic = mlp(), mlp()
+    with program():
+        steep(actor(X) - critic(X)).sum().backward()
+    assert [(report.name, report.variable) for report in loaded(reports)] == [("test_program", "")]
+
+
 def test_raise_stops_at_the_call():
     with pytest.raises(fxdebug.NonFiniteError), program(on_nonfinite="raise"):
         mlp()(ONE_BAD_ROW)
