@@ -56,7 +56,7 @@ def _whereabouts(run: Run, node: Node) -> str:
     if node.module:
         kind = next((info.type for info in run.modules if info.path == node.module), "")
         return f"in {'layer ' * node.module.isdigit()}{clip_middle(node.module, 100)}" + (
-            f" ({clip(kind, 60)})" if kind else ""
+            f" ({clip(kind, 60)})" if kind not in ("", node.module) else ""
         )
     if node.kind == "marker":
         return "in the Python code around it" if node.facts.get("outside_the_models") else "in its own Python code"

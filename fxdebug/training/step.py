@@ -48,7 +48,8 @@ class Step:
         if scale is not None:
             self._series["loss_scale"] = scale
         data = compat.plain_data(loss) if (self.closure_passes or 0) <= 1 else None
-        if data is not None and data.numel() == 1 and data.is_floating_point():
+        may_have_overflowed = scale is not None and loss.dtype is torch.float16  # through the scale alone
+        if data is not None and data.numel() == 1 and data.is_floating_point() and not may_have_overflowed:
             self._losses.append((data.detach(), scale or 1))
             if screen.reads_at_once(data.device) or len(self._losses) > _MAX_WAITING:
                 self._read_losses()

@@ -47,6 +47,13 @@ def test_a_nan_loss_with_finite_gradients_is_reported_and_not_raised(mode, label
     assert ["the variable loss is NaN, from NllLossBackward0" in text for text in texts] == [True] * fails
 
 
+def test_a_float16_loss_that_only_its_scale_overflows_is_silent(mode, reports):
+    loss = (fxdebug.checked(mlp(), mode=mode)(X[0]) + 9).half()
+    scaled = torch.amp.GradScaler("cpu").scale(loss)
+    scaled.backward()
+    assert scaled.isinf() and not reports.exists()
+
+
 def test_an_input_from_unchecked_code_names_the_callers_bad_tensors(mode):
     scores = (X.clone().requires_grad_() - 9).log()
     with pytest.raises(fxdebug.NonFiniteError):
