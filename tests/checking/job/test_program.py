@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fxdebug
 from fxdebug.capture.context import thread
 from fxdebug.capture.nonfinite import positions
+from fxdebug.checking.job import steps
 from tests.checking.job.jobs import mlp, regress
 from tests.support import (
     Apply,
@@ -285,6 +286,18 @@ def test_a_checked_function_that_holds_the_loop_keeps_a_short_tape(has_an_optimi
     weights, length = fxdebug.checked(train)(mlp())
     assert_identical(weights, train(mlp())[0])
     assert length < (20 if has_an_optimiser else 2100)
+
+
+def test_a_checked_function_that_loops_without_a_backward_is_bounded(monkeypatch):
+    monkeypatch.setattr(steps.FunctionRecorder, "longest", 100)
+
+    @fxdebug.checked
+    def evaluate(model):
+        for _ in range(400):
+            model(X).sum()
+        return len(thread.recorder.tape.ops)
+
+    assert 0 < evaluate(mlp()) < 110
 
 
 def test_a_model_that_the_program_deletes_is_freed():
