@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import fxdebug
-from fxdebug import compat
 
 
 class Twins(NamedTuple):
@@ -20,12 +19,6 @@ class Twins(NamedTuple):
     alike: tuple
     phrase: str | None = None  # by default, the look-alike gets no hint at all
     alike_model: Callable | None = None
-
-
-needs_saved_tensors = pytest.mark.skipif(
-    not compat.saved_tensor_names(torch.ones(1, requires_grad=True).exp().grad_fn),
-    reason="this torch can't tell whether a saved tensor is safe to read",
-)
 
 
 def each(table):

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdebug
-from tests.analysis.asking import Holder, Root, Twins, check, each, hints, layer, leaf, needs_saved_tensors, values, x
+from tests.analysis.asking import Holder, Root, Twins, check, each, hints, layer, leaf, values, x
+from tests.support import needs_saved_tensors
 
 F16 = torch.float16
 

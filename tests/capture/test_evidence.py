@@ -11,7 +11,8 @@ from fxdebug import compat
 from fxdebug.capture import evidence
 from fxdebug.schema.data import BadValues
 from fxdebug.tensors import reading
-from tests.analysis.asking import ids, leaf, needs_saved_tensors, values, x
+from tests.analysis.asking import ids, leaf, values, x
+from tests.support import needs_saved_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

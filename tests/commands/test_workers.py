@@ -1,5 +1,6 @@
 """The processes that a program starts under `fxdebug run`."""
 
+import re
 import sys
 
 import pytest
@@ -55,7 +56,8 @@ def test_two_spawned_ranks_are_checked_and_neither_hangs(python, tmp_path, repor
     (tmp_path / "plain").mkdir()
     plain = python("train.py", tmp_path / "plain", "2")
     outcome = python("-m", "fxdebug", "run", "train.py", tmp_path, "2", "-99")
-    assert (outcome.status, outcome.out) == (0, f"{plain.out}[[nan, nan, nan, nan]]\n")
+    healthy, weights = (re.findall(r"\[\[.*]]", run.out) for run in (plain, outcome))  # gloo may print too
+    assert (outcome.status, weights) == (0, [healthy[0], "[[nan, nan, nan, nan]]"])
     by_rank = sorted(loaded(reports), key=lambda report: report.rank)  # the healthy run left none
     assert [(report.training_step, report.failure.received) for report in by_rank] == [(3, True), (3, False)]
     assert red(by_rank[1]).function == "sqrt"
