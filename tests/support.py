@@ -14,10 +14,11 @@ from fxdebug.checking.job.program import checking_the_program
 from fxdebug.tensors.containers import find_tensors
 
 STORED = Path(__file__).parent / "samples"  # one file for each version of each format that users store
+READS_SAVED_TENSORS = bool(compat.saved_tensor_names(torch.ones(1, requires_grad=True).exp().grad_fn))
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 needs_saved_tensors = pytest.mark.skipif(
-    not compat.saved_tensor_names(torch.ones(1, requires_grad=True).exp().grad_fn),
+    not READS_SAVED_TENSORS,
     reason="this torch can't tell whether a saved tensor is safe to read",
 )
 

@@ -1,6 +1,5 @@
 """The processes that a program starts under `fxdebug run`."""
 
-import re
 import sys
 
 import pytest
@@ -9,7 +8,7 @@ from fxdebug.commands import checking
 from tests.support import line_of, loaded, red
 
 SPAWNING = """
-import sys, torch
+import os, sys, torch
 import torch.distributed as dist
 from torch import nn
 
@@ -22,7 +21,10 @@ class Data(torch.utils.data.Dataset):
         return torch.full((4,), index / 4)
 
 def work(rank, folder, shift):
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # on torch 2.9 gloo announces each rank on stdout, in any order
     dist.init_process_group("gloo", f"file://{folder}/{shift}", rank=rank, world_size=2)
+    os.dup2(stdout, 1)
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
     optimiser = torch.optim.SGD(model.parameters(), 0.01)
@@ -56,8 +58,7 @@ def test_two_spawned_ranks_are_checked_and_neither_hangs(python, tmp_path, repor
     (tmp_path / "plain").mkdir()
     plain = python("train.py", tmp_path / "plain", "2")
     outcome = python("-m", "fxdebug", "run", "train.py", tmp_path, "2", "-99")
-    healthy, weights = (re.findall(r"\[\[.*]]", run.out) for run in (plain, outcome))  # gloo may print too
-    assert (outcome.status, weights) == (0, [healthy[0], "[[nan, nan, nan, nan]]"])
+    assert (outcome.status, outcome.out) == (0, f"{plain.out}[[nan, nan, nan, nan]]\n")
     by_rank = sorted(loaded(reports), key=lambda report: report.rank)  # the healthy run left none
     assert [(report.training_step, report.failure.received) for report in by_rank] == [(3, True), (3, False)]
     assert red(by_rank[1]).function == "sqrt"

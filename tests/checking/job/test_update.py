@@ -6,7 +6,7 @@ from torch import nn
 
 import fxdebug
 from tests.checking.job.jobs import checking, every_way, mlp, regress, set_rate
-from tests.support import Apply, assert_identical, failure_of, line_of, loaded, needs_saved_tensors, program, red, said
+from tests.support import READS_SAVED_TENSORS, Apply, assert_identical, failure_of, line_of, loaded, program, red, said
 
 
 class Normalised(torch.optim.Optimizer):
@@ -115,8 +115,10 @@ def test_a_clipping_whose_norm_overflows(way, size, fails, reports):
 
 
 @every_way
-@pytest.mark.parametrize(("floor", "fails"), [pytest.param(0.0, True, marks=needs_saved_tensors), (1e-2, False)])
+@pytest.mark.parametrize(("floor", "fails"), [(0.0, True), (1e-2, False)])
 def test_a_gradient_that_no_scale_cures_is_reported_and_never_raised(way, floor, fails, reports):
+    if fails and "guard" not in way and not READS_SAVED_TENSORS:
+        pytest.skip("on this torch only a replay can tell")
     model = nn.Sequential(nn.Linear(4, 4, bias=False), Apply(lambda x: (x.float().square().sum() + floor).sqrt()))
     optimiser, scaler = torch.optim.SGD(model.parameters(), 1e-3), torch.amp.GradScaler("cpu", 2.0**20)
     with checking(way, model, on_nonfinite="raise"):
