@@ -1,15 +1,23 @@
-# Every target sets up what it needs in .venv. Only Python 3.11 or later and make have to be there.
+# Every target but test-gpu sets up what it needs in .venv. Only Python 3.11 or later and make have to be there.
 PYTHON ?= python3
 BIN := .venv/bin
 PICTURED := wrong_size nan_forward nan_backward inplace_error
 
-.PHONY: demo test lint bench pictures clean
+.PHONY: demo test test-gpu lint bench pictures clean
 
 demo: .venv/installed
 	$(BIN)/python samples/wrong_size.py
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
+
+# Runs in your own environment and installs nothing, as constraints.txt would replace the torch that suits your GPU.
+# That is the active environment, or `make test-gpu PYTHON=path/to/python`. `pip install -e ".[dev]"` there adds what
+# is missing, and keeps any torch from 2.9 on.
+test-gpu:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'{sys.executable} sees no CUDA device')"
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest tests/accelerator --device cuda
+	$(PYTHON) -m benchmarks gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
