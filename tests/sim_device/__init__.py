@@ -13,7 +13,9 @@ sim_device.cpp with g++, in under a minute. A pass on it is no claim about a GPU
   copy to the host completes at once, unless a kernel has asserted. On a GPU it has to be waited for.
 
 Import it before the process's first backward pass, which is when autograd counts the devices. From then on "sim" is
-torch's current accelerator, and that can't be undone.
+torch's current accelerator, and that can't be undone. As on a machine with a GPU, CPU-only code then differs: a child
+that is forked after a backward pass can't run one, `fully_shard` needs a CPU mesh and `init_process_group` a backend,
+`pin_memory` pins, and Accelerate picks "sim", so a `Trainer` needs `use_cpu=True`.
 """
 
 import contextlib
@@ -21,6 +23,7 @@ import ctypes
 import fcntl
 import hashlib
 import subprocess
+import sys
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,6 +37,7 @@ def _build() -> str:
     source, home = Path(__file__).with_name("sim_device.cpp"), Path(torch.__file__).parent
     flags = ["-std=c++20", "-O0", "-shared", "-fPIC", "-w", f"-I{home}/include"]
     flags += [f"-L{home}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{home}/lib"]
+    flags += [f"-I{sys.prefix}/include", f"-L{sys.prefix}/lib"]  # where conda keeps torch's headers and libraries
     key = hashlib.sha256(source.read_bytes() + repr((flags, torch.__version__)).encode()).hexdigest()[:16]
     library = source.parents[2] / "build" / "sim_device" / f"{key}.so"
     library.parent.mkdir(parents=True, exist_ok=True)
@@ -154,7 +158,7 @@ vars(_module).update(
     device_count=lambda: len(_generators),
     current_device=torch.accelerator.current_device_index,
     device=lambda device: torch.accelerator.device_index(_index(device)),
-    synchronize=torch.accelerator.synchronize,
+    synchronize=lambda device=None: torch.Stream(torch.device("sim", _index(device))).synchronize(),
     default_generators=_generators,
     manual_seed_all=_seed_all,
     get_rng_state=lambda device="sim": _generators[_index(device)].get_state(),

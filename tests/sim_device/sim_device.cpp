@@ -10,6 +10,7 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
@@ -129,13 +130,7 @@ void reserve(long bytes) {
   }
 }
 
-struct HostMemory : c10::Allocator {
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    memcpy(to, from, bytes);
-  }
-};
-
-struct DeviceAllocator : HostMemory {
+struct SimAllocator : c10::DeviceAllocator {
   // A deleter is given only the address, so the size goes in front of the data. 64 keeps the alignment.
   static constexpr size_t HEADER = 64;
 
@@ -155,10 +150,33 @@ struct DeviceAllocator : HostMemory {
     sim_live -= *reinterpret_cast<long*>(block);
     c10::free_cpu(block);
   }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
+
+  // For torch.accelerator's memory functions, which libraries call whatever device they train on. Nothing is cached.
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void resetAccumulatedStats(DeviceIndex) override {}
+  void resetPeakStats(DeviceIndex) override { sim_peak = sim_live.load(); }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0].current = sim_live;
+    stats.allocated_bytes[0].peak = sim_peak;
+    stats.reserved_bytes = stats.allocated_bytes;
+    return stats;
+  }
+
+  // Free and total bytes. It has no `override` because torch 2.9 lacks it.
+  std::pair<size_t, size_t> getMemoryInfo(DeviceIndex) {
+    long total = sim_capacity < 0 ? 80L << 30 : sim_capacity.load();
+    return {total - sim_live, total};
+  }
 } allocator;
 REGISTER_ALLOCATOR(SIM, &allocator);
 
-struct PinnedAllocator : HostMemory {
+struct PinnedAllocator : c10::Allocator {
   static inline std::mutex mutex;
   static inline auto& blocks = *new std::set<const void*>;  // never destroyed: a tensor may be freed during exit
 
@@ -174,6 +192,8 @@ struct PinnedAllocator : HostMemory {
     blocks.erase(data);
     c10::free_cpu(data);
   }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
 
   static bool owns(const void* data) {
     std::lock_guard lock(mutex);
@@ -565,7 +585,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 
   // torch would split these into many ops. On CUDA each is one launch.
   for (auto name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "aminmax",
-                    "_foreach_norm.Scalar", "_foreach_max"}) {
+                    "_foreach_norm.Scalar", "_foreach_max", "mse_loss", "smooth_l1_loss"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&fallback>());
   }
 }
