@@ -1,32 +1,72 @@
 """`python -m benchmarks [PART...]`: print the tables, in Markdown."""
 
 import argparse
+import dataclasses
+import math
 import platform
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from benchmarks import memory, scaling, steps
+from benchmarks import launches, memory, repeating, rows, scaling, steps
+from benchmarks.contestants import CONTESTANTS
+
+Table = Iterator[Sequence[str]]
+
+
+def _timing(known: dict[str, rows.Row], device: str, options: argparse.Namespace) -> Table:
+    chosen = [row for name, row in known.items() if not options.rows or name in options.rows]
+    if options.contestants:
+        chosen = [dataclasses.replace(row, contestants=tuple(options.contestants)) for row in chosen]
+    if options.steps:
+        chosen = [dataclasses.replace(row, steps=options.steps, seconds=math.inf) for row in chosen]
+    return steps.table(chosen, device, profiles=options.profile)
+
+
+def _gpu(options: argparse.Namespace) -> Table:
+    if not torch.cuda.is_available():
+        print("The GPU's table is skipped: torch sees no CUDA device.")
+        return
+    print(f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}\n")
+    yield from _timing(rows.GPU, "cuda", options)
+
+
+_PARTS: dict[str, Callable[[argparse.Namespace], Table]] = {
+    "steps": lambda options: _timing(rows.CPU, "cpu", options),
+    "device": lambda options: launches.table(),
+    "repeating": lambda options: repeating.table(),
+    "peak": lambda options: memory.peak_table(),
+    "growth": lambda options: memory.growth_table(),
+    "scaling": lambda options: scaling.table(),
+    "gpu": _gpu,
+}
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(_PARTS)}; all by default")
+    timing = parser.add_argument_group("for steps and gpu", "With one of these and no PART, only steps runs.")
+    timing.add_argument("--rows", nargs="+", choices=rows.CPU, metavar="ROW", help="any of %(choices)s")
+    timing.add_argument("--contestants", nargs="+", choices=CONTESTANTS, metavar="NAME", help="any of %(choices)s")
+    timing.add_argument("--steps", type=int, help="timed steps for each contestant")
+    timing.add_argument("--profile", action="store_true", help="print a profile of each contestant's timed steps")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(_PARTS):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    if options.steps is not None and options.steps < 1:
+        parser.error("--steps must be at least 1")
+    is_narrowed = options.rows or options.contestants or options.steps or options.profile
+    options.parts = options.parts or (["steps"] if is_narrowed else list(_PARTS))
+    return options
 
 
 def main() -> None:
-    parts = {
-        "steps": lambda: steps.table(options.rounds),
-        "repeating": steps.repeating_table,
-        "peak": memory.peak_table,
-        "growth": memory.growth_table,
-        "scaling": scaling.table,
-    }
-    parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; all by default")
-    parser.add_argument("--rounds", type=int, default=41, help="interleaved rounds per workload")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
-        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    options = _options()
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}, one thread")
-    for name in options.parts or parts:
+    for name in options.parts:
         print()
-        for index, row in enumerate(parts[name]()):
+        for index, row in enumerate(_PARTS[name](options)):
             print(f"| {' | '.join(row)} |" + ("" if index else "\n" + "|---" * len(row) + "|"), flush=True)
 
 

@@ -1,8 +1,8 @@
-"""The ways of running a model that are compared. Each is on only inside its `with` block."""
+"""The ways of running a workload's models that are compared. Each keeps its state for as long as its `with` block."""
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,16 +13,20 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import fxdebug
 from fxdebug.checking.job.program import checking_the_program
 
+FIRST_STEPS = 12  # the default mode traces a model's first ten calls at most
+
 
 @contextlib.contextmanager
-def checked(model: nn.Module, mode: str, **options: Any) -> Iterator[None]:
-    fxdebug.checked(model, mode=mode, **options)
+def checked(models: Sequence[nn.Module], **options: Any) -> Iterator[None]:
+    for model in models:
+        fxdebug.checked(model, **options)
     yield
-    fxdebug.unchecked(model)  # which takes the patches out, so the plain step doesn't pay for them
+    for model in models:
+        fxdebug.unchecked(model)
 
 
 @contextlib.contextmanager
-def _as_under_run(model: nn.Module) -> Iterator[None]:
+def _as_under_run(models: Sequence[nn.Module]) -> Iterator[None]:
     fxdebug.set_debug(True)
     with checking_the_program():
         yield
@@ -30,7 +34,7 @@ def _as_under_run(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _detect_anomaly(model: nn.Module) -> Iterator[None]:
+def _detect_anomaly(models: Sequence[nn.Module]) -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"):
         context = torch.autograd.detect_anomaly()
     with context:
@@ -38,19 +42,20 @@ def _detect_anomaly(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _underflow_overflow(model: nn.Module) -> Iterator[None]:
-    debugger = DebugUnderflowOverflow(model)
+def _underflow_overflow(models: Sequence[nn.Module]) -> Iterator[None]:
+    for model in models:
+        DebugUnderflowOverflow(model)  # its hooks stay on for the model's life
     yield
-    for module in model.modules():  # it offers no way to take its hooks off
-        for key in [key for key, hook in module._forward_hooks.items() if hook == debugger.forward_hook]:
-            del module._forward_hooks[key]
 
 
-CONTESTANTS: dict[str, Callable[[nn.Module], AbstractContextManager[None]]] = {
-    "plain": lambda model: contextlib.nullcontext(),
-    "default": lambda model: checked(model, "trace"),
-    "guard": lambda model: checked(model, "guard"),
+CONTESTANTS: dict[str, Callable[[Sequence[nn.Module]], AbstractContextManager[None]]] = {
+    "plain": lambda models: contextlib.nullcontext(),
+    "control": lambda models: contextlib.nullcontext(),  # plain again: how far two processes differ by chance
+    "default": checked,
+    "trace": lambda models: checked(models, mode="trace"),
+    "guard": lambda models: checked(models, mode="guard"),
     "run": _as_under_run,
+    "watch": lambda models: fxdebug.watch(),
     "detect_anomaly": _detect_anomaly,
     "DebugUnderflowOverflow": _underflow_overflow,
 }

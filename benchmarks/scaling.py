@@ -68,7 +68,7 @@ def first_llama_failure() -> float:
 
 def table() -> Iterator[Sequence[str]]:
     yield ["Scaling: medians", "ratio", "of"]
-    plain, checked = Unrolled(), fxdebug.checked(Unrolled())
+    plain, checked = Unrolled(), fxdebug.checked(Unrolled(), mode="trace")
     rounds = [
         [_step_seconds_per_op(m, ops) for m in (checked, plain) for ops in (100_000, 1000)] for _ in range(_REPEATS)
     ]

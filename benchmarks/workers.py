@@ -1,0 +1,86 @@
+"""A long-lived process for each contestant, which keeps its state between blocks and its patches to itself."""
+
+import contextlib
+import cProfile
+import gc
+import multiprocessing
+import pstats
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.rows import Row
+
+
+class Worker:
+    """Starting it and `begin` return at once, so that all workers get ready at the same time."""
+
+    def __init__(self, contestant: str, device: str, profiles: bool) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self._pipe, far_end = spawn.Pipe()
+        self._process = spawn.Process(target=_serve, args=(far_end, contestant, device, profiles), name=contestant)
+        self._process.start()
+
+    def begin(self, row: Row) -> None:
+        self._pipe.send(row)
+
+    def wait_until_warm(self) -> None:
+        self._answer()
+
+    def seconds_for(self, steps: int) -> float:
+        self._pipe.send(steps)
+        return self._answer()
+
+    def end(self) -> float:
+        """Drop the row. Returns its peak of device memory after the first steps, in bytes, or 0 on the CPU."""
+        self._pipe.send(0)
+        return self._answer()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _answer(self) -> float:
+        try:
+            return self._pipe.recv()
+        except (EOFError, ConnectionError):
+            sys.exit(f"the worker for {self._process.name} has failed")
+
+
+def _serve(pipe: Connection, contestant: str, device: str, profiles: bool) -> None:
+    torch.set_num_threads(1)
+    while True:
+        _serve_row(pipe, pipe.recv(), contestant, device, profiles)
+        gc.collect()
+        if device == "cuda":
+            torch.cuda.empty_cache()
+        pipe.send(torch.cuda.max_memory_allocated() if device == "cuda" else 0)
+
+
+def _serve_row(pipe: Connection, row: Row, contestant: str, device: str, profiles: bool) -> None:
+    workload, profile = workloads.build(row.make, device), cProfile.Profile()
+    with CONTESTANTS[contestant](workload.models):
+        seconds = _seconds(workload.step, row.first_steps, device)
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        pipe.send(seconds)
+        for steps in iter(pipe.recv, 0):
+            with profile if profiles else contextlib.nullcontext():
+                seconds = _seconds(workload.step, steps, device)
+            pipe.send(seconds)
+    if profiles and contestant != "plain":
+        print(f"{row.title}: {contestant}", file=sys.stderr)
+        pstats.Stats(profile, stream=sys.stderr).sort_stats("tottime").print_stats(40)
+
+
+def _seconds(step: Callable[[], object], count: int, device: str) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - start
