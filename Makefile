@@ -10,6 +10,7 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 tests/accelerator
 
 # Runs in your own environment and installs nothing, as constraints.txt would replace the torch that suits your GPU.
 # That is the active environment, or `make test-gpu PYTHON=path/to/python`. `pip install -e ".[dev]"` there adds what

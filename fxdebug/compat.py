@@ -6,6 +6,7 @@ One private name stands elsewhere: fx reads `_is_impure` off the classes in trac
 import contextlib
 import functools
 import itertools
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -21,6 +22,7 @@ from fxdebug.interrupts import Steps, ensuring, let_through, suppress, switch
 
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
+_version_of = operator.attrgetter("_version")
 _module_code = nn.Module._wrapped_call_impl.__code__
 
 no_torch_function = _C.DisableTorchFunction
@@ -60,6 +62,7 @@ FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd
 # Torch's functions that stand between the user's line and one single op or module call.
 PASSAGES = frozenset({"handle_torch_function", "wrapped", "fn", "_fn", "__call__", "_wrapped_call_impl", "apply"})
 COMPILE_WRAPPER_KEY = "dynamo_ctx"  # in the `__dict__` of the module that `torch.compile` returns
+NEEDS_SAVED_TENSORS = "saved tensor hooks"  # in the errors of code that can't run under `saving_nothing`
 COMPILED_CHILD = "_orig_mod"  # the name under which that module holds the original
 
 _STOCK_MODULES = frozenset(cls for cls in vars(nn).values() if isinstance(cls, type) and cls is not nn.Module)
@@ -141,9 +144,39 @@ def unobserved() -> Steps[None]:
 @switch
 def grad_mode(*, has_grad: bool, is_inference: bool) -> Steps[None]:
     """What `inference_mode` and `set_grad_enabled` do together, which an interrupt could leave half done."""
-    with _C._InferenceMode(is_inference):  # which also puts grad mode back
+    has_threads = _C._is_multithreading_enabled()
+    with _C._InferenceMode(is_inference):  # which sets these two as well, and puts them back
         _C._set_grad_enabled(has_grad)
+        _C._set_multithreading_enabled(has_threads)
         yield
+
+
+@switch
+def saving_nothing() -> Steps[None]:
+    """Let autograd build its graph, and keep none of the tensors that a backward pass would need."""
+
+    def refuse(nothing: None) -> Tensor:
+        raise RuntimeError(f"{NEEDS_SAVED_TENSORS} have dropped this tensor")
+
+    if not _C._autograd._saved_tensors_hooks_is_enabled():
+        yield
+        return
+    try:
+        _C._autograd._push_saved_tensors_default_hooks(lambda tensor: None, refuse)
+        yield
+    finally:
+        _C._autograd._pop_saved_tensors_default_hooks()
+
+
+@switch
+def backward_on_this_thread() -> Steps[None]:
+    """Otherwise each device's part of a backward pass runs on a thread that knows nothing of this one's state."""
+    had_threads = _C._is_multithreading_enabled()
+    try:
+        _C._set_multithreading_enabled(False)
+        yield
+    finally:
+        _C._set_multithreading_enabled(had_threads)
 
 
 # Modules
@@ -168,9 +201,16 @@ def runs_torchs_code_alone(module: nn.Module) -> bool:
     return not hooked and "forward" not in state
 
 
-def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[Tensor], list[Any]]:
-    """The modules under a root; those that may run the user's code; the buffers that a replay needs; the parameters."""
-    modules, custom, buffers, parameters, seen = [root], [], [], [], {id(root)}
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """All that run around its calls and their backward, the global ones too."""
+    own = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    everyones = (_GLOBAL_HOOKS, _GLOBAL_PRE_HOOKS, nn.modules.module._global_backward_hooks)
+    return [getattr(hook, "hook", hook) for hooks in (*own, *everyones) for hook in hooks.values()]
+
+
+def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module], list[Tensor], list[Tensor]]:
+    """The modules under a root; those that may run the user's code; those with hooks; the buffers; the parameters."""
+    modules, custom, hooked, buffers, parameters, seen = [root], [], [], [], [], {id(root)}
     for module in modules:
         state = module.__dict__
         parameters += state["_parameters"].values()
@@ -179,12 +219,15 @@ def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[Tens
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     modules.append(child)
-        if type(module) not in _STOCK_MODULES or state["_forward_hooks"] or state["_forward_pre_hooks"]:
+        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            hooked.append(module)
+            custom.append(module)
+        elif type(module) not in _STOCK_MODULES:
             custom.append(module)
         # In training a norm only writes its statistics, and in evaluation it only reads them.
         if state["_buffers"] and not isinstance(module, nn.modules.batchnorm._NormBase):
             buffers += [buffer for buffer in state["_buffers"].values() if buffer is not None]
-    return modules, custom, buffers, parameters
+    return modules, custom, hooked, buffers, [parameter for parameter in parameters if parameter is not None]
 
 
 def module_versions(state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -205,7 +248,16 @@ def unwrapped(tensor: Tensor) -> Tensor:
         data = _C._functorch.get_unwrapped(data)
     if type(data) is not Tensor and hasattr(data, "placements") and hasattr(data, "_local_tensor"):
         return unwrapped(data._local_tensor)
+    if type(data) is not Tensor and type(data).__name__ == "AsyncCollectiveTensor":
+        return data.trigger_wait()  # every rank has started that collective already
     return data
+
+
+def parts_inside(tensor: Any) -> list[Tensor]:
+    """A DTensor's own shard and the result of a collective, which their wrappers hand out with no torch call."""
+    is_async = type(tensor).__name__ == "AsyncCollectiveTensor"
+    inner = tensor.elem if is_async else getattr(tensor, "_local_tensor", None)
+    return [] if inner is None else [inner, *parts_inside(inner)]
 
 
 def plain_data(tensor: Tensor) -> Tensor | None:
@@ -260,6 +312,14 @@ def version(tensor: Tensor) -> int:
         return -1
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError as error:
+        let_through(error)
+        return list(map(version, tensors))
+
+
 def set_version(tensor: Tensor, count: int) -> None:
     if count >= 0:
         _C._autograd._unsafe_set_version_counter((tensor,), (count,))
@@ -286,6 +346,11 @@ def sequence_nr(node: Any) -> int:
 def input_count(node: Any) -> int:
     """How many gradients an autograd node takes."""
     return len(node._input_metadata)
+
+
+def gradient_shape(node: Any, slot: int) -> tuple[int, ...]:
+    """The sizes of one of those."""
+    return tuple(node._input_metadata[slot].shape)
 
 
 def metadata(tensor: Tensor) -> dict[str, Any]:

@@ -10,6 +10,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="sim", help="for tests/accelerator: sim, the stand-in, or cuda")
+
+
 @pytest.fixture(autouse=True)
 def strict_and_tidy(monkeypatch, tmp_path):
     """Let fxdebug's own faults raise, keep reports out of the checkout, and make each test repeat."""

@@ -18,7 +18,7 @@ FILES = {
 SOURCES = {module: path.read_text(encoding="utf-8") for module, path in FILES.items()}
 TREES = {module: ast.parse(source) for module, source in SOURCES.items()}
 
-GROUND = {"console", "faults", "files", "gc_pause", "interrupts", "text", "tracebacks", "weak"}
+GROUND = {"console", "device_errors", "faults", "files", "gc_pause", "interrupts", "text", "tracebacks", "weak"}
 TENSORS = GROUND | {"schema", "compat", "tensors"}
 CHECKING = TENSORS | {"analysis", "render", "report", "capture", "blame", "reproducer", "training", "checking"}
 RENDER = GROUND | {"schema", "render.wording", "render.view"}
@@ -105,7 +105,6 @@ def test_no_folder_has_more_than_20_python_files():
         (r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]", ["compat"]),
         (r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]", ["compat"]),
         (r"\b_is_impure\b", ["compat", "tracing.runtime"]),
-        (r"\bIMMEDIATE_DEVICES\b", ["tensors.screen"]),
         (r"[gs]et_rng_state|random\.[gs]etstate", ["capture.random_state"]),
     ],
 )

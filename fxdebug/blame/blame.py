@@ -9,6 +9,8 @@ from fxdebug.schema.facts import Facts
 
 Culprit = Op | Value
 
+FLAGS_ONLY = "Only flags were kept on the device for this pass, so the elements could not be followed."
+
 
 @dataclass
 class Blame:

@@ -149,6 +149,9 @@ class Builder:
         self._add(value, label, label=label, target=label, stack=self._entry, **fields)
 
     def _add_outsider(self, value: Value, module: str, stack: tuple[Frame, ...]) -> None:
+        if value.same_as is not None:
+            self.names[value] = self._name(value.same_as)
+            return
         path, kind = self.paths.of_state(value)
         self._read(value)
         module = path.rpartition(".")[0] if path else module

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxdebug import compat, faults, tracebacks
+from fxdebug import compat, device_errors, faults, tracebacks
 from fxdebug.blame.blame import Blame, error_text
+from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.capture import evidence, graph_modules, source, specs, stacks
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
 from fxdebug.capture.tape import OUTSIDE, Call, Op, Tape, Value
 from fxdebug.interrupts import is_interrupt
-from fxdebug.schema import ops
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import ATOMS, find_tensors
 
@@ -29,36 +29,46 @@ def is_failure(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in error_text(error)
-
-
-def is_asynchronous(error: BaseException) -> bool:
-    """Whether a kernel launched earlier has failed, after which any use of its device fails too."""
-    text = error_text(error)
-    return isinstance(error, RuntimeError) and ("device-side assert" in text or "illegal memory access" in text)
+    return any(map(device_errors.is_out_of_memory, causes(error)))
 
 
 def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
     """Add the failed op, or a marker for the failed line, to the tape, and blame it."""
-    tape = recorder.tape
-    tape.readable = not any(is_out_of_memory(e) or is_asynchronous(e) for e in causes(error))
+    tape, lost = recorder.tape, failed_kernel(causes(error))
+    tape.readable = tape.readable and lost is None and not is_out_of_memory(error)
     if tape.readable:
         recorder.values.tracker.settle()
     blame = Blame(tape, "exception", "forward", None, error_text(error), type(error).__name__)
     with compat.unobserved():
         op = next(filter(None, (_failed_op(recorder, cause, blame) for cause in causes(error))), None)
         op = op or _marker(recorder, error, blame)
-    blame.last_check = _check_behind(tape, op)
-    tape.ops.append(op)
-    blame.red = op
-    graph_modules.explain_failure(recorder, error, op)
-    if any(map(is_asynchronous, causes(error))):
-        blame_earlier_kernel(blame, tape.ops)
-    elif tape.is_screened and (origin := _nonfinite_origin(tape, [op, blame.last_check])) is not None:
-        blame.facts["nonfinite_operand_born_in"] = origin
+        blame.last_check = _check_behind(tape, op)
+        if op not in tape.ops[-1:]:  # our screen of its result may be what raised
+            tape.ops.append(op)
+        blame.red = op
+        graph_modules.explain_failure(recorder, error, op)
+        if lost is not None:
+            blame_kernel(blame, lost, recorder.values.launches.open())
+            _drop_idle_marker(blame, op)
+    relate_nonfinite(blame)
     if is_out_of_memory(error):
         blame.facts["out_of_memory"] = True
     return blame
+
+
+def relate_nonfinite(blame: Blame) -> None:
+    """Note where a NaN among the failed op's operands was born."""
+    readers = [op for op in (blame.red, blame.last_check) if isinstance(op, Op)]
+    blame.facts.pop("nonfinite_operand_born_in", None)
+    if blame.tape.is_screened and (value := faulty_operand(blame.tape, readers)) is not None:
+        blame.facts["nonfinite_operand_born_in"] = value.faults[0]
+
+
+def _drop_idle_marker(blame: Blame, op: Op) -> None:
+    """A line that only waited for the device is no node."""
+    if op.spec is specs.MARKER and op not in blame.related:
+        blame.tape.ops = [other for other in blame.tape.ops if other is not op]
+        blame.frames = op.stack
 
 
 def _check_behind(tape: Tape, failed: Op) -> Op | None:
@@ -67,12 +77,6 @@ def _check_behind(tape: Tape, failed: Op) -> Op | None:
     if last is None or last.spec.name != "bool" or failed.spec is not specs.MARKER or not (last.stack and failed.stack):
         return None
     return last if last.stack[0][0] is failed.stack[0][0] else None
-
-
-def _nonfinite_origin(tape: Tape, readers: list[Op | None]) -> Value | None:
-    """Where an operand's NaN was born."""
-    value = faulty_operand(tape, [op for op in readers if op is not None])
-    return None if value is None else value.faults[0]
 
 
 def faulty_operand(tape: Tape, readers: list[Op]) -> Value | None:
@@ -94,35 +98,6 @@ def causes(error: BaseException) -> Iterator[BaseException]:
             return
         yield current
         current = current.__cause__ or (current.__context__ if _was_raised_by_hand(current) else None)
-
-
-def blame_earlier_kernel(blame: Blame, ran: list[Op]) -> None:
-    """After a device-side assert, move the blame from where it was noticed to the likeliest indexing op."""
-    blame.notes.append(
-        "This error is asynchronous: a kernel launched earlier failed, and the call that raised only noticed it."
-        " Run on the CPU, or with CUDA_LAUNCH_BLOCKING=1, to be sure of the op."
-    )
-    suspects = [op for op in reversed(ran) if op.spec.name in ops.INDEXING and _has_index_tensor(op)]
-    suspects.sort(key=lambda op: not _indexes_with_an_input(blame.tape, op))
-    if suspects:
-        noticed = [blame.red] if blame.red is not None and blame.red is not suspects[0] else []
-        blame.red, blame.candidates = suspects[0], list(suspects[1:4])
-        blame.related = [*suspects[1:4], *noticed]
-        blame.hints.append("the likeliest cause is an index out of range in this op")
-
-
-def _has_index_tensor(op: Op) -> bool:
-    return any(value.dtype in (torch.int64, torch.int32) for value in op.inputs)
-
-
-def _indexes_with_an_input(tape: Tape, op: Op) -> bool:
-    """Indices from the caller's data go wrong far more often than those that the model counts out."""
-    for value in op.inputs:
-        while not value.dtype.is_floating_point and value.op >= 0 and tape.ops[value.op].inputs:
-            value = tape.ops[value.op].inputs[0]
-        if value.path is not None and not value.dtype.is_floating_point:
-            return True
-    return False
 
 
 def _was_raised_by_hand(error: BaseException) -> bool:

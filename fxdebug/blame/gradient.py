@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from fxdebug import compat, tracebacks
-from fxdebug.blame.blame import Blame, Culprit, error_text
-from fxdebug.blame.exception import blame_earlier_kernel, is_asynchronous, is_out_of_memory
+from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit, error_text
+from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.capture import stacks
 from fxdebug.capture.backward.flow import Birth, Edge, Trail
 from fxdebug.capture.backward.hooks import BackwardPass
@@ -42,7 +42,8 @@ def _blame_escape(watched: BackwardPass, results: Sequence[Tensor | None]) -> Bl
         if edge[0] is not None:
             escapes.append((edge, flow.arrive(edge, bounds)))
     found = [(birth, edge, trail) for edge, trail in escapes for birth in trail.births]
-    for birth, edge, trail in sorted(found, key=lambda item: item[0].order):
+    rank = {node: at for at, node in enumerate(watched.owners.order)}  # two devices run in no fixed order
+    for birth, edge, trail in sorted(found, key=lambda item: (rank.get(item[0].node, 0), item[0].order)):
         if blame := _blame_birth(watched, birth, edge, trail):
             blame.gradients = gradient_flags(watched, blame.tape) | blame.gradients
             return blame
@@ -74,34 +75,35 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
         blame.red, blame.is_in_the_loss = blame.tape.output, blame.tape.output is not None
         blame.hints.append(f"{node.name()} failed, outside the checked model")
     blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
-    blame.tape.readable = not (is_out_of_memory(error) or is_asynchronous(error))
+    blame.tape.readable = not is_out_of_memory(error)
     blame.facts["autograd_node"] = node.name()
     if is_out_of_memory(error):
         blame.facts["out_of_memory"] = True
     for birth in watched.flow.births[:1]:
         if birth.node is node:
             blame.bad_values, blame.facts = birth.bad_values, blame.facts | birth.facts
-    if is_asynchronous(error):
-        blame_earlier_kernel(blame, blame.tape.ops)
-        return blame
-    if isinstance(red, Op) and (spoiled := _SPOILED.search(blame.message)):
-        _explain_spoiled(blame, red, sorted(map(int, re.findall(r"\d+", spoiled[1]))))
+    explain_spoiled(blame)
     blame.gradients = gradient_flags(watched, blame.tape, until=node)
     return blame
 
 
 def blame_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> Blame:
     """Blame a parameter whose gradient was finite on this rank until it was reduced."""
-    value = next((value for value in tape.outsiders if value.tensor() is parameter), None)
-    if value is None:
-        with compat.no_torch_function():
-            value = Value(parameter, OUTSIDE)
-        value.is_parameter = True
+    value = _as_parameter(tape, parameter)
     message = f"holds {flag_name(bounds.flag)} after the reduction across ranks"
     blame = Blame(tape, "nonfinite", "backward", value, message, leaf=value, received=True)
     blame.gradients = {value: bounds.flag}
     blame.hints.append("this rank's own pass was finite; `fxdebug show FOLDER` names the rank where it was born")
     return blame
+
+
+def _as_parameter(tape: Tape, parameter: Tensor) -> Value:
+    value = next((value for value in tape.outsiders if value.tensor() is parameter), None)
+    if value is None:
+        with compat.no_torch_function():
+            value = Value(parameter, OUTSIDE)
+        value.is_parameter = True
+    return value
 
 
 def gradient_flags(watched: BackwardPass, tape: Tape, until: Any = None) -> dict[Value, Flag | None]:
@@ -144,6 +146,8 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
     owner = owners.of.get(edge[0])
     if leaf is None and owner is not None and owner[0] is tape:
         leaf = _result(owner[1], edge)
+    if leaf is None and tape.is_of_a_program and type(edge[0]) is compat.AccumulateGrad:
+        leaf = _as_parameter(tape, edge[0].variable)  # of a call that is one node
     message = f"holds {flag_name(trail.flag)}"
     if leaf is None:
         subject = "a gradient that flows on from the checked model" if owner is None else "the gradient of a tensor"
@@ -153,6 +157,8 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
     if is_foreign and tape.output is not None:
         blame.red, blame.is_in_the_loss = tape.output, True
     describe_birth(blame, birth)
+    if watched.is_deferred:
+        blame.notes.append(FLAGS_ONLY)
     stops = [_culprit(watched, tape, node) for node in route]
     blame.path = [_single(stop) for stop in stops if stop is not None] + ([leaf] if leaf else [])
     if not trail.exact:
@@ -244,17 +250,23 @@ def _failed_node(watched: BackwardPass, error: BaseException) -> Any:
     if watched.call.inputs:
         order = [node for node in order if any(child in needed for child, _ in node.next_functions)]
     unhooked: list[Any] = []
+
+    def first_suspect() -> Any:
+        """Nothing was seen of a guarded call's inside, so there none has to."""
+        proved = next((other for other in unhooked if fails_to_unpack(other, error)), None)
+        return proved or next((other for other in unhooked if watched.has_passed_over(other)), None)
+
     for node in order:
         if node in done:
             unhooked.clear()
         elif node not in watched.hooks:
             unhooked.append(node)
         else:
-            return next((other for other in unhooked if _fails_to_unpack(other, error)), node)
-    return next((other for other in unhooked if _fails_to_unpack(other, error)), None)
+            return first_suspect() or node
+    return first_suspect()
 
 
-def _fails_to_unpack(node: Any, error: BaseException) -> bool:
+def fails_to_unpack(node: Any, error: BaseException) -> bool:
     for name in compat.saved_tensor_names(node):
         try:
             compat.saved_tensor(node, name)
@@ -264,9 +276,12 @@ def _fails_to_unpack(node: Any, error: BaseException) -> bool:
     return False
 
 
-def _explain_spoiled(blame: Blame, red: Op, sizes: list[int]) -> None:
-    """Find the saved tensor of these sizes, and the first write to it after the op had saved it."""
-    ops = blame.tape.ops
+def explain_spoiled(blame: Blame) -> None:
+    """If a saved tensor was overwritten, find it by its sizes, and the first write to it after the op had saved it."""
+    ops, red, spoiled = blame.tape.ops, blame.red, _SPOILED.search(blame.message)
+    if spoiled is None or not isinstance(red, Op):
+        return
+    sizes = sorted(map(int, re.findall(r"\d+", spoiled[1])))
     values = [*red.outputs, *(value for value in red.inputs if value not in red.targets)]
     suspects = [value for value in values if sorted(value.shape) == sizes] or values
     for later in ops[ops.index(red) + 1 :]:

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.blame.blame import Blame, Culprit
+from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value
+from fxdebug.schema import ops
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import find_tensors
@@ -100,30 +101,48 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
         blame.notes.append("Several origins share a tensor, and their positions could not be followed.")
     if origin.written_unseen:
         blame.notes.append("This result was finite when made. Code that fxdebug can't see wrote to it later.")
-    elif origin.bad_values is None and not screen.reads_at_once(origin.device):
-        blame.notes.append("On an accelerator only flags are kept. Run on the CPU for positions and values.")
     elif origin.bad_values is None and (tensor := origin.tensor()) is not None and not origin.is_stale:
         with compat.unobserved():
             blame.bad_values = reading.bad_values(tensor)
+    if any(value.is_by_flags for value in path):
+        _admit_flags(blame, path)
     return blame
+
+
+def _admit_flags(blame: Blame, path: Sequence[Value]) -> None:
+    """Flags show that each value on the path was bad, and not that the same elements were."""
+    ops_of = {value: blame.tape.ops[value.op] for value in path[1:] if value.op != OUTSIDE}
+    drops = [at for at, op in enumerate(ops_of.values()) if op.spec.name in ops.DROP_ELEMENTS]
+    rivals = [v for v, op in list(ops_of.items())[: drops[-1] + 1] if op.spec.has_a_domain] if drops else []
+    blame.candidates += [value for value in rivals[:4] if value not in blame.candidates]
+    blame.related += rivals[:2]
+    if drops:
+        dropper = list(ops_of.values())[drops[0]].spec.name
+        blame.notes.append(f"{FLAGS_ONLY} {dropper} may have dropped these elements, and let later ones through.")
+    elif path[0].is_by_flags:
+        blame.notes.append(FLAGS_ONLY)
 
 
 def _screen_again(recorder: ActiveRecorder, values: Sequence[Value], tensors: Sequence[Tensor]) -> None:
     """Look at the results themselves, since NumPy or an extension may have written to them unseen."""
     tape, tracker = recorder.tape, recorder.values.tracker
-    if tracker.queue.waiting:
-        for value, tensor in zip(values, tensors, strict=True):
-            if isinstance(value.taint, Unread):
-                tracker.screen_outsider(value, tensor)
-        tracker.settle()
-        return
-    for value, tensor in zip(values, tensors, strict=True):
-        is_fresh = value.op == len(tape.ops) - 1 >= 0 and tape.ops[-1].spec.role == "compute"
-        if value.dtype in FLOATING and (value.taint is not None or not is_fresh):
-            if (bounds := screen.read_nonfinite([tensor]).get(0)) is not None:
-                tracker.recheck(value, tensor, bounds)
-            else:
-                value.taint = None
+    recorder.values.end_kernel()
+    is_last_screened = bool(tape.ops) and tape.ops[-1].spec.role in ("compute", "opaque")
+    doubtful = [
+        (value, tensor)
+        for value, tensor in zip(values, tensors, strict=True)
+        if value.dtype in FLOATING
+        and (isinstance(value.taint, Taint | Unread) or not (is_last_screened and value.op == len(tape.ops) - 1))
+    ]
+    waiting = [None if tensor.is_cpu else screen.read_later(tensor) for _, tensor in doubtful]
+    tracker.settle()
+    for (value, tensor), later in zip(doubtful, waiting, strict=True):
+        bounds = screen.read_nonfinite([tensor]).get(0) if later is None else screen.Bounds(*later.get())
+        if bounds is not None and bounds.flag:
+            tracker.recheck(value, tensor, bounds)
+        else:
+            value.taint = None
+    recorder.values.launches.wait()
 
 
 def _inputs(tape: Tape, value: Value) -> list[Value]:

@@ -77,12 +77,8 @@ def _modules(name: str, item: Any) -> Iterator[tuple[Path, nn.Module]]:
         is_holder = is_holder and compat.compiled_original(item) is None
         inside: Any = [(Attribute(key), child) for key, child in compat.own_children(item).items() if is_holder]
     else:
-        is_plain = type(item) in (list, tuple, dict) or stacks.is_own_script(_home_of(type(item)))
+        is_plain = type(item) in (list, tuple, dict) or stacks.is_own_script(stacks.home_of(type(item)))
         inside = children(item) if is_plain and type(item) not in ATOMS else ()
     for step, child in itertools.islice(inside, _MAX_ITEMS):
         if issubclass(type(child), nn.Module):
             yield (name, step), child
-
-
-def _home_of(kind: type) -> str:
-    return getattr(sys.modules.get(kind.__module__), "__file__", None) or "<string>"

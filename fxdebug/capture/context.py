@@ -16,6 +16,7 @@ from fxdebug.capture.specs import Spec
 from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
 from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.tensors import devices
 
 
 class ActiveRecorder(Protocol):
@@ -159,6 +160,11 @@ def drop_recorder() -> None:
     if thread.recorder is not None:
         compat.remove_mode(thread.recorder)
     thread.recorder, thread.native = None, False
+
+
+def is_standing_back() -> bool:
+    """Whether torch is tracing the code, or capturing it for a CUDA graph. Either would take our reads for its own."""
+    return compat.is_being_traced() or devices.is_capturing()
 
 
 def is_replay() -> bool:

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 
 from fxdebug.interrupts import Switch, ensuring
+from fxdebug.tensors import devices
 
 
 class RandomState:
-    """The streams of torch and, where the user's own code may draw from them, of Python and NumPy."""
+    """The streams of each of torch's devices and, where the user's own code may draw from them, of Python and NumPy."""
 
     _python: Any = None
     _numpy: Any = None
 
-    def __init__(self) -> None:
+    def __init__(self, *, of_devices: bool = True) -> None:
         self._cpu = torch.default_generator.clone_state()
-        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        self._devices = _device_states() if of_devices else {}
 
     def add_others(self, *, quickly: bool = False) -> "RandomState":
         if self._python is None:
@@ -27,10 +28,10 @@ class RandomState:
                 self._numpy = _numpy_state(numpy_random, quickly)
         return self
 
-    def restore(self) -> None:
+    def restore(self, *, of_devices: bool = True) -> None:
         torch.set_rng_state(self._cpu.get_state())
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda)
+        for device, state in self._devices.items() if of_devices else ():
+            getattr(torch, device.type).set_rng_state(state, device)
         if self._python is not None:
             random.setstate(self._python)
         if self._numpy is not None:
@@ -38,7 +39,9 @@ class RandomState:
 
     def as_tensors(self) -> dict[str, torch.Tensor]:
         """The streams in a form that can be saved. Python's and NumPy's are a Mersenne key and then its position."""
-        tensors = {"torch": self._cpu.get_state()} | ({} if self._cuda is None else {"cuda": self._cuda})
+        tensors = {"torch": self._cpu.get_state()}
+        for device, state in self._devices.items():
+            tensors[device.type if device.index == torch.accelerator.current_device_index() else str(device)] = state
         if self._python is not None:
             tensors["python"] = torch.tensor(self._python[1], device="cpu")
         if self._numpy is not None and "key" in (mersenne := self._numpy["state"]):
@@ -47,7 +50,7 @@ class RandomState:
 
     def has_moved(self) -> bool:
         """Whether one of torch's streams has been drawn from or seeded since."""
-        if self._cuda is not None and not torch.equal(self._cuda, torch.cuda.get_rng_state()):
+        if not all(map(torch.equal, self._devices.values(), _device_states().values())):
             return True
         return not torch.equal(self._cpu.get_state(), torch.get_rng_state())
 
@@ -58,6 +61,15 @@ class RandomState:
     def _restore_if_moved(self) -> None:
         if self.has_moved():
             self.restore()
+
+
+def _device_states() -> dict[torch.device, torch.Tensor]:
+    """They are kept on the host, so this neither waits for a device nor wakes one."""
+    if (found := devices.in_use()) is None:
+        return {}
+    kind, module = found
+    every = (torch.device(kind, index) for index in range(module.device_count()))
+    return {device: module.get_rng_state(device) for device in every}
 
 
 _MERSENNE_BYTES = 625 * 4  # its key and its position

@@ -20,17 +20,17 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from fxdebug import compat, faults
+from fxdebug import compat, device_errors, faults
 from fxdebug.capture import context, graph_modules, specs, stacks
 from fxdebug.capture.fused_paths import fused_paths_kept
 from fxdebug.capture.modules import Site, tree_of
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.stacks import walk
-from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
+from fxdebug.capture.tape import OUTSIDE, Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
 from fxdebug.compat import function_mode_count, next_sequence_nr, no_torch_function
 from fxdebug.interrupts import is_interrupt
-from fxdebug.tensors.containers import find_tensors
+from fxdebug.tensors.containers import find_tensors, outputs_of
 
 _SHARDING_FOLDER = stacks.TORCH_FOLDER + "distributed/fsdp"
 
@@ -52,9 +52,16 @@ class Recorder(TorchFunctionMode):
         self._tree_is_fresh = False
         self.scope = tape.root
         self._sites = tape.main.sites if tape.main else {}  # of the running module's tree
-        self._may_be_sharded = "torch.distributed.fsdp" in sys.modules and _is_distributed()
-        if self._may_be_sharded:  # FSDP swaps its parameters out, and their names must be found while they are in
-            self.values.is_lazy_with_parameters = False
+        if "torch.distributed.fsdp" in sys.modules and _is_distributed():
+            # FSDP swaps its parameters out, and their names must be found while they are in.
+            self.values.may_be_sharded, self.values.is_lazy_with_parameters = True, False
+
+    def join(self, other: "Recorder") -> None:
+        """Go on at the end of another's tape, knowing the tensors that it knew there."""
+        self.load(other.tape, saves_calls=other.values.tracker.saves_calls)
+        self.values.by_id = {key: value for key, value in other.values.by_id.items() if value.op < len(self.tape.ops)}
+        self.values.is_lazy_with_parameters = False
+        self.values.tracker.places = other.values.tracker.places
 
     def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
         """Run a module, or with no module a function, in a scope of its own."""
@@ -69,7 +76,7 @@ class Recorder(TorchFunctionMode):
         stack = [] if is_outermost else walk(_getframe(3), SCOPE_CODE)
         scope = self.scope = Scope(parent, site, stack)
         try:
-            if site.is_ordinary and type(call) is not CompiledCall:
+            if site.is_ordinary and not isinstance(call, CompiledCall):
                 if site.is_stock_leaf and self.skips_stock_stacks:
                     scope.is_stock = compat.runs_torchs_code_alone(module)
                 result = call(module, *args, **kwargs)
@@ -160,14 +167,20 @@ class Recorder(TorchFunctionMode):
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
         """Note a call's operands before it runs."""
-        if self._may_be_sharded and any(code.co_filename.startswith(_SHARDING_FOLDER) for code, _ in stack):
-            return None  # FSDP's hooks move buffers that collectives are still writing
         op, values = Op(spec, self.scope, stack), self.values
+        if values.may_be_sharded and self._is_fsdps_own(args, stack):
+            return None
+        if values.kernel is not None and spec.role != "address":
+            values.end_kernel()
         op.args = values.convert(args, op)
         if kwargs:
             op.kwargs = dict(zip(kwargs, values.convert(kwargs.values(), op)))  # noqa: B905 - `strict` is slow
         if spec.inplace or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+            if spec.name == "set_data" and args[0] is args[1]:  # as by a module's `.to()` that changes nothing
+                return None
             values.prepare_write(op)
+        if spec.may_assert:
+            values.launches.note(op)
         op.first_node = next_sequence_nr()
         return op
 
@@ -182,14 +195,20 @@ class Recorder(TorchFunctionMode):
             if old is not None and old.ref() is result and not self.keeps_noops and op.spec.role != "opaque":
                 return
             op.outputs = (values.made(op, result, call),)
+            if type(result) is not Tensor:
+                values.name_parts(op.outputs[0], result)
         elif result is NotImplemented:
             return
         elif op.spec.role == "read":
-            if op.is_tainted and op.inputs[0].faults:
-                values.tracker.read_out = op.inputs[0]
+            if op.suspect:
+                values.tracker.note_read(op.inputs[0])
+        elif op.spec.role == "address":
+            values.addressed(op)
+            return
         else:
             op.several = True
-            op.outputs = values.made_several(op, [found.tensor for found in find_tensors(result)], call)
+            tensors = outputs_of(result) if op.spec.is_guest else [found.tensor for found in find_tensors(result)]
+            op.outputs = values.made_several(op, tensors, call)
         self.tape.ops.append(op)
         if self.on_op is not None:
             self.on_op(self, op)
@@ -225,7 +244,17 @@ class Recorder(TorchFunctionMode):
         # One that is built on the fly, or held in a plain list, has no path of its own.
         return around.tree.find(module) or Site(around.tree, module, around.path)
 
+    def _is_fsdps_own(self, args: Any, stack: stacks.RawStack) -> bool:
+        """Its hooks move buffers that collectives are still writing. They also hand a block's inputs on."""
+        if not any(code.co_filename.startswith(_SHARDING_FOLDER) for code, _ in stack):
+            return False
+        known = filter(None, map(self.values.known, args))
+        return not any(value.op != OUTSIDE or value.path is not None for value in known)
+
     def _run_special(self, site: Site, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if type(call) is GuestCall:
+            spec = specs.Spec(site.type, site.path, "call_module", "opaque", is_guest=True)
+            return self.run_opaque(spec, BoundModule(call, module), args, kwargs)
         if type(call) is CompiledCall or site.is_scripted or (site.is_opaque and not self.runs_eagerly):
             spec = specs.Spec(site.type, site.path, "call_module", "opaque")
             return self.run_opaque(spec, BoundModule(call, module), args, kwargs, list(module.parameters()))
@@ -238,7 +267,9 @@ class Recorder(TorchFunctionMode):
 
     def _give_up(self, fault: BaseException, unfinished: Op | None = None) -> None:
         """After a fault of ours the tape proves nothing. After an interrupt, which the code may catch, it goes on."""
-        if not is_interrupt(fault):
+        if self.runs_eagerly and device_errors.is_out_of_memory(fault):
+            raise fault  # which ends a dry run that doesn't fit
+        if not (is_interrupt(fault) or device_errors.is_fatal(fault)):
             self.tape.broken = True
         elif unfinished is not None and unfinished not in self.tape.ops[-1:]:
             self.tape.ops.append(unfinished)  # its results' values already point to this place
@@ -247,6 +278,10 @@ class Recorder(TorchFunctionMode):
 
 class CompiledCall(functools.partial):
     """A way of calling a module with Dynamo switched on, which makes the module a single node."""
+
+
+class GuestCall(CompiledCall):
+    """A way of calling a module under a check of its own, which knows its parameters and caches."""
 
 
 class BoundModule:

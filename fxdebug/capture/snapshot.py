@@ -1,5 +1,6 @@
 """Saving and restoring what a run changes: attributes, containers, buffers, gradients and inputs."""
 
+import itertools
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,18 +15,22 @@ from fxdebug.capture.modules import MARK
 from fxdebug.capture.random_state import RandomState
 from fxdebug.tensors.containers import ATOMS, MAX_OBJECT_DEPTH, children, is_container
 
-_MUTABLE = (list, dict, deque, set, torch.Generator)
-_BOOKKEEPING = frozenset({*vars(nn.Module()), MARK})
+_CONTAINERS = (list, dict, deque, set)
+_MUTABLE = (*_CONTAINERS, torch.Generator)
+BOOKKEEPING = frozenset({*vars(nn.Module()), MARK})
+_MAX_ITEMS = 64  # in one attribute, for a copy that every call has to take
 
 
 class Contents:
     """Shallow copies of mutable containers and of objects' attributes, and the states of generators."""
 
-    def __init__(self, *, detaches: bool = False) -> None:
+    def __init__(self, *, is_routine: bool = False) -> None:
+        """A routine one keeps no graph of an earlier call alive, and of a large attribute only its length."""
         self.copies: list[tuple[Any, Any]] = []
         self.tensors: list[Tensor] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self._detaches = detaches  # so that a copy doesn't keep the graph of an earlier call alive
+        self._lengths: list[tuple[Any, int]] = []
+        self._is_routine = is_routine
         self._seen: set[int] = set()
 
     def add(self, item: Any, objects: int = 0) -> None:
@@ -58,11 +63,15 @@ class Contents:
         for registry in (compat.own_buffers(module), compat.own_parameters(module)):
             if registry:
                 self.copies.append((registry, registry.copy()))
-        for name in state.keys() - _BOOKKEEPING:
+        for name in state.keys() - BOOKKEEPING:
             item = state[name]
-            if type(item) in _MUTABLE:
+            if type(item) in ATOMS:
+                continue
+            if self._is_routine and is_large(item):
+                self._lengths.append((item, len(item)))
+            elif type(item) in _MUTABLE:
                 self.add(item, MAX_OBJECT_DEPTH)
-            elif type(item) not in ATOMS and isinstance(item, Tensor):
+            elif isinstance(item, Tensor):
                 attributes[name] = self._held(item)
                 self.tensors.append(attributes[name])
 
@@ -78,6 +87,10 @@ class Contents:
             generator.set_state(state)
         for holder, copy in list(self.changed()):
             refill(holder, copy)
+        for holder, length in self._lengths:
+            if len(holder) > length and not isinstance(holder, set):  # so the call has appended to it
+                first = itertools.islice(holder.items() if isinstance(holder, dict) else holder, length)
+                refill(holder, dict(first) if isinstance(holder, dict) else list(first))
 
     def _copy(self, holder: Any) -> None:
         if isinstance(holder, dict):
@@ -86,9 +99,19 @@ class Contents:
             self.copies.append((holder, list(map(self._held, holder))))
 
     def _held(self, item: Any) -> Any:
-        if self._detaches and isinstance(item, Tensor) and not item.is_leaf:
+        if self._is_routine and isinstance(item, Tensor) and not item.is_leaf:
             return item.detach().requires_grad_()
         return item
+
+
+def is_large(item: Any) -> bool:
+    """Whether it is a plain container that holds many items, those of the containers in it included."""
+    holders, count = [item] * (type(item) in _CONTAINERS), 0
+    for holder in holders:
+        if (count := count + len(holder)) > _MAX_ITEMS:
+            return True
+        holders += [inner for _, inner in children(holder) if type(inner) in (*_CONTAINERS, tuple)]
+    return False
 
 
 def refill(holder: Any, contents: Any) -> None:
@@ -133,8 +156,10 @@ def write_back(tensor: Tensor, copy: Tensor, version: int) -> None:
 class Preserved:
     """Leaves a run without a mark. The recorder tells it of each module and each write as they come."""
 
-    def __init__(self, arguments: Iterable[Any]) -> None:
-        self._random = RandomState().add_others()
+    def __init__(self, arguments: Iterable[Any], *, has_tensors: bool = True) -> None:
+        """Without `has_tensors` the run touches no real tensor and no device, and neither does this."""
+        self._has_tensors = has_tensors
+        self._random = RandomState(of_devices=has_tensors).add_others()
         self.contents = Contents()
         self._copies = Copies()
         self._written: list[Tensor] = []
@@ -152,7 +177,7 @@ class Preserved:
                 continue  # its first call changes its class, and half an undo would break it
             self.contents.add_module(module)
             for buffer in module.buffers(recurse=False):
-                self._copies.add(buffer)  # TorchScript or an extension may write it unannounced
+                self.may_write(buffer)  # TorchScript or an extension may write it unannounced
 
     def gradient(self, leaf: Tensor) -> None:
         """Give a leaf a copy of its gradient, for the run to replace or add to."""
@@ -168,7 +193,8 @@ class Preserved:
                 self.gradient(node.variable)
 
     def may_write(self, tensor: Tensor) -> None:
-        self._copies.add(tensor)
+        if self._has_tensors:
+            self._copies.add(tensor)
 
     def has_written(self, tensor: Tensor) -> None:
         self._written.append(tensor)

@@ -17,6 +17,7 @@ Role = Literal[
     "closed",  # makes finite results from finite operands, so it needs no screen
     "store",  # copies into its first operand; closed unless it narrows the dtype or stores an infinity
     "empty",  # returns leftover memory
+    "address",  # hands out a tensor's memory, as for a raw kernel
     "compute",
     "opaque",  # a whole module or custom Function, whose inside the tracer doesn't see
 ]
@@ -30,6 +31,7 @@ _ROLES: dict[Role, frozenset[str]] = {
     "closed": ops.STAY_FINITE,
     "store": ops.STORES,
     "empty": ops.UNINITIALISED,
+    "address": ops.words("data_ptr"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 _NAMESPACES = ("torch.nn.functional", "torch.linalg", "torch.special", "torch.fft", "torch.sparse", "torch")
@@ -51,9 +53,12 @@ class Spec:
     updates_operands: bool = False  # it may write to an operand without being in place
     has_a_domain: bool = False  # only its operand's values can explain its NaN
     keeps_positions: bool = False  # it is random, but leaves each element where it was
+    may_assert: bool = False  # on an accelerator, where that ends the process's use of the device
+    is_guest: bool = False  # a checked call that is one node of a program's step
 
 
 REWRITTEN = Spec("rewritten", "fxdebug.rewritten", role="view", kind="rewritten")
+RAW_KERNEL = Spec("raw_kernel", "raw_kernel", role="opaque")
 MARKER = Spec("python", "python", kind="marker")
 PROBE = Spec("probe", "fxdebug.Probe", "call_module", "view", kind="probe")
 OUTPUT = Spec("output", "output", "output", kind="output")
@@ -98,6 +103,7 @@ def _describe(func: Any) -> Spec:
         updates_operands=name in ops.UPDATE_OPERANDS,
         has_a_domain=name in ops.HAVE_A_DOMAIN,
         keeps_positions=name in ops.DROPOUTS,
+        may_assert=name in ops.INDEXING or name in ops.ASSERT_ON_VALUES,
     )
 
 

@@ -28,6 +28,11 @@ def is_own_script(filename: str) -> bool:
     return is_users(filename) and not is_installed and not filename.startswith((_STANDARD_LIBRARY, "<string>"))
 
 
+def home_of(kind: type) -> str:
+    """The file that defines a class."""
+    return getattr(sys.modules.get(kind.__module__), "__file__", None) or "<string>"
+
+
 def frames_above(frame: FrameType | None) -> Iterator[FrameType]:
     """This frame and its callers."""
     while frame is not None:
@@ -61,8 +66,9 @@ def walk(frame: FrameType | None, stop: CodeType) -> RawStack:
 
 
 def from_the_caller(stack: RawStack) -> RawStack:
-    """An op's stack without the two frames that a Python op such as `F.relu` adds: its dispatch's, and its own."""
-    return stack[2:] if stack and stack[0][0].co_name == "handle_torch_function" else stack
+    """An op's stack without the frames that a Python op such as `F.relu` adds: its dispatch's, and its own."""
+    dispatches = sum(code.co_name == "handle_torch_function" for code, _ in stack[:2])  # our patch, torch's or both
+    return stack[dispatches + 1 :] if stack and stack[0][0].co_name == "handle_torch_function" else stack
 
 
 def raw(traceback_entries: list[TracebackType]) -> RawStack:

@@ -99,6 +99,8 @@ class Value:
     stands_for: tuple["Value", ...] = ()  # later origins whose positions were merged with its own
     found_at = 0  # among the faults that came from outside, the rank in which it was noticed
     written_unseen = False  # it went bad through a write that no torch function made
+    is_by_flags = False  # its taint was judged from bounds alone, once its operands were gone
+    same_as: "Value | None" = None  # whose node it shares: a shard's DTensor, or a guarded result's twin in the replay
 
     def __init__(self, tensor: Tensor, op: int) -> None:
         self.op = op
@@ -237,6 +239,8 @@ class Tape:
     is_block = False  # of a `watch` or a program
     is_of_a_program = False  # so it holds much that has nothing to do with a failure
     is_screened = True  # False for a call that is expected to repeat an incident: only its results are read
+    reads_at_once = True  # also on an accelerator, where its screens otherwise wait for the end of a pass
+    has_deferred = False  # one of them has
     is_measured = False  # its values have their `peak`
     outer_frames = 0  # how many frames of a top-level op's stack lie outside the block
     losses: Sequence[Value] = ()  # from which a backward pass has started
@@ -264,6 +268,11 @@ class Tape:
         leaves = (value.tensor() for value in self.outsiders if value.requires_grad and not value.gradient_slot)
         held = (weight for model in self.models() for weight in model.parameters())
         return list({id(weight): weight for weight in (*held, *leaves) if weight is not None}.values())
+
+    def end_at(self, failed: Op) -> None:
+        """An op has turned out to have failed, so neither its results nor anything after it counts."""
+        del self.ops[self.ops.index(failed) + 1 :]
+        failed.outputs, failed.several, self.output, self.losses = (), False, None, ()
 
     def retire(self) -> None:
         """Forget everything, though autograd's graph may hold the tape for long yet."""

@@ -13,6 +13,8 @@ from torch.nn import Parameter
 from fxdebug import compat
 from fxdebug.capture import specs
 from fxdebug.capture.batches import samples_in, samples_of
+from fxdebug.capture.kernels.asserts import Launches
+from fxdebug.capture.kernels.raw import RawKernel
 from fxdebug.capture.nonfinite.positions import RealCall
 from fxdebug.capture.nonfinite.taint import tracker_for
 from fxdebug.capture.tape import (
@@ -52,12 +54,15 @@ class Values:
     """Turns tensors into values. Call its methods with torch functions disabled."""
 
     is_lazy_with_parameters = True
+    may_be_sharded = False
+    kernel: RawKernel | None = None  # whose results aren't screened yet
 
     def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
         self.tape = tape
         self.tracker = tracker_for(tape)(tape, saves_calls=saves_calls)
         self.by_id: dict[int, Value] = {}  # ids are reused, so a hit counts only if its weak reference agrees
         self.carried: Carried = {}
+        self.launches = Launches()
 
     def known(self, item: Any) -> Value | None:
         value = self.by_id.get(id(item))
@@ -129,6 +134,13 @@ class Values:
             value.gradient_slot = compat.gradient_slot(tensor) if value.requires_grad else None
         return values
 
+    def name_parts(self, value: Value, wrapper: Tensor) -> None:
+        """Let the tensors inside a result stand for it."""
+        for part in compat.parts_inside(wrapper):
+            twin = self.by_id[id(part)] = Value(part, value.op)
+            twin.same_as = value
+            self.tracker.hand_on(value, twin)
+
     def alias(self, op: Op, tensor: Tensor) -> Value:
         """A new value for a tensor that `op` hands on untouched."""
         old = op.inputs[0]
@@ -173,6 +185,22 @@ class Values:
         self.tracker.after_write()
         return tuple(outputs)
 
+    def addressed(self, op: Op) -> None:
+        """`op` has handed out a tensor's address."""
+        self.kernel = self.kernel or RawKernel(op, self.tape)
+        if op.inputs and (result := self.kernel.take(op.inputs[0])) is not None:
+            self.by_id[id(result.ref())] = result
+
+    def end_kernel(self) -> None:
+        """It has been launched by the time that something else is done."""
+        kernel, self.kernel = self.kernel, None
+        if kernel is None:
+            return
+        for slot, value in enumerate(kernel.op.outputs):
+            if (tensor := value.ref()) is not None:
+                value.taint = None
+                self.tracker.screen(kernel.op, value, tensor, (None, (), None), slot)
+
     def close(self) -> None:
         self.by_id.clear()
         self.carried = {}
@@ -201,6 +229,8 @@ class Values:
             value.taint = UNREAD
         if isinstance(tensor, Parameter):
             value.is_parameter = True
+            if self.may_be_sharded and value.taint is UNREAD:  # its storage is freed after its layer
+                self.tracker.screen_outsider(value, tensor)
             return value
         if value.requires_grad:
             value.gradient_slot = compat.gradient_slot(tensor)

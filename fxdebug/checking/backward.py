@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from fxdebug import faults
-from fxdebug.blame.blame import Blame
-from fxdebug.blame.exception import is_failure
+from fxdebug import device_errors, faults
+from fxdebug.blame.blame import Blame, error_text
+from fxdebug.blame.device import blame_kernel, failed_kernel
+from fxdebug.blame.exception import causes, is_failure
 from fxdebug.blame.gradient import INNER, blame_backward_exception, blame_gradients
 from fxdebug.capture import context
 from fxdebug.capture.backward.engine import EngineCall
@@ -14,7 +15,9 @@ from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.checking import policy, ranks
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard.backward import Guards
+from fxdebug.checking.job import loss as unrecorded_loss
 from fxdebug.checking.job.trained import Passed, note_backward, trained_in_this_step
+from fxdebug.checking.ledger import Check
 from fxdebug.checking.recording import judge_loss, sinks
 from fxdebug.checking.reporter import checks_of
 from fxdebug.checking.reports import publish
@@ -24,8 +27,9 @@ from fxdebug.training.step import latest_step
 def run(call: EngineCall) -> Any:
     watched = guards = None
     try:
-        watched = BackwardPass(call, sinks)
+        watched = BackwardPass(call)
         guards = Guards.find(watched)
+        watched.find_tapes(sinks, guards.ends if guards else ())
     except Exception as fault:
         faults.contain(fault, "watch this backward pass")
     if watched is None or not (watched.tapes or guards):
@@ -38,8 +42,7 @@ def run(call: EngineCall) -> Any:
         if guards is not None:
             guards.judge_loss()
         watched.follows = not any(check.failed or check.presumed for check, _, _ in passed) or ranks.has_peers()
-        result = _run_engine(watched, guards)
-        error = _judge_gradients(watched, guards, result)
+        result, error = _run_and_judge(watched, guards)
         if passed and step is None and not any(check.failed for check, _, _ in passed):
             _judge_unrecorded_loss()
         _let_go(watched, guards)
@@ -70,7 +73,7 @@ def _note_training(watched: BackwardPass, guards: Guards | None) -> list[Passed]
 
 def _judge_unrecorded_loss() -> None:
     """A job survives a non-finite loss whose gradients are finite, or skipped by a scaler, so that never raises."""
-    loss = latest_step().latest_loss
+    loss = latest_step().latest_loss()
     if math.isfinite(loss):
         return
     with faults.contained("judge the loss"):
@@ -88,17 +91,22 @@ def _recorded_step(call: EngineCall) -> ActiveRecorder | None:
     return recorder if call.accumulates or is_in_the_block_itself else None
 
 
-def _run_engine(watched: BackwardPass, guards: Guards | None) -> Any:
+def _run_and_judge(watched: BackwardPass, guards: Guards | None) -> tuple[Any, BaseException | None]:
+    """The engine's result, and what to raise. The device's own error may come from the engine or from our read."""
     try:
         if watched.tapes:
             watched.attach()
+        elif guards is not None:
+            guards.watch_the_loss()
     except Exception as fault:
         faults.contain(fault, "watch this backward pass")
     try:
         if thread.recorder is None:
-            return watched.call.run()
-        with context.native():  # a module that a checkpoint or a hook calls is no part of the recording
-            return watched.call.run()
+            result = watched.call.run()
+        else:
+            with context.native():  # a module that a checkpoint or a hook calls is no part of the recording
+                result = watched.call.run()
+        return result, _judge_gradients(watched, guards, result)
     except Exception as error:
         if is_failure(error) and not is_reported(error):
             with faults.contained("find the failing node"):
@@ -107,10 +115,17 @@ def _run_engine(watched: BackwardPass, guards: Guards | None) -> Any:
 
 
 def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception) -> None:
+    if (lost := failed_kernel(causes(error))) is not None:
+        if watched.outer is None:
+            _on_failed_kernel(watched, guards, error, lost)
+        return
     blame = _if_wanted(blame_backward_exception(watched, error)) if watched.tapes else None
+    if (blame is None or blame.is_in_the_loss) and guards is not None and watched.outer is None:
+        blamed = guards.explain_exception(error)
+        if blamed is not None and (blame is None or blamed[1].red is not None):
+            publish.report_failure(*blamed, error)
+            return
     if blame is None:
-        if guards is not None and watched.outer is None:
-            guards.report_exception(error)
         return
     blame.error_id = id(error)
     if watched.outer is not None:
@@ -121,20 +136,47 @@ def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception
         sinks[blame.tape].take_exception(blame, error)
 
 
+def _on_failed_kernel(watched: BackwardPass, guards: Guards | None, error: Exception, lost: BaseException) -> None:
+    """Each recorded or guarded forward pass has ended in a read, so the kernel came after those."""
+    traced = [(check, tape) for tape, check in checks_of(watched.tapes).items()]
+    if not traced and guards is None:
+        return
+    check, tape = traced[0] if traced or guards is None else guards.bare()
+    blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
+    blame_kernel(blame, lost, ())
+    if not tape.losses and device_errors.is_assert(lost):
+        inside = guards.is_inside if guards is not None else lambda node: False
+        unrecorded_loss.suspect_labels(
+            blame, [n for n in watched.nodes if n not in watched.owners.of and not inside(n)]
+        )
+    publish.report_failure(check, blame, error)
+
+
 def _judge_gradients(watched: BackwardPass, guards: Guards | None, result: Any) -> BaseException | None:
-    error = None
+    """A pass may run through traced and guarded calls both. One that can't place a failure lets the other go first."""
+    errors: list[BaseException | None] = []
     try:
-        if watched.tapes:
-            error = _judge_traced(watched, result)
+        blame = _if_wanted(blame_gradients(watched, result)) if watched.tapes else None
+        judges = [lambda: _end_traced(watched, blame)] if watched.tapes else []
         if guards is not None and watched.outer is None:
-            error = policy.end_backward(guards.ending(result)) or error
+            is_placed = blame is not None and not blame.is_in_the_loss
+            judges.insert(int(is_placed), lambda: policy.end_backward(guards.ending(result)))
+        for judge in judges:
+            if guards is not None and watched.tapes:
+                _share_failure([*checks_of(watched.tapes).values(), *(check for check, _, _ in guards.passed())])
+            errors.append(judge())
     except Exception as fault:
         faults.contain(fault, "judge the gradients")
-    return error
+    return next(filter(None, errors), None)
 
 
-def _judge_traced(watched: BackwardPass, result: Any) -> BaseException | None:
-    blame = _if_wanted(blame_gradients(watched, result))
+def _share_failure(checks: list[Check]) -> None:
+    if any(check.failed for check in checks):
+        for check in checks:
+            check.failed = True
+
+
+def _end_traced(watched: BackwardPass, blame: Blame | None) -> BaseException | None:
     if watched.outer is not None:  # only the outer pass knows whether it escapes
         if blame is not None:
             watched.outer.metadata[INNER] = blame

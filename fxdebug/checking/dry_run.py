@@ -10,13 +10,14 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from fxdebug import compat
 from fxdebug.blame.blame import Blame, error_text
-from fxdebug.blame.exception import is_failure
+from fxdebug.blame.exception import is_failure, is_out_of_memory
 from fxdebug.blame.gradient import gradient_flags
 from fxdebug.blame.output import close_output
 from fxdebug.capture import context
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass, root_nodes, walk
 from fxdebug.capture.context import thread
+from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import Tape, Value
@@ -25,6 +26,7 @@ from fxdebug.checking.options import Options
 from fxdebug.checking.recording import Sink, blame_for, close_recording, open_recording, sinks
 from fxdebug.interrupts import Steps, ensuring, let_through, switch
 from fxdebug.schema.data import Flag
+from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
 
 AnyRecorder = TypeVar("AnyRecorder", bound=RestoringRecorder)
@@ -41,6 +43,7 @@ class DryRun(Sink, Generic[AnyRecorder]):
 
     options = Options()
     backwards_left: int | None = None  # the call is cut short after so many of its own backward passes
+    host: Recorder | None = None  # on whose tape the call goes, in place of a tape of its own
     _tape: Tape | None = None
 
     def __init__(self, invocation: Invocation, recorder: AnyRecorder) -> None:
@@ -54,8 +57,14 @@ class DryRun(Sink, Generic[AnyRecorder]):
         self._open()
         return self._record()
 
+    def attempt(self) -> tuple[Any, Blame | None]:
+        """Record the call, and judge nothing. Returns its result, or the blame for its exception."""
+        self._open()
+        return self._attempt()
+
     def find_failure(self, seeds: Seeds | None) -> Blame | None:
         """Record the call, and blame the first failure: of its forward pass or, with seeds, of its backward."""
+        self._first_node = compat.next_sequence_nr()
         self.invocation = _cut_loose(self.invocation)
         if self.invocation.root is not None:
             self.preserved.module(self.invocation.root)
@@ -88,22 +97,31 @@ class DryRun(Sink, Generic[AnyRecorder]):
                 raise _StepOver
 
     def _open(self) -> None:
-        self._tape = open_recording(self.recorder, self.invocation, self.options, self)
+        if self.host is None:
+            self._tape = open_recording(self.recorder, self.invocation, self.options, self)
+        else:
+            self.recorder.join(self.host)
 
     def _record(self) -> Any:
         invocation = self.invocation
         with context.recording(self.recorder, thread.out_dir):
             return self.recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
 
-    def _first_blame(self, seeds: Seeds | None) -> Blame | None:
+    def _attempt(self) -> tuple[Any, Blame | None]:
         try:
-            result = self._record()
-        except _StepOver:
-            return self.held
+            return self._record(), None
         except Exception as error:  # the model's own, which is what a dry run is for
             if not is_failure(error):
                 raise
-            return blame_for(self.recorder, error)
+            return None, blame_for(self.recorder, error)
+
+    def _first_blame(self, seeds: Seeds | None) -> Blame | None:
+        try:
+            result, blame = self._attempt()
+        except _StepOver:
+            return self.held
+        if blame is not None:
+            return blame
         blame = close_output(self.recorder, result)
         if self.has_run_backward and self.held is not None and self.held.kind == "nonfinite":
             return self.held
@@ -121,35 +139,55 @@ class DryRun(Sink, Generic[AnyRecorder]):
         outputs, gradients = zip(*seeds, strict=True)
         nodes = walk(root_nodes(outputs))
         leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
-        # The graph is retained because it may reach into the caller's, through a tensor that the model holds.
+        # The graph may reach into the caller's, through a tensor that the model holds. Then it is retained.
+        own = range(self._first_node, compat.next_sequence_nr())
+        retains = any(type(node) is not compat.AccumulateGrad and compat.sequence_nr(node) not in own for node in nodes)
         # `grad` runs no accumulation hook, such as DDP's, but a reentrant checkpoint refuses it.
         is_reentrant = any(compat.function_class(node) is CheckpointFunction for node in nodes)
         try:
             if is_reentrant:
-                for value in tape.outsiders:  # the nested passes may run on another thread
-                    if value.is_parameter and (parameter := value.tensor()) is not None:
-                        self.preserved.gradient(parameter)
-                torch.autograd.backward(outputs, gradients, retain_graph=True)
+                torch.autograd.backward(outputs, gradients, retain_graph=retains)
             elif leaves:
-                torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
+                with _keeping_only_flags(leaves):
+                    torch.autograd.grad(outputs, leaves, gradients, retain_graph=retains, allow_unused=True)
         except Exception as error:  # the model's own
             let_through(error)
-            self.hold(Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__))
+            blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
+            blame.facts |= {"out_of_memory": True} if is_out_of_memory(error) else {}
+            self.hold(blame)
 
 
 @switch
-def dry_run(invocation: Invocation, make_recorder: Callable[[Preserved], AnyRecorder]) -> Steps[DryRun[AnyRecorder]]:
+def dry_run(
+    invocation: Invocation, make_recorder: Callable[[Preserved], AnyRecorder], *, has_tensors: bool = True
+) -> Steps[DryRun[AnyRecorder]]:
     """Within the block the call can be made eagerly, apart from any running check. Afterwards it is undone."""
-    preserved = Preserved((invocation.args, invocation.kwargs))
+    preserved = Preserved((invocation.args, invocation.kwargs), has_tensors=has_tensors)
     run = DryRun(invocation, make_recorder(preserved))
     with (
         context.suspended(),
         context.guarding(None, thread.out_dir),
         context.preserving(preserved),
         compat.forced_eager(),
+        compat.backward_on_this_thread(),
         ensuring(run.close),
     ):
         yield run
+
+
+@switch
+def _keeping_only_flags(leaves: Sequence[Tensor]) -> Steps[None]:
+    """The real gradients are still there, and a second set of them might not fit."""
+
+    def shrink(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or reading.real(gradient) is None or (bounds := screen.read(gradient)) is None:
+            return None
+        return gradient.new_full((), bounds.low if bounds.flag == "-inf" else bounds.high).expand_as(gradient)
+
+    hooks: list[Any] = []
+    with ensuring(lambda: [hook.remove() for hook in hooks]):
+        hooks += (leaf.register_hook(shrink) for leaf in leaves)
+        yield
 
 
 def _cut_loose(invocation: Invocation) -> Invocation:

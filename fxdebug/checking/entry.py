@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxdebug import compat, faults
@@ -13,6 +14,7 @@ from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
 from fxdebug.capture.recorder import CompiledCall
 from fxdebug.checking import ranks, trace_mode
+from fxdebug.checking.auto.pace import Way
 from fxdebug.checking.guard import forward as guard
 from fxdebug.checking.invocation import Invocation, name_of
 from fxdebug.checking.job.beginning import note_beginning
@@ -50,7 +52,7 @@ def call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwar
         return recorder.run(CompiledCall(_call_compiled, original, dynamo_callback), module, args, kwargs)
     inner = compat.compiled_original(module)
     mark = module.__dict__.get(MARK) or (inner.__dict__.get(MARK) if inner is not None else None)
-    if compat.in_backward() or compat.is_being_traced() or compat.is_compilers_graph(module):
+    if compat.in_backward() or context.is_standing_back() or compat.is_compilers_graph(module):
         return _call_unchecked(original, module, args, kwargs, dynamo_callback)
     if mark is not None:
         ledger, prefix = ledger_of_stored(mark[0]), mark[1]
@@ -81,6 +83,9 @@ def start(ledger: Ledger, invocation: Invocation, is_compiled: bool = False, dyn
     """Recording inside compiled code would recompile it or change its results, so that is always guarded."""
     check = ledger.open_check(next(ledger.calls[invocation.prefix]))
     check.is_compiled = is_compiled or dynamo_callback is not None
+    check.is_guarded = check.is_compiled or ledger.options.mode == "guard"
+    if ledger.options.mode == "auto" and not (check.is_compiled or ledger.options.verbose):
+        _choose(check, invocation)
     if ranks.has_peers():
         check.syncs_gradients = ranks.syncs_gradients(invocation.root)
     if (program := thread.recorder) is not None:
@@ -88,13 +93,29 @@ def start(ledger: Ledger, invocation: Invocation, is_compiled: bool = False, dyn
     return _run(check, invocation, dynamo_callback)
 
 
+def _choose(check: Check, invocation: Invocation) -> None:
+    check.ledger.guard.forget_spent()
+    size, has_grad = None, torch.is_grad_enabled()
+    if has_grad:
+        with compat.no_torch_function():
+            size = sum([x.numel() for x in (*invocation.args, *invocation.kwargs.values()) if type(x) is torch.Tensor])
+    kind = invocation.prefix, has_grad, invocation.root is not None and invocation.root.training
+    way = check.ledger.pace.choose(check.step, kind, size)
+    if check.reads_at_once and way in (Way.GUARDED, Way.SAMPLED):  # there has just been a failure
+        way = Way.CLOSELY
+    check.may_be_traced, check.is_guarded = True, way in (Way.GUARDED, Way.SAMPLED)
+    check.is_studied = way in (Way.STUDIED, Way.SAMPLED)
+    check.reads_at_once |= way in (Way.STUDIED, Way.CLOSELY)
+
+
 def _run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
     try:
-        with compat.no_torch_function():
-            note_beginning(check, invocation.root, invocation.args, invocation.kwargs)
+        if not check.is_a_node:
+            with compat.no_torch_function():
+                note_beginning(check, invocation.root, invocation.args, invocation.kwargs)
     except Exception as fault:
         faults.contain(fault, "note this call's inputs")
-    if check.is_compiled or check.ledger.options.mode == "guard":
+    if check.is_guarded:
         return guard.run(check, invocation, dynamo_callback)
     return trace_mode.run(check, invocation)
 
@@ -102,4 +123,4 @@ def _run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
 def is_outermost() -> bool:
     """Whether a checked function called now starts a check, rather than being a part of one."""
     is_free = thread.recorder is None or thread.recorder.is_between_calls
-    return is_free and not (thread.native or compat.in_backward() or compat.is_being_traced())
+    return is_free and not (thread.native or compat.in_backward() or context.is_standing_back())

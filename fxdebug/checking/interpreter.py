@@ -32,7 +32,7 @@ class Interpreter(graph_modules.RecordingInterpreter):
             kind = type(module).__name__
             raise TypeError(f"Interpreter takes a torch.fx.GraphModule, not {kind}; use checked or trace for that")
         super().__init__(module, garbage_collect_values, graph)
-        self._ledger = Ledger(settings.parse(options), name_of(module))
+        self._ledger = Ledger(settings.traced_by_default(settings.parse(options)), name_of(module))
         patches.hold_for_good()  # the backward may come at any time
 
     def run(

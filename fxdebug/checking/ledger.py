@@ -12,6 +12,7 @@ from torch import Tensor
 from fxdebug.blame.blame import Blame
 from fxdebug.capture.tape import Tape
 from fxdebug.checking import options as settings
+from fxdebug.checking.auto.pace import FIRST_CALLS, Pace
 from fxdebug.checking.guard.memory import GuardMemory
 from fxdebug.checking.options import Options
 from fxdebug.training.course import Course
@@ -33,6 +34,7 @@ class Ledger:
     repeating: Incident | None = None  # what its latest check was a repeat of
     _streak = 0  # of checks in a row that were repeats
     _opened = 0
+    _close_until = FIRST_CALLS  # the last of those that read an accelerator at once
 
     def __init__(self, options: Options, name: str, incidents: Incidents | None = None) -> None:
         """With no name, each report takes that of its main model."""
@@ -42,6 +44,8 @@ class Ledger:
         self.calls: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))  # by the part's path
         self.usual = Usual()
         self.guard = GuardMemory()
+        self.pace = Pace(self.incidents)
+        self._told = self.incidents.told
         self.spent: deque[list[weakref.ref[Tape]]] = deque()  # the tapes of each of the last few backward passes
 
     def open_check(self, step: int) -> "Check":
@@ -49,7 +53,9 @@ class Ledger:
         incident, self.repeating = self.repeating, None
         self._streak = self._streak + 1 if incident else 0
         self._opened += 1
-        check = Check(self, step)
+        if self._told != self.incidents.told:
+            self._told, self._close_until = self.incidents.told, self._opened + FIRST_CALLS - 1
+        check = Check(self, step, reads_at_once=self._opened <= self._close_until)
         if incident is not None and self._streak & (self._streak - 1):
             check.rests_on_weights = incident.has_spoiled_weights()
             check.presumed = incident if check.rests_on_weights or self._streak > _LONG_STREAK else None
@@ -64,6 +70,10 @@ class Check:
     ledger: Ledger
     step: int
     is_compiled: bool = False
+    is_guarded: bool = False
+    may_be_traced: bool = False  # the default mode chooses how this model's calls are checked
+    is_studied: bool = False  # and learns from this one
+    reads_at_once: bool = False  # even from an accelerator
     is_measured: bool = False  # its nodes' magnitudes go into the history
     is_a_node: bool = False  # of a program's step, which decides whether its output is a failure
     failed: bool = False  # it has its report, so what follows from the same fault gets none
@@ -71,7 +81,7 @@ class Check:
     presumed: Incident | None = None  # what any non-finite result of it is taken for
     rests_on_weights: bool = False  # that presumption does, which were spoiled when the check began
     name_inputs: Callable[[], None] | None = None  # an open `watch` block learns them only when it has to report
-    explain_output: Callable[[], Blame | None] | None = None  # for a node whose output is bad: the replay
+    call: Any = None  # the `GuardedCall` of a node, until the program has taken it over
     # By the id of the model: in a program, the number of its latest call; for `save_tensors`, what that began with.
     steps: dict[int, int] = field(default_factory=dict)
     beginnings: dict[int, dict[str, Tensor]] = field(default_factory=dict)
@@ -82,6 +92,7 @@ class Check:
         self.failed, ledger.finite_step = True, None
         course = incident.course = incident.course and (ledger.course or incident.course)
         incident.repeat(self.step if course is None else training_step or course.under_way)
+        ledger.incidents.counted += 1
         ledger.incidents.note(incident, blame)
         if ledger.options.on_nonfinite == "warn" and training_step is None and not (blame and blame.is_incurable):
             ledger.repeating = incident

@@ -12,7 +12,7 @@ from fxdebug.files import report_folder
 
 STORED_VERSION = 1
 
-_CHOICES = {"on_nonfinite": ("raise", "warn", "ignore"), "mode": ("trace", "guard")}
+_CHOICES = {"on_nonfinite": ("raise", "warn", "ignore"), "mode": ("auto", "trace", "guard")}
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Options:
     out_dir: str | None = None
     name: str | None = None
     on_nonfinite: str = "raise"
-    mode: str = "trace"
+    mode: str = "auto"
     max_reports: int = 10
     verbose: bool = False
     save_tensors: bool = False
@@ -53,6 +53,11 @@ def parse(given: dict[str, Any], **defaults: Any) -> Options:
     if values.get("out_dir") is not None:
         values["out_dir"] = os.path.expanduser(values["out_dir"])
     return Options(**values)
+
+
+def traced_by_default(options: Options) -> Options:
+    """For what runs a graph node by node in any case, so that a guard would save nothing."""
+    return dataclasses.replace(options, mode="trace") if options.mode == "auto" else options
 
 
 def store(options: Options, model_name: str) -> OrderedDict[str, Any]:

@@ -24,7 +24,9 @@ from fxdebug.checking.job import optimisers
 from fxdebug.checking.recording import judge_loss, sinks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.tensors import devices
 from fxdebug.tensors.containers import find_tensors
+from fxdebug.tensors.fetching import Later
 from fxdebug.weak import Ref
 
 _PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
@@ -99,7 +101,7 @@ def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
         is_ours = bool(awaiting) or bool(sinks) or thread.guarded is not None
         if thread.preserved is not None and kwargs.get("accumulate_grad"):
             thread.preserved.leaves_below(roots)
-        if not is_ours or len(args) < 4 or torch.compiler.is_compiling():
+        if not is_ours or len(args) < 4 or torch.compiler.is_compiling() or devices.is_capturing():
             return original(roots, *args, **kwargs)
         try:
             return backward.run(EngineCall(original, roots, args, kwargs))
@@ -151,13 +153,16 @@ def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
 def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def scale(self: Any, outputs: Any) -> Any:
+        if context.is_standing_back():
+            return original(self, outputs)
         if thread.recorder is not None and self.is_enabled() and isinstance(outputs, Tensor):
             judge_loss(thread.recorder, [outputs])
         scaled = original(self, outputs)
         with faults.contained("note the loss scale"), compat.no_torch_function():
             if (factor := compat.loss_scale(self)) is not None:
+                later = Later(factor)
                 for found in find_tensors(scaled):
-                    compat.metadata(found.tensor)[SCALE] = factor
+                    compat.metadata(found.tensor)[SCALE] = later
         return scaled
 
     return scale

@@ -1,5 +1,6 @@
 """What fxdebug needs to know of torch.distributed. Nothing here communicates."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fxdebug import compat
+from fxdebug.checking.invocation import Invocation
 
 _IS_AVAILABLE = dist.is_available()
 
@@ -38,8 +40,17 @@ def communicates(module: nn.Module) -> bool:
     return is_sharded and has_peers()
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The model inside `torch.compile` and DDP, whose own forward would broadcast buffers."""
+def without_wrappers(invocation: Invocation) -> Invocation:
+    """A call of the model inside `torch.compile` and DDP. DDP, whose forward would broadcast, stays in the paths."""
+    if invocation.module is None or (inner := _unwrapped(invocation.module)) is invocation.module:
+        return invocation
+    outer = compat.compiled_original(invocation.module) or invocation.module
+    if outer is inner:
+        return dataclasses.replace(invocation, module=inner)
+    return dataclasses.replace(invocation, module=outer, call=lambda _, /, *args, **kwargs: inner(*args, **kwargs))
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
     while (inner := compat.compiled_original(module)) is not None or isinstance(module, DistributedDataParallel):
         module = module.module if inner is None else inner  # type: ignore[assignment]
     return module

@@ -1,6 +1,7 @@
 """The sink of a checked tape: it hands each blame to the policy."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -39,6 +40,7 @@ class Reporter(Sink):
 
     def prepare(self, tape: Tape) -> None:
         tape.is_screened, tape.is_measured = self.check.presumed is None, self.check.is_measured
+        tape.reads_at_once = self.check.reads_at_once
 
     def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
         return policy.end_forward(self.check, self.traced_back(blame), results)
@@ -69,7 +71,7 @@ class Reporter(Sink):
             ending.is_finite, ending.is_scaled = False, is_scaled(watched.nodes)
         return ending
 
-    def _retire_old_tapes(self, just_spent: list[Tape]) -> None:
+    def _retire_old_tapes(self, just_spent: Sequence[Tape]) -> None:
         """A running total of losses keeps every step's graph, and so its tapes. Empty all but the last few."""
         spent = self.check.ledger.spent
         spent.append(list(map(weakref.ref, just_spent)))
@@ -82,7 +84,7 @@ class Reporter(Sink):
                 tape.retire()
 
 
-def checks_of(tapes: list[Tape]) -> dict[Tape, Check]:
+def checks_of(tapes: Sequence[Tape]) -> dict[Tape, Check]:
     """Those of the tapes that are checked, which a dry run's is not."""
     return {tape: sink.check for tape in tapes if isinstance(sink := sinks.get(tape), Reporter)}
 

@@ -6,6 +6,7 @@ from fxdebug import faults
 from fxdebug.blame.output import close_output
 from fxdebug.capture import context
 from fxdebug.capture.recorder import Recorder
+from fxdebug.checking.auto.lessons import Lesson
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.job.steps import FunctionRecorder
 from fxdebug.checking.ledger import Check
@@ -21,9 +22,12 @@ def run(check: Check, invocation: Invocation) -> Any:
         faults.contain(fault, "start recording")
         return invocation.run()
     try:
+        lesson = Lesson(recorder, check, invocation) if check.is_studied else None
         with context.recording(recorder, check.ledger.options.out_dir):
             result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
-        to_raise = _judge_output(recorder, result)
+        to_raise = _judge_output(recorder, check, result)
+        if lesson is not None:
+            lesson.learn()
         close_recording(recorder)
     except BaseException as error:
         with ensuring(lambda: close_recording(recorder)):
@@ -43,9 +47,11 @@ def _open(check: Check, invocation: Invocation) -> Recorder:
     return recorder
 
 
-def _judge_output(recorder: Recorder, result: Any) -> BaseException | None:
+def _judge_output(recorder: Recorder, check: Check, result: Any) -> BaseException | None:
     try:
         blame = close_output(recorder, result)
+        if blame is None and recorder.tape.output is not None:
+            check.ledger.pace.note_output(recorder.tape.output.inputs)
         return None if blame is None else sinks[recorder.tape].take_nonfinite(blame, result)
     except Exception as fault:
         faults.contain(fault, "judge this call's output")

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out-dir", metavar="FOLDER", help="where reports go (default: $FXDEBUG_DIR, else fxdebug-reports)")
     add("--name", help="the reports' title and file stem (default: the model's class)")
     add("--on-nonfinite", choices=("raise", "warn", "ignore"), help="at a NaN or inf (default: warn)")
-    add("--mode", choices=("trace", "guard"), help="guard runs natively and traces a replay (default: trace)")
+    add("--mode", choices=("auto", "trace", "guard"), help="trace every call, none, or the first (default: auto)")
     add("--max-reports", metavar="N", type=int, help="later failures get one line and no files (default: 10)")
     add("--verbose", action="store_true", default=None, help="print each node as it runs")
     add("--save-tensors", action="store_true", default=None, help="save the inputs of the failing call and op")

@@ -17,7 +17,8 @@ def backend(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None, **_: Any
 ) -> Callable[..., Any]:
     """`options` are those of `checked`. A graph is only part of a model, so `on_nonfinite` defaults to "warn"."""
-    ledger = Ledger(settings.parse(options or {}, on_nonfinite="warn"), compat.name_being_compiled())
+    parsed = settings.traced_by_default(settings.parse(options or {}, on_nonfinite="warn"))
+    ledger = Ledger(parsed, compat.name_being_compiled())
     graph_modules.remember_parameters(graph)
     patches.hold_for_good()
 

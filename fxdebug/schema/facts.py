@@ -44,6 +44,7 @@ class Facts(TypedDict, total=False):
 
     # An op that raised
     out_of_memory: bool
+    asserted: bool  # its kernel ended in a device-side assert, whose message says nothing of the cause
     nonfinite_operand_born_in: Argument
     bad_index: int  # the first that is out of range
     bad_index_at: list[int]

@@ -128,6 +128,8 @@ INDEXING = (
     | CLASS_LOSSES
     | words("embedding embedding_bag index index_put index_fill take take_along_dim one_hot")
 )
+# On a GPU these check their operands' values with a device-side assert, as the indexing ops do their indices.
+ASSERT_ON_VALUES = words("binary_cross_entropy multinomial bernoulli assert_async")
 
 # Three kinds of cast: any change of dtype or device; those that can overflow; and those that models
 # sprinkle about to be safe, which the picture leaves out where they change nothing.
@@ -141,7 +143,7 @@ PLUMBING = words("getitem getattr contiguous alias size dim numel sym_size")
 
 TOUCH_NO_VALUES = words("""
     is_floating_point is_complex is_contiguous is_inference is_pinned is_shared is_signed is_conj is_neg
-    is_coalesced is_set_to element_size get_device data_ptr untyped_storage storage storage_type
+    is_coalesced is_set_to element_size get_device untyped_storage storage storage_type
     storage_offset register_hook register_post_accumulate_grad_hook retain_grad record_stream hash dir
     result_type promote_types can_cast has_names dense_dim sparse_dim dim_order set_grad_enabled
     is_view is_zerotensor reduce_ex setstate device parse_to record_function_enter_new record_function_exit
@@ -168,6 +170,8 @@ STAY_FINITE = words("""
 """)
 STORES = words("setitem copy")
 UNINITIALISED = words("empty empty_like new_empty empty_strided new_empty_strided")
+# What a raw kernel is handed for its results.
+BLANKS = UNINITIALISED | words("zeros zeros_like new_zeros full full_like new_full")
 # The commonest ops whose result is always new memory, which allows a cheaper screen.
 ALLOCATING = words("""
     linear matmul mm bmm addmm baddbmm conv1d conv2d conv3d add sub rsub mul div pow exp log sqrt rsqrt sum mean
@@ -197,6 +201,8 @@ BINARY_MATH = frozenset(SIGNS) | REFLECTED | words("xlogy fmod")
 # In place these would lose the operand that explains their NaN, and they are rare enough to copy it.
 HAVE_A_DOMAIN = words("div log log2 log10 log1p sqrt rsqrt pow exp acos asin")
 DROPOUTS = _in_each_rank("dropout") | words("dropout alpha_dropout")
+# These can leave some of an operand's elements out of their result.
+DROP_ELEMENTS = SLICES | SPLITS | CLASS_LOSSES | words("where masked_fill setitem nan_to_num nansum nanmean tril triu")
 SCALING = words("mul div exp pow square")
 LOGARITHMS = words("log log2 log10 log1p log_softmax xlogy logit")
 CHANGE_SIGNS = words("neg mul div sub rsub abs square pow")

@@ -115,8 +115,8 @@ def _locate(data: Tensor) -> tuple[int, list[Place]]:
     return sum(counts), found
 
 
-def elements(tensor: Tensor) -> Tensor | None:
-    """The tensor's stored values, dense and real. Call it inside `compat.unobserved`."""
+def elements(tensor: Tensor, *, widens: bool = True) -> Tensor | None:
+    """The tensor's stored values, dense and real, with float8 widened. Call it inside `compat.unobserved`."""
     data = compat.plain_data(tensor) if tensor.dtype in FLOATING else None
     if data is None:
         return None
@@ -129,7 +129,7 @@ def elements(tensor: Tensor) -> Tensor | None:
         data = compat.stored_values(data).clone()  # a view of a sparse tensor allows no further views
     if data.is_complex():
         data = torch.view_as_real(data.resolve_conj())
-    elif data.element_size() == 1:
+    elif widens and data.element_size() == 1:
         data = data.float()
     return data if data.numel() else None
 

@@ -1,12 +1,10 @@
 """Reading whether a tensor holds NaN or inf, as cheaply as it can be done and unseen by torch.
 
-On the CPU a screen is read at once. On any other device a read stalls the host, so screens wait there in a
-`Queue`, and are fetched together.
+On an accelerator a read stalls the host, so screens may wait there in a `Queue`, and be fetched together.
 """
 
 import math
 import threading
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -17,16 +15,17 @@ from fxdebug import compat
 from fxdebug.compat import dispatch_mode_count, find_nonfinite, in_func_transform
 from fxdebug.interrupts import let_through
 from fxdebug.schema.data import Flag
+from fxdebug.tensors import devices, statistics
+from fxdebug.tensors.fetching import Later, fetch
 from fxdebug.tensors.reading import elements
 
 Key = TypeVar("Key")
 Started = tuple[Tensor, Tensor]  # a tensor's bounds, still on its device
 
-IMMEDIATE_DEVICES = {torch.device("cpu")}
-
 _SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})  # float16 sums overflow too easily
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter})
 _SMALL = 16_384  # elements
+_PIECE = 1 << 22  # elements of a float8 tensor that are widened at a time
 _STRIDED = torch.strided
 
 
@@ -61,8 +60,8 @@ _alarm = _Alarm()
 
 
 def is_surely_finite(tensor: Tensor) -> bool:
-    """One pass that can clear a floating tensor. False only means that `read` has to look closer."""
-    if type(tensor) not in _ORDINARY or tensor.dtype not in _SUMMABLE or dispatch_mode_count():
+    """One pass that can clear a floating tensor on the CPU. False only means that `read` has to look closer."""
+    if type(tensor) not in _ORDINARY or tensor.dtype not in _SUMMABLE or not tensor.is_cpu or dispatch_mode_count():
         return False
     try:
         total = (tensor.detach() if tensor.requires_grad else tensor).sum().item()
@@ -73,12 +72,17 @@ def is_surely_finite(tensor: Tensor) -> bool:
 
 
 def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
-    """Likewise for several gradients on the CPU."""
+    """Likewise for several gradients."""
     small, last = [], None
     for gradient in gradients:
         if gradient is not None and gradient is not last:
             last = gradient
-            if type(gradient) is Tensor and gradient.numel() <= _SMALL and not gradient.requires_grad:
+            if (
+                type(gradient) is Tensor
+                and gradient.numel() <= _SMALL
+                and gradient.is_cpu
+                and not gradient.requires_grad
+            ):
                 small.append(gradient)
             elif not is_surely_finite(gradient):
                 return False
@@ -93,7 +97,7 @@ def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
 
 def is_fresh_result_surely_finite(result: Tensor) -> bool:
     """Likewise for a tensor whose memory an op of this run allocated."""
-    if type(result) is not Tensor or result.numel() > _SMALL:
+    if type(result) is not Tensor or result.numel() > _SMALL or not result.is_cpu:
         return is_surely_finite(result)
     try:
         return not dispatch_mode_count() and _pass_fused_screen([result.data if result.requires_grad else result])
@@ -116,19 +120,11 @@ def _pass_fused_screen(tensors: list[Tensor]) -> bool:
     return not verdict[0]
 
 
-def reads_at_once(device: torch.device) -> bool:
-    return device in IMMEDIATE_DEVICES
-
-
 class Queue(Generic[Key]):
     """Screens that were left on a device, in order, each under a key that tells the owner what it is of."""
 
     def __init__(self) -> None:
         self.waiting: list[tuple[Key, Started]] = []
-
-    def defers(self, device: torch.device) -> bool:
-        """Once one screen waits all later ones do, since a verdict builds on those before it."""
-        return bool(self.waiting) or device not in IMMEDIATE_DEVICES
 
     def put(self, key: Key, tensor: Tensor) -> Started | None:
         """Start a screen, unless the tensor has no floating values that can be read."""
@@ -146,8 +142,9 @@ class Queue(Generic[Key]):
         waiting, self.waiting = self.waiting, []
         if not waiting:
             return []
-        keys, started = zip(*waiting, strict=True)
-        return list(zip(keys, _fetch(started), strict=True))
+        with compat.unobserved():
+            numbers = iter(fetch([end for _, started in waiting for end in started]))
+        return [(key, Bounds(next(numbers), next(numbers))) for key, _ in waiting]
 
 
 def read(tensor: Tensor) -> Bounds | None:
@@ -156,7 +153,13 @@ def read(tensor: Tensor) -> Bounds | None:
     if started is None:
         return None
     with compat.unobserved():
-        return Bounds(started[0].item(), started[1].item())
+        return Bounds(started[0].item(), started[1].item()) if tensor.is_cpu else Bounds(*fetch(started))
+
+
+def read_later(tensor: Tensor) -> Later | None:
+    """The same two numbers, which cost no read of their own. Call this with torch functions disabled."""
+    started = _start(tensor)
+    return None if started is None else Later(*started)
 
 
 def read_nonfinite(tensors: Sequence[Tensor | None]) -> dict[int, Bounds]:
@@ -167,7 +170,7 @@ def read_nonfinite(tensors: Sequence[Tensor | None]) -> dict[int, Bounds]:
             if tensor is None:
                 continue
             clears = is_fresh_result_surely_finite if compat.is_op_result(tensor) else is_surely_finite
-            if tensor.device not in IMMEDIATE_DEVICES or not clears(tensor):
+            if not clears(tensor):
                 doubtful.append((index, tensor))
     if not doubtful:
         return {}
@@ -179,11 +182,13 @@ def read_nonfinite(tensors: Sequence[Tensor | None]) -> dict[int, Bounds]:
 
 def first_bad_gradient(leaves: Sequence[Tensor]) -> tuple[Tensor, Bounds] | None:
     """The first leaf whose `.grad` isn't finite, with that gradient's bounds."""
-    with compat.no_torch_function():
-        gradients = [leaf.grad for leaf in leaves]
-        if leaves and leaves[0].device in IMMEDIATE_DEVICES and are_gradients_surely_finite(gradients):
-            return None
-    return next(((leaves[index], bounds) for index, bounds in read_nonfinite(gradients).items()), None)
+    with compat.unobserved():
+        held = [(leaf, gradient) for leaf in leaves if (gradient := leaf.grad) is not None]
+        norms = statistics.norms([gradient for _, gradient in held]) if held else []
+    if math.isfinite(sum(norms)):
+        return None
+    bad = (pair for pair, norm in zip(held, norms, strict=True) if not math.isfinite(norm))
+    return next(((leaf, bounds) for leaf, gradient in bad if (bounds := read(gradient))), None)
 
 
 def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
@@ -200,24 +205,22 @@ def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
 
 
 def _start(tensor: Tensor) -> Started | None:
-    """Compute a tensor's bounds on its device, without waiting for them."""
+    """Compute a tensor's bounds on its device, without waiting for them and without a copy of it."""
     with compat.unobserved():
-        data = elements(tensor)
+        if not tensor.is_cpu and devices.is_capturing():
+            return None
+        data = elements(tensor, widens=False)
         if data is None:
             return None
-        low, high = torch.aminmax(data)
+        data = data if data.is_contiguous() else _compact(data)
+        if data.element_size() == 1:
+            pieces = data.view(-1).split(_PIECE) if data.is_contiguous() else data.split(len(data) // 16 + 1)
+            data = torch.stack([end for piece in pieces for end in torch.aminmax(piece.float())])
+        low, high = torch.aminmax(data) if data.is_contiguous() else (data.amin(), data.amax())  # the first would copy
         return low, high
 
 
-def _fetch(started: Sequence[Started]) -> list[Bounds]:
-    groups: dict[torch.device, dict[torch.dtype, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for index, (low, _) in enumerate(started):
-        groups[low.device][low.dtype].append(index)
-    bounds: dict[int, Bounds] = {}
-    with compat.unobserved():
-        for by_dtype in groups.values():
-            wide = torch.float64 if torch.float64 in by_dtype else torch.float32
-            rows = [torch.stack([end for i in ids for end in started[i]]).to(wide) for ids in by_dtype.values()]
-            numbers = iter(torch.cat(rows).tolist())
-            bounds |= {i: Bounds(next(numbers), next(numbers)) for ids in by_dtype.values() for i in ids}
-    return [bounds[index] for index in range(len(started))]
+def _compact(data: Tensor) -> Tensor:
+    """A view of the same elements in the order of memory, in which an expanded dimension counts once."""
+    dims = sorted((pair for pair in zip(data.stride(), data.shape, strict=True) if pair[0]), reverse=True)
+    return data.as_strided([size for _, size in dims], [stride for stride, _ in dims])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
+from fxdebug.tensors.fetching import fetch, fetch_from_one_device
 from fxdebug.tensors.reading import elements
 
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter})
@@ -19,7 +20,7 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
 
     A sharded tensor gives that of this rank's shard, and one that can't be read gives 0.
     """
-    found = _plain_norms(tensors) if _are_alike(tensors) else _mixed_norms(tensors)
+    found = fetch_from_one_device(_plain_norms(tensors)) if _are_alike(tensors) else _mixed_norms(tensors)
     if math.inf in found:  # the squares of finite elements can overflow
         return [_careful_norm(t) if norm == math.inf else norm for t, norm in zip(tensors, found, strict=True)]
     return found
@@ -33,9 +34,9 @@ def _are_alike(tensors: Sequence[Tensor]) -> bool:
     return layout is torch.strided and dtype in _WIDE and device.type != "meta"
 
 
-def _plain_norms(tensors: Sequence[Tensor]) -> list[float]:
+def _plain_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     wider = torch.float32 if tensors[0].dtype is torch.float16 else None
-    return torch.stack(compat.each_norm(list(tensors), 2, dtype=wider)).tolist()
+    return compat.each_norm(list(tensors), 2, dtype=wider)
 
 
 def _mixed_norms(tensors: Sequence[Tensor]) -> list[float]:
@@ -43,9 +44,10 @@ def _mixed_norms(tensors: Sequence[Tensor]) -> list[float]:
     for index, tensor in enumerate(tensors):
         if (data := elements(tensor)) is not None:
             groups[data.device, data.dtype][index] = data
-    found: dict[int, float] = {}
+    started: dict[int, Tensor] = {}
     for group in groups.values():
-        found |= zip(group, _plain_norms(list(group.values())), strict=True)
+        started |= zip(group, _plain_norms(list(group.values())), strict=True)
+    found = dict(zip(started, fetch(list(started.values())), strict=True))
     return [found.get(index, 0.0) for index in range(len(tensors))]
 
 
@@ -55,4 +57,4 @@ def _careful_norm(tensor: Tensor) -> float:
     largest = max(abs(end.item()) for end in torch.aminmax(data))
     if largest == math.inf:
         return largest
-    return min(largest * _plain_norms([data / largest])[0], torch.finfo(torch.float64).max)
+    return min(largest * _plain_norms([data / largest])[0].item(), torch.finfo(torch.float64).max)

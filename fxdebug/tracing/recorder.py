@@ -124,7 +124,7 @@ class TraceRecorder(RestoringRecorder):
                 self.finish(op, func, args, kwargs, func(*args, **(kwargs or {})))
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
-        if spec.name == "repr":
+        if spec.name == "repr" or spec.role == "address":
             return None
         if self._random_state.has_moved():
             self.obstacle = "it seeds or rewinds the random stream"

@@ -6,6 +6,7 @@ from statistics import median
 
 _FAR = 100  # times
 _STAYS = 20  # steps
+_TURN, _MEMORY = 10, 50  # times, and steps
 _BLOCK = 5  # steps, whose median is proof against a noisy one
 
 
@@ -20,9 +21,17 @@ class Watcher:
     _floor = 0.1  # a loss that is smaller than this has no scale to speak of
     _has_shot_up = False
     _has_told = False
+    _usual_norm = 0.0
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=2 * _STAYS)
+
+    def is_turning(self, grad_norm: float) -> bool:
+        """Take in a step's gradient norm. True if it is far above its recent level, and so worth a closer look."""
+        usual = self._usual_norm or grad_norm
+        if math.isfinite(grad_norm):
+            self._usual_norm = usual + (grad_norm - usual) / _MEMORY
+        return grad_norm > _TURN * usual
 
     def has_just_diverged(self, loss: float) -> bool:
         """Take in a step's loss. True once for each divergence."""

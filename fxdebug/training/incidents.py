@@ -63,6 +63,8 @@ class Incidents:
 
     def __init__(self) -> None:
         self.reports = itertools.count(1)
+        self.told = self.counted = 0  # failures that were news, and those that weren't
+        self.turns = 0  # steps in which the gradients left their course
         self.by_place: dict[Hashable, Incident] = {}
         self.latest: Incident | None = None  # of those that may have spoiled something
 
@@ -124,4 +126,6 @@ def _place(blame: Blame) -> Hashable:
         where = red.samples.path if red.samples else red.path or (red.is_parameter and id(red.tensor()))
     else:
         where = None
-    return blame.kind, blame.phase, id(blame.tape.main), where, (getattr(red, "facts", None) or {}).get("bad_state")
+    # A program's tape has no main model, and that of a guarded call in the same program has.
+    model = None if blame.phase == "update" or (isinstance(red, Op) and red.scope.site) else id(blame.tape.main)
+    return blame.kind, blame.phase, model, where, (getattr(red, "facts", None) or {}).get("bad_state")

@@ -1,7 +1,8 @@
 """What a thread gathers between two updates: the losses, the clipping and the size of the inputs."""
 
+import functools
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -10,88 +11,90 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.capture.tape import RawStack
 from fxdebug.tensors import screen
+from fxdebug.tensors.fetching import Later
 from fxdebug.training.inputs import Outlier, Usual, is_mask
 from fxdebug.weak import Ref
-
-_MAX_WAITING = 64  # numbers that are left on a device, in a job that never updates
 
 
 @dataclass(frozen=True)
 class Clipping:
     """A call of `clip_grad_norm_`."""
 
-    norm: Tensor  # of the gradients before it
+    norm: Later  # of the gradients before it
+    dtype: torch.dtype  # of that norm
     max_norm: float
     stack: RawStack
 
 
 class Step:
-    """On an accelerator its numbers stay on the device until the update."""
+    """On an accelerator its numbers wait for a read that has to be made anyway."""
 
     clipping: Clipping | None = None
     outlier: Outlier | None = None
-    latest_loss = 0.0  # that has been read
+    _latest_loss = 0.0
     closure_passes: int | None = None  # an optimiser such as LBFGS runs many, and only the first gives the loss
     is_over = False  # a second optimiser may still be updating from the same loss
 
     def __init__(self) -> None:
         self.peaks: dict[Hashable, float] = {}
         self._series: dict[str, float] = {}
-        self._losses: list[tuple[Tensor, float]] = []
-        self._inputs: screen.Queue[tuple[Usual, Hashable, str, torch.dtype, Ref, bool]] = screen.Queue()
+        self._waiting: list[tuple[Later, Callable[..., None]]] = []  # each with what takes its numbers in
 
-    def add_loss(self, loss: Tensor, scale: float | None) -> None:
+    def add_loss(self, loss: Tensor, scale: Later | None) -> None:
         """The gradients of several passes add up, and so do their losses."""
-        self.latest_loss = 0.0
+        self._latest_loss = 0.0
         if self.closure_passes is not None:
             self.closure_passes += 1
         if scale is not None:
-            self._series["loss_scale"] = scale
+            self._await(scale, functools.partial(self._series.__setitem__, "loss_scale"))
         data = compat.plain_data(loss) if (self.closure_passes or 0) <= 1 else None
         may_have_overflowed = scale is not None and loss.dtype is torch.float16  # through the scale alone
         if data is not None and data.numel() == 1 and data.is_floating_point() and not may_have_overflowed:
-            self._losses.append((data.detach(), scale or 1))
-            if screen.reads_at_once(data.device) or len(self._losses) > _MAX_WAITING:
-                self._read_losses()
+            self._await(Later(data), functools.partial(self._take_loss, scale))
 
     def add_input(self, usual: Usual, key: Hashable, name: str, tensor: Tensor) -> None:
         """Only what is trained on goes into the series, but any input can be an outlier."""
         is_training = torch.is_grad_enabled()
         if is_training:
             self._series["input_elements"] = max(self._series.get("input_elements", 0), tensor.numel())
-        if tensor.is_floating_point() and len(self._inputs.waiting) < _MAX_WAITING:
-            if not screen.reads_at_once(tensor.device):
-                self._inputs.put((usual, key, name, tensor.dtype, Ref(tensor), is_training), tensor)
-            elif (bounds := screen.read(tensor)) is not None:
-                self._take_in(bounds, usual, key, name, tensor.dtype, tensor, is_training)
+        if tensor.is_floating_point() and (bounds := screen.read_later(tensor)) is not None:
+            take = functools.partial(self._take_input, usual, key, name, tensor.dtype, Ref(tensor), is_training)
+            self._await(bounds, take)
+
+    def latest_loss(self) -> float:
+        self.catch_up()
+        return self._latest_loss
 
     def series(self) -> dict[str, float]:
         """The step's numbers so far."""
-        with compat.no_torch_function():
-            self._read_losses()
-            for (usual, key, name, dtype, ref, is_training), bounds in self._inputs.settle():
-                self._take_in(bounds, usual, key, name, dtype, ref(), is_training)
+        self.catch_up()
         return dict(self._series)
 
-    def _read_losses(self) -> None:
-        losses, self._losses = self._losses, []
-        for loss, scale in losses:
-            self.latest_loss = loss.item() / scale
-            self._series["loss"] = self._series.get("loss", 0) + self.latest_loss
+    def catch_up(self, *, reads: bool = True) -> None:
+        """Take in the numbers that have come, and with `reads` the others too."""
+        while self._waiting and (reads or self._waiting[0][0].numbers is not None):
+            later, take = self._waiting.pop(0)
+            take(*later.get())
 
-    def _take_in(
-        self,
-        bounds: screen.Bounds,
-        usual: Usual,
-        key: Hashable,
-        name: str,
-        dtype: torch.dtype,
-        tensor: Tensor | None,
-        is_training: bool,
+    def abandon_unread(self) -> None:
+        """The device can't be read."""
+        self._waiting = []
+
+    def _await(self, later: Later, take: Callable[..., None]) -> None:
+        self._waiting.append((later, take))
+        self.catch_up(reads=False)
+
+    def _take_loss(self, scale: Later | None, loss: float) -> None:
+        self._latest_loss = loss / (1 if scale is None else scale.get()[0] or 1)
+        self._series["loss"] = self._series.get("loss", 0) + self._latest_loss
+
+    def _take_input(
+        self, usual: Usual, key: Hashable, name: str, dtype: torch.dtype, ref: Ref, is_training: bool, *ends: float
     ) -> None:
+        bounds = screen.Bounds(*ends)
         if bounds.flag or is_mask(bounds, dtype):
             return
-        self.outlier = usual.take_in(key, name, bounds, tensor) or self.outlier
+        self.outlier = usual.take_in(key, name, bounds, ref()) or self.outlier
         if is_training:
             self._series["input_max"] = max(self._series.get("input_max", 0), bounds.largest)
 

@@ -6,7 +6,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import fxdebug
-from fxdebug.tensors import screen
 from tests.analysis.asking import Holder, Root, Twins, check, each, hints, values, x
 
 F16, I64 = torch.float16, torch.int64
@@ -155,28 +154,6 @@ def test_leftover_memory_is_told_from_a_computed_nan():
         assert "leftover memory" not in hints(lambda a: torch.empty(1).copy_(a).log(), values(-1))
     finally:
         torch.use_deterministic_algorithms(before)
-
-
-@pytest.fixture
-def flags_only():
-    immediate = set(screen.IMMEDIATE_DEVICES)
-    screen.IMMEDIATE_DEVICES.clear()
-    yield
-    screen.IMMEDIATE_DEVICES.update(immediate)
-
-
-@pytest.mark.parametrize(
-    ("model", "operand", "hint"),
-    [
-        (torch.sqrt, values(-1), "sqrt needs values of 0 or more"),
-        (lambda a: a / a, values(0), "0/0"),
-        (torch.exp, values(99), "exp overflowed float32"),
-        (lambda a: 1 / a, values(0), ""),
-    ],
-)
-def test_flags_alone_prove_some_causes_on_an_accelerator(flags_only, model, operand, hint):
-    said = hints(model, operand)
-    assert hint in said if hint else not said
 
 
 def test_label_smoothing_is_named_when_no_target_is_masked():

@@ -134,6 +134,10 @@ def leftover_memory(red: Vertex, failure: Failure) -> Findings:
     yield Finding(hint, [user for user in red.users if user.node.inplace][:1])
 
 
+def raw_kernel(red: Vertex, failure: Failure) -> Findings:
+    yield Finding("this line hands the tensor's address to a kernel outside torch, and it was not finite afterwards")
+
+
 def unseen_inside(red: Vertex, failure: Failure) -> Findings:
     if red.node.target.endswith(".apply") and has_finite_operands(red):
         yield Finding(f"{red.function}.forward got finite operands; its inner ops are not recorded")
@@ -166,6 +170,7 @@ RULES: Table = [
     ({"kl_div", "batch_norm"}, negative_operand),
     ({"normalize", "cosine_similarity"}, zero_vector),
     (ops.UNINITIALISED, leftover_memory),
+    ({"raw_kernel"}, raw_kernel),
     (None, brought_in),
     (None, unseen_inside),
     (None, masked_throughout),

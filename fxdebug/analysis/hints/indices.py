@@ -14,7 +14,8 @@ _OF_INDICES = re.compile(r"out of (range|bounds)|[Cc]lass values|index", re.I)
 
 def index_out_of_range(red: Vertex, failure: Failure) -> Findings:
     facts = red.node.facts
-    if "bad_index" not in facts or not _OF_INDICES.search(failure.message) or not (found := _lookup(red)):
+    is_the_cause = facts.get("asserted") or _OF_INDICES.search(failure.message)
+    if "bad_index" not in facts or not is_the_cause or not (found := _lookup(red)):
         return
     indices, axis = found
     value, limit, count = facts["bad_index"], facts["index_limit"], facts["bad_indices"]

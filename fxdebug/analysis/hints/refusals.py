@@ -22,7 +22,8 @@ _MAX_LARGEST = 3
 def nonfinite_operand(red: Vertex, failure: Failure) -> Findings:
     bad = next((tensor for tensor in red.operands if tensor.info.flag in ("nan", "inf")), None)
     code = red.node.stack[-1].code if red.node.stack and red.node.kind == "marker" else ""
-    if bad and wording.OF_VALUES.search(f"{failure.message} {code}") and not _CONSTRAINT.match(failure.message):
+    is_of_values = red.node.facts.get("asserted") or wording.OF_VALUES.search(f"{failure.message} {code}")
+    if bad and is_of_values and not _CONSTRAINT.match(failure.message):
         for origin in red.facts("nonfinite_operand_born_in"):
             yield from _born_in(bad, origin, failure)
 

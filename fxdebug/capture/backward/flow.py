@@ -78,7 +78,7 @@ class Flow:
         """A step for which only what the node produced was screened, or not even that."""
         sent = {slot: _AS_BOUNDS[self.trails[node, slot].flag] for slot in _slots(node) if (node, slot) in self.trails}
         if sent and not was_screened and node.next_functions:
-            made = {0: next(iter(sent.values()))}
+            made = dict.fromkeys(range(len(node.next_functions)), next(iter(sent.values())))
         if made or sent or arrived:
             self.step(node, arrived if was_screened and not node.next_functions else sent, made)
 
@@ -146,6 +146,7 @@ def _aligned(node: Any, births: dict[Birth, Tensor | None], bad: Tensor | None) 
     masks = {birth: mask for birth, mask in births.items() if mask is not None}
     if bad is None or len(masks) < len(births):
         return None
+    masks = {birth: mask.to(bad.device) for birth, mask in masks.items()}
     if formula in formulas.KEEP_ORDER and all(mask.numel() == bad.numel() for mask in masks.values()):
         return {birth: mask.reshape(bad.shape) for birth, mask in masks.items()}
     if formula in formulas.KEEP_POSITIONS and all(mask.shape == bad.shape for mask in masks.values()):

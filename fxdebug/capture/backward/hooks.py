@@ -1,7 +1,8 @@
 """Watching one backward pass. Hooks go on when it starts, so a forward that gets none pays nothing."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,18 +16,19 @@ from fxdebug.capture.backward.owners import Ownership
 from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape
 from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
 from fxdebug.tensors import screen
+from fxdebug.tensors.fetching import Later
 from fxdebug.tensors.screen import are_gradients_surely_finite
 from fxdebug.weak import WeakTable
 
 SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
 
 
-def walk(roots: Sequence[Any]) -> dict[Any, int]:
-    """Every autograd node below the roots, with the number of gradients that it is sent."""
+def walk(roots: Sequence[Any], ends: Collection[Any] = ()) -> dict[Any, int]:
+    """Every autograd node from the roots down to the ends, with the number of gradients that it is sent."""
     senders = dict.fromkeys(roots, 2)  # as if a sum, so that the caller's own gradient is screened too
     inner = list(senders)
     for node in inner:
-        for child, _ in node.next_functions:
+        for child, _ in () if node in ends else node.next_functions:
             if child in senders:
                 senders[child] += 1
             elif child is not None:
@@ -45,18 +47,19 @@ def root_nodes(roots: Sequence[Any]) -> list[Any]:
     return [node for node in nodes if node is not None]
 
 
-def loss_scale(nodes: Iterable[Any]) -> float | None:
+def scale_of(nodes: Iterable[Any]) -> Later | None:
     """What a GradScaler multiplied the loss by, if one did."""
-    scales = [node.metadata[SCALE] for node in nodes if SCALE in node.metadata]
-    if not scales:
-        return None
-    with compat.unobserved():
-        return max(map(float, scales))
+    return next((node.metadata[SCALE] for node in nodes if SCALE in node.metadata), None)
+
+
+def loss_scale(nodes: Iterable[Any]) -> float:
+    scale = scale_of(nodes)
+    return 1.0 if scale is None else scale.get()[0]
 
 
 def is_scaled(nodes: Iterable[Any]) -> bool:
     """Whether the scale is above 1, which makes overflow routine."""
-    return (loss_scale(nodes) or 1) > 1
+    return loss_scale(nodes) > 1
 
 
 def _is_incurable(node: Any, incoming: Sequence[Tensor | None]) -> bool:
@@ -76,43 +79,53 @@ class BackwardPass:
     _is_close = False  # every node has a hook, and `flow` hears of every non-finite gradient
     _owners: Ownership | None = None
     _nodes: dict[Any, int] | None = None
-    _is_deferred = False
+    is_deferred = False
+    tapes: Sequence[Tape] = ()
+    _ends: Collection[Any] = ()  # the outputs of guarded calls, below which it looks only once something is wrong
+    _in_sight: Collection[Any] | None = None  # the nodes down to those, from then on
     _is_over = False
 
-    def __init__(self, call: EngineCall, wanted: WeakTable[Tape, Any]) -> None:
-        """`wanted` holds the tapes that are of interest, should the pass run through them."""
+    def __init__(self, call: EngineCall) -> None:
         self.call = call
         self.roots = root_nodes(call.roots)
         self.outer = running_autograd_node()  # of another pass, if that node's formula started this one
         self.done: list[Any] = []
         self.hooks: dict[Any, Any] = {}
+
+    def find_tapes(self, wanted: WeakTable[Tape, Any], ends: Collection[Any]) -> None:
+        """`wanted` holds the tapes that are of interest, should the pass run through them."""
+        self._ends = ends
         self.tapes = _tapes_in(self.nodes, wanted) if wanted else []
+
+    def has_passed_over(self, node: Any) -> bool:
+        return self._in_sight is not None and node not in self._in_sight
 
     @property
     def nodes(self) -> dict[Any, int]:
         if self._nodes is None:
-            self._nodes = walk(self.roots)
+            self._nodes = walk(self.roots, self._ends)
         return self._nodes
 
     @functools.cached_property
     def leaves(self) -> dict[int, Any]:
         """The node that fills each leaf, by the leaf's id."""
-        return {id(node.variable): node for node in self.nodes if type(node) is AccumulateGrad}
+        return {id(node.variable): node for node in self._all_nodes() if type(node) is AccumulateGrad}
 
     @property
     def owners(self) -> Ownership:
         if self._owners is None:
-            self._owners = Ownership(self.roots, self.nodes)
+            self._owners = Ownership(self.roots, self._all_nodes())
         return self._owners
 
     def attach(self) -> None:
         self.flow = Flow()
         self._queue: screen.Queue[tuple[Any, bool, int]] = screen.Queue()  # a node, whether it made it, and a slot
-        self._is_deferred = not all(screen.reads_at_once(loss.device) for loss in self.call.losses)
+        self._lock = threading.RLock()  # each device has a thread of its own
+        self.is_deferred = any(tape.has_deferred for tape in self.tapes)
         if self.call.creates_graph:
             self._look_closely()
             return
-        quiet = formulas.HAND_ALL_ON if self._is_deferred else formulas.STAY_FINITE
+        quiet = formulas.HAND_ALL_ON if self.is_deferred else formulas.STAY_FINITE
         hook, hooks = self._after, self.hooks
         for node, senders in self.nodes.items():
             kind = type(node)
@@ -136,7 +149,7 @@ class BackwardPass:
 
     def settle(self) -> None:
         """Fetch the screens that were left on the device, and follow the gradients by their flags alone."""
-        if not self._is_deferred:
+        if not self.is_deferred:
             return
         bad: dict[Any, tuple[dict[int, Any], dict[int, Any]]] = {}
         for (node, is_result, slot), bounds in self._queue.settle():
@@ -156,8 +169,8 @@ class BackwardPass:
             self.done.append(node)
             if self.is_silent:
                 return
-            if self._is_close or self._is_deferred or not are_gradients_surely_finite(produced or incoming):
-                with no_torch_function():
+            if self._is_close or self.is_deferred or not are_gradients_surely_finite(produced or incoming):
+                with no_torch_function(), self._lock:
                     self._examine(node, produced, incoming)
         except Exception as fault:
             self.is_silent = True
@@ -165,7 +178,7 @@ class BackwardPass:
 
     def _after_sum(self, produced: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
         """Unless it broadcast, an addition hands on the very gradient that its one sender had screened."""
-        if self._is_close or self._is_deferred or any(g is not None and g is not incoming[0] for g in produced):
+        if self._is_close or self.is_deferred or any(g is not None and g is not incoming[0] for g in produced):
             self._after(produced, incoming)
         elif not self._is_over:
             self.done.append(running_autograd_node())
@@ -173,7 +186,7 @@ class BackwardPass:
     def _examine(self, node: Any, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
         if self.call.creates_graph:
             self.owners.pin_new_nodes(node, produced)
-        if self._is_deferred:
+        if self.is_deferred:
             for slot, gradient in enumerate(produced or incoming):
                 if gradient is not None:
                     self._queue.put((node, bool(produced), slot), gradient)
@@ -197,9 +210,14 @@ class BackwardPass:
     def _look_closely(self) -> None:
         if not self._is_close:
             self._is_close = True
-            for node in self.nodes:
+            for node in self._all_nodes():
                 if node not in self.hooks:
                     self.hooks[node] = node.register_hook(self._after)
+
+    def _all_nodes(self) -> dict[Any, int]:
+        if self._ends:
+            self._in_sight, self._ends, self._nodes = self.nodes, (), None
+        return self.nodes
 
 
 def _tapes_in(nodes: Iterable[Any], wanted: WeakTable[Tape, Any]) -> list[Tape]:

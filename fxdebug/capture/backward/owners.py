@@ -37,7 +37,9 @@ class Ownership:
                 continue
             near = filter(None, (tape, None if TAG in node.metadata else above.get(node)))
             numbered = next(filter(None, (self._by_number(candidate, node) for candidate in near)), None)
-            owner = node.metadata.get(PIN) or numbered or pins.get(node)
+            # A device's thread numbers the nodes of a recomputation from 0, so those may fall in any op's range.
+            pinned = None if TAG in node.metadata or above.get(node) else pins.get(node)
+            owner = node.metadata.get(PIN) or pinned or numbered or pins.get(node)
             if not owner and TAG in node.metadata:
                 owner = _unnumbered(node.metadata[TAG], senders.get(node))
             if owner and owner[0].is_retired:

@@ -31,6 +31,10 @@ def at_error(function: str, args: Args, kwargs: dict[str, Any]) -> Facts:
     return _READERS[function](args, kwargs) if function in _READERS else {}
 
 
+def reads_errors_of(function: str) -> bool:
+    return function in _READERS
+
+
 def at_marker(entry: TracebackType | None, module: nn.Module | None, args: Any, kwargs: Any) -> Facts:
     """For plain Python that raised: the user's innermost frame, and the innermost module's call."""
     if entry is not None:

@@ -1,5 +1,6 @@
 """Tracking, for each non-finite tensor, the values in which its bad elements were born."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -10,11 +11,13 @@ from torch import Tensor
 from fxdebug import compat, faults
 from fxdebug.capture import evidence
 from fxdebug.capture.nonfinite import masks, positions
+from fxdebug.capture.nonfinite.held import HeldCalls
 from fxdebug.capture.nonfinite.positions import RealCall
 from fxdebug.capture.tape import OUTSIDE, UNREAD, Call, Op, Pending, Taint, Tape, Unread, Value
 from fxdebug.schema import ops
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
+from fxdebug.tensors.devices import is_accelerator
 from fxdebug.tensors.screen import Bounds, is_fresh_result_surely_finite, is_surely_finite
 from fxdebug.weak import WeakTable
 
@@ -26,20 +29,22 @@ class Tracker:
     """Screens results and gives each non-finite one its taint."""
 
     # For a tensor whose faults' positions aren't implied: its value, and a mask per fault.
-    _places: WeakTable[Tensor, tuple[Value, dict[Value, Tensor]]] | None = None
+    places: WeakTable[Tensor, tuple[Value, dict[Value, Tensor]]] | None = None
 
     read_out: Value | None = None  # the last faulty value that was taken out to Python, as by `item`
 
     def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
         self.tape = tape
         self.queue: screen.Queue[Value] = screen.Queue()
-        self._saves_calls = saves_calls
+        self._held = HeldCalls()
+        self.saves_calls = saves_calls
         self._finds = itertools.count(1)
         self._before: dict[int, Tensor] = {}  # copies of what the running in-place op overwrites
 
     def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
-        if self.queue.defers(value.device):
+        if self._defers(value):
             self._defer(value, tensor)
+            self._held.add(op, value, tensor, call, slot)
             return
         clears = is_fresh_result_surely_finite if op.spec.allocates and not op.targets else is_surely_finite
         if not op.is_tainted and clears(tensor):
@@ -51,7 +56,7 @@ class Tracker:
 
     def screen_outsider(self, value: Value, tensor: Tensor) -> None:
         """On an accelerator a later look would cost a read of its own, so look now."""
-        if not screen.reads_at_once(value.device) and self.tape.readable:
+        if not self.tape.reads_at_once and is_accelerator(value.device) and self.tape.readable:
             value.taint = None
             self._defer(value, tensor)
 
@@ -60,16 +65,16 @@ class Tracker:
         value.taint = Unread(old.taint.source or old) if isinstance(old.taint, Unread) else old.taint
         if isinstance(old.taint, Pending):
             self.queue.put_again(value, old.taint.started)
-        elif self._places is not None and (tensor := value.ref()) is not None and tensor in self._places:
-            self._places[tensor] = (value, self._places[tensor][1])
+        elif self.places is not None and (tensor := value.ref()) is not None and tensor in self.places:
+            self.places[tensor] = (value, self.places[tensor][1])
 
     def before_write(self, op: Op) -> None:
-        if self.queue.defers(op.targets[0].device):
+        if self._defers(op.targets[0]):
             return
         for value in self._operands(op):
             if value in op.targets or not value.is_parameter:
                 self.resolve(value)
-        if self._saves_calls or op.spec.has_a_domain or any(v.faults for v in op.inputs):
+        if self.saves_calls or op.spec.has_a_domain or any(v.faults for v in op.inputs):
             with compat.unobserved():
                 tensors = [tensor for value in op.targets if (tensor := value.ref()) is not None]
                 self._before = {id(t): t.detach().clone() for t in tensors if positions.is_traceable(t)}
@@ -101,8 +106,25 @@ class Tracker:
             value.written_unseen = value.op != OUTSIDE
             self._brought_in(value, value, tensor, bounds)
 
+    def note_read(self, value: Value) -> None:
+        """The code has taken it out to Python, and so has waited for the device already."""
+        if isinstance(value.taint, Pending):
+            self.settle()
+        if value.faults:
+            self.read_out = value
+
+    def judge_again(self, op: Op, value: Value) -> None:
+        """More has become known of where its operands' bad elements come from."""
+        if isinstance(old := value.taint, Taint):
+            new = self._by_flags(op, value, None, old.bounds, self._operands(op))
+            own = [value] * (value in old.faults and len(old.faults) > 1)  # which positions had proved
+            value.taint = dataclasses.replace(new, whole=old.whole, faults=_in_order([*new.faults, *own]))
+
     def settle(self) -> None:
         """Fetch the screens that were left on the device, and judge them in order."""
+        if not self.queue.waiting:
+            return
+        held, self._held = self._held, HeldCalls()
         for value, bounds in self.queue.settle():
             if not isinstance(value.taint, Pending):
                 continue
@@ -110,15 +132,23 @@ class Tracker:
             if not bounds.flag:
                 continue
             if value.op == OUTSIDE:
-                self._brought_in(value, value, None, bounds)
+                self._brought_in(value, value, None if value.is_stale else value.tensor(), bounds)
                 continue
             op = self.tape.ops[value.op]
-            operands = self._resolved_operands(op)
-            value.taint = self._by_flags(op, value, None, bounds, operands)
+            with compat.unobserved():
+                if (found := held.get(op, value)) is not None:
+                    self._examine(op, value, found[0], bounds, *found[1:])
+                else:
+                    value.taint = self._by_flags(op, value, None, bounds, self._resolved_operands(op))
+                    value.is_by_flags = op.spec.role != "view" or op.spec.name in ops.DROP_ELEMENTS
+
+    def _defers(self, value: Value) -> bool:
+        """Once one screen waits all later ones do, since a verdict builds on those before it."""
+        return not self.tape.reads_at_once and (bool(self.queue.waiting) or is_accelerator(value.device))
 
     def _defer(self, value: Value, tensor: Tensor) -> None:
         if (started := self.queue.put(value, tensor)) is not None:
-            value.taint = Pending(started)
+            value.taint, self.tape.has_deferred = Pending(started), True
 
     def _brought_in(self, source: Value, value: Value, tensor: Tensor | None, bounds: Bounds) -> None:
         whole = screen.is_infinite_throughout(tensor, bounds)
@@ -195,9 +225,9 @@ class Tracker:
         return tensor.masked_fill(~new, 0)
 
     def _keep_places(self, tensor: Tensor, value: Value, found: dict[Value, Tensor]) -> None:
-        if self._places is None:
-            self._places = WeakTable()
-        self._places[tensor] = (value, found)
+        if self.places is None:
+            self.places = WeakTable()
+        self.places[tensor] = (value, found)
 
     def _look_again(self, op: Op, operands: Sequence[Value]) -> None:
         """Before an op is blamed, read its operands: one may be a `finfo.min` mask, or written unseen."""
@@ -205,7 +235,7 @@ class Tracker:
             tensor = value.tensor()
             if tensor is not None and value in op.targets:
                 tensor = self._before.get(id(tensor))
-            if tensor is None or value.taint is not None:
+            if tensor is None or value.taint is not None or value.overwritten:
                 continue
             if (bounds := screen.read(tensor)) is not None:
                 value.low = bounds.low
@@ -281,7 +311,7 @@ class Tracker:
         return positions.split(op, call, slot, result, _with_few_origins(found))
 
     def _places_in(self, value: Value, live: Tensor, tensor: Tensor) -> dict[Value, Tensor] | None:
-        stored = self._places.get(live) if self._places is not None else None
+        stored = self.places.get(live) if self.places is not None else None
         if stored is not None and stored[0] is value:
             return stored[1]
         taint = value.taint
@@ -300,7 +330,7 @@ class Tracker:
             args, kwargs = replace(real, Tensor, lambda tensor: evidence.LOST if id(tensor) in lost else tensor)
             value.bad_values, facts = evidence.at_birth(op.spec.name, args, kwargs, own)
             op.facts = facts | (op.facts or {})
-            if self._saves_calls and len(self.tape.calls) < _MAX_SAVED_CALLS:
+            if self.saves_calls and func is not None and len(self.tape.calls) < _MAX_SAVED_CALLS:
                 args, kwargs = replace(real, Tensor, _copy)
                 self.tape.calls[value] = Call(func, args, kwargs, autocast_state(), value.requires_grad)
 
@@ -314,7 +344,7 @@ class _MeasuringTracker(Tracker):
             value.peak = bounds.largest
 
 
-class _IdleTracker(Tracker):
+class IdleTracker(Tracker):
     """Leaves each result to be read if anyone asks."""
 
     def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
@@ -326,7 +356,7 @@ class _IdleTracker(Tracker):
 
 def tracker_for(tape: Tape) -> type[Tracker]:
     if not tape.is_screened:
-        return _IdleTracker
+        return IdleTracker
     return _MeasuringTracker if tape.is_measured else Tracker
 
 

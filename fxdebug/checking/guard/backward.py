@@ -8,22 +8,23 @@ from torch import Tensor, nn
 
 from fxdebug import compat, faults
 from fxdebug.blame.blame import Blame
-from fxdebug.blame.gradient import blame_received
+from fxdebug.blame.gradient import blame_received, fails_to_unpack
 from fxdebug.capture.backward.hooks import BackwardPass, is_scaled, loss_scale, walk
 from fxdebug.capture.context import thread
-from fxdebug.capture.tape import SHALLOW
+from fxdebug.capture.tape import SHALLOW, Tape
 from fxdebug.checking import policy
+from fxdebug.checking.guard import replay
 from fxdebug.checking.guard.calls import TICKETS, GuardedCall, awaiting
 from fxdebug.checking.guard.forward import harm_in
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.policy import Ending
-from fxdebug.checking.reports import publish
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 
 Blamed = tuple[Check, Blame]
 
 _ROUTINE_FALLS, _LOW_SCALE = 3, 16
+_LONGEST_PAUSE = 64  # calls
 
 
 class Guards:
@@ -38,6 +39,9 @@ class Guards:
         self._hooks: list[Any] = []
         self._arrived: dict[GuardedCall, dict[int, Tensor]] = {}  # the gradients of each call's outputs
         self._outputs: list[Any] = []
+        self._nearest: list[Any] = []  # the first autograd nodes from the roots on
+        self._loss_screens: screen.Queue[str] = screen.Queue()
+        self.ends: set[Any] = set()  # the outputs below which lies nothing but the call itself
         self._is_whole = True  # the leaves are the calls' parameters, so their graphs need no walk
 
     @classmethod
@@ -52,6 +56,19 @@ class Guards:
             guards._find_tickets()
         return guards if guards._arrived else None
 
+    def watch_the_loss(self) -> None:
+        """For a loss that nothing has recorded."""
+        of_the_loss = [node for node in self._nearest if not self.is_inside(node)]
+        self._hooks += [node.register_hook(self._screen_in_the_loss) for node in of_the_loss]
+
+    def is_inside(self, node: Any) -> bool:
+        """Whether one of the calls made this autograd node."""
+        return self._maker(node) is not None
+
+    def _maker(self, node: Any) -> GuardedCall | None:
+        number = compat.sequence_nr(node)
+        return next((call for call in self._arrived if call.start.first_node <= number < call.start.end_node), None)
+
     def judge_loss(self) -> None:
         """For a backward inside a guarded step: now, while the weights are still those that made the loss."""
         step, error = self._step, None
@@ -60,20 +77,33 @@ class Guards:
         with faults.contained("judge the loss"):
             message, _ = harm_in(self._call.losses, "the loss")
             if message and not is_scaled(self._watched.nodes):
-                blame = step.start.explain_nonfinite(message, "forward")
+                blame = replay.explain_nonfinite(step.start, message, "forward")
                 error = None if blame is None else policy.end_forward(step.check, blame, self._call.losses)
         if error is not None:
             raise error
 
-    def passed(self) -> list[tuple[Check, list[nn.Module], None]]:
-        """Each call's check and models, and that it has no tape."""
-        return [(call.check, call.start.roots, None) for call in self._arrived]
+    def passed(self) -> list[tuple[Check, list[nn.Module], Tape | None]]:
+        """Each call's check and models, and its tape if it was a sample."""
+        return [(call.check, call.start.roots, call.tape) for call in self._arrived]
 
-    def report_exception(self, error: Exception) -> None:
+    def bare(self) -> tuple[Check, Tape]:
+        """The call that is nearest to the loss, for a failure that no replay can explain."""
+        call = next(iter(self._arrived))
+        return call.check, call.start.bare_tape()
+
+    def explain_exception(self, error: Exception) -> Blamed | None:
         reached = [(call, arrived) for call, arrived in self._arrived.items() if arrived or call is self._step]
-        blamed = _best((call, call.start.explain_exception(error, "backward", arrived)) for call, arrived in reached)
-        if blamed is not None:
-            publish.report_failure(*blamed, error)
+        blamed = _best(
+            (call, replay.explain_backward_exception(call.start, error, arrived)) for call, arrived in reached
+        )
+        return blamed if blamed is not None and blamed[1].red is not None else self._explain_node(error) or blamed
+
+    def _explain_node(self, error: Exception) -> Blamed | None:
+        """What the caller wrote between the forward and the backward is in no replay, but the graph shows it."""
+        node = next((node for node in self._watched.owners.order if fails_to_unpack(node, error)), None)
+        call = None if node is None else self._maker(node)
+        blame = None if call is None else replay.explain_node(call.start, error, node)
+        return None if call is None or blame is None else (call.check, blame)
 
     def ending(self, results: Any) -> Ending:
         """`results` is what the engine returned."""
@@ -95,7 +125,7 @@ class Guards:
             hook.remove()
         if not self._call.retains_graph:
             for call in self._arrived:
-                call.forget()
+                call.end_backward()
 
     def _add_step(self, step: GuardedCall) -> None:
         step.start.backwards += 1
@@ -107,23 +137,26 @@ class Guards:
         seen = set(nodes)
         for node in nodes:
             if TICKETS in node.metadata and self._await(node):
+                self.ends.add(node)
                 continue
             below = {child for child, _ in node.next_functions if child is not None} - seen
             seen |= below
             nodes += [child for child in below if type(child) is not compat.AccumulateGrad]
         for node in nodes[SHALLOW:]:
             compat.free_gently(node)
-        if self._arrived and not self._watched.tapes and all(screen.reads_at_once(t.device) for t in self._call.losses):
-            of_the_loss = [node for node in nodes[:SHALLOW] if TICKETS not in node.metadata]
-            self._hooks += [node.register_hook(self._screen_in_the_loss) for node in of_the_loss]
+        self._nearest = nodes[:SHALLOW]
 
     def _screen_in_the_loss(self, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
         """No replay repeats the loss, so the node in which a gradient goes bad there is noted at once."""
         if self._born_in or screen.are_gradients_surely_finite(produced):
             return
         with faults.contained("screen a gradient"), compat.no_torch_function():
-            if screen.read_nonfinite(produced):
-                self._born_in = compat.running_autograd_node().name()
+            name, gradients = compat.running_autograd_node().name(), [g for g in produced if g is not None]
+            if not all(gradient.is_cpu for gradient in gradients):
+                for gradient in gradients:
+                    self._loss_screens.put(name, gradient)
+            elif screen.read_nonfinite(gradients):
+                self._born_in = name
 
     def _await(self, node: Any) -> bool:
         """Keep the gradient that reaches an output. True if nothing below it needs to be looked at."""
@@ -139,7 +172,7 @@ class Guards:
 
     def _leaves(self) -> list[Tensor]:
         """The graph shows neither the parameters inside a reentrant checkpoint nor FSDP's shards."""
-        parameters = [p for call in self._arrived for p in call.start.parameters if p is not None]
+        parameters = [p for call in self._arrived for p in call.start.parameters]
         if self._is_whole and len(self._arrived) == 1:
             return parameters
         leaves = {id(parameter): parameter for parameter in parameters}
@@ -171,17 +204,14 @@ class Guards:
             return None  # it was born in the code before the call
         if owner is not None and ending.has_peers:
             return owner.check, blame_received(owner.start.bare_tape(), leaf, bounds)
+        blamed[0].ledger.pace.distrust_replays()
+        blamed[1].notes.append("It may also have come into `.grad` from a term of the loss that uses the weights.")
         return blamed
 
     def _explain_under_a_scale(self, bounds: screen.Bounds) -> Blamed | None:
-        """An overflow is routine, so it takes a scale that keeps falling to earn a replay, without the scale."""
-        scale, first = loss_scale(self._watched.nodes) or 1, next(iter(self._arrived))
-        memory = first.memory
-        if scale >= memory.lowest_scale:
-            return None
-        memory.lowest_scale = scale
-        memory.falls += first.check.ledger.finite_step is not None
-        if memory.falls < _ROUTINE_FALLS and scale > _LOW_SCALE:
+        """A replay without the scale tells a routine overflow from a fault."""
+        scale, first = loss_scale(self._watched.nodes), next(iter(self._arrived))
+        if not (_keeps_falling(first, scale) or _is_out_of_the_blue(first)):
             return None
         with compat.unobserved():
             for arrived in self._arrived.values():
@@ -189,6 +219,8 @@ class Guards:
         blamed = self._explain(bounds)
         if blamed is not None and self._step is None:
             blamed[1].is_incurable = blamed[1].red is not None and not blamed[1].is_in_the_loss
+        first.memory.in_vain += blamed is None or not blamed[1].is_incurable
+        first.memory.replayed_at = first.check.step
         return blamed
 
     def _explain(self, bounds: screen.Bounds) -> Blamed | None:
@@ -196,10 +228,27 @@ class Guards:
             return None
         message = f"a leaf's gradient holds {flag_name(bounds.flag)}"
         calls = self._arrived.items()
-        blamed = _best((call, call.start.explain_nonfinite(message, "backward", arrived)) for call, arrived in calls)
+        blamed = _best((call, replay.explain_nonfinite(call.start, message, "backward", got)) for call, got in calls)
         if blamed is not None and blamed[1].is_in_the_loss:  # the replay knows only its own first node
-            blamed[1].facts, blamed[1].bad_values = {"autograd_node": self._born_in}, None
+            waited = (name for name, bounds in self._loss_screens.settle() if bounds.flag)
+            blamed[1].facts, blamed[1].bad_values = {"autograd_node": next(waited, self._born_in)}, None
         return blamed
+
+
+def _keeps_falling(call: GuardedCall, scale: float) -> bool:
+    memory = call.memory
+    if scale >= memory.lowest_scale:
+        return False
+    memory.lowest_scale = scale
+    memory.falls += call.check.ledger.finite_step is not None
+    return memory.falls >= _ROUTINE_FALLS or scale <= _LOW_SCALE
+
+
+def _is_out_of_the_blue(call: GuardedCall) -> bool:
+    """The default mode has to find what a trace would. Where overflows are frequent, it looks ever more rarely."""
+    check, memory = call.check, call.memory
+    is_due = check.step - memory.replayed_at >= min(2**memory.in_vain, _LONGEST_PAUSE)
+    return check.may_be_traced and not check.ledger.gradients_are_bad and is_due
 
 
 def _keep(arrived: dict[int, Tensor], index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:

@@ -5,14 +5,14 @@ import weakref
 from torch import Tensor, nn
 
 from fxdebug import compat
-from fxdebug.checking.guard.replay import StartingPoint
+from fxdebug.capture.tape import Tape
+from fxdebug.checking.guard.memory import MAX_AWAITING
+from fxdebug.checking.guard.start import StartingPoint
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.ledger import Check
 from fxdebug.weak import WeakTable
 
 TICKETS = "fxdebug.guard"  # the metadata key of the tickets on an output's autograd node
-
-_MAX_AWAITING = 64
 
 
 class Ticket:
@@ -29,6 +29,7 @@ class Ticket:
 class GuardedCall:
     """A call that may still fail, in its forward or in a later backward."""
 
+    tape: Tape | None = None  # if the call was a sample, and so recorded as well
     _ticket: "weakref.ref[Ticket] | None" = None
 
     def __init__(self, check: Check, invocation: Invocation) -> None:
@@ -51,13 +52,15 @@ class GuardedCall:
                     compat.metadata(base).setdefault(TICKETS, []).append((ticket, ~index, base.output_nr))
         if self._ticket is not None:
             self.memory.awaiting_backward[ticket] = self
-            self.memory.awaiting_backward.keep_latest(_MAX_AWAITING)
+            self.memory.awaiting_backward.keep_latest(MAX_AWAITING)
             awaiting[self] = None
 
-    def forget(self) -> None:
-        ticket = None if self._ticket is None else self._ticket()
-        if ticket is not None:
-            self.memory.awaiting_backward.pop(ticket)
+    def end_backward(self) -> None:
+        """The graph is freed. The default mode keeps the call until the next, to explain a second pass."""
+        if self._ticket is not None:
+            self.memory.spent.append(self._ticket)
+        if not self.check.may_be_traced:
+            self.memory.forget_spent()
 
 
 awaiting: WeakTable[GuardedCall, None] = WeakTable()  # of all models

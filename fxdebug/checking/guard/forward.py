@@ -1,6 +1,5 @@
 """Guard mode's forward pass: run natively, screen the output, and keep what a replay would need."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +10,15 @@ from fxdebug.blame.exception import is_failure
 from fxdebug.blame.output import is_harmful
 from fxdebug.capture import context
 from fxdebug.checking import policy
+from fxdebug.checking.auto import lessons, sample
 from fxdebug.checking.errors import is_reported
+from fxdebug.checking.guard import replay
 from fxdebug.checking.guard.calls import GuardedCall
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.reports import publish
 from fxdebug.schema.wording import flag_name
-from fxdebug.tensors import screen
+from fxdebug.tensors import devices, screen
 from fxdebug.tensors.containers import outputs_of
 
 
@@ -28,24 +29,27 @@ def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
         call = GuardedCall(check, invocation)
     except Exception as fault:
         faults.contain(fault, "prepare a replay")
+    if check.is_a_node:
+        check.call = call
     collects_modules = call is not None and invocation.root is None
     try:
         with context.guarding(call, check.ledger.options.out_dir, collects_modules=collects_modules):
-            result = run_natively(
-                invocation.call, invocation.module, invocation.args, invocation.kwargs, dynamo_callback
-            )
+            if call is not None and check.is_studied:
+                result = sample.run(call)
+            else:
+                result = run_natively(
+                    invocation.call, invocation.module, invocation.args, invocation.kwargs, dynamo_callback
+                )
+        to_raise = None
+        try:
+            to_raise = None if call is None else _judge(call, result)
+        except Exception as fault:
+            faults.contain(fault, "judge this call's output")
     except Exception as error:
-        if call is not None and is_failure(error) and not is_reported(error):
+        if call is not None and not check.is_a_node and is_failure(error) and not is_reported(error):
             with faults.contained("find the failing node"):
-                publish.report_failure(check, call.start.explain_exception(error, "forward"), error)
+                publish.report_failure(check, replay.explain_exception(call.start, error), error)
         raise
-    if call is None:
-        return result
-    to_raise = None
-    try:
-        to_raise = _judge(call, result)
-    except Exception as fault:
-        faults.contain(fault, "judge this call's output")
     if to_raise is not None:
         raise to_raise
     return result
@@ -63,25 +67,38 @@ def run_natively(call: Any, module: nn.Module | None, args: Any, kwargs: Any, dy
 
 
 def _judge(call: GuardedCall, result: Any) -> BaseException | None:
+    check, start = call.check, call.start
     tensors = [result] if type(result) is Tensor else outputs_of(result)
+    start.has_returned, start.end_node = True, compat.next_sequence_nr()
     with compat.no_torch_function():
         call.await_backward(tensors)
-    if call.check.failed or call.check.ledger.options.on_nonfinite == "ignore":
+        if check.may_be_traced:
+            lessons.after_a_guarded_call(start)
+    if check.is_a_node:
         return None
-    message, has_infinity = harm_in(tensors, "the output")
-    call.start.has_returned = True
+    message, has_infinity = _screen(start.on_the_host, tensors)
+    if check.failed or check.ledger.options.on_nonfinite == "ignore":
+        return None
     # Only a replay can tell a written +inf from a computed one. A model that writes them does so on every
     # call, and is spared further replays.
     if not message and (not has_infinity or call.memory.writes_infinities):
         return None
-    if call.check.is_a_node:
-        call.check.explain_output = functools.partial(call.start.explain_nonfinite, message, "forward")
-        return None
-    blame = call.start.explain_nonfinite(message, "forward")
+    blame = replay.explain_nonfinite(start, message, "forward")
+    if blame is None or blame.red is None:
+        check.ledger.pace.distrust_replays()
     if blame is None:
-        call.memory.writes_infinities = True
+        call.memory.writes_infinities = not check.may_be_traced
         return None
-    return policy.end_forward(call.check, blame, result)
+    return policy.end_forward(check, blame, result)
+
+
+def _screen(copied: dict[int, Tensor], outputs: list[Tensor]) -> tuple[str, bool]:
+    """The device has to answer in any case, since only this call's own copies can explain its assert."""
+    answers = devices.answers.total() if copied else -1
+    found = harm_in(outputs, "the output")
+    if copied and answers == devices.answers.total():
+        devices.wait()
+    return found
 
 
 def harm_in(tensors: Sequence[Tensor], subject: str) -> tuple[str, bool]:

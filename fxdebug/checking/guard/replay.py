@@ -1,204 +1,250 @@
-"""Replaying a guarded call that failed, under the tracer and from the state in which it began."""
+"""Explaining the failure of a guarded call, by replaying it under the tracer from the state in which it began."""
 
 import contextlib
-import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import TracebackType
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from fxdebug import compat, tracebacks
+from fxdebug import compat, device_errors, tracebacks
 from fxdebug.blame.blame import Blame, error_text
-from fxdebug.blame.exception import causes, is_asynchronous, is_out_of_memory
-from fxdebug.capture import context, specs, stacks
+from fxdebug.blame.device import blame_kernel, failed_kernel
+from fxdebug.blame.exception import causes, is_out_of_memory
+from fxdebug.blame.gradient import explain_spoiled
+from fxdebug.capture import context, source, specs, stacks
 from fxdebug.capture.nonfinite.taint import autocast_state
-from fxdebug.capture.random_state import RandomState
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.restoring import RestoringRecorder
-from fxdebug.capture.snapshot import Contents, Preserved, write_back
 from fxdebug.capture.tape import Op, Scope, Tape
 from fxdebug.checking import ranks
-from fxdebug.checking.dry_run import Seeds, dry_run
-from fxdebug.checking.invocation import Invocation
-from fxdebug.checking.ledger import Check
-from fxdebug.checking.options import Options
-from fxdebug.checking.recording import open_recording
+from fxdebug.checking.dry_run import DryRun, Seeds, dry_run
+from fxdebug.checking.guard import hollow
+from fxdebug.checking.guard.start import StartingPoint
 from fxdebug.interrupts import Steps, switch
 from fxdebug.tensors.containers import outputs_of
 
 Phase = Literal["forward", "backward"]
+Run = DryRun[RestoringRecorder]
 
-_MAX_COPIED = 16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
+NOT_REPEATED = (
+    "A replay from the same inputs and state did not fail in the same way. That points at a kernel that isn't"
+    " deterministic, at the hardware, or at state outside the model that has changed."
+)
+_WOULD_NOT_FIT = "A replay did not fit in the memory that was left"
 
 
-class StartingPoint:
-    """The state in which a call began. Taking it is the hot path of guard mode."""
+@dataclass
+class Outcome:
+    """What came of a replay."""
 
-    backwards = 0  # how many backward passes the call itself has run
-    has_returned = False
+    obstacle: str = ""  # why there was none, or why it proves nothing
+    blame: Blame | None = None
+    result: Any = None
+    recorder: Recorder | None = None
 
-    def __init__(self, check: Check, invocation: Invocation) -> None:
-        self.check = check
-        self.invocation = invocation
-        self.roots: list[nn.Module] = []
-        self.parameters: list[Tensor | None] = []
-        self._random = RandomState()
-        self._autocast = autocast_state()
-        self._has_grad, self._is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._contents = Contents(detaches=True)
-        self._modules: set[nn.Module] = set()
-        self._copies: list[tuple[Tensor, Tensor, int]] = []
-        with compat.no_torch_function():
-            for item in (*invocation.args, *invocation.kwargs.values()):
-                self._contents.add(item)
-            self._versions = [(tensor, compat.version(tensor), "an input") for tensor in self._contents.tensors]
-        if invocation.module is None:
-            self._random.add_others(quickly=True)
-        if (root := invocation.root) is not None:
-            self.add_module(root)
 
-    def add_module(self, root: nn.Module) -> None:
-        """Take in a module's state, before its first call."""
-        if root in self._modules:
-            return
-        self.roots.append(root)
-        first = len(self._contents.tensors)
-        modules, custom, buffers, parameters = compat.survey(root)
-        self.parameters += parameters
-        self._modules.update(modules)
-        for module in custom:
-            self._contents.add_module(module)
-        if custom:
-            self._random.add_others(quickly=True)
-        if state := buffers + self._contents.tensors[first:]:
-            self._keep(state)
+def explain_exception(start: StartingPoint, error: Exception, host: Recorder | None = None) -> Blame:
+    """For one from the call itself. With a host, the replay goes on that one's tape."""
+    lost = failed_kernel(causes(error))
+    if lost is not None or is_out_of_memory(error):
+        return _explain_without_data(start, error, lost, host)
+    outcome = attempt(start, host) if host is not None else _find_failure(start, None)
+    return _if_the_same(start, outcome, error) or _by_traceback(start, error, "forward", _why_not(start, outcome))
 
-    def has_history(self) -> bool:
-        """Whether a gradient may flow on from the call into an input or an attribute."""
-        return any([tensor.requires_grad for tensor in self._contents.tensors])  # noqa: C419 - faster
 
-    def explain_exception(self, error: Exception, phase: Phase, gradients: dict[int, Tensor] | None = None) -> Blame:
-        replayed, obstacle = None, self._obstacle(error, phase)
-        if not obstacle:
-            replayed, obstacle = self._replay(gradients)
-        kind, message = type(error).__name__, error_text(error)
-        if replayed is not None and replayed.kind == "exception":
-            if (replayed.error_type, replayed.message) == (kind, message):
-                return replayed
-            if self._is_compiled():
-                replayed.notes.append(f"This is the error of an eager replay. The compiled call raised {kind}.")
-                return replayed
-        blame = self._by_traceback(error, phase)
-        blame.notes.append(
-            f"{obstacle or 'The replay did not fail in the same way'}, so this shows only the traceback."
+def explain_backward_exception(start: StartingPoint, error: Exception, gradients: dict[int, Tensor]) -> Blame:
+    outcome = Outcome("A replay would need the memory that just ran out")
+    if not is_out_of_memory(error):
+        outcome = _find_failure(start, gradients, is_in_a_backward=True)
+    why = f"{outcome.obstacle or 'A replay did not fail in the same way'}, so this shows only the traceback."
+    return _if_the_same(start, outcome, error) or _by_traceback(start, error, "backward", why)
+
+
+def explain_node(start: StartingPoint, error: Exception, node: Any) -> Blame | None:
+    """For an autograd node of the call that can't have its saved tensor. A replay makes the same nodes in order."""
+    outcome = _replay(start, lambda run: (None, run.find_failure(None)), needs_same_values=False)
+    if outcome.obstacle or outcome.recorder is None:
+        return None
+    tape, number = outcome.recorder.tape, compat.sequence_nr(node) - start.first_node
+    ops = [op for op in tape.ops if op.end_node > op.first_node]
+    if not ops or ops[-1].end_node - tape.first_node != start.end_node - start.first_node:
+        return None
+    red = next((op for op in ops if op.first_node <= tape.first_node + number < op.end_node), None)
+    blame = Blame(tape, "exception", "backward", red, error_text(error), type(error).__name__)
+    blame.frames, blame.facts["autograd_node"] = stacks.raw(tracebacks.entries(error.__traceback__)), node.name()
+    explain_spoiled(blame)
+    return blame
+
+
+def explain_nonfinite(
+    start: StartingPoint, message: str, phase: Phase, gradients: dict[int, Tensor] | None = None
+) -> Blame | None:
+    """With no message the value may be harmless, and only a replay that fails makes it a failure."""
+    outcome = Outcome("The call was taken for a repeat")
+    if start.check.presumed is None:
+        outcome = _find_failure(start, gradients, is_in_a_backward=True)
+    if outcome.blame is not None and outcome.blame.kind == "nonfinite":
+        return outcome.blame
+    if not message:
+        return None
+    blame = Blame(start.bare_tape(), "nonfinite", phase, None, message, replayed=not outcome.obstacle)
+    blame.notes.append(f"{outcome.obstacle}, so the origin is not known." if outcome.obstacle else NOT_REPEATED)
+    return blame
+
+
+def attempt(start: StartingPoint, host: Recorder) -> Outcome:
+    """Replay the forward pass onto the end of the host's tape, and judge nothing."""
+    return _replay(start, Run.attempt, host=host)
+
+
+def is_compiled(start: StartingPoint) -> bool:
+    wrapped = any(compat.compiled_original(m) or compat.is_compiled_in_place(m) for m in start.modules)
+    return wrapped or start.check.is_compiled
+
+
+def _find_failure(
+    start: StartingPoint, gradients: dict[int, Tensor] | None, *, is_in_a_backward: bool = False
+) -> Outcome:
+    # The backward pass that is under way within the call is counted already.
+    if start.backwards > int(is_in_a_backward and not start.has_returned):
+        return Outcome("The call was not replayed: it had finished a backward pass, and may have updated its weights")
+    seeds = _seeds(gradients) if gradients else None
+    return _replay(start, lambda run: (None, run.find_failure(seeds)), saves=bool(gradients or start.backwards))
+
+
+def _replay(
+    start: StartingPoint,
+    go: Callable[[Run], tuple[Any, Blame | None]],
+    *,
+    host: Recorder | None = None,
+    saves: bool = False,
+    needs_same_values: bool = True,
+) -> Outcome:
+    """Unless it `saves` tensors for a backward pass, it takes little memory beside the real call's."""
+    if any(map(ranks.communicates, start.modules)):
+        return Outcome("The call was not replayed: it has collectives in it, and the other ranks would not join them")
+    if needs_same_values and (what := start.overwritten()):
+        return Outcome(f"The call could not be replayed: {what} was overwritten in place")
+    try:
+        with context.replaying(), dry_run(ranks.without_wrappers(start.invocation), RestoringRecorder) as run:
+            run.options, run.backwards_left, run.host = start.check.ledger.options, start.backwards, host
+            start.rewind(run.preserved)
+            with _modes(start, saves), ranks.NoCollectives() as barrier:
+                result, blame = go(run)
+            obstacle = _what_it_wrote(start, run)
+    except Exception as error:
+        if not device_errors.is_out_of_memory(error):
+            raise
+        return Outcome(_WOULD_NOT_FIT)
+    if barrier.was_hit:
+        return Outcome("The replay stopped at a collective, which the other ranks would not have joined")
+    if blame is not None and blame.facts.get("out_of_memory"):
+        return Outcome(_WOULD_NOT_FIT)
+    if blame is not None and not saves and compat.NEEDS_SAVED_TENSORS in blame.message:
+        return _replay(start, go, host=host, saves=True, needs_same_values=needs_same_values)
+    return Outcome(obstacle) if obstacle else Outcome("", blame, result, run.recorder)
+
+
+def _what_it_wrote(start: StartingPoint, run: Run) -> str:
+    """Neither an inference tensor nor `.data` counts its writes."""
+    was_written = run.preserved.was_written
+    if any(was_written(tensor) for tensor, _, _ in start.uncopied):
+        return "The call could not be replayed: it overwrites an input or a large buffer in place"
+    if any(map(was_written, start.parameters)):
+        return "The call could not be replayed: it writes to its own parameters"
+    return ""
+
+
+def _if_the_same(start: StartingPoint, outcome: Outcome, error: Exception) -> Blame | None:
+    replayed, kind = outcome.blame, type(error).__name__
+    if replayed is None or replayed.kind != "exception":
+        return None
+    if (replayed.error_type, replayed.message) == (kind, error_text(error)):
+        return replayed
+    if is_compiled(start):
+        replayed.notes.append(f"This is the error of an eager replay. The compiled call raised {kind}.")
+        return replayed
+    is_at_the_same_line = replayed.error_type == kind and _has_line(replayed.red, _failed_line(error))
+    replayed.message = error_text(error)  # which may hold an address or a time
+    return replayed if is_at_the_same_line else None
+
+
+def _why_not(start: StartingPoint, outcome: Outcome) -> str:
+    start.check.ledger.pace.distrust_replays()
+    if outcome.obstacle or is_compiled(start):
+        return (
+            f"{outcome.obstacle or 'An eager replay did not fail in the same way'}, so this shows only the traceback."
         )
+    return NOT_REPEATED
+
+
+def _explain_without_data(
+    start: StartingPoint, error: Exception, lost: BaseException | None, host: Recorder | None
+) -> Blame:
+    first = 0 if host is None else len(host.tape.ops)
+    earlier = [] if host is None else host.values.launches.open()
+    with context.replaying():
+        tape, launches = hollow.replay(start, host, is_device_lost=lost is not None)
+    if tape.ops and tape.ops[-1].spec is specs.MARKER:
+        del tape.ops[-1]  # where it needed real data
+    blame = Blame(tape, "exception", "forward", None, error_text(error), type(error).__name__)
+    if lost is not None:
+        blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
+        blame_kernel(blame, lost, [*earlier, *launches])
         return blame
+    module, line = next(iter(_running_modules(error)), None), _failed_line(error)
+    inside = (op for op in tape.ops[first:] if (op.scope.site and op.scope.site.ref()) is module)
+    if (red := next((op for op in inside if op.scope.is_stock or _has_line(op, line)), None)) is None:
+        return _by_traceback(start, error, "forward", "No replay fits in the memory, so this shows only the traceback.")
+    tape.end_at(red)
+    blame.red, blame.facts["out_of_memory"] = red, True
+    return blame
 
-    def explain_nonfinite(
-        self,
-        message: str,
-        phase: Phase,
-        gradients: dict[int, Tensor] | None = None,
-    ) -> Blame | None:
-        """With no message the value may be harmless, and only a replay that fails makes it a failure."""
-        replayed, obstacle = None, self._obstacle(None, phase)
-        if self.check.presumed is not None:
-            obstacle = "The call was taken for a repeat"
-        if not obstacle:
-            replayed, obstacle = self._replay(gradients)
-        if replayed is not None and replayed.kind == "nonfinite":
-            return replayed
-        if not message:
-            return None
-        blame = Blame(self.bare_tape(), "nonfinite", phase, None, message, replayed=not obstacle)
-        blame.notes.append(f"{obstacle or 'The replay did not fail in the same way'}, so the origin is not known.")
+
+def _running_modules(error: BaseException) -> list[nn.Module]:
+    """The innermost comes first."""
+    selves = (entry.tb_frame.f_locals.get("self") for entry in reversed(tracebacks.entries(error.__traceback__)))
+    return [item for item in selves if isinstance(item, nn.Module)]
+
+
+def _failed_line(error: BaseException) -> TracebackType | None:
+    entries = reversed(tracebacks.entries(error.__traceback__))
+    return next((entry for entry in entries if stacks.is_users(entry.tb_frame.f_code.co_filename)), None)
+
+
+def _has_line(op: Any, line: TracebackType | None) -> bool:
+    """Whether the op was made by this very expression of the user's."""
+    own = [place for place in op.stack if stacks.is_users(place[0].co_filename)] if isinstance(op, Op) else []
+    if line is None or not own or own[0][0] is not line.tb_frame.f_code:
+        return False
+    return source.position(*own[0]) == source.position(line.tb_frame.f_code, line.tb_lasti)
+
+
+def _by_traceback(start: StartingPoint, error: Exception, phase: Phase, why: str) -> Blame:
+    tape: Tape = start.bare_tape()
+    blame = Blame(tape, "exception", phase, None, error_text(error), type(error).__name__, notes=[why])
+    found = stacks.raw(tracebacks.entries(error.__traceback__))
+    if phase == "backward":
+        blame.frames = found  # where it was noticed, which proves nothing about a node
         return blame
-
-    def bare_tape(self) -> Tape:
-        """A tape that holds the call's inputs and nothing else."""
-        return open_recording(Recorder(), self.invocation, Options(), None, readable=False)
-
-    def _keep(self, tensors: list[Tensor]) -> None:
-        with compat.unobserved():
-            for tensor in tensors:
-                if nn.parameter.is_lazy(tensor):
-                    continue
-                if tensor.numel() <= _MAX_COPIED and type(tensor) is Tensor and not tensor.requires_grad:
-                    self._copies.append((tensor, tensor.clone(), compat.version(tensor)))
-                else:
-                    self._versions.append((tensor, compat.version(tensor), "a large buffer"))
-
-    def _is_compiled(self) -> bool:
-        wrapped = any(compat.compiled_original(m) or compat.is_compiled_in_place(m) for m in self._modules)
-        return wrapped or self.check.is_compiled
-
-    def _obstacle(self, error: BaseException | None, phase: Phase) -> str:
-        chain = list(causes(error)) if error else []
-        if any(map(is_asynchronous, chain)):
-            return "The device can't be used after this asynchronous error, and the call was not replayed"
-        if any(map(is_out_of_memory, chain)):
-            return "A replay would need the memory that just ran out"
-        is_in_a_backward = not self.has_returned and (error is None or phase == "backward")
-        if self.backwards > int(is_in_a_backward):  # the one that is under way is counted already
-            return "The call was not replayed: it had finished a backward pass, and may have updated its weights since"
-        if any(map(ranks.communicates, self._modules)):
-            return "The call was not replayed: it has collectives in it, and the other ranks would not join them"
-        for tensor, version, what in self._versions:
-            if compat.version(tensor) != version:
-                return f"The call could not be replayed: {what} was overwritten in place"
-        return ""
-
-    def _replay(self, gradients: dict[int, Tensor] | None) -> tuple[Blame | None, str]:
-        """The replay's first failure, or else why the replay proves nothing."""
-        invocation = self.invocation
-        if invocation.module is not None:
-            invocation = dataclasses.replace(invocation, module=ranks.unwrapped(invocation.module))
-        with context.replaying(), dry_run(invocation, RestoringRecorder) as run:
-            run.options, run.backwards_left = self.check.ledger.options, self.backwards
-            self._rewind(run.preserved)
-            with _modes(self._has_grad, self._is_inference, self._autocast), ranks.NoCollectives() as barrier:
-                blame = run.find_failure(_seeds(gradients) if gradients else None)
-            if barrier.was_hit:
-                return None, "The replay stopped at a collective, which the other ranks would not have joined"
-            was_written = run.preserved.was_written
-            if any(version < 0 and was_written(tensor) for tensor, version, _ in self._versions):
-                return None, "The call could not be replayed: it overwrites an input or a large buffer in place"
-            if any(parameter is not None and was_written(parameter) for parameter in self.parameters):
-                return None, "The call could not be replayed: it writes to its own parameters"
-        return blame, ""
-
-    def _rewind(self, preserved: Preserved) -> None:
-        for root in self.roots:
-            preserved.module(root)
-        self._contents.restore()
-        for tensor, copy, version in self._copies:
-            preserved.may_write(tensor)
-            write_back(tensor, copy, version)
-        self._random.restore()
-
-    def _by_traceback(self, error: Exception, phase: Phase) -> Blame:
-        tape = self.bare_tape()
-        blame = Blame(tape, "exception", phase, None, error_text(error), type(error).__name__)
-        found = tracebacks.entries(error.__traceback__)
-        if phase == "backward" or any(map(is_asynchronous, causes(error))):
-            blame.frames = stacks.raw(found)  # where it was noticed, which proves nothing about a node
-            return blame
-        selves = (entry.tb_frame.f_locals.get("self") for entry in reversed(found))
-        sites = (tape.main.find(m) for m in selves if tape.main and isinstance(m, nn.Module))
-        marker = Op(specs.MARKER, Scope(tape.root, next(filter(None, sites), None), []), stacks.raw(found))
-        tape.ops.append(marker)
-        blame.red = marker
-        return blame
+    sites = (tape.main.find(module) for module in _running_modules(error) if tape.main)
+    blame.red = Op(specs.MARKER, Scope(tape.root, next(filter(None, sites), None), []), found)
+    tape.ops.append(blame.red)
+    return blame
 
 
 @switch
-def _modes(has_grad: bool, is_inference: bool, autocast: dict[str, torch.dtype]) -> Steps[None]:
-    with compat.grad_mode(has_grad=has_grad, is_inference=is_inference), contextlib.ExitStack() as stack:
-        for device in {*autocast, *autocast_state()}:
-            dtype = autocast.get(device)
+def _modes(start: StartingPoint, saves: bool) -> Steps[None]:
+    with compat.grad_mode(has_grad=start.has_grad, is_inference=start.is_inference), contextlib.ExitStack() as stack:
+        for device in {*start.autocast, *autocast_state()}:
+            dtype = start.autocast.get(device)
             # A cast that the replay cached would tie the next real call to the replay's graph.
             stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
-        yield
+        with contextlib.nullcontext() if saves else compat.saving_nothing():
+            yield
 
 
 def _seeds(gradients: dict[int, Tensor]) -> Seeds:

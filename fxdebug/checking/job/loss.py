@@ -1,7 +1,8 @@
 """Explaining a failure in a loss that nothing recorded, from what is left: autograd's graph and the caller's frame."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -31,7 +32,21 @@ def explain(blame: Blame, surroundings: Surroundings) -> None:
     if blame.kind == "nonfinite" and (name := blame.facts.get("autograd_node")):
         how = "was already non-finite on reaching" if blame.facts.get("on_arrival") else "first went non-finite in"
         blame.hints.append(f"the gradient {how} {name}")
-    node.inputs = list(suspects(blame, surroundings))
+    if blame.kind == "nonfinite" or tape.readable:
+        node.inputs = list(suspects(blame, surroundings))
+
+
+def suspect_labels(blame: Blame, nodes: Iterable[Any]) -> None:
+    """After an assert. These are the autograd nodes of the loss, whose labels were only ever on the device."""
+    for node in nodes:
+        if node.name().startswith("NllLoss") and node.next_functions[0][0] is not None:
+            shape = compat.gradient_shape(*node.next_functions[0])
+            classes, blame.is_in_the_loss = shape[min(1, len(shape) - 1)], True
+            blame.hints.append(
+                f"the model's forward pass had gone well, and the loss has a cross_entropy or nll_loss, which asserts"
+                f" that each label is from 0 to {classes - 1}"
+            )
+            return
 
 
 def suspects(blame: Blame, surroundings: Surroundings) -> Iterator[Value]:

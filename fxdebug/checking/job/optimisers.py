@@ -14,10 +14,11 @@ from torch.optim import Optimizer
 from fxdebug import compat, faults
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.capture import context, stacks
-from fxdebug.capture.context import ActiveRecorder, thread
+from fxdebug.capture.context import ActiveRecorder, is_standing_back, thread
 from fxdebug.checking.job import update_failures
 from fxdebug.checking.job.trained import Trained, trained_in_this_step
 from fxdebug.checking.reports.describe import Moment
+from fxdebug.tensors.fetching import Later
 from fxdebug.training.course import Course, courses, parameters_of
 from fxdebug.training.history import Row
 from fxdebug.training.step import Clipping, latest_step, open_step
@@ -102,9 +103,10 @@ def clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
         if is_dynamo_compiling():
             return original(parameters, max_norm, total_norm, *args, **kwargs)
         with context.suspended():
-            with faults.contained("note the clipping"):
-                if isinstance(total_norm, Tensor) and math.isfinite(max_norm) and thread.preserved is None:
-                    latest_step().clipping = Clipping(total_norm, float(max_norm), Surroundings().stack())
+            with faults.contained("note the clipping"), compat.no_torch_function():
+                norm = compat.plain_data(total_norm) if isinstance(total_norm, Tensor) else None
+                if norm is not None and math.isfinite(max_norm) and thread.preserved is None and not is_standing_back():
+                    latest_step().clipping = Clipping(Later(norm), norm.dtype, float(max_norm), Surroundings().stack())
             return original(parameters, max_norm, total_norm, *args, **kwargs)
 
     compat.hide_from_dynamo(clip, callees_too=False)
@@ -125,7 +127,7 @@ def _call_closure(recorder: ActiveRecorder, closure: Callable[[], Any]) -> Any:
 
 def _is_a_step_of_the_job() -> bool:
     """It isn't in a dry run or a backward pass, nor called by another optimiser's `step`, as by a wrapper's."""
-    if thread.preserved is not None or compat.in_backward() or compat.is_being_traced():
+    if thread.preserved is not None or compat.in_backward() or is_standing_back():
         return False
     wrapper = sys._getframe(2)  # frame 1 is the hook, which torch's wrapper of `step` calls
     return not any(frame.f_code is wrapper.f_code for frame in stacks.frames_above(wrapper.f_back))
@@ -177,8 +179,8 @@ def _row(number: int, update: Update | None) -> Row:
     series["grad_norm"] = update.grad_norm
     if (rate := update.rate()) is not None:
         series["lr"] = rate
-    if step.clipping is not None and (norm := compat.plain_data(step.clipping.norm)) is not None:
-        series["grad_norm"] = max(norm.item(), update.grad_norm)  # it may have clipped only some of the weights
+    if step.clipping is not None:
+        series["grad_norm"] = max(*step.clipping.norm.get(), update.grad_norm)  # it may have clipped only some weights
         series["max_norm"] = step.clipping.max_norm
     return Row(number, series, list(map(id, update.weights)), update.weight_norms, update.grad_norms)
 

@@ -1,6 +1,5 @@
 """A whole program under `fxdebug run`, or a test under pytest: `set_debug`, and all that lies between the calls."""
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,25 +9,30 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from fxdebug import compat, faults, tracebacks
 from fxdebug.blame.blame import Blame, error_text
-from fxdebug.blame.exception import faulty_operand, is_failure
+from fxdebug.blame.device import failed_kernel
+from fxdebug.blame.exception import causes, faulty_operand, is_failure, is_out_of_memory
 from fxdebug.blame.output import judge, read_results
 from fxdebug.capture import context, specs
-from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import tree_of
-from fxdebug.capture.recorder import CompiledCall, Recorder
-from fxdebug.capture.tape import OUTSIDE, Op, Value
+from fxdebug.capture.recorder import GuestCall, Recorder
+from fxdebug.capture.tape import Op, Taint
 from fxdebug.checking import entry
+from fxdebug.checking.auto.lessons import Lesson
+from fxdebug.checking.errors import is_reported
+from fxdebug.checking.guard import replay
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.job.compiled import checking_compiled_functions
+from fxdebug.checking.job.guests import Guest, unfold
 from fxdebug.checking.job.outputs import BadOutput, Verdict, bad_output
+from fxdebug.checking.job.step_reporter import StepReporter
 from fxdebug.checking.job.steps import BlockRecorder
 from fxdebug.checking.ledger import Check, Ledger
-from fxdebug.checking.policy import Ending
 from fxdebug.checking.recording import blame_for, sinks
 from fxdebug.checking.reporter import Reporter, report_exception
 from fxdebug.checking.reports import publish
 from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.tensors import devices
 from fxdebug.tensors.containers import outputs_of
 
 _LAST_OPS = 64  # room for the logging between a look at the loss and the exit
@@ -56,62 +60,8 @@ def checking_the_program() -> Steps[None]:
             recorder.end(error if entry.debugging is not None else None)
 
 
-class _StepReporter(Reporter):
-    """The sink of a program's step, in which each compiled, guarded or separately checked call is one node."""
-
-    _bad_loss: Blame | None = None
-
-    def __init__(self, check: Check) -> None:
-        super().__init__(check)
-        self.guests: dict[int, Check] = {}  # the checks of those calls, by the index of their op
-        self.trained_guest: Check | None = None  # one with the user's own options, whose result has a gradient
-
-    def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
-        self.check.failed |= any(guest.failed for guest in self.guests.values())
-        if results is not None and self.trained_guest is not None and not self.check.failed:
-            self._bad_loss = self._explained(blame)  # whether that check raises depends on the gradients
-            return None
-        error = super().take_nonfinite(blame if self.check.failed else self._explained(blame), results)
-        self._share_failure()
-        return error
-
-    def wants(self, blame: Blame) -> bool:
-        """A guarded call's own replay says more than its node does."""
-        ops = blame.tape.ops
-        return not any(ops[index] is blame.red for index in self.guests)
-
-    def end_backward(self, watched: BackwardPass, blame: Blame | None) -> BaseException | None:
-        error = super().end_backward(watched, blame)
-        bad_loss, self._bad_loss = self._bad_loss, None
-        if bad_loss is not None and not (self.trained_guest and self.trained_guest.failed):
-            error = super().take_nonfinite(bad_loss, None) or error
-        self._share_failure()
-        return error
-
-    def _ending(self, watched: BackwardPass, blame: Blame | None) -> Ending:
-        ending = super()._ending(watched, blame)
-        if self.trained_guest is not None and ending.blamed is not None:
-            check, blame = ending.blamed
-            ending.blamed = self.trained_guest if check is self.check else check, self._bad_loss or blame
-        return ending
-
-    def guest_behind(self, origin: Op | Value | None) -> Check | None:
-        return self.guests.get(origin.op) if isinstance(origin, Value) and origin.op != OUTSIDE else None
-
-    def _explained(self, blame: Blame) -> Blame:
-        guest = self.guest_behind(blame.red) if sinks.get(blame.tape) is self else None
-        if guest is None or guest.explain_output is None or self.check.presumed:
-            return blame
-        with compat.with_torch_function():
-            return guest.explain_output() or blame
-
-    def _share_failure(self) -> None:
-        for guest in self.guests.values() if self.check.failed else ():
-            guest.failed |= guest.is_a_node
-
-
 class ProgramRecorder(BlockRecorder):
-    reporter: _StepReporter
+    reporter: StepReporter
     is_between_calls = True
 
     def __init__(self, debugging: entry.Debugging) -> None:
@@ -125,23 +75,21 @@ class ProgramRecorder(BlockRecorder):
         if entry.debugging is not self._debugging and not self._follow_set_debug():
             return run_checked()
         is_ours = check.ledger.incidents is self._ledger.incidents
-        is_inline = is_ours and not check.is_compiled
-        check.is_a_node = is_ours and check.is_compiled and self._ledger.options.on_nonfinite == "warn"
+        is_inline = is_ours and not (check.is_guarded and _is_worth_a_guard(check, invocation))
+        check.is_a_node = is_ours and not is_inline
         self._before(check, invocation)
+        to_raise = None
         try:
             self.is_between_calls = False
-            if is_inline:
-                result = Recorder.run(self, invocation.call, invocation.module, invocation.args, invocation.kwargs)
-            else:
-                result = self._run_as_a_node(invocation, run_checked)
+            result = self._run_inline(check, invocation) if is_inline else self._run_as_a_node(invocation, run_checked)
+            self.is_between_calls = True
+            with faults.contained("judge this call's output"), compat.no_torch_function():
+                to_raise = self._after(check, result, is_inline)
         except Exception as error:
-            report_exception(self, error)
+            self._report_call(check, error)
             raise
         finally:
-            self.is_between_calls = True
-        to_raise = None
-        with faults.contained("judge this call's output"), compat.no_torch_function():
-            to_raise = self._after(None if is_inline else check, result)
+            self.is_between_calls, check.call = True, None
         if to_raise is not None:
             raise to_raise
         return result
@@ -155,7 +103,8 @@ class ProgramRecorder(BlockRecorder):
         if error is None or not is_failure(error):
             self._judge_outputs(is_last_word=True)
         elif publish.has_report(error):
-            self._judge_outputs(is_last_word=True)
+            if self.tape.readable:
+                self._judge_outputs(is_last_word=True)
             publish.save_after_all(error)
         else:
             self._report_last_exception(error)
@@ -171,12 +120,12 @@ class ProgramRecorder(BlockRecorder):
             step = self.reporter.check.step + (self.reporter.has_run_backward and not self._calls)
         check = self._ledger.open_check(step)
         self._bad_outputs = []
-        tape = self._open(_StepReporter(check), Invocation(lambda: None, None, (), {}, []))
+        tape = self._open(StepReporter(check, self), Invocation(lambda: None, None, (), {}, []))
         tape.is_block = tape.is_of_a_program = True
 
     def close_tape(self) -> None:
         for guest in self.reporter.guests.values() if hasattr(self, "reporter") else ():
-            guest.explain_output = None  # it holds the call's inputs
+            guest.let_go()
         super().close_tape()
 
     def _follow_set_debug(self) -> bool:
@@ -199,32 +148,73 @@ class ProgramRecorder(BlockRecorder):
             return
         self.before_call(model, invocation.args, invocation.kwargs)
         self.reporter.check.steps[id(model)] = check.step
+        check.beginnings = self.reporter.check.beginnings if check.ledger.incidents is self._ledger.incidents else {}
         if tree_of(model).has_weights:
             self.reporter.check.step = check.step
 
-    def _run_as_a_node(self, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
-        call, args, kwargs = functools.partial(_run_apart, run_checked), invocation.args, invocation.kwargs
-        if invocation.module is not None:
-            return Recorder.run(self, CompiledCall(call), invocation.module, args, kwargs)
-        name = getattr(invocation.call, "__name__", "function")
-        return self.run_opaque(specs.Spec(name, name, role="opaque"), call, args, kwargs)
+    def _run_inline(self, check: Check, invocation: Invocation) -> Any:
+        if check.reads_at_once and not self.tape.reads_at_once:
+            with faults.contained("start recording"), compat.no_torch_function():
+                self.values.tracker.settle()
+                self.tape.reads_at_once = True
+        lesson = Lesson(self, check, invocation) if check.is_studied and not check.is_guarded else None
+        result = Recorder.run(self, invocation.call, invocation.module, invocation.args, invocation.kwargs)
+        if lesson is not None:
+            lesson.learn()
+        return result
 
-    def _after(self, guest: Check | None, result: Any) -> BaseException | None:
-        reporter, tensors = self.reporter, outputs_of(result)
-        if guest is not None and self.tape.ops:
-            reporter.guests[len(self.tape.ops) - 1] = guest
-            if guest.ledger.incidents is not self._ledger.incidents:  # it has judged its own output
-                if guest.ledger.options.on_nonfinite != "warn" and any(tensor.requires_grad for tensor in tensors):
-                    reporter.trained_guest = reporter.trained_guest or guest
+    def _run_as_a_node(self, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
+        call, args, kwargs = GuestCall(_run_apart, run_checked), invocation.args, invocation.kwargs
+        if invocation.module is not None:
+            return Recorder.run(self, call, invocation.module, args, kwargs)
+        name = getattr(invocation.call, "__name__", "function")
+        return self.run_opaque(specs.Spec(name, name, role="opaque", is_guest=True), call, args, kwargs)
+
+    def _report_call(self, check: Check, error: Exception) -> None:
+        if check.call is None or not is_failure(error) or is_reported(error):
+            report_exception(self, error)
+            return
+        with faults.contained("find the failing node"):
+            if check.call.start.has_returned and self.tape.ops[-1].spec.is_guest:  # the device's error, at our read
+                del self.tape.ops[-1]
+            if failed_kernel(causes(error)) is None and not is_out_of_memory(error):
+                with compat.no_torch_function():
+                    self.values.tracker.settle()
+                self.tape.reads_at_once = True
+            blame = replay.explain_exception(check.call.start, error, self)
+            self.reporter.take_exception(blame, error)
+
+    def _after(self, check: Check, result: Any, is_inline: bool) -> BaseException | None:
+        reporter, tensors, guest = self.reporter, outputs_of(result), None
+        if not is_inline and self.tape.ops:
+            guest = reporter.guests[self.tape.ops[-1]] = Guest(check, self.tape.ops[-1])
+            if not check.is_a_node:  # it has judged its own output
+                if check.ledger.options.on_nonfinite != "warn" and any(tensor.requires_grad for tensor in tensors):
+                    reporter.trained_guest = reporter.trained_guest or check
                 return None
+        answers = devices.answers.total()
         results = read_results(self, tensors)
-        output = bad_output(self.tape, results) if any(value.taint for value in results) else None
-        if output is None:
+        if guest is not None and check.call is not None:
+            if check.call.start.on_the_host and answers == devices.answers.total():
+                devices.wait()
+            guest.keep(check.call)
+            self._look_at_infinities(guest)
+        if not any(value.taint for value in results):
+            return None
+        check.ledger.pace.note_output(results)
+        if (output := bad_output(self.tape, results)) is None:
             return None
         if self._ledger.options.on_nonfinite == "raise" or reporter.check.presumed:
             return self._report(output, result)
         self._bad_outputs.append(output)
         return None
+
+    def _look_at_infinities(self, guest: Guest) -> None:
+        """Only a replay can tell a written +inf from a computed one. A compiled model gets only one."""
+        memory = guest.check.ledger.guard
+        flags = {value.taint.bounds.flag for value in guest.op.outputs if isinstance(value.taint, Taint)}
+        if "inf" in flags and not (memory.writes_infinities or self.reporter.check.presumed) and unfold(self, guest):
+            memory.writes_infinities = guest.check.is_compiled and bad_output(self.tape, guest.op.outputs) is None
 
     def _judge_outputs(self, *, is_last_word: bool) -> None:
         """After a backward pass, the loss has had the last word."""
@@ -258,13 +248,20 @@ class ProgramRecorder(BlockRecorder):
             self._judge_last_read()
             self._judge_outputs(is_last_word=True)
             return
+        self.reporter.look_behind(blame)
         origin = blame.facts.get("nonfinite_operand_born_in")
         if origin is not None and self.reporter.guest_behind(origin) is None:  # this report explains that value
             self._bad_outputs = [o for o in self._bad_outputs if not any(origin in v.faults for v in o.bad)]
-        self._judge_outputs(is_last_word=True)
+        if blame.tape.readable:
+            self._judge_outputs(is_last_word=True)
         sink = sinks[blame.tape]
         assert isinstance(sink, Reporter)
         publish.report_failure(sink.check, blame, error, is_last=True)
+
+
+def _is_worth_a_guard(check: Check, invocation: Invocation) -> bool:
+    """A module without weights is a part of the loss, which is recorded op by op."""
+    return check.is_compiled or invocation.module is None or tree_of(invocation.module).has_weights
 
 
 def _run_apart(run_checked: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:

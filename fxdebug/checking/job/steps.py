@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fxdebug import compat, faults
-from fxdebug.capture import specs, stacks
+from fxdebug.capture import context, specs, stacks
 from fxdebug.capture.modules import Tree, tree_of
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import OUTSIDE, Op, Tape
@@ -56,7 +56,7 @@ class StepRecorder(Recorder, abc.ABC):
     def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
         if module is None or self.scope is not self.tape.root:
             return Recorder.run(self, call, module, args, kwargs)
-        if compat.is_being_traced():
+        if context.is_standing_back():
             return call(module, *args, **kwargs)
         self.before_call(module, args, kwargs)
         return self.after_call(Recorder.run(self, call, module, args, kwargs))
@@ -64,7 +64,7 @@ class StepRecorder(Recorder, abc.ABC):
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
         if self.scope is not self.tape.root:
             return Recorder.begin(self, spec, args, kwargs, stack)
-        if compat.is_being_traced():  # the tracer would take our reads for the code's own
+        if context.is_standing_back():
             return None
         if spec.name != "backward" or self.reporter.is_spent:
             self.turn_page()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from fxdebug import compat
-from fxdebug.capture.backward.hooks import BackwardPass, loss_scale
+from fxdebug.capture.backward.hooks import BackwardPass, scale_of
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.tape import Scope, Tape
 from fxdebug.checking.ledger import Check, Ledger
@@ -27,6 +27,7 @@ class Trained:
     check: Check
     models: list[weakref.ref[nn.Module]]
     recorded: Callable[[], Tape | None]  # a weak reference; a guarded call has no tape
+    stand_in: Callable[[], Tape | None] = lambda: None  # of an earlier call, if the step's largest model was guarded
     has_failed = False  # an earlier call of the same step has
 
     def live_models(self) -> list[nn.Module]:
@@ -34,7 +35,7 @@ class Trained:
 
     def tape(self) -> Tape:
         """Its graph, or else a tape that can do no more than name its weights."""
-        if (tape := self.recorded()) is not None and not tape.broken:
+        if (tape := self.stand_in() or self.recorded()) is not None and not tape.broken:
             return tape
         tape = Tape(Scope(None, None, []), [])
         tape.main = max(map(tree_of, self.live_models()), key=lambda tree: len(tree.sites), default=None)
@@ -58,10 +59,11 @@ def note_backward(watched: BackwardPass, passed: Sequence[Passed]) -> None:
     """A `backward` is about to run through these checks."""
     step = open_step()
     with compat.no_torch_function():
-        scale = loss_scale(watched.roots)
+        scale = scale_of(watched.roots)
         for loss in watched.call.losses:
             step.add_loss(loss, scale)
     known = _of_step.get(step) or _of_step.setdefault(step, {})
+    guarded = [model for check, models, _ in passed if check.is_guarded for model in models if model in _kept]
     for check, models, tape in reversed(passed):
         before = known.pop(check.ledger, None)
         recorded = weakref.ref(tape) if tape else lambda: None
@@ -74,6 +76,8 @@ def note_backward(watched: BackwardPass, passed: Sequence[Passed]) -> None:
         if tape is not None:
             _kept[(tape.main and tape.main.root()) or trained] = tape
             step.peaks |= history.peaks_of(tape) if tape.is_measured else {}
+        if guarded and (tape is None or tape.is_of_a_program):
+            trained.stand_in = weakref.ref(_kept[max(guarded, key=lambda model: len(tree_of(model).sites))])
 
 
 def trained_in_this_step() -> list[Trained]:

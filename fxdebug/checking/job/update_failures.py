@@ -31,6 +31,7 @@ def judge(trained: Trained, moment: Moment, row: Row, update: Update | None, spo
     """`update` is None for a step that was skipped."""
     check, course = trained.check, moment.course
     incidents = check.ledger.incidents
+    incidents.turns += update is not None and course.watcher.is_turning(row.series["grad_norm"])
     if check.ledger.options.on_nonfinite == "ignore":
         return
     has_failed = any(one.has_failed or one.check.failed for one in trained_in_this_step())
@@ -69,7 +70,7 @@ def _blame_clipping(tape: Tape, update: Update, clipping: Clipping) -> Blame:
     node = _node(tape, _CLIP, update.weights, clipping.stack)
     message = "the gradients' norm is inf, so clipping set every gradient to 0, and this step learned nothing"
     blame = Blame(tape, "nonfinite", "update", node, message, sequel=[node])
-    blame.facts = {"clipped_norm": as_fact(math.inf), "weight_dtype": dtype_name(clipping.norm.dtype)}
+    blame.facts = {"clipped_norm": as_fact(math.inf), "weight_dtype": dtype_name(clipping.dtype)}
     return blame
 
 

@@ -64,6 +64,7 @@ def _bad_index(tape: Tape, op: Op) -> Iterator[str]:
 def _outlier(tape: Tape, course: Course | None, step: int) -> Iterator[str]:
     """A tensor from a DataLoader can name its sample, which the model's input that was made from it can't."""
     current = latest_step()
+    current.catch_up()
     known = current.outlier if not current.is_over else None
     if known is None or not known.names_a_sample:
         for value in (*tape.inputs, *tape.outsiders):

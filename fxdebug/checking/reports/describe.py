@@ -52,6 +52,8 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     from fxdebug.blame.build import Builder
 
     surroundings = Surroundings(error)
+    if not blame.tape.readable:
+        latest_step().abandon_unread()
     if check.name_inputs is not None:
         check.name_inputs()
     with faults.contained("look around the failure"):

@@ -150,6 +150,7 @@ def _tell(check: Check, blame: Blame, error: BaseException | None, moment: Momen
     from fxdebug.render.wording import headline
 
     ledger, options = check.ledger, check.ledger.options
+    ledger.incidents.told += 1
     held_back = _held_back if options.out_dir is None else None
     report, model = describe(check, blame, error, moment)
     beginning = check.beginnings.get(model) or next(reversed(check.beginnings.values()), {})

@@ -9,7 +9,7 @@ from torch import nn
 import fxdebug
 from tests.support import program
 
-every_way = pytest.mark.parametrize("way", ["trace", "guard", "watch", "run", "run guard"])
+every_way = pytest.mark.parametrize("way", ["auto", "trace", "guard", "watch", "run", "run auto", "run guard"])
 
 
 def mlp(outputs=1):
@@ -25,7 +25,7 @@ def checking(way, model, **options):
         with fxdebug.watch(**options):
             yield
     elif way.startswith("run"):
-        with program(mode="guard" if "guard" in way else "trace", **options):
+        with program(mode=way.partition(" ")[2] or "trace", **options):
             yield
     else:
         fxdebug.checked(model, mode=way, **options)

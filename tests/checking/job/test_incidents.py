@@ -10,7 +10,7 @@ from torch import nn
 
 import fxdebug
 from fxdebug.capture.nonfinite.taint import Tracker
-from fxdebug.checking.guard.replay import StartingPoint
+from fxdebug.checking.guard import replay
 from fxdebug.checking.reports import exit_summary
 from tests.checking.job.jobs import checking, every_way, mlp
 from tests.support import Apply, loaded, program, red, said, saved
@@ -77,7 +77,7 @@ def test_a_failure_in_every_step_is_seldom_traced_to_its_origin(way):
     def count(steps):
         with (
             mock.patch.object(Tracker, "_examine", autospec=True, side_effect=Tracker._examine) as examined,
-            mock.patch.object(StartingPoint, "_replay", autospec=True, side_effect=StartingPoint._replay) as replayed,
+            mock.patch.object(replay, "dry_run", side_effect=replay.dry_run) as replayed,
             checking(way, model := mlp()),
         ):
             train(model, {1}, steps)

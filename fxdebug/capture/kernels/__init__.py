@@ -1,0 +1,1 @@
+"""Kernels that need more than a screen: those that can assert, and those that torch knows nothing of."""

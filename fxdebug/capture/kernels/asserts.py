@@ -1,0 +1,94 @@
+"""What has to be on the host before a device-side assert, since nothing can be read after one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxdebug.capture import evidence
+from fxdebug.capture.tape import Op, Value
+from fxdebug.schema import ops
+from fxdebug.schema.facts import Facts
+from fxdebug.tensors import devices, host_copies
+from fxdebug.tensors.containers import replace
+
+_INDEX_TYPES = (torch.int64, torch.int32, torch.uint8)
+_INDEX_THEIR_FIRST = ops.SUBSCRIPTS | ops.INDEX_ALONG_A_DIM
+
+
+@dataclass
+class Launch:
+    """An op whose kernel may assert."""
+
+    op: Op
+    device: torch.device
+    answers: int  # of that device, before the launch
+    indices: dict[Value, Tensor | None]  # on the host, where they could be had
+
+    def bad_index(self) -> Facts:
+        """As if the op had raised on the CPU."""
+
+        def on_the_host(value: Value) -> Tensor:
+            copy = self.indices.get(value)
+            return torch.empty(value.shape, dtype=value.dtype, device="meta") if copy is None else copy
+
+        args, kwargs = replace((self.op.args, self.op.kwargs or {}), Value, on_the_host)
+        return evidence.at_error(self.op.spec.name, tuple(args), kwargs) if self.indices else {}
+
+    @property
+    def is_cleared_by_its_indices(self) -> bool:
+        """Whether they are all that it can assert on, and all at hand."""
+        copies = list(self.indices.values())
+        return bool(copies) and evidence.reads_errors_of(self.op.spec.name) and all(c is not None for c in copies)
+
+
+class Launches:
+    """Those since their device last answered a read."""
+
+    def __init__(self, to_host: Callable[[Tensor], Tensor | None] | None = None) -> None:
+        """`to_host` is for a replay that has no device, and stands in for the copying."""
+        self._to_host = to_host
+        self._all: list[Launch] = []
+        self._bytes = 0
+
+    def note(self, op: Op) -> None:
+        """Call this before the op runs, with torch functions disabled."""
+        device = next((value.device for value in op.inputs if devices.is_accelerator(value.device)), None)
+        if not op.inputs or (self._to_host is None and (device is None or devices.is_capturing())):
+            return
+        operands = op.inputs[op.spec.name in _INDEX_THEIR_FIRST :] if op.spec.name in ops.INDEXING else ()
+        indices = [value for value in operands if value.dtype in _INDEX_TYPES]
+        if indices or op.spec.name in ops.ASSERT_ON_VALUES or _has_a_list(op):
+            device = device or op.inputs[0].device
+            if self._all and not _is_open(self._all[0]):
+                self._all, self._bytes = self.open(), 0
+            self._all.append(Launch(op, device, devices.answers[device], {v: self._copy(v) for v in indices}))
+
+    def open(self) -> list[Launch]:
+        return list(filter(_is_open, self._all))
+
+    def wait(self) -> None:
+        """Let an assert be raised now, while there is still a tape to explain it."""
+        for device in {launch.device for launch in self.open()}:
+            devices.wait(device)
+
+    def _copy(self, value: Value) -> Tensor | None:
+        tensor = value.ref()
+        assert tensor is not None
+        if self._to_host is not None:
+            return self._to_host(tensor)
+        if not host_copies.is_small_and_whole(tensor) or self._bytes + tensor.nbytes > host_copies.BUDGET:
+            return None
+        self._bytes += tensor.nbytes
+        return tensor.clone() if tensor.is_cpu else host_copies.start(tensor)
+
+
+def _is_open(launch: Launch) -> bool:
+    return devices.answers[launch.device] == launch.answers
+
+
+def _has_a_list(op: Op) -> bool:
+    """Torch makes a tensor of indices from one."""
+    index = op.args[1] if op.spec.name in ops.SUBSCRIPTS and len(op.args) > 1 else None
+    return any(type(item) is list for item in (index if type(index) is tuple else (index,)))

@@ -1,0 +1,111 @@
+"""Learning from a model's calls whether a replay of one would be faithful, and go unnoticed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from fxdebug import compat, faults
+from fxdebug.capture import context
+from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.tape import Op, Tape, Value
+from fxdebug.checking import ranks
+from fxdebug.checking.auto.python_state import PythonState
+from fxdebug.checking.guard.memory import MAX_AWAITING
+from fxdebug.checking.guard.start import StartingPoint
+from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.ledger import Check
+
+_LARGEST_CACHE = 1 << 30  # bytes. A call that replaces a cache's tensors can't free them while they are held.
+_OF_NO_USER = ("torch.", "fxdebug.")  # the homes of hooks that keep no books
+
+
+class Lesson:
+    """One recorded call. The very first may set things up, as no later one does, so it teaches nothing."""
+
+    _python: PythonState | None = None
+
+    def __init__(self, recorder: Recorder, check: Check, invocation: Invocation) -> None:
+        self._recorder, self._check, self._invocation = recorder, check, invocation
+        self._tape, self._first = recorder.tape, len(recorder.tape.ops)
+        self._is_wanted = check.is_studied and check.step > 1 and not check.ledger.pace.obstacle
+        if self._is_wanted and not check.ledger.pace.is_routine:  # such a sample can't afford it
+            with faults.contained("study the model"), context.unrecorded():
+                self._python = PythonState(invocation)
+
+    def learn(self) -> None:
+        """The call has returned."""
+        if self._is_wanted:
+            pace = self._check.ledger.pace
+            pace.obstacle, earlier = "it could not be studied", pace.obstacle
+            with faults.contained("study the model"), context.unrecorded():
+                pace.obstacle = earlier or next(filter(None, self._obstacles()), "")
+
+    def _obstacles(self) -> Iterator[str]:
+        tape = self._tape
+        yield "it holds a whole training loop" * (self._recorder.tape is not tape or tape.broken)
+        ops, start = tape.ops[self._first :], StartingPoint(self._check, self._invocation)
+        for model in tape.models() if self._invocation.module is None else ():
+            start.add_module(model)
+        yield "it runs a backward pass" * any(op.spec.name == "backward" for op in ops)
+        yield _hooks_on(start.modules)
+        yield "a weight has a hook" * any(map(compat.has_gradient_hooks, start.parameters))
+        yield "it has collectives" * (ranks.has_peers() and _communicates(start, ops))
+        yield "it overwrites its state or an input" * any(_overwrites(start, tape, self._first, op) for op in ops)
+        if self._python is not None:
+            yield self._python.obstacle or self._python.changed()
+
+
+def after_a_guarded_call(start: StartingPoint) -> None:
+    """What shows without a tape, in case the model has changed its ways. Call it with torch functions disabled."""
+    ledger = start.check.ledger
+    if obstacle := _hooks_on(start.hooked) or "it overwrites its state or an input" * bool(start.overwritten()):
+        ledger.pace.obstacle = obstacle
+    is_crowded = len(ledger.guard.awaiting_backward) >= MAX_AWAITING
+    if is_crowded or start.holds_more_than(_LARGEST_CACHE):
+        ledger.pace.distrust_replays()
+
+
+def _hooks_on(modules: Iterable[nn.Module]) -> str:
+    hooks = (hook for module in modules for hook in compat.hooks_of(module))
+    return "it has a hook" * any(not _home(hook).startswith(_OF_NO_USER) for hook in hooks)
+
+
+def _home(hook: Any) -> str:
+    return str(getattr(hook, "__module__", None))
+
+
+def _communicates(start: StartingPoint, ops: Sequence[Op]) -> bool:
+    """A custom Function may hide a collective, as SyncBatchNorm's and those of tensor parallelism do."""
+    has_shards = any(type(parameter) is not nn.Parameter for parameter in start.parameters)
+    doubtful = (
+        op for op in ops if op.spec.role == "opaque" or "c10d" in op.spec.target or "distributed" in op.spec.target
+    )
+    return (
+        has_shards or any(map(ranks.communicates, start.modules)) or any(op.spec.name != "_DDPSink" for op in doubtful)
+    )
+
+
+def _overwrites(start: StartingPoint, tape: Tape, first: int, op: Op) -> bool:
+    if op.spec.updates_operands and (op.kwargs or {}).get("max_norm") is not None:
+        return True
+    bases = [_base(tape, first, target) for target in op.targets if op.spec.role != "view"]
+    outside = [tensor for base in bases if base.op < first and (tensor := base.tensor()) is not None]
+    return any(not start.has_a_copy_of(tensor) and not _counts_batches(op, tensor) for tensor in outside)
+
+
+def _counts_batches(op: Op, tensor: Any) -> bool:
+    return getattr(op.scope.site and op.scope.site.ref(), "num_batches_tracked", None) is tensor
+
+
+def _base(tape: Tape, first: int, value: Value) -> Value:
+    """The value in which this one's memory was made, or came into the call."""
+    while value.op >= first:
+        op = tape.ops[value.op]
+        if op.targets:
+            value = op.targets[op.outputs.index(value)]
+        elif op.spec.role == "view" and value.memory is not None and op.inputs:
+            value = op.inputs[0]
+        else:
+            break
+    return value

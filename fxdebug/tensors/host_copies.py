@@ -1,0 +1,48 @@
+"""Copies of small integer tensors on the host, made without a wait. After an assert the device can't be read."""
+
+import ctypes
+import functools
+import threading
+
+import torch
+from torch import Tensor
+
+from fxdebug import compat
+from fxdebug.tensors.devices import is_accelerator
+
+BUDGET = 8 << 20  # bytes that one owner may ask for between two reads of the device
+
+_RING = 4 * BUDGET
+_WHOLE = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool})
+_lock = threading.Lock()
+_end = 0
+
+
+def is_small_and_whole(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.dtype in _WHOLE and tensor.layout is torch.strided
+    return is_plain and not tensor.is_nested and compat.plain_data(tensor) is tensor and tensor.nbytes <= BUDGET
+
+
+def start(tensor: Tensor) -> Tensor | None:
+    """The copy arrives before any later kernel runs, and stays zeros if an earlier one has failed.
+
+    It is overwritten once some tens of megabytes more have been copied. MPS has no asserts, and gets none.
+    """
+    global _end
+    if not is_accelerator(tensor.device) or tensor.is_mps or not is_small_and_whole(tensor):
+        return None
+    with _lock:
+        first = _end if _end + tensor.nbytes <= _RING else 0
+        _end = first + -(-tensor.nbytes // 8) * 8
+    with compat.unobserved():
+        copy = _ring()[first : first + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        return copy.zero_().copy_(tensor, non_blocking=True)
+
+
+@functools.cache
+def _ring() -> Tensor:
+    """It is never freed, not even at exit: freeing pinned memory after an assert aborts the process."""
+    with torch.inference_mode(False):
+        ring = torch.empty(_RING, dtype=torch.uint8, device="cpu", pin_memory=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(ring))
+    return ring

@@ -1,0 +1,312 @@
+"""A fault that comes after many healthy steps gets from the default mode the report that a trace gives."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader
+
+import fxdebug
+from fxdebug.capture.context import is_replay
+from fxdebug.checking.guard import replay
+from tests import models
+from tests.checking.test_planted_faults import FAULTS, HEALTHY, STEPS, WIDTH
+from tests.support import Apply, assert_identical, failure_of, loaded, program, red, related, said
+
+LATE = 15
+
+
+class Cache:
+    def __init__(self):
+        self.sums = {}
+
+
+class Dropping(nn.Dropout):
+    def forward(self, x, cache):
+        return super().forward(x)
+
+
+class Norm(nn.BatchNorm1d):
+    def forward(self, x, cache):
+        return super().forward(x)
+
+
+class Caching(nn.Module):
+    def forward(self, x, cache):
+        earlier = cache.sums.get(self, torch.zeros(1, WIDTH))
+        cache.sums[self] = torch.cat([earlier, x.detach().mean((0, 1))[None]])
+        return x + earlier.mean(0)
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(WIDTH))
+        self.calls, self.recent, self.last = 0, [], None
+
+    def forward(self, x, cache):
+        result = x + self.level + self.calls / 99 + len(self.recent) / 99 + random.random()
+        result = result if self.last is None else result + self.last / 9
+        self.level.lerp_(x.detach().mean((0, 1)), 0.1)
+        self.calls, self.last = self.calls + 1, x.detach().mean()
+        self.recent.append(self.calls)
+        return result
+
+
+class Step(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.mix, self.function = nn.Linear(WIDTH, WIDTH), function
+
+    def forward(self, x, cache):
+        return self.function(self.mix(F.layer_norm(x, [WIDTH])))
+
+
+class Stack(nn.ModuleList):
+    def forward(self, x, cache):
+        for layer in self:
+            x = layer(x, cache)
+        return x
+
+
+STATEFUL = [lambda: Dropping(0.3), lambda: Norm(STEPS), Caching, Remembering]
+layers = st.lists(st.sampled_from([*STATEFUL * 2, *(lambda f=f: Step(f) for f in HEALTHY)]), min_size=2, max_size=6)
+
+
+def diagnosis(report):
+    failure = report.failure
+    return red(report).module, red(report).function, failure.phase, failure.hints, failure.notes, failure.bad_values
+
+
+@contextlib.contextmanager
+def checking(way, mode, model):
+    with program(mode=mode, max_reports=0) if way == "run" else contextlib.nullcontext():
+        yield model if way == "run" else fxdebug.checked(model, mode=mode, max_reports=0, on_nonfinite="warn")
+
+
+@settings(max_examples=60)
+@given(layers, st.sampled_from(FAULTS), st.integers(0, 6), st.integers(10, 24), st.sampled_from(["checked", "run"]))
+def test_a_planted_fault_gets_the_red_node_and_hints_of_a_trace(plan, fault, place, steps, way):
+    function, name, phase = fault
+    place %= len(plan) + 1
+
+    def train(mode):
+        torch.manual_seed(steps)
+        random.seed(steps)
+        stack, cache, replays = [make() for make in plan], Cache(), []
+        model = Stack([*stack[:place], Step(torch.tanh), *stack[place:]])
+        optimiser = torch.optim.SGD(model.parameters(), 0.01)
+        with pytest.MonkeyPatch.context() as patch, checking(way, mode, model), contextlib.suppress(RuntimeError):
+            patch.setattr(replay, "dry_run", lambda *args, run=replay.dry_run: replays.append(step) or run(*args))
+            for step in range(steps + 1):
+                model[place].function = function if step == steps else torch.tanh
+                optimiser.zero_grad()
+                model(torch.randn(2, STEPS, WIDTH), cache).square().mean().backward()
+                optimiser.step()
+        state = model.state_dict(), cache.sums, torch.get_rng_state(), torch.tensor(random.random())
+        return diagnosis(fxdebug.last_report()), state, set(replays)
+
+    (found, state, replays), (expected, traced_state, _) = train("auto"), train("trace")
+    assert expected[:3] == (str(place), name, phase)
+    assert (found, replays) == (expected, {steps})
+    assert_identical(state, traced_state)
+
+
+def classify(mode, reports, spoil, model=None):
+    """A job whose last batch, model or loss is spoiled, as under `fxdebug run`."""
+    torch.manual_seed(0)
+    data = [(torch.randn(4), torch.tensor(index % 3)) for index in range(2 * LATE + 2)]
+    model = model or nn.Sequential(nn.Linear(4, 8), Apply(torch.tanh), nn.Linear(8, 3), Apply(lambda x: x))
+    optimiser, parts = torch.optim.SGD(model.parameters(), 0.1), {"loss": F.cross_entropy}
+    spoil(data[-1], None, None)
+    with contextlib.suppress(RuntimeError, IndexError, ValueError), program(mode=mode, out_dir=reports / mode):
+        for step, (x, labels) in enumerate(DataLoader(data, batch_size=2)):
+            if step == LATE:
+                spoil(None, model, parts)
+            loss = parts["loss"](model(x * 2), labels)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+    (report,) = loaded(reports / mode)
+    return report
+
+
+def in_the_data(change):
+    return lambda sample, model, parts: sample and change(*sample)
+
+
+def in_the_code(last=None, loss=None, middle=None):
+    def spoil(sample, model, parts):
+        if model is not None:
+            model[3].function, model[1].function = last or model[3].function, middle or model[1].function
+            parts["loss"] = loss or parts["loss"]
+
+    return spoil
+
+
+def entropy(scores, labels):
+    return (scores.softmax(-1) * scores.log_softmax(-1)).sum()
+
+
+def masked(x):
+    return x.masked_fill(torch.tensor([True, False, False]), -torch.inf)
+
+
+SPOILS = {
+    "a NaN in a sample": in_the_data(lambda x, label: x[1:2].fill_(torch.nan)),
+    "a label out of range": in_the_data(lambda x, label: label.fill_(7)),
+    "a NaN in the model": in_the_code(middle=lambda x: (x - 9).log()),
+    "an error in the model": in_the_code(middle=lambda x: x[:, :5]),
+    "an overflow in the model": in_the_code(last=lambda x: x + torch.tensor([99.0, 0, 0]).exp()),
+    "a NaN in the loss": in_the_code(loss=lambda scores, labels: (scores - 9).sqrt().sum()),
+    "a loss of the model's softmax": in_the_code(lambda x: (x * 999).softmax(-1), lambda p, labels: p.log().mean() * 0),
+    "a loss of the model's mask": in_the_code(masked, entropy),
+    "a slope in the loss": in_the_code(loss=lambda scores, labels: (scores * 0).sqrt().sum()),
+    "a slope in the model": in_the_code(middle=lambda x: (x * 0).sqrt()),
+    "a sampler": in_the_code(lambda x: (x - 9).log(), lambda scores, labels: scores.softmax(-1).multinomial(1)),
+    "a size in the loss": in_the_code(loss=lambda scores, labels: scores @ torch.ones(5, 2)),
+    "a bad weight": lambda sample, model, parts: model and model[2].bias.data.fill_(torch.nan),
+}
+
+
+@pytest.mark.parametrize("name", SPOILS)
+def test_under_run_the_replay_takes_the_nodes_place(reports, name):
+    found, expected = (classify(mode, reports, SPOILS[name]) for mode in ("auto", "trace"))
+    assert diagnosis(found) == diagnosis(expected)
+    assert (found.failure.message, found.training_step) == (expected.failure.message, LATE + 1)
+    if found.failure.phase == "forward":
+        assert [(node.name, node.module) for node in related(found)] == [(n.name, n.module) for n in related(expected)]
+        assert [(n.name, n.inputs, n.stack) for n in found.nodes] == [
+            (n.name, n.inputs, n.stack) for n in expected.nodes
+        ]
+
+
+@pytest.mark.parametrize("way", ["checked", "run"])
+def test_a_late_nan_in_generate_is_traced_to_its_layer(way):
+    model = models.build("llama")[0].eval()
+
+    def spoil(ids, scores):
+        if ids.size(1) == LATE + 3:
+            model.model.layers[1].mlp.up_proj.weight[0, 0] = torch.nan
+        return scores
+
+    with pytest.raises(RuntimeError, match="probability"), checking(way, "auto", model):
+        model.generate(
+            torch.tensor([[3, 4]]), do_sample=True, min_new_tokens=30, max_new_tokens=30, logits_processor=[spoil]
+        )
+    report = fxdebug.last_report()
+    assert "model.layers.1.mlp.up_proj.weight" in [node.target for node in (red(report), *related(report))]
+
+
+def trained(function=torch.tanh, **options):
+    model = fxdebug.checked(nn.Sequential(nn.Linear(4, 4), Apply(function), nn.Linear(4, 4), nn.Sigmoid()), **options)
+    for _ in range(LATE):
+        model(torch.ones(2, 4)).sum().backward()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("write", "module"), [(lambda model, out: model[2].weight.mul_(2), "2"), (lambda model, out: out.add_(1), "3")]
+)
+def test_a_write_between_the_forward_and_the_backward_is_placed(write, module):
+    def report(mode):
+        model = trained(mode=mode)
+        out = model(torch.ones(2, 4))
+        loss = out.sum()
+        with torch.no_grad():
+            write(model, out)
+        return diagnosis(failure_of(loss.backward, error=RuntimeError))
+
+    assert report("auto") == report("trace")
+    assert red().module == module
+
+
+def test_a_second_backward_is_placed():
+    def report(mode):
+        loss, earlier = trained(mode=mode)(torch.ones(2, 4)).sum(), fxdebug.last_report()
+        loss.backward()
+        assert failure_of(loss.backward, error=RuntimeError) is not earlier
+        return diagnosis(fxdebug.last_report())[:4]
+
+    assert report("auto") == report("trace")
+
+
+@pytest.mark.parametrize("way", ["checked", "run"])
+def test_a_failure_that_a_replay_does_not_repeat_says_so_and_the_next_is_traced(way):
+    model, x = nn.Sequential(nn.Linear(4, 4), Apply(torch.tanh)), torch.ones(2, 4)
+    with checking(way, "auto", model):
+        for _ in range(LATE):
+            model(x).sum().backward()
+        model[1].function = lambda x: x if is_replay() else (x - 9).log()
+        model(x).sum().backward()
+        assert "hardware" in said(fxdebug.last_report())
+        model[1].function = torch.tanh
+        for _ in range(3 * LATE):
+            model.zero_grad()
+            model(x).sum().backward()
+        model[1].function = lambda x: x if is_replay() else (x - 9).sqrt()
+        model(x).sum().backward()
+    assert (red().function, "hardware" in said(fxdebug.last_report())) == ("sqrt", False)
+
+
+@pytest.mark.parametrize("way", ["checked", "run"])
+@pytest.mark.parametrize("is_a_fault", [True, False])
+def test_one_late_gradient_that_no_scale_cures_is_found_and_an_overflow_is_not(way, is_a_fault):
+    model, earlier = nn.Sequential(nn.Linear(4, 4), Apply(torch.tanh)), fxdebug.last_report()
+    optimiser, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", 1024.0)
+    late = (lambda x: (x * 0).sqrt()) if is_a_fault else (lambda x: x * 999)
+    with checking(way, "auto", model):
+        for function in [torch.tanh] * LATE + [late, torch.tanh]:
+            model[1].function = function
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.ones(2, 4)).float().mean()
+            optimiser.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimiser)
+            scaler.update()
+    assert scaler.get_scale() == 512
+    assert red().function == "sqrt" if is_a_fault else fxdebug.last_report() is earlier
+
+
+@pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.parametrize("function", [lambda x: (x * 0).sqrt(), lambda x: (x - 9).sqrt()])
+def test_one_pass_through_a_traced_and_a_guarded_model_gives_one_report(reports, faulty, function):
+    first, second = (nn.Sequential(nn.Linear(4, 4), Apply(torch.tanh)) for _ in range(2))
+    fxdebug.checked(first, mode="trace", on_nonfinite="warn", name="0")
+    fxdebug.checked(second, on_nonfinite="warn", name="1")
+    for step in range(LATE + 1):
+        (first, second)[faulty][1].function = function if step == LATE else torch.tanh
+        hidden = first(torch.ones(2, 4))
+        second(hidden.nan_to_num()).sum().backward()
+    (report,) = loaded(reports)
+    assert (report.name, red(report).function) == (str(faulty), "sqrt")
+
+
+@pytest.mark.parametrize("way", ["checked", "run"])
+def test_a_late_update_still_shows_the_models_graph(way):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    with checking(way, "auto", model):
+        for rate in [0.1] * LATE + [torch.nan]:
+            optimiser.param_groups[0]["lr"] = rate
+            model(torch.ones(2, 4)).sum().backward()
+            optimiser.step()
+    report = fxdebug.last_report()
+    assert {"tanh", "step"} <= {node.function for node in report.nodes}
+    assert "tanh" in report.history.peaks
+
+
+@pytest.mark.parametrize("last", [lambda x: (x * 0).sqrt(), lambda x: (x - 9).sqrt()])
+def test_a_fault_is_one_incident_whether_its_call_was_traced_or_guarded(reports, last):
+    model = nn.Sequential(nn.Linear(4, 4), Apply(torch.tanh))
+    with program():
+        for step in range(90):
+            model[1].function = last if step % 30 == 2 else torch.tanh
+            model.zero_grad()
+            model(torch.ones(2, 4)).sum().backward()
+    assert len(loaded(reports)) == 1
