@@ -22,6 +22,7 @@ from fxdebug.interrupts import Steps, ensuring, let_through, suppress, switch
 
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _version_of = operator.attrgetter("_version")
 _module_code = nn.Module._wrapped_call_impl.__code__
 
@@ -34,7 +35,9 @@ running_autograd_node: Callable[[], Any] = _C._current_autograd_node
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 dynamo_callback: Callable[[], Any] = _eval_frame.get_eval_frame_callback
 set_dynamo_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
-_mode_at, _are_modes_enabled = _C._get_function_stack_at, _C._is_torch_function_mode_enabled
+_mode_at = _C._get_function_stack_at
+are_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled  # and there is one
+accelerator: Callable[[], torch.device | None] = _C._accelerator_getAccelerator
 pop_mode = _C._pop_torch_function_stack
 push_mode = _C._push_on_torch_function_stack
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -74,7 +77,7 @@ _GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
 
 
 def is_only_mode(mode: object) -> bool:
-    return function_mode_count() == 1 and _mode_at(0) is mode and _are_modes_enabled()
+    return function_mode_count() == 1 and _mode_at(0) is mode and are_modes_enabled()
 
 
 def is_top_mode(mode: object) -> bool:
@@ -269,6 +272,11 @@ def plain_data(tensor: Tensor) -> Tensor | None:
     if data.is_meta or _C._functorch.is_legacy_batchedtensor(data) or data._is_zerotensor() or is_freed(data):
         return None
     return data
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for a dense one that is empty, freed, or a stand-in of `vmap` and its like."""
+    return bool(_C._has_storage(tensor) and tensor.numel() and not (tensor._is_zerotensor() or is_freed(tensor)))
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -466,7 +474,7 @@ def is_being_traced() -> bool:
 def _is_making_a_graph() -> bool:
     if dispatch_mode_count() and _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None:
         return True
-    return bool(torch._ops._len_torch_dispatch_stack_pre_dispatch())
+    return bool(_C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
 
 
 def is_compilers_graph(module: nn.Module) -> bool:

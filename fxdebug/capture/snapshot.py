@@ -1,5 +1,6 @@
 """Saving and restoring what a run changes: attributes, containers, buffers, gradients and inputs."""
 
+import functools
 import itertools
 import operator
 from collections import deque
@@ -13,7 +14,7 @@ from fxdebug import compat
 from fxdebug.capture.backward.hooks import root_nodes, walk
 from fxdebug.capture.modules import MARK
 from fxdebug.capture.random_state import RandomState
-from fxdebug.tensors.containers import ATOMS, MAX_OBJECT_DEPTH, children, is_container
+from fxdebug.tensors.containers import ATOMS, MAX_OBJECT_DEPTH, children, is_container, is_leaf
 
 _CONTAINERS = (list, dict, deque, set)
 _MUTABLE = (*_CONTAINERS, torch.Generator)
@@ -37,6 +38,8 @@ class Contents:
         """Remember `item` and everything inside it, short of modules."""
         if isinstance(item, Tensor):
             self.tensors.append(self._held(item))
+            return
+        if is_leaf(item) and not isinstance(item, _MUTABLE):
             return
         objects += not (is_container(item) or isinstance(item, _MUTABLE))
         if id(item) in self._seen or objects > MAX_OBJECT_DEPTH:
@@ -63,10 +66,8 @@ class Contents:
         for registry in (compat.own_buffers(module), compat.own_parameters(module)):
             if registry:
                 self.copies.append((registry, registry.copy()))
-        for name in state.keys() - BOOKKEEPING:
-            item = state[name]
-            if type(item) in ATOMS:
-                continue
+        for name in _names_of_state(tuple(attributes), tuple(map(type, attributes.values()))):
+            item = attributes[name]
             if self._is_routine and is_large(item):
                 self._lengths.append((item, len(item)))
             elif type(item) in _MUTABLE:
@@ -102,6 +103,13 @@ class Contents:
         if self._is_routine and isinstance(item, Tensor) and not item.is_leaf:
             return item.detach().requires_grad_()
         return item
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_of_state(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str]:
+    """Those of a module's attributes that hold a plain container, a generator or a tensor."""
+    pairs = zip(names, kinds, strict=True)
+    return [name for name, kind in pairs if name not in BOOKKEEPING and (kind in _MUTABLE or issubclass(kind, Tensor))]
 
 
 def is_large(item: Any) -> bool:

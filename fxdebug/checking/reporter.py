@@ -92,7 +92,7 @@ def checks_of(tapes: Sequence[Tape]) -> dict[Tape, Check]:
 def _look_for_received(ending: Ending, checks: dict[Tape, Check], modules: dict[Tape, list[nn.Module]]) -> None:
     """What the reduction brings passes none of our hooks, and shows only in `.grad`."""
     for tape, check in checks.items():
-        bad = screen.first_bad_gradient([p for module in modules[tape] for p in module.parameters()])
+        _, bad = screen.read_gradients([p for module in modules[tape] for p in module.parameters()])
         if bad is not None:
             ending.reaches_a_parameter = True
             ending.blamed = ending.blamed or (check, blame_received(tape, *bad))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import functools
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -36,21 +37,51 @@ class Found(NamedTuple):
     in_object: bool  # behind an attribute of something that is no plain container or dataclass
 
 
+class _Kind(enum.Enum):
+    LEAF = enum.auto()
+    SEQUENCE = enum.auto()
+    MAPPING = enum.auto()
+    DATACLASS = enum.auto()
+    OBJECT = enum.auto()
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(cls: type) -> _Kind:
+    """Asked of every argument and result, and of all that is in a cache."""
+    if issubclass(cls, tuple | list):
+        return _Kind.SEQUENCE
+    if issubclass(cls, Mapping):
+        return _Kind.MAPPING
+    if issubclass(cls, (*_NEVER_ENTERED, Tensor)):
+        return _Kind.LEAF
+    if dataclasses.is_dataclass(cls):
+        return _Kind.DATACLASS
+    return _Kind.OBJECT if cls.__dictoffset__ else _Kind.LEAF
+
+
+_LEAF, _SEQUENCE, _MAPPING, _DATACLASS, _OBJECT = _Kind
+
+
 def children(item: Any) -> Iterable[tuple[Any, Any]]:
     """The steps that lead out of a container or object, with what each leads to."""
-    if isinstance(item, tuple | list):
-        return enumerate(item)
-    if isinstance(item, Mapping):
-        return list(item.items())
-    if isinstance(item, (*_NEVER_ENTERED, Tensor)):
+    kind = _kind_of(type(item))  # type: ignore[arg-type]
+    if kind is _LEAF:
         return ()
-    if dataclasses.is_dataclass(item):
+    if kind is _SEQUENCE:
+        return enumerate(item)
+    if kind is _MAPPING:
+        return list(item.items())
+    if kind is _DATACLASS:
         return [(Attribute(f.name), getattr(item, f.name, None)) for f in dataclasses.fields(item)]
     return [(Attribute(name), value) for name, value in getattr(item, "__dict__", {}).items()]
 
 
 def is_container(item: Any) -> bool:
-    return isinstance(item, tuple | list | Mapping) or dataclasses.is_dataclass(item)
+    return _kind_of(type(item)) in (_SEQUENCE, _MAPPING, _DATACLASS)  # type: ignore[arg-type]
+
+
+def is_leaf(item: Any) -> bool:
+    return _kind_of(type(item)) is _LEAF  # type: ignore[arg-type]
 
 
 def walk(
@@ -86,33 +117,32 @@ def holders_in(item: Any, path: Path) -> Iterator[tuple[int, Path]]:
             yield id(inner if isinstance(inner, list | dict) else getattr(inner, "__dict__", inner)), place
 
 
-def find_tensors(item: Any, path: Path = ()) -> list[Found]:
+def find_tensors(item: Any, path: Path = (), *, enters_objects: bool = True) -> list[Found]:
     """Every tensor inside `item`, in order."""
     if isinstance(item, Tensor):
         return [Found(path, item, False)]
     found: list[Found] = []
-    _search(item, path, 0, set(), found)
+    _search(item, path, 0, MAX_OBJECT_DEPTH * enters_objects, set(), found)
     return found
 
 
 def outputs_of(result: Any) -> list[Tensor]:
     """The tensors that a call returned. Those inside an object, such as a cache, count if there are no others."""
-    found = find_tensors(result)
-    return [item.tensor for item in found if not item.in_object] or [item.tensor for item in found]
+    return [item.tensor for item in find_tensors(result, enters_objects=False) or find_tensors(result)]
 
 
-def find_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Found]:
+def find_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], *, enters_objects: bool = True) -> list[Found]:
     """Every tensor of a call. A path starts with the argument's position or keyword."""
     found = []
     for key, item in (*enumerate(args), *kwargs.items()):
         if type(item) not in ATOMS:
-            found += find_tensors(item, (key,))
+            found += find_tensors(item, (key,), enters_objects=enters_objects)
     return found
 
 
-def _search(item: Any, path: Path, objects: int, seen: set[int], found: list[Found]) -> None:
+def _search(item: Any, path: Path, objects: int, most: int, seen: set[int], found: list[Found]) -> None:
     objects += not is_container(item)
-    if id(item) in seen or len(path) > MAX_DEPTH or objects > MAX_OBJECT_DEPTH:
+    if id(item) in seen or len(path) > MAX_DEPTH or objects > most:
         return
     seen.add(id(item))
     for step, child in children(item):
@@ -121,7 +151,7 @@ def _search(item: Any, path: Path, objects: int, seen: set[int], found: list[Fou
         if isinstance(child, Tensor):
             found.append(Found((*path, step), child, objects > 0))
         else:
-            _search(child, (*path, step), objects, seen, found)
+            _search(child, (*path, step), objects, most, seen, found)
 
 
 def replace(item: Any, leaf_type: type, change: Callable[[Any], Any], depth: int = 0) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fxdebug import compat
 from fxdebug.interrupts import let_through
 
 _HOST = torch.device("cpu")
@@ -19,7 +20,7 @@ def is_accelerator(device: torch.device) -> bool:
 
 def in_use() -> tuple[str, Any] | None:
     """The accelerator's type and torch's module for it, once the process has used it."""
-    found = _built_in(torch.accelerator.current_accelerator())
+    found = _built_in(compat.accelerator())
     return found if found is not None and getattr(found[1], "is_initialized", found[1].is_available)() else None
 
 

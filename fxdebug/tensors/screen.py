@@ -180,15 +180,16 @@ def read_nonfinite(tensors: Sequence[Tensor | None]) -> dict[int, Bounds]:
     return {index: bounds for index, bounds in queue.settle() if bounds.flag}
 
 
-def first_bad_gradient(leaves: Sequence[Tensor]) -> tuple[Tensor, Bounds] | None:
-    """The first leaf whose `.grad` isn't finite, with that gradient's bounds."""
+def read_gradients(leaves: Sequence[Tensor]) -> tuple[statistics.Measured, tuple[Tensor, Bounds] | None]:
+    """The norms of their `.grad`s, and the first leaf whose one isn't finite, with that gradient's bounds."""
     with compat.unobserved():
-        held = [(leaf, gradient) for leaf in leaves if (gradient := leaf.grad) is not None]
-        norms = statistics.norms([gradient for _, gradient in held]) if held else []
-    if math.isfinite(sum(norms)):
-        return None
-    bad = (pair for pair, norm in zip(held, norms, strict=True) if not math.isfinite(norm))
-    return next(((leaf, bounds) for leaf, gradient in bad if (bounds := read(gradient))), None)
+        gradients = [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
+        measured = statistics.Measured(gradients)
+        if math.isfinite(sum(measured.norms)):
+            return measured, None
+        held = zip((leaf for leaf in leaves if leaf.grad is not None), gradients, measured.norms, strict=True)
+        bad = ((leaf, read(gradient)) for leaf, gradient, norm in held if not math.isfinite(norm))
+        return measured, next(((leaf, bounds) for leaf, bounds in bad if bounds is not None), None)
 
 
 def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
@@ -206,6 +207,8 @@ def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
 
 def _start(tensor: Tensor) -> Started | None:
     """Compute a tensor's bounds on its device, without waiting for them and without a copy of it."""
+    if _is_simple(tensor):
+        return torch.aminmax(tensor)
     with compat.unobserved():
         if not tensor.is_cpu and devices.is_capturing():
             return None
@@ -218,6 +221,14 @@ def _start(tensor: Tensor) -> Started | None:
             data = torch.stack([end for piece in pieces for end in torch.aminmax(piece.float())])
         low, high = torch.aminmax(data) if data.is_contiguous() else (data.amin(), data.amax())  # the first would copy
         return low, high
+
+
+def _is_simple(tensor: Tensor) -> bool:
+    """Whether reading it needs no care, as for most inputs. Taking that care costs more than a small op does."""
+    if type(tensor) is not Tensor or dispatch_mode_count() or in_func_transform() or compat.are_modes_enabled():
+        return False
+    is_dense = tensor.is_cpu and tensor.layout is _STRIDED and not (tensor.is_nested or tensor.requires_grad)
+    return is_dense and tensor.dtype in _SUMMABLE and tensor.is_contiguous() and compat.has_storage(tensor)
 
 
 def _compact(data: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The sizes of many tensors at once, with one read per device."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,9 +11,11 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.tensors.fetching import fetch, fetch_from_one_device
 from fxdebug.tensors.reading import elements
+from fxdebug.weak import Ref
 
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter})
 _WIDE = frozenset({torch.float32, torch.float64, torch.bfloat16})
+_kind_of = operator.attrgetter("layout", "dtype", "is_cpu")
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
@@ -26,12 +29,30 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
     return found
 
 
+class Measured:
+    """The norms of some tensors, which stand until one of them is written. Use it inside `compat.unobserved`."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.norms = norms(tensors) if tensors else []
+        self._refs, self._versions = list(map(Ref, tensors)), compat.versions(tensors)
+
+    def recall(self, tensors: list[Tensor]) -> list[float] | None:
+        known = dict(
+            zip(map(id, map(operator.call, self._refs)), zip(self._versions, self.norms, strict=True), strict=True)
+        )
+        found = [known.get(key) for key in map(id, tensors)]
+        if None in found:
+            return None
+        versions, found_norms = map(list, zip(*found, strict=True))
+        return found_norms if versions == compat.versions(tensors) else None
+
+
 def _are_alike(tensors: Sequence[Tensor]) -> bool:
-    kinds = {(type(tensor) in _ORDINARY and tensor.layout, tensor.dtype, tensor.device) for tensor in tensors}
-    if len(kinds) != 1:
+    if not _ORDINARY.issuperset(map(type, tensors)) or len(kinds := set(map(_kind_of, tensors))) != 1:
         return False
-    layout, dtype, device = kinds.pop()
-    return layout is torch.strided and dtype in _WIDE and device.type != "meta"
+    layout, dtype, is_cpu = kinds.pop()
+    is_on_one_device = is_cpu or (len({tensor.device for tensor in tensors}) == 1 and not tensors[0].is_meta)
+    return layout is torch.strided and dtype in _WIDE and is_on_one_device
 
 
 def _plain_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -12,6 +12,7 @@ from fxdebug import compat
 from fxdebug.capture.tape import RawStack
 from fxdebug.tensors import screen
 from fxdebug.tensors.fetching import Later
+from fxdebug.tensors.statistics import Measured
 from fxdebug.training.inputs import Outlier, Usual, is_mask
 from fxdebug.weak import Ref
 
@@ -31,7 +32,9 @@ class Step:
 
     clipping: Clipping | None = None
     outlier: Outlier | None = None
+    gradients: Measured | None = None  # as a guard has just read them, which spares the update a read
     _latest_loss = 0.0
+    _is_scaled = False
     closure_passes: int | None = None  # an optimiser such as LBFGS runs many, and only the first gives the loss
     is_over = False  # a second optimiser may still be updating from the same loss
 
@@ -42,7 +45,7 @@ class Step:
 
     def add_loss(self, loss: Tensor, scale: Later | None) -> None:
         """The gradients of several passes add up, and so do their losses."""
-        self._latest_loss = 0.0
+        self._latest_loss, self._is_scaled, self.gradients = 0.0, scale is not None, None
         if self.closure_passes is not None:
             self.closure_passes += 1
         if scale is not None:
@@ -60,6 +63,10 @@ class Step:
         if tensor.is_floating_point() and (bounds := screen.read_later(tensor)) is not None:
             take = functools.partial(self._take_input, usual, key, name, tensor.dtype, Ref(tensor), is_training)
             self._await(bounds, take)
+
+    def known_gradients(self) -> Measured | None:
+        """A GradScaler divides them with no trace."""
+        return None if self._is_scaled else self.gradients
 
     def latest_loss(self) -> float:
         self.catch_up()

@@ -34,12 +34,15 @@ class Spoiled:
 class Update:
     """The norms after one step. Make and use it inside `compat.unobserved`."""
 
-    def __init__(self, optimiser: Optimizer) -> None:
+    def __init__(self, optimiser: Optimizer, known: statistics.Measured | None) -> None:
         self.optimiser = optimiser
         self.weights = [weight for weight in parameters_of(optimiser) if weight.grad is not None]
         gradients: list[Any] = [weight.grad for weight in self.weights]
-        norms = statistics.norms(self.weights + gradients) if gradients else []
-        self.weight_norms, self.grad_norms = norms[: len(gradients)], norms[len(gradients) :]
+        recalled = known.recall(gradients) if known is not None and gradients else None
+        norms = statistics.norms(self.weights + (gradients if recalled is None else [])) if gradients else []
+        self.weight_norms, self.grad_norms = norms[: len(gradients)], recalled or norms[len(gradients) :]
+        if recalled is not None and not math.isfinite(sum(norms)):  # perhaps after a write through `.data`
+            self.grad_norms = statistics.norms(gradients)
         self.grad_norm = math.hypot(*self.grad_norms)
 
     def rate(self) -> float | None:
@@ -62,14 +65,14 @@ class Stock:
     def before_step(self, optimiser: Optimizer) -> None:
         """Weights that were loaded or changed by hand since the last step are not this one's doing."""
         weights = parameters_of(optimiser)
-        self._is_fresh = self._versions != list(map(compat.version, weights))
+        self._is_fresh = self._versions != compat.versions(weights)
         if self._is_fresh:
             with compat.unobserved():
                 norms = statistics.norms(weights) if weights else []
                 self._counts = {id(w): _count(w) for w, n in zip(weights, norms, strict=True) if not math.isfinite(n)}
 
     def after_step(self, update: Update, step: int) -> Spoiled | None:
-        self._versions = list(map(compat.version, parameters_of(update.optimiser)))
+        self._versions = compat.versions(parameters_of(update.optimiser))
         held_nan = self.holds_nan
         if math.isfinite(sum(update.weight_norms)):
             self._counts, self._has_spoiled = {}, False
@@ -111,8 +114,9 @@ def _may_have_bad_state(update: Update, step: int) -> bool:
     """That of torch's own optimisers sums gradients and their squares, so it needs a look only if those are huge."""
     if step % _STATE_EVERY == 1 or not type(update.optimiser).__module__.startswith("torch.optim."):
         return True
-    least = min((_LARGEST.get(weight.dtype, math.inf) for weight in update.weights), default=math.inf)
-    return update.grad_norm * update.grad_norm * step > least / 4
+    squares = update.grad_norm * update.grad_norm * step
+    is_large = squares > _LARGEST[torch.float16] / 4
+    return is_large and any(squares > _LARGEST.get(weight.dtype, math.inf) / 4 for weight in update.weights)
 
 
 def _state(optimiser: Optimizer, weight: Tensor) -> dict[str, Tensor]:

@@ -10,15 +10,20 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fxdebug
 from fxdebug import faults
+from tests.support import program
 
-FAULTY_STEP = 3
+STEPS, FAULTY_STEP = 15, 13
 SETUPS = ["ddp", "ddp-outside", "ddp-accumulating", "fsdp"]
-MODES = ["trace", "guard"]
+MODES = ["auto", "trace", "guard"]
+SHARDINGS = ["blocks", "blocks in bfloat16", "tensors"]
 CASES = list(itertools.product(SETUPS, MODES, ["none", "forward", "backward"]))
 
 
@@ -55,7 +60,7 @@ def train(setup, check, fault):
     model, losses = wrap(setup, check), []
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
     torch.manual_seed(dist.get_rank())
-    for step in range(1, 6):
+    for step in range(1, STEPS + 1):
         is_faulty = dist.get_rank() == 1 and step == FAULTY_STEP
         shift = {"forward": -1.0, "backward": 0.0}.get(fault, 1.0) if is_faulty else 1.0
         syncs = setup != "ddp-accumulating" or step % 2 == 0
@@ -83,6 +88,49 @@ def unshared_fault(mode, folder):
     return 2
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.shift = nn.Linear(4, 8), nn.Linear(8, 4), 2.0
+
+    def forward(self, x):
+        return x + self.down((self.up(x).tanh() * 0 + self.shift).sqrt())
+
+
+def sharded(sharding, shift, folder):
+    """The fault comes late, in the second of three blocks. Both ranks have it."""
+    torch.manual_seed(0)
+    model, mesh = nn.Sequential(Block(), Block(), Block()), init_device_mesh("cpu", (2,))
+    for block in model:
+        if sharding == "tensors":
+            parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        else:
+            fully_shard(block, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if "16" in sharding else None))
+    model = model if sharding == "tensors" else fully_shard(model, mesh=mesh)
+    fxdebug.checked(model, on_nonfinite="warn", out_dir=folder, name="Model")
+    for step in range(1, FAULTY_STEP + 1):
+        model[1].shift = shift if step == FAULTY_STEP else 2.0
+        model(torch.randn(3, 4)).sum().backward()
+
+
+def piped(folder):
+    """Two stages, of which the first makes a NaN."""
+    stage = fxdebug.checked(Block(), on_nonfinite="warn", out_dir=folder, name="Model")
+    schedule = ScheduleGPipe(PipelineStage(stage, dist.get_rank(), 2, torch.device("cpu")), 2, nn.functional.mse_loss)
+    for step in range(1, FAULTY_STEP + 1):
+        stage.shift = -1.0 if (step, dist.get_rank()) == (FAULTY_STEP, 0) else 2.0
+        schedule.step(target=torch.ones(4, 4)) if dist.get_rank() else schedule.step(torch.randn(4, 4))
+
+
+def as_a_program(shift, folder):
+    model = wrap("ddp", lambda model: model)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    with program(out_dir=folder, name="Model"):
+        for step in range(1, FAULTY_STEP + 1):
+            model(torch.randn(3, 4), shift if (step, dist.get_rank()) == (FAULTY_STEP, 1) else 1.0).sum().backward()
+            optimiser.step()
+
+
 def main(folder):
     faults.strict = True
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
@@ -94,6 +142,11 @@ def main(folder):
         plain = train(setup, lambda model: model, fault)[0] if fault == "none" else None
         results[name] = {"losses": losses, "plain": plain, "raised_in": raised_in}
     results |= {f"unshared-{mode}": unshared_fault(mode, folder / f"unshared-{mode}") for mode in MODES}
+    for shift in (2.0, -1.0, 0.0):
+        as_a_program(shift, folder / f"program {shift}")
+        for sharding in SHARDINGS:
+            sharded(sharding, shift, folder / f"{sharding} {shift}")
+    piped(folder / "piped")
     (folder / f"rank{dist.get_rank()}.txt").write_text(json.dumps(results))
     dist.destroy_process_group()
 

@@ -3,14 +3,16 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import fxdebug
 from fxdebug.cli import main
 from tests.checking import ranks
-from tests.support import red, saved
+from tests.support import loaded, red, saved
 
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
@@ -21,9 +23,9 @@ def folder(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", ranks.__file__, str(folder)]
+    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", "-m", ranks.__name__, str(folder)]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    result = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=400)
+    result = subprocess.run(command, env=os.environ | loopback, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr[-6000:]
     return folder
 
@@ -34,7 +36,7 @@ def results(folder, name):
 
 @pytest.mark.parametrize("name", ["-".join(case) for case in ranks.CASES if case[2] == "none"])
 def test_healthy_ranks_are_silent_and_identical(folder, name):
-    assert all(rank["losses"] == rank["plain"] and len(rank["plain"]) == 5 for rank in results(folder, name))
+    assert all(rank["losses"] == rank["plain"] and len(rank["plain"]) == ranks.STEPS for rank in results(folder, name))
     assert not (folder / name).exists()
 
 
@@ -61,6 +63,26 @@ def test_every_rank_raises_in_the_step_that_spreads_rank_1s_nan(folder, setup, m
     shown = capsys.readouterr().out
     assert "born on rank 1" in shown
     assert "rank 0" in shown
+
+
+@pytest.mark.parametrize("sharding", ranks.SHARDINGS)
+@pytest.mark.parametrize(("shift", "phase"), [(-1.0, "forward"), (0.0, "backward")])
+def test_a_sharded_models_nan_is_blamed_on_its_block(folder, sharding, shift, phase):
+    assert not (folder / f"{sharding} 2.0").exists()
+    reports = loaded(folder / f"{sharding} {shift}")
+    assert [(red(r).module, red(r).function, r.failure.phase) for r in reports] == [("1", "sqrt", phase)] * 2
+
+
+@pytest.mark.parametrize("shift", [-1.0, 0.0])
+def test_in_a_program_one_rank_has_the_origin_and_the_other_receives(folder, shift):
+    assert not (folder / "program 2.0").exists()
+    receiver, source = sorted(loaded(folder / f"program {shift}"), key=lambda report: report.rank)
+    assert (receiver.failure.received, red(source).module, red(source).function) == (True, "module", "sqrt")
+
+
+def test_in_a_pipeline_the_next_stage_blames_its_input(folder):
+    source, receiver = (fxdebug.load(folder / "piped" / f"Model-rank{rank}.json") for rank in (0, 1))
+    assert (red(source).function, red(receiver).op) == ("sqrt", "placeholder")
 
 
 @pytest.mark.parametrize("mode", ranks.MODES)

@@ -20,6 +20,7 @@ from fxdebug.checking.ledger import Check
 from fxdebug.checking.policy import Ending
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
+from fxdebug.training.step import latest_step
 
 Blamed = tuple[Check, Blame]
 
@@ -109,7 +110,7 @@ class Guards:
         """`results` is what the engine returned."""
         modules = [root for call in self._arrived for root in call.start.roots]
         ending = Ending([call.check for call in self._arrived], modules, self._call.accumulates)
-        bad = screen.first_bad_gradient(self._leaves()) if ending.accumulates else _first_bad_result(results)
+        bad = self._first_bad_leaf() if ending.accumulates else _first_bad_result(results)
         if bad is None:
             return ending
         ending.is_finite, ending.is_scaled = False, is_scaled(self._watched.nodes)
@@ -169,6 +170,11 @@ class Guards:
                 is_whole = call.memory.only_parameters_are_leaves and not call.start.has_history()
                 self._is_whole &= is_whole
         return is_whole
+
+    def _first_bad_leaf(self) -> tuple[Tensor, screen.Bounds] | None:
+        measured, bad = screen.read_gradients(self._leaves())
+        latest_step().gradients = measured if bad is None else None
+        return bad
 
     def _leaves(self) -> list[Tensor]:
         """The graph shows neither the parameters inside a reentrant checkpoint nor FSDP's shards."""

@@ -15,14 +15,13 @@ from fxdebug.training.step import open_step
 
 def note_beginning(check: Check, model: nn.Module | None, args: Any, kwargs: Any) -> None:
     """With no model, it is a function's call. Call this with torch functions disabled."""
-    arguments = [Found((0,), args[0], False)] if _is_one_tensor(args, kwargs) else find_arguments(args, kwargs)
     if check.ledger.options.save_tensors:
-        check.beginnings[id(model)] = _copies(arguments)
+        check.beginnings[id(model)] = _copies(find_arguments(args, kwargs))
     if model is not None and not tree_of(model).has_weights:
         return  # a loss module's inputs are the model's outputs
-    step = open_step()
-    for path, tensor, in_object in arguments:
-        if tensor.ndim and not (in_object or tensor.requires_grad or tensor.is_nested):
+    step, is_one = open_step(), _is_one_tensor(args, kwargs)
+    for path, tensor, _ in [((0,), args[0], False)] if is_one else find_arguments(args, kwargs, enters_objects=False):
+        if tensor.ndim and not (tensor.requires_grad or tensor.is_nested):
             step.add_input(check.ledger.usual, (id(model), path), _name(path), tensor)
 
 

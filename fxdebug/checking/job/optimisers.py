@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from fxdebug import compat, faults
 from fxdebug.blame.surroundings import Surroundings
-from fxdebug.capture import context, stacks
+from fxdebug.capture import context
 from fxdebug.capture.context import ActiveRecorder, is_standing_back, thread
 from fxdebug.checking.job import update_failures
 from fxdebug.checking.job.trained import Trained, trained_in_this_step
@@ -130,7 +130,10 @@ def _is_a_step_of_the_job() -> bool:
     if thread.preserved is not None or compat.in_backward() or is_standing_back():
         return False
     wrapper = sys._getframe(2)  # frame 1 is the hook, which torch's wrapper of `step` calls
-    return not any(frame.f_code is wrapper.f_code for frame in stacks.frames_above(wrapper.f_back))
+    code, frame = wrapper.f_code, wrapper.f_back
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is None
 
 
 def _stock_of(optimiser: Optimizer) -> Stock | None:
@@ -158,7 +161,7 @@ def _end_step(optimiser: Optimizer, *, is_skipped: bool) -> None:
         return
     number = course.count_step(_latest.course)
     _latest.course, step.is_over = course, True
-    update = None if is_skipped else Update(optimiser)
+    update = None if is_skipped else Update(optimiser, step.known_gradients())
     row = _row(number, update)
     course.log.add(row, step.peaks)
     if step.outlier is not None:

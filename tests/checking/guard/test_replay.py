@@ -3,6 +3,7 @@ import copy
 import dataclasses
 import gc
 import random
+import sys
 import weakref
 
 import pytest
@@ -156,6 +157,51 @@ def test_a_call_that_writes_its_own_parameters_is_not_replayed():
 
     report = failure_of(fxdebug.checked(drifting, mode="guard"), X)
     assert (report.failure.node, "its own parameters" in report.failure.notes[0]) == (None, True)
+
+
+def test_a_cast_that_changes_nothing_is_no_write():
+    model = Net()
+    assert (
+        red(failure_of(fxdebug.checked(lambda x: model.to(torch.float32)(x.log()), mode="guard"), X)).function == "log"
+    )
+
+
+class Wordy(nn.Module):
+    def __init__(self, words):
+        super().__init__()
+        self.index, self.pairs, self.log = {str(n): n for n in range(words)}, [[0] * words] * 9, [0] * words
+
+    def forward(self, x, limit):
+        self.log.append(1)
+        return (x * 0 + limit - len(self.log)).sqrt()
+
+
+def test_a_call_does_no_more_work_for_a_larger_attribute():
+    def calls(words):
+        model, count = fxdebug.checked(Wordy(words), mode="guard"), []
+        model(X, 1e9)
+        sys.setprofile(lambda *event: count.append(event[1]))
+        try:
+            model(X, 1e9)
+        finally:
+            sys.setprofile(None)
+        return len(count)
+
+    assert calls(100_000) <= calls(100) + 9
+
+
+def test_a_large_list_that_the_call_appended_to_is_cut_back_for_the_replay():
+    model = fxdebug.checked(Wordy(999), mode="guard")
+    assert failure_of(model, X, 999).failure.bad_values.example == "sqrt(-1) = nan"
+    assert len(model.log) == 1000
+
+
+def test_a_forward_that_takes_a_gradient_is_replayed_with_its_saved_tensors():
+    def forces(x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(x.sin().sum(), x)[0].sub(2).log() + torch.func.grad(lambda y: y.cos().sum())(x)
+
+    assert red(failure_of(fxdebug.checked(forces, mode="guard"), X)).function == "log"
 
 
 def test_a_fault_before_the_guarded_model_is_not_its_own(reports):
