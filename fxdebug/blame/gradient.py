@@ -12,6 +12,7 @@ from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.capture import stacks
 from fxdebug.capture.backward.flow import Birth, Edge, Trail
 from fxdebug.capture.backward.hooks import BackwardPass
+from fxdebug.capture.context import is_replay
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.interrupts import let_through
 from fxdebug.schema.data import Flag
@@ -34,7 +35,7 @@ def blame_gradients(watched: BackwardPass, results: Any) -> Blame | None:
 
 def _blame_escape(watched: BackwardPass, results: Sequence[Tensor | None]) -> Blame | None:
     flow = watched.flow
-    if not flow.births:
+    if not (flow.births or is_replay()):  # under `grad`, a sum that overflows at a leaf passes no hook
         return None
     escapes = list(flow.escapes)
     for index, bounds in screen.read_nonfinite(results).items():
@@ -69,8 +70,7 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
     red = _culprit(watched, tape, node) if tape else None
     blame = Blame(tape or watched.tapes[0], "exception", "backward", red, error_text(error), type(error).__name__)
     if tape is not None and red is None:
-        blame.red = _input_above(tape, node)
-        blame.hints.append(f"{node.name()} failed in the history of a tensor that was made before this call")
+        blame_history(blame, node)
     if tape is None:
         blame.red, blame.is_in_the_loss = blame.tape.output, blame.tape.output is not None
         blame.hints.append(f"{node.name()} failed, outside the checked model")
@@ -85,6 +85,11 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
     explain_spoiled(blame)
     blame.gradients = gradient_flags(watched, blame.tape, until=node)
     return blame
+
+
+def blame_history(blame: Blame, node: Any) -> None:
+    blame.red = _input_above(blame.tape, node)
+    blame.hints.append(f"{node.name()} failed in the history of a tensor that was made before this call")
 
 
 def blame_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> Blame:

@@ -37,6 +37,8 @@ def run(call: EngineCall) -> Any:
     step = _recorded_step(call)
     try:
         passed = _note_training(watched, guards)
+        if call.creates_graph:
+            _keep_traced(watched, guards)
         if step is not None and not is_scaled(watched.nodes):
             judge_loss(step, call.losses)
         if guards is not None:
@@ -69,6 +71,17 @@ def _note_training(watched: BackwardPass, guards: Guards | None) -> list[Passed]
     except Exception as fault:
         faults.contain(fault, "note the loss")
     return passed
+
+
+def _keep_traced(watched: BackwardPass, guards: Guards | None) -> None:
+    """A replay repeats one backward pass, and not a second one through the first."""
+    for check in _checks(watched, guards):
+        for pace in (check.ledger.pace, *check.inlined):
+            pace.obstacle = "its gradients are differentiated again"
+
+
+def _checks(watched: BackwardPass, guards: Guards | None) -> list[Check]:
+    return [*checks_of(watched.tapes).values(), *(check for check, _, _ in (guards.passed() if guards else ()))]
 
 
 def _judge_unrecorded_loss() -> None:
@@ -163,7 +176,7 @@ def _judge_gradients(watched: BackwardPass, guards: Guards | None, result: Any) 
             judges.insert(int(is_placed), lambda: policy.end_backward(guards.ending(result)))
         for judge in judges:
             if guards is not None and watched.tapes:
-                _share_failure([*checks_of(watched.tapes).values(), *(check for check, _, _ in guards.passed())])
+                _share_failure(_checks(watched, guards))
             errors.append(judge())
     except Exception as fault:
         faults.contain(fault, "judge the gradients")

@@ -75,7 +75,9 @@ def unchecked(model: Target) -> Target:
             for module in model.modules():
                 if module.__dict__.get(MARK, (None,))[0] is mark[0]:
                     del module.__dict__[MARK]
-            ledger_of_stored(mark[0]).guard.awaiting_backward.keep_latest(0)
+            memory = ledger_of_stored(mark[0]).guard
+            for calls in (memory.awaiting_backward, memory.spent):
+                calls.keep_latest(0)
             _hold_for_copies(mark[0])
             _let_go(mark[0])
         return model

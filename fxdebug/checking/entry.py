@@ -94,7 +94,7 @@ def start(ledger: Ledger, invocation: Invocation, is_compiled: bool = False, dyn
 
 
 def _choose(check: Check, invocation: Invocation) -> None:
-    check.ledger.guard.forget_spent()
+    check.ledger.guard.spent.keep_latest(0)
     size, has_grad = None, torch.is_grad_enabled()
     if has_grad:
         with compat.no_torch_function():

@@ -82,6 +82,7 @@ class Check:
     rests_on_weights: bool = False  # that presumption does, which were spoiled when the check began
     name_inputs: Callable[[], None] | None = None  # an open `watch` block learns them only when it has to report
     call: Any = None  # the `GuardedCall` of a node, until the program has taken it over
+    inlined: set[Pace] = field(default_factory=set)  # of the models whose calls a program's step has traced
     # By the id of the model: in a program, the number of its latest call; for `save_tensors`, what that began with.
     steps: dict[int, int] = field(default_factory=dict)
     beginnings: dict[int, dict[str, Tensor]] = field(default_factory=dict)

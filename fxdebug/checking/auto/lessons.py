@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxdebug import compat, faults
@@ -44,6 +45,9 @@ class Lesson:
     def _obstacles(self) -> Iterator[str]:
         tape = self._tape
         yield "it holds a whole training loop" * (self._recorder.tape is not tape or tape.broken)
+        roots = [self._invocation.root] if self._invocation.module is not None else tape.models()
+        parts = (part for root in roots if root is not None for part in root.modules())
+        yield "TorchScript holds its state" * any(isinstance(part, torch.jit.ScriptModule) for part in parts)
         ops, start = tape.ops[self._first :], StartingPoint(self._check, self._invocation)
         for model in tape.models() if self._invocation.module is None else ():
             start.add_module(model)

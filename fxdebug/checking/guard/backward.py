@@ -1,13 +1,15 @@
 """Guard mode's backward pass: screen the leaves' gradients, and replay the call if one isn't finite."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from fxdebug import compat, faults
-from fxdebug.blame.blame import Blame
+from fxdebug.blame.blame import Blame, error_text
+from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.blame.gradient import blame_received, fails_to_unpack
 from fxdebug.capture.backward.hooks import BackwardPass, is_scaled, loss_scale, walk
 from fxdebug.capture.context import thread
@@ -25,6 +27,7 @@ from fxdebug.training.step import latest_step
 Blamed = tuple[Check, Blame]
 
 _ROUTINE_FALLS, _LOW_SCALE = 3, 16
+_FREED = "through the graph a second time"
 _LONGEST_PAUSE = 64  # calls
 
 
@@ -93,18 +96,33 @@ class Guards:
         return call.check, call.start.bare_tape()
 
     def explain_exception(self, error: Exception) -> Blamed | None:
-        reached = [(call, arrived) for call, arrived in self._arrived.items() if arrived or call is self._step]
+        reached = {call: arrived for call, arrived in self._arrived.items() if arrived or call is self._step}
+        if not reached:
+            return self._blame_the_loss(error)
         blamed = _best(
-            (call, replay.explain_backward_exception(call.start, error, arrived)) for call, arrived in reached
+            (call, replay.explain_backward_exception(call.start, error, got)) for call, got in reached.items()
         )
         return blamed if blamed is not None and blamed[1].red is not None else self._explain_node(error) or blamed
 
+    def _blame_the_loss(self, error: Exception) -> Blamed:
+        check, tape = self.bare()
+        blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__, is_in_the_loss=True)
+        tape.readable = not is_out_of_memory(error)
+        for node in itertools.islice((node for node in self._nearest if fails_to_unpack(node, error)), 1):
+            blame.hints.append(f"{node.name()} failed, outside the checked model")
+        return check, blame
+
     def _explain_node(self, error: Exception) -> Blamed | None:
-        """What the caller wrote between the forward and the backward is in no replay, but the graph shows it."""
-        node = next((node for node in self._watched.owners.order if fails_to_unpack(node, error)), None)
-        call = None if node is None else self._maker(node)
-        blame = None if call is None else replay.explain_node(call.start, error, node)
-        return None if call is None or blame is None else (call.check, blame)
+        """A saved tensor that the caller has overwritten or freed is in no replay, but the graph shows it."""
+        oldest = min(self._arrived, key=lambda call: call.start.first_node)
+        for node in self._watched.owners.order:
+            maker = self._maker(node)
+            call = maker or (oldest if compat.sequence_nr(node) < oldest.start.first_node else None)
+            is_freed_by_this_pass = maker is not None and not maker.is_spent and _FREED in error_text(error)
+            if call is not None and not is_freed_by_this_pass and fails_to_unpack(node, error):
+                blame = replay.explain_node(call.start, error, node)
+                return None if blame is None else (call.check, blame)
+        return None
 
     def ending(self, results: Any) -> Ending:
         """`results` is what the engine returned."""

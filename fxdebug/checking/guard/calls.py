@@ -1,6 +1,8 @@
 """The guarded calls that a backward pass may still reach."""
 
+import functools
 import weakref
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -23,12 +25,13 @@ class Ticket:
     """
 
     def __init__(self, call: "GuardedCall") -> None:
-        self.call = weakref.ref(call)
+        self.call: Callable[[], GuardedCall | None] = weakref.ref(call)
 
 
 class GuardedCall:
     """A call that may still fail, in its forward or in a later backward."""
 
+    is_spent = False  # an earlier backward pass has freed its graph
     tape: Tape | None = None  # if the call was a sample, and so recorded as well
     _ticket: "weakref.ref[Ticket] | None" = None
 
@@ -56,11 +59,36 @@ class GuardedCall:
             awaiting[self] = None
 
     def end_backward(self) -> None:
-        """The graph is freed. The default mode keeps the call until the next, to explain a second pass."""
-        if self._ticket is not None:
-            self.memory.spent.append(self._ticket)
-        if not self.check.may_be_traced:
-            self.memory.forget_spent()
+        """The graph is freed. The default mode keeps enough to explain a second pass through it, as a trace would."""
+        ticket = None if self._ticket is None else self._ticket()
+        if ticket is None:
+            return
+        self.memory.awaiting_backward.pop(ticket)
+        if self.check.may_be_traced and self.start.invocation.module is not None:
+            self.memory.spent[ticket] = spent = _SpentCall(self)
+            ticket.call, awaiting[spent] = functools.partial(_revive, weakref.ref(spent)), None
 
 
-awaiting: WeakTable[GuardedCall, None] = WeakTable()  # of all models
+class _SpentCall:
+    """It holds the inputs and not the model, which the user may delete while the loss lives on."""
+
+    def __init__(self, call: GuardedCall) -> None:
+        invocation = call.start.invocation
+        self.check, self.nodes = call.check, (call.start.first_node, call.start.end_node)
+        self.model = weakref.ref(invocation.module)
+        self.rest = invocation.args, invocation.kwargs, invocation.caller, None, invocation.prefix
+        self.function = invocation.call
+
+
+def _revive(ref: "weakref.ref[_SpentCall]") -> GuardedCall | None:
+    """A replay from the model's present state still makes the same graph."""
+    spent = ref()
+    if spent is None or (model := spent.model()) is None:
+        return None
+    call = GuardedCall(spent.check, Invocation(spent.function, model, *spent.rest))
+    call.is_spent = call.start.has_returned = True
+    call.start.first_node, call.start.end_node = spent.nodes
+    return call
+
+
+awaiting: WeakTable[GuardedCall | _SpentCall, None] = WeakTable()  # of all models

@@ -1,7 +1,6 @@
 """What guard mode remembers of one checked model."""
 
 import math
-from collections.abc import Callable
 
 from fxdebug.weak import WeakTable
 
@@ -20,8 +19,4 @@ class GuardMemory:
         # It owns each call for as long as the call's ticket lives. The ledger in turn owns this, so that the
         # garbage collector can free a model that is dropped while a call still waits.
         self.awaiting_backward: WeakTable[object, object] = WeakTable()
-        self.spent: list[Callable[[], object]] = []  # the tickets of those that have had it
-
-    def forget_spent(self) -> None:
-        while self.spent:
-            self.awaiting_backward.pop(self.spent.pop()())
+        self.spent: WeakTable[object, object] = WeakTable()  # likewise, those that have had it, until the next call

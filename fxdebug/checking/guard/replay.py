@@ -13,7 +13,7 @@ from fxdebug import compat, device_errors, tracebacks
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes, is_out_of_memory
-from fxdebug.blame.gradient import explain_spoiled
+from fxdebug.blame.gradient import blame_history, explain_spoiled
 from fxdebug.capture import context, source, specs, stacks
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.recorder import Recorder
@@ -29,7 +29,7 @@ from fxdebug.tensors.containers import outputs_of
 Phase = Literal["forward", "backward"]
 Run = DryRun[RestoringRecorder]
 
-NOT_REPEATED = (
+_NOT_REPEATED = (
     "A replay from the same inputs and state did not fail in the same way. That points at a kernel that isn't"
     " deterministic, at the hardware, or at state outside the model that has changed."
 )
@@ -64,18 +64,19 @@ def explain_backward_exception(start: StartingPoint, error: Exception, gradients
 
 
 def explain_node(start: StartingPoint, error: Exception, node: Any) -> Blame | None:
-    """For an autograd node of the call that can't have its saved tensor. A replay makes the same nodes in order."""
-    outcome = _replay(start, lambda run: (None, run.find_failure(None)), needs_same_values=False)
+    """For an autograd node that can't have its saved tensor. A replay makes the call's nodes in the same order."""
+    outcome = _replay(start, Run.attempt, needs_same_values=False)
     if outcome.obstacle or outcome.recorder is None:
         return None
     tape, number = outcome.recorder.tape, compat.sequence_nr(node) - start.first_node
     ops = [op for op in tape.ops if op.end_node > op.first_node]
-    if not ops or ops[-1].end_node - tape.first_node != start.end_node - start.first_node:
-        return None
-    red = next((op for op in ops if op.first_node <= tape.first_node + number < op.end_node), None)
-    blame = Blame(tape, "exception", "backward", red, error_text(error), type(error).__name__)
+    blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
     blame.frames, blame.facts["autograd_node"] = stacks.raw(tracebacks.entries(error.__traceback__)), node.name()
-    explain_spoiled(blame)
+    if number < 0:
+        blame_history(blame, node)
+    elif ops and ops[-1].end_node - tape.first_node == start.end_node - start.first_node:
+        blame.red = next((op for op in ops if op.first_node <= tape.first_node + number < op.end_node), None)
+        explain_spoiled(blame)
     return blame
 
 
@@ -91,13 +92,20 @@ def explain_nonfinite(
     if not message:
         return None
     blame = Blame(start.bare_tape(), "nonfinite", phase, None, message, replayed=not outcome.obstacle)
-    blame.notes.append(f"{outcome.obstacle}, so the origin is not known." if outcome.obstacle else NOT_REPEATED)
+    blame.notes.append(f"{outcome.obstacle}, so the origin is not known." if outcome.obstacle else not_repeated(start))
     return blame
 
 
 def attempt(start: StartingPoint, host: Recorder) -> Outcome:
     """Replay the forward pass onto the end of the host's tape, and judge nothing."""
     return _replay(start, Run.attempt, host=host)
+
+
+def not_repeated(start: StartingPoint) -> str:
+    """What it means that a replay went well."""
+    if obstacle := start.check.ledger.pace.obstacle:
+        return f"A replay did not fail in the same way. This model can't be replayed faithfully: {obstacle}."
+    return "An eager replay did not fail in the same way as the compiled call." if is_compiled(start) else _NOT_REPEATED
 
 
 def is_compiled(start: StartingPoint) -> bool:
@@ -174,11 +182,7 @@ def _if_the_same(start: StartingPoint, outcome: Outcome, error: Exception) -> Bl
 
 def _why_not(start: StartingPoint, outcome: Outcome) -> str:
     start.check.ledger.pace.distrust_replays()
-    if outcome.obstacle or is_compiled(start):
-        return (
-            f"{outcome.obstacle or 'An eager replay did not fail in the same way'}, so this shows only the traceback."
-        )
-    return NOT_REPEATED
+    return f"{outcome.obstacle}, so this shows only the traceback." if outcome.obstacle else not_repeated(start)
 
 
 def _explain_without_data(

@@ -70,7 +70,9 @@ def unfold(host: Recorder, guest: Guest) -> bool:
             twins = _twins(outcome, node)
         end = len(tape.ops)
     if not twins:
-        guest.why_folded = f"{outcome.obstacle}, so it is one node." if outcome.obstacle else replay.NOT_REPEATED
+        guest.why_folded = (
+            f"{outcome.obstacle}, so it is one node." if outcome.obstacle else replay.not_repeated(call.start)
+        )
         guest.check.ledger.pace.distrust_replays()
         return False
     _take_over(node, tape.ops[at:end])

@@ -157,6 +157,7 @@ class ProgramRecorder(BlockRecorder):
             with faults.contained("start recording"), compat.no_torch_function():
                 self.values.tracker.settle()
                 self.tape.reads_at_once = True
+        self.reporter.check.inlined.add(check.ledger.pace)
         lesson = Lesson(self, check, invocation) if check.is_studied and not check.is_guarded else None
         result = Recorder.run(self, invocation.call, invocation.module, invocation.args, invocation.kwargs)
         if lesson is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import weakref
 
 import pytest
 import torch
@@ -226,14 +227,64 @@ def test_a_write_between_the_forward_and_the_backward_is_placed(write, module):
     assert red().module == module
 
 
-def test_a_second_backward_is_placed():
+@pytest.mark.parametrize("end", [torch.sum, lambda out: out.exp().sum()], ids=["in the model", "in the loss"])
+def test_a_second_backward_is_placed(end):
     def report(mode):
-        loss, earlier = trained(mode=mode)(torch.ones(2, 4)).sum(), fxdebug.last_report()
+        model = trained(mode=mode)
+        loss, earlier = end(model(torch.ones(2, 4))), fxdebug.last_report()
         loss.backward()
         assert failure_of(loss.backward, error=RuntimeError) is not earlier
         return diagnosis(fxdebug.last_report())[:4]
 
     assert report("auto") == report("trace")
+
+
+def test_a_state_from_a_freed_graph_is_red():
+    def report(mode):
+        state = nn.Linear(4, 4)(torch.ones(2, 4)).exp()
+        state.sum().backward()
+        return diagnosis(failure_of(trained(mode=mode)(state).sum().backward, error=RuntimeError))
+
+    assert report("auto") == report("trace")
+    assert red().op == "placeholder"
+
+
+def test_a_late_loss_that_outlives_its_model_keeps_no_frozen_weight():
+    model = trained()
+    alive = weakref.ref(model[0].requires_grad_(False).weight)
+    loss = model(torch.ones(2, 4)).sum()
+    loss.backward()
+    del model
+    assert alive() is None
+
+
+def test_a_sum_of_float16_gradients_that_overflows_at_a_weight_is_placed():
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(2, dtype=torch.float16))
+
+        def forward(self, slope):
+            return (self.weight * slope + (self.weight - 1) * slope).float()
+
+    def report(mode):
+        model = fxdebug.checked(Tied(), mode=mode)
+        for _ in range(LATE):
+            model(1).sum().backward()
+        return diagnosis(failure_of(model(4e4).sum().backward))
+
+    assert report("auto") == report("trace")
+
+
+@pytest.mark.parametrize("way", ["checked", "run"])
+def test_a_gradient_penalty_keeps_its_model_traced(way):
+    model = nn.Sequential(nn.Linear(4, 4), Apply(torch.tanh))
+    with checking(way, "auto", model):
+        for step in range(LATE + 1):
+            model[1].function = (lambda x: (x * 0).pow(1.5)) if step == LATE else torch.tanh
+            x = torch.ones(2, 4, requires_grad=True)
+            torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].sum().backward()
+    assert (red().function, fxdebug.last_report().failure.phase) == ("pow", "backward")
 
 
 @pytest.mark.parametrize("way", ["checked", "run"])

@@ -16,7 +16,7 @@ from torch import nn
 import fxdebug
 from fxdebug.checking.guard import forward, replay
 from tests import models
-from tests.support import Apply, Net, failure_of, program, red
+from tests.support import Apply, Net, failure_of, needs_torchscript, program, red
 
 X = torch.ones(2, 4)
 
@@ -189,6 +189,12 @@ def test_a_second_thread_keeps_it_traced(guarded):
     worker.join()
     train(model)
     assert max(guarded) == 14
+
+
+@needs_torchscript
+def test_torchscript_stays_traced(guarded):
+    train(fxdebug.checked(nn.Sequential(torch.jit.trace(Net(), X))))
+    assert not guarded
 
 
 def test_a_verbose_model_stays_traced(guarded):
