@@ -25,6 +25,7 @@ def blame_kernel(blame: Blame, error: BaseException, launches: Sequence[Launch])
     """Move the blame from the call that noticed to the op that is proved to have failed, or to none."""
     noticed, blame.red, blame.last_check, blame.facts = blame.red, None, None, {}
     blame.tape.readable = False
+    blame.message = blame.message.partition("\n")[0]  # the rest is the same for every error, and asks for a second run
     blame.notes.append("A kernel had failed on the device. That is raised late, by whichever call next waits for it.")
     if not device_errors.is_assert(error):
         blame.related = [noticed] if isinstance(noticed, Op) else []
@@ -43,7 +44,9 @@ def blame_kernel(blame: Blame, error: BaseException, launches: Sequence[Launch])
         blame.tape.end_at(suspects[0])
         blame.hints.append(f"{suspects[0].spec.name} asserts on {what}, and no other recorded op can have failed")
     elif suspects:
-        blame.candidates = blame.related = [*suspects[:_MAX_CANDIDATES]]
-        blame.notes.append("Several ops can have asserted, and the values that would tell were on the device.")
+        blame.related = [*suspects[:_MAX_CANDIDATES]]
+        blame.notes.append(
+            "Any of the related ops can have asserted, and the values that would tell were on the device."
+        )
     else:
         blame.notes.append("No recorded op is at fault, so the assert came from a kernel that was not recorded.")

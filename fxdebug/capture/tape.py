@@ -238,6 +238,7 @@ class Tape:
     is_cited = False  # as the `earlier` of a later tape's value, so it must stay whole
     is_block = False  # of a `watch` or a program
     is_of_a_program = False  # so it holds much that has nothing to do with a failure
+    is_partial = False  # it lacks some of what the call did, so it can't show what went unused
     is_screened = True  # False for a call that is expected to repeat an incident: only its results are read
     reads_at_once = True  # also on an accelerator, where its screens otherwise wait for the end of a pass
     has_deferred = False  # one of them has

@@ -11,7 +11,7 @@ from torch import nn
 import fxdebug
 from fxdebug import faults
 from tests.accelerator import doomed
-from tests.support import Apply, failure_of, line_of, loaded, node_named, red, said
+from tests.support import Apply, failure_of, line_of, loaded, red, related, said
 
 LATE = 15
 FOOTER = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
@@ -49,7 +49,7 @@ def assert_names(report, fault):
     module, function, hint = FAULTS[fault]
     assert (red(report).module, red(report).function) == (module, function)
     assert hint in said(report)
-    assert "LAUNCH_BLOCKING" not in "".join([*report.failure.hints, *report.failure.notes])
+    assert "LAUNCH_BLOCKING" not in said(report)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -81,7 +81,7 @@ def test_a_program_also_gets_the_sample(report_of, fault):
 def test_a_label_in_a_loss_that_is_not_recorded_gets_its_limit_and_blames_no_lookup(report_of, steps):
     report = report_of(doomed.tagging, {"lag": 10**9}, fault="label", steps=steps, way="loss outside")
     assert line_of(red(report)) == "loss.backward()"
-    assert "from 0 to 2" in said(report)
+    assert ("from 0 to 2" in said(report), report.lints) == (True, ())
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_an_assert_on_values_blames_no_index(report_of, steps):
 def test_of_several_that_can_have_asserted_none_is_red(report_of):
     report = report_of(doomed.probabilities, steps=LATE, losses=2)
     assert report.failure.node is None
-    assert [node_named(report, name).function for name in report.failure.candidates] == ["binary_cross_entropy"] * 2
+    assert [node.function for node in related(report)] == ["binary_cross_entropy"] * 2
 
 
 @pytest.mark.parametrize("steps", [0, LATE])

@@ -72,6 +72,7 @@ def explain_node(start: StartingPoint, error: Exception, node: Any) -> Blame | N
     ops = [op for op in tape.ops if op.end_node > op.first_node]
     blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
     blame.frames, blame.facts["autograd_node"] = stacks.raw(tracebacks.entries(error.__traceback__)), node.name()
+    tape.is_partial = True  # it has no output
     if number < 0:
         blame_history(blame, node)
     elif ops and ops[-1].end_node - tape.first_node == start.end_node - start.first_node:

@@ -102,7 +102,9 @@ class StartingPoint:
 
     def bare_tape(self) -> Tape:
         """A tape that holds the call's inputs and nothing else."""
-        return open_recording(Recorder(), self.invocation, Options(), None, readable=False)
+        tape = open_recording(Recorder(), self.invocation, Options(), None, readable=False)
+        tape.is_partial = True
+        return tape
 
     def _keep(self, tensors: list[Tensor]) -> None:
         with compat.unobserved():

@@ -86,7 +86,7 @@ def _finish(run: Run, tape: Tape) -> Report:
     from fxdebug.analysis.diagnose import diagnose
 
     with faults.contained("work out the hints"):
-        run = diagnose(run, has_every_op=not tape.is_of_a_program)
+        run = diagnose(run, has_every_op=not (tape.is_of_a_program or tape.is_partial))
     rank, world_size = ranks.place()
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     report = as_report(dataclasses.replace(run, rank=rank, world_size=world_size, time=now))
