@@ -171,6 +171,13 @@ def saving_nothing() -> Steps[None]:
         _C._autograd._pop_saved_tensors_default_hooks()
 
 
+def sized_as_if_all_true() -> contextlib.AbstractContextManager[None]:
+    """Let `nonzero` and a mask's selection work on meta tensors."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
+
+
 @switch
 def backward_on_this_thread() -> Steps[None]:
     """Otherwise each device's part of a backward pass runs on a thread that knows nothing of this one's state."""

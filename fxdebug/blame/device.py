@@ -21,8 +21,11 @@ def failed_kernel(chain: Iterable[BaseException]) -> BaseException | None:
     return None
 
 
-def blame_kernel(blame: Blame, error: BaseException, launches: Sequence[Launch]) -> None:
-    """Move the blame from the call that noticed to the op that is proved to have failed, or to none."""
+def blame_kernel(blame: Blame, error: BaseException, launches: Sequence[Launch], doubt: str = "") -> None:
+    """Move the blame from the call that noticed to the op that is proved to have failed, or to none.
+
+    `doubt` says why the launches may not be all that there were.
+    """
     noticed, blame.red, blame.last_check, blame.facts = blame.red, None, None, {}
     blame.tape.readable = False
     blame.message = blame.message.partition("\n")[0]  # the rest is the same for every error, and asks for a second run
@@ -31,14 +34,16 @@ def blame_kernel(blame: Blame, error: BaseException, launches: Sequence[Launch])
         blame.related = [noticed] if isinstance(noticed, Op) else []
         return
     suspects = []
-    for launch in (launch for launch in launches if launch.op in blame.tape.ops):
+    for launch in (launch for launch in launches if launch.op in blame.tape.ops and launch.has_run):
         if "bad_index" in (facts := launch.bad_index()):
             blame.red, launch.op.facts = launch.op, facts | {"asserted": True}
             blame.tape.end_at(launch.op)
             return
         if not launch.is_cleared_by_its_indices:
             suspects.append(launch.op)
-    if len(suspects) == 1:
+    if doubt:
+        blame.notes.append(doubt)
+    elif len(suspects) == 1:
         blame.red, blame.facts = suspects[0], {"asserted": True}
         what = "its operands' values" if suspects[0].spec.name in ops.ASSERT_ON_VALUES else "its indices"
         blame.tape.end_at(suspects[0])

@@ -63,6 +63,12 @@ class RandomState:
             self.restore()
 
 
+def keeping_pythons_stream() -> Switch[None]:
+    """For our own work with libraries that draw from it, as rich does."""
+    state = random.getstate()
+    return ensuring(lambda: random.setstate(state))
+
+
 def _device_states() -> dict[torch.device, torch.Tensor]:
     """They are kept on the host, so this neither waits for a device nor wakes one."""
     if (found := devices.in_use()) is None:

@@ -172,8 +172,8 @@ def _judge_gradients(watched: BackwardPass, guards: Guards | None, result: Any) 
         blame = _if_wanted(blame_gradients(watched, result)) if watched.tapes else None
         judges = [lambda: _end_traced(watched, blame)] if watched.tapes else []
         if guards is not None and watched.outer is None:
-            is_placed = blame is not None and not blame.is_in_the_loss
-            judges.insert(int(is_placed), lambda: policy.end_backward(guards.ending(result)))
+            is_placed = blame is not None and not (blame.is_in_the_loss or blame.facts.get("on_arrival"))
+            judges.insert(int(is_placed), lambda: _end_guarded(guards, result, blame))
         for judge in judges:
             if guards is not None and watched.tapes:
                 _share_failure(_checks(watched, guards))
@@ -181,6 +181,14 @@ def _judge_gradients(watched: BackwardPass, guards: Guards | None, result: Any) 
     except Exception as fault:
         faults.contain(fault, "judge the gradients")
     return next(filter(None, errors), None)
+
+
+def _end_guarded(guards: Guards, result: Any, traced: Blame | None) -> BaseException | None:
+    ending = guards.ending(result)
+    if traced is not None and ending.blamed is not None:
+        blame = ending.blamed[1]
+        ending.blamed = None if blame.is_in_the_loss or blame.replayed else ending.blamed  # it wasn't born in them
+    return policy.end_backward(ending)
 
 
 def _share_failure(checks: list[Check]) -> None:

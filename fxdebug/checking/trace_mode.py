@@ -27,7 +27,7 @@ def run(check: Check, invocation: Invocation) -> Any:
             result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
         to_raise = _judge_output(recorder, check, result)
         if lesson is not None:
-            lesson.learn()
+            lesson.learn(result)
         close_recording(recorder)
     except BaseException as error:
         with ensuring(lambda: close_recording(recorder)):

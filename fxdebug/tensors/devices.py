@@ -27,7 +27,11 @@ def in_use() -> tuple[str, Any] | None:
 def is_capturing() -> bool:
     """Whether kernels are being recorded for a CUDA graph, which any read would spoil."""
     found = in_use()
-    return found is not None and getattr(found[1], "is_current_stream_capturing", bool)()
+    try:
+        return found is not None and getattr(found[1], "is_current_stream_capturing", bool)()
+    except RuntimeError as error:  # a kernel has failed, which the next use of the device raises again
+        let_through(error)
+        return False
 
 
 def wait(device: torch.device | None = None) -> None:

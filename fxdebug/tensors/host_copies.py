@@ -13,6 +13,7 @@ from fxdebug.tensors.devices import is_accelerator
 BUDGET = 8 << 20  # bytes that one owner may ask for between two reads of the device
 
 _RING = 4 * BUDGET
+_BLANK = 0xA5  # each byte of a copy that is still on its way
 _WHOLE = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool})
 _lock = threading.Lock()
 _end = 0
@@ -24,7 +25,7 @@ def is_small_and_whole(tensor: Tensor) -> bool:
 
 
 def start(tensor: Tensor) -> Tensor | None:
-    """The copy arrives before any later kernel runs, and stays zeros if an earlier one has failed.
+    """The copy arrives before any later kernel runs, and never if an earlier one has failed.
 
     It is overwritten once some tens of megabytes more have been copied. MPS has no asserts, and gets none.
     """
@@ -35,8 +36,13 @@ def start(tensor: Tensor) -> Tensor | None:
         first = _end if _end + tensor.nbytes <= _RING else 0
         _end = first + -(-tensor.nbytes // 8) * 8
     with compat.unobserved():
-        copy = _ring()[first : first + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        return copy.zero_().copy_(tensor, non_blocking=True)
+        room = _ring()[first : first + tensor.nbytes].fill_(_BLANK)
+        return room.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
+
+
+def has_arrived(copy: Tensor) -> bool:
+    with compat.unobserved():
+        return not copy.numel() or bool((copy.reshape(-1).view(torch.uint8) != _BLANK).any())
 
 
 @functools.cache

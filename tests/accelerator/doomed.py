@@ -80,6 +80,29 @@ def probabilities(device, steps, losses=1):
         model(torch.tensor([0, 1]).to(device), shift)
 
 
+def routing(device, course):
+    """The label is bad. Before it is used, the model's course depends on floating values."""
+    courses = {
+        "branch": lambda x: x * 0 if x.isnan().any() else x,
+        "selection": lambda x: x + x[torch.where(x.sum(1) > -99)[0]].sum(),
+        "number": lambda x: x.gather(1, x.argsort(1)) * x.sum().item(),
+    }
+
+    class Net(nn.Linear):
+        def forward(self, x, labels):
+            return F.cross_entropy(courses[course](super().forward(x)), labels)
+
+    model = fxdebug.checked(Net(4, 3).to(device))
+    for label in [1] * 15 + [7]:
+        model(torch.ones(2, 4).to(device), torch.tensor([0, label]).to(device))
+
+
+def before_the_call(device):
+    model = fxdebug.checked(nn.Sequential(Apply(lambda ids: ids - 1), nn.Embedding(5, 4)).to(device))
+    for place in [1] * 15 + [7]:
+        model(torch.arange(1, 4).to(device)[torch.tensor([place]).to(device)])
+
+
 def labelling(device, steps):
     """The output has no floating values, so no screen would wait for the device."""
     model = fxdebug.checked(nn.Sequential(nn.Embedding(5, 4), Apply(lambda x: x.argmax(-1))).to(device))

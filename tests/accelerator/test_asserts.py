@@ -107,6 +107,21 @@ def test_of_several_that_can_have_asserted_none_is_red(report_of):
     assert [node.function for node in related(report)] == ["binary_cross_entropy"] * 2
 
 
+@pytest.mark.parametrize("course", ["branch", "selection"])
+def test_a_label_behind_a_branch_on_values_is_found(report_of, course):
+    assert "holds 7" in said(report_of(doomed.routing, course=course))
+
+
+def test_a_replay_that_can_not_go_on_blames_nothing_before_that(report_of):
+    report = report_of(doomed.routing, course="number")
+    assert (report.failure.node, "not all its indices could be checked" in said(report)) == (None, True)
+
+
+def test_an_assert_before_the_call_blames_nothing_in_it(report_of):
+    report = report_of(doomed.before_the_call, {"lag": 10**9})
+    assert (report.failure.node, "before this call" in said(report)) == (None, True)
+
+
 @pytest.mark.parametrize("steps", [0, LATE])
 def test_a_call_that_returns_only_integers_still_notices(report_of, steps):
     assert "holds 7" in said(report_of(doomed.labelling, steps=steps))

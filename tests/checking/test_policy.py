@@ -1,6 +1,8 @@
 """The end of a backward pass: what is reported, and whether it is raised now, later or not at all."""
 
 import contextlib
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -132,3 +134,14 @@ def test_an_overflow_that_is_received_under_a_loss_scale_is_routine(mode, no_syn
     receive_nan(model)
     step(model, HEALTHY, torch.amp.GradScaler("cpu"))
     assert not reports.exists()
+
+
+def test_a_processs_first_report_leaves_pythons_random_stream_alone(reports):
+    script = """
+import random, torch, fxdebug
+model, state = fxdebug.checked(torch.nn.Linear(1, 1), on_nonfinite="warn"), random.getstate()
+model(torch.tensor([torch.nan]))
+assert random.getstate() == state
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    assert reports.exists()

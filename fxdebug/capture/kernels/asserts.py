@@ -26,6 +26,11 @@ class Launch:
     answers: int  # of that device, before the launch
     indices: dict[Value, Tensor | None]  # on the host, where they could be had
 
+    @property
+    def has_run(self) -> bool:
+        """False if the device had failed before it."""
+        return all(host_copies.has_arrived(copy) for copy in self.indices.values() if copy is not None)
+
     def bad_index(self) -> Facts:
         """As if the op had raised on the CPU."""
 

@@ -1,14 +1,16 @@
 """Learning from a model's calls whether a replay of one would be faithful, and go unnoticed."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxdebug import compat, faults
-from fxdebug.capture import context
+from fxdebug.capture import context, stacks
 from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.snapshot import BOOKKEEPING, Contents, is_large
 from fxdebug.capture.tape import Op, Tape, Value
 from fxdebug.checking import ranks
 from fxdebug.checking.auto.python_state import PythonState
@@ -16,8 +18,10 @@ from fxdebug.checking.guard.memory import MAX_AWAITING
 from fxdebug.checking.guard.start import StartingPoint
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.ledger import Check
+from fxdebug.tensors.containers import outputs_of
 
 _LARGEST_CACHE = 1 << 30  # bytes. A call that replaces a cache's tensors can't free them while they are held.
+_TORCHS_TOOLS = stacks.TORCH_FOLDER + os.path.join("nn", "utils")
 _OF_NO_USER = ("torch.", "fxdebug.")  # the homes of hooks that keep no books
 
 
@@ -34,15 +38,15 @@ class Lesson:
             with faults.contained("study the model"), context.unrecorded():
                 self._python = PythonState(invocation)
 
-    def learn(self) -> None:
-        """The call has returned."""
+    def learn(self, result: Any) -> None:
+        """The call has returned this."""
         if self._is_wanted:
             pace = self._check.ledger.pace
             pace.obstacle, earlier = "it could not be studied", pace.obstacle
             with faults.contained("study the model"), context.unrecorded():
-                pace.obstacle = earlier or next(filter(None, self._obstacles()), "")
+                pace.obstacle = earlier or next(filter(None, self._obstacles(result)), "")
 
-    def _obstacles(self) -> Iterator[str]:
+    def _obstacles(self, result: Any) -> Iterator[str]:
         tape = self._tape
         yield "it holds a whole training loop" * (self._recorder.tape is not tape or tape.broken)
         roots = [self._invocation.root] if self._invocation.module is not None else tape.models()
@@ -56,8 +60,30 @@ class Lesson:
         yield "a weight has a hook" * any(map(compat.has_gradient_hooks, start.parameters))
         yield "it has collectives" * (ranks.has_peers() and _communicates(start, ops))
         yield "it overwrites its state or an input" * any(_overwrites(start, tape, self._first, op) for op in ops)
+        yield "it hands out results that it doesn't return" * any(map(self._is_a_result, _left_behind(start, result)))
         if self._python is not None:
             yield self._python.obstacle or self._python.changed()
+
+    def _is_a_result(self, tensor: Tensor) -> bool:
+        """As an auxiliary loss is, and the weight that torch's own `weight_norm` computes is not."""
+        value = self._recorder.values.known(tensor)
+        if value is None or value.op < self._first or not value.requires_grad:
+            return False
+        return not any(code.co_filename.startswith(_TORCHS_TOOLS) for code, _ in self._tape.ops[value.op].stack)
+
+
+def _left_behind(start: StartingPoint, result: Any) -> list[Tensor]:
+    """The tensors that are now in the call's arguments and the modules' attributes, and not among its outputs."""
+    contents, returned = Contents(), set(map(id, outputs_of(result)))
+    contents.add((start.invocation.args, start.invocation.kwargs))
+    for module in start.modules:
+        contents.add([item for name, item in vars(module).items() if name not in BOOKKEEPING and not is_large(item)])
+    return [tensor for tensor in contents.tensors if id(tensor) not in returned]
+
+
+def after_a_backward(start: StartingPoint) -> None:
+    if start.overwritten():
+        start.check.ledger.pace.obstacle = "its inputs or weights are overwritten before its backward"
 
 
 def after_a_guarded_call(start: StartingPoint) -> None:

@@ -32,7 +32,7 @@ def run(call: GuardedCall) -> Any:
         lesson = Lesson(recorder, call.check, invocation)
         with context.recording(recorder, context.thread.out_dir):
             result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
-        lesson.learn()
+        lesson.learn(result)
         with faults.contained("measure this call"):
             close_output(recorder, result)
             call.tape, call.memory.only_parameters_are_leaves = tape, False  # which its backward finds out anew

@@ -15,6 +15,7 @@ from fxdebug.capture.backward.hooks import BackwardPass, is_scaled, loss_scale, 
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW, Tape
 from fxdebug.checking import policy
+from fxdebug.checking.auto import lessons
 from fxdebug.checking.guard import replay
 from fxdebug.checking.guard.calls import TICKETS, GuardedCall, awaiting
 from fxdebug.checking.guard.forward import harm_in
@@ -62,7 +63,8 @@ class Guards:
 
     def watch_the_loss(self) -> None:
         """For a loss that nothing has recorded."""
-        of_the_loss = [node for node in self._nearest if not self.is_inside(node)]
+        first = min(call.start.first_node for call in self._arrived)
+        of_the_loss = [node for node in self._nearest if compat.sequence_nr(node) >= first and not self.is_inside(node)]
         self._hooks += [node.register_hook(self._screen_in_the_loss) for node in of_the_loss]
 
     def is_inside(self, node: Any) -> bool:
@@ -127,6 +129,9 @@ class Guards:
     def ending(self, results: Any) -> Ending:
         """`results` is what the engine returned."""
         modules = [root for call in self._arrived for root in call.start.roots]
+        for call in self._arrived:
+            if call.check.may_be_traced and not call.is_spent:
+                lessons.after_a_backward(call.start)
         ending = Ending([call.check for call in self._arrived], modules, self._call.accumulates)
         bad = self._first_bad_leaf() if ending.accumulates else _first_bad_result(results)
         if bad is None:
@@ -158,8 +163,8 @@ class Guards:
             if TICKETS in node.metadata and self._await(node):
                 self.ends.add(node)
                 continue
-            below = {child for child, _ in node.next_functions if child is not None} - seen
-            seen |= below
+            below = dict.fromkeys(child for child, _ in node.next_functions if child is not None and child not in seen)
+            seen.update(below)
             nodes += [child for child in below if type(child) is not compat.AccumulateGrad]
         for node in nodes[SHALLOW:]:
             compat.free_gently(node)
@@ -217,7 +222,7 @@ class Guards:
         if ending.has_unsynced_failure:
             return None
         blamed = self._explain(bounds)
-        if blamed is None or blamed[1].red is not None:
+        if blamed is None or blamed[1].red is not None or blamed[1].is_in_the_loss:
             return blamed
         if any(check.ledger.gradients_are_bad for check in ending.checks):
             return None  # an earlier backward left it there
@@ -253,9 +258,11 @@ class Guards:
         message = f"a leaf's gradient holds {flag_name(bounds.flag)}"
         calls = self._arrived.items()
         blamed = _best((call, replay.explain_nonfinite(call.start, message, "backward", got)) for call, got in calls)
+        born_in = next((name for name, bounds in self._loss_screens.settle() if bounds.flag), self._born_in)
+        if blamed is not None and born_in and blamed[1].replayed:  # in a term of the loss that uses the weights
+            blamed[1].is_in_the_loss, blamed[1].notes = True, []
         if blamed is not None and blamed[1].is_in_the_loss:  # the replay knows only its own first node
-            waited = (name for name, bounds in self._loss_screens.settle() if bounds.flag)
-            blamed[1].facts, blamed[1].bad_values = {"autograd_node": next(waited, self._born_in)}, None
+            blamed[1].facts, blamed[1].bad_values = {"autograd_node": born_in}, None
         return blamed
 
 
@@ -285,7 +292,7 @@ def _first_bad_result(results: Sequence[Any]) -> tuple[Tensor, screen.Bounds] | 
 
 
 def _best(replays: Iterable[tuple[GuardedCall, Blame | None]]) -> Blamed | None:
-    """Of several calls, the one in which the failure began, rather than one that it only passed through."""
+    """Of several calls, the one in which the failure began, or may have, rather than one that it passed through."""
     weaker: list[Blamed] = []
     for call, blame in replays:
         if blame is None:
@@ -293,4 +300,4 @@ def _best(replays: Iterable[tuple[GuardedCall, Blame | None]]) -> Blamed | None:
         if blame.red is not None and blame.red is not blame.tape.output:
             return call.check, blame
         weaker.append((call.check, blame))
-    return min(weaker, key=lambda blamed: blamed[1].red is None, default=None)
+    return min(weaker, key=lambda blamed: (blamed[1].replayed, blamed[1].red is not None), default=None)

@@ -18,7 +18,7 @@ from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.reports import publish
 from fxdebug.schema.wording import flag_name
-from fxdebug.tensors import devices, screen
+from fxdebug.tensors import screen
 from fxdebug.tensors.containers import outputs_of
 
 
@@ -76,7 +76,8 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
             lessons.after_a_guarded_call(start)
     if check.is_a_node:
         return None
-    message, has_infinity = _screen(start.on_the_host, tensors)
+    message, has_infinity = harm_in(tensors, "the output")
+    start.wait()
     if check.failed or check.ledger.options.on_nonfinite == "ignore":
         return None
     # Only a replay can tell a written +inf from a computed one. A model that writes them does so on every
@@ -90,15 +91,6 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
         call.memory.writes_infinities = not check.may_be_traced
         return None
     return policy.end_forward(check, blame, result)
-
-
-def _screen(copied: dict[int, Tensor], outputs: list[Tensor]) -> tuple[str, bool]:
-    """The device has to answer in any case, since only this call's own copies can explain its assert."""
-    answers = devices.answers.total() if copied else -1
-    found = harm_in(outputs, "the output")
-    if copied and answers == devices.answers.total():
-        devices.wait()
-    return found
 
 
 def harm_in(tensors: Sequence[Tensor], subject: str) -> tuple[str, bool]:

@@ -3,6 +3,7 @@
 Small tensors that follow from the integer inputs alone are real, so every index among them can be checked.
 """
 
+import contextlib
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from fxdebug.tensors import devices, host_copies
 from fxdebug.tensors.containers import find_tensors, replace
 from fxdebug.weak import WeakTable
 
+_MAX_GUESSES = 256  # so that a loop on a value ends
 _AUTOCAST_NARROWS = ops.CONVOLUTIONS | ops.MATMULS | {"linear", "einsum", ops.ATTENTION, ops.MULTI_HEAD}
 _RANDOM = ops.DROPOUTS | ops.words("""
     rand randn randint randperm rand_like randn_like randint_like multinomial bernoulli normal uniform random
@@ -33,9 +35,12 @@ _RANDOM = ops.DROPOUTS | ops.words("""
 """)
 
 
-def replay(start: StartingPoint, host: Recorder | None, *, is_device_lost: bool) -> tuple[Tape, list[Launch]]:
-    """The ops up to the first that needs real data, and those of them that may assert."""
-    mode = _Hollowing(start)
+def replay(start: StartingPoint, host: Recorder | None, *, is_device_lost: bool) -> tuple[Tape, list[Launch], bool]:
+    """The ops up to the first that needs real data, those of them that may assert, and whether they are the call's.
+
+    After an assert it guesses its way past a branch or a selection on values, to reach the indices behind that.
+    """
+    mode = _Hollowing(start, _MAX_GUESSES * is_device_lost)
 
     def make_recorder(preserved: Preserved) -> _HollowRecorder:
         return _HollowRecorder(preserved, mode, is_device_lost)
@@ -43,20 +48,24 @@ def replay(start: StartingPoint, host: Recorder | None, *, is_device_lost: bool)
     with dry_run(ranks.without_wrappers(start.invocation), make_recorder, has_tensors=False) as run:
         run.host = host
         start.rewind(run.preserved, has_tensors=False)
-        with compat.grad_mode(has_grad=start.has_grad, is_inference=start.is_inference), compat.with_mode(mode):
-            run.attempt()
+        grad_mode = compat.grad_mode(has_grad=start.has_grad, is_inference=start.is_inference)
+        guessing = compat.sized_as_if_all_true() if is_device_lost else contextlib.nullcontext()
+        with grad_mode, guessing, compat.with_mode(mode):
+            _, stopped = run.attempt()
     tape = run.recorder.tape
     for op in tape.ops[run.recorder.first :]:
         for value in op.outputs:
             value.device = mode.device
-    return tape, run.recorder.values.launches.open()
+    return tape, run.recorder.values.launches.open(), stopped is None and not mode.has_guessed
 
 
 class _Hollowing(TorchFunctionMode):
     """Lies below the recorder, and hands torch a stand-in for each real tensor."""
 
-    def __init__(self, start: StartingPoint) -> None:
-        self._start = start
+    has_guessed = False
+
+    def __init__(self, start: StartingPoint, guesses: int) -> None:
+        self._start, self._guesses = start, guesses
         self._stand_ins: WeakTable[Tensor, Tensor | None] = WeakTable()  # None for one that is its own
         every = [tensor.device for tensor in (*start.parameters, *start.inputs)]
         self.device = next(filter(devices.is_accelerator, every), torch.device("cpu"))
@@ -87,6 +96,10 @@ class _Hollowing(TorchFunctionMode):
             given = (getattr(item, "dtype", item) for item in (*args[1:], *kwargs.values()))
             return args[0].to(next((item for item in given if isinstance(item, torch.dtype)), args[0].dtype))
 
+        if spec.name == "bool" and spec.role == "read" and args[0].is_meta and self._guesses:
+            self._guesses, self.has_guessed = self._guesses - 1, True
+            return False
+
         def on(device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return func(
                 *args, **kwargs | ({"device": device} if "device" in kwargs or spec.name in ops.FACTORIES else {})
@@ -101,6 +114,7 @@ class _Hollowing(TorchFunctionMode):
                 size = sum(found.tensor.nbytes for found in find_tensors(on("meta", *hollowed)))
             if size <= host_copies.BUDGET:
                 return on("cpu", args, kwargs)
+        self.has_guessed |= spec.name in ops.SIZED_BY_VALUES or (spec.name == "where" and len(args) == 1)
         if spec.inplace and isinstance(args[0], Tensor) and not args[0].is_meta:
             if not args[0].is_floating_point():
                 raise RuntimeError(f"{spec.name} would leave indices that never were")

@@ -24,6 +24,7 @@ from fxdebug.checking.dry_run import DryRun, Seeds, dry_run
 from fxdebug.checking.guard import hollow
 from fxdebug.checking.guard.start import StartingPoint
 from fxdebug.interrupts import Steps, switch
+from fxdebug.tensors import host_copies
 from fxdebug.tensors.containers import outputs_of
 
 Phase = Literal["forward", "backward"]
@@ -191,14 +192,21 @@ def _explain_without_data(
 ) -> Blame:
     first = 0 if host is None else len(host.tape.ops)
     earlier = [] if host is None else host.values.launches.open()
-    with context.replaying():
-        tape, launches = hollow.replay(start, host, is_device_lost=lost is not None)
-    if tape.ops and tape.ops[-1].spec is specs.MARKER:
-        del tape.ops[-1]  # where it needed real data
-    blame = Blame(tape, "exception", "forward", None, error_text(error), type(error).__name__)
+    blame = Blame(start.bare_tape(), "exception", "forward", None, error_text(error), type(error).__name__)
     if lost is not None:
         blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
-        blame_kernel(blame, lost, [*earlier, *launches])
+    if lost is not None and not all(map(host_copies.has_arrived, start.on_the_host.values())):
+        blame.tape = blame.tape if host is None else host.tape
+        blame_kernel(blame, lost, earlier, "" if earlier else "The kernel was launched before this call.")
+        return blame
+    with context.replaying():
+        tape, launches, is_whole = hollow.replay(start, host, is_device_lost=lost is not None)
+    if tape.ops and tape.ops[-1].spec is specs.MARKER:
+        del tape.ops[-1]  # where it needed real data
+    blame.tape = tape
+    if lost is not None:
+        doubt = "The call's course depends on values that were on the device, so not all its indices could be checked."
+        blame_kernel(blame, lost, [*earlier, *launches], "" if is_whole else doubt)
         return blame
     module, line = next(iter(_running_modules(error)), None), _failed_line(error)
     inside = (op for op in tape.ops[first:] if (op.scope.site and op.scope.site.ref()) is module)

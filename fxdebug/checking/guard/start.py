@@ -1,5 +1,7 @@
 """The state in which a guarded call began, from which it can be replayed."""
 
+import operator
+
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +18,7 @@ from fxdebug.checking.recording import open_recording
 from fxdebug.tensors import devices, host_copies
 
 _MAX_COPIED = 16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
+_is_training = operator.attrgetter("training")
 
 
 class StartingPoint:
@@ -40,6 +43,8 @@ class StartingPoint:
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._parameter_versions: list[int] = []
         self._host_bytes = 0
+        self._answers: dict[torch.device, int] = {}  # of the devices that those copies come from
+        self._training: list[tuple[list[nn.Module], list[bool]]] = []
         with compat.no_torch_function():
             for item in (*invocation.args, *invocation.kwargs.values()):
                 self._contents.add(item)
@@ -60,6 +65,7 @@ class StartingPoint:
         first = len(self._contents.tensors)
         modules, custom, hooked, buffers, parameters = compat.survey(root)
         self.modules.update(modules)
+        self._training.append((modules, list(map(_is_training, modules))))
         self.hooked += hooked
         self.parameters += parameters
         with compat.no_torch_function():
@@ -90,11 +96,20 @@ class StartingPoint:
         held = sum([tensor.numel() * tensor.itemsize for tensor in self.inputs])
         return held > size and any(self._contents.changed())
 
+    def wait(self) -> None:
+        """Let an assert be raised while this call's own copies can explain it, if nothing has read the device since."""
+        for device, answers in self._answers.items():
+            if devices.answers[device] == answers:
+                devices.wait(device)
+
     def rewind(self, preserved: Preserved, *, has_tensors: bool = True) -> None:
         """Go back to it, for a dry run that undoes this afterwards."""
         for root in self.roots:
             preserved.module(root)
         self._contents.restore()
+        for modules, flags in self._training:
+            for module, flag in zip(modules, flags, strict=True):
+                module.training = flag
         for tensor, copy, version in self._copies if has_tensors else ():
             preserved.may_write(tensor)
             write_back(tensor, copy, version)
@@ -126,3 +141,4 @@ class StartingPoint:
             ):
                 self.on_the_host[id(tensor)] = copy
                 self._host_bytes += tensor.nbytes
+                self._answers[tensor.device] = devices.answers[tensor.device]

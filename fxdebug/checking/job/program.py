@@ -32,7 +32,6 @@ from fxdebug.checking.recording import blame_for, sinks
 from fxdebug.checking.reporter import Reporter, report_exception
 from fxdebug.checking.reports import publish
 from fxdebug.interrupts import Steps, ensuring, switch
-from fxdebug.tensors import devices
 from fxdebug.tensors.containers import outputs_of
 
 _LAST_OPS = 64  # room for the logging between a look at the loss and the exit
@@ -161,7 +160,7 @@ class ProgramRecorder(BlockRecorder):
         lesson = Lesson(self, check, invocation) if check.is_studied and not check.is_guarded else None
         result = Recorder.run(self, invocation.call, invocation.module, invocation.args, invocation.kwargs)
         if lesson is not None:
-            lesson.learn()
+            lesson.learn(result)
         return result
 
     def _run_as_a_node(self, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
@@ -193,11 +192,9 @@ class ProgramRecorder(BlockRecorder):
                 if check.ledger.options.on_nonfinite != "warn" and any(tensor.requires_grad for tensor in tensors):
                     reporter.trained_guest = reporter.trained_guest or check
                 return None
-        answers = devices.answers.total()
         results = read_results(self, tensors)
         if guest is not None and check.call is not None:
-            if check.call.start.on_the_host and answers == devices.answers.total():
-                devices.wait()
+            check.call.start.wait()
             guest.keep(check.call)
             self._look_at_infinities(guest)
         if not any(value.taint for value in results):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
@@ -28,7 +28,11 @@ class Trained:
     models: list[weakref.ref[nn.Module]]
     recorded: Callable[[], Tape | None]  # a weak reference; a guarded call has no tape
     stand_in: Callable[[], Tape | None] = lambda: None  # of an earlier call, if the step's largest model was guarded
-    has_failed = False  # an earlier call of the same step has
+    others: list[Check] = field(default_factory=list)  # the ledger's other calls in that pass, and earlier failed ones
+
+    @property
+    def has_failed(self) -> bool:
+        return any(check.failed for check in (self.check, *self.others))
 
     def live_models(self) -> list[nn.Module]:
         return [model for ref in self.models if (model := ref()) is not None]
@@ -63,13 +67,16 @@ def note_backward(watched: BackwardPass, passed: Sequence[Passed]) -> None:
         for loss in watched.call.losses:
             step.add_loss(loss, scale)
     known = _of_step.get(step) or _of_step.setdefault(step, {})
+    for earlier in known.values():
+        earlier.others = [check for check in earlier.others if check.failed][:1]
     guarded = [model for check, models, _ in passed if check.is_guarded for model in models if model in _kept]
     for check, models, tape in reversed(passed):
         before = known.pop(check.ledger, None)
         recorded = weakref.ref(tape) if tape else lambda: None
         trained = known[check.ledger] = Trained(check, list(map(weakref.ref, models)), recorded)
         if before is not None:
-            trained.has_failed = before.has_failed or before.check.failed
+            trained.others = before.others
+            trained.others.append(before.check)
             trained.models += [ref for ref in before.models if ref() is not None and ref not in trained.models]
         if len(known) > _MAX_LEDGERS:  # a job that never updates may make a new module for each call
             del known[next(iter(known))]

@@ -34,7 +34,7 @@ def judge(trained: Trained, moment: Moment, row: Row, update: Update | None, spo
     incidents.turns += update is not None and course.watcher.is_turning(row.series["grad_norm"])
     if check.ledger.options.on_nonfinite == "ignore":
         return
-    has_failed = any(one.has_failed or one.check.failed for one in trained_in_this_step())
+    has_failed = any(one.has_failed for one in trained_in_this_step())
     if has_failed and (update is None or not row.series["grad_norm"] < _WILD):
         if spoiled is not None and spoiled.is_the_first:
             publish.mention_spread(check, moment)

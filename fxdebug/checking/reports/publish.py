@@ -13,6 +13,7 @@ from fxdebug import faults
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.exception import causes
 from fxdebug.capture.context import unrecorded
+from fxdebug.capture.random_state import keeping_pythons_stream
 from fxdebug.checking import ranks
 from fxdebug.checking.errors import NOTE_PREFIX, NonFiniteError, is_reported
 from fxdebug.checking.ledger import Check
@@ -111,7 +112,8 @@ def report_failure(
         else:
             if cause is not None:
                 blame.hints.insert(0, f"this follows from the failure in {cause.began}: {cause.headline}")
-            _tell(check, blame, error, moment or moment_of(check, blame.tape), is_last)
+            with keeping_pythons_stream():
+                _tell(check, blame, error, moment or moment_of(check, blame.tape), is_last)
     check.failed, check.ledger.finite_step = blame.phase != "update", None
 
 

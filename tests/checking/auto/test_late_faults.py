@@ -239,6 +239,50 @@ def test_a_second_backward_is_placed(end):
     assert report("auto") == report("trace")
 
 
+def test_an_evaluation_before_the_backward_does_not_spoil_the_replay():
+    model = trained()
+    model[1] = nn.Sequential(nn.Dropout(0.9), Apply(lambda x: x.abs().sqrt()))
+    loss = model(torch.ones(2, 4)).sum()
+    model.eval()
+    assert (red(failure_of(loss.backward)).function, model[1][0].training) == ("sqrt", False)
+
+
+def test_a_call_that_can_not_be_replayed_does_not_pass_the_blame_to_the_one_before():
+    first, second = trained(name="first"), trained(name="second")
+    second[0], second[1].function = nn.Identity(), lambda x: (x * 0).sqrt()
+    hidden = first(torch.ones(2, 4)) + 0
+    hidden += second(hidden)
+    report = failure_of(hidden.sum().backward)
+    assert (report.name, "overwritten" in said(report)) == ("second", True)
+
+
+def test_the_first_of_many_calls_before_one_backward_is_found():
+    model, outputs = trained(), []
+    for call in range(80):
+        model[1].function = torch.tanh if call else lambda x: (x * 0).sqrt()
+        outputs.append(model(torch.ones(2, 4)))
+    assert red(failure_of(torch.stack(outputs).sum().backward)).function == "sqrt"
+
+
+def test_a_penalty_on_the_weights_is_not_put_down_to_the_hardware():
+    model = trained()
+    report = failure_of((model(torch.ones(2, 4)).sum() + (model[0].bias * 0).sqrt().sum()).backward)
+    assert ("SqrtBackward0" in said(report), "hardware" in said(report)) == (True, False)
+
+
+@pytest.mark.parametrize("mode", ["auto", "trace"])
+@pytest.mark.parametrize("faulty", [0, 1])
+def test_the_update_after_a_failure_in_either_of_two_calls_is_no_news(reports, mode, faulty):
+    model, outputs = trained(mode=mode, on_nonfinite="warn"), []
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    for call in range(2):
+        model[1].function = (lambda x: (x * 0).sqrt()) if call == faulty else torch.tanh
+        outputs.append(model(torch.ones(2, 4)))
+    (outputs[0] - outputs[1] * 2).sum().backward()
+    optimiser.step()
+    assert [red(report).function for report in loaded(reports)] == ["sqrt"]
+
+
 def test_a_state_from_a_freed_graph_is_red():
     def report(mode):
         state = nn.Linear(4, 4)(torch.ones(2, 4)).exp()

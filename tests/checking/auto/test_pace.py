@@ -94,6 +94,7 @@ STAY_TRACED = {
     "has a Python generator": lambda: Doing(lambda self, x: self.rng.random(), rng=random.Random(0)),
     "draws fresh entropy": lambda: Doing(lambda self, x: np.random.default_rng().random()),
     "steps an iterator": lambda: Doing(lambda self, x: next(self.numbers), numbers=itertools.count()),
+    "keeps an auxiliary loss": lambda: Doing(lambda self, x: setattr(self, "kl", self.fc(x).square().mean())),
     "prints": lambda: Doing(lambda self, x: print(end="")),
     "may use an outside leaf": lambda: Doing(lambda self, x: x * LEAF if len(x) > 9 else x),
     "calls an outside module": lambda: Doing(lambda self, x: SHARED(x)),
@@ -109,6 +110,7 @@ GET_GUARDED = {
     "reads a large buffer": lambda: Doing(lambda self, x: self.large[:4] + x),
     "counts in an attribute": lambda: Doing(lambda self, x: setattr(self, "count", self.count + 1)),
     "keeps its latest inputs": lambda: Doing(lambda self, x: self.log.append(x), log=collections.deque(maxlen=3)),
+    "keeps a metric": lambda: Doing(lambda self, x: setattr(self, "kl", self.fc(x).detach().mean())),
     "sets a helper up once": lambda: Doing(lambda self, x: setattr(self.h, "seen", 1), h=Helper()),
     "reads a global": lambda: Doing(lambda self, x: TABLE["a"]),
     "reads a large attribute": lambda: Doing(lambda self, x: self.log[0], log=[0] * 999),
@@ -179,6 +181,22 @@ def test_a_model_that_changes_its_ways_is_traced_from_the_next_call(guarded, cha
     change(model)
     train(model)
     assert max(guarded) == 15
+
+
+def test_a_model_that_returns_its_result_in_its_argument_stays_traced(guarded):
+    model = fxdebug.checked(nn.Sequential(Apply(lambda batch: batch.update(out=batch["x"] * 2))))
+    for _ in range(14):
+        model({"x": X.clone().requires_grad_()})
+    assert not guarded
+
+
+def test_an_input_that_is_refilled_before_the_backward_keeps_it_traced(guarded):
+    model, x = fxdebug.checked(nn.Sequential(nn.Tanh(), Net())), X.clone()
+    for _ in range(14):
+        loss = model(x).sum()
+        x.fill_(1)
+        loss.backward()
+    assert list(guarded) == [11]
 
 
 def test_a_second_thread_keeps_it_traced(guarded):
