@@ -1,6 +1,7 @@
 """Explaining the failure of a guarded call, by replaying it under the tracer from the state in which it began."""
 
 import contextlib
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
@@ -122,7 +123,10 @@ def _find_failure(
     if start.backwards > int(is_in_a_backward and not start.has_returned):
         return Outcome("The call was not replayed: it had finished a backward pass, and may have updated its weights")
     seeds = _seeds(gradients) if gradients else None
-    return _replay(start, lambda run: (None, run.find_failure(seeds)), saves=bool(gradients or start.backwards))
+    outcome = _replay(start, lambda run: (None, run.find_failure(seeds)), saves=bool(gradients or start.backwards))
+    if outcome.obstacle == _WOULD_NOT_FIT:
+        gc.collect()  # the error and its frames hold each other, and with that all the memory that was left
+    return outcome
 
 
 def _replay(

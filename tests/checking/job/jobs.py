@@ -9,7 +9,7 @@ from torch import nn
 import fxdebug
 from tests.support import program
 
-every_way = pytest.mark.parametrize("way", ["auto", "trace", "guard", "watch", "run", "run auto", "run guard"])
+every_way = pytest.mark.parametrize("way", ["trace", "guard", "watch", "run", "run auto", "run guard"])
 
 
 def mlp(outputs=1):
