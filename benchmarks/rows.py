@@ -30,7 +30,11 @@ CPU = {
         "generate, 32 tokens", workloads.generate, 25, first_steps=2, contestants=(*_OURS, "detect_anomaly")
     ),
     "policy": Row(
-        "Policy gradient, an episode", workloads.policy_gradient, 100, contestants=(*_OURS, "watch", "detect_anomaly")
+        "Policy gradient, an episode",
+        workloads.policy_gradient,
+        20,
+        first_steps=2,
+        contestants=(*_OURS, "watch", "detect_anomaly"),
     ),
     "linear": Row("Linear(8, 8)", workloads.linear, 5000),
 }

@@ -16,7 +16,7 @@ from fxdebug.capture.batches import samples_in, samples_of
 from fxdebug.capture.kernels.asserts import Launches
 from fxdebug.capture.kernels.raw import RawKernel
 from fxdebug.capture.nonfinite.positions import RealCall
-from fxdebug.capture.nonfinite.taint import tracker_for
+from fxdebug.capture.nonfinite.trackers import tracker_for
 from fxdebug.capture.tape import (
     OUTSIDE,
     SHALLOW,

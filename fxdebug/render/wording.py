@@ -47,7 +47,11 @@ def _symptom(failure: Failure, node: Node) -> str:
         return ""
     tensors = node.outputs if failure.phase == "forward" else ()
     flag = next((tensor.flag for tensor in tensors if tensor.flag), None)
-    return f" with {flag_name(flag)}" if flag else " with a non-finite " + ("value" if tensors else "gradient")
+    return (
+        f" with {flag_name(flag)}"
+        if flag
+        else " with a non-finite " + ("value" if failure.phase == "forward" else "gradient")
+    )
 
 
 def _whereabouts(run: Run, node: Node) -> str:

@@ -13,7 +13,7 @@ from fxdebug.capture import evidence
 from fxdebug.capture.nonfinite import masks, positions
 from fxdebug.capture.nonfinite.held import HeldCalls
 from fxdebug.capture.nonfinite.positions import RealCall
-from fxdebug.capture.tape import OUTSIDE, UNREAD, Call, Op, Pending, Taint, Tape, Unread, Value
+from fxdebug.capture.tape import OUTSIDE, Call, Op, Pending, Taint, Tape, Unread, Value
 from fxdebug.schema import ops
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
@@ -333,31 +333,6 @@ class Tracker:
             if self.saves_calls and func is not None and len(self.tape.calls) < _MAX_SAVED_CALLS:
                 args, kwargs = replace(real, Tensor, _copy)
                 self.tape.calls[value] = Call(func, args, kwargs, autocast_state(), value.requires_grad)
-
-
-class _MeasuringTracker(Tracker):
-    """Also notes how large each result is, for the history."""
-
-    def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
-        super().screen(op, value, tensor, call, slot)
-        if value.taint is None and (bounds := screen.read(tensor)) is not None:
-            value.peak = bounds.largest
-
-
-class IdleTracker(Tracker):
-    """Leaves each result to be read if anyone asks."""
-
-    def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
-        value.taint = UNREAD
-
-    def before_write(self, op: Op) -> None:
-        pass
-
-
-def tracker_for(tape: Tape) -> type[Tracker]:
-    if not tape.is_screened:
-        return IdleTracker
-    return _MeasuringTracker if tape.is_measured else Tracker
 
 
 def _without_needless_weights(op: Op, operands: list[Value]) -> list[Value]:

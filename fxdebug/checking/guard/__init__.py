@@ -1,1 +1,1 @@
-"""Guard mode: run natively, screen the results, and replay a call that failed."""
+"""Guarded calls: run natively, screen the results, and replay a call that failed."""

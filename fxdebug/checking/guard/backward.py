@@ -27,9 +27,7 @@ from fxdebug.training.step import latest_step
 
 Blamed = tuple[Check, Blame]
 
-_ROUTINE_FALLS, _LOW_SCALE = 3, 16
 _FREED = "through the graph a second time"
-_LONGEST_PAUSE = 64  # calls
 
 
 class Guards:
@@ -234,13 +232,16 @@ class Guards:
         if owner is not None and ending.has_peers:
             return owner.check, blame_received(owner.start.bare_tape(), leaf, bounds)
         blamed[0].ledger.pace.distrust_replays()
-        blamed[1].notes.append("It may also have come into `.grad` from a term of the loss that uses the weights.")
+        blamed[1].notes.append("It may also have come into `.grad` from other code that uses these weights.")
         return blamed
 
     def _explain_under_a_scale(self, bounds: screen.Bounds) -> Blamed | None:
         """A replay without the scale tells a routine overflow from a fault."""
         scale, first = loss_scale(self._watched.nodes), next(iter(self._arrived))
-        if not (_keeps_falling(first, scale) or _is_out_of_the_blue(first)):
+        check, overflows = first.check, first.memory.overflows
+        is_sudden = check.may_be_traced and not check.ledger.gradients_are_bad  # a trace would look at it
+        keeps_falling = overflows.keep_falling(scale, follows_a_good_step=check.ledger.finite_step is not None)
+        if not (keeps_falling or (is_sudden and overflows.is_a_look_due(check.step))):
             return None
         with compat.unobserved():
             for arrived in self._arrived.values():
@@ -248,8 +249,7 @@ class Guards:
         blamed = self._explain(bounds)
         if blamed is not None and self._step is None:
             blamed[1].is_incurable = blamed[1].red is not None and not blamed[1].is_in_the_loss
-        first.memory.in_vain += blamed is None or not blamed[1].is_incurable
-        first.memory.replayed_at = first.check.step
+        overflows.note_look(check.step, was_in_vain=blamed is None or not blamed[1].is_incurable)
         return blamed
 
     def _explain(self, bounds: screen.Bounds) -> Blamed | None:
@@ -264,22 +264,6 @@ class Guards:
         if blamed is not None and blamed[1].is_in_the_loss:  # the replay knows only its own first node
             blamed[1].facts, blamed[1].bad_values = {"autograd_node": born_in}, None
         return blamed
-
-
-def _keeps_falling(call: GuardedCall, scale: float) -> bool:
-    memory = call.memory
-    if scale >= memory.lowest_scale:
-        return False
-    memory.lowest_scale = scale
-    memory.falls += call.check.ledger.finite_step is not None
-    return memory.falls >= _ROUTINE_FALLS or scale <= _LOW_SCALE
-
-
-def _is_out_of_the_blue(call: GuardedCall) -> bool:
-    """The default mode has to find what a trace would. Where overflows are frequent, it looks ever more rarely."""
-    check, memory = call.check, call.memory
-    is_due = check.step - memory.replayed_at >= min(2**memory.in_vain, _LONGEST_PAUSE)
-    return check.may_be_traced and not check.ledger.gradients_are_bad and is_due
 
 
 def _keep(arrived: dict[int, Tensor], index: int, slot: int, gradients: Sequence[Tensor | None]) -> None:

@@ -6,16 +6,39 @@ from fxdebug.weak import WeakTable
 
 MAX_AWAITING = 64  # calls
 
+_ROUTINE_FALLS, _LOW_SCALE = 3, 16
+_LONGEST_PAUSE = 64  # calls
+
+
+class Overflows:
+    """Those under a GradScaler. They are routine, so not each earns a replay."""
+
+    _lowest_scale = math.inf
+    _falls = 0  # how often a new lowest has come after a step that went well
+    _in_vain = _looked_at = 0
+
+    def keep_falling(self, scale: float, *, follows_a_good_step: bool) -> bool:
+        """Take in one more."""
+        if scale >= self._lowest_scale:
+            return False
+        self._lowest_scale = scale
+        self._falls += follows_a_good_step
+        return self._falls >= _ROUTINE_FALLS or scale <= _LOW_SCALE
+
+    def is_a_look_due(self, step: int) -> bool:
+        """The more often one has found nothing, the longer the pause."""
+        return step - self._looked_at >= min(2**self._in_vain, _LONGEST_PAUSE)
+
+    def note_look(self, step: int, *, was_in_vain: bool) -> None:
+        self._looked_at, self._in_vain = step, self._in_vain + was_in_vain
+
 
 class GuardMemory:
     only_parameters_are_leaves = False  # as a walk of a call's graph has shown
     writes_infinities = False  # a replay has shown that the +inf in a call's output was no fault
-    lowest_scale = math.inf  # of a GradScaler, at which a gradient has overflowed
-    falls = 0  # how often a new lowest has come after a step that went well
-    in_vain = 0  # how many replays of an overflow have found it routine
-    replayed_at = 0  # the call of the latest
 
     def __init__(self) -> None:
+        self.overflows = Overflows()
         # It owns each call for as long as the call's ticket lives. The ledger in turn owns this, so that the
         # garbage collector can free a model that is dropped while a call still waits.
         self.awaiting_backward: WeakTable[object, object] = WeakTable()
