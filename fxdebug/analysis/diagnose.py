@@ -19,6 +19,7 @@ from fxdebug.analysis.hints import (
     products,
     python,
     refusals,
+    spoiled,
     updates,
     views,
 )
@@ -33,7 +34,7 @@ _RAISED: Table = [*python.RULES, *dtypes.RULES, *refusals.RULES, *autograd.FORWA
 # For each kind and phase: the rules, and what names suspects where none of them finds any.
 _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
     ("exception", "forward"): ([*_RAISED, *_SHAPES, *indices.RULES], python.suspects),
-    ("exception", "backward"): ([*autograd.RULES, *dtypes.RULES], None),
+    ("exception", "backward"): ([*spoiled.RULES, *autograd.RULES, *dtypes.RULES], None),
     ("nonfinite", "forward"): ([*arithmetic.RULES, *degenerate.RULES], degenerate.suspects),
     ("nonfinite", "backward"): (gradients.RULES, gradients.suspects),
     ("nonfinite", "update"): (updates.RULES, None),

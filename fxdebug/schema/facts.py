@@ -42,6 +42,9 @@ class Facts(TypedDict, total=False):
     frames_needed: int
     source_is_known: bool  # of a value that was brought in: a hint names the step or the sample
 
+    # A weight
+    like_shapes: dict[str, list[int]]  # of the same weight in like layers, by its path
+
     # An op that raised
     out_of_memory: bool
     asserted: bool  # its kernel ended in a device-side assert, whose message says nothing of the cause

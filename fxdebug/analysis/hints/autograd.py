@@ -1,4 +1,4 @@
-"""Errors that autograd raises: a spoiled saved tensor, a freed graph, a wrong custom backward."""
+"""Errors that autograd raises: a write to a leaf, a freed graph, a wrong custom backward."""
 
 import re
 
@@ -12,26 +12,6 @@ _WRONG_SHAPE = re.compile(
     r"invalid gradient at index (\d+) - got (\[.*?\]) but expected shape compatible with (\[.*?\])"
 )
 _WRONG_COUNT = re.compile(r"incorrect number of gradients \(expected (\d+), got (\d+)\)")
-
-
-def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
-    if "modified by an inplace operation" in failure.message and red.node.kind == "op" and not red.facts("spoiled"):
-        yield Finding(
-            f"a tensor that {words.subject(red)} saved for backward was overwritten after this call or unseen"
-        )
-    for tensor in red.facts("spoiled"):
-        is_result = tensor.maker is red
-        saved = f"{words.subject(red)} saved {'its result' if is_result else words.name(tensor)} for backward"
-        writer = next(iter(red.facts("spoiled_by")), None)
-        if writer is None:
-            example = ", as by an optimiser step" * (lineage.value_maker(tensor).node.kind == "parameter")
-            yield Finding(f"{saved}, and it was overwritten after this call or unseen{example}")
-        elif writer is red:
-            yield Finding(f"{words.operation(red)} overwrites an operand that it needs; write it out of place")
-        else:
-            is_option = writer.node.kwargs.get("inplace") is True
-            fix = "pass inplace=False" if is_option else "write that out of place, or to a clone()"
-            yield Finding(f"{saved}, and {words.source(writer)} then overwrote it; {fix}", [writer])
 
 
 def written_leaf(red: Vertex, failure: Failure) -> Findings:
@@ -69,4 +49,4 @@ def wrong_custom_gradient(red: Vertex, failure: Failure) -> Findings:
 
 
 FORWARD_RULES: Table = [(None, written_leaf)]
-RULES: Table = [(None, spoiled_tensor), (None, freed_graph), (None, wrong_custom_gradient)]
+RULES: Table = [(None, freed_graph), (None, wrong_custom_gradient)]

@@ -14,7 +14,8 @@ from fxdebug import compat, device_errors, tracebacks
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes, is_out_of_memory
-from fxdebug.blame.gradient import blame_history, explain_spoiled
+from fxdebug.blame.gradient import blame_history
+from fxdebug.blame.spoiled import explain_spoiled
 from fxdebug.capture import context, source, specs, stacks
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.recorder import Recorder
