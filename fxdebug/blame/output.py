@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit
+from fxdebug.blame.meant import is_meant, unmeant_faults
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value
@@ -39,7 +40,7 @@ def close_output(recorder: ActiveRecorder, result: Any) -> Blame | None:
     for value in held:
         value.kept = True
     output.inputs += [value for value in held if not tensors or is_failure(tape, value)]
-    return judge(tape, output.inputs, "the output", output)
+    return judge(tape, bad_results(tape, output.inputs), "the output", output)
 
 
 def close_loss(recorder: ActiveRecorder, tensors: Sequence[Tensor]) -> Blame | None:
@@ -62,18 +63,18 @@ def is_from_a_backward(blame: Blame) -> bool:
     return isinstance(origin, Value) and origin.op != OUTSIDE and blame.tape.ops[origin.op].spec.name == "grad"
 
 
-def is_harmful(bounds: screen.Bounds, whole: bool) -> bool:
-    """Whether a result with these bounds is a failure, wherever its infinities came from."""
-    return bounds.flag == "nan" or whole
-
-
 def is_failure(tape: Tape, value: Value) -> bool:
     taint = value.taint
     if not isinstance(taint, Taint):
         return False
     # Inside an opaque node a written infinity can't be told from a computed one.
     computed = any(fault.op == OUTSIDE or tape.ops[fault.op].spec.role != "opaque" for fault in taint.faults)
-    return is_harmful(taint.bounds, taint.whole) or (taint.bounds.high == math.inf and computed)
+    return taint.bounds.flag == "nan" or taint.whole or (taint.bounds.high == math.inf and computed)
+
+
+def bad_results(tape: Tape, results: Sequence[Value]) -> list[Value]:
+    """Those that would be failures in a loss, but for the ones that are meant."""
+    return [v for v in results if v.taint is not None and is_failure(tape, v) and not is_meant(tape, v, results)]
 
 
 def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> Blame | None:
@@ -81,11 +82,12 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     failed = [value for value in values if value.taint is not None and is_failure(tape, value)]
     if not failed or tape.broken:
         return None
-    escaped = min(failed, key=lambda value: value.faults[0].op if value.faults else math.inf)
+    faults = {value: unmeant_faults(tape, value) or value.faults for value in failed}
+    escaped = min(failed, key=lambda value: faults[value][0].op if faults[value] else math.inf)
     taint = escaped.taint
     assert isinstance(taint, Taint)
-    path = _trail(tape, escaped, taint.faults[0]) if taint.faults else _infinite_trail(tape, escaped)
-    origin = taint.faults[0] if taint.faults else path[0]
+    path = _trail(tape, escaped, faults[escaped][0]) if taint.faults else _infinite_trail(tape, escaped)
+    origin, others = path[0], faults[escaped][1:]
     if origin.earlier is not None and (before := judge(origin.earlier[0], origin.earlier[1:], subject, None)):
         return before
     state = f"holds {flag_name(taint.bounds.flag)}"
@@ -93,10 +95,10 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
         state = f"is {flag_name(taint.bounds.flag)}" + (" throughout" if math.prod(escaped.shape) > 1 else "")
     blame = Blame(tape, "nonfinite", "forward", origin, f"{subject} {state}", bad_values=origin.bad_values)
     blame.path = [*path, end] if end else list(path)
-    blame.related = [*_turned_to_nan(path), *_masks_behind(tape, origin), *taint.faults[1:]]
+    blame.related = [*_turned_to_nan(path), *_masks_behind(tape, origin), *others]
     blame.call = tape.calls.get(origin)
     blame.facts |= {"masks": _masks_behind(tape, origin), "turned_to_nan_in": _turned_to_nan(path)}
-    blame.candidates = [*origin.stands_for[:4], *(() if taint.exact else taint.faults[1:])]
+    blame.candidates = [*origin.stands_for[:4], *(() if taint.exact else others)]
     if blame.candidates:
         blame.notes.append("Several origins share a tensor, and their positions could not be followed.")
     if origin.written_unseen:

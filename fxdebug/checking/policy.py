@@ -59,8 +59,10 @@ def end_forward(check: Check, blame: Blame, results: Any) -> BaseException | Non
     if check.failed or _is_handed_on(blame, ledger):
         check.failed = True
         return None
-    error = publish.report_nonfinite(check, blame)
     tensors = [found.tensor for found in find_tensors(results)]
+    if _may_be_meant(blame, tensors):
+        blame.notes.append('If the model means to return this, check it with on_nonfinite="warn" or "ignore".')
+    error = publish.report_nonfinite(check, blame)
     if ranks.has_peers() and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         _postpone(ledger, error)
         return None
@@ -102,6 +104,13 @@ def _count_presumed(ending: Ending) -> None:
         for check in ending.checks:
             if check.presumed is not None:
                 check.count_under(check.presumed)
+
+
+def _may_be_meant(blame: Blame, results: Sequence[Tensor]) -> bool:
+    """Outside training an output may rightly hold what looks just like a fault, as a perfect image's PSNR does."""
+    is_a_weight = isinstance(blame.red, Value) and blame.red.is_parameter
+    is_training = any(tensor.requires_grad for tensor in results) and all(m.training for m in blame.tape.models())
+    return not (is_a_weight or is_training or blame.tape.is_block or blame.tape.losses)
 
 
 def _is_handed_on(blame: Blame, ledger: Ledger) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from fxdebug import compat, faults, tracebacks
-from fxdebug.blame.output import judge
+from fxdebug.blame.output import bad_results, judge
 from fxdebug.capture import context, stacks
 from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.tape import Value
@@ -92,7 +92,7 @@ class _WatchRecorder(BlockRecorder):
                 self.values.tracker.resolve(value)
             if has_more_to_come and len(self.tape.ops) > self.longest:  # it was cut in the middle of something
                 ends = [value for value in ends if value.ref() is None]
-            if (blame := judge(self.tape, ends, "a result", None)) is not None:
+            if (blame := judge(self.tape, bad_results(self.tape, ends), "a result", None)) is not None:
                 return self.reporter.take_nonfinite(blame, None)
         return None
 

@@ -121,7 +121,7 @@ class Probe(nn.Module):
             from fxdebug.probes.plots import plot
         except ImportError:
             self._plot = False
-            warn(f"needs matplotlib to plot probe {self.name!r}: pip install 'fxdebug[plot]'")
+            warn(f"needs matplotlib to plot probe {self.name!r}: pip install matplotlib")
         else:
             plot(tensor, name, direction, step, folder)
 

@@ -205,6 +205,13 @@ def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
         return bounds.low == bounds.high or bool(data.isinf().all())
 
 
+def is_bad_throughout(tensor: Tensor) -> bool:
+    """Whether no element is finite."""
+    with compat.unobserved():
+        data = elements(tensor)
+        return data is not None and data.numel() >= tensor.numel() and not data.isfinite().any()
+
+
 def _start(tensor: Tensor) -> Started | None:
     """Compute a tensor's bounds on its device, without waiting for them and without a copy of it."""
     if _is_simple(tensor):

@@ -44,7 +44,7 @@ FORWARD = {
         torch.log, (values(1, -0.37),), "log needs values above 0, and",
         (values(1, nan),), "log needs",
     ),
-    "log of zero": Twins(torch.log, (values(0),), "holds 0", (values(0, 1),)),
+    "log of zero": Twins(torch.log, (values(0, 0),), "holds 0", (values(0, 1),)),
     "sqrt": Twins(torch.sqrt, (values(-1e-9),), "add an epsilon", (values(-3),), "epsilon"),
     "acos": Twins(torch.acos, (values(1.0000001),), "holds 1.00000012", (values(1),)),
     "pow": Twins(lambda a: a**0.5, (values(-2),), "is not real", (values(-1e30),), "real", lambda a: a**2),
@@ -88,7 +88,7 @@ FORWARD = {
         ATTENTION, (x(2, 1, 2), values([1, 0]), x(2, 2).triu(1)), "query 0 of sample 0 (1 of 2",
         (x(2, 1, 2), values([0, 1]), x(2, 2).triu(1)),
     ),
-    "all masked": Twins(masked, (values(-1, -1),), "left every element -inf", (values(-1, 1),)),
+    "all masked": Twins(lambda a: masked(a).amax(), (values(-1, -1),), "left every element -inf", (values(-1, 1),)),
     "mean": Twins(lambda a: a[a > 1].mean(), (x(2),), "a mean of nothing", (values(1, 2),)),
     "std": Twins(
         lambda a: a.std(0), (x(1, 3),), "std of 1 element",

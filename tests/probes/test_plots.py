@@ -73,7 +73,7 @@ def test_plots_follow_the_running_checks_folder_into_the_backward(tmp_path):
 def test_without_matplotlib_one_warning_says_how_to_install_it(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "fxdebug.probes.plots")
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    with pytest.warns(RuntimeWarning, match=r"pip install 'fxdebug\[plot\]'") as caught:
+    with pytest.warns(RuntimeWarning, match="pip install matplotlib") as caught:
         Probe("p", plot=True)(torch.ones(2, requires_grad=True)).sum().backward()
     assert len(caught) == 1 and "p BW" in capsys.readouterr().out
 

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fxdebug.capture.tape import Op, Taint, Value
+from fxdebug import compat
+from fxdebug.capture.tape import OUTSIDE, Op, Taint, Value
 from fxdebug.schema import ops
+from fxdebug.tensors import reading
 from fxdebug.tensors.screen import Bounds
 
 _MASK_CONSTANT = -1e9  # the customary "minus infinity", which half precision can't hold
@@ -19,7 +22,7 @@ def sources(op: Op, value: Value, made: Bounds, operands: Sequence[Value]) -> tu
         return ()
     taints = [v.taint for v in operands if isinstance(v.taint, Taint) and v.taint.masks]
     inherited = tuple(dict.fromkeys(mask for taint in taints for mask in taint.masks))[:3]
-    numbers = list(_numbers([op.args, list((op.kwargs or {}).values())]))
+    numbers = numbers_given(op)
     if any(map(math.isinf, numbers)) or op.spec.name in ops.FROM_PYTHON_DATA:
         return (value, *inherited[:2])
     if made.flag == "inf":
@@ -40,7 +43,22 @@ def takes_number_like(op: Op, read: Value) -> bool:
     """Whether one of the op's Python numbers is the single non-finite element of a value that was read out."""
     if not isinstance(read.taint, Taint) or math.prod(read.shape) != 1 or op.spec.name in ops.WRITE_A_NUMBER:
         return False
-    return repr(read.taint.bounds.low) in map(repr, _numbers([op.args, list((op.kwargs or {}).values())]))
+    return repr(read.taint.bounds.low) in map(repr, numbers_given(op))
+
+
+def is_stored_mask(value: Value, tensor: Tensor | None) -> bool:
+    """Whether a buffer or a constant holds zeros and infinities, as a mask that is added does."""
+    is_statistic = value.owner is not None and value.owner[1].startswith("running_")
+    if value.op != OUTSIDE or value.is_parameter or value.path is not None or value.earlier or is_statistic:
+        return False
+    with compat.unobserved():
+        data = reading.real(tensor)
+        return data is not None and bool((data == 0).any() & ((data == 0) | data.isinf()).all())
+
+
+def numbers_given(op: Op) -> list[float]:
+    """The Python floats among its arguments."""
+    return list(_numbers([op.args, list((op.kwargs or {}).values())]))
 
 
 def _is_mask_constant(low: float, dtype: torch.dtype, result: torch.dtype) -> bool:

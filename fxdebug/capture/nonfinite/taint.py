@@ -152,7 +152,7 @@ class Tracker:
 
     def _brought_in(self, source: Value, value: Value, tensor: Tensor | None, bounds: Bounds) -> None:
         whole = screen.is_infinite_throughout(tensor, bounds)
-        if bounds.flag == "-inf":
+        if bounds.flag == "-inf" or (bounds.flag == "inf" and masks.is_stored_mask(source, source.tensor())):
             value.taint = Taint(bounds, whole, masks=(source,))
             return
         value.taint = Taint(bounds, whole, faults=(source,))

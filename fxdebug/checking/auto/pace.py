@@ -71,10 +71,12 @@ class Pace:
         """One has failed to explain a failure, or has no room to be prepared. That may pass."""
         self.trace_next(_A_LONG_WHILE)
 
-    def note_output(self, results: Iterable[Value]) -> None:
-        """Only a trace can tell a NaN or +inf that is meant from one that isn't."""
-        flags = {value.taint.bounds.flag for value in results if isinstance(value.taint, Taint)}
-        if "inf" in flags:
+    def note_output(self, results: Iterable[Value], *, are_meant: bool) -> None:
+        """Only a trace can tell a value that is meant from one that isn't, or follow it to the caller's mask."""
+        taints = [value.taint for value in results if isinstance(value.taint, Taint)]
+        if not any(taint.bounds.flag != "-inf" or taint.whole for taint in taints):
+            return
+        if are_meant:
             self.distrust_replays()
-        elif "nan" in flags:
+        else:
             self.trace_next(FIRST_CALLS)

@@ -18,7 +18,7 @@ from fxdebug.checking import policy
 from fxdebug.checking.auto import lessons
 from fxdebug.checking.guard import replay
 from fxdebug.checking.guard.calls import TICKETS, GuardedCall, awaiting
-from fxdebug.checking.guard.forward import harm_in
+from fxdebug.checking.guard.looks import complaint, looks_of
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.policy import Ending
 from fxdebug.schema.wording import flag_name
@@ -79,10 +79,11 @@ class Guards:
         if step is None:
             return
         with faults.contained("judge the loss"):
-            message, _ = harm_in(self._call.losses, "the loss")
+            losses = self._call.losses
+            message = complaint(looks_of(losses, screen.read_nonfinite(losses)), "the loss")
             if message and not is_scaled(self._watched.nodes):
                 blame = replay.explain_nonfinite(step.start, message, "forward")
-                error = None if blame is None else policy.end_forward(step.check, blame, self._call.losses)
+                error = None if blame is None else policy.end_forward(step.check, blame, losses)
         if error is not None:
             raise error
 

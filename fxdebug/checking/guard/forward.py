@@ -1,23 +1,21 @@
 """Guard mode's forward pass: run natively, screen the output, and keep what a replay would need."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from fxdebug import compat, faults
 from fxdebug.blame.exception import is_failure
-from fxdebug.blame.output import is_harmful
 from fxdebug.capture import context
 from fxdebug.checking import policy
 from fxdebug.checking.auto import lessons, sample
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard import replay
 from fxdebug.checking.guard.calls import GuardedCall
+from fxdebug.checking.guard.looks import complaint, looks_of
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.reports import publish
-from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 from fxdebug.tensors.containers import outputs_of
 
@@ -76,31 +74,21 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
             lessons.after_a_guarded_call(start)
     if check.is_a_node:
         return None
-    message, has_infinity = harm_in(tensors, "the output")
+    found = screen.read_nonfinite(tensors)
     start.wait()
-    if check.failed or check.ledger.options.on_nonfinite == "ignore":
+    if not found or check.failed or check.ledger.options.on_nonfinite == "ignore":
         return None
-    # Only a replay can tell a written +inf from a computed one. A model that writes them does so on every
-    # call, and is spared further replays.
-    if not message and (not has_infinity or call.memory.writes_infinities):
+    looks = [look for look in looks_of(tensors, found) if look not in call.memory.meant]
+    if not looks:
         return None
-    blame = replay.explain_nonfinite(start, message, "forward")
+    blame = replay.explain_nonfinite(start, complaint(looks, "the output"), "forward")
     if blame is None or blame.red is None:
         check.ledger.pace.distrust_replays()
-    if blame is None:
-        call.memory.writes_infinities = not check.may_be_traced
-        return None
-    return policy.end_forward(check, blame, result)
-
-
-def harm_in(tensors: Sequence[Tensor], subject: str) -> tuple[str, bool]:
-    """What is surely wrong with these results, if anything is, and whether one of them holds +inf."""
-    message, has_infinity = "", False
-    for index, bounds in screen.read_nonfinite(tensors).items():
-        if is_harmful(bounds, screen.is_infinite_throughout(tensors[index], bounds)):
-            message = message or f"{subject} holds {flag_name(bounds.flag)}"
-        has_infinity |= bounds.flag == "inf"
-    return message, has_infinity
+    if blame is not None:
+        return policy.end_forward(check, blame, result)
+    if not check.may_be_traced:  # a model that means them has them in call after call
+        call.memory.meant.update(looks)
+    return None
 
 
 compat.hide_from_dynamo(run_natively, callees_too=False)

@@ -2,6 +2,7 @@
 
 import math
 
+from fxdebug.checking.guard.looks import Look
 from fxdebug.weak import WeakTable
 
 MAX_AWAITING = 64  # calls
@@ -35,10 +36,10 @@ class Overflows:
 
 class GuardMemory:
     only_parameters_are_leaves = False  # as a walk of a call's graph has shown
-    writes_infinities = False  # a replay has shown that the +inf in a call's output was no fault
 
     def __init__(self) -> None:
         self.overflows = Overflows()
+        self.meant: set[Look] = set()  # a replay has shown that results which look so were no fault
         # It owns each call for as long as the call's ticket lives. The ledger in turn owns this, so that the
         # garbage collector can free a model that is dropped while a call still waits.
         self.awaiting_backward: WeakTable[object, object] = WeakTable()

@@ -15,6 +15,7 @@ from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes, is_out_of_memory
 from fxdebug.blame.gradient import blame_history
+from fxdebug.blame.output import is_failure
 from fxdebug.blame.spoiled import explain_spoiled
 from fxdebug.capture import context, source, specs, stacks
 from fxdebug.capture.nonfinite.taint import autocast_state
@@ -93,11 +94,17 @@ def explain_nonfinite(
         outcome = _find_failure(start, gradients, is_in_a_backward=True)
     if outcome.blame is not None and outcome.blame.kind == "nonfinite":
         return outcome.blame
-    if not message:
+    if not message or (phase == "forward" and _has_meant_results(outcome)):
         return None
     blame = Blame(start.bare_tape(), "nonfinite", phase, None, message, replayed=not outcome.obstacle)
     blame.notes.append(f"{outcome.obstacle}, so the origin is not known." if outcome.obstacle else not_repeated(start))
     return blame
+
+
+def _has_meant_results(outcome: Outcome) -> bool:
+    """Whether a replay that didn't fail gave non-finite results too."""
+    tape = outcome.recorder.tape if outcome.recorder is not None and outcome.blame is None else None
+    return tape is not None and tape.output is not None and any(is_failure(tape, v) for v in tape.output.inputs)
 
 
 def attempt(start: StartingPoint, host: Recorder) -> Outcome:

@@ -9,6 +9,7 @@ from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import Op, Taint, Value
 from fxdebug.checking.guard import replay
 from fxdebug.checking.guard.calls import GuardedCall
+from fxdebug.checking.guard.looks import Look
 from fxdebug.checking.ledger import Check
 from fxdebug.interrupts import ensuring
 from fxdebug.tensors import screen
@@ -23,6 +24,7 @@ class Guest:
     op: Op
     call: Callable[[], GuardedCall | None] = lambda: None  # for as long as it can be replayed
     why_folded: str = ""
+    looks: Sequence[Look] = ()  # of its doubtful results
 
     def keep(self, call: GuardedCall) -> None:
         """A call holds its inputs. Unless its output is bad, it lasts only while it awaits its backward."""

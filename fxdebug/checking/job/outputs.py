@@ -6,10 +6,8 @@ That depends on what the caller goes on to do with it, so it is followed through
 import enum
 from collections.abc import Sequence
 
-from fxdebug.blame.output import is_failure
-from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-
-_MAX_ANCESTORS = 256
+from fxdebug.blame.output import bad_results, is_failure
+from fxdebug.capture.tape import Op, Tape, Value
 
 
 class Verdict(enum.Enum):
@@ -22,7 +20,7 @@ class BadOutput:
     """The results of one call, some of which are failures by the rule for a checked call."""
 
     def __init__(self, tape: Tape, results: Sequence[Value], bad: Sequence[Value]) -> None:
-        self.bad = bad
+        self.results, self.bad = results, bad
         self._tape = tape
         self._followed = len(tape.ops)
         self._carriers = set(bad)
@@ -53,17 +51,5 @@ class BadOutput:
 
 
 def bad_output(tape: Tape, results: Sequence[Value]) -> BadOutput | None:
-    bad = [value for value in results if is_failure(tape, value) and not _is_from_counts(tape, value)]
+    bad = bad_results(tape, results)
     return BadOutput(tape, results, bad) if bad else None
-
-
-def _is_from_counts(tape: Tape, value: Value) -> bool:
-    """Whether its faults were all computed from whole numbers and truth values alone, as a metric's 0/0 is."""
-    ancestors = list(value.faults)
-    for ancestor in ancestors:
-        if not ancestor.is_floating:
-            continue
-        if ancestor.op == OUTSIDE or len(ancestors) > _MAX_ANCESTORS:
-            return False
-        ancestors += tape.ops[ancestor.op].inputs
-    return not all(ancestor.is_floating for ancestor in ancestors)

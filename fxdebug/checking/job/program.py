@@ -1,26 +1,28 @@
 """A whole program under `fxdebug run`, or a test under pytest: `set_debug`, and all that lies between the calls."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from fxdebug import compat, faults, tracebacks
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import failed_kernel
 from fxdebug.blame.exception import causes, faulty_operand, is_failure, is_out_of_memory
-from fxdebug.blame.output import judge, read_results
+from fxdebug.blame.output import bad_results, judge, read_results
 from fxdebug.capture import context, specs
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.recorder import GuestCall, Recorder
-from fxdebug.capture.tape import Op, Taint
+from fxdebug.capture.tape import Op, Taint, Value
 from fxdebug.checking import entry
 from fxdebug.checking.auto.lessons import Lesson
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard import replay
+from fxdebug.checking.guard.looks import looks_of
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.job.compiled import checking_compiled_functions
 from fxdebug.checking.job.guests import Guest, unfold
@@ -196,23 +198,38 @@ class ProgramRecorder(BlockRecorder):
         if guest is not None and check.call is not None:
             check.call.start.wait()
             guest.keep(check.call)
-            self._look_at_infinities(guest)
         if not any(value.taint for value in results):
             return None
-        check.ledger.pace.note_output(results)
-        if (output := bad_output(self.tape, results)) is None:
+        output = self._bad_output(results, tensors, guest if check.call is not None else None)
+        check.ledger.pace.note_output(results, are_meant=output is None)
+        if output is None:
             return None
         if self._ledger.options.on_nonfinite == "raise" or reporter.check.presumed:
             return self._report(output, result)
         self._bad_outputs.append(output)
         return None
 
-    def _look_at_infinities(self, guest: Guest) -> None:
-        """Only a replay can tell a written +inf from a computed one. A compiled model gets only one."""
-        memory = guest.check.ledger.guard
-        flags = {value.taint.bounds.flag for value in guest.op.outputs if isinstance(value.taint, Taint)}
-        if "inf" in flags and not (memory.writes_infinities or self.reporter.check.presumed) and unfold(self, guest):
-            memory.writes_infinities = guest.check.is_compiled and bad_output(self.tape, guest.op.outputs) is None
+    def _bad_output(self, results: list[Value], tensors: list[Tensor], guest: Guest | None) -> BadOutput | None:
+        """Some +inf in a node's result would pass for written, so that gets its replay at once."""
+        if guest is not None:
+            found = {slot: value.taint.bounds for slot, value in enumerate(results) if isinstance(value.taint, Taint)}
+            guest.looks = [look for look in looks_of(tensors, found) if look not in guest.check.ledger.guard.meant]
+            if not guest.looks:
+                return None
+            if any(look.flag == "inf" for look in guest.looks) and self._are_meant(results, guest):
+                return None
+        return bad_output(self.tape, results)
+
+    def _are_meant(self, results: Sequence[Value], guest: Guest | None) -> bool:
+        """Whether the replay of the node that gave these results finds no failure in them."""
+        if guest is None or self.reporter.check.presumed or self.reporter.check.failed or not unfold(self, guest):
+            return False
+        if bad_results(self.tape, results):
+            return False
+        guest.check.ledger.pace.distrust_replays()
+        if not guest.check.may_be_traced:
+            guest.check.ledger.guard.meant.update(guest.looks)
+        return True
 
     def _judge_outputs(self, *, is_last_word: bool) -> None:
         """After a backward pass, the loss has had the last word."""
@@ -227,6 +244,8 @@ class ProgramRecorder(BlockRecorder):
                     self._report(output, None)
 
     def _report(self, output: BadOutput, result: Any) -> BaseException | None:
+        if self._are_meant(output.results, self.reporter.guest_behind(output.bad[0])):
+            return None
         blame = judge(self.tape, output.bad, "the model's output", None)
         return None if blame is None else self.reporter.take_nonfinite(blame, result)
 

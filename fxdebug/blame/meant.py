@@ -1,0 +1,130 @@
+"""The non-finite values that an output holds on purpose: written ones, and ratios of counts."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from fxdebug.capture.nonfinite.masks import numbers_given
+from fxdebug.capture.nonfinite.positions import MAX_ORIGINS
+from fxdebug.capture.tape import OUTSIDE, Op, Taint, Tape, Value
+from fxdebug.schema import ops
+from fxdebug.tensors import screen
+
+_WRITERS = ops.WRITE_A_NUMBER | ops.words("setitem scatter index_put")
+# These put elements somewhere, and compute nothing from them.
+_MOVERS = (
+    (_WRITERS | ops.MAY_RETURN_A_VIEW | ops.SLICES | ops.COPIES | ops.CASTS | ops.STORES)
+    | ops.words("cat stack hstack vstack repeat tile repeat_interleave flip roll tril triu take_along_dim")
+    | ops.words("masked_scatter index_copy pad_sequence")
+)
+_RANDOM = ops.words("rand randn rand_like randn_like")
+_COUNTS = (torch.bool, torch.int64, torch.int32)  # narrower integers are pixels and sound
+_MAX_ANCESTORS = 1024
+
+
+def is_meant(tape: Tape, value: Value, results: Sequence[Value]) -> bool:
+    """Whether all that isn't finite in one of a call's results is there on purpose."""
+    taint = value.taint
+    assert isinstance(taint, Taint)
+    if taint.faults:
+        return _is_from_counts(tape, value) or (not unmeant_faults(tape, value) and _has_a_value(results))
+    is_one_sample = value.shape[:1] == (1,) and taint.bounds.high < 0  # in a larger batch it would be a part
+    return is_one_sample or all(_only_moves(tape, carrier) for carrier in _carriers(tape, value, None))
+
+
+def unmeant_faults(tape: Tape, value: Value) -> list[Value]:
+    """Its origins, but for those that reach it as they were written or counted."""
+    found: list[Value] = []
+    for fault in value.faults:
+        if not _is_a_meant_origin(tape, fault):
+            found.append(fault)
+            continue
+        carriers = _carriers(tape, value, fault)
+        if not all(_only_moves(tape, v) or _is_from_counts(tape, v) for v in carriers if fault in v.faults):
+            found.append(fault)
+        found += [v for v in carriers if v in v.faults and not _is_a_meant_origin(tape, v)]  # in a crowd
+    return list(dict.fromkeys(found))
+
+
+def _is_a_meant_origin(tape: Tape, origin: Value) -> bool:
+    return _is_a_written_nan(tape, origin) or _is_from_counts(tape, origin)
+
+
+def _carriers(tape: Tape, value: Value, fault: Value | None) -> list[Value]:
+    """The values through which a fault, or else any mask, may have come into this one."""
+
+    def carries(other: Value, into: Value) -> bool:
+        is_crowded = len(into.faults) >= MAX_ORIGINS  # so that not all of its origins are listed
+        if fault is None:
+            return isinstance(other.taint, Taint) and bool(other.taint.masks)
+        return fault in other.faults or (is_crowded and bool(other.faults))
+
+    found = [value.same_as or value]
+    seen = set(found)
+    for carrier in found:
+        given = [v.same_as or v for v in _operands(tape, carrier) if carries(v, carrier)]
+        found += [v for v in dict.fromkeys(given) if v not in seen]
+        seen.update(given)
+    return found
+
+
+def _operands(tape: Tape, value: Value) -> list[Value]:
+    """The inputs whose elements it was made from."""
+    if value.op == OUTSIDE or _is_a_factory(op := tape.ops[value.op]):
+        return []
+    return op.inputs[:1] if op.spec.name in ops.CASTS or op.spec.name.endswith("_as") else op.inputs
+
+
+def _is_a_factory(op: Op) -> bool:
+    return op.spec.name.endswith("_like") or op.spec.name in ops.FACTORIES - ops.FROM_PYTHON_DATA
+
+
+def _only_moves(tape: Tape, value: Value) -> bool:
+    return value.op == OUTSIDE or tape.ops[value.op].spec.name in _MOVERS or _fills_in(tape, tape.ops[value.op])
+
+
+def _fills_in(tape: Tape, op: Op) -> bool:
+    """`torch.tensor(nan)`, or `torch.ones(n) * nan`."""
+    is_of_blanks = all(v.op != OUTSIDE and _is_a_factory(tape.ops[v.op]) for v in op.inputs)
+    return is_of_blanks and any(type(item) is float and not math.isfinite(item) for item in op.args)
+
+
+def _is_a_written_nan(tape: Tape, origin: Value) -> bool:
+    if origin.op == OUTSIDE:  # a stored constant, as for `where`
+        return origin.path is None and not (origin.is_parameter or origin.shape or origin.earlier)
+    op = tape.ops[origin.op]
+    is_given = any(map(math.isnan, numbers_given(op))) and not origin.written_unseen
+    return is_given and (op.spec.name in _WRITERS or _fills_in(tape, op))
+
+
+def _has_a_value(results: Sequence[Value]) -> bool:
+    """Whether any element is finite. A result that is gone has the benefit of the doubt."""
+    for value in results:
+        tensor = value.tensor()
+        if not isinstance(value.taint, Taint) or tensor is None or not screen.is_bad_throughout(tensor):
+            return True
+    return False
+
+
+def _is_from_counts(tape: Tape, value: Value) -> bool:
+    """Whether it was computed from whole numbers and truth values alone, as a metric's 0/0 is."""
+    ancestors, has_counts = [value.same_as or value], False
+    for ancestor in ancestors:
+        op = None if ancestor.op == OUTSIDE else tape.ops[ancestor.op]
+        if ancestor.dtype in _COUNTS and not (op and _is_a_factory(op)):
+            has_counts = True
+            continue
+        if op is None or len(ancestors) > _MAX_ANCESTORS or not _keeps_to_counts(op, ancestor):
+            return False
+        ancestors += [v for v in _operands(tape, ancestor) if v not in ancestors]
+    return has_counts
+
+
+def _keeps_to_counts(op: Op, result: Value) -> bool:
+    """Not so one that brings in other numbers, or overflows."""
+    if op.spec.role in ("opaque", "empty") or op.spec.name in _RANDOM or result.written_unseen:
+        return False
+    is_born_infinite = result in result.faults and isinstance(result.taint, Taint) and result.taint.bounds.flag != "nan"
+    is_overflow = is_born_infinite and op.spec.name not in ("div", "rdiv", "reciprocal")
+    return not is_overflow and all(map(math.isfinite, numbers_given(op)))
