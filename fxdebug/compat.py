@@ -340,6 +340,14 @@ def set_version(tensor: Tensor, count: int) -> None:
         _C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
+# Operators
+
+
+def schemas_of(operator: Any) -> list[Any]:
+    """That of one overload in `torch.ops`, or those of all the overloads that share a name."""
+    return [operator._schema] if isinstance(operator, OpOverload) else list(operator._schemas.values())
+
+
 # Autograd
 
 

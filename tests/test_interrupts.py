@@ -8,6 +8,7 @@ import itertools
 import signal
 import sys
 import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -193,6 +194,17 @@ def test_an_interrupt_arrives_is_no_failure_and_leaves_checking_on(name, kind, c
         assert not capsys.readouterr().err
         if moment % 25 == 0:  # a failure takes much longer than a look at the switches
             assert is_noticed(lambda: step(NAN), capsys)
+
+
+def test_an_interrupt_while_a_warning_is_put_in_its_place_arrives():
+    def warn(x):
+        warnings.warn("careful", stacklevel=2)
+
+    checked = fxdebug.checked(warn, mode="guard")
+    with warnings.catch_warnings(action="ignore"):
+        before = list(warnings.filters)
+        for _ in each_moment(KeyboardInterrupt, lambda: checked(X)):
+            assert warnings.filters == before
 
 
 def test_an_interrupt_that_is_caught_inside_a_block_leaves_the_block_watching(capsys):

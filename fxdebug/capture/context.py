@@ -48,6 +48,12 @@ class Guarded(Protocol):
     def add_module(self, module: nn.Module) -> None: ...
 
 
+class RunningFunction(Protocol):
+    """A custom autograd Function whose forward is running under a recording."""
+
+    def call_layer(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any: ...
+
+
 class Preserving(Protocol):
     """What saves the state that a dry run changes."""
 
@@ -59,7 +65,8 @@ class _ThreadState(threading.local):
     recorder: ActiveRecorder | None = None
     native = False  # inside a guarded call or an opaque node: nested calls are none of our business
     guarded: Guarded | None = None
-    collects_modules = False  # the guarded call is a function's, so its modules become known only as they are called
+    collects_modules = False  # all the same, a guarded function or a custom Function hears of the modules it calls
+    function: RunningFunction | None = None
     preserved: Preserving | None = None
     replaying = False
     out_dir: str | None = None  # of the running check
@@ -104,6 +111,17 @@ def guarding(call: Guarded | None, out_dir: str | None, *, collects_modules: boo
         yield
     finally:
         thread.native, thread.guarded, thread.collects_modules, thread.out_dir = outer
+
+
+@switch
+def in_function(function: RunningFunction | None) -> Steps[None]:
+    """Hand the block's module calls to a custom Function. With None, they are no longer its own."""
+    outer = thread.function, thread.collects_modules
+    try:
+        thread.function, thread.collects_modules = function, function is not None
+        yield
+    finally:
+        thread.function, thread.collects_modules = outer
 
 
 @switch

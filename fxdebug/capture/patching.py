@@ -61,3 +61,22 @@ class Hook:
             if not self._holders and self._handle is not None:
                 self._handle.remove()
                 self._handle = None
+
+
+class Change:
+    """Any other change that is held and released so. Both functions must bear being run twice."""
+
+    def __init__(self, put_in: Callable[[], None], take_out: Callable[[], None]) -> None:
+        self._holders: set[object] = set()
+        self._put_in, self._take_out = put_in, take_out
+
+    def hold(self, holder: object) -> None:
+        with _lock:
+            self._holders.add(holder)
+            self._put_in()
+
+    def release(self, holder: object) -> None:
+        with _lock:
+            self._holders.discard(holder)
+            if not self._holders:
+                self._take_out()

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fxdebug import compat, faults, tracebacks
+from fxdebug import compat, faults, tracebacks, warning_places
 from fxdebug.capture import batches, context, custom_functions, specs
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import SCALE
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
-from fxdebug.capture.patching import Hook, Patch
+from fxdebug.capture.patching import Change, Hook, Patch
 from fxdebug.checking import backward, entry
 from fxdebug.checking.guard.calls import awaiting
 from fxdebug.checking.job import optimisers
@@ -43,6 +43,8 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
         callback = dynamo_callback()
         if recorder is not None and callback is None and not recorder.is_between_calls:
             return recorder.run(original, self, args, kwargs)  # directly: it counts the frames above it
+        if thread.function is not None and callback is None:
+            return thread.function.call_layer(_call_impl, self, args, kwargs)
         try:
             is_marked = MARK in self.__dict__ or COMPILE_WRAPPER_KEY in self.__dict__
             if not (is_marked or recorder or entry.debugging or thread.native):
@@ -204,7 +206,7 @@ def _weak_references(original: Any) -> Any:
 
 
 _MODULE_CALL = Patch(*compat.MODULE_CALL, _module_call)
-_STANDING: tuple[Patch | Hook, ...] = (
+_STANDING: tuple[Patch | Hook | Change, ...] = (
     _MODULE_CALL,
     Patch(*compat.ENGINE_CALL, _engine_call),
     Patch(*compat.FUNCTION_APPLY, _FunctionApply),
@@ -222,7 +224,10 @@ _STANDING: tuple[Patch | Hook, ...] = (
     Patch(*compat.NEXT_BATCH, _next_batch),
     Patch(*compat.NEXT_INDICES, _next_indices),
     Patch(torch.utils, "weakref", _weak_references),
+    Change(warning_places.put_in, warning_places.take_out),
 )
+for _entry in warning_places.ENTRIES:
+    compat.hide_from_dynamo(_entry, callees_too=True)
 
 
 def hold(holder: object) -> None:
