@@ -344,8 +344,10 @@ def set_version(tensor: Tensor, count: int) -> None:
 
 
 def schemas_of(operator: Any) -> list[Any]:
-    """That of one overload in `torch.ops`, or those of all the overloads that share a name."""
-    return [operator._schema] if isinstance(operator, OpOverload) else list(operator._schemas.values())
+    """That of one overload in `torch.ops`, or those of all the overloads that share a name. Nothing else has any."""
+    if isinstance(operator, OpOverloadPacket):
+        return list(operator._schemas.values())
+    return [operator._schema] if isinstance(operator, OpOverload) else []
 
 
 # Autograd

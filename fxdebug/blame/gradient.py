@@ -82,7 +82,7 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
     for birth in watched.flow.births[:1]:
         if birth.node is node:
             blame.bad_values, blame.facts = birth.bad_values, blame.facts | birth.facts
-    explain_spoiled(blame)
+    explain_spoiled(blame, node)
     blame.gradients = gradient_flags(watched, blame.tape, until=node)
     return blame
 

@@ -46,6 +46,11 @@ class Recorder(TorchFunctionMode):
     is_between_calls = False  # it records a program, where each outermost call starts as if nothing were recording
     skips_stock_stacks = True  # they hold none of the user's frames, and this saves a small MLP 1% of its step
 
+    @property
+    def is_for_a_graph(self) -> bool:
+        """Whether the ops are to run again. Each is then a whole call, and its outputs are what it returned."""
+        return self.keeps_noops
+
     def load(self, tape: Tape, *, saves_calls: bool) -> None:
         self.values = self.values_class(tape, saves_calls=saves_calls)
         self.tape = tape
@@ -175,7 +180,9 @@ class Recorder(TorchFunctionMode):
         op.args = values.convert(args, op)
         if kwargs:
             op.kwargs = dict(zip(kwargs, values.convert(kwargs.values(), op)))  # noqa: B905 - `strict` is slow
-        if spec.inplace or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+        if spec.hidden_writes is not None:
+            values.prepare_updates(op, spec.hidden_writes)
+        if spec.inplace or (kwargs and ("out" in kwargs or kwargs.get("inplace")) and not op.updates):
             if spec.name == "set_data" and args[0] is args[1]:  # as by a module's `.to()` that changes nothing
                 return None
             values.prepare_write(op)
@@ -190,6 +197,8 @@ class Recorder(TorchFunctionMode):
         values, call = self.values, (func, args, kwargs)
         if op.targets:
             op.outputs = values.written(op, call)
+        elif op.updates and not self.is_for_a_graph and (updates := values.updated(op)):
+            op.outputs = values.made_and_updated(op, result, updates, call)
         elif isinstance(result, Tensor):
             old = values.by_id.get(id(result))
             if old is not None and old.ref() is result and not self.keeps_noops and op.spec.role != "opaque":

@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 
 from fxdebug import compat
+from fxdebug.capture import hidden_writes
+from fxdebug.capture.hidden_writes import HiddenWrites
 from fxdebug.schema import ops
 from fxdebug.schema.data import Kind, Opcode
 
@@ -50,11 +52,15 @@ class Spec:
     overwrites: bool = False  # in place, and the old contents don't matter
     repeatable: bool = False  # running it again on copies has no side effect
     allocates: bool = False  # its result is always new memory
-    updates_operands: bool = False  # it may write to an operand without being in place
+    hidden_writes: HiddenWrites | None = None  # to operands, though it is not in place
     has_a_domain: bool = False  # only its operand's values can explain its NaN
     keeps_positions: bool = False  # it is random, but leaves each element where it was
     may_assert: bool = False  # on an accelerator, where that ends the process's use of the device
     is_guest: bool = False  # a checked call that is one node of a program's step
+
+    @property
+    def updates_operands(self) -> bool:
+        return self.hidden_writes is not None
 
 
 REWRITTEN = Spec("rewritten", "fxdebug.rewritten", role="view", kind="rewritten")
@@ -90,6 +96,11 @@ def _describe(func: Any) -> Spec:
         from_torch = target.startswith("torch.") and not target.startswith(("torch.distributed", "torch.autograd"))
     name, inplace = ops.bare_name(spelled)
     role = _ROLE_OF.get(name, "compute")
+    if from_torch:
+        writes = None if inplace else hidden_writes.of_torchs(func, name)
+    elif (writes := hidden_writes.declared(func)) is not None:  # another library's name for it promises nothing
+        inplace = inplace and [parameter.position for parameter in writes.parameters] == [0]
+        role, writes = (role, None) if inplace else ("compute", writes)
     return Spec(
         name.removesuffix("_of"),
         target,
@@ -100,7 +111,7 @@ def _describe(func: Any) -> Spec:
         overwrites=inplace and name in ops.OVERWRITING,
         repeatable=from_torch,
         allocates=from_torch and name in ops.ALLOCATING,
-        updates_operands=name in ops.UPDATE_OPERANDS,
+        hidden_writes=writes,
         has_a_domain=name in ops.HAVE_A_DOMAIN,
         keeps_positions=name in ops.DROPOUTS,
         may_assert=name in ops.INDEXING or name in ops.ASSERT_ON_VALUES,

@@ -6,7 +6,7 @@ The hot path builds these objects, so rarely used fields are class-level default
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -191,6 +191,14 @@ class GraphNode:
     inputs: tuple[str, ...] = ()
 
 
+class Update(NamedTuple):
+    """An operand that an op is about to write on the side."""
+
+    parameter: str
+    old: Value
+    version: int
+
+
 class Op:
     """One call of a torch function. Its arguments have values in the place of tensors."""
 
@@ -198,6 +206,8 @@ class Op:
     outputs: tuple[Value, ...] = ()
     several = False  # it returned a sequence of tensors
     targets: Sequence[Value] = ()  # the operands that it writes in place
+    updates: Sequence[Update] = ()  # those that it writes on the side
+    counted_writes: Sequence[Value] = ()  # those of them whose version moved, so that autograd knows of the write
     suspect = False  # some operand is not known to be finite
     is_tainted = False  # some operand is known not to be
     first_node = end_node = 0  # the sequence numbers of the autograd nodes that it made

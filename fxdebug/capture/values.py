@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from fxdebug import compat
 from fxdebug.capture import specs
 from fxdebug.capture.batches import samples_in, samples_of
+from fxdebug.capture.hidden_writes import HiddenWrites
 from fxdebug.capture.kernels.asserts import Launches
 from fxdebug.capture.kernels.raw import RawKernel
 from fxdebug.capture.nonfinite.positions import RealCall
@@ -29,10 +30,13 @@ from fxdebug.capture.tape import (
     Tape,
     Trainable,
     Unread,
+    Update,
     Value,
 )
-from fxdebug.tensors.containers import ATOMS, Found
+from fxdebug.tensors.containers import ATOMS, Found, find_tensors
+from fxdebug.tensors.devices import is_accelerator
 from fxdebug.tensors.reading import FLOATING
+from fxdebug.tensors.screen import is_surely_finite, read_nonfinite
 
 _LITERALS = ATOMS | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, range}
 _SAFE_ROLES = frozenset({"view", "closed"})
@@ -164,8 +168,7 @@ class Values:
         op.several = len(op.targets) > 1
         outputs = []
         for slot, old in enumerate(op.targets):
-            tensor = old.ref()
-            assert tensor is not None
+            tensor = _tensor_of(old)
             if op.spec.role == "view":
                 outputs.append(self.alias(op, tensor))
                 continue
@@ -176,14 +179,44 @@ class Values:
             else:
                 value = self.made(op, tensor, call, slot)
                 value.memory = old.memory
-            old.overwritten = True
-            if (memory := value.memory) is not None:
-                memory.last_write = value.seen_write = value
-                if isinstance(value.taint, Taint | Pending):
-                    memory.tainted_writes = (*memory.tainted_writes[-_MAX_TAINTED_WRITES:], value)
+            _succeed(old, value)
             outputs.append(value)
         self.tracker.after_write()
         return tuple(outputs)
+
+    def prepare_updates(self, op: Op, writes: HiddenWrites) -> None:
+        """Find what an op will write on the side, while the old contents can still be read."""
+        operands = {old: name for name, old in writes.operands(op.args, op.kwargs) if isinstance(old, Value)}
+        op.updates = [Update(name, old, compat.version(_tensor_of(old))) for old, name in operands.items()]
+        for old in operands:
+            if writes.reason == "max_norm" or not isinstance(old.taint, Unread):
+                continue
+            if self._is_garbage(old) or (self._can_read(old) and is_surely_finite(_tensor_of(old))):
+                old.taint = None
+            elif self._can_read(old):
+                self.tracker.resolve(old)
+
+    def updated(self, op: Op) -> Sequence[Update]:
+        """Those of its writes that make new values. A layer's routine upkeep of its own state makes none."""
+        assert op.spec.hidden_writes is not None
+        op.counted_writes = [old for _, old, version in op.updates if compat.version(_tensor_of(old)) != version]
+        if op.spec.hidden_writes.reason == "statistics":
+            return [update for update in op.updates if self._may_have_gone_bad(update.old)]
+        return op.updates if op.spec.hidden_writes.reason == "declared" else ()
+
+    def made_and_updated(self, op: Op, result: Any, updates: Sequence[Update], call: RealCall) -> tuple[Value, ...]:
+        """The values of an op's results, and after them the new ones of the operands that it wrote."""
+        written = [_tensor_of(update.old) for update in updates]
+        results = [found.tensor for found in find_tensors(result) if id(found.tensor) not in map(id, written)]
+        for update in updates:
+            update.old.overwritten = True  # before a result is examined, which looks at the operands again
+        outputs = self.made_several(op, results + written, call)
+        op.several = len(outputs) > 1
+        for update, value in zip(updates, outputs[len(results) :], strict=True):
+            value.memory = update.old.memory
+            value.variable = update.parameter if op.several else ""
+            _succeed(update.old, value)
+        return outputs
 
     def addressed(self, op: Op) -> None:
         """`op` has handed out a tensor's address."""
@@ -293,6 +326,23 @@ class Values:
             return source.taint is None and source.dtype is target.dtype
         return type(source) in (int, bool, float) and math.fabs(source) < 6e4  # within float16's range
 
+    def _is_garbage(self, value: Value) -> bool:
+        """Whether it still holds an `empty`'s leftover memory, which whoever is handed it to fill won't read."""
+        source = value.taint.source if isinstance(value.taint, Unread) else None
+        return source is not None and source.op != OUTSIDE and self.tape.ops[source.op].spec.role == "empty"
+
+    def _can_read(self, value: Value) -> bool:
+        """Whether it is to be screened now, and not at the end of the pass or never."""
+        return self.tape.is_screened and (self.tape.reads_at_once or not is_accelerator(value.device))
+
+    def _may_have_gone_bad(self, old: Value) -> bool:
+        """Where that can't be read now, a module's buffer is left to be blamed as it stands."""
+        if old.taint is not None:
+            return False
+        if not self._can_read(old):
+            return old.op != OUTSIDE
+        return not is_surely_finite(tensor := _tensor_of(old)) and bool(read_nonfinite([tensor]))
+
     def _inherit_unscreened(self, op: Op, value: Value) -> bool:
         """Spare a view its screen where its base's verdict, whenever that comes, is its own too."""
         base = op.inputs[0]
@@ -303,6 +353,22 @@ class Values:
         if is_garbage or is_whole_view:
             self.tracker.hand_on(base, value)
         return is_garbage or is_whole_view
+
+
+def _tensor_of(operand: Value) -> Tensor:
+    """The running call's arguments keep it alive."""
+    tensor = operand.ref()
+    assert tensor is not None
+    return tensor
+
+
+def _succeed(old: Value, value: Value) -> None:
+    """Let a write's new value take the old one's place, also for the other views of its memory."""
+    old.overwritten = True
+    if (memory := value.memory) is not None:
+        memory.last_write = value.seen_write = value
+        if isinstance(value.taint, Taint | Pending):
+            memory.tainted_writes = (*memory.tainted_writes[-_MAX_TAINTED_WRITES:], value)
 
 
 def _size(value: Value) -> int:

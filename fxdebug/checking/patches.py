@@ -15,6 +15,7 @@ from fxdebug import compat, faults, tracebacks, warning_places
 from fxdebug.capture import batches, context, custom_functions, specs
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import SCALE
+from fxdebug.capture.backward.updates import note_step
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
 from fxdebug.capture.patching import Change, Hook, Patch
@@ -221,6 +222,7 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(nn.utils, "clip_grads_with_norm_", optimisers.clip_to_norm),
     Hook(register_optimizer_step_pre_hook, optimisers.before_step),
     Hook(register_optimizer_step_post_hook, optimisers.after_step),
+    Hook(register_optimizer_step_post_hook, note_step),
     Patch(*compat.NEXT_BATCH, _next_batch),
     Patch(*compat.NEXT_INDICES, _next_indices),
     Patch(torch.utils, "weakref", _weak_references),

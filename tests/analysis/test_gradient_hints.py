@@ -106,11 +106,45 @@ def test_why_a_backward_pass_failed(twins):
     check(twins, backward=True)
 
 
-def test_a_step_between_forward_and_backward_is_suspected():
+def hint_after(change, before=lambda model: None):
+    """The hint for a backward whose weights were changed after its forward."""
+    model = fxdebug.checked(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), max_reports=0)
+    model(x(2, 2)).sum().backward()
+    kept = before(model)
+    loss = model(x(2, 2)).sum()
+    kept = change(model), kept
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+    return fxdebug.last_report().failure.hints[0]
+
+
+def step(part):
+    optimiser = torch.optim.SGD(part.parameters(), lr=0.1)
+    optimiser.step()
+    return optimiser
+
+
+def scale_by_hand(model):
+    model[1].weight.detach().mul_(0.9)
+
+
+def test_a_step_between_forward_and_backward_is_named():
+    assert "1.weight for backward, and a step of the optimiser (SGD) then overwrote it" in hint_after(step)
+
+
+@pytest.mark.parametrize(
+    ("change", "before"),
+    [(scale_by_hand, step), (lambda model: (step(model[0]), scale_by_hand(model)), lambda model: None)],
+    ids=["it stepped before the forward", "it holds other weights"],
+)
+def test_an_optimiser_that_did_not_write_the_weight_is_not_named(change, before):
+    assert hint_after(change, before).endswith("overwritten after this call or unseen")
+
+
+def test_a_weight_that_was_written_unseen_is_named():
     model = fxdebug.checked(nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1)))
     loss = model(x(4, 2)).sum()
-    with torch.no_grad():
-        model[1].weight.mul_(0.9)
+    scale_by_hand(model)
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
     assert "1.weight for backward, and it was overwritten after this call" in fxdebug.last_report().failure.hints[0]

@@ -1,6 +1,6 @@
 """A tensor that was saved for backward, and then overwritten."""
 
-from fxdebug.analysis import lineage, words
+from fxdebug.analysis import words
 from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
 from fxdebug.schema.data import Failure
@@ -15,15 +15,30 @@ def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
         is_result = tensor.maker is red
         saved = f"{words.subject(red)} saved {'its result' if is_result else words.name(tensor)} for backward"
         writer = next(iter(red.facts("spoiled_by")), None)
-        if writer is None:
-            example = ", as by an optimiser step" * (lineage.value_maker(tensor).node.kind == "parameter")
-            yield Finding(f"{saved}, and it was overwritten after this call or unseen{example}")
-        elif writer is red:
+        if writer is red:
             yield Finding(f"{words.operation(red)} overwrites an operand that it needs; write it out of place")
+        elif writer is not None:
+            yield Finding(
+                f"{saved}, and {words.source(writer)} then overwrote it{_why_and_way_round(writer)}", [writer]
+            )
+        elif optimiser := red.node.facts.get("optimiser"):
+            fix = "call step() after the last backward through this result, or run the forward again"
+            yield Finding(f"{saved}, and a step of the optimiser ({optimiser}) then overwrote it; {fix}")
         else:
-            is_option = writer.node.kwargs.get("inplace") is True
-            fix = "pass inplace=False" if is_option else "write that out of place, or to a clone()"
-            yield Finding(f"{saved}, and {words.source(writer)} then overwrote it; {fix}", [writer])
+            yield Finding(f"{saved}, and it was overwritten after this call or unseen")
+
+
+def _why_and_way_round(writer: Vertex) -> str:
+    node = writer.node
+    if node.kwargs.get("max_norm") is not None or writer.function == "embedding_renorm":
+        return ", since max_norm rescales the table in place; do that lookup first, or use a clone() of the table here"
+    if node.kwargs.get("inplace") is True:
+        return "; pass inplace=False"
+    if node.inplace:
+        return "; write that out of place, or to a clone()"
+    if node.target.startswith(("torch.", "aten.")) and any(norm in node.target for norm in ("batch_n", "instance_n")):
+        return " with its new running statistics; use a clone() of it here"
+    return ", as its schema declares (mutates_args); use a clone() of it here"
 
 
 RULES: Table = [(None, spoiled_tensor)]
