@@ -21,6 +21,7 @@ from fxdebug.analysis.hints import (
     refusals,
     spoiled,
     updates,
+    values,
     views,
 )
 from fxdebug.analysis.lineage import line_of
@@ -30,7 +31,7 @@ from fxdebug.schema.data import Failure, Node, Operand, Run
 _MAX_RELATED = 5
 
 _SHAPES: Table = [*products.RULES, *broadcasting.RULES, *views.RULES, *layers.RULES, *losses.RULES]
-_RAISED: Table = [*python.RULES, *dtypes.RULES, *refusals.RULES, *autograd.FORWARD_RULES]
+_RAISED: Table = [*values.RULES, *python.RULES, *dtypes.RULES, *refusals.RULES, *autograd.FORWARD_RULES]
 # For each kind and phase: the rules, and what names suspects where none of them finds any.
 _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
     ("exception", "forward"): ([*_RAISED, *_SHAPES, *indices.RULES], python.suspects),
@@ -88,6 +89,8 @@ def _explained(red: Vertex, failure: Failure) -> Failure:
 def _findings(red: Vertex, failure: Failure) -> list[Finding]:
     if red.node.facts.get("out_of_memory"):
         return list(refusals.out_of_memory(red, failure))
+    if refused := list(apply(autograd.REFUSAL_RULES, red, failure)):
+        return refused
     if red.node.op == "output" or red.function == "backward" or failure.received:
         return []  # the cause lies outside this graph
     table, fallback = _RULES[failure.kind, failure.phase]

@@ -66,7 +66,8 @@ def hints(run: Run) -> list[str]:
     history = run.history
     if history is None or history.onset is None or run.failure is None:
         return []
-    if run.failure.kind == "exception" and not OF_VALUES.search(run.failure.message):
+    is_of_values = OF_VALUES.search(run.failure.message) or any("nonfinite_link" in node.facts for node in run.nodes)
+    if run.failure.kind == "exception" and not is_of_values:
         return []
     changes = [*_rate_change(history, history.onset), *_input_change(history, history.onset)]
     growth = [*_first_to_grow(history, history.onset), *_red_nodes_growth(run, history, history.onset)]

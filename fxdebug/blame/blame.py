@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from fxdebug.blame.reads import Reads
 from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
 from fxdebug.interrupts import suppress
 from fxdebug.schema.data import BadValues, FailureKind, Flag, Phase
@@ -25,7 +26,7 @@ class Blame:
     path: list[Culprit] = field(default_factory=list)
     candidates: list[Culprit] = field(default_factory=list)
     sequel: list[Op] = field(default_factory=list)  # nodes for what came after the tape: the loss, the update
-    last_check: Op | None = None  # the read of a truth value that led to the exception
+    reads: Reads = field(default_factory=Reads)  # of values that led to the exception
     hints: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     facts: Facts = field(default_factory=Facts)  # for the red node; values and ops become names

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from fxdebug import device_errors
 from fxdebug.blame.blame import Blame
+from fxdebug.blame.reads import Reads
 from fxdebug.capture.kernels.asserts import Launch
 from fxdebug.capture.tape import Op
 from fxdebug.schema import ops
@@ -26,7 +27,7 @@ def blame_kernel(blame: Blame, error: BaseException, launches: Sequence[Launch],
 
     `doubt` says why the launches may not be all that there were.
     """
-    noticed, blame.red, blame.last_check, blame.facts = blame.red, None, None, {}
+    noticed, blame.red, blame.reads, blame.facts = blame.red, None, Reads(), {}
     blame.tape.readable = False
     blame.message = blame.message.partition("\n")[0]  # the rest is the same for every error, and asks for a second run
     blame.notes.append("A kernel had failed on the device. That is raised late, by whichever call next waits for it.")

@@ -10,11 +10,14 @@ import torch
 from torch import nn
 
 from fxdebug import compat, device_errors, faults, tracebacks
+from fxdebug.blame.behind import explain_values
 from fxdebug.blame.blame import Blame, error_text
+from fxdebug.blame.cuts import explain_refusal
 from fxdebug.blame.device import blame_kernel, failed_kernel
+from fxdebug.blame.reads import header, reads_behind
 from fxdebug.capture import evidence, graph_modules, source, specs, stacks
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
-from fxdebug.capture.tape import OUTSIDE, Call, Op, Tape, Value
+from fxdebug.capture.tape import Call, Op, Tape, Value
 from fxdebug.interrupts import is_interrupt
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import ATOMS, find_tensors
@@ -42,7 +45,8 @@ def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
     with compat.unobserved():
         op = next(filter(None, (_failed_op(recorder, cause, blame) for cause in causes(error))), None)
         op = op or _marker(recorder, error, blame)
-        blame.last_check = _check_behind(tape, op)
+        with faults.contained("read the failed line's source"):
+            blame.reads = reads_behind(tape, next(c for c in reversed(list(causes(error))) if c.__traceback__))
         if op not in tape.ops[-1:]:  # our screen of its result may be what raised
             tape.ops.append(op)
         blame.red = op
@@ -50,18 +54,12 @@ def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
         if lost is not None:
             blame_kernel(blame, lost, recorder.values.launches.open())
             _drop_idle_marker(blame, op)
-    relate_nonfinite(blame)
+    explain_values(blame)
+    with faults.contained("follow the autograd graph"), compat.no_torch_function():
+        explain_refusal(blame)
     if is_out_of_memory(error):
         blame.facts["out_of_memory"] = True
     return blame
-
-
-def relate_nonfinite(blame: Blame) -> None:
-    """Note where a NaN among the failed op's operands was born."""
-    readers = [op for op in (blame.red, blame.last_check) if isinstance(op, Op)]
-    blame.facts.pop("nonfinite_operand_born_in", None)
-    if blame.tape.is_screened and (value := faulty_operand(blame.tape, readers)) is not None:
-        blame.facts["nonfinite_operand_born_in"] = value.faults[0]
 
 
 def _drop_idle_marker(blame: Blame, op: Op) -> None:
@@ -69,25 +67,6 @@ def _drop_idle_marker(blame: Blame, op: Op) -> None:
     if op.spec is specs.MARKER and op not in blame.related:
         blame.tape.ops = [other for other in blame.tape.ops if other is not op]
         blame.frames = op.stack
-
-
-def _check_behind(tape: Tape, failed: Op) -> Op | None:
-    """The truth value that the function which raised had just read, as a distribution's validation does."""
-    last = next((op for op in reversed(tape.ops) if op.spec.name not in ("format", "repr")), None)  # the message's
-    if last is None or last.spec.name != "bool" or failed.spec is not specs.MARKER or not (last.stack and failed.stack):
-        return None
-    return last if last.stack[0][0] is failed.stack[0][0] else None
-
-
-def faulty_operand(tape: Tape, readers: list[Op]) -> Value | None:
-    """A check of a tensor, such as a distribution's, has only truth values, so this looks behind those."""
-    operands = [value for op in readers for value in op.inputs]
-    for value in operands:
-        if value.faults:
-            return value
-        if value.dtype is torch.bool and value.op != OUTSIDE and len(operands) < _MAX_CHAIN:
-            operands += tape.ops[value.op].inputs
-    return None
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -180,18 +159,13 @@ def _mention(recorder: Recorder, marker: Op, entry: TracebackType) -> None:
         return
     parent = getattr(statement, "parent", None)
     guarded = [parent] if isinstance(statement, ast.Raise) and isinstance(parent, ast.If) else []
-    parts = [part for holder in (statement, *guarded) for part in _header(holder)]
+    parts = [part for holder in (statement, *guarded) for part in header(holder)]
     marker.kwargs = {}
     for node in sorted(_references(parts), key=lambda node: (node.lineno, node.col_offset)):
         item = look_up(node, frame.f_locals)
         if item is None or (item is not _MISSING and type(item) not in ATOMS and _holds_tensors(item)):
             marker.kwargs[ast.unparse(node)] = recorder.values.convert((item,), marker)[0]
     marker.inputs += _computed_by(recorder.tape, marker, statement, frame.f_code)
-
-
-def _header(statement: ast.stmt) -> list[ast.AST]:
-    """A statement's own expressions, without the block that it governs."""
-    return [child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt)]
 
 
 def _references(parts: list[ast.AST]) -> list[ast.Name | ast.Attribute]:
@@ -222,5 +196,5 @@ def _computed_by(tape: Tape, marker: Op, statement: ast.stmt, code: Any) -> list
     while scope is not None and scope is not marker.scope:
         stack, scope = scope.stack, scope.parent
     lines = [source.position(c, offset)[0] for c, offset in stack if c is code] if scope else []
-    ends = max((getattr(part, "end_lineno", 0) or 0 for part in _header(statement)), default=0)
+    ends = max((getattr(part, "end_lineno", 0) or 0 for part in header(statement)), default=0)
     return list(last.outputs or last.inputs) if last and lines and statement.lineno <= lines[0] <= ends else []

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fxdebug import compat, tracebacks
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit, error_text
+from fxdebug.blame.checkpoints import explain_recomputation
 from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.blame.spoiled import explain_spoiled
 from fxdebug.capture import stacks
@@ -83,6 +84,7 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
         if birth.node is node:
             blame.bad_values, blame.facts = birth.bad_values, blame.facts | birth.facts
     explain_spoiled(blame, node)
+    explain_recomputation(blame, error)
     blame.gradients = gradient_flags(watched, blame.tape, until=node)
     return blame
 

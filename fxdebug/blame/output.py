@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fxdebug import compat
+from fxdebug import compat, faults
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit
 from fxdebug.blame.meant import is_meant, unmeant_faults
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder
+from fxdebug.capture.evidence.magnitudes import way_of_the_largest
 from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value
 from fxdebug.schema import ops
 from fxdebug.schema.wording import flag_name
@@ -82,12 +83,12 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     failed = [value for value in values if value.taint is not None and is_failure(tape, value)]
     if not failed or tape.broken:
         return None
-    faults = {value: unmeant_faults(tape, value) or value.faults for value in failed}
-    escaped = min(failed, key=lambda value: faults[value][0].op if faults[value] else math.inf)
+    origins = {value: unmeant_faults(tape, value) or value.faults for value in failed}
+    escaped = min(failed, key=lambda value: origins[value][0].op if origins[value] else math.inf)
     taint = escaped.taint
     assert isinstance(taint, Taint)
-    path = _trail(tape, escaped, faults[escaped][0]) if taint.faults else _infinite_trail(tape, escaped)
-    origin, others = path[0], faults[escaped][1:]
+    path = _trail(tape, escaped, origins[escaped][0]) if taint.faults else _infinite_trail(tape, escaped)
+    origin, others = path[0], origins[escaped][1:]
     if origin.earlier is not None and (before := judge(origin.earlier[0], origin.earlier[1:], subject, None)):
         return before
     state = f"holds {flag_name(taint.bounds.flag)}"
@@ -97,7 +98,8 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     blame.path = [*path, end] if end else list(path)
     blame.related = [*_turned_to_nan(path), *_masks_behind(tape, origin), *others]
     blame.call = tape.calls.get(origin)
-    blame.facts |= {"masks": _masks_behind(tape, origin), "turned_to_nan_in": _turned_to_nan(path)}
+    blame.facts["turned_to_nan_in"] = _turned_to_nan(path)
+    explain_origin(blame, origin)
     blame.candidates = [*origin.stands_for[:4], *(() if taint.exact else others)]
     if blame.candidates:
         blame.notes.append("Several origins share a tensor, and their positions could not be followed.")
@@ -109,6 +111,16 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     if any(value.is_by_flags for value in path):
         _admit_flags(blame, path)
     return blame
+
+
+def explain_origin(blame: Blame, origin: Value) -> None:
+    """Add the facts that tell why a value was born non-finite. They stand with the red node, which may be another."""
+    tape = blame.tape
+    blame.facts["masks"] = _masks_behind(tape, origin)
+    if origin.op != OUTSIDE:
+        with faults.contained("measure the operands"), compat.unobserved():
+            way = way_of_the_largest(tape, tape.ops[origin.op])
+            blame.facts["largest"] = [[value, value.peak] for value in way]
 
 
 def _admit_flags(blame: Blame, path: Sequence[Value]) -> None:

@@ -21,7 +21,7 @@ def relevant_ops(tape: Tape, blame: Blame | None) -> list[Op]:
             calls[_outermost(op.scope)].append(op)
     named = [
         blame.red,
-        blame.last_check,
+        blame.reads.ops[:1],
         blame.leaf,
         blame.related,
         blame.path,

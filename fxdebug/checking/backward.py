@@ -16,6 +16,7 @@ from fxdebug.checking import policy, ranks
 from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard.backward import Guards
 from fxdebug.checking.job import loss as unrecorded_loss
+from fxdebug.checking.job import refusals
 from fxdebug.checking.job.trained import Passed, note_backward, trained_in_this_step
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.recording import judge_loss, sinks
@@ -25,6 +26,17 @@ from fxdebug.training.step import latest_step
 
 
 def run(call: EngineCall) -> Any:
+    try:
+        result = _run(call)
+    except RuntimeError as error:
+        refusals.report(call, error)
+        raise
+    if call.accumulates:
+        refusals.calls.since_backward.keep_latest(0)
+    return result
+
+
+def _run(call: EngineCall) -> Any:
     watched = guards = None
     try:
         watched = BackwardPass(call)
@@ -121,7 +133,7 @@ def _run_and_judge(watched: BackwardPass, guards: Guards | None) -> tuple[Any, B
                 result = watched.call.run()
         return result, _judge_gradients(watched, guards, result)
     except Exception as error:
-        if is_failure(error) and not is_reported(error):
+        if is_failure(error) and not (is_reported(error) or refusals.is_refusal(error)):
             with faults.contained("find the failing node"):
                 _on_exception(watched, guards, error)
         raise

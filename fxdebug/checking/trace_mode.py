@@ -8,6 +8,7 @@ from fxdebug.capture import context
 from fxdebug.capture.recorder import Recorder
 from fxdebug.checking.auto.lessons import Lesson
 from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.job import refusals
 from fxdebug.checking.job.steps import FunctionRecorder
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.recording import close_recording, open_recording, sinks
@@ -25,7 +26,7 @@ def run(check: Check, invocation: Invocation) -> Any:
         lesson = Lesson(recorder, check, invocation) if check.is_studied else None
         with context.recording(recorder, check.ledger.options.out_dir):
             result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
-        to_raise = _judge_output(recorder, check, result)
+        to_raise = _judge_output(recorder, check, invocation, result)
         if lesson is not None:
             lesson.learn(result)
         close_recording(recorder)
@@ -47,11 +48,12 @@ def _open(check: Check, invocation: Invocation) -> Recorder:
     return recorder
 
 
-def _judge_output(recorder: Recorder, check: Check, result: Any) -> BaseException | None:
+def _judge_output(recorder: Recorder, check: Check, invocation: Invocation, result: Any) -> BaseException | None:
     try:
         blame = close_output(recorder, result)
         if blame is None and recorder.tape.output is not None:
             check.ledger.pace.note_output(recorder.tape.output.inputs, are_meant=True)
+            refusals.note_return(check, invocation, recorder.tape.output.inputs, recorder.tape)
         return None if blame is None else sinks[recorder.tape].take_nonfinite(blame, result)
     except Exception as fault:
         faults.contain(fault, "judge this call's output")

@@ -1,5 +1,6 @@
 """`watch`: a whole block, with model, loss and backward, in one graph."""
 
+import contextlib
 import sys
 from types import FrameType
 from typing import Any
@@ -37,8 +38,8 @@ class watch(Switch[None]):
             yield
             return
         patches.hold_for_good()  # the backward may come after the block
-        # Frame 1 is `__enter__`, so frame 2 holds the block.
-        recorder = _WatchRecorder(self, self._ledger, sys._getframe(2))
+        # Frame 1 is `__enter__`, so frame 2 has entered the block.
+        recorder = _WatchRecorder(self, self._ledger, _holder(sys._getframe(2)))
         with context.suspended(), ensuring(recorder.close_tape):  # a program's recorder stands back
             recorder.open_tape()
             with context.recording(recorder, self._ledger.options.out_dir):
@@ -50,6 +51,16 @@ class watch(Switch[None]):
             to_raise = recorder.judge_loose_ends() or recorder.take_error()
         if to_raise is not None:
             raise to_raise
+
+
+def _holder(frame: FrameType) -> FrameType:
+    """The frame whose code is the block, past an `ExitStack` or a context manager of the user's around `watch`."""
+    while (caller := frame.f_back) is not None:
+        is_wrapping = caller.f_code.co_filename == contextlib.__file__ and caller.f_code.co_name == "__enter__"
+        if not (is_wrapping or frame.f_code.co_filename == contextlib.__file__):
+            break
+        frame = caller
+    return frame
 
 
 class _WatchRecorder(BlockRecorder):

@@ -156,6 +156,7 @@ def _tensor(node: Node, dims: Sequence[int] = (), with_device: bool = False) -> 
     for tensor in node.outputs[:1]:
         for part, marked in wording.shape_parts(tensor, dims):
             text.append(part, "bold red" if marked else "")
+        text.append(f" {clip(node.facts['tensor_type'], 40)}" if "tensor_type" in node.facts else "")
         text.append(f" on {clip(tensor.device, 20)}" if with_device else "")
         text.append(f" {flag_name(tensor.flag)}" if tensor.flag else "", "bold magenta")
     return text

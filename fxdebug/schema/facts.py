@@ -15,6 +15,10 @@ Argument = Any  # in the form above; in a `Blame`, before nodes have names, stil
 Number = float | str | None  # "nan", "inf" and "-inf" stand as text, which `float` reads back; None is unknown
 Curve = tuple[Number, ...]
 Range = list[float | str] | None  # the least and the greatest element
+# How an exception descends from a non-finite value: it was refused, failed a check, left a lookup empty, became an
+# index, decided a branch, or was taken out of torch.
+Link = Literal["operand", "check", "size", "index", "branch", "python"]
+Cut = Literal["detach", "no_grad", "reentrant", "discrete", "copy", "python", "unseen"]  # ways to lose a graph
 
 ELLIPSIS = {"text": "Ellipsis"}
 WHOLE_SLICE = {"slice": [None, None, None]}
@@ -31,6 +35,8 @@ class Facts(TypedDict, total=False):
     operand_bounds: list[Range]
     masks: list[Argument]  # the nodes that wrote its operands' harmless infinities
     turned_to_nan_in: list[Argument]
+    largest: list[list[Any]]  # its largest operand and those that it owes its size to, each with that size
+    zero_slice: int  # of a weight that is divided by its length
     masked_rows: int  # rows of an attention that see no key
     rows: int
     first_masked_row: list[int]
@@ -42,13 +48,21 @@ class Facts(TypedDict, total=False):
     frames_needed: int
     source_is_known: bool  # of a value that was brought in: a hint names the step or the sample
 
+    # A tensor
+    tensor_type: str  # if it is of a subclass
+
     # A weight
     like_shapes: dict[str, list[int]]  # of the same weight in like layers, by its path
 
     # An op that raised
     out_of_memory: bool
     asserted: bool  # its kernel ended in a device-side assert, whose message says nothing of the cause
+    nonfinite_value: Argument  # that the error descends from
+    nonfinite_via: Argument  # the op that took it in
+    nonfinite_link: Link
     nonfinite_operand_born_in: Argument
+    offenders: list[list[Any]]  # the elements that failed a check, each a tensor, a place and a Number
+    offender_count: list[int]  # how many are like them, and of how many
     bad_index: int  # the first that is out of range
     bad_index_at: list[int]
     bad_indices: int
@@ -83,6 +97,15 @@ class Facts(TypedDict, total=False):
     spoiled: Argument  # the saved tensor that was written in place
     spoiled_by: Argument
 
+    recomputed: bool  # the error came from running a checkpoint's code again
+    appends: list[Argument]  # the ops in it that join new tensors to older ones
+
+    # A `backward` or `grad` that autograd refused to start
+    cuts: list[list[Any]]  # each a `Cut`, the op that made it, and the tensor or the read before it
+    frozen: list[Argument]  # one of the weights behind the result, none of which takes a gradient
+    unreached: Argument  # the tensor whose gradient was asked for
+    is_an_offshoot: bool  # it was made from one that the result does depend on
+
     # An optimiser's step, or the clipping before it
     optimiser: str
     weight_dtype: str
@@ -97,8 +120,13 @@ class Facts(TypedDict, total=False):
 NodeFact = Literal[
     "masks",
     "turned_to_nan_in",
+    "nonfinite_value",
+    "nonfinite_via",
     "nonfinite_operand_born_in",
     "last_op_before_none",
+    "appends",
+    "frozen",
+    "unreached",
     "spoiled",
     "spoiled_by",
 ]

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from fxdebug.schema.data import Flag, Frame, Node
 
-OF_VALUES = re.compile(r"nan|inf\b|finite|between 0 and 1|definite|converge|singular", re.I)  # an error's message
+# Matches the message of an error that a NaN or inf may be the cause of.
+OF_VALUES = re.compile(r"\bnans?\b|\binf\b|finit|between 0 and 1|converge|singular|invalid numeric|infeasible", re.I)
 _FLAGS: dict[Flag | None, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf", None: "a non-finite value"}
 
 

@@ -98,7 +98,8 @@ class Incidents:
         latest, red = self.latest, blame.red
         if latest is None or blame.kind == "divergence":
             return None
-        if blame.kind == "exception" and not (blame.tape.readable and OF_VALUES.search(blame.message)):
+        is_of_values = "nonfinite_link" in blame.facts or OF_VALUES.search(blame.message)
+        if blame.kind == "exception" and not (blame.tape.readable and is_of_values):
             return None
         known = {id(ref()) for ref in latest.weights}
         shared = [weight for weight in blame.tape.weights() if id(weight) in known]

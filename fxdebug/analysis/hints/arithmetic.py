@@ -72,7 +72,9 @@ def outside_domain(red: Vertex, failure: Failure) -> Findings:
     if value is not None and not math.isnan(value) and not holds(value):
         hint = f"{red.function} needs values {domain}, and {operand.name} holds {wording.number(value)}"
         is_near = not math.isinf(value) and (holds(value + _ROUNDING) or holds(value - _ROUNDING))
-        yield Finding(hint + "; clamp it, or add an epsilon" * is_near, operand.makers())
+        lost = list(lost_epsilon(operand.makers())) if value == 0 else []
+        yield Finding(hint + "; clamp it, or add an epsilon" * (is_near and not lost), operand.makers())
+        yield from lost
     elif value is None and has_finite_operands(red):
         yield Finding(f"{red.function} needs values {domain}, and {operand.name} holds others", operand.makers())
 
@@ -147,8 +149,40 @@ def overflow(red: Vertex, failure: Failure) -> Findings:
         verb = "reaches" if red.function in SUMS else "holds"
         hint += f"; {words.name(largest)} {verb} {wording.number(size)}"
     yield Finding(hint, lineage.value_makers(largest) if largest else [])
+    yield from source_of_the_size(red)
     if red.dtype == "float16":
         yield Finding("bfloat16 and float32 reach 3.4e+38")
+
+
+def overflow_inside(red: Vertex, failure: Failure) -> Findings:
+    """An op that multiplies its operands with themselves, or with each other, on the way."""
+    way, limit = _way_of_the_largest(red), LIMITS.get(red.dtype, math.inf)
+    if way and has_finite_operands(red) and way[0].size ** 2 * way[0].tensor.numel > max(limit, LIMITS["float32"]):
+        hint = f"{words.name(way[0].tensor)} reaches {wording.number(way[0].size)}, which is too large"
+        yield Finding(f"{hint} for the products inside {words.subject(red)}", lineage.value_makers(way[0].tensor))
+        yield from source_of_the_size(red)
+
+
+class _Sized(NamedTuple):
+    tensor: Vertex
+    size: float
+
+
+def _way_of_the_largest(red: Vertex) -> list[_Sized]:
+    way = ((red.graph.referred(item), size) for item, size in red.node.facts.get("largest", ()))
+    return [_Sized(tensor, size) for tensor, size in way if tensor]
+
+
+def source_of_the_size(red: Vertex) -> Findings:
+    way = _way_of_the_largest(red)
+    if not way or way[0].tensor.is_outsider:
+        return
+    tensor, size = way[-1]
+    hint = f"the size of {words.name(way[0].tensor)} goes back to {words.source(tensor)}"
+    users = [step.tensor.maker for step in way[-2::-1] if not lineage.is_view(step.tensor)]
+    if tensor is not way[0].tensor:
+        verb = "which holds" if tensor.is_outsider else "whose result reaches"
+        yield Finding(f"{hint}, {verb} {wording.number(size)}", [tensor.maker, *users[:1]])
 
 
 def _has_overflowed(red: Vertex) -> bool:
@@ -180,4 +214,5 @@ RULES: Table = [
     (ops.words("div rdiv reciprocal floor_divide remainder fmod"), division_by_zero),
     (ops.words("add sub rsub mul div rdiv"), infinities_met),
     (SUMS | _GROWING | ops.CASTS, overflow),
+    (ops.NORMS | ops.words("std normalize cdist") | {ops.ATTENTION, ops.MULTI_HEAD}, overflow_inside),
 ]

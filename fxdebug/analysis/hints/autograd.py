@@ -1,4 +1,4 @@
-"""Errors that autograd raises: a write to a leaf, a freed graph, a wrong custom backward."""
+"""Errors that autograd raises: a graph that is cut or freed, a missing derivative, a wrong custom backward."""
 
 import re
 
@@ -7,11 +7,32 @@ from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
 from fxdebug.schema import wording
 from fxdebug.schema.data import Failure
+from fxdebug.schema.facts import Cut
 
 _WRONG_SHAPE = re.compile(
     r"invalid gradient at index (\d+) - got (\[.*?\]) but expected shape compatible with (\[.*?\])"
 )
 _WRONG_COUNT = re.compile(r"incorrect number of gradients \(expected (\d+), got (\d+)\)")
+_RECOMPUTED = re.compile(r"saved metadata: .*?Size\((\[.*?\]).*\nrecomputed metadata: .*?Size\((\[.*?\])")
+_NO_DERIVATIVE = re.compile(r"derivative for '?([\w:]+)'? is not implemented")
+_SECOND = "which a gradient taken with create_graph=True needs"
+_WAYS_ROUND = {
+    "attention": "run that call within torch.nn.attention.sdpa_kernel(SDPBackend.MATH)",
+    "cudnn_rnn": "run that call within torch.backends.cudnn.flags(enabled=False)",
+    "mkldnn_rnn": "run that call within torch.backends.mkldnn.flags(enabled=False)",
+    "cdist": 'pass compute_mode="use_mm_for_euclid_dist", or take the norm of the differences',
+    "embedding_bag": "use an embedding and a sum",
+}
+_CUTS: dict[Cut, str] = {
+    "detach": "{op} cut {given} off from the graph",
+    "no_grad": "{op} ran with gradients off, under no_grad or inference_mode, so no graph leads back to {given}",
+    "reentrant": "{op} is reentrant, and none of the tensors passed to it needs a gradient, so its result has no graph"
+    " although it uses {given}; pass use_reentrant=False",
+    "discrete": "{op} makes whole numbers or truth values of {given}, and those have no gradient",
+    "copy": "{op} copies the numbers of {given} without its graph; use torch.stack, or the tensor itself",
+    "python": "{op} holds plain numbers, which have no graph, and {given} had taken a result out of its graph",
+    "unseen": "{op} returned a result without a graph",
+}
 
 
 def written_leaf(red: Vertex, failure: Failure) -> Findings:
@@ -48,5 +69,68 @@ def wrong_custom_gradient(red: Vertex, failure: Failure) -> Findings:
         yield Finding(f"{hint} for {found[1]} arguments; each needs one, or None")
 
 
+def cut_graph(red: Vertex, failure: Failure) -> Findings:
+    for how, *items in red.node.facts.get("cuts", ()):
+        op, before = map(red.graph.referred, items)
+        if op and before:
+            given = words.source(before) if how == "python" else words.name(lineage.value_maker(before))
+            hint = _CUTS[how].format(op=words.source(op), given=given)
+            yield Finding(hint, [op.maker, before.maker])
+    for weight in red.facts("frozen"):
+        hint = f"every parameter behind this result is frozen, such as {words.name(weight)}"
+        yield Finding(f"{hint}; call requires_grad_() on those that are to be trained", [weight])
+
+
+def unreached_tensor(red: Vertex, failure: Failure) -> Findings:
+    for tensor in red.facts("unreached"):
+        made = tensor.operands[0] if tensor.function == "requires_grad" else tensor
+        name = words.name(tensor if words.is_named(tensor) else made)
+        if not tensor.info.requires_grad:
+            hint = f"{name} has requires_grad=False; set that before the result is computed from it"
+        elif red.node.facts.get("is_an_offshoot") and tensor.maker.operands:
+            base = words.name(lineage.value_maker(tensor.maker.operands[0]))
+            hint = f"the result was not computed from {name}, which {words.source(tensor)} made on the side"
+            hint += f"; ask for the gradient of {base}, or compute the result from {name}"
+        elif made is not tensor and any(user.index < tensor.index for user in made.users):
+            hint = f"{name} was used before {words.source(tensor)}; call that before the result is computed"
+        elif red.node.facts.get("cuts"):
+            hint = f"the result was computed from {name}, but the graph between them is cut"
+        else:
+            hint = f"the result was not computed from {name}; if that is as it should be, pass allow_unused=True"
+        yield Finding(hint, [tensor.maker])
+
+
+def differing_recomputation(red: Vertex, failure: Failure) -> Findings:
+    if not red.node.facts.get("recomputed"):
+        return
+    pairs = ([size.replace(" ", "") for size in found] for found in _RECOMPUTED.findall(failure.message))
+    hint = "a checkpoint runs its code again in backward, and that recomputation did not do what forward did"
+    hint += next((f": a tensor of {old} came out as {new}" for old, new in pairs if old != new), "")
+    yield Finding(f"{hint}; something that it reads has changed since")
+    for op in red.facts("appends")[-1:]:
+        hint = f"{words.source(op)} appends to an older tensor; if that is a cache, it has now grown twice"
+        yield Finding(f"{hint}, so turn it off while training (use_cache=False)", red.facts("appends"))
+
+
+def missing_derivative(red: Vertex, failure: Failure) -> Findings:
+    found = _NO_DERIVATIVE.search(failure.message)
+    if found and "backward" in found[1]:
+        way = next((way for word, way in _WAYS_ROUND.items() if word in found[1]), "write it with simpler ops")
+        yield Finding(f"the kernel behind {words.subject(red)} has no second derivative, {_SECOND}; {way}")
+    elif found:
+        yield Finding(f"{words.subject(red)} has no derivative; detach() its operand, or compute it under no_grad")
+    elif "marked with @once_differentiable" in failure.message:
+        hint = f"a custom Function's backward is marked once_differentiable, so it has no second derivative, {_SECOND}"
+        yield Finding(f"{hint}; write that backward with differentiable ops, and drop the mark")
+    elif "does not currently support double backward" in failure.message:
+        yield Finding(f"compiled code has no second derivative, {_SECOND}; call this part without torch.compile")
+
+
 FORWARD_RULES: Table = [(None, written_leaf)]
-RULES: Table = [(None, freed_graph), (None, wrong_custom_gradient)]
+REFUSAL_RULES: Table = [(None, unreached_tensor), (None, cut_graph)]
+RULES: Table = [
+    (None, freed_graph),
+    (None, wrong_custom_gradient),
+    (None, differing_recomputation),
+    (None, missing_derivative),
+]

@@ -115,6 +115,13 @@ def zero_vector(red: Vertex, failure: Failure) -> Findings:
         yield Finding(hint, lineage.value_makers(tensor))
 
 
+def zero_direction(red: Vertex, failure: Failure) -> Findings:
+    if (index := red.node.facts.get("zero_slice")) is not None and red.inputs:
+        hint = f"0/0: weight_norm divides each slice of {words.name(red.inputs[0])} by its length"
+        yield Finding(f"{hint}, and slice {index} is all zeros", red.inputs[:1])
+        yield Finding("for a layer that starts at zero, keep a random direction and zero only the magnitude")
+
+
 def brought_in(red: Vertex, failure: Failure) -> Findings:
     """The value was there before any op ran."""
     held = f"{words.name(red)} already held {words.flag(red)}"
@@ -169,6 +176,7 @@ RULES: Table = [
     ({"ctc_loss"}, too_few_frames),
     ({"kl_div", "batch_norm"}, negative_operand),
     ({"normalize", "cosine_similarity"}, zero_vector),
+    ({"weight_norm", "weight_norm_interface"}, zero_direction),
     (ops.UNINITIALISED, leftover_memory),
     ({"raw_kernel"}, raw_kernel),
     (None, brought_in),

@@ -23,6 +23,7 @@ _POLES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "log1p": ("input", lambda x: x == -1),
     "logit": ("input", lambda x: x in (0, 1)),
 }
+_LOG_SUMS = ops.words("logsumexp logaddexp logaddexp2 logcumsumexp")
 _MAX_SEARCHED = 64
 
 
@@ -40,6 +41,8 @@ def hidden_in_forward(red: Vertex, failure: Failure) -> Findings:
     is_elsewhere = bool(saved) and incoming != 0 and all(map(math.isfinite, saved.values()))
     if bad is None or is_elsewhere or red.node.facts.get("on_arrival") or _pole(red, finite_only=True):
         return
+    if _is_a_sum_of_nothing(red):
+        return
     hider, origin = _hider(red), lineage.first_flagged(bad)
     if origin.maker is red:
         hint = f"{words.operation(red)} already made {words.flag(bad)} in forward"
@@ -49,28 +52,45 @@ def hidden_in_forward(red: Vertex, failure: Failure) -> Findings:
     causes = [maker for operand in origin.maker.operands[::-1] for maker in lineage.value_makers(operand, 1)]
     causes = [maker for maker in causes if not maker.is_stored]
     yield Finding(hint, [*filter(None, [hider]), origin.maker, *causes[:2]])
-    if hider and hider.function in _SELECTORS:
+    if hider and hider.function in _SELECTORS and incoming in (0, None):
         yield Finding(
             f"{words.source(hider)} drops it, but backward still computes 0 × {words.flag(bad)} there;"
             f" mask the operand before {words.operation(red)} instead"
         )
-    elif hider:
+    elif hider and hider.function not in _SELECTORS:
         yield Finding(f"{words.source(hider)} made the value finite again, but not its slope")
 
 
 def _hider(red: Vertex) -> Vertex | None:
-    """The first op downstream that takes the non-finite value in and gives none out."""
+    """The op downstream that takes the non-finite value in and gives none out, if only one can be it.
+
+    A slice beside others may just have taken a part that was finite.
+    """
     if not any(tensor.flag for tensor in red.node.outputs):
         return None
-    carriers = {red}
+    carriers, ends = {red}, []
     for vertex in red.graph.vertices[red.index + 1 :]:
         if carriers.isdisjoint(vertex.inputs):
             continue
         if any(tensor.flag for tensor in vertex.node.outputs):
             carriers.add(vertex)
         elif vertex.node.kind != "piece" and any(tensor.requires_grad for tensor in vertex.node.outputs):
-            return vertex
-    return None
+            ends.append(vertex)
+    found = [end for end in ends if end.function not in ops.SLICES] or ends
+    return found[0] if len(set(map(lineage.line_of, found))) == 1 else None
+
+
+def sum_of_nothing(red: Vertex, failure: Failure) -> Findings:
+    if _is_a_sum_of_nothing(red):
+        origin = lineage.first_flagged(red)
+        hint = f"all that {red.function} adds up for one element is -inf, from {words.source(origin)}"
+        yield Finding(f"{hint}, and the gradient there is exp(-inf − -inf) = NaN", [origin.maker])
+        yield Finding("write a large finite number such as -1e30 in its place, or -1e4 in float16")
+
+
+def _is_a_sum_of_nothing(red: Vertex) -> bool:
+    is_made = red.node.facts.get("gradient_made", "nan") == "nan" and not red.node.facts.get("on_arrival")
+    return red.function in _LOG_SUMS and red.info.flag == "-inf" and is_made
 
 
 def _pole(red: Vertex, *, finite_only: bool = False) -> tuple[Vertex, float] | None:
@@ -181,6 +201,7 @@ def suspects(red: Vertex, failure: Failure) -> Findings:
 _MULTIPLYING = ops.words("mul div rdiv reciprocal rsqrt log exp pow square embedding expand")
 RULES: Table = [
     (None, hidden_in_forward),
+    (_LOG_SUMS, sum_of_nothing),
     (None, infinite_slope),
     (ops.words("sqrt pow acos asin"), unread_slope),
     ({"pow"}, negative_base),

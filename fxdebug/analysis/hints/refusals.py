@@ -6,9 +6,8 @@ import math
 import re
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, apply
+from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.hints import arithmetic, degenerate
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure, TensorInfo
 
@@ -19,43 +18,14 @@ _CONSTRAINT = re.compile(
 _MAX_LARGEST = 3
 
 
-def nonfinite_operand(red: Vertex, failure: Failure) -> Findings:
-    bad = next((tensor for tensor in red.operands if tensor.info.flag in ("nan", "inf")), None)
-    code = red.node.stack[-1].code if red.node.stack and red.node.kind == "marker" else ""
-    is_of_values = red.node.facts.get("asserted") or wording.OF_VALUES.search(f"{failure.message} {code}")
-    if bad and is_of_values and not _CONSTRAINT.match(failure.message):
-        for origin in red.facts("nonfinite_operand_born_in"):
-            yield from _born_in(bad, origin, failure)
-
-
-def _born_in(bad: Vertex, origin: Vertex, failure: Failure) -> Findings:
-    """Where the refused value came from, and then why, as if that had been the failure."""
-    born = f", born in {words.source(origin)}" * (origin is not bad or not bad.is_outsider)
-    behind = [maker for operand in origin.maker.operands for maker in lineage.value_makers(operand, 1)]
-    hint = f"{words.name(bad)} holds {words.flag(bad)}{born}"
-    yield Finding(hint, [origin.maker, *(maker for maker in behind[:2] if not maker.is_stored)])
-    for finding in apply([*arithmetic.RULES, *degenerate.RULES], origin.maker, failure):
-        yield Finding(finding.hint, finding.related)
-
-
 def broken_constraint(red: Vertex, failure: Failure) -> Findings:
-    """A distribution's validation. The tensor that it checked lies behind the last truth value it read."""
+    """A distribution's validation, which is a check like any other."""
     found = _CONSTRAINT.match(failure.message)
-    reads = (v for v in reversed(red.graph.vertices) if v.node.kind == "read" and v.function == "bool")
-    tensor = next(reads, None) if found else None
-    if found is None or tensor is None or tensor.node.stack[-1:] != red.node.stack[-1:]:
-        return
-    while tensor.maker.operands and (tensor.node.kind == "read" or tensor.dtype == "bool"):
-        tensor = tensor.maker.operands[0]
-    while tensor.maker.function == "broadcast_tensors":
-        tensor = tensor.maker.inputs[tensor.node.piece or 0]
-    if tensor.info.flag == "nan":
-        origins = red.facts("nonfinite_operand_born_in") or [lineage.first_flagged(tensor)]
-        yield from _born_in(tensor, origins[0], failure)
-    else:
+    offenders = red.node.facts.get("offenders", ())
+    tensor = red.graph.referred(offenders[0][0]) if offenders else None
+    if found and tensor and "nonfinite_link" not in red.node.facts:
         what = f"the {found[1]} of {found[2]}" if found[1] else f"the value given to {found[3]}"
-        makers = lineage.value_makers(tensor)
-        yield Finding(f"{what} comes from {words.source(makers[0])}", makers)
+        yield Finding(f"{what} comes from {words.source(lineage.value_makers(tensor)[0])}")
 
 
 def not_probabilities(red: Vertex, failure: Failure) -> Findings:
@@ -132,7 +102,6 @@ def _amount(size: int) -> str:
 
 
 RULES: Table = [
-    (None, nonfinite_operand),
     ({"python"}, broken_constraint),
     (ops.words("binary_cross_entropy bernoulli multinomial"), not_probabilities),
     (ops.INVERSIONS, singular_matrix),

@@ -147,6 +147,14 @@ def _ctc_loss(args: Args, kwargs: dict[str, Any]) -> Facts:
     return {}
 
 
+def _weight_norm(args: Args, kwargs: dict[str, Any]) -> Facts:
+    direction, dim = reading.real(given(args, kwargs, 0, "v")), given(args, kwargs, 2, "dim") or 0
+    if direction is None:
+        return {}
+    slices = direction.reshape(1, -1) if dim == -1 else direction.movedim(dim, 0).reshape(direction.shape[dim], -1)
+    return {"zero_slice": found[0][0]} if (found := reading.places((slices == 0).all(1))) else {}
+
+
 _READERS: dict[str, Callable[[Args, dict[str, Any]], Facts]] = {
     "softmax": _softmax,
     "log_softmax": _softmax,
@@ -156,4 +164,6 @@ _READERS: dict[str, Callable[[Args, dict[str, Any]], Facts]] = {
     "nll_loss": _class_loss,
     "nll_loss_forward": _class_loss,
     "ctc_loss": _ctc_loss,
+    "weight_norm": _weight_norm,
+    "weight_norm_interface": _weight_norm,
 }

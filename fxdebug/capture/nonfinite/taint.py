@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxdebug import compat, faults
 from fxdebug.capture import evidence
+from fxdebug.capture.evidence.magnitudes import way_of_the_largest
 from fxdebug.capture.nonfinite import masks, positions
 from fxdebug.capture.nonfinite.held import HeldCalls
 from fxdebug.capture.nonfinite.positions import RealCall
@@ -23,6 +24,7 @@ from fxdebug.weak import WeakTable
 
 _MAX_FAULTS = 5
 _MAX_SAVED_CALLS = 16
+_MAX_MEASURED = 2  # births, since a healthy model may have harmless ones in every layer
 
 
 class Tracker:
@@ -38,7 +40,7 @@ class Tracker:
         self.queue: screen.Queue[Value] = screen.Queue()
         self._held = HeldCalls()
         self.saves_calls = saves_calls
-        self._finds = itertools.count(1)
+        self._finds, self._births = itertools.count(1), itertools.count()
         self._before: dict[int, Tensor] = {}  # copies of what the running in-place op overwrites
 
     def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
@@ -330,6 +332,8 @@ class Tracker:
             args, kwargs = replace(real, Tensor, lambda tensor: evidence.LOST if id(tensor) in lost else tensor)
             value.bad_values, facts = evidence.at_birth(op.spec.name, args, kwargs, own)
             op.facts = facts | (op.facts or {})
+            if not op.is_tainted and next(self._births) < _MAX_MEASURED:
+                way_of_the_largest(self.tape, op)
             if self.saves_calls and func is not None and len(self.tape.calls) < _MAX_SAVED_CALLS:
                 args, kwargs = replace(real, Tensor, _copy)
                 self.tape.calls[value] = Call(func, args, kwargs, autocast_state(), value.requires_grad)

@@ -14,6 +14,7 @@ from fxdebug.checking.guard import replay
 from fxdebug.checking.guard.calls import GuardedCall
 from fxdebug.checking.guard.looks import complaint, looks_of
 from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.job import refusals
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.reports import publish
 from fxdebug.tensors import screen
@@ -70,6 +71,7 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
     start.has_returned, start.end_node = True, compat.next_sequence_nr()
     with compat.no_torch_function():
         call.await_backward(tensors)
+        refusals.note_return(check, start.invocation, tensors, None)
         if check.may_be_traced:
             lessons.after_a_guarded_call(start)
     if check.is_a_node:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from fxdebug import compat, faults, tracebacks
+from fxdebug.blame.behind import faulty_behind
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import failed_kernel
-from fxdebug.blame.exception import causes, faulty_operand, is_failure, is_out_of_memory
+from fxdebug.blame.exception import causes, is_failure, is_out_of_memory
 from fxdebug.blame.output import bad_results, judge, read_results
 from fxdebug.capture import context, specs
 from fxdebug.capture.context import thread
@@ -253,7 +254,7 @@ class ProgramRecorder(BlockRecorder):
         """Many a loop stops itself when its loss isn't finite, and so never comes to the backward pass."""
         self.values.tracker.settle()
         reads = [op for op in self.tape.ops[-_LAST_OPS:] if op.spec.role == "read" and op.scope is self.tape.root]
-        faulty = filter(None, (faulty_operand(self.tape, [read]) for read in reads))
+        faulty = filter(None, (faulty_behind(self.tape, read) for read in reads))
         losses = [value for value in faulty if value.requires_grad and not value.shape]
         if (blame := judge(self.tape, losses, "the program stopped after reading a number that", None)) is not None:
             self.reporter.take_nonfinite(blame, None)

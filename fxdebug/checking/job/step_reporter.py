@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from fxdebug.blame.behind import explain_values
 from fxdebug.blame.blame import Blame
-from fxdebug.blame.exception import relate_nonfinite
 from fxdebug.blame.output import judge
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.recorder import Recorder
@@ -41,10 +41,10 @@ class StepReporter(Reporter):
 
     def look_behind(self, blame: Blame) -> None:
         """For an exception: put the replays of the guests that led to it in their places."""
-        readers = [op for op in (blame.red, blame.last_check) if isinstance(op, Op)]
+        readers = [op for op in (blame.red, *blame.reads.ops) if isinstance(op, Op)]
         operands = [value for op in readers for value in op.inputs]
         if blame.phase == "forward" and blame.tape.readable and self._unfold(blame, operands):
-            relate_nonfinite(blame)
+            explain_values(blame)
 
     def wants(self, blame: Blame) -> bool:
         """A guarded call's own replay says more than its node does."""

@@ -1,0 +1,76 @@
+"""The values behind an exception: the element that failed a check, and a NaN or inf that the error descends from."""
+
+import dataclasses
+from typing import Any
+
+from fxdebug.analysis import lineage, words
+from fxdebug.analysis.finding import Finding, Findings, Table, apply, interleaved
+from fxdebug.analysis.graph import Vertex
+from fxdebug.analysis.hints import arithmetic, degenerate
+from fxdebug.schema import wording
+from fxdebug.schema.data import Failure
+from fxdebug.schema.facts import Link
+
+_CONSEQUENCES: dict[Link, str] = {
+    "operand": "",
+    "check": "",
+    "size": ", so {via} matched nothing there, which left {empty} empty",
+    "index": ", and {via} made a meaningless whole number of that",
+    "branch": ", and a branch was taken on it by way of {via}",
+    "python": ", and {via} took that out of torch, to the code that failed",
+}
+
+
+def failed_check(red: Vertex, failure: Failure) -> Findings:
+    offenders = [(red.graph.referred(item), at, n) for item, at, n in red.node.facts.get("offenders", ())]
+    held = [_holds(tensor, place, number) for tensor, place, number in offenders if tensor]
+    if not held:
+        return
+    hint = f"the check fails where {wording.listed(held)}"
+    count, total = red.node.facts.get("offender_count") or (1, 1)
+    if total > 1:
+        hint += f", the first of {count:,} such among {total:,}" if count > 1 else f", alone among {total:,}"
+    is_explained = "nonfinite_link" in red.node.facts
+    makers = interleaved([lineage.value_makers(tensor) for tensor, _, _ in offenders if tensor and not is_explained])
+    yield Finding(hint, makers)
+
+
+def _holds(tensor: Vertex, place: list[int], number: Any) -> str:
+    text = "NaN" if number == "nan" else wording.number(number) if type(number) is float else str(number)
+    return words.name(tensor) + (f" holds {text} at {wording.sizes(place)}" if place else f" is {text}")
+
+
+def nonfinite_behind(red: Vertex, failure: Failure) -> Findings:
+    """Where the value came from, and then why, as if that had been the failure."""
+    link = red.node.facts.get("nonfinite_link")
+    if link is None:
+        return
+    (bad,), (via,) = red.facts("nonfinite_value"), red.facts("nonfinite_via")
+    (origin,) = red.facts("nonfinite_operand_born_in")
+    empty = next((words.shaped(tensor) for tensor in red.operands if not tensor.numel), "")
+    hint = f"{words.name(bad)} holds {words.flag(bad)}" + _CONSEQUENCES[link].format(via=words.source(via), empty=empty)
+    if origin is not bad or not bad.is_outsider:
+        hint += f"{'; it goes back to' if _CONSEQUENCES[link] else ', born in'} {words.source(origin)}"
+    maker = origin.maker
+    behind = [found for operand in maker.operands for found in lineage.value_makers(operand, 1) if not found.is_stored]
+    yield Finding(hint, [maker, *behind[:2], *[via] * bool(_CONSEQUENCES[link])])
+    of_the_birth: Any = {key: fact for key, fact in red.node.facts.items() if key in ("masks", "largest")}
+    maker.node = dataclasses.replace(maker.node, facts=maker.node.facts | of_the_birth)
+    for finding in apply([*arithmetic.RULES, *degenerate.RULES], maker, failure):
+        yield Finding(finding.hint, finding.related)
+
+
+def unrelated_subclasses(red: Vertex, failure: Failure) -> Findings:
+    typed = {kind: v for v in reversed(red.operands) if (kind := v.node.facts.get("tensor_type"))}
+    if "no implementation found" not in failure.message or len(typed) < 2:
+        return
+    kinds = [f"{words.name(tensor)} is a {kind}" for kind, tensor in reversed(typed.items())]
+    firsts = [next(v for v in red.graph.vertices if v.node.facts.get("tensor_type") == kind) for kind in typed]
+    hint = f"{wording.listed(kinds)}, and torch can't mix subclasses of Tensor that don't know each other"
+    yield Finding(f"{hint}; convert one with .as_subclass(torch.Tensor)", firsts)
+    for (kind, tensor), first in zip(typed.items(), firsts, strict=True):
+        if first is not tensor:
+            yield Finding(f"each op hands its operand's type on, and {kind} came in with {words.source(first)}")
+
+
+RULES: Table = [(None, failed_check), (None, nonfinite_behind), (None, unrelated_subclasses)]

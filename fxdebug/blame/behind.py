@@ -1,0 +1,127 @@
+"""The values behind an exception: the element that failed a check, and a NaN or inf that the error descends from."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from fxdebug import compat, faults
+from fxdebug.blame.blame import Blame
+from fxdebug.blame.output import explain_origin
+from fxdebug.capture import specs
+from fxdebug.capture.evidence.checks import COMPARING_READS, Witness, witness_of
+from fxdebug.capture.nonfinite.taint import Tracker
+from fxdebug.capture.tape import OUTSIDE, Op, Taint, Tape, Value
+from fxdebug.schema import ops
+from fxdebug.schema.facts import Link, as_fact
+from fxdebug.schema.wording import OF_VALUES
+
+_MAX_CHAIN = 64
+_ASSERTING = ops.words("assert assert_async")
+_SINGLE_READS = ops.words("bool item int float is_nonzero") | COMPARING_READS
+_TO_INDICES = ops.CASTS | ops.words("searchsorted bucketize")
+_OF_INDICES = re.compile(r"index|indices|range|bound|negative|class values|overflow", re.I)
+_OF_NOTHING = re.compile(r"empty|NoneType|not associated with a value|out of range|zero-size|size 0|\(\) ?== ?0")
+_OF_FORM = re.compile(r"shape|size|dim|dtype|type|device|length|argument|attribute", re.I)
+_NEVER_OF_VALUES = ("NameError", "ImportError", "ModuleNotFoundError", "KeyError", "FileNotFoundError", "OSError")
+
+
+class Found(NamedTuple):
+    link: Link
+    value: Value  # the last one that isn't finite
+    via: Op  # which took it in
+
+
+def explain_values(blame: Blame) -> None:
+    """It is done again once the replays of a program's guests have shown more."""
+    if not isinstance(blame.red, Op) or not blame.tape.is_screened:
+        return
+    with faults.contained("read the values behind this exception"), compat.unobserved():
+        search = _Search(blame, blame.red)
+        witness = search.witness()
+        if witness is not None:
+            blame.facts["offenders"] = [[e.value, list(e.place), as_fact(e.number)] for e in witness.elements]
+            blame.facts["offender_count"] = list(witness.count or ())
+        found = next(search.links(witness), None)
+        if found is not None and isinstance(taint := found.value.taint, Taint):
+            origin = (taint.faults or taint.masks)[0]
+            blame.facts |= {"nonfinite_link": found.link, "nonfinite_value": found.value, "nonfinite_via": found.via}
+            blame.facts["nonfinite_operand_born_in"] = origin
+            explain_origin(blame, origin)
+
+
+def faulty_behind(tape: Tape, op: Op) -> Value | None:
+    """A faulty operand of the op, or of the comparisons and counts that it was given."""
+    return next((value for value, _ in _floats_behind(tape, op, op.inputs) if value.faults), None)
+
+
+def _floats_behind(tape: Tape, op: Op, operands: Iterable[Value]) -> Iterator[tuple[Value, Op]]:
+    """The nearest floating values, each with the op that took it in. An empty one is looked behind too."""
+    waiting = [(value, op) for value in operands]
+    for value, user in waiting:
+        if (value.is_floating or value.dtype.is_complex) and 0 not in value.shape:
+            yield value, user
+        elif value.op != OUTSIDE and len(waiting) < _MAX_CHAIN:
+            maker = tape.ops[value.op]
+            # What is picked from plays no part in whether anything is picked.
+            is_picked = maker.spec.name in ops.SLICES and len(maker.inputs) > 1 and 0 in value.shape
+            waiting += [(operand, maker) for operand in maker.inputs[is_picked:]]
+
+
+class _Search:
+    def __init__(self, blame: Blame, red: Op) -> None:
+        self._blame, self._tape, self._red = blame, blame.tape, red
+        self._tracker = Tracker(blame.tape, saves_calls=False)
+        self._is_of_values = bool(blame.facts.get("asserted") or OF_VALUES.search(blame.message))
+        self._reads, self._check = blame.reads, None
+        if red.spec.name in _ASSERTING:
+            self._check, self._reads = red, dataclasses.replace(blame.reads, truth=False)
+        elif blame.reads.is_a_check and blame.reads.ops and red.spec is specs.MARKER:
+            self._check = blame.reads.ops[0] if blame.reads.ops[0].spec.name in _SINGLE_READS else None
+
+    def witness(self) -> Witness | None:
+        if self._check is None or not self._tape.readable:
+            return None
+        return witness_of(self._tape, self._check, self._reads.truth)
+
+    def links(self, witness: Witness | None) -> Iterator[Found]:
+        """The surest first."""
+        red, message = self._red, self._blame.message
+        if witness is not None and self._check is not None:
+            odd = [e.value for e in witness.elements if not (e.value.is_floating and math.isfinite(e.number))]
+            yield from self._among("check", self._check, odd, lambda value, user: value in odd or self._is_bad(value))
+            return
+        if self._is_of_values:
+            yield from self._among("operand", red, red.inputs, lambda value, user: user is red)
+        if any(0 in value.shape for value in red.inputs):
+            empty = [value for value in red.inputs if 0 in value.shape]
+            yield from self._among("size", red, empty, lambda value, user: bool(value.faults))
+        if red.spec is not specs.MARKER and (_OF_INDICES.search(message) or self._is_of_values):
+            yield from self._among("index", red, red.inputs, lambda value, user: user.spec.name in _TO_INDICES)
+        if self._may_be_of_a_read():
+            for read in self._reads.ops:
+                link: Link = "check" if read is self._check else "branch" if read.spec.name == "bool" else "python"
+                yield from self._among(link, read, read.inputs, lambda value, user: self._is_bad(value))
+
+    def _may_be_of_a_read(self) -> bool:
+        message = self._blame.message
+        if self._is_of_values or _OF_NOTHING.search(message):
+            return True
+        is_of_form = bool(_OF_FORM.search(message)) and self._check is None
+        return not (is_of_form or self._blame.error_type in _NEVER_OF_VALUES or self._red.spec is not specs.MARKER)
+
+    def _among(self, link: Link, op: Op, operands: list[Value], counts: Callable[[Value, Op], bool]) -> Iterator[Found]:
+        for value, user in _floats_behind(self._tape, op, operands):
+            if self._tape.readable:
+                self._tracker.resolve(value)
+            if isinstance(value.taint, Taint) and (value.taint.faults or value.taint.masks) and counts(value, user):
+                yield Found(link, value, user)
+
+    def _is_bad(self, value: Value) -> bool:
+        """Some -inf that was written as a mask is too common to explain an error that doesn't speak of it."""
+        taint = value.taint
+        assert isinstance(taint, Taint)
+        makers = {self._tape.ops[mask.op].spec.name for mask in taint.masks if mask.op != OUTSIDE}
+        is_a_mask = not (taint.faults or taint.whole or taint.bounds.flag == "inf" or makers & ops.LOGARITHMS)
+        return self._is_of_values or not is_a_mask

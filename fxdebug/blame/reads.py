@@ -1,0 +1,150 @@
+"""Which of the values that the code took out to Python led to an exception, going by its source."""
+
+import ast
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, TracebackType
+
+from torch import Tensor
+
+from fxdebug import tracebacks
+from fxdebug.capture import source, stacks
+from fxdebug.capture.tape import Op, Tape
+
+_MAX_READS = 16
+_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.For)
+_Point = tuple[int, int]  # a line and a column
+
+
+@dataclass
+class Reads:
+    ops: list[Op] = field(default_factory=list)  # the latest first
+    is_a_check: bool = False  # the exception is that of an `assert`, or of a `raise` under an `if`
+    truth: bool | None = None  # with which the check's condition fails, where that is plain
+
+
+def reads_behind(tape: Tape, error: BaseException) -> Reads:
+    """The latest read at each place that feeds a statement of the traceback."""
+    entries = [e for e in tracebacks.entries(error.__traceback__) if not tracebacks.is_own(e.tb_frame.f_code)]
+    feeding: dict[CodeType, list[ast.AST]] = {}
+    for entry in entries:
+        if entry is entries[-1] or stacks.is_users(entry.tb_frame.f_code.co_filename):
+            feeding.setdefault(entry.tb_frame.f_code, []).extend(_feeding(entry))
+    latest: dict[tuple[CodeType, int], Op] = {}
+    for op in reversed(tape.ops):
+        if op.spec.role == "read" and op.spec.name not in ("format", "repr", "backward") and len(latest) < _MAX_READS:
+            for code, offset in op.stack:
+                if code in feeding and _lies_in(code, offset, feeding[code]):
+                    latest.setdefault((code, offset), op)
+    reads = Reads(list(dict.fromkeys(latest.values())))
+    if entries and (statement := _statement(entries[-1])) is not None and (guards := _conditions(statement)):
+        reads.is_a_check, reads.truth = True, _failing_truth(statement, guards[0])
+    return reads
+
+
+def _statement(entry: TracebackType) -> ast.stmt | None:
+    return source.statement(entry.tb_frame.f_code, entry.tb_lasti)
+
+
+def _around(node: ast.AST) -> Iterator[ast.AST]:
+    """The statements that hold it, up to its function."""
+    while (node := getattr(node, "parent", None)) is not None:  # type: ignore[assignment]
+        yield node
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            return
+
+
+def _conditions(statement: ast.stmt) -> list[ast.Assert | ast.If]:
+    """The check whose failure this statement is."""
+    if isinstance(statement, ast.Assert):
+        return [statement]
+    parent = getattr(statement, "parent", None)
+    return [parent] if isinstance(statement, ast.Raise) and isinstance(parent, ast.If) else []
+
+
+def _failing_truth(statement: ast.stmt, check: ast.Assert | ast.If) -> bool | None:
+    truth, test = isinstance(check, ast.If) and statement in check.body, check.test
+    while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        truth, test = not truth, test.operand
+    is_indirect = any(isinstance(node, ast.Not | ast.Is) for node in ast.walk(test)) or isinstance(test, ast.Compare)
+    return None if is_indirect else truth
+
+
+def _feeding(entry: TracebackType) -> list[ast.AST]:
+    """The expressions that the running statement depends on, through variables that hold no tensor."""
+    statement = _statement(entry)
+    if statement is None:
+        return []
+    earlier = _earlier(statement)
+    found: list[ast.AST] = [check.test for check in _conditions(statement)]
+    if not found:
+        found = _exits(earlier) if isinstance(statement, ast.Raise) else header(statement)
+    variables = stacks.variables_of(entry.tb_frame)
+    for other in earlier:
+        wanted = {name for part in found for name in _names(part) if _is_plain(name, variables)}
+        if isinstance(other, _SIMPLE) and not wanted.isdisjoint(_changed_by(other)):
+            found += header(other)
+            found += [outer.test for outer in _around(other) if isinstance(outer, ast.If | ast.While)]
+    return found
+
+
+def _earlier(statement: ast.stmt) -> list[ast.stmt]:
+    """Those before it in its function, the nearest first."""
+    *_, function = statement, *_around(statement)
+    found = (node for node in ast.walk(function) if isinstance(node, ast.stmt) and node.lineno < statement.lineno)
+    return sorted((node for node in found if list(_around(node))[-1:] == [function]), key=lambda node: -node.lineno)
+
+
+def _exits(earlier: list[ast.stmt]) -> list[ast.AST]:
+    """The conditions that could have led past a bare `raise`, as in a loop that waits to converge."""
+    leaving = (node for node in earlier if isinstance(node, ast.If))
+    return [node.test for node in leaving if isinstance(node.body[-1], ast.Return | ast.Break)]
+
+
+def header(statement: ast.stmt) -> list[ast.AST]:
+    """A statement's own expressions, without the block that it governs."""
+    return [child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt)]
+
+
+def _names(part: ast.AST) -> Iterator[str]:
+    return (node.id for node in ast.walk(part) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
+
+
+def _is_plain(name: str, variables: dict[str, object]) -> bool:
+    """The tape knows better what a tensor depends on, and an object such as a model is handed all sorts."""
+    item = variables.get(name)
+    return name != "self" and not (callable(item) or isinstance(item, Tensor | types.ModuleType))
+
+
+def _changed_by(statement: ast.stmt) -> set[str]:
+    """The variables that it assigns, assigns into, or calls a method of."""
+    nodes = [node for part in header(statement) for node in ast.walk(part)]
+    targets: list[ast.AST] = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        targets.append(statement.value.func)
+    names = set()
+    for target in targets:
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            target = target.value
+        names |= {target.id} if isinstance(target, ast.Name) else set()
+    return names
+
+
+def _lies_in(code: CodeType, offset: int, parts: list[ast.AST]) -> bool:
+    """The jump that reads a condition may bear the position of the whole statement."""
+    line, _, column, _ = source.position(code, offset)
+    point = (line, column or 0)
+    for part in parts:
+        holder = getattr(part, "parent", None)
+        if isinstance(holder, ast.If | ast.While | ast.Assert) and point == _ends(holder)[0]:
+            return True
+        if _ends(part)[0] <= point < _ends(part)[1]:
+            return True
+    return False
+
+
+def _ends(node: ast.AST) -> tuple[_Point, _Point]:
+    held = vars(node)  # an operator has no position
+    start = held.get("lineno", 0), held.get("col_offset", 0)
+    return start, (held.get("end_lineno", 0), held.get("end_col_offset", 0))
