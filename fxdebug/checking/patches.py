@@ -21,7 +21,7 @@ from fxdebug.capture.modules import MARK
 from fxdebug.capture.patching import Change, Hook, Patch
 from fxdebug.checking import backward, entry
 from fxdebug.checking.guard.calls import awaiting
-from fxdebug.checking.job import optimisers
+from fxdebug.checking.job import optimisers, refusals
 from fxdebug.checking.recording import judge_loss, sinks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.interrupts import Steps, ensuring, switch
@@ -101,7 +101,7 @@ def _mode_pop(original: Callable[[], Any]) -> Callable[[], Any]:
 def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = bool(awaiting) or bool(sinks) or thread.guarded is not None
+        is_ours = bool(awaiting or sinks or refusals.calls.since_backward) or thread.guarded is not None
         if thread.preserved is not None and kwargs.get("accumulate_grad"):
             thread.preserved.leaves_below(roots)
         if not is_ours or len(args) < 4 or torch.compiler.is_compiling() or devices.is_capturing():
