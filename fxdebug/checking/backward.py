@@ -133,7 +133,10 @@ def _run_and_judge(watched: BackwardPass, guards: Guards | None) -> tuple[Any, B
                 result = watched.call.run()
         return result, _judge_gradients(watched, guards, result)
     except Exception as error:
-        if is_failure(error) and not (is_reported(error) or refusals.is_refusal(error)):
+        if refusals.is_refusal(error):  # no node has failed
+            if guards is not None:
+                guards.uncount()
+        elif is_failure(error) and not is_reported(error):
             with faults.contained("find the failing node"):
                 _on_exception(watched, guards, error)
         raise

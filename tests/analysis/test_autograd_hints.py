@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fxdebug
 from tests.analysis.asking import Holder, hints, leaf, related_lines, x
 from tests.checking.job.jobs import checking, every_way
-from tests.support import failure_of, line_of, loaded, red, said
+from tests.support import failure_of, line_of, loaded, red, related, said
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Converting a tensor")
 
@@ -56,9 +56,11 @@ def test_a_loss_without_a_graph_is_told_what_cut_it_and_nothing_else(name, is_in
     assert phrase in report.failure.hints[0]
 
 
-def test_the_checkpoints_own_line_is_related():
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+def test_the_checkpoints_own_line_is_related(mode):
     step = model_of(lambda self, a: reentrant(self, a).sum().backward())
-    assert "use_reentrant=True" in related_lines(step, x(2, 3))[0]
+    report = failure_of(fxdebug.checked(step, mode=mode, max_reports=0), x(2, 3), error=RuntimeError)
+    assert "use_reentrant=True" in line_of(related(report)[0])
     assert not hints(step, x(2, 3).requires_grad_())
 
 

@@ -147,9 +147,10 @@ def overflow(red: Vertex, failure: Failure) -> Findings:
         hint += f"; it divides by {wording.number(divisor.value or 0)}"
     if largest and size is not None:
         verb = "reaches" if red.function in SUMS else "holds"
-        hint += f"; {words.name(largest)} {verb} {wording.number(size)}"
-    yield Finding(hint, lineage.value_makers(largest) if largest else [])
-    yield from source_of_the_size(red)
+        hint += f"; {_name(largest)} {verb} {wording.number(size)}"
+    source = list(source_of_the_size(red))
+    yield Finding(hint, lineage.value_makers(largest, 1 if source else 3) if largest else [])
+    yield from source
     if red.dtype == "float16":
         yield Finding("bfloat16 and float32 reach 3.4e+38")
 
@@ -158,9 +159,15 @@ def overflow_inside(red: Vertex, failure: Failure) -> Findings:
     """An op that multiplies its operands with themselves, or with each other, on the way."""
     way, limit = _way_of_the_largest(red), LIMITS.get(red.dtype, math.inf)
     if way and has_finite_operands(red) and way[0].size ** 2 * way[0].tensor.numel > max(limit, LIMITS["float32"]):
-        hint = f"{words.name(way[0].tensor)} reaches {wording.number(way[0].size)}, which is too large"
-        yield Finding(f"{hint} for the products inside {words.subject(red)}", lineage.value_makers(way[0].tensor))
+        hint = f"{_name(way[0].tensor)} reaches {wording.number(way[0].size)}, which is too large"
+        yield Finding(f"{hint} for the products inside {words.subject(red)}", lineage.value_makers(way[0].tensor, 2))
         yield from source_of_the_size(red)
+
+
+def _name(tensor: Vertex) -> str:
+    """A nameless view or cast goes by the name of what it shows."""
+    shown = lineage.value_maker(tensor)
+    return words.name(shown if words.is_named(shown) and not words.is_named(tensor) else tensor)
 
 
 class _Sized(NamedTuple):
@@ -175,14 +182,13 @@ def _way_of_the_largest(red: Vertex) -> list[_Sized]:
 
 def source_of_the_size(red: Vertex) -> Findings:
     way = _way_of_the_largest(red)
-    if not way or way[0].tensor.is_outsider:
+    if not way or lineage.value_maker(way[0].tensor) is lineage.value_maker(way[-1].tensor):
         return
     tensor, size = way[-1]
-    hint = f"the size of {words.name(way[0].tensor)} goes back to {words.source(tensor)}"
+    hint = f"the size of {_name(way[0].tensor)} goes back to {words.source(tensor)}"
     users = [step.tensor.maker for step in way[-2::-1] if not lineage.is_view(step.tensor)]
-    if tensor is not way[0].tensor:
-        verb = "which holds" if tensor.is_outsider else "whose result reaches"
-        yield Finding(f"{hint}, {verb} {wording.number(size)}", [tensor.maker, *users[:1]])
+    verb = "which holds" if tensor.is_outsider else "whose result reaches"
+    yield Finding(f"{hint}, {verb} {wording.number(size)}", [tensor.maker, *users[:1]])
 
 
 def _has_overflowed(red: Vertex) -> bool:

@@ -143,6 +143,11 @@ class Guards:
             ending.blamed = self._explain_leaf(ending, *bad) if ending.accumulates else self._explain(bad[1])
         return ending
 
+    def uncount(self) -> None:
+        """Autograd has refused the pass, so a step that started it can still be replayed."""
+        if self._step is not None:
+            self._step.start.backwards -= 1
+
     def release(self) -> None:
         for hook in self._hooks:
             hook.remove()
