@@ -31,6 +31,7 @@ _SYNONYMS = {
     "negative": "neg",
     "concat": "cat",
     "concatenate": "cat",
+    "row_stack": "vstack",
     "clip": "clamp",
     "arccos": "acos",
     "arcsin": "asin",
@@ -44,14 +45,16 @@ _ALIASES = {
     "safe_softmax": "softmax",
     "cross_entropy_loss": "cross_entropy",
     "nll_loss_forward": "nll_loss",
+    "nll_loss2d_forward": "nll_loss",
     "nll_loss_nd": "nll_loss",
     "native_layer_norm": "layer_norm",
+    "fused_rms_norm": "rms_norm",
     "native_group_norm": "group_norm",
     "native_batch_norm": "batch_norm",
     "native_batch_norm_legit": "batch_norm",
     "native_batch_norm_legit_functional": "batch_norm",
     "native_batch_norm_legit_no_training": "batch_norm",
-    **{f"{pool}_with_indices": pool for pool in _in_each_rank("max_pool")},
+    **{f"{pool}_with_indices": pool for pool in _in_each_rank("max_pool", "adaptive_max_pool")},
     "cholesky_ex": "cholesky",
 }
 
@@ -81,6 +84,7 @@ def canonical_name(node: Node) -> str:
 
 CONVOLUTIONS = _in_each_rank("conv", "conv_transpose") | {"convolution"}
 POOLS = _in_each_rank("max_pool", "avg_pool", "lp_pool")
+ADAPTIVE_POOLS = _in_each_rank("adaptive_max_pool", "adaptive_avg_pool")
 MATMULS = words("matmul rmatmul mm bmm mv dot addmm baddbmm")
 RECURRENT = words("lstm gru rnn_tanh rnn_relu")
 CELLS = words("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
@@ -88,6 +92,7 @@ NORMS = words("batch_norm instance_norm group_norm layer_norm rms_norm")
 TRANSPOSES = words("transpose swapaxes swapdims t T mT H mH adjoint permute movedim moveaxis")
 RESHAPES = words("view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
 SPLITS = words("split split_with_sizes chunk tensor_split unbind hsplit vsplit dsplit")
+JOINS = words("cat hstack vstack dstack column_stack")
 COPIES = words("contiguous clone detach data alias requires_grad probe rewritten")
 SLICES = words("getitem slice select narrow index index_select masked_select gather")
 REDUCTIONS = words("""
@@ -114,13 +119,17 @@ PAIR_LOSSES = words("""
     mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss binary_cross_entropy
     binary_cross_entropy_with_logits
 """)
+MARGIN_LOSSES = words("hinge_embedding_loss soft_margin_loss multilabel_soft_margin_loss multilabel_margin_loss")
+RANKING_LOSSES = words("margin_ranking_loss cosine_embedding_loss")
+TRIPLET_LOSSES = words("triplet_margin_loss triplet_margin_with_distance_loss")
 MULTI_HEAD = "multi_head_attention_forward"
 ATTENTION = "scaled_dot_product_attention"
 WITH_WEIGHTS = CONVOLUTIONS | MATMULS | NORMS | RECURRENT | {"linear", "embedding", MULTI_HEAD}
 
 INVERSIONS = words("cholesky inv inverse solve")
 SUBSCRIPTS = words("getitem setitem")
-INDEX_ALONG_A_DIM = words("gather index_select index_add index_copy scatter scatter_add scatter_reduce")
+WRITE_SLICES = words("index_add index_copy index_reduce")
+INDEX_ALONG_A_DIM = WRITE_SLICES | words("gather index_select scatter scatter_add scatter_reduce")
 # Every op that a bad index can make fail.
 INDEXING = (
     SUBSCRIPTS
@@ -220,27 +229,38 @@ _PARAMETERS: list[tuple[frozenset[str], str]] = [
     (_in_each_rank("conv_transpose"), "input weight bias stride padding output_padding groups dilation"),
     (words("convolution"), "input weight bias stride padding dilation transposed output_padding groups"),
     (POOLS, "input kernel_size stride padding"),
-    (words("linear"), "input weight bias"),
+    (_in_each_rank("lp_pool"), "input norm_type kernel_size stride"),
+    (words("linear prelu"), "input weight bias"),
     (words("bilinear"), "input1 input2 weight bias"),
     (words("addmm baddbmm"), "bias input other"),
     (words("rmatmul"), "other input"),
     (words("einsum"), "equation operands"),
-    (words("cat stack hstack vstack"), "tensors dim"),
+    (JOINS | {"stack"}, "tensors dim"),
     (words("split split_with_sizes chunk tensor_split"), "input sections dim"),
     (words("unflatten"), "input dim sizes"),
+    (words("arange"), "start end step"),
     (words("norm vector_norm"), "input p dim"),
-    (words("topk"), "input k dim"),
+    (words("topk kthvalue"), "input k dim"),
+    (words("narrow narrow_copy"), "input dim start length"),
     (words("where"), "condition input other"),
     (words("masked_fill masked_select masked_scatter"), "input mask value"),
     (words("getitem setitem index index_put"), "input index value"),
     (words("copy"), "input value"),
-    (words("select index_select gather scatter scatter_add scatter_reduce index_add"), "input dim index src"),
+    (words("select index_select gather scatter scatter_add scatter_reduce"), "input dim index src"),
+    (WRITE_SLICES, "input dim index source"),
+    (words("index_fill"), "input dim index value"),
+    (words("take take_along_dim"), "input index dim"),
     (words("embedding embedding_bag"), "input weight"),
     (words("one_hot"), "input num_classes"),
     (words("batch_norm instance_norm"), "input running_mean running_var weight bias training"),
     (words("layer_norm rms_norm"), "input normalized_shape weight bias"),
     (words("group_norm"), "input num_groups weight bias"),
     (CLASS_LOSSES | PAIR_LOSSES, "input target weight"),
+    (MARGIN_LOSSES, "input target"),
+    (words("multi_margin_loss"), "input target p margin weight"),
+    (RANKING_LOSSES, "input1 input2 target"),
+    (TRIPLET_LOSSES, "anchor positive negative"),
+    (words("gaussian_nll_loss"), "input target var"),
     (words("ctc_loss"), "log_probs targets input_lengths target_lengths"),
     (RECURRENT, "input hx weights"),
     (CELLS, "input hx weight_ih weight_hh bias_ih bias_hh"),

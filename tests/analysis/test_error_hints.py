@@ -38,6 +38,10 @@ def scaled(hidden, scale):
     return hidden.mean() if scale.ndim else hidden
 
 
+def positions(cached, steps):
+    return TABLE((torch.arange(steps) + cached).unsqueeze(0))
+
+
 class Outputs(dict):
     pass
 
@@ -73,6 +77,14 @@ DTYPES = {
     "in place": Twins(lambda a: a.div_(2), (ids(2),), "the result has to fit", (x(2),)),
     "device": Twins(torch.add, (x(2).to("meta"), x(2)), "is on cpu but", (x(2).to("meta"), x())),
     "factory": Twins(lambda a: a + torch.ones(2), (x(2).to("meta"),), "given no device", (x(3),), "device"),
+    "negation": Twins(torch.neg, (ids(2).bool(),), "neg doesn't take bool", (ids(2),)),
+    "inversion": Twins(lambda a: ~a, (x(2),), "doesn't take float32", (ids(2),)),
+    "rnn": Twins(layer(nn.LSTM(3, 2)), (x(1, 3, dtype=F64),), "layer has float32 weights and got", (x(1, 3),)),
+    "long labels": Twins(F.binary_cross_entropy_with_logits, (x(2), ids(2)), "is int64 but", (x(2), x(2))),
+    "attention mask": Twins(
+        F.scaled_dot_product_attention, (*[x(2, 2)] * 3, ids(2, 2)), "needs a bool or floating attn_mask",
+        (*[x(2, 2)] * 3, x(2, 2, dtype=F64)), "needs",
+    ),
 }  # fmt: skip
 
 INDICES = {
@@ -109,6 +121,51 @@ INDICES = {
     "number": Twins(lambda a: a[:, None, 3], (x(5, 3),), "no index 3", (x(3, 5),)),
     "too many": Twins(lambda a: a[:, 0], (x(5),), "only 1 dimension to index", (x(5, 1),)),
     "mask": Twins(lambda a, m: a[m > 0], (x(2, 3), x(3)), "doesn't cover", (x(2, 3), x(2))),
+    "scatter src": Twins(
+        lambda a, i, s: a.scatter(1, i, s), (x(2, 3), ids(2, 2), x(2, 1)), "f32[2,1] in dim 1",
+        (x(2, 3), ids(2, 2), x(2, 5)),
+    ),
+    "index count": Twins(
+        lambda a, i, s: a.index_add(0, i, s), (x(5, 3), ids(2), x(4, 3)), "needs as many indices as s f32[4,3]",
+        (x(5, 3), ids(4), x(4, 3)),
+    ),
+    "source": Twins(
+        lambda a, i, s: a.index_copy(0, i, s), (x(5, 3), ids(2), x(2, 4)), "equal sizes outside dim 0",
+        (x(5, 3), ids(2), x(2, 3)),
+    ),
+    "source rank": Twins(
+        lambda a, i, s: a.index_add_(0, i, s), (x(5, 3), ids(2), x(2)), "a source of 2 dimensions",
+        (x(5), ids(2), x(2)),
+    ),
+    "index rank": Twins(
+        lambda a, i: a.index_select(0, i), (x(5), ids(2, 1)), "an index of 1 dimension",
+        (x(5), ids(2)),
+    ),
+    "long sequence": Twins(
+        positions, (0, 5), "longer than the table: it has 5 positions, and there is room for 4",
+        (0, 5), "too high",
+    ),
+    "long cache": Twins(
+        positions, (4, 1), "longer than the table: it has got as far as position 4",
+        (longs(0, 1, 2, 3, 4),), "sequence", TABLE,
+    ),
+    "counted tokens": Twins(
+        lambda mask: TABLE(mask.cumsum(0) * mask - 1), (ids(5) + 1,), "it has 5 positions",
+        (longs(1, 1, 0, 0, 1, 1),), "sequence", lambda starts: TABLE(starts.cumsum(0)),
+    ),
+    "even rows": Twins(
+        lambda step: TABLE(torch.arange(0, 6, step)), (1,), "sequence is longer",
+        (2,), "sequence",
+    ),
+    "given positions": Twins(
+        lambda position_ids: TABLE(position_ids), (longs([6]),), "as far as position 6",
+        (longs([-1]),), "sequence",
+    ),
+    "positions from 1": Twins(positions, (1, 4), "if they began at 0", (1, 4), "longer"),
+    "counted rows": Twins(
+        lambda a: a[torch.arange(3), 0], (x(2, 2),), "holds 2 at [2]",
+        (x(2, 2),), "sequence",
+    ),
 }  # fmt: skip
 
 PYTHON = {

@@ -88,6 +88,16 @@ PRODUCTS = {
         (x(1, 1, 2, 4),),
     ),
     "pool rank": Twins(layer(nn.MaxPool2d(2)), (x(4, 4),), "expects [N,C,H,W]", (x(1, 4, 4),)),
+    "lp pool": Twins(
+        layer(nn.LPPool1d(1, 3)), (x(1, 1, 2),), "spans 3, but dim 2 has only 2",
+        (x(1, 1, 3),),
+    ),
+    "adaptive pool": Twins(layer(nn.AdaptiveAvgPool2d(2)), (x(4, 4),), "layer expects [N,C,H,W]", (x(1, 4, 4),)),
+    "adaptive max": Twins(
+        lambda a: F.adaptive_max_pool1d(a, 2, return_indices=True), (x(1, 1, 4, 4),), "expects [N,C,L]",
+        (x(1, 4, 4),),
+    ),
+    "cdist": Twins(torch.cdist, (x(2, 3), x(2, 4)), "points of one width", (x(2, 3), x(5, 3))),
 }  # fmt: skip
 
 BROADCASTS = {
@@ -116,6 +126,15 @@ BROADCASTS = {
         lambda *a: torch.stack(a), (x(2, 3), x(1, 3)), "stack needs equal shapes",
         (x(2, 3), x(2, 3)),
     ),
+    "scalars": Twins(lambda *a: torch.cat(a), (x(), x()), "use stack", (x(), x(1)), "stack"),
+    "hstack rank": Twins(lambda *a: torch.hstack(a), (x(2, 3), x(2)), "hstack needs equal ranks", (x(), x(2))),
+    "vstack": Twins(
+        lambda *a: torch.vstack(a), (x(2, 3), x(2)), "f32[2] as [1,2], and joining along dim 0",
+        (x(2, 3), x(3)),
+    ),
+    "row_stack": Twins(lambda *a: torch.row_stack(a), (x(2, 3), x(2, 4)), "along dim 0", (x(2, 3), x(4, 3))),
+    "dstack": Twins(lambda *a: torch.dstack(a), (x(2, 3), x(3)), "as [1,3,1]", (x(1, 3), x(3))),
+    "column_stack": Twins(lambda *a: torch.column_stack(a), (x(2, 3), x(3)), "as [3,1]", (x(2, 3), x(2))),
 }  # fmt: skip
 
 VIEWS = {
@@ -145,6 +164,10 @@ VIEWS = {
     ),
     "square": Twins(torch.linalg.inv, (x(2, 3),), "needs square matrices", (x(2, 2),), "square"),
     "empty": Twins(lambda a: a[a > 1].max(), (x(3),), "is all False", (2 * x(3),)),
+    "narrow": Twins(lambda a: a.narrow(-1, 2, 3), (x(9, 4),), "takes 3 from index 2 on, but dim 1", (x(1, 5),)),
+    "t": Twins(torch.t, (x(1, 2, 3),), "t() takes a matrix", (x(2, 3),)),
+    "item": Twins(lambda a: a.item(), (x(2),), "2 elements where one is needed", (x(1, 1),)),
+    "truth": Twins(lambda a: a if a > 0 else -a, (x(2),), "any() or all()", (x(1),)),
 }  # fmt: skip
 
 LAYERS = {
@@ -210,6 +233,36 @@ LAYERS = {
         layer(nn.GRUCell(3, 4)), (x(2, 3), x(1, 4)), "[batch,hidden] = [2,4]",
         (x(2, 3), x(2, 4)),
     ),
+    "cell state rank": Twins(
+        layer(nn.LSTMCell(3, 4)), (x(2, 3), (x(2, 4), x(1, 2, 4))), "[batch,hidden] = [2,4] and got f32[1,2,4]",
+        (x(2, 3), (x(2, 4), x(2, 4))),
+    ),
+    "cell function": Twins(
+        torch.gru_cell, (x(2, 3), x(2, 5), x(12, 3), x(12, 4)), "[batch,hidden] = [2,4]",
+        (x(2, 3), x(2, 4), x(12, 3), x(12, 4)),
+    ),
+    "cell pair": Twins(layer(nn.LSTMCell(3, 4)), (x(2, 3), x(2, 4)), "a pair (h, c)", (x(2, 3), (x(2, 4),) * 2)),
+    "lstm pair": Twins(
+        layer(nn.LSTM(3, 4, 2)), (x(5, 2, 3), x(2, 2, 4)), "a pair (h, c)",
+        (x(5, 2, 3), (x(2, 4),) * 2), "pair",
+    ),
+    "one-layer pair": Twins(
+        layer(nn.LSTM(3, 4)), (x(5, 2, 3), x(1, 2, 4)), "layer expects its state as a pair",
+        (x(1, 2, 4),), "pair", lambda state: state[1],
+    ),
+    "prelu": Twins(layer(nn.PReLU(3)), (x(2, 4),), "layer expects 3 channels and got 4", (x(2, 3, 4),)),
+    "prelu rank": Twins(F.prelu, (x(3), x(3)), "expects [N,3,…]", (x(3), x(1))),
+    "prelu slopes": Twins(F.prelu, (x(2, 3), x(1, 3)), "slopes as a vector", (x(2, 3), x(3))),
+    "rms norm": Twins(layer(nn.RMSNorm(4)), (x(2, 5),), "layer expects 4 features and got 5", (x(2, 4),)),
+    "rms weight": Twins(
+        lambda a, w: F.rms_norm(a, a.shape[-1:], w), (x(2, 5), x(4)), "over [5], but its weight is f32[4]",
+        (x(2, 4), x(4)),
+    ),
+    "shared heads": Twins(
+        lambda q, k: F.scaled_dot_product_attention(q, k, k, enable_gqa=True), (x(1, 4, 3, 2), x(1, 3, 3, 2)),
+        "4 query heads can't share 3",
+        (x(1, 4, 3, 2), x(1, 2, 3, 2)),
+    ),
 }  # fmt: skip
 
 LOSSES = {
@@ -231,6 +284,43 @@ LOSSES = {
     "sizes": Twins(
         F.binary_cross_entropy_with_logits, (x(4, 2), x(4, 1)), "has 2 in dim 1",
         (x(4, 2), x(4, 2)),
+    ),
+    "probabilities": Twins(F.cross_entropy, (x(4, 3), x(4, 5)), "as probabilities", (x(4, 3), x(4)), "probabilities"),
+    "pos_weight": Twins(
+        layer(nn.BCEWithLogitsLoss(pos_weight=x(3))), (x(4, 2),) * 2, "the pos_weight has to broadcast",
+        (x(4, 3),) * 2,
+    ),
+    "ranking": Twins(
+        layer(nn.MarginRankingLoss()), (x(4), x(4), x(4, 1)), "only by a dimension of size 1",
+        (x(4), x(4), x(1)),
+    ),
+    "ranking sizes": Twins(F.margin_ranking_loss, (x(4), x(4), x(5)), "has 4 in dim 0", (x(4),) * 3),
+    "multi margin": Twins(layer(nn.MultiMarginLoss()), (x(4, 3), ids(5)), "must be [4]", (x(4, 3), ids(4))),
+    "margin rank": Twins(F.multi_margin_loss, (x(4, 3, 2), ids(4)), "scores of [N,C]", (x(3), ids())),
+    "multilabel": Twins(F.multilabel_margin_loss, (x(4, 3), ids(4, 2)), "has 3 in dim 1", (x(4, 3), ids(4, 3))),
+    "multilabel soft": Twins(
+        layer(nn.MultiLabelSoftMarginLoss()), (x(4, 3), x(4)), "needs equal shapes",
+        (x(4, 3), x(3)),
+    ),
+    "hinge": Twins(F.hinge_embedding_loss, (x(4), x(5)), "needs equal shapes", (x(4), x(1))),
+    "soft margin": Twins(layer(nn.SoftMarginLoss()), (x(4, 1), x(4)), "needs equal shapes", (x(4), x(4))),
+    "cosine": Twins(
+        layer(nn.CosineEmbeddingLoss()), (x(4, 3), x(4, 3), x(3)), "one target for each row",
+        (x(4, 3), x(4, 2), x(3)), "target",
+    ),
+    "cosine rank": Twins(F.cosine_embedding_loss, (x(4, 3), x(3), x(4)), "inputs of [N,D]", (x(3), x(3), x())),
+    "triplet": Twins(
+        layer(nn.TripletMarginLoss()), (x(4, 3), x(4, 3), x(5, 3)), "has 4 in dim 0",
+        (x(4, 3), x(4, 3), x(1, 3)),
+    ),
+    "triplet rank": Twins(
+        F.triplet_margin_with_distance_loss, (x(4, 3), x(3), x(4, 3)), "needs equal shapes",
+        (x(3),) * 3,
+    ),
+    "gaussian": Twins(F.gaussian_nll_loss, (x(4, 3), x(4, 2), x(4, 3)), "has 3 in dim 1", (x(4, 3), x(4, 1), x(4))),
+    "variance": Twins(
+        layer(nn.GaussianNLLLoss()), (x(4, 3), x(4, 3), x(3)), "the variance",
+        (x(4, 3), x(4, 3), x(4, 1)),
     ),
 }  # fmt: skip
 
@@ -267,6 +357,27 @@ def test_operands_have_roles_and_the_dims_that_disagree():
         ("weight", (1,)),
         ("bias", ()),
     ]
+
+
+@pytest.mark.parametrize(
+    ("run", "dims"),
+    [
+        (lambda wide, a: torch.vstack([wide, a[0]]), [(1,), (0,)]),
+        (lambda wide, a: torch.dstack([wide, a]), [(1,), (1,)]),
+        (lambda wide, a: wide.narrow(1, 4, 3), [(1,)]),
+        (lambda wide, a: F.prelu(wide, a[0]), [(1,), (0,)]),
+        (lambda wide, a: F.rms_norm(wide, (6,), a[0]), [(1,), (0,)]),
+        (lambda wide, a: F.triplet_margin_loss(a, a, wide), [(1,), (1,)]),
+        (lambda wide, a: F.gaussian_nll_loss(a, a, wide.exp()), [(1,), (1,)]),
+        (lambda wide, a: F.multilabel_soft_margin_loss(wide, a), [(1,), (1,)]),
+        (lambda wide, a: a.index_add(0, ids(2), wide), [(1,), (), (1,)]),
+        (lambda wide, a: torch.gru_cell(a, wide, x(12, 4), x(12, 4)), [(), (1,), (), ()]),
+    ],
+)
+def test_the_layer_that_set_the_size_is_related_and_its_dim_marked(run, dims):
+    report = fxdebug.record(Holder(lambda self, a: run(self.fc(a), a), fc=nn.Linear(4, 6)), (x(2, 4),))
+    assert "fc" in {node.module for node in report.nodes if node.name in report.failure.related}
+    assert [operand.dims for operand in report.failure.operands] == dims
 
 
 def test_a_failed_multiply_names_both_projections():

@@ -1,26 +1,47 @@
 """Shapes that must line up and don't: broadcasting, in-place results, expand, cat and stack."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis.hints.complaints import (
+    BROADCAST,
+    EXPANSION,
+    MISFIT,
+    TOO_FEW_SIZES,
+    Explanations,
+    explains,
+    quotes,
+)
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 _SLOT = re.compile(r"(?:Target sizes:|indexing result of shape) (\[.*?\])")
 _SHRINKERS = ops.POOLS | ops.CONVOLUTIONS | {"interpolate"}
+# How a join reads a part with too few dimensions, by its rank. None stands for an added size of 1.
+_LIFTED: dict[str, list[tuple[int | None, ...]]] = {
+    "hstack": [(None,)],
+    "vstack": [(None, None), (None, 0)],
+    "column_stack": [(None, None), (0, None)],
+    "dstack": [(None, None, None), (None, 0, None), (0, 1, None)],
+}
+_JOINED_ALONG = {"hstack": 1, "vstack": 0, "column_stack": 1, "dstack": 2}
 
 
-def disagreement(tensors: Sequence[Vertex], skip: int = 0, stretches: bool = True) -> tuple[Axis, Axis] | None:
-    """The last pair of dimensions that can't broadcast, leaving out the `skip` at the end."""
+def disagreement(failure: Failure, tensors: Sequence[Vertex], skip: int = 0) -> tuple[Axis, Axis] | None:
+    """The last pair of dimensions that can't broadcast and that the error quotes, without the `skip` at the end."""
+    pairs = (pair for pair in differences(tensors, skip) if 1 not in (pair[0].size, pair[1].size))
+    return next((pair for pair in pairs if quotes(failure, pair[0].size, pair[1].size)), None)
+
+
+def differences(tensors: Sequence[Vertex], skip: int = 0) -> Iterator[tuple[Axis, Axis]]:
+    """Each pair of dimensions that line up from the right and differ in size, the last first."""
     for back in range(skip + 1, max((tensor.rank for tensor in tensors), default=0) + 1):
         sides = [tensor.axis(-back) for tensor in tensors if tensor.rank >= back]
-        sides = [side for side in sides if side.size != 1 or not stretches]
-        if other := next((side for side in sides if side.size != sides[0].size), None):
-            return sides[0], other
-    return None
+        yield from (pair for pair in itertools.combinations(sides, 2) if pair[0].size != pair[1].size)
 
 
 def overhang(tensor: Vertex, shape: Sequence[int]) -> int | None:
@@ -83,37 +104,54 @@ def _rounding(axis: Axis, other: Axis) -> Finding | None:
     return None
 
 
+@explains(BROADCAST, EXPANSION)
 def broadcast_sizes(red: Vertex, failure: Failure) -> Findings:
     tensors = [tensor for tensor in red.operands if tensor is not red.tensor("out")]
-    if pair := disagreement(tensors):
+    if pair := disagreement(failure, tensors):
         yield from mismatch(f"can't broadcast: {against(*pair)}", *pair)
-    elif red.node.inplace and tensors == red.operands:
-        for other in tensors[1:]:
-            if (dim := overhang(other, tensors[0].shape)) is not None:
-                sides = tensors[0].axis(dim), other.axis(dim)
-                yield from clash(f"an in-place op can't grow its target: {against(*sides)}", *sides)
-            elif other.rank > tensors[0].rank:
-                hint = f"an in-place op can't grow {words.shaped(tensors[0])} to {other.rank} dimensions"
-                yield from wrong_rank(hint, other, tensors[0])
 
 
-def expand_sizes(red: Vertex, failure: Failure) -> Findings:
-    tensor, model = red.tensor("input"), red.tensor("other")
-    goal = model.shape if model else red.trailing_sizes()
-    if not (tensor and goal):
+@explains(MISFIT, TOO_FEW_SIZES)
+def grown_target(red: Vertex, failure: Failure) -> Findings:
+    tensors = red.operands
+    if not red.node.inplace or red.tensor("out") or disagreement(failure, tensors):
         return
-    if len(goal) < tensor.rank:
-        hint = f"{wording.sizes(goal)} has fewer dimensions than {words.shaped(tensor)}"
-        yield from wrong_rank(hint, tensor)
-    elif red.function != "repeat" and (dim := overhang(tensor, goal)) is not None:
-        hint = f"only a size of 1 can expand, and {words.shaped(tensor)} has {tensor.shape[dim]}"
-        hint += f" where {wording.sizes(goal)} has {goal[dim]}"
-        if model:
-            yield from mismatch(hint, tensor.axis(dim), model.axis(dim))
-        else:
-            yield from clash(hint, tensor.axis(dim), then=lineage.rank_changers(tensor, 1))
+    for other in tensors[1:]:
+        if (dim := overhang(other, tensors[0].shape)) is not None:
+            sides = tensors[0].axis(dim), other.axis(dim)
+            yield from clash(f"an in-place op can't grow its target: {against(*sides)}", *sides)
+        elif other.rank > tensors[0].rank:
+            hint = f"an in-place op can't grow {words.shaped(tensors[0])} to {other.rank} dimensions"
+            yield from wrong_rank(hint, other, tensors[0])
 
 
+@explains(TOO_FEW_SIZES, "repeat dims can not be smaller")
+def expanded_rank(red: Vertex, failure: Failure) -> Findings:
+    tensor, goal = red.tensor("input"), goal_shape(red)
+    if tensor and goal and len(goal) < tensor.rank:
+        yield from wrong_rank(f"{wording.sizes(goal)} has fewer dimensions than {words.shaped(tensor)}", tensor)
+
+
+@explains(EXPANSION)
+def expanded_sizes(red: Vertex, failure: Failure) -> Findings:
+    tensor, model, goal = red.tensor("input"), red.tensor("other"), goal_shape(red)
+    if not tensor or (dim := overhang(tensor, goal)) is None:
+        return
+    hint = f"only a size of 1 can expand, and {words.shaped(tensor)} has {tensor.shape[dim]}"
+    hint += f" where {wording.sizes(goal)} has {goal[dim]}"
+    if model:
+        yield from mismatch(hint, tensor.axis(dim), model.axis(dim))
+    else:
+        yield from clash(hint, tensor.axis(dim), then=lineage.rank_changers(tensor, 1))
+
+
+def goal_shape(red: Vertex) -> list[int]:
+    """What a view or an expansion was asked for, as sizes or by another tensor."""
+    model = red.tensor("other")
+    return list(model.shape) if model else red.trailing_sizes() or []
+
+
+@explains(MISFIT, "cannot be broadcast to indexing result")
 def stored_size(red: Vertex, failure: Failure) -> Findings:
     target, value = red.tensor("input"), red.tensor("value")
     quoted = _SLOT.search(failure.message)
@@ -124,39 +162,101 @@ def stored_size(red: Vertex, failure: Failure) -> Findings:
         yield from clash(hint, value.axis(dim), then=[lineage.last_reshaper(target)])
 
 
+@explains("stack expects each tensor to be equal size", "(Number of dimensions|Sizes) of tensors must match")
+def stacked_shapes(red: Vertex, failure: Failure) -> Findings:
+    parts = red.tensors("tensors")
+    other = next((part for part in parts if part.shape != parts[0].shape), None)
+    if other and other.rank != parts[0].rank:
+        yield from _unequal_ranks(red, parts[0], other)
+    elif other:
+        pairs = list(differences([parts[0], other]))[::-1]
+        yield from mismatch(f"stack needs equal shapes: {against(*pairs[0])}", *pairs[0])
+        yield Finding(axes=[side for pair in pairs for side in pair])
+
+
+@explains("zero-dimensional tensor .* cannot be concatenated")
+def joined_scalar(red: Vertex, failure: Failure) -> Findings:
+    parts = red.tensors("tensors")
+    if scalars := [part for part in parts if not part.rank]:
+        fix = "use stack" if scalars == parts else "unsqueeze it"
+        yield from wrong_rank(f"{words.shaped(scalars[0])} has no dimension to join along; {fix}", scalars[0])
+
+
+@explains("must have same number of dimensions", "Number of dimensions of tensors must match")
+def joined_ranks(red: Vertex, failure: Failure) -> Findings:
+    parts = _parts(red)
+    if other := next((part for part in parts if len(_as_read(red, part)) != len(_as_read(red, parts[0]))), None):
+        yield from _unequal_ranks(red, parts[0], other)
+
+
+def _unequal_ranks(red: Vertex, first: Vertex, other: Vertex) -> Findings:
+    hint = f"{red.function} needs equal ranks and got {words.shaped(first)} and {words.shaped(other)}"
+    yield from wrong_rank(hint, *sorted((first, other), key=lambda part: part.rank))
+
+
+@explains("Sizes of tensors must match")
 def joined_sizes(red: Vertex, failure: Failure) -> Findings:
-    is_stack = red.function == "stack"
-    parts = [part for part in red.tensors("tensors") if is_stack or part.shape != (0,)]
-    if not parts or (red.function in ("hstack", "vstack") and min(part.rank for part in parts) < 2):
+    parts = _parts(red)
+    shapes = [_as_read(red, part) for part in parts]
+    if not (shapes and shapes[0]):
         return
-    first = parts[0]
-    if other := next((part for part in parts if part.rank != first.rank), None):
-        hint = f"{red.function} needs equal ranks and got {words.shaped(first)} and {words.shaped(other)}"
-        yield from wrong_rank(hint, *sorted((first, other), key=lambda part: part.rank))
+    along = _JOINED_ALONG.get(red.function, red.number("dim", red.number("axis", 0))) % len(shapes[0])
+    for other, shape in zip(parts, shapes, strict=True):
+        wrong = [dim for dim, sizes in enumerate(zip(shapes[0], shape, strict=False)) if len(set(sizes)) > 1]
+        wrong = [dim for dim in wrong if dim != along]
+        if not wrong or len(shape) != len(shapes[0]):
+            continue
+        need = f"joining along dim {along} needs the rest equal"
+        if parts[0].rank == other.rank == len(shape):
+            yield from _unjoinable(need, parts, other, wrong)
+        else:
+            yield from _unjoinable_once_lifted(red, need, (parts[0], other), wrong[0])
         return
-    along = red.number("dim", red.number("axis", int(red.function == "hstack")))
-    if not is_stack and not -first.rank <= along < first.rank:
-        return
-    for other in parts[1:]:
-        differing = [dim for dim in range(first.rank) if first.shape[dim] != other.shape[dim]]
-        if wrong := [dim for dim in differing if is_stack or dim != along % first.rank]:
-            sides = first.axis(wrong[0]), other.axis(wrong[0])
-            need = "stack needs equal shapes" if is_stack else f"joining along dim {along} needs the rest equal"
-            yield from mismatch(f"{need}: {against(*sides)}", *sides)
-            yield Finding(axes=[part.axis(dim) for dim in wrong for part in (first, other)])
-            is_rounding = _rounding(*sides) or _rounding(*reversed(sides))
-            if not is_stack and not is_rounding and _differ_only_in(parts, wrong[0]):
-                yield Finding(f"only dim {wrong[0]} differs, so they would join along that one")
-            return
+
+
+def _unjoinable(need: str, parts: Sequence[Vertex], other: Vertex, wrong: list[int]) -> Findings:
+    sides = parts[0].axis(wrong[0]), other.axis(wrong[0])
+    yield from mismatch(f"{need}: {against(*sides)}", *sides)
+    yield Finding(axes=[part.axis(dim) for dim in wrong for part in (parts[0], other)])
+    is_rounding = _rounding(*sides) or _rounding(*reversed(sides))
+    if not is_rounding and _differ_only_in(parts, wrong[0]):
+        yield Finding(f"only dim {wrong[0]} differs, so they would join along that one")
+
+
+def _unjoinable_once_lifted(red: Vertex, need: str, pair: Sequence[Vertex], wrong: int) -> Findings:
+    read = [f"{words.shaped(part)} as {wording.sizes(_as_read(red, part))}" for part in pair]
+    hint = f"{red.function} reads {wording.listed(read)}, and {need}"
+    sides = [Axis(part, dim) for part in pair if (dim := _own_dims(red, part)[wrong]) is not None]
+    yield from clash(hint, *sides, then=interleaved(lineage.rank_changers(part, 1) for part in pair))
+
+
+def _parts(red: Vertex) -> list[Vertex]:
+    """A join passes over empty vectors."""
+    return [part for part in red.tensors("tensors") if _as_read(red, part) != [0]]
+
+
+def _own_dims(red: Vertex, part: Vertex) -> Sequence[int | None]:
+    lifted = _LIFTED.get(red.function, [])
+    return lifted[part.rank] if part.rank < len(lifted) else range(part.rank)
+
+
+def _as_read(red: Vertex, part: Vertex) -> list[int]:
+    return [1 if dim is None else part.shape[dim] for dim in _own_dims(red, part)]
 
 
 def _differ_only_in(parts: Sequence[Vertex], dim: int) -> bool:
     return len({part.shape[:dim] + part.shape[dim + 1 :] for part in parts}) == 1
 
 
-RULES: Table = [
-    (ops.BROADCASTING | {"masked_select"}, broadcast_sizes),
-    (ops.words("expand expand_as broadcast_to repeat"), expand_sizes),
+_EXPANSIONS = ops.words("expand expand_as broadcast_to")
+RULES: Explanations = [
+    (ops.BROADCASTING | {"masked_select", "prelu_kernel"}, broadcast_sizes),
+    (ops.BROADCASTING, grown_target),
+    (_EXPANSIONS | {"repeat"}, expanded_rank),
+    (_EXPANSIONS, expanded_sizes),
     ({"setitem", "index_put", "copy"}, stored_size),
-    (ops.words("cat stack hstack vstack"), joined_sizes),
+    ({"stack"}, stacked_shapes),
+    ({"cat"}, joined_scalar),
+    (ops.JOINS, joined_ranks),
+    (ops.JOINS, joined_sizes),
 ]

@@ -5,104 +5,173 @@ from collections import Counter
 from collections.abc import Callable
 
 from fxdebug.analysis import lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table
+from fxdebug.analysis.finding import Finding, Findings
 from fxdebug.analysis.graph import Vertex
+from fxdebug.analysis.hints.complaints import TARGET_DTYPE, Explanations, explains
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 
-# Operands of different dtypes are often fine, as under autocast, so the error has to speak of them.
-_OF_DTYPES = re.compile(
-    r"dtype|scalar ?type|type \(|result type|implemented for|must be long|bool|LongTensor|floating.point",
-    re.I,
-)
-_OF_DEVICES = re.compile(r"device|cuda|mps|xpu", re.I)
-_UNSUPPORTED = re.compile(r"not implemented for '(\w+)'|complex dtypes?\. Got:? (\w+)|with (?:a|two) (bool) tensor")
-_WANTS_FLOATS = re.compile(r"floating.point (?:or complex|and complex|dtypes)")
-_C_NAMES = {
-    "ComplexFloat": "complex64",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "Half": "float16",
-    "Float": "float32",
-    "Double": "float64",
+# How errors spell each dtype, also within names such as `torch.cuda.HalfTensor`. The first that fits counts.
+_SPELLINGS = {
+    "complex32": r"ComplexHalf|complex<c10::Half>",
+    "complex64": r"ComplexFloat|complex<float>",
+    "complex128": r"ComplexDouble|complex<double>",
+    "bfloat16": r"BFloat16",
+    "float16": r"Half",
+    "float32": r"Float(?!\d|ing)|\bfloat\b",
+    "float64": r"Double|\bdouble\b",
+    "int64": r"Long|\blong( int| long)?\b|__int64",
+    "int16": r"Short|\bshort( int)?\b",
+    "int32": r"(?<!U)Int(?![a-z\d])|\bint\b",
+    "uint8": r"Byte|unsigned char",
+    "int8": r"Char|signed char",
+    "bool": r"Bool",
 }
+_DTYPE = re.compile("|".join(rf"(?P<{dtype}>{text}|\b{dtype}\b)" for dtype, text in _SPELLINGS.items()))
+_AUTOCAST = {"float16", "bfloat16", "float32"}
 _MASKS = ("mask", "condition")
 _UNCOMPARED = (*_MASKS, "index", "key_padding_mask")
 
 
-def wrong_dtype(red: Vertex, failure: Failure) -> Findings:
-    if failure.error_type == "TypeError" or not _OF_DTYPES.search(failure.message):
-        return
-    for check in (_index_dtype, _mask_dtype, _unsupported_dtype, _narrow_target, _mixed_dtypes):
-        if findings := list(check(red, failure)):
-            yield from findings
-            return
+def _named(text: str) -> list[str]:
+    """The dtypes that an error names, in its order."""
+    return [found.lastgroup for found in _DTYPE.finditer(text) if found.lastgroup]
 
 
 def _is_index(red: Vertex, role: str, tensor: Vertex) -> bool:
-    if red.function in ops.CLASS_LOSSES:  # a target of the scores' shape holds probabilities
+    if red.function == "cross_entropy":  # a target of the scores' shape holds probabilities
         scores = red.tensor("input")
         return role == "target" and scores is not None and scores.shape != tensor.shape
+    if red.function in ("nll_loss", "multi_margin_loss", "multilabel_margin_loss"):
+        return role == "target"
     is_lookup = red.function in ("embedding", "embedding_bag", "one_hot")
-    return role == "input" if is_lookup else role.startswith("index")
+    return role in ("input", "offsets") if is_lookup else role.startswith("index")
 
 
-def _index_dtype(red: Vertex, failure: Failure) -> Findings:
-    accepted = {"int64"} if red.function in ops.CLASS_LOSSES or red.function == "one_hot" else {"int64", "int32"}
-    accepted |= {"bool", "uint8"} if red.function in ("getitem", "setitem", "index", "index_put") else set()
-    for role, tensor in red.roles():
-        if _is_index(red, role, tensor) and tensor.dtype not in accepted:
-            needs = "int64 class numbers" if role == "target" else "int64 indices"
-            yield from _blame(f"{words.subject(red)} needs {needs} and got {words.shaped(tensor)}", tensor)
+@explains(
+    "'indices' to have (one of the following )?scalar type",
+    "expected indices to be long",
+    "used as indices must be",
+    r"Expected (dtype int\d+.*|a long tensor) for index",
+    "dtype of indices should be",
+    "only applicable to index tensor",
+    TARGET_DTYPE,
+)
+def index_dtype(red: Vertex, failure: Failure) -> Findings:
+    accepted = {"int64", "bool", "uint8"} if red.function in ops.SUBSCRIPTS | {"index", "index_put"} else {"int64"}
+    odd = [(role, v) for role, v in red.roles() if _is_index(red, role, v) and v.dtype not in accepted]
+    if odd:
+        role, tensor = min(odd, key=lambda pair: pair[1].dtype == "int32")  # which some ops take
+        needs = "int64 class numbers" if role == "target" else "int64 indices"
+        yield from _blame(f"{words.subject(red)} needs {needs} and got {words.shaped(tensor)}", tensor)
 
 
-def _mask_dtype(red: Vertex, failure: Failure) -> Findings:
+@explains(
+    "only supports boolean masks",
+    "expected BoolTensor for mask",
+    "(Mask must|predicate to|mask dtype to) be [Bb]ool",
+    "condition to be a boolean tensor",
+    "only bool and floating types of",
+    "attn_mask dtype to be bool",
+)
+def mask_dtype(red: Vertex, failure: Failure) -> Findings:
     for role, tensor in red.roles():
         may_add = role.endswith("_mask")  # an attention mask may also be added to the scores
-        if (role in _MASKS or may_add) and tensor.dtype != "bool" and not (may_add and tensor.is_floating):
+        is_refused = role in failure.message and not tensor.is_floating if may_add else role in _MASKS
+        if is_refused and tensor.dtype != "bool":
             needs = f"a bool {'or floating ' * may_add}{role}"
             yield from _blame(f"{words.subject(red)} needs {needs} and got {words.shaped(tensor)}", tensor)
 
 
-def _unsupported_dtype(red: Vertex, failure: Failure) -> Findings:
-    found = _UNSUPPORTED.search(failure.message)
-    named = next(filter(None, found.groups())) if found else ""
-    dtype = "float32" if "`~`" in failure.message and not found else _C_NAMES.get(named, named.lower())
-    if not found and _WANTS_FLOATS.search(failure.message) and red.operands and not red.operands[0].is_floating:
-        dtype = red.operands[0].dtype
-    for tensor in [tensor for tensor in red.operands if tensor.dtype == dtype][:1]:
-        on = f" on {tensor.info.device}" * tensor.is_floating
-        yield from _blame(
-            f"{words.operation(red)} doesn't take {tensor.dtype}{on} and got {words.shaped(tensor)}", tensor
-        )
+@explains(
+    "(?<!_index\" )not implemented for '",
+    "operator, (with|on) (a|two) bool tensor",
+    "Low precision dtypes not supported",
+)
+def unsupported_dtype(red: Vertex, failure: Failure) -> Findings:
+    named = [*_named(failure.message)[-1:], *re.findall(r"for '(\w+)'", failure.message.lower())]
+    yield from _refused(red, [tensor for tensor in red.operands if tensor.dtype in named])
 
 
-def _narrow_target(red: Vertex, failure: Failure) -> Findings:
-    if red.node.inplace and red.operands and "can't be cast" in failure.message:
-        target = red.operands[0]
+@explains("floating.point (or complex|and complex|dtypes)")
+def not_floating(red: Vertex, failure: Failure) -> Findings:
+    named = _named(failure.message)
+    tensors = [tensor for tensor in red.operands if tensor.dtype in named] if named else red.operands[:1]
+    yield from _refused(red, [tensor for tensor in tensors if not tensor.is_floating])
+
+
+@explains(r"operator\.invert\) is only implemented on integer")
+def inverted_floats(red: Vertex, failure: Failure) -> Findings:
+    yield from _refused(red, red.operands)
+
+
+def _refused(red: Vertex, tensors: list[Vertex]) -> Findings:
+    indices = [tensor for role, tensor in red.roles() if _is_index(red, role, tensor)]
+    if tensors and red.node.kind != "marker":
+        tensor = min(tensors, key=lambda tensor: tensor in indices)
+        on = f" on {tensor.info.device}" * tensor.dtype.endswith("float16")  # another device may have the kernel
+        hint = f"{words.operation(red)} doesn't take {tensor.dtype}{on} and got {words.shaped(tensor)}"
+        yield from _blame(hint, tensor)
+
+
+@explains("can't be cast")
+def narrow_result(red: Vertex, failure: Failure) -> Findings:
+    if red.node.inplace and red.operands:
+        target = red.tensor("out") or red.operands[0]
         hint = f"in place, the result has to fit {words.shaped(target)}; write it out of place, or cast first"
         yield from _blame(hint, target)
+    else:  # the op works in place on a copy of one of its operands
+        yield from mixed_dtypes.rule(red, failure)
 
 
-def _mixed_dtypes(red: Vertex, failure: Failure) -> Findings:
+@explains(
+    "same (dtype|scalar type|data type|type as)",
+    r"to have (scalar )?type \w+;? but got",
+    "[Ee]xpected (object of )?scalar type .* but",
+    r"Input type \(.*\) and \w+ type",
+    "Found dtype .* but expected",
+    "expected dtype .* but got",
+    "dtypes (must be the same|match)",
+    "mixed dtype",
+    "get_mkldnn_dtype: unsupported",
+    "self.dtype to be equal to src.dtype",
+    "out tensor to have dtype|dtype for input and out to match",
+    "match query('s)? dtype",
+    "Type promoting not supported",
+    r"^\w+ did not match \w+$",
+)
+def mixed_dtypes(red: Vertex, failure: Failure) -> Findings:
     compared = [
         tensor
         for role, tensor in red.roles()
         if not (role.startswith(_UNCOMPARED) or _is_index(red, role, tensor))
-        and not (role == "attn_mask" and tensor.dtype == "bool")
+        and not (role == "attn_mask" and not tensor.is_floating)
     ]
-    if red.node.kind == "marker":  # a stock layer's own check, which sees no weights
-        if "layer_settings" in red.node.facts and "dtype" in failure.message and compared:
-            yield from _blame("", compared[0])
-    elif pair := _odd_one_out(compared, lambda tensor: tensor.dtype):
+    pair = _odd_one_out(_spoken_of(compared, failure), lambda tensor: tensor.dtype)
+    if pair and red.node.kind != "marker":
         odd, usual = pair
-        hint = f"{words.name(odd)} is {odd.dtype} but {words.name(usual)} is {usual.dtype}"
-        yield from _blame(hint, odd)
+        yield from _blame(f"{words.name(odd)} is {odd.dtype} but {words.name(usual)} is {usual.dtype}", odd)
         origin = lineage.dtype_descent(usual).origin
         yield Finding(related=[origin] * (not origin.is_outsider))
+
+
+def _spoken_of(tensors: list[Vertex], failure: Failure) -> list[Vertex]:
+    """Those of the dtypes that the error compares, if it names them. Autocast may have changed one on the way."""
+    named = set(_named(failure.message))
+    if len(named) < 2:
+        return tensors
+    if (named & _AUTOCAST) - {tensor.dtype for tensor in tensors}:
+        named |= _AUTOCAST
+    return [tensor for tensor in tensors if tensor.dtype in named]
+
+
+@explains("RNN input dtype .* does not match weight dtype", "input must have the type")
+def recurrent_dtype(red: Vertex, failure: Failure) -> Findings:
+    """The layer checks that in Python, where its weights are no operands."""
+    tensor = next(iter(red.tensors("input")), None)  # a packed sequence begins with its data
+    if tensor and "layer_settings" in red.node.facts:
+        for wanted in [dtype for dtype in _named(failure.message) if dtype != tensor.dtype][:1]:
+            yield from _blame(f"{words.subject(red)} has {wanted} weights and got {words.shaped(tensor)}", tensor)
 
 
 def _odd_one_out(tensors: list[Vertex], trait: Callable[[Vertex], str]) -> tuple[Vertex, Vertex] | None:
@@ -118,7 +187,8 @@ def _odd_one_out(tensors: list[Vertex], trait: Callable[[Vertex], str]) -> tuple
         return weights[kind], (kind == "float32") - (kind == "cpu"), outsiders[kind]
 
     odd = min(tensors, key=lambda tensor: (usualness(tensor), tensor.is_stored))
-    return odd, max((tensor for tensor in tensors if trait(tensor) != trait(odd)), key=usualness)
+    others = [tensor for tensor in tensors if trait(tensor) != trait(odd)]
+    return odd, max(others, key=lambda tensor: (usualness(tensor), words.is_named(tensor)))
 
 
 def _blame(hint: str, tensor: Vertex) -> Findings:
@@ -129,10 +199,19 @@ def _blame(hint: str, tensor: Vertex) -> Findings:
         yield Finding(f"the {tensor.dtype} comes from {words.source(origin)}{spread}")
 
 
+@explains(
+    "(same|expected|different) device",
+    r"Input type \((torch\.|\w+Type\))",  # such names tell the device too
+    r"[Ee]xpected .*to be on (CPU|GPU|cpu|cuda|mps|device)",
+    r"but expected on \w+",
+    r"but got tensor with \S+ (Device|Backend)",
+    r"must be (a CUDA tensor|on CUDA)|is_cuda\(\) to be true",
+    "Placeholder storage has not been allocated",
+)
 def wrong_device(red: Vertex, failure: Failure) -> Findings:
     placed = [tensor for tensor in red.operands if tensor.rank or tensor.info.device != "cpu"]
     pair = _odd_one_out(placed, lambda tensor: tensor.info.device)
-    if pair is None or not _OF_DEVICES.search(failure.message):
+    if pair is None:
         return
     odd, usual = pair
     origin, other = lineage.device_descent(odd).origin, lineage.device_descent(usual).origin
@@ -146,4 +225,14 @@ def wrong_device(red: Vertex, failure: Failure) -> Findings:
         yield Finding(f"it comes from {words.source(origin)}")
 
 
-RULES: Table = [(None, wrong_dtype), (None, wrong_device)]
+RULES: Explanations = [
+    (None, index_dtype),
+    (None, mask_dtype),
+    (None, unsupported_dtype),
+    (None, not_floating),
+    ({"invert"}, inverted_floats),
+    (None, narrow_result),
+    (None, mixed_dtypes),
+    ({"python"}, recurrent_dtype),
+    (None, wrong_device),
+]

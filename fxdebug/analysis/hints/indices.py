@@ -3,19 +3,29 @@
 import re
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis.hints.broadcasting import against, differences
+from fxdebug.analysis.hints.complaints import ASSERTED, Explanations, explains
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import WHOLE_SLICE
 
-_OF_INDICES = re.compile(r"out of (range|bounds)|[Cc]lass values|index", re.I)
+_SHIFTS = ops.words("add sub repeat masked_fill")
 
 
+@explains(
+    ASSERTED,
+    "index out of range in self",
+    r"(index|Target) -?\d+ (is )?out of (bounds|range)",
+    "Class values must be",
+    "not in the valid range",
+    "idx < num_embeddings",
+    "out of DATA bounds",
+)
 def index_out_of_range(red: Vertex, failure: Failure) -> Findings:
     facts = red.node.facts
-    is_the_cause = facts.get("asserted") or _OF_INDICES.search(failure.message)
-    if "bad_index" not in facts or not is_the_cause or not (found := _lookup(red)):
+    if "bad_index" not in facts or not (found := _lookup(red)):
         return
     indices, axis = found
     value, limit, count = facts["bad_index"], facts["index_limit"], facts["bad_indices"]
@@ -32,10 +42,50 @@ def index_out_of_range(red: Vertex, failure: Failure) -> Findings:
     sized = [axes.history(axis).setter] if axis and not axes.is_weight(axis.tensor) else []
     makers = [*lineage.value_makers(indices, 3), indices.maker]
     yield Finding(hint, interleaved([makers, sized]), [axis] if axis else [])
-    if value == facts["highest_index"] == limit:
-        yield Finding(f"the highest is just one too high: count from 0, or make room for {limit + 1}")
+    if value >= limit and _are_positions(red, indices, axis):
+        yield from _too_long(red, indices)
+    elif value == facts["highest_index"] == limit:
+        hint = f"the highest is just one too high: make room for {limit + 1}"
+        yield Finding(hint + ", or subtract 1 if they count from 1" * (limit > 0))
     elif value < 0 and red.function in ops.CLASS_LOSSES:
         yield Finding(f"if {value} marks targets to skip, pass ignore_index={value}")
+
+
+def _are_positions(red: Vertex, indices: Vertex, axis: Axis | None) -> bool:
+    """Whether a table is looked up by a count along a sequence, or by what the user calls positions."""
+    if not (red.function == "embedding" or (axis and lineage.value_maker(axis.tensor).is_stored)):
+        return False
+    counter, facts = _counter(indices), red.node.facts
+    if counter.function == "arange":
+        return counter.number("step", 1) == 1
+    if counter.function == "cumsum" and indices.rank and facts["bad_index"] >= facts["bad_index_at"][-1]:
+        return True  # it has grown at every step, as a count of segments doesn't
+    return any("position" in tensor.node.label.lower() for tensor in (indices, counter))
+
+
+def _counter(indices: Vertex) -> Vertex:
+    """The op that made the indices, before a cache's length was added or the padding masked."""
+    while True:
+        op = lineage.value_maker(indices).maker
+        tensors = [tensor for tensor in op.operands if tensor.rank and tensor.dtype != "bool"]
+        is_shift = op.function in _SHIFTS and len(tensors) == 1
+        is_masking = op.function == "mul" and len(op.operands) == 2 and op.operands[0].shape == op.operands[1].shape
+        if not (tensors and (is_shift or is_masking)):
+            return op
+        indices = tensors[0]
+
+
+def _too_long(red: Vertex, indices: Vertex) -> Findings:
+    facts, counter = red.node.facts, _counter(indices)
+    highest, limit = facts["highest_index"], facts["index_limit"]
+    steps = counter.numel if counter.function == "arange" else indices.shape[-1] if indices.rank else 1
+    if steps == limit == highest > 1:
+        hint = f"the {steps} positions would just fit the table if they began at 0"
+    elif steps > limit:
+        hint = f"the sequence is longer than the table: it has {steps} positions, and there is room for {limit}"
+    else:
+        hint = f"the sequence is longer than the table: it has got as far as position {highest}"
+    yield Finding(hint, [counter])
 
 
 def _lookup(red: Vertex) -> tuple[Vertex, Axis | None] | None:
@@ -58,44 +108,108 @@ def _lookup(red: Vertex) -> tuple[Vertex, Axis | None] | None:
     return (indices, tensor.axis(dim)) if (indices := red.graph.referred(item)) else None
 
 
-def subscript_fit(red: Vertex, failure: Failure) -> Findings:
-    tensor = red.tensor("input")
-    if tensor is None:
-        return
-    if re.search("too many indices|invalid index of a 0-dim", failure.message):
+@explains("too many indices", "invalid index of a 0-dim")
+def subscript_rank(red: Vertex, failure: Failure) -> Findings:
+    if tensor := red.tensor("input"):
         hint = f"{words.shaped(tensor)} has only {wording.count(tensor.rank, 'dimension')} to index"
         yield from wrong_rank(hint, tensor, *(mask for mask in red.tensors("index") if mask.dtype == "bool"))
+
+
+@explains(r"index -?\d+ is out of bounds")
+def subscript_number(red: Vertex, failure: Failure) -> Findings:
+    if (tensor := red.tensor("input")) is None:
+        return
+    for item, dim in axes.indexed_dims(red.argument("index"), tensor):
+        if type(item) is not int or dim >= tensor.rank or -tensor.shape[dim] <= item < tensor.shape[dim]:
+            continue
+        # A list of numbers is recorded as a tuple is, so the message has to agree.
+        if re.search(rf"index {item} .* size {tensor.shape[dim]}\b", failure.message):
+            hint = f"dim {dim} of {words.shaped(tensor)} has {tensor.shape[dim]}, so no index {item}"
+            yield from clash(hint, tensor.axis(dim))
+
+
+@explains("The shape of the mask")
+def subscript_mask(red: Vertex, failure: Failure) -> Findings:
+    if (tensor := red.tensor("input")) is None:
         return
     for item, dim in axes.indexed_dims(red.argument("index"), tensor):
         mask = red.graph.referred(item)
-        if type(item) is int and dim < tensor.rank and not -tensor.shape[dim] <= item < tensor.shape[dim]:
-            # A list of numbers is recorded as a tuple is, so the message has to agree.
-            if re.search(rf"index {item} .* size {tensor.shape[dim]}\b", failure.message):
-                hint = f"dim {dim} of {words.shaped(tensor)} has {tensor.shape[dim]}, so no index {item}"
-                yield from clash(hint, tensor.axis(dim))
-        elif mask and mask.dtype == "bool":
+        if mask and mask.dtype == "bool":
             pairs = zip(mask.shape, tensor.shape[dim:], strict=False)
             for at in [at for at, (size, wanted) in enumerate(pairs) if size != wanted][:1]:
                 hint = f"the mask {words.shaped(mask)} doesn't cover {words.shaped(tensor)}"
                 yield from clash(hint, mask.axis(at), tensor.axis(dim + at))
 
 
-def gathered_shape(red: Vertex, failure: Failure) -> Findings:
-    tensor, indices = red.tensor("input"), red.tensor("index")
-    if not (tensor and indices and tensor.rank):
+@explains("(Index tensor must|indices should) have the same number of dimensions")
+def gathered_rank(red: Vertex, failure: Failure) -> Findings:
+    tensor, indices, source = map(red.tensor, ("input", "index", "src"))
+    if not (tensor and indices):
         return
-    if indices.rank != tensor.rank:
-        hint = f"{red.function} needs an index of {tensor.rank} dimensions and got {words.shaped(indices)}"
-        yield from wrong_rank(hint, indices, tensor)
+    rank = max(tensor.rank, 1)  # a scalar counts as a vector
+    for what, odd in (("an index", indices), ("a src", source)):
+        if odd and max(odd.rank, 1) != rank:
+            hint = f"{red.function} needs {what} of {wording.count(rank, 'dimension')} and got {words.shaped(odd)}"
+            yield from wrong_rank(hint, odd, tensor)
+            return
+
+
+@explains("[Ee]xpected index .* to be (no larger|smaller) than")
+def gathered_sizes(red: Vertex, failure: Failure) -> Findings:
+    tensor, indices, source = map(red.tensor, ("input", "index", "src"))
+    if not (tensor and indices and indices.rank == tensor.rank > 0):
+        return
+    limits = [tensor.axis(dim) for dim in range(tensor.rank) if dim != red.number("dim", 0) % tensor.rank]
+    limits += map(source.axis, range(source.rank)) if source and source.rank == tensor.rank else ()
+    if limit := next((limit for limit in limits if indices.shape[limit.dim] > limit.size), None):
+        hint = f"the index {words.shaped(indices)} is larger than {words.shaped(limit.tensor)} in dim {limit.dim}"
+        yield from clash(hint, indices.axis(limit.dim), limit)
+
+
+@explains("Index (is supposed|has) to be a vector", "Index should have dimension 1 or 0")
+def index_vector(red: Vertex, failure: Failure) -> Findings:
+    if indices := red.tensor("index"):
+        yield from wrong_rank(f"{red.function} needs an index of 1 dimension and got {words.shaped(indices)}", indices)
+
+
+@explains(r"Number of indices \(\d+\) should be equal to")
+def source_count(red: Vertex, failure: Failure) -> Findings:
+    indices, source = red.tensor("index"), red.tensor("source")
+    if indices and source and source.rank:
+        slices = source.axis(red.number("dim", 0))
+        hint = f"{red.function} needs as many indices as {words.shaped(source)} has in dim {slices.dim},"
+        hint += f" and got {words.shaped(indices)}"
+        yield from clash(hint, *map(indices.axis, range(indices.rank)), slices)
+
+
+@explains(
+    "source tensor shape must match self tensor shape",
+    "must have same slice shapes",
+    "their dimensionality must match",
+    "out of bounds of the source tensor",
+)
+def source_shape(red: Vertex, failure: Failure) -> Findings:
+    tensor, source = red.tensor("input"), red.tensor("source")
+    if not (tensor and source and tensor.rank):
+        return
+    if source.rank != tensor.rank:
+        hint = f"{red.function} needs a source of {wording.count(tensor.rank, 'dimension')}"
+        yield from wrong_rank(f"{hint} and got {words.shaped(source)}", source, tensor)
         return
     along = red.number("dim", 0) % tensor.rank
-    for dim in [d for d in range(tensor.rank) if d != along and indices.shape[d] > tensor.shape[d]][:1]:
-        hint = f"the index {words.shaped(indices)} is larger than {words.shaped(tensor)} in dim {dim}"
-        yield from clash(hint, indices.axis(dim), tensor.axis(dim))
+    if pair := next((pair for pair in differences([source, tensor]) if pair[0].dim != along), None):
+        yield from clash(f"{red.function} needs equal sizes outside dim {along}: {against(*pair)}", *pair)
 
 
-RULES: Table = [
+_GATHERS = ops.words("gather scatter scatter_add scatter_reduce take_along_dim")
+RULES: Explanations = [
     (None, index_out_of_range),
-    (ops.SUBSCRIPTS, subscript_fit),
-    (ops.words("gather scatter scatter_add scatter_reduce"), gathered_shape),
+    (ops.SUBSCRIPTS, subscript_rank),
+    (ops.SUBSCRIPTS, subscript_number),
+    (ops.SUBSCRIPTS, subscript_mask),
+    (_GATHERS, gathered_rank),
+    (_GATHERS, gathered_sizes),
+    (ops.WRITE_SLICES | {"index_select", "index_fill"}, index_vector),
+    (ops.WRITE_SLICES, source_count),
+    (ops.WRITE_SLICES, source_shape),
 ]

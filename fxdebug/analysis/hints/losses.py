@@ -1,26 +1,50 @@
 """Predictions and targets whose shapes don't fit a loss."""
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
-from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.hints.broadcasting import against, disagreement, mismatch
+from fxdebug.analysis.finding import Finding, Findings, clash, wrong_rank
+from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis.hints.broadcasting import against, differences, disagreement, mismatch, overhang
+from fxdebug.analysis.hints.complaints import (
+    BROADCAST,
+    EXPANSION,
+    GROWTH,
+    MISFIT,
+    NO_SUCH_DIM,
+    TARGET_DTYPE,
+    Explanations,
+    explains,
+    quotes,
+)
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 
-def class_loss_shapes(red: Vertex, failure: Failure) -> Findings:
-    scores, target, weight = map(red.tensor, ("input", "target", "weight"))
+@explains(
+    "to match target batch_size",
+    "Expected target size",
+    "multi-target not supported",
+    "only batches of spatial targets",
+    "1D target must have size 1",
+    r"size mismatch \(got input",
+    "batch or spatial sizes don't match",
+    "inconsistent target size",
+    "target with class probabilities",
+    "Size does not match at dimension",
+    "Index tensor must have the same number of dimensions",
+    NO_SUCH_DIM,
+)
+def class_targets(red: Vertex, failure: Failure) -> Findings:
+    scores, target = red.tensor("input"), red.tensor("target")
     if not (scores and target and scores.rank):
         return
-    classes = scores.axis(min(1, scores.rank - 1))
+    classes = _classes(scores)
     dims = [dim for dim in range(scores.rank) if dim != classes.dim]
     wanted = tuple(scores.shape[dim] for dim in dims)
     hint = f"for scores {scores.info} the target must be {wording.sizes(wanted)}, and it is {target.info}"
-    if target.shape == wanted or (target.shape == scores.shape and target.is_floating):
-        if weight and weight.rank == 1 and weight.shape[0] != classes.size:
-            hint = f"there are {wording.count(weight.shape[0], 'class weight')} for {classes.size} classes"
-            yield from clash(hint, weight.axis(0), classes)
-    elif scores.rank > 2 and target.shape == scores.shape[:-1]:
+    is_like_the_scores = target.shape == scores.shape and red.function == "cross_entropy"
+    if target.shape == wanted or (is_like_the_scores and target.is_floating):
+        return
+    if scores.rank > 2 and target.shape == scores.shape[:-1]:
         last = axes.history(scores.axis(-1))
         yield Finding(
             f"{red.function} reads the classes from dim 1, and {words.shaped(scores)} has them last;"
@@ -31,7 +55,7 @@ def class_loss_shapes(red: Vertex, failure: Failure) -> Findings:
     elif target.rank == len(wanted):
         at = next(at for at, size in enumerate(wanted) if target.shape[at] != size)
         yield from clash(hint, scores.axis(dims[at]), target.axis(at))
-    elif target.shape == scores.shape:
+    elif is_like_the_scores:
         yield from wrong_rank(f"{hint}; pass class numbers, or one-hot rows as floats", target)
     elif _squeezed(target.shape) == _squeezed(wanted) and target.rank > len(wanted) > 0:
         yield from wrong_rank(f"{hint}; squeeze its dimension of size 1", target)
@@ -39,27 +63,135 @@ def class_loss_shapes(red: Vertex, failure: Failure) -> Findings:
         yield from wrong_rank(hint, scores, target)
 
 
-def paired_loss_shapes(red: Vertex, failure: Failure) -> Findings:
-    guess, target = red.tensor("input"), red.tensor("target")
-    if not (guess and target) or guess.shape == target.shape:
+@explains(TARGET_DTYPE, "multi-target not supported")
+def class_probabilities(red: Vertex, failure: Failure) -> Findings:
+    """Unless it has just the scores' shape, a target is taken for class numbers."""
+    scores, target = red.tensor("input"), red.tensor("target")
+    if not (scores and target and target.is_floating and scores.rank == target.rank > 1):
         return
-    pair = disagreement([guess, target])
-    if pair is None and not red.function.startswith("binary"):
-        return  # the others broadcast
+    if pair := next(differences([scores, target]), None):
+        yield from clash(f"as probabilities, the target needs the scores' shape: {against(*pair)}", *pair)
+
+
+@explains("weight tensor should be defined", "inconsistent weight size", BROADCAST)
+def class_weights(red: Vertex, failure: Failure) -> Findings:
+    scores, weight = red.tensor("input"), red.tensor("weight")
+    if scores and scores.rank and weight and weight.rank == 1 and weight.shape[0] != _classes(scores).size:
+        counts = wording.count(weight.numel, "class weight"), wording.count(_classes(scores).size, "class")
+        hint = f"{words.subject(red)} got {counts[0]} for {counts[1]}"
+        yield from clash(hint, weight.axis(0), _classes(scores))
+
+
+@explains("Expected non-empty vector or matrix")
+def margin_scores(red: Vertex, failure: Failure) -> Findings:
+    scores = red.tensor("input")
+    if scores and scores.rank > 2:
+        yield from wrong_rank(f"{red.function} expects scores of [N,C] and got {words.shaped(scores)}", scores)
+
+
+def _classes(scores: Vertex) -> Axis:
+    return scores.axis(min(1, scores.rank - 1))
+
+
+@explains(r"[Tt]arget size \(", "inconsistent target size", GROWTH)
+def unequal_pair(red: Vertex, failure: Failure) -> Findings:
+    """The losses that refuse to broadcast."""
+    guess, target = red.tensor("input"), red.tensor("target")
+    if guess and target and guess.shape != target.shape:
+        yield from _unequal(red, guess, target, next(differences([guess, target]), None))
+
+
+@explains(BROADCAST, EXPANSION)
+def unbroadcastable_pair(red: Vertex, failure: Failure) -> Findings:
+    tensors = _compared(red)
+    if pair := disagreement(failure, tensors):
+        yield from _unequal(red, pair[0].tensor, pair[1].tensor, pair)
+
+
+@explains("should have same dimension", "expected to have the same number of dimensions")
+def unequal_ranks(red: Vertex, failure: Failure) -> Findings:
+    tensors = _compared(red)
+    if other := next((tensor for tensor in tensors if tensor.rank != tensors[0].rank), None):
+        yield from _unequal(red, tensors[0], other, None)
+
+
+def _compared(red: Vertex) -> list[Vertex]:
+    """The operands that a loss takes element by element."""
+    roles = ["input", "input1", "input2", "anchor", "positive", "negative"]
+    roles += [] if red.function == "cosine_embedding_loss" else ["target"]
+    return list(filter(None, map(red.tensor, roles)))
+
+
+def _unequal(red: Vertex, first: Vertex, second: Vertex, pair: tuple[Axis, Axis] | None) -> Findings:
     hint = f"{red.function} needs equal shapes"
-    if guess.rank == target.rank and (pair := disagreement([guess, target], stretches=False)):
+    if first.rank == second.rank and pair:
         yield from mismatch(f"{hint}: {against(*pair)}", *pair)
         return
-    hint += f" and got {words.shaped(guess)} and {words.shaped(target)}"
-    if _squeezed(guess.shape) == _squeezed(target.shape):
+    hint += f" and got {words.shaped(first)} and {words.shaped(second)}"
+    if _squeezed(first.shape) == _squeezed(second.shape):
         hint += ", which differ only by a dimension of size 1"
-    longer = max(guess, target, key=lambda tensor: tensor.rank)
-    yield Finding(related=[lineage.last_reshaper(longer)])
-    yield from wrong_rank(hint, guess, target)
+    longer = max(first, second, key=lambda tensor: tensor.rank)
+    yield Finding(related=[lineage.last_reshaper(longer)], axes=pair or ())
+    yield from wrong_rank(hint, first, second)
+
+
+@explains(MISFIT)
+def element_weights(red: Vertex, failure: Failure) -> Findings:
+    guess = red.tensor("input")
+    for role in ("weight", "pos_weight"):
+        weight = red.tensor(role)
+        if not (guess and weight) or (dim := overhang(weight, guess.shape)) is None:
+            continue
+        sides = weight.axis(dim), guess.axis(dim)
+        if quotes(failure, sides[0].size, sides[1].size):
+            yield from clash(f"the {role} has to broadcast to the scores: {against(*sides)}", *sides)
+
+
+@explains("D target tensor expects", "multi-target not supported", BROADCAST)
+def cosine_target(red: Vertex, failure: Failure) -> Findings:
+    first, second, target = map(red.tensor, ("input1", "input2", "target"))
+    if not (first and second and target) or disagreement(failure, [first, second]):
+        return
+    if odd := [tensor for tensor in (first, second) if tensor.rank != 2 and target.rank == 1]:
+        yield from wrong_rank(f"{red.function} expects inputs of [N,D] and got {words.shaped(odd[0])}", *odd)
+        return
+    hint = f"{red.function} needs one target for each row of {words.shaped(first)} and got {words.shaped(target)}"
+    if target.rank != first.rank - 1:
+        yield from wrong_rank(hint, target)
+    elif target.rank == 1 and target.shape[0] != first.shape[0]:
+        yield from clash(hint, first.axis(0), target.axis(0))
+
+
+@explains("var is of incorrect size")
+def gaussian_variance(red: Vertex, failure: Failure) -> Findings:
+    mean, variance = red.tensor("input"), red.tensor("var")
+    if not (mean and variance):
+        return
+    hint = f"the variance {words.shaped(variance)} needs the shape of {words.shaped(mean)}"
+    hint += ", though one of its sizes may be 1, or the last left out"
+    if mean.rank - variance.rank not in (0, 1):
+        yield from wrong_rank(hint, variance, mean)
+        return
+    wrong = [dim for dim in range(variance.rank) if variance.shape[dim] != mean.shape[dim]]
+    for dim in sorted(wrong, key=lambda dim: variance.shape[dim] == 1)[:1]:
+        yield from clash(hint, variance.axis(dim), mean.axis(dim))
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-RULES: Table = [(ops.CLASS_LOSSES, class_loss_shapes), (ops.PAIR_LOSSES, paired_loss_shapes)]
+_OF_CLASSES = ops.CLASS_LOSSES | {"multi_margin_loss"}
+_OF_PAIRS = ops.PAIR_LOSSES | ops.MARGIN_LOSSES | {"gaussian_nll_loss"}
+RULES: Explanations = [
+    (_OF_CLASSES, class_targets),
+    ({"cross_entropy"}, class_probabilities),
+    (_OF_CLASSES, class_weights),
+    ({"multi_margin_loss", "multilabel_margin_loss"}, margin_scores),
+    (_OF_PAIRS, unequal_pair),
+    (_OF_PAIRS | ops.RANKING_LOSSES | ops.TRIPLET_LOSSES, unbroadcastable_pair),
+    (ops.RANKING_LOSSES | ops.TRIPLET_LOSSES, unequal_ranks),
+    (_OF_PAIRS, element_weights),
+    ({"cosine_embedding_loss"}, cosine_target),
+    ({"gaussian_nll_loss"}, gaussian_variance),
+]

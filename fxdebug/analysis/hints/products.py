@@ -1,11 +1,21 @@
 """Shapes that don't fit a linear layer, a matrix product, an einsum, a convolution or a pool."""
 
 import math
+from typing import NamedTuple
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, clash, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.analysis.hints.broadcasting import disagreement
+from fxdebug.analysis.hints.broadcasting import against, differences, disagreement
+from fxdebug.analysis.hints.complaints import (
+    BROADCAST,
+    MISFIT,
+    NO_SUCH_DIM,
+    PRODUCT,
+    Explanations,
+    explains,
+    quotes,
+)
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
@@ -67,36 +77,52 @@ def _misplaced(got: Axis, found: Axis, noun: str) -> str:
     return f"{words.shaped(tensor)} has its {found.size} in dim {found.dim}, but dim {got.dim} is the one read"
 
 
-def linear_width(red: Vertex, failure: Failure) -> Findings:
-    tensor, weight, bias = red.tensor("input"), red.tensor("weight"), red.tensor("bias")
-    if not (tensor and weight and weight.rank in (1, 2)):
-        return
-    if not tensor.rank:
+@explains("need to be at least 1D")
+def linear_scalar(red: Vertex, failure: Failure) -> Findings:
+    tensor = red.tensor("input")
+    if tensor and not tensor.rank:
         yield from wrong_rank(f"{words.subject(red)} needs a feature dimension and got a scalar", tensor)
-    elif tensor.shape[-1] != weight.shape[-1]:
+
+
+@explains(PRODUCT)
+def linear_width(red: Vertex, failure: Failure) -> Findings:
+    tensor, weight = red.tensor("input"), red.tensor("weight")
+    if tensor and tensor.rank and weight and weight.rank in (1, 2) and tensor.shape[-1] != weight.shape[-1]:
         yield from wrong_width(red, tensor.axis(-1), weight.shape[-1], "feature", weight.axis(-1))
-    elif bias and bias.rank == 1 and bias.shape[0] not in (1, weight.shape[0]):
+
+
+@explains(MISFIT)
+def linear_bias(red: Vertex, failure: Failure) -> Findings:
+    weight, bias = red.tensor("weight"), red.tensor("bias")
+    if weight and weight.rank == 2 and bias and bias.rank == 1 and bias.shape[0] not in (1, weight.shape[0]):
         hint = f"the weight makes {wording.count(weight.shape[0], 'feature')} but the bias has {bias.shape[0]}"
         yield from clash(hint, weight.axis(0), bias.axis(0))
 
 
+@explains(r"input\d size does not match weight size")
 def bilinear_width(red: Vertex, failure: Failure) -> Findings:
-    weight = red.tensor("weight")
-    for dim, role in enumerate(("input1", "input2"), 1):
-        tensor = red.tensor(role)
-        if tensor and tensor.rank and weight and weight.rank == 3 and tensor.shape[-1] != weight.shape[dim]:
-            yield from wrong_width(red, tensor.axis(-1), weight.shape[dim], "feature", weight.axis(dim))
+    dim = 1 if "input1" in failure.message else 2
+    tensor, weight = red.tensor(f"input{dim}"), red.tensor("weight")
+    if tensor and tensor.rank and weight and weight.rank == 3 and tensor.shape[-1] != weight.shape[dim]:
+        yield from wrong_width(red, tensor.axis(-1), weight.shape[dim], "feature", weight.axis(dim))
 
 
-def matmul_sizes(red: Vertex, failure: Failure) -> Findings:
+@explains("must be (a matrix|2-?D|a 3D tensor)", "(1D tensors|@ vector) expected", "to be at least 1D", NO_SUCH_DIM)
+def matmul_ranks(red: Vertex, failure: Failure) -> Findings:
     if (pair := axes.factors_of(red)) is None:
         return
-    left, right = pair
-    ranks = _FIXED_RANKS.get(red.function, (left.rank or 1, right.rank or 1))
+    ranks = _FIXED_RANKS.get(red.function, (pair[0].rank or 1, pair[1].rank or 1))
     if odd := [(tensor, rank) for tensor, rank in zip(pair, ranks, strict=True) if tensor.rank != rank]:
         hint = f"{red.function} needs {wording.count(odd[0][1], 'dimension')} and got {words.shaped(odd[0][0])}"
         yield from wrong_rank(hint, *(tensor for tensor, _ in odd))
+
+
+@explains(PRODUCT)
+def inner_sizes(red: Vertex, failure: Failure) -> Findings:
+    pair = axes.factors_of(red)
+    if pair is None or not (pair[0].rank and pair[1].rank):
         return
+    left, right = pair
     inner = left.axis(-1), right.axis(-2 if right.rank > 1 else 0)
     if inner[0].size != inner[1].size and axes.is_weight(right):
         yield from wrong_width(red, inner[0], inner[1].size, "feature", inner[1])
@@ -108,19 +134,33 @@ def matmul_sizes(red: Vertex, failure: Failure) -> Findings:
         )
         if right.rank > 1 and right.shape[-1] == inner[0].size:
             yield Finding(f"they would fit with the last two dimensions of {words.name(right)} transposed")
-    elif batch := disagreement(pair, skip=2, stretches=red.function not in _FIXED_RANKS):
+
+
+@explains(BROADCAST, "of batch2 tensor")
+def batch_sizes(red: Vertex, failure: Failure) -> Findings:
+    pair = axes.factors_of(red) or ()
+    if red.function in _FIXED_RANKS:
+        batch = next((b for b in differences(pair, skip=2) if quotes(failure, b[0].size, b[1].size)), None)
+    else:
+        batch = None if "batch2" in failure.message else disagreement(failure, pair, skip=2)
+    if batch:
         yield from clash(f"the batch dimensions differ: {batch[0].size} against {batch[1].size}", *batch)
 
 
-def einsum_sizes(red: Vertex, failure: Failure) -> Findings:
-    seen: dict[str, Axis] = {}
+@explains("the number of subscripts in the equation")
+def einsum_ranks(red: Vertex, failure: Failure) -> Findings:
     for operand, term in (axes.subscripts(red) or ([], ""))[0]:
-        letters = axes.letters(term, operand.rank)
-        if len(letters) != operand.rank:
+        if len(axes.letters(term, operand.rank)) != operand.rank:
             named = wording.count(len(term.replace("...", "")), "dimension")
             yield from wrong_rank(f"'{term}' names {named} and {words.shaped(operand)} has {operand.rank}", operand)
             return
-        for dim, letter in enumerate(letters):
+
+
+@explains("does not broadcast with previously seen", "is repeated for operand")
+def einsum_sizes(red: Vertex, failure: Failure) -> Findings:
+    seen: dict[str, Axis] = {}
+    for operand, term in (axes.subscripts(red) or ([], ""))[0]:
+        for dim, letter in enumerate(axes.letters(term, operand.rank)[: operand.rank]):
             axis = Axis(operand, dim)
             if axis.size != 1 and (known := seen.setdefault(letter, axis)).size != axis.size:
                 shown = "..." if letter.isdigit() else letter
@@ -133,35 +173,88 @@ def einsum_sizes(red: Vertex, failure: Failure) -> Findings:
                 return
 
 
-def convolution_input(red: Vertex, failure: Failure) -> Findings:
+@explains("must have the same number of columns")
+def distance_widths(red: Vertex, failure: Failure) -> Findings:
+    points = [tensor.axis(-1) for tensor in red.operands if tensor.rank]
+    if len(points) == 2 and points[0].size != points[1].size:
+        yield from clash(f"cdist needs points of one width: {against(*points)}", *points)
+
+
+class _Convolution(NamedTuple):
+    """A convolution whose weight has the right rank."""
+
+    input: Vertex
+    weight: Vertex
+    spatial: int
+    channels: int
+    is_transposed: bool
+
+    @property
+    def layout(self) -> str:
+        return f"[N,{self.channels},{_SPATIAL[self.spatial]}]"
+
+    @property
+    def has_its_rank(self) -> bool:
+        return self.input.rank - self.spatial in (1, 2)
+
+
+def _convolution(red: Vertex) -> _Convolution | None:
     tensor, weight = red.tensor("input"), red.tensor("weight")
     if not (tensor and weight and weight.rank - 2 in _SPATIAL):
-        return
-    spatial = weight.rank - 2
-    if not red.function.endswith((f"{spatial}d", "convolution")) or red.number("groups", 1) < 1:
-        return
+        return None
+    spatial, groups = weight.rank - 2, red.number("groups", 1)
+    if not red.function.endswith((f"{spatial}d", "convolution")) or groups < 1:
+        return None
     is_transposed = "transpose" in red.function or red.argument("transposed") is True
-    channels = weight.shape[0] if is_transposed else weight.shape[1] * red.number("groups", 1)
-    layout = f"[N,{channels},{_SPATIAL[spatial]}]"
-    if tensor.rank - spatial not in (1, 2):
-        yield from wrong_rank(f"{words.subject(red)} expects {layout} and got {words.shaped(tensor)}", tensor)
-    elif (got := tensor.axis(-spatial - 1)).size != channels:
-        yield from wrong_width(red, got, channels, "channel", weight.axis(0 if is_transposed else 1))
-        if got.dim == 0:
-            hint = f"{words.shaped(tensor)} is read as one sample without a batch, not as {layout}"
-            yield from wrong_rank(hint + "; unsqueeze(1) adds the channel" * (channels == 1), tensor)
-    elif not is_transposed:
-        dilations = _per_dimension(red.argument("dilation", 1), spatial)
-        spans = [step * (size - 1) + 1 for step, size in zip(dilations, weight.shape[2:], strict=False)]
-        yield from _too_small(red, tensor, spans)
+    channels = weight.shape[0] if is_transposed else weight.shape[1] * groups
+    return _Convolution(tensor, weight, spatial, channels, is_transposed)
 
 
-def pool_input(red: Vertex, failure: Failure) -> Findings:
+@explains(r"\(batched\) input to conv", r"Expected \d-dimensional input for")
+def convolution_rank(red: Vertex, failure: Failure) -> Findings:
+    if (conv := _convolution(red)) and not conv.has_its_rank:
+        hint = f"{words.subject(red)} expects {conv.layout} and got {words.shaped(conv.input)}"
+        yield from wrong_rank(hint, conv.input)
+
+
+@explains(r"to have \d+ channels", "Invalid channel dimensions")
+def convolution_channels(red: Vertex, failure: Failure) -> Findings:
+    conv = _convolution(red)
+    if not (conv and conv.has_its_rank) or (got := conv.input.axis(-conv.spatial - 1)).size == conv.channels:
+        return
+    yield from wrong_width(red, got, conv.channels, "channel", conv.weight.axis(0 if conv.is_transposed else 1))
+    if got.dim == 0:
+        hint = f"{words.shaped(conv.input)} is read as one sample without a batch, not as {conv.layout}"
+        yield from wrong_rank(hint + "; unsqueeze(1) adds the channel" * (conv.channels == 1), conv.input)
+
+
+@explains("Kernel size can't be greater than actual input size", "Output size is too small")
+def convolution_kernel(red: Vertex, failure: Failure) -> Findings:
+    conv = _convolution(red)
+    if conv and conv.has_its_rank and not conv.is_transposed:
+        dilations = _per_dimension(red.argument("dilation", 1), conv.spatial)
+        spans = [step * (size - 1) + 1 for step, size in zip(dilations, conv.weight.shape[2:], strict=False)]
+        yield from _too_small(red, conv.input, spans)
+
+
+@explains(
+    r"\dD or \dD",
+    r"Expected \d to \d dimensions",
+    r"Expected \d-dimensional tensor",
+    "Input dimension should be at least",
+    NO_SUCH_DIM,
+)
+def pool_rank(red: Vertex, failure: Failure) -> Findings:
     tensor, spatial = red.tensor("input"), int(red.function[-2])
     if tensor and tensor.rank - spatial not in (1, 2):
         hint = f"{words.subject(red)} expects [N,C,{_SPATIAL[spatial]}] and got {words.shaped(tensor)}"
         yield from wrong_rank(hint, tensor)
-    elif tensor and red.argument("ceil_mode") is not True:
+
+
+@explains("Output size is too small", "Invalid computed output size", "smaller than kernel size")
+def pool_kernel(red: Vertex, failure: Failure) -> Findings:
+    tensor, spatial = red.tensor("input"), int(red.function[-2])
+    if tensor and red.argument("ceil_mode") is not True:
         yield from _too_small(red, tensor, _per_dimension(red.argument("kernel_size"), spatial))
 
 
@@ -180,11 +273,20 @@ def _too_small(red: Vertex, tensor: Vertex, spans: list[int]) -> Findings:
             return
 
 
-RULES: Table = [
+RULES: Explanations = [
+    ({"linear"}, linear_scalar),
     ({"linear"}, linear_width),
+    ({"linear"}, linear_bias),
     ({"bilinear"}, bilinear_width),
-    (ops.MATMULS, matmul_sizes),
+    (ops.MATMULS, matmul_ranks),
+    (ops.MATMULS, inner_sizes),
+    (ops.MATMULS, batch_sizes),
+    ({"einsum"}, einsum_ranks),
     ({"einsum"}, einsum_sizes),
-    (ops.CONVOLUTIONS, convolution_input),
-    (ops.POOLS, pool_input),
+    ({"cdist"}, distance_widths),
+    (ops.CONVOLUTIONS, convolution_rank),
+    (ops.CONVOLUTIONS, convolution_channels),
+    (ops.CONVOLUTIONS, convolution_kernel),
+    (ops.POOLS | ops.ADAPTIVE_POOLS, pool_rank),
+    (ops.POOLS, pool_kernel),
 ]

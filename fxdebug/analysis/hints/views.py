@@ -4,17 +4,20 @@ import math
 import re
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, clash, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, clash, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis.hints.broadcasting import goal_shape
+from fxdebug.analysis.hints.complaints import ELEMENT_COUNT, NO_SUCH_DIM, Explanations, explains
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
-_NO_SUCH_DIM = re.compile(r"Dimension out of range .*but got (-?\d+)|Dimension specified as (-?\d+)", re.I)
+_MISSING_DIM = re.compile(r"range of \[-(\d+), \d+\], but got (-?\d+)|Dimension specified as (-?\d+)")
+_EMPTY_SAMPLE = r"non-batch dimensions|optional 0.dim batch|\(batch mode\)"  # these ops take an empty batch
 
 
+@explains(ELEMENT_COUNT)
 def element_count(red: Vertex, failure: Failure) -> Findings:
-    tensor, model = red.tensor("input"), red.tensor("other")
-    goal = list(model.shape) if model else red.trailing_sizes()
+    tensor, goal = red.tensor("input"), goal_shape(red)
     if not (tensor and goal) or goal.count(-1) > 1 or min(goal) < -1:
         return
     fixed = math.prod(size for size in goal if size != -1)
@@ -48,6 +51,7 @@ def _unmatched(tensor: Vertex, goal: list[int]) -> list[Axis]:
     return [Axis(tensor, dim) for dim in dims]
 
 
+@explains("don't multiply up to", ELEMENT_COUNT)
 def unflattened_size(red: Vertex, failure: Failure) -> Findings:
     tensor, dim, sizes = red.tensor("input"), red.argument("dim"), red.argument("sizes")
     if not (tensor and _has_dim(tensor, dim) and _are_sizes(sizes)):
@@ -57,6 +61,7 @@ def unflattened_size(red: Vertex, failure: Failure) -> Findings:
         yield from clash(f"the {axis.size} of dim {axis.dim} can't be split into {wording.sizes(sizes)}", axis)
 
 
+@explains("split_sizes to sum exactly", "Split sizes .*add up to")
 def split_sizes(red: Vertex, failure: Failure) -> Findings:
     tensor, dim, sizes = red.tensor("input"), red.number("dim", 0), red.argument("sections")
     if tensor and _has_dim(tensor, dim) and _are_sizes(sizes) and sum(sizes) != tensor.shape[dim]:
@@ -64,21 +69,32 @@ def split_sizes(red: Vertex, failure: Failure) -> Findings:
         yield from clash(hint, tensor.axis(dim))
 
 
+@explains("k out of range", "k not in range")
 def too_few_for_topk(red: Vertex, failure: Failure) -> Findings:
     tensor, dim, wanted = red.tensor("input"), red.number("dim", -1), red.number("k", 0)
     if tensor and _has_dim(tensor, dim) and wanted > tensor.shape[dim]:
-        yield from clash(f"topk wants {wanted} of only {tensor.shape[dim]}", tensor.axis(dim))
+        yield from clash(f"{red.function} wants {wanted} of only {tensor.shape[dim]}", tensor.axis(dim))
 
 
+@explains(r"start \(-?\d+\) \+ length .* exceeds", "start out of range")
+def narrowed_range(red: Vertex, failure: Failure) -> Findings:
+    tensor, dim, start, length = red.tensor("input"), *map(red.argument, ("dim", "start", "length"))
+    if tensor and _has_dim(tensor, dim):
+        asked = f"takes {length} from index {start} on" if _are_sizes([start, length]) else "reaches past the end"
+        axis = tensor.axis(dim)
+        yield from clash(f"narrow {asked}, but dim {axis.dim} of {words.shaped(tensor)} has only {axis.size}", axis)
+
+
+@explains("view size is not compatible", "Cannot view a tensor with shape")
 def not_contiguous(red: Vertex, failure: Failure) -> Findings:
-    tensor = red.tensor("input")
-    if tensor and "view size is not compatible" in failure.message:
+    if tensor := red.tensor("input"):
         changer = lineage.stride_changer(tensor)
         since = f" since {words.source(changer)}" if changer and not changer.is_outsider else ""
         hint = f"{words.shaped(tensor)} is not contiguous{since}; use reshape(), or contiguous() first"
         yield Finding(hint, [changer or tensor.maker])
 
 
+@explains("does not match the length of the desired ordering", "Attempting to permute a tensor of rank")
 def permuted_rank(red: Vertex, failure: Failure) -> Findings:
     tensor, order = red.tensor("input"), red.trailing_sizes()
     if tensor and order and len(order) != tensor.rank:
@@ -86,13 +102,23 @@ def permuted_rank(red: Vertex, failure: Failure) -> Findings:
         yield from wrong_rank(hint, tensor)
 
 
+@explains(r"t\(\) expects a tensor with <= 2 dimensions")
+def transposed_rank(red: Vertex, failure: Failure) -> Findings:
+    if tensor := red.tensor("input"):
+        hint = f"t() takes a matrix and got {words.shaped(tensor)}; mT swaps the last two dimensions"
+        yield from wrong_rank(hint, tensor)
+
+
+@explains("same number of spatial dimensions", r"Got \dD input, but", "Only 3D, 4D and 5D")
 def resampled_rank(red: Vertex, failure: Failure) -> Findings:
     tensor = red.tensor("input")
-    if tensor and re.search(r"spatial dimensions|Got \dD input|got \dD", failure.message):
+    is_of_the_mode = "Only 3D, 4D and 5D" in failure.message and tensor and 3 <= tensor.rank <= 5
+    if tensor and not is_of_the_mode:
         counted = wording.count(max(tensor.rank - 2, 0), "spatial dimension")
         yield from wrong_rank(f"{red.function} reads {words.shaped(tensor)} as [N,C] and {counted}", tensor)
 
 
+@explains("square matrices")
 def not_square(red: Vertex, failure: Failure) -> Findings:
     matrix = red.tensor("input")
     if matrix and matrix.rank > 1 and matrix.shape[-1] != matrix.shape[-2]:
@@ -100,24 +126,37 @@ def not_square(red: Vertex, failure: Failure) -> Findings:
         yield from clash(hint, matrix.axis(-2), matrix.axis(-1))
 
 
+@explains(NO_SUCH_DIM)
 def missing_dimension(red: Vertex, failure: Failure) -> Findings:
-    found = _NO_SUCH_DIM.search(failure.message)
-    if not found or not red.operands or red.function in ops.CLASS_LOSSES or red.function == "permute":
+    found = _MISSING_DIM.search(failure.message)
+    if not found or not red.operands or red.function in ops.CLASS_LOSSES:
         return
-    tensor, dim = red.operands[0], int(found[1] or found[2])
+    tensor, rank, dim = red.operands[0], int(found[1] or 0), int(found[2] or found[3])
     # The message may speak of a dimension that torch asked for itself, of any operand.
     is_asked_for = any(
         dim in (item if isinstance(item, list) else [item]) for item in (*red.node.args, *red.node.kwargs.values())
     )
-    if not _has_dim(tensor, dim) and (is_asked_for or len(red.operands) == 1):
+    is_its_range = rank in (tensor.rank, tensor.rank + 1)  # an op that adds a dimension allows one more
+    if not _has_dim(tensor, dim) and is_its_range and (is_asked_for or len(red.operands) == 1):
         hint = f"{words.shaped(tensor)} has {wording.count(tensor.rank, 'dimension')}, so there is no dim {dim}"
         yield from wrong_rank(hint, tensor)
 
 
+@explains("cannot be converted to Scalar", "with more than one value is ambiguous", "only one element tensors can be")
+def not_one_value(red: Vertex, failure: Failure) -> Findings:
+    tensor = red.tensor("input")
+    if tensor and tensor.numel > 1 and red.node.kind == "read":
+        fix = "any() or all()" if red.function == "bool" else "a reduction such as mean()"
+        hint = f"{words.shaped(tensor)} has {tensor.numel} elements where one is needed; {fix} would leave one"
+        sides = [Axis(tensor, dim) for dim, size in enumerate(tensor.shape) if size > 1]
+        yield Finding(hint, lineage.value_makers(tensor, 2), sides)
+
+
+@explains("non-zero size", r"numel\(\) == 0", "of 0 elements", "non-?empty", "empty dimension", _EMPTY_SAMPLE)
 def empty_operand(red: Vertex, failure: Failure) -> Findings:
-    if re.search(r"non-zero size|numel\(\) == 0|of 0 elements|non-?empty", failure.message):
-        for tensor in [operand for operand in red.operands if operand.numel == 0][:1]:
-            yield emptied(tensor, f"{words.shaped(tensor)} is empty")
+    first = 1 if re.search(_EMPTY_SAMPLE, failure.message) else 0
+    if tensor := next((operand for operand in red.operands if 0 in (operand.shape[first:] or operand.shape)), None):
+        yield emptied(tensor, f"{words.shaped(tensor)} is empty")
 
 
 def emptied(tensor: Vertex, hint: str) -> Finding:
@@ -139,15 +178,18 @@ def _are_sizes(given: object) -> bool:
     return isinstance(given, list) and all(type(size) is int for size in given)
 
 
-RULES: Table = [
+RULES: Explanations = [
     (ops.words("view view_as reshape reshape_as"), element_count),
     (ops.words("view view_as"), not_contiguous),
     ({"unflatten"}, unflattened_size),
     ({"split", "split_with_sizes"}, split_sizes),
-    ({"topk"}, too_few_for_topk),
+    ({"topk", "kthvalue"}, too_few_for_topk),
+    ({"narrow", "narrow_copy"}, narrowed_range),
     ({"permute"}, permuted_rank),
+    ({"t"}, transposed_rank),
     ({"interpolate"}, resampled_rank),
     (ops.words("cholesky inv inverse solve eigh eig det logdet slogdet"), not_square),
     (None, missing_dimension),
+    (None, not_one_value),
     (None, empty_operand),
 ]
