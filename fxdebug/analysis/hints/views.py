@@ -76,7 +76,7 @@ def too_few_for_topk(red: Vertex, failure: Failure) -> Findings:
         yield from clash(f"{red.function} wants {wanted} of only {tensor.shape[dim]}", tensor.axis(dim))
 
 
-@explains(r"start \(-?\d+\) \+ length .* exceeds", "start out of range")
+@explains(r"start \(-?\d+\) \+ length \(\d+\) exceeds", "start out of range")
 def narrowed_range(red: Vertex, failure: Failure) -> Findings:
     tensor, dim, start, length = red.tensor("input"), *map(red.argument, ("dim", "start", "length"))
     if tensor and _has_dim(tensor, dim):
@@ -155,7 +155,7 @@ def not_one_value(red: Vertex, failure: Failure) -> Findings:
 @explains("non-zero size", r"numel\(\) == 0", "of 0 elements", "non-?empty", "empty dimension", _EMPTY_SAMPLE)
 def empty_operand(red: Vertex, failure: Failure) -> Findings:
     first = 1 if re.search(_EMPTY_SAMPLE, failure.message) else 0
-    if tensor := next((operand for operand in red.operands if 0 in (operand.shape[first:] or operand.shape)), None):
+    if tensor := next((operand for operand in red.operands if 0 in operand.shape[first:]), None):
         yield emptied(tensor, f"{words.shaped(tensor)} is empty")
 
 
