@@ -76,7 +76,7 @@ def _with_probe_gradients(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
 
 
 def _explained(red: Vertex, failure: Failure) -> Failure:
-    findings = _findings(red, failure)
+    findings = _findings(red, dataclasses.replace(failure, message=red.node.facts.get("own_error", failure.message)))
     hints = [*failure.hints, *(finding.hint for finding in findings if finding.hint)]
     return dataclasses.replace(
         failure,

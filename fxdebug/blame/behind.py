@@ -73,7 +73,7 @@ class _Search:
     def __init__(self, blame: Blame, red: Op) -> None:
         self._blame, self._tape, self._red = blame, blame.tape, red
         self._tracker = Tracker(blame.tape, saves_calls=False)
-        self._is_of_values = bool(blame.facts.get("asserted") or OF_VALUES.search(blame.message))
+        self._is_of_values = bool(blame.facts.get("asserted") or OF_VALUES.search(blame.complaint))
         self._reads, self._check = blame.reads, None
         if red.spec.name in _ASSERTING:
             self._check, self._reads = red, dataclasses.replace(blame.reads, truth=False)
@@ -87,7 +87,7 @@ class _Search:
 
     def links(self, witness: Witness | None) -> Iterator[Found]:
         """The surest first."""
-        red, message = self._red, self._blame.message
+        red, message = self._red, self._blame.complaint
         if witness is not None and self._check is not None:
             odd = [e.value for e in witness.elements if not (e.value.is_floating and math.isfinite(e.number))]
             yield from self._among("check", self._check, odd, lambda value, user: value in odd or self._is_bad(value))
@@ -105,7 +105,7 @@ class _Search:
                 yield from self._among(link, read, read.inputs, lambda value, user: self._is_bad(value))
 
     def _may_be_of_a_read(self) -> bool:
-        message = self._blame.message
+        message = self._blame.complaint
         if self._is_of_values or _OF_NOTHING.search(message):
             return True
         is_of_form = bool(_OF_FORM.search(message)) and self._check is None

@@ -40,6 +40,11 @@ class Blame:
     replayed: bool = False  # a replay of the call ran to its end
     error_id: int | None = None  # of the exception, which the tape must not keep alive
 
+    @property
+    def complaint(self) -> str:
+        """The red op's own message, even if another exception was raised from it."""
+        return self.facts.get("own_error", self.message)
+
     def sentence(self, leaf_name: str = "a leaf") -> str:
         """The whole message. A leaf has no name of its own until the report is built."""
         return self.message if self.leaf is None else f"the gradient of {leaf_name} {self.message}"

@@ -25,9 +25,9 @@ def explain_refusal(blame: Blame) -> None:
     if not isinstance(red, Op) or red.spec.name not in ("backward", "grad") or not red.args:
         return
     results = _values(red.args[0])
-    if NO_GRAPH.search(blame.message):
+    if NO_GRAPH.search(blame.complaint):
         explain_no_graph(blame, [value for value in results if not value.requires_grad])
-    elif NO_WAY.search(blame.message) and blame.call is not None and len(red.args) > 1:
+    elif NO_WAY.search(blame.complaint) and blame.call is not None and len(red.args) > 1:
         roots, wanted = ([found.tensor for found in find_tensors(item)] for item in blame.call.args[:2])
         if (found := first_unreached(roots, wanted)) is not None:
             value = _values(red.args[1])[found[0]]

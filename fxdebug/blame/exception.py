@@ -102,6 +102,8 @@ def _failed_op(recorder: Recorder, error: BaseException, blame: Blame) -> Op | N
             return None
         func, args, kwargs = local["func"], tuple(local["args"]), local["kwargs"] or {}
         blame.frames = stacks.raw(found[index:])
+        if (own := error_text(error)) != blame.message:
+            blame.facts["own_error"] = own
         if recorder.tape.readable:
             callee = func.module if isinstance(func, BoundModule) else func
             blame.call = Call(callee, args, kwargs, *local.get("modes", ({}, True)))

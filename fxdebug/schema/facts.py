@@ -55,6 +55,7 @@ class Facts(TypedDict, total=False):
     like_shapes: dict[str, list[int]]  # of the same weight in like layers, by its path
 
     # An op that raised
+    own_error: str  # the op's message, where another exception was raised from it
     out_of_memory: bool
     asserted: bool  # its kernel ended in a device-side assert, whose message says nothing of the cause
     nonfinite_value: Argument  # that the error descends from

@@ -235,6 +235,8 @@ _PARAMETERS: list[tuple[frozenset[str], str]] = [
     (words("addmm baddbmm"), "bias input other"),
     (words("rmatmul"), "other input"),
     (words("einsum"), "equation operands"),
+    (words("grad"), "outputs inputs grad_outputs"),
+    (words("weight_norm weight_norm_interface"), "direction magnitude dim"),
     (JOINS | {"stack"}, "tensors dim"),
     (words("split split_with_sizes chunk tensor_split"), "input sections dim"),
     (words("unflatten"), "input dim sizes"),

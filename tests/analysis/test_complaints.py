@@ -121,6 +121,17 @@ def test_tensors_without_data_get_the_same_hint(model, shapes, hint):
     assert hint in hints(model, *(torch.empty(shape, device="meta") for shape in shapes))
 
 
+def test_an_error_that_is_raised_from_the_ops_own_keeps_its_hint():
+    def fuse(a, b):
+        try:
+            return a @ b
+        except RuntimeError as error:
+            raise ValueError("mat1 and mat2 shapes cannot be multiplied") from error
+
+    assert "has 3 columns" not in hints(fuse, x(2, 2, 3), x(3, 4, 5))
+    assert "2 against 3" in hints(fuse, x(2, 2, 3), x(3, 4, 5))
+
+
 def test_autocast_hides_no_odd_dtype():
     with torch.autocast("cpu"):
         assert "is float64 but layer.weight is float32" in hints(layer(nn.Linear(2, 2)), x(1, 2, dtype=F64))

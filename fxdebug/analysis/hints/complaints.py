@@ -32,7 +32,7 @@ class Explanation:
     rule: Rule
 
     def __call__(self, red: Vertex, failure: Failure) -> Findings:
-        message = _complaint(red, failure)
+        message = ASSERTED if red.node.facts.get("asserted") else failure.message  # that of some later call
         if self.errors.search(message):
             yield from self.rule(red, dataclasses.replace(failure, message=message))
 
@@ -48,9 +48,3 @@ def explains(first: str, *others: str) -> Callable[[Rule], Explanation]:
 def quotes(failure: Failure, *sizes: int) -> bool:
     """Whether the error names each of these sizes. That tells apart two mistakes which have one text."""
     return set(map(str, sizes)) <= set(re.findall(r"\d+", failure.message))
-
-
-def _complaint(red: Vertex, failure: Failure) -> str:
-    """The op's own error. What reached the caller may be that of a later call, or one that was raised from it."""
-    facts = red.node.facts
-    return ASSERTED if facts.get("asserted") else str(facts.get("own_error") or failure.message)
