@@ -130,7 +130,7 @@ def put_in() -> None:
 
 def take_out() -> None:
     if type(warnings) is _Warnings:
-        warnings.__class__ = ModuleType
+        warnings.__class__ = ModuleType  # type: ignore[assignment]
 
 
 ENTRIES = (_get_filters, _set_filters, _get_show, _set_show, _show)  # the functions that Python itself calls

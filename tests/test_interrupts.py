@@ -165,6 +165,21 @@ def checkpointed_step():
     return checked_module("trace", lambda: nn.Sequential(nn.Linear(4, 4), block))
 
 
+class Through(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, layer):
+        return layer(x * 2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def function_step():
+    layer = nn.ReLU()
+    return checked_module("trace", lambda: nn.Sequential(nn.Linear(4, 4), Apply(lambda x: Through.apply(x, layer))))
+
+
 STEPS = {
     "trace": lambda: checked_module("trace"),
     "guard": lambda: checked_module("guard"),
@@ -176,6 +191,7 @@ STEPS = {
     "fused": fused_step,
     "subclass": subclass_step,
     "checkpoint": checkpointed_step,
+    "layer in a Function": function_step,
 }
 
 

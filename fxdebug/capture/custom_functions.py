@@ -1,21 +1,22 @@
-"""Custom autograd Functions: one node each, except a reentrant checkpoint, whose inside stays visible."""
+"""Custom autograd Functions. Their own code is opaque, and their layers are not. Of a checkpoint, all is visible."""
 
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from fxdebug import compat, faults
-from fxdebug.capture import specs, stacks
+from fxdebug import compat, faults, tracebacks
+from fxdebug.capture import context, specs, stacks
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.recorder import SCOPE_CODE
-from fxdebug.capture.tape import PIN, Op, RawStack, Tape
+from fxdebug.capture.tape import PIN, Op, RawStack, Tape, Value
 from fxdebug.tensors.containers import find_tensors
+from fxdebug.tensors.screen import read_nonfinite
 
 
 def apply(recorder: ActiveRecorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -25,7 +26,126 @@ def apply(recorder: ActiveRecorder, function: Any, args: tuple[Any, ...], kwargs
         recorder.turn_page()
         return _Checkpoint(recorder.tape, args[0]).apply(recorder, args[1:])
     spec = specs.Spec(function.__name__, f"{function.__name__}.apply", role="opaque")
-    return recorder.run_opaque(spec, compat.native_apply(function), args, kwargs)
+    if recorder.is_for_a_graph or not compat.has_mode(recorder):  # without the mode, another op is running this one
+        return recorder.run_opaque(spec, compat.native_apply(function), args, kwargs)
+    forward = _Forward(recorder, args, kwargs)
+    return recorder.run_opaque(spec, compat.native_apply(function), args, kwargs, function=forward)
+
+
+class _Forward:
+    """One call of a Function. Only the layers that it calls are recorded, so without any it is one node.
+
+    Its own code is a node under its name wherever that hands a layer a new tensor, and once more at the end.
+    """
+
+    _op: Op  # that last node
+    _tape: Tape | None = None  # once it has called a layer
+    _first = 0  # of the ops on that tape
+
+    def __init__(self, recorder: ActiveRecorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._recorder, self._args, self._kwargs = recorder, args, kwargs
+        self._operands: list[Value] = []
+        self._sources: list[Value] = []  # what its own code may make the next tensor from
+
+    def run(self, op: Op, apply: Callable[..., Any]) -> Any:
+        self._op = op
+        with context.in_function(self):
+            result = apply(*self._args, **self._kwargs)
+        try:
+            with compat.no_torch_function():
+                self._end(result)
+        except Exception as fault:
+            faults.contain(fault, "record a custom Function")
+        return result
+
+    def call_layer(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        with context.in_function(None):
+            if compat.in_backward() or context.is_standing_back():
+                return call(module, *args, **kwargs)
+            with faults.contained("record a custom Function"), compat.no_torch_function():
+                self._hand_over([found.tensor for found in find_tensors((args, kwargs))])
+            with context.recording(self._recorder, context.thread.out_dir):
+                result = call(module, *args, **kwargs)
+            with faults.contained("record a custom Function"), compat.no_torch_function():
+                self._take_back([found.tensor for found in find_tensors(result)])
+            return result
+
+    def is_from_a_layer(self, error: BaseException) -> bool:
+        frames = (entry.tb_frame for entry in tracebacks.entries(error.__traceback__))
+        return any(frame.f_code is _Forward.call_layer.__code__ for frame in frames)
+
+    def _hand_over(self, tensors: list[Tensor]) -> None:
+        """A layer is about to be called on these."""
+        recorder = self._recorder
+        if self._tape is None:
+            self._begin()
+        recorder.values.end_kernel()
+        own = list({id(tensor): tensor for tensor in tensors if self._is_its_own_work(tensor)}.values())
+        used = {recorder.values.known(tensor) for tensor in tensors}
+        if own:
+            step = Op(self._op.spec, self._op.scope, self._op.stack)
+            step.inputs, step.first_node = list(self._sources), compat.next_sequence_nr()
+            step.graph_stack = ()  # the variable on that line is not for this result
+            self._own_up_to_writes(step, own)
+            recorder.finish(step, None, (), None, own[0] if len(own) == 1 else own)
+            used.update(step.inputs)
+        # One that may be non-finite has to stay, or the Function would be blamed for handing it on.
+        self._sources = [value for value in self._sources if value not in used or value.taint is not None]
+
+    def _take_back(self, tensors: list[Tensor]) -> None:
+        """A layer has returned these."""
+        if self._recorder.tape is not self._tape:  # its call has begun a new step of a block or a program
+            op, values = self._op, self._recorder.values
+            op.scope, op.inputs = self._recorder.scope, []
+            op.args = values.convert(self._args, op)
+            op.kwargs = dict(zip(self._kwargs, values.convert(self._kwargs.values(), op), strict=True))
+            self._begin()
+            self._first = 0
+        self._sources = list(dict.fromkeys([*self._sources, *filter(None, map(self._recorder.values.known, tensors))]))
+        self._op.inputs = list(dict.fromkeys([*self._operands, *self._sources]))
+
+    def _begin(self) -> None:
+        self._tape, self._first = self._recorder.tape, len(self._recorder.tape.ops)
+        self._operands, self._sources = list(self._op.inputs), list(dict.fromkeys(self._op.inputs))
+
+    def _is_its_own_work(self, tensor: Tensor) -> bool:
+        """Whether the Function's own code made the tensor, or has since written NaN or inf into it."""
+        value = self._recorder.values.known(tensor)
+        if value is None:
+            return not isinstance(tensor, nn.Parameter)
+        return self._has_gone_bad(value)
+
+    def _has_gone_bad(self, value: Value) -> bool:
+        return value.taint is None and self._recorder.values.can_read(value) and bool(read_nonfinite([value.ref()]))
+
+    def _own_up_to_writes(self, op: Op, results: list[Tensor]) -> None:
+        """An operand that has gone bad since its screen did so in this code. Otherwise its maker would be blamed."""
+        values = self._recorder.values
+        if op.inputs and all(map(values.can_read, op.inputs)) and read_nonfinite(results):
+            for value in filter(self._has_gone_bad, op.inputs):
+                value.overwritten = True
+
+    def _end(self, result: Any) -> None:
+        values = self._recorder.values
+        if self._tape is not None:
+            results = [found.tensor for found in find_tensors(result)]
+            self._own_up_to_writes(self._op, results)
+            if any(tensor.requires_grad for tensor in results):
+                _restore_requires_grad(self._tape.ops[self._first :])
+            return
+        for item in (*self._args, *self._kwargs.values()):
+            if isinstance(item, nn.Module):  # which it didn't call, so it is there for its tensors
+                values.convert((*item.parameters(), *item.buffers()), self._op)
+        if isinstance(result, Tensor) and (values.known(result) or values.known(compat.base_of(result))):
+            self._own_up_to_writes(self._op, [result])
+
+
+def _restore_requires_grad(ops: Sequence[Op]) -> None:
+    """Give the values of a Function's forward the `requires_grad` that they will have in its backward."""
+    for op in ops:
+        if op.spec.name not in ("detach", "data") and any(value.requires_grad for value in op.inputs):
+            for value in op.outputs:
+                value.requires_grad = value.dtype.is_floating_point or value.dtype.is_complex
 
 
 class _Checkpoint:
@@ -48,7 +168,7 @@ class _Checkpoint:
             outputs = [found.tensor for found in find_tensors(result) if found.tensor.grad_fn]
             if outputs and self._ops:
                 compat.metadata(outputs[0])[PIN] = (self._tape, self._ops[-1])
-                self._restore_requires_grad()
+                _restore_requires_grad(self._ops)
         return result
 
     def __call__(self, *args: Any) -> Any:
@@ -56,13 +176,6 @@ class _Checkpoint:
             return self._block(*args)
         with compat.with_mode(_Pinning(self._tape, self._ops)):
             return self._block(*args)
-
-    def _restore_requires_grad(self) -> None:
-        """Give the values the `requires_grad` that they will have in the recomputation."""
-        for op in self._ops or ():
-            if op.spec.name not in ("detach", "data") and any(value.requires_grad for value in op.inputs):
-                for value in op.outputs:
-                    value.requires_grad = value.dtype.is_floating_point or value.dtype.is_complex
 
 
 class _Pinning(TorchFunctionMode):

@@ -135,8 +135,19 @@ class Recorder(TorchFunctionMode):
                 self._give_up(fault, op)
         return result
 
-    def run_opaque(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()) -> Any:
-        """Record a call as one node, without looking inside. `state` are tensors that it may also read."""
+    def run_opaque(
+        self,
+        spec: specs.Spec,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        state: Sequence[Tensor] = (),
+        function: context.RunningFunction | None = None,
+    ) -> Any:
+        """Record a call as one node, without looking inside.
+
+        `state` are tensors that it may also read. A `function` runs it, and records the layers that it calls.
+        """
         op = None
         try:
             op = _hidden(self.begin, spec, args, kwargs, walk(_getframe(1), SCOPE_CODE))
@@ -144,8 +155,13 @@ class Recorder(TorchFunctionMode):
                 _hidden(self.values.convert, state, op)
         except Exception as fault:
             self._give_up(fault)
-        with context.suspended():
-            result = func(*args, **kwargs)
+        try:
+            with context.suspended():
+                result = func(*args, **kwargs) if function is None or op is None else function.run(op, func)
+        except Exception as error:
+            if function is not None and function.is_from_a_layer(error):
+                op = None  # so that the search for the failed op goes on inside
+            raise
         if op is not None:
             try:
                 _hidden(self.finish, op, func, args, kwargs, result)

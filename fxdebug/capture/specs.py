@@ -21,7 +21,7 @@ Role = Literal[
     "empty",  # returns leftover memory
     "address",  # hands out a tensor's memory, as for a raw kernel
     "compute",
-    "opaque",  # a whole module or custom Function, whose inside the tracer doesn't see
+    "opaque",  # a whole module, or the own code of a custom Function, whose inside the tracer doesn't see
 ]
 
 

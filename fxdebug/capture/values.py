@@ -72,6 +72,10 @@ class Values:
         value = self.by_id.get(id(item))
         return value if value is not None and value.ref() is item and item is not None else None
 
+    def can_read(self, value: Value) -> bool:
+        """Whether it is to be screened now, and not at the end of the pass or never."""
+        return self.tape.is_screened and (self.tape.reads_at_once or not is_accelerator(value.device))
+
     def add_inputs(self, arguments: Sequence[Found]) -> None:
         for path, tensor, _ in arguments:
             if self.known(tensor) is None:
@@ -191,9 +195,9 @@ class Values:
         for old in operands:
             if writes.reason == "max_norm" or not isinstance(old.taint, Unread):
                 continue
-            if self._is_garbage(old) or (self._can_read(old) and is_surely_finite(_tensor_of(old))):
+            if self._is_garbage(old) or (self.can_read(old) and is_surely_finite(_tensor_of(old))):
                 old.taint = None
-            elif self._can_read(old):
+            elif self.can_read(old):
                 self.tracker.resolve(old)
 
     def updated(self, op: Op) -> Sequence[Update]:
@@ -331,15 +335,11 @@ class Values:
         source = value.taint.source if isinstance(value.taint, Unread) else None
         return source is not None and source.op != OUTSIDE and self.tape.ops[source.op].spec.role == "empty"
 
-    def _can_read(self, value: Value) -> bool:
-        """Whether it is to be screened now, and not at the end of the pass or never."""
-        return self.tape.is_screened and (self.tape.reads_at_once or not is_accelerator(value.device))
-
     def _may_have_gone_bad(self, old: Value) -> bool:
         """Where that can't be read now, a module's buffer is left to be blamed as it stands."""
         if old.taint is not None:
             return False
-        if not self._can_read(old):
+        if not self.can_read(old):
             return old.op != OUTSIDE
         return not is_surely_finite(tensor := _tensor_of(old)) and bool(read_nonfinite([tensor]))
 

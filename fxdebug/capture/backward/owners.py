@@ -73,7 +73,8 @@ class Ownership:
         if (function := compat.function_class(node)) is not None and (inner := _last_op_of(function, node, tape)):
             return tape, inner
         if tape not in self._ops:
-            self._ops[tape] = [op for op in tape.ops if op.end_node > op.first_node]
+            numbered = (op for op in tape.ops if op.end_node > op.first_node)
+            self._ops[tape] = sorted(numbered, key=lambda op: op.first_node)  # a Function comes after its layers
         ops, number = self._ops[tape], compat.sequence_nr(node)
         index = bisect.bisect_right(ops, number, key=lambda op: op.first_node) - 1
         return (tape, ops[index]) if index >= 0 and number < ops[index].end_node else None
