@@ -52,14 +52,21 @@ class DryRun(Sink, Generic[AnyRecorder]):
         self.preserved = recorder.preserved
         self.gradients: dict[Value, Flag | None] = {}  # the flags after the latest backward pass
 
+    def open(self) -> None:
+        if self.host is None:
+            self._tape = open_recording(self.recorder, self.invocation, self.options, self)
+        else:
+            self.recorder.join(self.host)
+
     def call(self) -> Any:
-        """Record the call, and return its result or raise its exception."""
-        self._open()
-        return self._record()
+        """Record the call, once the run is open, and return its result or raise its exception."""
+        invocation = self.invocation
+        with context.recording(self.recorder, thread.out_dir):
+            return self.recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
 
     def attempt(self) -> tuple[Any, Blame | None]:
         """Record the call, and judge nothing. Returns its result, or the blame for its exception."""
-        self._open()
+        self.open()
         return self._attempt()
 
     def find_failure(self, seeds: Seeds | None) -> Blame | None:
@@ -68,7 +75,7 @@ class DryRun(Sink, Generic[AnyRecorder]):
         self.invocation = _cut_loose(self.invocation)
         if self.invocation.root is not None:
             self.preserved.module(self.invocation.root)
-        self._open()
+        self.open()
         blame = self._first_blame(seeds)
         if blame is not None:
             blame.gradients = blame.gradients or self.gradients
@@ -96,20 +103,9 @@ class DryRun(Sink, Generic[AnyRecorder]):
             if self.backwards_left <= 0 or self.held is not None:
                 raise _StepOver
 
-    def _open(self) -> None:
-        if self.host is None:
-            self._tape = open_recording(self.recorder, self.invocation, self.options, self)
-        else:
-            self.recorder.join(self.host)
-
-    def _record(self) -> Any:
-        invocation = self.invocation
-        with context.recording(self.recorder, thread.out_dir):
-            return self.recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
-
     def _attempt(self) -> tuple[Any, Blame | None]:
         try:
-            return self._record(), None
+            return self.call(), None
         except Exception as error:  # the model's own, which is what a dry run is for
             if not is_failure(error):
                 raise

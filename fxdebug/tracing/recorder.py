@@ -1,91 +1,42 @@
 """A recorder that keeps what a re-run needs: real callables, constants, contexts and the values that were read."""
 
-import ast
-import copy
+import functools
+import itertools
 import math
-import operator
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxdebug import compat
-from fxdebug.blame.exception import look_up
-from fxdebug.capture import source, specs, stacks
-from fxdebug.capture.nonfinite import positions
+from fxdebug.capture import context, specs, stacks
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.random_state import RandomState
-from fxdebug.capture.recorder import SCOPE_CODE
+from fxdebug.capture.recorder import SCOPE_CODE, BoundModule
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import Op, RawStack, Tape, Value
-from fxdebug.capture.values import Values
+from fxdebug.interrupts import ensuring, let_through
 from fxdebug.schema import ops
-from fxdebug.tensors.containers import Found, Path, find_tensors
+from fxdebug.tensors.containers import Path, find_tensors
+from fxdebug.tracing import runtime
+from fxdebug.tracing.births import Births
+from fxdebug.tracing.handed import Handed
+from fxdebug.tracing.obstacles import Obstacles, here
+from fxdebug.tracing.readings import Readings
+from fxdebug.tracing.unseen import Watch, inside_a_node, standing_aside
+from fxdebug.tracing.values import TraceValues
 
-_SHOWING = frozenset({"print", "debug", "info", "warning", "warn", "log", "write"})
-_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
-    ast.Eq: operator.eq, ast.NotEq: operator.ne,
-}  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Held:
-    """An argument that is neither a tensor nor a literal."""
-
-    item: Any
-
-
-@dataclass
-class Reading:
-    """What the model learnt from a value that it took out to Python."""
-
-    outcome: Any
-    # If all it did was compare the value with a number: the operator, the number, and whether that came first.
-    comparison: tuple[Callable[[Any, Any], Any], float, bool] | None = None
-
-
-class TraceValues(Values):
-    is_lazy_with_parameters = False
-
-    def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
-        super().__init__(tape, saves_calls=saves_calls)
-        self.held: dict[Value, Tensor] = {}  # each outside tensor
-        self.as_met: dict[Value, Tensor] = {}  # and its contents then, if it isn't plainly a module's
-        self.twins: dict[Value, Value] = {}  # those that are another value in a new wrapper, as by Variable(x)
-        self._by_memory: dict[tuple[Any, ...], tuple[Callable[[], Any], Value]] = {}
-
-    def add_inputs(self, arguments: Sequence[Found]) -> None:
-        super().add_inputs(arguments)
-        for value in self.tape.inputs:
-            self.note_memory(value)
-
-    def literal(self, item: Any) -> Any:
-        if isinstance(item, np.generic):
-            return item.item()
-        return Held(copy.deepcopy(item) if isinstance(item, np.ndarray | list | tuple) else item)
-
-    def note_memory(self, value: Value) -> None:
-        if (tensor := value.ref()) is not None and (key := _memory_key(tensor)):
-            self._by_memory[key] = (weakref.ref(tensor.untyped_storage()), value)
-
-    def _meet(self, tensor: Tensor, op: Op) -> Value:
-        value = super()._meet(tensor, op)
-        self.held[value] = tensor
-        if value.owner is None and (key := _memory_key(tensor)):
-            storage, twin = self._by_memory.get(key, (lambda: None, value))
-            if storage() is not None and tensor.grad_fn is None:
-                self.twins[value] = twin
-            elif not value.requires_grad:
-                self.as_met[value] = tensor.clone()
-        return value
+_LENDERS = {
+    "numpy": "`numpy()`",
+    "array": "NumPy",
+    "data_ptr": "its address",
+    "storage": "its storage",
+    "untyped_storage": "its storage",
+}
 
 
 class TraceRecorder(RestoringRecorder):
@@ -93,137 +44,213 @@ class TraceRecorder(RestoringRecorder):
     inlines_checkpoints = True
     values_class = TraceValues
     values: TraceValues
+    _sets_gradients = False
 
     def __init__(self, preserved: Preserved) -> None:
         super().__init__(preserved)
         self.callables: dict[Op, Any] = {}
         self.contexts: dict[Op, tuple[bool, dict[str, torch.dtype]]] = {}
-        self.readings: dict[Op, Reading] = {}
+        self.readings = Readings()
         self.result_paths: dict[Op, list[Path]] = {}  # of an op with several results: where each stands
+        self.numbers: dict[Op, Any] = {}  # and what it returned besides tensors
         self.dynamic: set[Value] = set()  # the values whose sizes may differ on inputs of the same sizes
         self.has_read_a_size = self.has_read_a_dtype = False
-        self.obstacle = ""  # something that it did which a graph can't repeat
+        self.births = Births()
         self._random_state = RandomState()
-        self._passed_on: tuple[Op, ast.AST] | None = None  # a float just read, and the expression that takes it
+
+    def load(self, tape: Tape, *, saves_calls: bool) -> None:
+        super().load(tape, saves_calls=saves_calls)
+        self.obstacles = Obstacles(self.values, self.births)
+        self.watch = Watch(self.values.memory, self.obstacles)
+
+    def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
+        if isinstance(module, torch.jit.ScriptModule):  # its tensors get their Python objects when first asked for
+            self.births.adopt([*module.parameters(), *module.buffers()])
+        if not (isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()):
+            return super().run(call, module, args, kwargs)
+        state = vars(module)
+        with ensuring(lambda: state.pop("initialize_parameters", None)):
+            state["initialize_parameters"] = functools.partial(self._initialise, module, module.initialize_parameters)
+            return super().run(call, module, args, kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with standing_aside(self.watch):
+            spec = specs.known.get(func) or specs.describe(func)
+            if spec.name == "deepcopy":  # its memo is of this run alone
+                return self.run_as(runtime.deep_copy, args[:1], functools.partial(func, *args))
+            if spec.name in _LENDERS:
+                self._before_lending(args[0], spec)
+            result = super().__torch_function__(func, types, args, kwargs)
+            if spec.name in _LENDERS:
+                with compat.no_torch_function():
+                    self.watch.lend(args[0], _LENDERS[spec.name], result)
+            return result
+
+    def run_opaque(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()) -> Any:
+        if self.watch.is_aside:  # a part of a recorded call, as a Function is under vmap
+            return func(*args, **kwargs)
+        handed = Handed((args, kwargs), self.obstacles.own_ids)
+        watched = _Watched(func, self.watch, [*handed.tensors, *state])
+        if isinstance(func, BoundModule) or not handed.has_state():
+            result = self._run_opaque(spec, watched, func, args, kwargs, state)
+        else:
+            result = self._run_on_objects(spec, watched, handed, args, kwargs)
+        if handed.has_changed_a_closure():
+            self.obstacles.add(f"{spec.name} changes a variable of a function that it is passed", here())
+        self.values.memory.forget_outside_contents()  # it may have written any
+        return result
+
+    def run_as(self, stand_in: Callable[..., Any], args: Any, call: Callable[[], Any]) -> Any:
+        """Make a call that no mode sees, and record it as one of `stand_in`."""
+        results = []
+
+        def make(*_: Any) -> Tensor | None:
+            with compat.no_torch_function():
+                results.append(call())
+            return results[0] if isinstance(results[0], Tensor) else None
+
+        with standing_aside(self.watch):
+            self._run_opaque(specs.Spec(stand_in.__name__, stand_in.__name__), make, stand_in, args, {})
+        if stand_in is runtime.deep_copy:
+            self.obstacles.note_copy(results[0])
+        return results[0]
+
+    def note_seeding(self, stack: RawStack | None = None) -> None:
+        self.obstacles.add("it seeds or rewinds the random stream", here() if stack is None else stack)
 
     def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
         super().size_read(spec, func, args, kwargs)
         if spec.name == "grad":
-            if spec.target.endswith("__get__") and any(op.spec.name == "backward" for op in self.tape.ops):
-                self.obstacle = "it reads a `.grad` that its own backward filled; use torch.autograd.grad there"
-            return
-        if spec.name == "dtype":
+            self._gradient_touched(spec, func, args)
+        elif spec.name == "dtype":
             self.has_read_a_dtype = True
-            return
-        self.has_read_a_size = True
-        if spec.name not in ("dim", "ndim", "ndimension") and args and self.values.known(args[0]) in self.dynamic:
-            read = specs.Spec(spec.name, spec.target, spec.opcode, "read", kind="read")
-            # Frame 1 is `__torch_function__`, so frame 2 made the call, as for any other op.
-            op = self.begin(read, args, kwargs, stacks.walk(sys._getframe(2), SCOPE_CODE))
-            if op is not None:
-                self.finish(op, func, args, kwargs, func(*args, **(kwargs or {})))
+        else:
+            self.has_read_a_size = True
+            if spec.name not in ("dim", "ndim", "ndimension") and args and self.values.known(args[0]) in self.dynamic:
+                self._record(specs.Spec(spec.name, spec.target, spec.opcode, "read", kind="read"), func, args, kwargs)
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
         if spec.name == "repr" or spec.role == "address":
             return None
-        if self._random_state.has_moved():
-            self.obstacle = "it seeds or rewinds the random stream"
-        op = super().begin(spec, args, kwargs, stack)
-        if op is not None:
-            self.contexts[op] = torch.is_grad_enabled(), autocast_state()
-            self._connect_read_float(op)
+        stack = list(itertools.dropwhile(lambda place: place[0].co_filename == __file__, stack))
+        with standing_aside(self.watch), compat.no_torch_function():
+            if self._random_state.has_moved():
+                self.note_seeding(stack)
+            op = super().begin(spec, args, kwargs, stack)
+            if op is not None:
+                self.contexts[op] = torch.is_grad_enabled(), autocast_state()
+                self.readings.connect_float(op)
+                self.obstacles.before(op)
+                self.watch.before(_tensors(op.inputs), op)
+                self._preserve_owners(op)
         return op
 
     def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         self.callables[op] = func
-        self._random_state = RandomState()
-        super().finish(op, func, args, kwargs, result)
-        with compat.no_torch_function():
+        with standing_aside(self.watch), compat.no_torch_function():
+            self._random_state = RandomState()
+            super().finish(op, func, args, kwargs, result)
+            self.obstacles.after(op)
+            self.watch.after(_tensors(op.inputs), _tensors(op.targets) if op.spec.role != "view" else (), op)
             for value in op.outputs:
                 self.values.note_memory(value)
         if op.several and not op.targets:
             self.result_paths[op] = [found.path for found in find_tensors(result)]
-        if op.spec.role == "read" and op.spec.name != "backward":
-            self._note_reading(op, result)
+            if numbers := runtime.numbers(result):
+                self.numbers[op] = numbers
+        if op.spec.name == "dlpack":
+            self.obstacles.add("a tensor leaves torch through DLPack", op)
+        elif op.spec.role == "read" and op.spec.name != "backward":
+            self.readings.note(op, result)
         elif _is_sized_by_values(op) or not self.dynamic.isdisjoint(op.inputs):
             self.dynamic.update(op.outputs)
 
-    def _note_reading(self, op: Op, result: Any) -> None:
-        place = _user_place(op.stack)
-        node = source.expression(*place) if place else None
-        if op.spec.name == "format" and node is None and place:  # an f-string's parts have no place of their own
-            node = getattr(source.statement(*place), "value", None)
-        parent = getattr(node, "parent", None) if _is_the_read_itself(node) else None
-        if _is_only_shown(node if op.spec.name == "format" else parent):
-            return
-        reading = self.readings[op] = Reading(result if type(result) is float else _frozen(op, result))
-        if isinstance(parent, ast.Compare) and len(parent.ops) == 1 and type(parent.ops[0]) in _COMPARISONS:
-            is_second = parent.left is not node
-            number = _number(parent.left if is_second else parent.comparators[0], place[0])  # type: ignore[index]
-            if number is not None:
-                compare = _COMPARISONS[type(parent.ops[0])]
-                reading.comparison = (compare, number, is_second)
-                reading.outcome = compare(number, result) if is_second else compare(result, number)
-        elif isinstance(parent, ast.BinOp | ast.Call | ast.keyword) and type(result) is float:
-            self._passed_on = (op, parent.parent if isinstance(parent, ast.keyword) else parent)  # type: ignore[attr-defined]
+    def _record(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
+        """Make an op of a call that the recorder would pass over."""
+        frames = stacks.frames_above(sys._getframe())
+        dispatch = next(frame for frame in frames if frame.f_code is TraceRecorder.__torch_function__.__code__)
+        if (op := self.begin(spec, args, kwargs, stacks.walk(dispatch, SCOPE_CODE))) is not None:
+            self.finish(op, func, args, kwargs, func(*args, **(kwargs or {})))
 
-    def _connect_read_float(self, op: Op) -> None:
-        """In `x / y.item()` the number goes straight into the next op, so it steers nothing and needs no guard."""
-        passed_on, self._passed_on = self._passed_on, None
-        place = _user_place(op.stack)
-        if passed_on is None or place is None or source.expression(*place) is not passed_on[1]:
-            return
-        read, number = passed_on[0], self.readings[passed_on[0]].outcome
-        if any(item is number for item in (*op.args, *(op.kwargs or {}).values())):
-            op.args = [read if item is number else item for item in op.args]
-            op.kwargs = {key: read if item is number else item for key, item in (op.kwargs or {}).items()}
-            del self.readings[read]
-            if op.spec.name in ops.SIZED_BY_VALUES or op.spec.name == "interpolate":
-                self.readings[read] = Reading(number)
+    def _gradient_touched(self, spec: specs.Spec, func: Any, args: Any) -> None:
+        if not spec.target.endswith("__get__"):
+            self._sets_gradients = True
+        elif self._sets_gradients or any(op.spec.name == "backward" for op in self.tape.ops):
+            self.obstacles.add("it should use torch.autograd.grad, but reads a `.grad` that it filled itself", here())
+        else:
+            self._record(
+                specs.Spec("grad", "Tensor.grad", role="read" if func(*args) is None else "view"), func, args, None
+            )
+
+    def _run_opaque(
+        self, spec: specs.Spec, call: Any, stand_in: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()
+    ) -> Any:
+        count = len(self.tape.ops)
+        result = super().run_opaque(spec, call, args, kwargs, state)
+        if len(self.tape.ops) > count:
+            self.callables[self.tape.ops[-1]] = stand_in
+        return result
+
+    def _run_on_objects(self, spec: specs.Spec, watched: "_Watched", handed: Handed, args: Any, kwargs: Any) -> Any:
+        """The node takes the tensors in the objects, and its results are those that the call leaves in them too."""
+        try:
+            with compat.no_torch_function():
+                stand_in = handed.stand_in(runtime.applier(watched.function))
+        except Exception as error:  # the objects' own
+            let_through(error)
+            self.obstacles.add(f"{spec.name} is passed an object that can't be copied ({error})", here())
+            return watched(*args, **kwargs)
+
+        def call(*_: Tensor) -> Any:
+            return stand_in.with_objects(watched(*args, **kwargs), args, kwargs)
+
+        result, _ = self._run_opaque(spec, call, stand_in, handed.tensors, {})
+        for value in self.tape.ops[-1].inputs:  # which are among those results, and go on as they were
+            self.values.by_id[id(value.ref())] = value
+        return result
+
+    def _initialise(self, module: nn.Module, initialise: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """A lazy module does this once, so it is no part of the graph."""
+        with standing_aside(self.watch), context.suspended():
+            initialise(*args, **kwargs)
+            self.births.adopt([*module.parameters(), *module.buffers(), *vars(module).values()])
+            for buffer in module.buffers():
+                self.preserved.may_write(buffer)
+        self._random_state = RandomState()
+
+    def _before_lending(self, tensor: Tensor, spec: specs.Spec) -> None:
+        with compat.no_torch_function():
+            value = self.value_of(tensor)
+            self.watch.before([tensor], here())
+            block = self.values.memory.block_of(tensor)
+            if block is not None and block.owner is not None and not (spec.role == "address" and value.is_parameter):
+                self.preserved.may_write(block.owner)
+        if spec.role == "address" and value.op >= 0 and self.tape.ops[value.op].spec.name in ops.BLANKS:
+            self.obstacles.add("a raw kernel outside a custom op or Function is given a tensor to fill", here())
+
+    def _preserve_owners(self, op: Op) -> None:
+        """A twin, or a tensor under `vmap`, is no view of the tensor whose memory it writes."""
+        for tensor in _tensors(op.targets):
+            block = self.values.memory.block_of(tensor)
+            if block is not None and block.owner is not None and op.spec.role != "view":
+                self.preserved.may_write(block.owner)
 
 
-def _user_place(stack: RawStack) -> tuple[CodeType, int] | None:
-    """The user's instruction, if it made the call itself."""
-    inner = stacks.from_the_caller(stack)
-    return inner[0] if inner and stacks.is_users(inner[0][0].co_filename) else None
+@dataclass
+class _Watched:
+    """An opaque call, which may use only the tensors of the run that it is given."""
+
+    function: Any
+    watch: Watch
+    operands: list[Tensor]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with inside_a_node(self.watch, self.operands):
+            return self.function(*args, **kwargs)
 
 
-def _is_the_read_itself(node: ast.AST | None) -> bool:
-    callee = getattr(node, "func", None)
-    return getattr(callee, "attr", None) == "item" or getattr(callee, "id", None) in ("float", "int")
-
-
-def _is_only_shown(node: Any) -> bool:
-    """Whether the expression is, or is formatted into, a statement that prints or logs."""
-    while isinstance(node, ast.FormattedValue | ast.JoinedStr):
-        node = node.parent  # type: ignore[union-attr]
-    if not isinstance(node, ast.Call):
-        return False
-    name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
-    return name == "print" or (name in _SHOWING and isinstance(getattr(node, "parent", None), ast.Expr))
-
-
-def _number(node: ast.expr, code: CodeType) -> float | None:
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
-    try:
-        found = ast.literal_eval(node)
-    except ValueError:
-        found = look_up(node, frame.f_globals | dict(frame.f_locals)) if frame else None
-    return found if type(found) in (int, float) else None
-
-
-def _frozen(op: Op, result: Any) -> Any:
-    if op.spec.name == "dlpack":
-        raise NotImplementedError("trace can't follow a tensor that leaves torch through DLPack")
-    return copy.deepcopy(result)
-
-
-def _memory_key(tensor: Tensor) -> tuple[Any, ...] | None:
-    if not positions.is_traceable(tensor) or not tensor.numel():
-        return None
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+def _tensors(values: Sequence[Value]) -> list[Tensor]:
+    return [tensor for value in values if (tensor := value.ref()) is not None]
 
 
 def _is_sized_by_values(op: Op) -> bool:

@@ -1,7 +1,11 @@
 """What a traced graph calls besides torch: its guards, its contexts, and stand-ins for what fx can't spell."""
 
 import contextlib
+import copy
+import io
 import math
+import pickle
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx.node import has_side_effect
 
-from fxdebug.tensors.containers import ATOMS, MAX_DEPTH, replace, spell, walk
+from fxdebug.interrupts import suppress
+from fxdebug.tensors.containers import ATOMS, MAX_DEPTH, is_leaf, replace, spell, walk
+
+VMAP: Any = sys.modules[torch.vmap.__globals__["vmap_impl"].__module__]  # torch's private module
+
+
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.ndarray)
+_FOLLOWED = (Tensor, np.ndarray, torch.Generator)  # in an argument, so they may differ or are compared already
 
 
 class Step(nn.Module):
@@ -53,6 +64,11 @@ class Opaque(Step):
         return self.function(*args, **kwargs)
 
 
+def applier(function: Any) -> Any:
+    """A custom Function's own `apply`, for the C++ one."""
+    return getattr(getattr(function, "__self__", None), "apply", function)
+
+
 class Constant(Step):
     """An argument that has no literal, such as a NumPy array or a generator."""
 
@@ -61,12 +77,31 @@ class Constant(Step):
         self.item = (item,)
 
     def forward(self) -> Any:
-        return self.item[0]
+        item = self.item[0]
+        return item.copy() if isinstance(item, np.ndarray) else item  # a tensor may share it, and be written
 
 
 @dataclass(frozen=True)
 class Slot:
     index: int
+
+
+class OnFreshObjects(Opaque):
+    """An opaque call that may change its arguments. Each run gets fresh copies of them, and returns those too."""
+
+    def __init__(self, function: Callable[..., Any], template: Any, slots: list[Slot], shared: list[Any]) -> None:
+        super().__init__(function)
+        self.arguments = (template, slots, shared)
+
+    def forward(self, *tensors: Tensor) -> Any:  # type: ignore[override]
+        template, slots, shared = self.arguments
+        memo = {id(item): item for item in shared} | dict(zip(map(id, slots), tensors, strict=True))
+        args, kwargs = copy.deepcopy(template, memo)
+        return self.with_objects(self.function(*args, **kwargs), args, kwargs)
+
+    def with_objects(self, result: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        shared = set(map(id, self.arguments[2]))
+        return result, [item for item in (*args, *kwargs.values()) if id(item) not in shared]
 
 
 class Rebuild(Step):
@@ -112,6 +147,22 @@ def outline(item: Any) -> dict[str, Any]:
     return {spell(path): _identity(leaf) for path, leaf, is_end in inside if is_end}
 
 
+def sealed(item: Any) -> dict[str, bytes]:
+    """The same for what an outline can't look into: an object with slots, a range, a deque."""
+    inside = walk(item, enters_objects=True, depth=MAX_DEPTH // 2)
+    ends = ((path, leaf) for path, leaf, _ in inside if is_leaf(leaf) and _identity(leaf) is not leaf)
+    return {spell(path): _pickled(leaf) for path, leaf in ends if not isinstance(leaf, _FOLLOWED)}
+
+
+def numbers(result: Any) -> dict[str, Any]:
+    """What an op has returned besides tensors, which the model's Python may have used."""
+    return {path: item for path, item in outline(result).items() if isinstance(item, _NUMBERS)}
+
+
+def deep_copy(tensor: Tensor) -> Tensor:
+    return copy.deepcopy(tensor)
+
+
 def rewritten(tensor: Tensor, *writes: Any) -> Tensor:
     """The tensor itself. As a node it makes later readers depend on writes through other views."""
     return tensor
@@ -120,6 +171,7 @@ def rewritten(tensor: Tensor, *writes: Any) -> Tensor:
 class _Contexts(threading.local):
     def __init__(self) -> None:
         self.open: list[contextlib.ExitStack] = []
+        self.vmaps: list[tuple[int, int]] = []  # the level and the batch size of each
 
 
 _contexts = _Contexts()
@@ -136,10 +188,53 @@ def enter_context(grad_enabled: bool | None, autocast: dict[str, torch.dtype | N
 
 
 @has_side_effect
-def leave_context(*_: Any) -> None:
-    """Also the graph's last hook, so that an exception doesn't leave grad mode or autocast switched."""
+def leave_context() -> None:
     if _contexts.open:
         _contexts.open.pop().close()
+
+
+@has_side_effect
+def enter_vmap(size: int, randomness: str) -> None:
+    VMAP.lazy_load_decompositions()
+    _contexts.vmaps.append((VMAP._vmap_increment_nesting(size, randomness), size))
+
+
+def batched(tensor: Tensor, dim: int) -> Tensor:
+    """The tensor as the function under `vmap` sees it."""
+    return VMAP._add_batch_dim(tensor, dim, _contexts.vmaps[-1][0])
+
+
+def unbatched(tensor: Tensor, dim: int) -> Tensor:
+    return VMAP._remove_batch_dim(tensor, *_contexts.vmaps[-1], dim)
+
+
+@has_side_effect
+def leave_vmap() -> None:
+    _contexts.vmaps.pop()
+    VMAP._vmap_decrement_nesting()
+
+
+def leave_all(graph: nn.Module, args: Any, result: Any) -> None:
+    """A graph's last hook, so that an exception doesn't leave grad mode, autocast or a `vmap` switched."""
+    if result is None:
+        leave_context()
+        while _contexts.vmaps:
+            leave_vmap()
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, item: Any) -> str | None:
+        return "a tensor" if isinstance(item, Tensor) else None
+
+
+def _pickled(item: Any) -> bytes:
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    pickler.fast = True  # so that the bytes don't depend on which equal parts are one object
+    with suppress(Exception):
+        pickler.dump(item)
+        return stream.getvalue()
+    return b""
 
 
 def _identity(item: Any) -> Any:

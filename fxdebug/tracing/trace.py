@@ -14,11 +14,13 @@ from fxdebug.checking import patches
 from fxdebug.checking.dry_run import dry_run
 from fxdebug.checking.invocation import Invocation, name_of
 from fxdebug.checking.record import invocation_of
-from fxdebug.tensors.containers import Path, holders_in, replace
-from fxdebug.tracing import effects, runtime
+from fxdebug.tensors.containers import holders_in, replace
+from fxdebug.tracing import births, effects, runtime
+from fxdebug.tracing import patches as own_patches
 from fxdebug.tracing.module import TracedModule
 from fxdebug.tracing.recorder import TraceRecorder
-from fxdebug.tracing.writer import GraphWriter, is_parameter_name, template_of
+from fxdebug.tracing.unseen import watching
+from fxdebug.tracing.writer import GraphWriter, template_of
 
 
 def trace(
@@ -30,45 +32,67 @@ def trace(
     read a value to choose its path, a call that would choose another raises a RuntimeError.
     """
     invocation = _with_distinct_inputs(invocation_of(model, args, kwargs))
-    arguments: dict[int | str, Any] = dict([*enumerate(invocation.args), *invocation.kwargs.items()])
-    outlines = {key: runtime.outline(item) for key, item in arguments.items() if not isinstance(item, Tensor)}
-    holders = {key: path for name, item in arguments.items() for key, path in holders_in(item, (name,))}
-    context = torch.is_grad_enabled(), autocast_state()
-    with patches.installed(), dry_run(invocation, TraceRecorder) as run:
-        try:
-            result = run.call()
-        except Exception as error:
-            tracebacks.drop_own_frames(error)
-            raise
-        writer = _write(run.recorder, context, _names(run.recorder.tape, arguments), outlines, holders, result)
+    with patches.installed(), own_patches.installed(), dry_run(invocation, TraceRecorder) as run:
+        run.open()
+        recorder, arguments = run.recorder, _Arguments(invocation)
+        recorder.obstacles.passed = arguments.object_ids
+        context = torch.is_grad_enabled(), autocast_state()
+        with births.noting(recorder.births):
+            try:
+                with watching(recorder.watch):
+                    result = run.call()
+            except Exception as error:
+                tracebacks.drop_own_frames(error)
+                raise
+            with compat.no_torch_function():
+                writer = _write(recorder, context, arguments, result)
+    recorder.obstacles.check_rewound()
+    recorder.obstacles.refuse()
     name = name_of(invocation.root or model)
     module = TracedModule(writer.attributes, writer.graph, name if name.isidentifier() else "GraphModule")
     module.training = getattr(invocation.root, "training", True)
     return module
 
 
+class _Arguments:
+    """A call's arguments, as they are before it."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        self.items: dict[int | str, Any] = dict([*enumerate(invocation.args), *invocation.kwargs.items()])
+        others = {key: item for key, item in self.items.items() if not isinstance(item, Tensor)}
+        self.sealed = {key: found for key, item in others.items() if (found := runtime.sealed(item))}
+        self.expected = [(key, runtime.outline, runtime.outline(item)) for key, item in others.items()]
+        self.expected += [(key, runtime.sealed, found) for key, found in self.sealed.items()]
+        self.holders = {key: path for name, item in others.items() for key, path in holders_in(item, (name,))}
+        self.inside = list(births.reachable(others, lambda item: not callable(item)))
+        self.object_ids = {id(item) for item in self.inside if _has_state(item)}
+
+
+def _has_state(item: Any) -> bool:
+    return isinstance(item, torch.Generator) or (
+        hasattr(item, "__dict__") and not (callable(item) or isinstance(item, Tensor))
+    )
+
+
 def _write(
-    recorder: TraceRecorder,
-    context: tuple[bool, dict[str, Any]],
-    names: dict[int | str, str],
-    outlines: dict[int | str, Any],
-    holders: dict[int, Path],
-    result: Any,
+    recorder: TraceRecorder, context: tuple[bool, dict[str, Any]], arguments: _Arguments, result: Any
 ) -> GraphWriter:
     def split(item: Any) -> tuple[Any, list[Value]]:
         template, tensors = template_of(item)
-        with compat.no_torch_function():
-            return template, [recorder.value_of(tensor) for tensor in tensors]
+        values = [recorder.value_of(tensor) for tensor in tensors]
+        recorder.watch.before(tensors, [])
+        recorder.obstacles.check_results(template)
+        return template, values
 
     # Finding a tensor's value may add a last node to the tape, so all of that comes first.
-    changes, rebound = effects.find(recorder.preserved.contents, holders)
+    changes, rebound = effects.find(recorder.preserved.contents, arguments.holders)
     updates = [(change, *split(change.entries)) for change in changes]
     read = {id(tensor): value for value, tensor in recorder.values.held.items()}
     stores = [(read[id(old)], *split(new)[1]) for old, new in rebound if id(old) in read]
     template, outputs = split(result)
-    _require_whole(recorder)
-    writer = GraphWriter(recorder, context)
-    writer.inputs(names, outlines)
+    _require_whole(recorder, arguments)
+    writer = GraphWriter(recorder, context, arguments.holders)
+    writer.inputs(_names(recorder.tape, arguments.items), arguments.expected)
     for op in recorder.tape.ops:
         writer.op(op)
     for change, entries, values in updates:
@@ -94,25 +118,17 @@ def _with_distinct_inputs(invocation: Invocation) -> Invocation:
 
 def _names(tape: Tape, arguments: dict[int | str, Any]) -> dict[int | str, str]:
     names = {key: tape.parameter_name(key) for key in arguments}
-    for key, name in names.items():
-        if isinstance(key, int) and (name in arguments or not is_parameter_name(name)):
-            names[key] = f"input_{key}"
-        elif not is_parameter_name(name):
-            raise ValueError(f"trace can't make a parameter of the keyword {name!r}")
-    return names
+    return {key: f"input_{key}" if key != name and name in arguments else name for key, name in names.items()}
 
 
-def _require_whole(recorder: TraceRecorder) -> None:
-    """A result of code that the tracer didn't see would be frozen into the graph as a constant."""
+def _require_whole(recorder: TraceRecorder, arguments: _Arguments) -> None:
+    """What the tracer didn't see would be left out of the graph, or frozen into it as a constant."""
     if recorder.tape.broken:
         raise RuntimeError("trace could not record this model; the warning above says why")
-    if recorder.obstacle:
-        raise NotImplementedError(f"trace can't make a graph of this model: {recorder.obstacle}")
-    for value, tensor in recorder.values.held.items():
-        is_new = value.gradient_slot is not None and value.gradient_slot[0] >= recorder.tape.first_node
-        if is_new or compat.is_transformed(tensor):
-            raise NotImplementedError(
-                "trace can't make a graph of this model: one of its tensors comes from code that the tracer"
-                " can't see into, such as a torch.func transform, another thread or an extension."
-                " checked and record still work on it"
-            )
+    obstacles, tensors = recorder.obstacles, [item for item in arguments.inside if isinstance(item, Tensor)]
+    obstacles.check_outsiders(tensors, recorder.tape.models())
+    recorder.watch.before(recorder.values.memory.lent_tensors(), [])
+    for key, before in arguments.sealed.items():
+        if runtime.sealed(arguments.items[key]) != before:
+            obstacles.add("it changes an argument that has slots, or a deque, a set or an iterator in one", [])
+    obstacles.refuse()

@@ -1,7 +1,7 @@
 """Writing a recorded run as a torch.fx graph."""
 
+import ast
 import keyword
-import linecache
 import operator
 import sys
 from collections.abc import Sequence
@@ -9,19 +9,22 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxdebug.capture import source, specs, stacks
+from fxdebug.capture import source, specs
 from fxdebug.capture.module_paths import Paths
 from fxdebug.capture.recorder import BoundModule
-from fxdebug.capture.tape import Op, RawStack, Scope, Value
+from fxdebug.capture.tape import Op, Scope, Value
 from fxdebug.tensors.containers import Attribute, Path, find_tensors, replace, spell
 from fxdebug.tracing import runtime
-from fxdebug.tracing.recorder import Held, TraceRecorder
+from fxdebug.tracing.module import KEYWORD
+from fxdebug.tracing.obstacles import lines_of, spell_place
+from fxdebug.tracing.recorder import TraceRecorder
+from fxdebug.tracing.values import Held
 
 _OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
 
 class GraphWriter:
-    def __init__(self, recorder: TraceRecorder, context: tuple[bool, dict[str, Any]]) -> None:
+    def __init__(self, recorder: TraceRecorder, context: tuple[bool, dict[str, Any]], holders: dict[int, Path]) -> None:
         self.graph = fx.Graph()
         self.attributes: dict[str, Any] = {}
         self._recorder = recorder
@@ -29,14 +32,20 @@ class GraphWriter:
         self._nodes: dict[Value | Op, fx.Node] = {}
         self._outer_context = self._context = context
         self._meta: dict[str, Any] = {}
-        self._written = {target for op in recorder.tape.ops for target in op.targets}
+        self._holders = holders
+        self._sources = source.Sources()
+        self._names: dict[int | str, str] = {}
         self._labels: dict[Value, str] = {}
         self._placeholders: dict[int | str, fx.Node] = {}
 
-    def inputs(self, names: dict[int | str, str], outlines: dict[int | str, Any]) -> None:
-        self._placeholders = {key: self.graph.placeholder(name) for key, name in names.items()}
-        for key, traced in outlines.items():
-            found = self._call(runtime.outline, self._placeholders[key])
+    def inputs(self, names: dict[int | str, str], expected: Sequence[tuple[int | str, Any, Any]]) -> None:
+        """`expected` has an argument's key, a function of that argument, and what it gave."""
+        self._names = names
+        for key, name in names.items():
+            node = self._placeholders[key] = self.graph.placeholder(name if _is_parameter_name(name) else "argument")
+            node.target = node.name
+        for key, describe, traced in expected:
+            found = self._call(describe, self._placeholders[key])
             self._step(runtime.Expect(traced, f"the argument {names[key]}"), found)
         for value in self._recorder.tape.inputs:
             assert value.path is not None
@@ -51,7 +60,10 @@ class GraphWriter:
             return
         self._switch(recorder.contexts[op])
         node = self._nodes[op] = self._invoke(op, recorder.callables[op])
-        if op in recorder.readings:
+        if op in recorder.numbers:
+            what = f"what {op.spec.name} gave {self._place(op)}"
+            self._step(runtime.Expect(recorder.numbers[op], what), self._call(runtime.numbers, node))
+        if op in recorder.readings.of:
             self._guard(op, node)
         elif op.targets:
             for old, new in zip(op.targets, op.outputs, strict=True):
@@ -82,6 +94,19 @@ class GraphWriter:
                 dtype = self._call(getattr, self._nodes[value], "dtype")
                 self._step(runtime.Expect(value.dtype, f"the dtype of {label}"), dtype)
         self.graph.output(self._result(template, [self._node(value) for value in values]))
+        self._name_parameters()
+
+    def _name_parameters(self) -> None:
+        """Each gets the model's name for it, unless that would hide one that the generated code uses."""
+        code = ast.parse(self.graph.python_code("self").src)
+        taken = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
+        taken |= {node.name for node in self._placeholders.values()}
+        for key, node in self._placeholders.items():
+            name = self._names[key]
+            if name != node.name and (name in taken or not _is_parameter_name(name)):
+                node.meta[KEYWORD] = name
+            else:
+                node.target = name
 
     def _result(self, template: Any, nodes: list[fx.Node]) -> Any:
         if isinstance(template, runtime.Slot):
@@ -99,10 +124,12 @@ class GraphWriter:
         name = next((value.note.name for value in op.outputs[:1] if value.note and not op.several), "")
         if isinstance(func, BoundModule):
             site, path = op.scope.site, self._paths.of_site(op.scope.site)
-            has_own_path = bool(path) and site is not None and site.tree.find(func.module) is site
+            has_own_path = _is_free(path) and site is not None and site.tree.find(func.module) is site
             path = path if has_own_path else self._register("module", func.module)
             self.attributes[path] = func.module
             return self._add("call_module", path, args, kwargs, name)
+        if isinstance(func, runtime.Step):
+            return self._add("call_module", self._register(op.spec.name, func), args, kwargs, name)
         if op.spec.target.startswith("Tensor."):
             return self._call(setattr if op.targets else getattr, args[0], specs.property_name(func), *args[1:])
         if op.spec.opcode == "call_method":
@@ -111,7 +138,7 @@ class GraphWriter:
             return self._add("call_method", op.spec.target, args, kwargs, name)
         if op.spec.role != "opaque" and _has_a_name(func):
             return self._add("call_function", func, args, kwargs, name)
-        apply = getattr(getattr(func, "__self__", None), "apply", func) if op.spec.role == "opaque" else func
+        apply = runtime.applier(func) if op.spec.role == "opaque" else func
         return self._add("call_module", self._register(op.spec.name, runtime.Opaque(apply)), args, kwargs, name)
 
     def _pieces(self, op: Op, node: fx.Node) -> None:
@@ -128,7 +155,7 @@ class GraphWriter:
         return node
 
     def _guard(self, op: Op, node: fx.Node) -> None:
-        reading = self._recorder.readings[op]
+        reading = self._recorder.readings.of[op]
         if reading.comparison is not None:
             compare, number, is_second = reading.comparison
             node = self._call(compare, number, node) if is_second else self._call(compare, node, number)
@@ -150,6 +177,8 @@ class GraphWriter:
     def _argument(self, item: Any) -> Any:
         if isinstance(item, Value | Op):
             return self._node(item)
+        if isinstance(item, Held) and (path := self._holders.get(id(item.item))):  # such as a Generator
+            return self._follow(self._placeholders[path[0]], path[1:])
         if isinstance(item, Held):
             return self._step(runtime.Constant(item.item))
         if isinstance(item, tuple | list):
@@ -173,21 +202,20 @@ class GraphWriter:
 
     def _outsider(self, value: Value) -> fx.Node:
         values = self._recorder.values
+        tensor = values.held[value]
+        if value in values.twins and type(tensor) not in (Tensor, nn.Parameter):
+            kind = self._step(runtime.Constant(type(tensor)))
+            return self._add("call_method", "as_subclass", (self._node(values.twins[value]), kind), {})
         if value in values.twins:
             detached = self._add("call_method", "detach", (self._node(values.twins[value]),), {})
             return self._add("call_method", "requires_grad_", (detached, value.requires_grad), {})
+        if value in values.as_met:
+            made = self._add("get_attr", self._register("constant", values.as_met[value]), (), {})
+            return self._add("call_method", "clone", (made,), {})
         path, kind = self._paths.of_state(value)
-        tensor = values.held[value]
-        if path and kind != "constant" and self.attributes.setdefault(path, tensor) is tensor:
+        if _is_free(path) and kind != "constant" and self.attributes.setdefault(path, tensor) is tensor:
             return self._add("get_attr", path, (), {})
-        node = self._add(
-            "get_attr",
-            self._register("constant", tensor if path else values.as_met.get(value, tensor)),
-            (),
-            {},
-        )
-        is_scratch = not path and not value.requires_grad and (value in self._written or value.memory is not None)
-        return self._add("call_method", "clone", (node,), {}) if is_scratch else node
+        return self._add("get_attr", self._register("constant", tensor), (), {})
 
     def _register(self, stem: str, item: Any) -> str:
         name = f"_{stem.lower()}_{len(self.attributes)}"
@@ -210,20 +238,17 @@ class GraphWriter:
         paths = {self._paths.of_site(site): type(site.ref()) if site.ref() is not None else site.type for site in sites}
         return {path: (path, kind) for path, kind in paths.items() if path}
 
-    def _lines(self, op: Op) -> list[tuple[str, int, str]]:
-        stack: RawStack = [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack)]
-        places = [place for place in stack if stacks.is_users(place[0].co_filename)] or self._recorder.tape.caller
-        return [(code.co_filename, source.position(code, at)[0], code.co_name) for code, at in reversed(places)]
-
     def _stack_trace(self, op: Op) -> str:
-        known = [(frame.file, frame.line, frame.function) for frame in op.graph_stack or ()]
+        lines = [(frame.file, frame) for frame in op.graph_stack or ()]
+        own = lines_of(self._recorder.tape, op)
+        frames = self._sources.frames(own[::-1])
         return "".join(
-            f'  File "{file}", line {line}, in {function}\n    {linecache.getline(file, line).strip()}\n'
-            for file, line, function in known or self._lines(op)
+            f'  File "{file}", line {frame.line}, in {frame.function}\n    {frame.code}\n'
+            for file, frame in lines or zip((code.co_filename for code, _ in own), frames, strict=False)
         )
 
     def _place(self, op: Op) -> str:
-        return "".join(f"at {source.shareable_path(file)}:{line}" for file, line, _ in self._lines(op)[-1:])
+        return spell_place(self._recorder.tape, op)
 
 
 def template_of(result: Any) -> tuple[Any, list[Tensor]]:
@@ -237,7 +262,13 @@ def template_of(result: Any) -> tuple[Any, list[Tensor]]:
     return replace(result, Tensor, slot) if find_tensors(result) else result, tensors
 
 
-def is_parameter_name(name: str) -> bool:
+def _is_free(path: str) -> bool:
+    """Whether a GraphModule can hold an attribute at this path, where it has a `graph` and a `code` of its own."""
+    first = path.partition(".")[0]
+    return bool(path) and first != "meta" and not hasattr(fx.GraphModule, first)
+
+
+def _is_parameter_name(name: str) -> bool:
     return name.isidentifier() and not keyword.iskeyword(name) and name != "self"
 
 

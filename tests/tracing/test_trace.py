@@ -203,9 +203,9 @@ def test_a_cache_passed_in_is_read_anew():
         assert_identical(graph(**copy.deepcopy(inputs)), model(**inputs))
 
 
-def test_code_that_the_tracer_cannot_see_is_refused():
+def test_a_transform_that_the_tracer_cannot_see_into_is_refused():
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        fxdebug.trace(lambda x: torch.vmap(torch.sin)(x), (torch.ones(2, 2),))
+        fxdebug.trace(lambda x: torch.func.grad(torch.sum)(x), (torch.ones(2, 2),))
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda graph: pickle.loads(pickle.dumps(graph))])

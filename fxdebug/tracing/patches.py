@@ -1,0 +1,68 @@
+"""The calls that torch makes past every mode and that `trace` has to know of: `vmap`'s steps, and seeding."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxdebug.capture.context import thread
+from fxdebug.capture.patching import Patch
+from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.tracing import runtime
+from fxdebug.tracing.recorder import TraceRecorder
+
+
+def _step(stand_in: Callable[..., Any], pick: Callable[..., tuple[Any, ...]]) -> Callable[[Any], Any]:
+    """Record one of `vmap`'s steps as a call of `stand_in`, with the arguments that `pick` keeps."""
+
+    def patch(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def step(*args: Any) -> Any:
+            recorder = thread.recorder
+            if not isinstance(recorder, TraceRecorder) or recorder.watch.is_aside:
+                return original(*args)
+            return recorder.run_as(stand_in, pick(*args), functools.partial(original, *args))
+
+        return step
+
+    return patch
+
+
+def _tensor_and_last(tensor: Tensor, *rest: Any) -> tuple[Any, ...]:
+    return tensor, rest[-1]
+
+
+def _tensor_and_first(tensor: Tensor, *rest: Any) -> tuple[Any, ...]:
+    return tensor, rest[0]
+
+
+def _seeding(original: Callable[[int], None]) -> Callable[[int], None]:
+    """`torch.manual_seed` calls this under whatever name it was imported. It may leave the stream as it stood."""
+
+    @functools.wraps(original)
+    def manual_seed_all(seed: int) -> None:
+        if isinstance(recorder := thread.recorder, TraceRecorder):
+            recorder.note_seeding()
+        original(seed)
+
+    return manual_seed_all
+
+
+_PATCHES = (
+    Patch(runtime.VMAP, "_vmap_increment_nesting", _step(runtime.enter_vmap, lambda *args: args)),
+    Patch(runtime.VMAP, "_add_batch_dim", _step(runtime.batched, _tensor_and_first)),
+    Patch(runtime.VMAP, "_remove_batch_dim", _step(runtime.unbatched, _tensor_and_last)),
+    Patch(runtime.VMAP, "_vmap_decrement_nesting", _step(runtime.leave_vmap, lambda: ())),
+    Patch(torch.cuda, "manual_seed_all", _seeding),
+)
+
+
+@switch
+def installed() -> Steps[None]:
+    block = object()
+    with ensuring(lambda: [patch.release(block) for patch in _PATCHES]):
+        for patch in _PATCHES:
+            patch.hold(block)
+        yield

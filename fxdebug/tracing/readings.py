@@ -1,0 +1,101 @@
+"""The values that a traced model takes out to Python, and how much of each a later call must repeat."""
+
+import ast
+import copy
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from fxdebug.blame.exception import look_up
+from fxdebug.capture import source, stacks
+from fxdebug.capture.tape import Op, RawStack
+from fxdebug.schema import ops
+
+_SHOWING = frozenset({"print", "debug", "info", "warning", "warn", "log", "write"})
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne,
+}  # fmt: skip
+
+
+@dataclass
+class Reading:
+    """What the model learnt from a value that it took out to Python."""
+
+    outcome: Any
+    # If all it did was compare the value with a number: the operator, the number, and whether that came first.
+    comparison: tuple[Callable[[Any, Any], Any], float, bool] | None = None
+
+
+class Readings:
+    def __init__(self) -> None:
+        self.of: dict[Op, Reading] = {}
+        self._passed_on: tuple[Op, ast.AST] | None = None  # a float just read, and the expression that takes it
+
+    def note(self, op: Op, result: Any) -> None:
+        place = _user_place(op.stack)
+        node = source.expression(*place) if place else None
+        if op.spec.name == "format" and node is None and place:  # an f-string's parts have no place of their own
+            node = getattr(source.statement(*place), "value", None)
+        parent = getattr(node, "parent", None) if _is_the_read_itself(node) else None
+        if _is_only_shown(node if op.spec.name == "format" else parent):
+            return
+        reading = self.of[op] = Reading(result if type(result) is float else copy.deepcopy(result))
+        if isinstance(parent, ast.Compare) and len(parent.ops) == 1 and type(parent.ops[0]) in _COMPARISONS:
+            is_second = parent.left is not node
+            number = _number(parent.left if is_second else parent.comparators[0], place[0])  # type: ignore[index]
+            if number is not None:
+                compare = _COMPARISONS[type(parent.ops[0])]
+                reading.comparison = (compare, number, is_second)
+                reading.outcome = compare(number, result) if is_second else compare(result, number)
+        elif isinstance(parent, ast.BinOp | ast.Call | ast.keyword) and type(result) is float:
+            self._passed_on = (op, parent.parent if isinstance(parent, ast.keyword) else parent)  # type: ignore[attr-defined]
+
+    def connect_float(self, op: Op) -> None:
+        """In `x / y.item()` the number goes straight into the next op, so it steers nothing and needs no guard."""
+        passed_on, self._passed_on = self._passed_on, None
+        place = _user_place(op.stack)
+        if passed_on is None or place is None or source.expression(*place) is not passed_on[1]:
+            return
+        read, number = passed_on[0], self.of[passed_on[0]].outcome
+        if any(item is number for item in (*op.args, *(op.kwargs or {}).values())):
+            op.args = [read if item is number else item for item in op.args]
+            op.kwargs = {key: read if item is number else item for key, item in (op.kwargs or {}).items()}
+            del self.of[read]
+            if op.spec.name in ops.SIZED_BY_VALUES or op.spec.name == "interpolate":
+                self.of[read] = Reading(number)
+
+
+def _user_place(stack: RawStack) -> tuple[CodeType, int] | None:
+    """The user's instruction, if it made the call itself."""
+    inner = stacks.from_the_caller(stack)
+    return inner[0] if inner and stacks.is_users(inner[0][0].co_filename) else None
+
+
+def _is_the_read_itself(node: ast.AST | None) -> bool:
+    callee = getattr(node, "func", None)
+    return getattr(callee, "attr", None) == "item" or getattr(callee, "id", None) in ("float", "int")
+
+
+def _is_only_shown(node: Any) -> bool:
+    """Whether the expression is, or is formatted into, a statement that prints or logs."""
+    while isinstance(node, ast.FormattedValue | ast.JoinedStr):
+        node = node.parent  # type: ignore[union-attr]
+    if not isinstance(node, ast.Call):
+        return False
+    name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+    return name == "print" or (name in _SHOWING and isinstance(getattr(node, "parent", None), ast.Expr))
+
+
+def _number(node: ast.expr, code: CodeType) -> float | None:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    try:
+        found = ast.literal_eval(node)
+    except ValueError:
+        found = look_up(node, frame.f_globals | dict(frame.f_locals)) if frame else None
+    return found if type(found) in (int, float) else None

@@ -1,0 +1,89 @@
+"""The values of a trace, with all that a graph has to keep of the tensors and objects that no op made."""
+
+import copy
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxdebug.capture.nonfinite import positions
+from fxdebug.capture.tape import Op, Tape, Value
+from fxdebug.capture.values import Values
+from fxdebug.tensors.containers import Found
+from fxdebug.tracing.memory import Memory, Origin
+
+
+@dataclass(frozen=True)
+class Held:
+    """An argument that is neither a tensor nor a literal."""
+
+    item: Any
+
+
+class TraceValues(Values):
+    is_lazy_with_parameters = False
+
+    def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
+        super().__init__(tape, saves_calls=saves_calls)
+        self.memory = Memory()
+        self.held: dict[Value, Tensor] = {}  # each outside tensor
+        self.met_by: dict[Value, Op] = {}
+        self.as_met: dict[Value, Tensor] = {}  # the contents of those that the run made from plain data
+        self.blanks: set[Value] = set()  # those of them that were only allocated
+        self.twins: dict[Value, Value] = {}  # those that are another value in a new wrapper, as by Variable(x)
+        self.objects: list[Any] = []  # what the latest op holds besides
+        self._by_memory: dict[tuple[Any, ...], tuple[Callable[[], Any], Value]] = {}
+
+    def add_inputs(self, arguments: Sequence[Found]) -> None:
+        super().add_inputs(arguments)
+        for value in self.tape.inputs:
+            self.note_memory(value, is_older=True)
+
+    def literal(self, item: Any) -> Any:
+        if isinstance(item, np.generic):
+            return item.item()
+        if isinstance(item, np.ndarray | list | tuple):
+            return Held(copy.deepcopy(item))
+        self.objects.append(item)
+        return Held(item)
+
+    def note_memory(self, value: Value, origin: Origin = Origin.RUN, *, is_older: bool = False) -> None:
+        if (tensor := value.ref()) is None:
+            return
+        self.memory.add(tensor, origin, is_older=is_older)
+        if key := _memory_key(tensor):
+            self._by_memory[key] = (weakref.ref(tensor.untyped_storage()), value)
+
+    def _meet(self, tensor: Tensor, op: Op) -> Value:
+        value = super()._meet(tensor, op)
+        self.held[value], self.met_by[value] = tensor, op
+        block, key = self.memory.block_of(tensor), _memory_key(tensor)
+        storage, twin = self._by_memory.get(key or (), (lambda: None, value))
+        if storage() is not None and _is_only_a_wrapper(value, twin):
+            self.twins[value] = twin
+        elif block is not None and block.origin in (Origin.DATA, Origin.BLANK):
+            self.as_met[value] = tensor.detach().clone().requires_grad_(value.requires_grad)
+            self.blanks.update([value] if block.origin is Origin.BLANK else [])
+            block.origin = Origin.RUN
+            self.note_memory(value)
+        else:
+            self.memory.add(tensor, Origin.OUTSIDE, is_older=True)
+        return value
+
+
+def _is_only_a_wrapper(value: Value, twin: Value) -> bool:
+    """Whether `detach` makes it from its twin, or `as_subclass` does."""
+    tensor = value.ref()
+    if type(tensor) in (Tensor, nn.Parameter):
+        return value.gradient_slot is None
+    return not vars(tensor) and (value.gradient_slot is not None) == (twin.requires_grad and torch.is_grad_enabled())
+
+
+def _memory_key(tensor: Tensor) -> tuple[Any, ...] | None:
+    if not positions.is_traceable(tensor) or not tensor.numel():
+        return None
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
