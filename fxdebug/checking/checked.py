@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import gc
+import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -11,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fxdebug import compat, tracebacks
 from fxdebug.capture.modules import MARK
-from fxdebug.checking import entry, patches
+from fxdebug.checking import entry, patches, resumable
 from fxdebug.checking import options as settings
 from fxdebug.checking.guard import forward as guard
 from fxdebug.checking.invocation import Invocation, name_of
@@ -28,10 +30,40 @@ class _Wrapped:
     function: Any
     ledger: Ledger | None  # None once it is unchecked
 
+    def __post_init__(self) -> None:
+        self._name = getattr(self.function, "__name__", "")
+        original = compat.compiled_function_original(self.function)
+        self.is_compiled, self._bound = original is not None, getattr(original or self.function, "__self__", None)
+
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Ledger, Invocation] | None:
+        if self.ledger is None:
+            return None
+        method = getattr(type(args[0]), self._name, None) if args else None
+        owner = args[0] if getattr(method, "__wrapped__", None) is self.function else self._bound
+        invocation = Invocation(self.function, None, args, kwargs, entry.caller())
+        invocation.owner = owner if isinstance(owner, nn.Module) else None
+        return self.ledger, invocation
+
+
+class _CheckedMethod(functools.partial):
+    """A function would be shared by the copies of its object. A copy of this is bound to the object's copy."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = _state_of(self)
+        assert state is not None
+        stored = None if state.ledger is None else settings.store(state.ledger.options, state.ledger.name)
+        return _load_method, (state.function, stored)
+
+
+def _load_method(function: Callable[..., Any], stored: dict[str, Any] | None) -> Callable[..., Any]:
+    """Pickles name this function."""
+    return function if stored is None else _check_function(function, settings.restore(stored))
+
 
 _holders: WeakTable[object, None] = WeakTable()  # the wrappers and stored settings that need the patches
 _holds = 0  # how many they are, with those that died while still checked
-_wrapped: WeakTable[Callable[..., Any], _Wrapped] = WeakTable()  # by the wrapper
+# By the wrapper, which holds it. A strong entry would keep a model that holds its own checked method.
+_wrapped: "WeakTable[Callable[..., Any], weakref.ref[_Wrapped]]" = WeakTable()
 
 
 @overload
@@ -54,7 +86,7 @@ def checked(model: Any = None, **options: Any) -> Any:
         )
         raise TypeError(f"checked takes a module or a function, not {kind}")
     if not isinstance(model, nn.Module):
-        return _check_function(_wrapped[model].function if model in _wrapped else model, parsed)
+        return _check_function(model, parsed)
     stored = settings.store(parsed, name_of(model))
     _hold(stored)
     unchecked(model)
@@ -81,10 +113,10 @@ def unchecked(model: Target) -> Target:
             _hold_for_copies(mark[0])
             _let_go(mark[0])
         return model
-    if model in _wrapped:
-        _wrapped[model].ledger = None
+    if (state := _state_of(model)) is not None:
+        state.ledger = None
         _let_go(model)
-        return _wrapped[model].function
+        return state.function
     if not callable(model):
         raise TypeError(f"unchecked takes a module or a function, not {type(model).__name__}")
     return model
@@ -143,23 +175,31 @@ def _let_go(holder: object) -> None:
             patches.release(checked)
 
 
+def _state_of(wrapper: Callable[..., Any]) -> _Wrapped | None:
+    ref = _wrapped.get(wrapper)
+    return None if ref is None else ref()
+
+
 def _check_function(function: Callable[..., Any], options: settings.Options) -> Callable[..., Any]:
+    if (earlier := _state_of(function)) is not None:
+        function = earlier.function
     state = _Wrapped(function, Ledger(options, name_of(function)))
-    original = compat.compiled_function_original(function)
-    is_compiled, bound = original is not None, getattr(original or function, "__self__", None)
+    wrapper = resumable.wrapper_for(function, state.describe) or _plain_wrapper(function, state)
+    functools.update_wrapper(wrapper, function, updated=())
+    if inspect.ismethod(function) or isinstance(function, functools.partial):
+        wrapper = functools.update_wrapper(_CheckedMethod(wrapper), function, updated=())
+    _wrapped[wrapper] = weakref.ref(state)
+    _hold(wrapper)
+    return wrapper
 
+
+def _plain_wrapper(function: Callable[..., Any], state: _Wrapped) -> Callable[..., Any]:
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], callback: Any) -> Any:
-        if state.ledger is None or not entry.is_outermost():
+        described = state.describe(args, kwargs) if entry.is_outermost() else None
+        if described is None:
             return guard.run_natively(function, None, args, kwargs, callback)
-        is_method = bool(args) and getattr(getattr(type(args[0]), name, None), "__wrapped__", None) is function
-        owner = args[0] if is_method else bound
-        invocation = Invocation(function, None, args, kwargs, entry.caller())
-        invocation.owner = owner if isinstance(owner, nn.Module) else None
-        return entry.start(state.ledger, invocation, is_compiled, callback)
+        return entry.start(*described, state.is_compiled, callback)
 
-    name = getattr(function, "__name__", "")
-
-    @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
@@ -177,6 +217,4 @@ def _check_function(function: Callable[..., Any], options: settings.Options) -> 
                 compat.set_dynamo_callback(callback)
 
     compat.hide_from_dynamo(wrapper, callees_too=False)
-    _wrapped[wrapper] = state
-    _hold(wrapper)
     return wrapper

@@ -81,16 +81,35 @@ def caller() -> stacks.RawStack:
 
 def start(ledger: Ledger, invocation: Invocation, is_compiled: bool = False, dynamo_callback: Any = None) -> Any:
     """Recording inside compiled code would recompile it or change its results, so that is always guarded."""
-    check = ledger.open_check(next(ledger.calls[invocation.prefix]))
+    check = open_check(ledger, invocation)
     check.is_compiled = is_compiled or dynamo_callback is not None
-    check.is_guarded = check.is_compiled or ledger.options.mode == "guard"
+    check.is_guarded = check.is_compiled or (ledger.options.mode == "guard" and not _is_lazy(check, invocation))
     if ledger.options.mode == "auto" and not (check.is_compiled or ledger.options.verbose):
         _choose(check, invocation)
-    if ranks.has_peers():
-        check.syncs_gradients = ranks.syncs_gradients(invocation.root)
     if (program := thread.recorder) is not None:
         return program.take_call(check, invocation, functools.partial(_run, check, invocation, dynamo_callback))
     return _run(check, invocation, dynamo_callback)
+
+
+def open_check(ledger: Ledger, invocation: Invocation) -> Check:
+    check = ledger.open_check(next(ledger.calls[invocation.prefix]))
+    if ranks.has_peers():
+        check.syncs_gradients = ranks.syncs_gradients(invocation.root)
+    return check
+
+
+def note_inputs(check: Check, invocation: Invocation) -> None:
+    try:
+        with compat.no_torch_function():
+            note_beginning(check, invocation.root, invocation.args, invocation.kwargs)
+    except Exception as fault:
+        faults.contain(fault, "note this call's inputs")
+
+
+def _is_lazy(check: Check, invocation: Invocation) -> bool:
+    """The call that gives lazy modules their weights can't be replayed."""
+    root = invocation.root if check.step == 1 else None
+    return root is not None and any(map(nn.parameter.is_lazy, (*root.parameters(), *root.buffers())))
 
 
 def _choose(check: Check, invocation: Invocation) -> None:
@@ -109,12 +128,8 @@ def _choose(check: Check, invocation: Invocation) -> None:
 
 
 def _run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
-    try:
-        if not check.is_a_node:
-            with compat.no_torch_function():
-                note_beginning(check, invocation.root, invocation.args, invocation.kwargs)
-    except Exception as fault:
-        faults.contain(fault, "note this call's inputs")
+    if not check.is_a_node:
+        note_inputs(check, invocation)
     if check.is_guarded:
         return guard.run(check, invocation, dynamo_callback)
     return trace_mode.run(check, invocation)

@@ -329,3 +329,31 @@ def test_checking_a_new_function_in_every_step_adds_no_hold_on_the_patches():
         fxdebug.checked(lambda x: x + 1)(X)
         holders.add(len(patches._MODULE_CALL.holders))
     assert len(holders) == 1
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_with_a_checked_forward_is_checked_on_its_own_weights(clone):
+    model, x = Net(), torch.ones(4)
+    model.forward = fxdebug.checked(model.forward, name="Bound", max_reports=0)
+    twin = clone(model)
+    nn.init.constant_(twin.fc2.bias, torch.nan)
+    assert model(x).isfinite().all()
+    report = failure_of(twin, x)
+    assert (report.name, report.step, red(report).target) == ("Bound", 1, "fc2.bias")
+    assert fxdebug.unchecked(twin.forward).__self__ is twin
+    assert clone(twin)(x).isnan().all()
+
+
+def test_a_model_with_a_checked_forward_is_freed():
+    model = Net()
+    model.forward = fxdebug.checked(model.forward)
+    model(torch.ones(4))
+    ref = weakref.ref(model)
+    del model
+    gc.collect()
+    assert ref() is None
+
+
+def test_guard_mode_finds_the_node_in_the_call_that_initialises_a_lazy_module():
+    model = fxdebug.checked(nn.Sequential(nn.LazyLinear(2), Apply(lambda x: (x * 0) / 0)), mode="guard", max_reports=0)
+    assert red(failure_of(model, torch.ones(3))).function == "div"

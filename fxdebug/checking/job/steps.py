@@ -179,6 +179,23 @@ class FunctionRecorder(StepRecorder):
         return is_long or (module is not None and self._has_updated)
 
 
+class ResumableRecorder(FunctionRecorder):
+    """A generator has a tape for each value that it hands out."""
+
+    _carried: Carried | None = None  # between two of them
+
+    def set_aside(self) -> None:
+        with compat.no_torch_function():
+            self.values.tracker.settle()
+            self._carried = self._live_faults()
+        self.close_tape()
+
+    def take_up(self) -> None:
+        if self._carried is not None:
+            self._change_tapes(self._carried)
+            self._carried = None
+
+
 class BlockRecorder(StepRecorder):
     """A block, or a whole program, has a tape for each backward pass."""
 
