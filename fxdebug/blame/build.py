@@ -98,7 +98,7 @@ class Builder:
             path=path,
             candidates=self._names(map(self._maker, blame.candidates)),
             frames=self.sources.frames(blame.frames),
-            notes=tuple(blame.notes),
+            notes=(*blame.notes, *self.sources.notes()),
             received=blame.received,
         )  # fmt: skip
 

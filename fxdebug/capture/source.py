@@ -3,33 +3,20 @@
 import ast
 import builtins
 import itertools
-import linecache
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
-import executing
-
 from fxdebug.capture import stacks
+from fxdebug.capture.edits.texts import text_of
 from fxdebug.capture.tape import RawStack
 from fxdebug.interrupts import let_through
 from fxdebug.schema.data import Frame
 
 _MAX_LINE = 400
 _TRACE_LINE = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)\n(?!\s*File ")(.*)', re.MULTILINE)
-
-
-@dataclass
-class _StoppedFrame:
-    """What `executing` reads of a frame. The tape keeps no real ones."""
-
-    f_code: CodeType
-    f_lasti: int
-    f_lineno: int
-    f_globals: dict[str, Any] = field(default_factory=dict)
 
 
 class Sources:
@@ -39,6 +26,7 @@ class Sources:
         self._frames: dict[tuple[int, int], Frame] = {}
         self._names: dict[tuple[int, int], tuple[str, ...]] = {}
         self._files: dict[str, str] = {}
+        self._edited: dict[str, bool] = {}  # each file that has changed, and whether a line of it can't be quoted
 
     def frames(self, stack: RawStack) -> tuple[Frame, ...]:
         """The user's frames, the outermost first."""
@@ -46,11 +34,26 @@ class Sources:
 
     def definition(self, code: CodeType) -> Frame:
         """The `def` line of a function, past its decorators."""
-        lines = range(code.co_firstlineno, code.co_firstlineno + 30)
-        texts = ((line, linecache.getline(code.co_filename, line).strip()) for line in lines)
-        first = code.co_firstlineno, linecache.getline(code.co_filename, code.co_firstlineno).strip()
-        line, text = next((pair for pair in texts if pair[1].startswith(f"def {code.co_name}")), first)
-        return Frame(self._file(code.co_filename), line, code.co_name, text[:_MAX_LINE])
+        file, first = self._file(code.co_filename), code.co_firstlineno
+        body = sorted({line for _, _, line in code.co_lines() if line and line > first}) or [first]
+        text = next(filter(None, (text_of(code, line) for line in body)), None)
+        lines = {line: text.line(line).strip() for line in range(first, first + 30)} if text else {}
+        line = next(
+            (line for line in lines if re.match(rf"(async )?def {re.escape(code.co_name)}\b", lines[line])), first
+        )
+        is_as_it_ran = text is not None and (
+            code.co_name.startswith("<") or _has_parameters(text.statement(line), code)
+        )
+        return Frame(file, line, code.co_name, lines[line][:_MAX_LINE] if is_as_it_ran else "")
+
+    def notes(self) -> list[str]:
+        """What to say of the files, among those quoted so far, that no longer hold the code that ran."""
+        notes = []
+        for filename, has_lost_lines in self._edited.items():
+            what = "has changed since it was loaded" if os.path.exists(filename) else "is no longer there"
+            left_out = ", and lines that can't be shown as they ran are left out" * has_lost_lines
+            notes.append(f"{self._file(filename)} {what}. Line numbers are those of the code that ran{left_out}.")
+        return notes
 
     def assigned_names(self, code: CodeType, offset: int) -> tuple[str, ...]:
         """The variables that get this instruction's result: one name, or `("", *names)` for an unpacking."""
@@ -64,11 +67,17 @@ class Sources:
             self._files[filename] = shareable_path(filename)
         return self._files[filename]
 
+    def _line(self, code: CodeType, line: int) -> str:
+        text = text_of(code, line)
+        if text is None or text.shift or not text.is_current:
+            self._edited[code.co_filename] = text is None or self._edited.get(code.co_filename, False)
+        return "" if text is None else text.line(line).rstrip()
+
     def _frame(self, code: CodeType, offset: int) -> Frame:
         key = (id(code), offset)
         if key not in self._frames:
             line, end_line, start, end = position(code, offset)
-            raw = linecache.getline(code.co_filename, line).rstrip()
+            raw = self._line(code, line)
             text = raw.lstrip()
             span: tuple[int, ...] = ()
             if start is not None and end is not None and text:
@@ -88,13 +97,15 @@ def position(code: CodeType, offset: int) -> tuple[int, int | None, int | None, 
 
 def expression(code: CodeType, offset: int) -> ast.AST | None:
     """The expression that an instruction runs, where the source shows it for certain."""
-    frame: Any = _StoppedFrame(code, offset, position(code, offset)[0])
-    return executing.Source.executing(frame).node
+    line = position(code, offset)[0]
+    text = text_of(code, line)
+    return None if text is None else text.expression(code, offset, line)
 
 
 def statement(code: CodeType, offset: int) -> ast.stmt | None:
-    found: Any = executing.Source.for_filename(code.co_filename).statements_at_line(position(code, offset)[0])
-    return max(found, key=lambda node: (node.lineno, node.col_offset), default=None)
+    line = position(code, offset)[0]
+    text = text_of(code, line)
+    return None if text is None else text.statement(line)
 
 
 def shareable_path(filename: str) -> str:
@@ -117,6 +128,17 @@ def parse_stack_trace(text: str) -> tuple[Frame, ...]:
         for file, line, function, code in _TRACE_LINE.findall(text + "\n")
         if stacks.is_users(file)
     )
+
+
+def _has_parameters(definition: ast.stmt | None, code: CodeType) -> bool:
+    """Whether it defines a function with the parameters that the code has."""
+    while definition is not None and getattr(definition, "name", "") != code.co_name:  # the body may share its line
+        definition = getattr(definition, "parent", None)
+    if not isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef):
+        return False
+    names = [item.arg for item in (*definition.args.posonlyargs, *definition.args.args, *definition.args.kwonlyargs)]
+    running = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return len(names) == len(running) and all(map(str.endswith, running, names))  # a private name is mangled
 
 
 def _assigned_names(node: ast.AST | None) -> tuple[str, ...]:
