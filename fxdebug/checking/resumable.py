@@ -196,7 +196,7 @@ def _first_step(inner: AsyncGenerator[Any, Any]) -> Any:
     """The event loop must know only of the wrapper, or at its end it would close both at once."""
     hooks = sys.get_asyncgen_hooks()
     try:
-        sys.set_asyncgen_hooks(firstiter=None, finalizer=id)
+        sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda generator: None)
         return inner.asend(None)
     finally:
         sys.set_asyncgen_hooks(*hooks)

@@ -61,8 +61,12 @@ _PATCHES = (
 
 @switch
 def installed() -> Steps[None]:
+    def release() -> None:
+        for patch in _PATCHES:
+            patch.release(block)
+
     block = object()
-    with ensuring(lambda: [patch.release(block) for patch in _PATCHES]):
+    with ensuring(release):
         for patch in _PATCHES:
             patch.hold(block)
         yield

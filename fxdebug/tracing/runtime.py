@@ -93,7 +93,7 @@ class OnFreshObjects(Opaque):
         super().__init__(function)
         self.arguments = (template, slots, shared)
 
-    def forward(self, *tensors: Tensor) -> Any:  # type: ignore[override]
+    def forward(self, *tensors: Tensor) -> Any:
         template, slots, shared = self.arguments
         memo = {id(item): item for item in shared} | dict(zip(map(id, slots), tensors, strict=True))
         args, kwargs = copy.deepcopy(template, memo)

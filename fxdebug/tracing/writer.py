@@ -204,8 +204,8 @@ class GraphWriter:
         values = self._recorder.values
         tensor = values.held[value]
         if value in values.twins and type(tensor) not in (Tensor, nn.Parameter):
-            kind = self._step(runtime.Constant(type(tensor)))
-            return self._add("call_method", "as_subclass", (self._node(values.twins[value]), kind), {})
+            subclass = self._step(runtime.Constant(type(tensor)))
+            return self._add("call_method", "as_subclass", (self._node(values.twins[value]), subclass), {})
         if value in values.twins:
             detached = self._add("call_method", "detach", (self._node(values.twins[value]),), {})
             return self._add("call_method", "requires_grad_", (detached, value.requires_grad), {})
