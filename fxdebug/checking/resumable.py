@@ -124,6 +124,20 @@ class _Stretches:
         self._inner.close()
 
 
+class _Reply:
+    """How a consumer resumes an async generator. What it throws, even an interrupt, goes on into the real one."""
+
+    sent: Any = None
+    thrown: BaseException | None = None
+
+    def __enter__(self) -> "_Reply":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self.thrown = error
+        return True
+
+
 def wrapper_for(function: Callable[..., Any], describe: Describe) -> Callable[..., Any] | None:
     """A function of the same kind that checks this one, or None for a plain function."""
     is_an_object = not (inspect.isroutine(function) or isinstance(function, functools.partial))
@@ -176,10 +190,10 @@ def _async_generator(function: Callable[..., Any], describe: Describe) -> Callab
         try:
             while True:
                 items = [await step]  # in a list, so that only the consumer holds it
-                try:
-                    step = _Stretches(call, inner.asend((yield items.pop())), yields_results=False)
-                except BaseException as error:  # the consumer's, for the real generator to raise or catch
-                    step = _Stretches(call, inner.athrow(error), yields_results=False, thrown=error)
+                with _Reply() as reply:
+                    reply.sent = yield items.pop()
+                advance = inner.asend(reply.sent) if reply.thrown is None else inner.athrow(reply.thrown)
+                step = _Stretches(call, advance, yields_results=False, thrown=reply.thrown)
         except StopAsyncIteration:
             return
         except Exception as error:

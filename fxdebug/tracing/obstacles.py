@@ -57,7 +57,9 @@ class Obstacles:
         return self._births.so_far() | self.passed
 
     def before(self, op: Op) -> None:
-        """Look at what the op is passed besides tensors."""
+        for value in op.inputs:
+            if self._values.has_moved(value):
+                self.add("a tensor was given other memory before its use, as by `swap_tensors`", op)
         while self._values.objects:
             item = self._values.objects.pop()
             if isinstance(item, torch.Generator):
@@ -68,6 +70,8 @@ class Obstacles:
                 self.add(f"{op.spec.name} is passed a {type(item).__name__} that holds one of the run's tensors", op)
 
     def after(self, op: Op) -> None:
+        for value in op.inputs:
+            self._values.has_moved(value)  # if so, the graph's op will move it too
         for stream in self._streams.values():
             if stream.op is op:
                 stream.last = stream.generator.get_state()
@@ -88,17 +92,17 @@ class Obstacles:
     def check_outsiders(self, sealed: Iterable[Tensor], models: Iterable[nn.Module]) -> None:
         """Each becomes a constant or an attribute. `sealed` are in the arguments, but were not found as inputs."""
         values, new, sealed_ids = self._values, self._births.so_far(), set(map(id, sealed))
-        weights = {id(weight) for model in models for weight in model.parameters()}
+        weights = {id(weight) for model in models if id(model) not in new for weight in model.parameters()}
         for value, tensor in values.held.items():
             op = values.met_by[value]
             if id(tensor) in new and id(tensor) in weights:
-                self.add("its first call makes a parameter, so call it once before tracing it. That is used", op)
+                self.add("you must call it once before tracing it, since it makes a parameter that it then uses", op)
             elif id(tensor) in sealed_ids and value.owner is None:
-                self.add("an argument holds a tensor in slots, a deque, a set or too deep inside. That is used", op)
+                self.add("it uses a tensor that an argument holds in slots, a deque, a set or too deep inside", op)
             elif compat.is_transformed(tensor):
                 self.add("it uses a torch.func transform other than vmap", op)
             elif value not in values.twins and not self._is_constant(value, tensor, new):
-                self.add(f"it uses a tensor that was made by another thread, an extension or other {UNSEEN_CODE}", op)
+                self.add(f"it uses a tensor from another thread, a torch.func transform or other {UNSEEN_CODE}", op)
         for stream in self._streams.values():
             if _is_new(stream.generator, self._births):
                 self.add("it draws from a Generator that it makes itself", stream.op)
@@ -138,7 +142,7 @@ class Obstacles:
             return value.gradient_slot[0] < self._values.tape.first_node and id(tensor) not in new
         if value in self._values.blanks:  # which an extension's kernel may have filled
             return value in self._values.met_by[value].targets
-        if id(tensor) not in new or value in self._values.as_met or not tensor.numel():
+        if id(tensor) not in new or value in self._values.as_met or not tensor.numel() or tensor.is_meta:
             return True
         return not self._values.memory.is_of_the_run(tensor) and _wraps_an_older_tensor(tensor, new)
 

@@ -80,7 +80,7 @@ class Watch(compat.TorchDispatchMode):
         elif any(isinstance(item, torch.UntypedStorage | torch.TypedStorage) for item in operands):
             self._object(THROUGH_A_STORAGE)
         elif not getattr(func, "is_view", False) and any(storage_of(item) is not None for item in operands):
-            self._object(f"{func} is run by an extension or other {UNSEEN_CODE}")
+            self._object(f"it runs {func} in a way that trace can't see, as an extension does")
 
     def _object(self, cause: str) -> None:
         self._obstruct(cause, here())

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from fxdebug.capture.nonfinite import positions
 from fxdebug.capture.tape import Op, Tape, Value
 from fxdebug.capture.values import Values
-from fxdebug.tensors.containers import Found
-from fxdebug.tracing.memory import Memory, Origin
+from fxdebug.tensors.containers import Found, find_tensors
+from fxdebug.tracing.memory import Memory, Origin, storage_of
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class TraceValues(Values):
         self.blanks: set[Value] = set()  # those of them that were only allocated
         self.twins: dict[Value, Value] = {}  # those that are another value in a new wrapper, as by Variable(x)
         self.objects: list[Any] = []  # what the latest op holds besides
+        self._blocks: dict[Value, int] = {}  # the id of each one's storage
         self._by_memory: dict[tuple[Any, ...], tuple[Callable[[], Any], Value]] = {}
 
     def add_inputs(self, arguments: Sequence[Found]) -> None:
@@ -46,17 +47,25 @@ class TraceValues(Values):
     def literal(self, item: Any) -> Any:
         if isinstance(item, np.generic):
             return item.item()
-        if isinstance(item, np.ndarray | list | tuple):
+        if isinstance(item, np.ndarray) or (isinstance(item, list | tuple) and not find_tensors(item)):
             return Held(copy.deepcopy(item))
         self.objects.append(item)
         return Held(item)
 
-    def note_memory(self, value: Value, origin: Origin = Origin.RUN, *, is_older: bool = False) -> None:
+    def note_memory(self, value: Value, *, is_older: bool = False) -> None:
         if (tensor := value.ref()) is None:
             return
-        self.memory.add(tensor, origin, is_older=is_older)
+        self.memory.add(tensor, Origin.RUN, is_older=is_older)
+        self._blocks[value] = id(storage_of(tensor))
         if key := _memory_key(tensor):
             self._by_memory[key] = (weakref.ref(tensor.untyped_storage()), value)
+
+    def has_moved(self, value: Value) -> bool:
+        """Whether its tensor has other memory than when this was last asked."""
+        if value not in self._blocks:
+            return False
+        before, self._blocks[value] = self._blocks[value], id(storage_of(value.ref()))
+        return before != self._blocks[value]
 
     def _meet(self, tensor: Tensor, op: Op) -> Value:
         value = super()._meet(tensor, op)

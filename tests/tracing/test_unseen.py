@@ -101,6 +101,16 @@ def reads_an_array_after_a_write(x):
     return x * float(array.sum())
 
 
+def swaps(x):
+    y, z = x * 2, x * 3
+    torch.utils.swap_tensors(y, z)
+    return y + 1  # refused
+
+
+def hides_a_tensor_among_numbers(x):
+    return torch.tensor([0.0] * 20 + [x.sum()] + [0.0] * 20)  # refused
+
+
 def copies(x):
     return copy.copy(x * 2) + 1  # refused
 
@@ -178,6 +188,8 @@ def counts_in_a_closure(x):
         (writes_on_another_thread, "was written by"),
         (changes_its_array, "written by NumPy"),
         (reads_an_array_after_a_write, "changes with its tensor"),
+        (swaps, "other memory"),
+        (hides_a_tensor_among_numbers, "a list that holds"),
         (copies, r"copy\.copy"),
         (pickles, "pickle"),
         (copies_two_views, "share their memory"),
@@ -250,6 +262,7 @@ def passes_a_harmless_closure(x):
         lambda x: x * 2 if x.data_ptr() and x.untyped_storage().nbytes() else x,
         lambda x: (x * 2).as_subclass(Tagged) + 1,
         lambda x: nn.Softmax(-1)(x),
+        lambda x: nn.PReLU()(x),
     ],
 )
 def test_the_healthy_look_alikes_are_followed(function):
@@ -365,7 +378,7 @@ def test_a_result_whose_tensor_cannot_be_replaced_is_refused(wrap):
 @pytest.mark.parametrize(
     ("function", "argument", "cause"),
     [
-        (lambda x, box: x * box.item, Box(torch.ones(2)), "an argument holds a tensor"),
+        (lambda x, box: x * box.item, Box(torch.ones(2)), "an argument holds in slots"),
         (lambda x, recent: recent.append(1) or x * len(recent), deque(), "changes an argument"),
     ],
 )
