@@ -32,7 +32,10 @@ def is_compiled_from(running: CodeType, fresh: CodeType, statement: ast.stmt) ->
     lines = range(min(node.lineno for node in nodes), last + 1)
     ran, written = ({word for word in _words(code) if word.place[0] in lines} for code in (running, fresh))
     places = {word.place for word in written} | set(map(_place, nodes))
-    if not ran or not places.issuperset(word.place for word in ran if word.place[-1] is not None):
+    # Python moves the start of a method's call to the line on which it ends, and may then drop its columns.
+    ends = {place[1::2] for place in places if place[0] != place[1]}
+    lost = [word for word in ran if word.place not in places and word.place[1::2] not in ends]
+    if not ran or any(word.place[-1] is not None for word in lost):
         return False
     written = {word for word in written if word.kind}
     if not isinstance(statement, ast.Assert):
@@ -57,7 +60,7 @@ def _place(node: Any) -> Place:
 
 def _words(code: CodeType) -> Iterator[_Word]:
     for instruction in dis.get_instructions(code):
-        place, name, item = tuple(instruction.positions or (None,)), instruction.opname, instruction.argval
+        place, name, item = tuple(instruction.positions or (None,) * 4), instruction.opname, instruction.argval
         if instruction.opcode in dis.hasconst:
             item = code.co_consts[instruction.arg or 0]
         if isinstance(item, CodeType):
