@@ -35,8 +35,8 @@ _REVERSIBLE = ops.TRANSPOSES | ops.RESHAPES | {"getitem"}
 def history(axis: Axis) -> History:
     moves: dict[tuple[int, int], Vertex] = {}  # by the position and the rank in which each left it
     is_settled = False
-    while not (step := _step(axis)).sets:
-        op, source = axis.tensor.maker, step.sources[0]
+    while not (last := step(axis)).sets:
+        op, source = axis.tensor.maker, last.sources[0]
         here, before = (axis.dim, axis.tensor.rank), (source.dim, source.tensor.rank)
         if not is_settled and (here != before or _outgrows_operands(op)):
             moves.setdefault(here, op)
@@ -44,7 +44,18 @@ def history(axis: Axis) -> History:
             while not is_settled and before in moves:  # views that undo each other explain nothing
                 moves.popitem()
         axis = source
-    return History(axis, list(moves.values()), step.sources)
+    return History(axis, list(moves.values()), last.sources)
+
+
+def origin(axis: Axis, known: dict[Axis, Axis]) -> Axis:
+    """The origin alone, for asking of many dimensions. `known` keeps the ways that were walked."""
+    way = []
+    while axis not in known and not (last := step(axis)).sets:
+        way.append(axis)
+        axis = last.sources[0]
+    found = known.get(axis, axis)
+    known.update(dict.fromkeys(way, found))
+    return found
 
 
 def resizings(axis: Axis) -> Iterator[History]:
@@ -113,7 +124,7 @@ def is_weight(tensor: Vertex) -> bool:
     return tensor.is_stored
 
 
-def _step(axis: Axis) -> Step:
+def step(axis: Axis) -> Step:
     op = axis.tensor.maker
     if not op.operands or op.function in ops.FACTORIES:
         return _SET
@@ -125,6 +136,10 @@ def _from(tensor: Vertex, dim: int, axis: Axis) -> Step:
     if not 0 <= dim < tensor.rank:
         return _SET
     return Step([Axis(tensor, dim)], tensor.shape[dim] != axis.size)
+
+
+def _first_that_hands_on(steps: Iterator[Step]) -> Step:
+    return next((found for found in steps if not found.sets), _SET)
 
 
 def _outgrows_operands(op: Vertex) -> bool:
@@ -142,7 +157,7 @@ def _by_position(op: Vertex, axis: Axis) -> Step:
 def _broadcast(op: Vertex, axis: Axis) -> Step:
     operands = op.operands[:1] if op.node.inplace else sorted(op.operands, key=is_weight)
     steps = (_from(operand, axis.dim + operand.rank - axis.tensor.rank, axis) for operand in operands)
-    return next((step for step in steps if not step.sets), _SET)
+    return _first_that_hands_on(steps)
 
 
 def _expanded(op: Vertex, axis: Axis) -> Step:
@@ -185,8 +200,8 @@ def _reshaped(op: Vertex, axis: Axis) -> Step:
 def _reduced(op: Vertex, axis: Axis) -> Step:
     tensor = op.operands[0]
     if tensor.rank == axis.tensor.rank:
-        step = _from(tensor, axis.dim, axis)
-        return _SET if step.sets else step
+        same = _from(tensor, axis.dim, axis)
+        return _SET if same.sets else same
     gone = [op.number("dim", 0) % tensor.rank] if op.function == "unbind" else reduced_dims(op, tensor.rank)
     kept = [dim for dim in range(tensor.rank) if dim not in gone]
     return _from(tensor, kept[axis.dim], axis) if len(kept) == axis.tensor.rank else _SET
@@ -209,7 +224,8 @@ def _joined(op: Vertex, axis: Axis) -> Step:
     along = op.number("dim", op.number("axis", 0)) % axis.tensor.rank
     parts = [part for part in op.operands if part.rank == axis.tensor.rank - (op.function == "stack")]
     if axis.dim != along and parts:
-        return _from(parts[0], axis.dim - (op.function == "stack" and axis.dim > along), axis)
+        part = min(parts, key=lambda part: part.is_outsider)  # new keys tell more than those of a cache
+        return _from(part, axis.dim - (op.function == "stack" and axis.dim > along), axis)
     if op.function == "stack":
         return _SET
     given = [part for part in op.inputs if part.rank == axis.tensor.rank]
@@ -238,7 +254,7 @@ def _multiplied(op: Vertex, axis: Axis) -> Step:
         return _by_position(op, axis)
     sides = [pair[1]] if back == 1 else [pair[0]] if back == 2 else pair
     steps = (_from(side, side.rank - back, axis) for side in sides if not is_weight(side))
-    return next((step for step in steps if not step.sets), _SET)
+    return _first_that_hands_on(steps)
 
 
 def _contracted(op: Vertex, axis: Axis) -> Step:
@@ -249,7 +265,7 @@ def _contracted(op: Vertex, axis: Axis) -> Step:
         for operand, term in terms
         if letter and not is_weight(operand)
     )
-    return next((step for step in steps if not step.sets), _SET)
+    return _first_that_hands_on(steps)
 
 
 def _attended(op: Vertex, axis: Axis) -> Step:

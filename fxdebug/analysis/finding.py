@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from fxdebug.analysis import axes, lineage, words
+from fxdebug.analysis import axes, lineage, widths, words
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.schema.data import Failure
 from fxdebug.schema.ops import BROADCASTING
@@ -38,11 +38,14 @@ def clash(hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[
     suspects += [side.tensor.maker for side in sides if not side.tensor.is_outsider]
     # A line of the model tells more than the input that a size came in with.
     yield Finding(hint, [*first, *sorted(suspects, key=lambda vertex: vertex.is_outsider)], sides)
-    told = {
-        (side.size, _provenance(past)): None
-        for side, past in traced
-        if not (side.tensor.is_outsider or past.setter in first)
-    }
+    told: dict[tuple[int, str], None] = {}
+    for side, past in traced:
+        if side.tensor.is_outsider or past.setter in first:
+            continue
+        if past.sources and (projection := widths.projection(side)):
+            yield Finding(words.descent(projection))
+        else:
+            told[side.size, _provenance(past)] = None
     if told:
         (size, setter), *others = told
         yield Finding(f"the {size} comes from {setter}" + "".join(f", the {n} from {s}" for n, s in others))
@@ -83,8 +86,10 @@ def _suspects(side: Axis, past: axes.History) -> list[Vertex]:
     earlier = _latest_first(past.sources)
     earliest = _latest_first([source for before in earlier for source in before.sources])
     setters = list(dict.fromkeys(before.setter for before in (*earlier, *earliest[:1])))
+    projection = widths.projection(side) if past.sources else None
     found = [
         past.setter,
+        *filter(None, [projection and projection.layer]),
         *past.movers[:1],
         *setters[:2],
         lineage.value_maker(side.tensor).maker,

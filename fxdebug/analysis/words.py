@@ -1,6 +1,7 @@
 """How hints and lints name a graph's nodes: in the user's own words where there are any."""
 
 from fxdebug.analysis.graph import Vertex
+from fxdebug.analysis.widths import Source
 from fxdebug.schema import wording
 from fxdebug.schema.ops import MULTI_HEAD, WITH_WEIGHTS
 
@@ -84,6 +85,15 @@ def source(vertex: Vertex) -> str:
         kind = op.graph.module_types.get(node.module)
         return f"{subject(op)}{f' ({kind})' if kind else ''}{place(op)}"
     return operation(op) + place(op)
+
+
+def descent(found: Source) -> str:
+    """`the 3 comes from k_proj (Linear), whose 24 features become 3·8 in view at net.py:9`."""
+    first, last = found.resizers[0], found.resizers[-1]
+    steps = [f"{wording.product(found.pieces or [first.size])} in {source(first.tensor)}"]
+    steps += [f"then {last.size} in {source(last.tensor)}"] * (last != first)
+    layer = source(found.layer or found.weight.tensor)
+    return f"the {found.side.size} comes from {layer}, whose {found.weight.size} features become {', '.join(steps)}"
 
 
 def flag(tensor: Vertex) -> str:

@@ -50,6 +50,16 @@ def narrow_keys_behind_the_heads(a):
 
 
 @forward
+def key_heads_behind_a_cache_and_their_repeat(a):
+    key = F.linear(a, nn.Parameter(x(6, 6)))  # cause
+    key = key.view(2, 4, -1, 2).transpose(1, 2)
+    key = torch.cat([torch.tensor([]), wander(key)], -2)
+    key = key[:, :, None].expand(-1, -1, 2, -1, -1)
+    key = key.reshape(2, -1, 4, 2)
+    return dense(a, 8).view(2, 4, 4, 2).transpose(1, 2) @ key.mT
+
+
+@forward
 def piece_of_a_projection_that_is_too_wide(a):
     packed = F.linear(a, nn.Parameter(x(16, 6)))  # cause
     _, gate = packed.chunk(2, -1)
