@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fxdebug import compat
 from fxdebug.capture.annotations import module_notes
 from fxdebug.capture.modules import MARK, Site, Tree
 from fxdebug.capture.tape import Note, Op, Tape, Value
 from fxdebug.schema.data import Kind, ModuleInfo
+from fxdebug.tensors.reading import known_sizes, shape_of
 
 
 def join(*parts: str) -> str:
@@ -67,6 +69,11 @@ class Paths:
     def of_parameter(self, identity: int) -> str:
         """The path of the parameter that has this id, or nothing."""
         return self._state[identity][0] if identity in self._state else ""
+
+    def parameter_shapes(self) -> dict[str, list[int]]:
+        """Those of every model that was called, by their paths. A lazy parameter has none yet."""
+        held = (entry for entry in self._state.values() if entry[1] == "parameter")
+        return {path: list(known_sizes(shape_of(tensor))) for path, _, tensor in held if not is_lazy(tensor)}
 
     def unused_parameters(self) -> list[tuple[str, Tensor]]:
         """The trainable parameters of the checked module that the run never touched."""

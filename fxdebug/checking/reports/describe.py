@@ -7,7 +7,7 @@ import dataclasses
 import datetime
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fxdebug import compat, faults
 from fxdebug.blame.blame import Blame
@@ -24,6 +24,9 @@ from fxdebug.schema.data import Flag, History, Run
 from fxdebug.training import history
 from fxdebug.training.course import Course, course_training, parameters_of
 from fxdebug.training.step import latest_step
+
+if TYPE_CHECKING:
+    from fxdebug.capture.module_paths import Paths
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ def make_report(tape: Tape, name: str, blame: Blame | None, gradients: dict[Valu
     """The report of a run that is no part of a job."""
     from fxdebug.blame.build import Builder
 
-    return _finish(Builder(tape, blame, gradients, {}).build(name), tape)
+    builder = Builder(tape, blame, gradients, {})
+    return _finish(builder.build(name), tape, builder.paths)
 
 
 def describe(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None) -> tuple[Report, int]:
@@ -74,7 +78,7 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     if moment is not None:
         with faults.contained("read the history"):
             run = dataclasses.replace(run, training_step=moment.step, history=_history(builder, moment))
-    report = _finish(run, blame.tape)
+    report = _finish(run, blame.tape, builder.paths)
     if error is not None and blame.kind == "nonfinite" and report.failure is not None:
         from fxdebug.render.wording import headline
 
@@ -82,16 +86,31 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     return report, id(model)
 
 
-def _finish(run: Run, tape: Tape) -> Report:
+def _finish(run: Run, tape: Tape, paths: "Paths") -> Report:
     from fxdebug.analysis.diagnose import diagnose
 
     with faults.contained("work out the hints"):
-        run = diagnose(run, has_every_op=not (tape.is_of_a_program or tape.is_partial))
+        run = diagnose(_with_like_shapes(run, paths), has_every_op=not (tape.is_of_a_program or tape.is_partial))
     rank, world_size = ranks.place()
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     report = as_report(dataclasses.replace(run, rank=rank, world_size=world_size, time=now))
     remember(report)
     return report
+
+
+def _with_like_shapes(run: Run, paths: "Paths") -> Run:
+    """An exception cuts the graph short, so its node gets the shapes of the weights that had yet to run."""
+    failure = run.failure
+    if failure is None or (failure.kind, failure.phase) != ("exception", "forward"):
+        return run
+    ran = {node.target for node in run.nodes if node.kind == "parameter"}
+    with compat.unobserved():
+        shapes = {path: shape for path, shape in paths.parameter_shapes().items() if path not in ran}
+    nodes = (
+        dataclasses.replace(node, facts=node.facts | {"like_shapes": shapes}) if node.name == failure.node else node
+        for node in run.nodes
+    )
+    return dataclasses.replace(run, nodes=tuple(nodes)) if shapes else run
 
 
 def _history(builder: Any, moment: Moment) -> History | None:
