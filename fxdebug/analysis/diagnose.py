@@ -16,6 +16,7 @@ from fxdebug.analysis.hints import (
     indices,
     layers,
     losses,
+    outliers,
     products,
     python,
     refusals,
@@ -97,6 +98,8 @@ def _findings(red: Vertex, failure: Failure) -> list[Finding]:
     if failure.kind == "exception" and any(size < 0 for tensor in red.operands for size in tensor.shape):
         table = _RAISED  # ragged sizes prove nothing
     findings = list(apply(table, red, failure))
+    if (failure.kind, failure.phase) == ("exception", "forward"):
+        findings = outliers.single_out(red, failure, findings)
     if fallback and not any(finding.related for finding in findings):
         findings += fallback(red, failure)
     return findings
