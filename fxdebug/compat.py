@@ -51,6 +51,9 @@ find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
 
 # What the patches replace, as (owner, attribute). Each is looked up anew on every use, so a patch also
 # reaches code that imported `grad` before it went in.
+_VMAP: Any = sys.modules[torch.vmap.__globals__["vmap_impl"].__module__]
+VMAP_ENTER, VMAP_LEAVE = (_VMAP, "_vmap_increment_nesting"), (_VMAP, "_vmap_decrement_nesting")
+VMAP_BATCH, VMAP_UNBATCH = (_VMAP, "_add_batch_dim"), (_VMAP, "_remove_batch_dim")
 MODULE_CALL = (nn.Module, "_call_impl")
 ENGINE_CALL = (torch.autograd, "_engine_run_backward")
 MODE_POP = (torch.overrides, "_pop_mode_temporarily")  # around each call of a mode from torch's Python code
@@ -261,6 +264,20 @@ def unwrapped(tensor: Tensor) -> Tensor:
     if type(data) is not Tensor and type(data).__name__ == "AsyncCollectiveTensor":
         return data.trigger_wait()  # every rank has started that collective already
     return data
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """One under which nothing is compiled, so that it needn't import Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def enter_vmap(size: int, randomness: str) -> int:
+    """Returns the new level."""
+    _VMAP.lazy_load_decompositions()
+    return getattr(*VMAP_ENTER)(size, randomness)
 
 
 def parts_inside(tensor: Any) -> list[Tensor]:

@@ -49,3 +49,10 @@ def test_a_traced_graph_runs_updates_its_argument_and_guards():
     assert torch.equal(cache["last"], expected)
     with pytest.raises(RuntimeError, match=r"the condition at model\.py:4"):
         graph(-x, {}, 3)
+
+
+def test_a_checked_method_is_still_checked_and_bound_to_its_own_layer(reports):
+    layer = unpickle("checked-method")
+    assert layer.forward.__wrapped__.__self__ is layer
+    assert layer(torch.tensor([torch.nan])).isnan().all()
+    assert saved(reports) == ["Stored.json"]

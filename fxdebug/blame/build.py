@@ -24,6 +24,7 @@ from fxdebug.tensors.reading import known_sizes
 
 _MAX_RELATED = 5
 _NO_NOTE = Note()
+_ORDINARY = ("Tensor", "Parameter", "FakeTensor")  # the last stands in for any in a hollow replay
 
 
 class Builder:
@@ -132,6 +133,8 @@ class Builder:
             label = note.name or value.variable or label or self._variables.get(value, "")
             fields["outputs"] = (self._info(value),)
             fields["gradients"] = self._gradient_infos((value,))
+            if (kind := _subclass_of(value)) is not None:
+                fields["facts"] = fields.get("facts", {}) | {"tensor_type": kind}
             fields["kept"] = value.kept or (value.op != OUTSIDE and value.ref() is not None)
         name = self._claim(fx_name or note.name, label or fallback)
         self.nodes[name] = Node(name, label=label, description=note.description, attributes=note.attributes, **fields)
@@ -256,3 +259,9 @@ class Builder:
         if isinstance(item, Scope):
             return facts.as_module(self.paths.of_site(item.site))
         return facts.as_text(item.type_name if isinstance(item, Unheld) else str(item))
+
+
+def _subclass_of(value: Value) -> str | None:
+    """The name of its tensor's class, if it is still alive and of no ordinary one."""
+    tensor = value.ref()
+    return None if tensor is None or type(tensor).__name__ in _ORDINARY else type(tensor).__name__

@@ -27,20 +27,21 @@ class Reads:
 def reads_behind(tape: Tape, error: BaseException) -> Reads:
     """The latest read at each place that feeds a statement of the traceback."""
     entries = [e for e in tracebacks.entries(error.__traceback__) if not tracebacks.is_own(e.tb_frame.f_code)]
-    feeding: dict[CodeType, list[ast.AST]] = {}
+    latest = {place: op for op in tape.ops if _reads_values(op) for place in op.stack}
+    readers, found = {code for code, _ in latest}, set[Op]()
     for entry in entries:
-        if entry is entries[-1] or stacks.is_users(entry.tb_frame.f_code.co_filename):
-            feeding.setdefault(entry.tb_frame.f_code, []).extend(_feeding(entry))
-    latest: dict[tuple[CodeType, int], Op] = {}
-    for op in reversed(tape.ops):
-        if op.spec.role == "read" and op.spec.name not in ("format", "repr", "backward") and len(latest) < _MAX_READS:
-            for code, offset in op.stack:
-                if code in feeding and _lies_in(code, offset, feeding[code]):
-                    latest.setdefault((code, offset), op)
-    reads = Reads(list(dict.fromkeys(latest.values())))
+        code = entry.tb_frame.f_code
+        if code in readers and (entry is entries[-1] or stacks.is_users(code.co_filename)):
+            parts = _feeding(entry)
+            found.update(op for (other, at), op in latest.items() if other is code and _lies_in(code, at, parts))
+    reads = Reads([op for op in reversed(tape.ops) if op in found][:_MAX_READS])
     if entries and (statement := _statement(entries[-1])) is not None and (guards := _conditions(statement)):
         reads.is_a_check, reads.truth = True, _failing_truth(statement, guards[0])
     return reads
+
+
+def _reads_values(op: Op) -> bool:
+    return op.spec.role == "read" and op.spec.name not in ("format", "repr", "backward")
 
 
 def _statement(entry: TracebackType) -> ast.stmt | None:
@@ -81,11 +82,12 @@ def _feeding(entry: TracebackType) -> list[ast.AST]:
     if not found:
         found = _exits(earlier) if isinstance(statement, ast.Raise) else header(statement)
     variables = stacks.variables_of(entry.tb_frame)
+    wanted = _plain_names(found, variables)
     for other in earlier:
-        wanted = {name for part in found for name in _names(part) if _is_plain(name, variables)}
         if isinstance(other, _SIMPLE) and not wanted.isdisjoint(_changed_by(other)):
-            found += header(other)
-            found += [outer.test for outer in _around(other) if isinstance(outer, ast.If | ast.While)]
+            parts = header(other) + [outer.test for outer in _around(other) if isinstance(outer, ast.If | ast.While)]
+            found += parts
+            wanted |= _plain_names(parts, variables)
     return found
 
 
@@ -107,8 +109,9 @@ def header(statement: ast.stmt) -> list[ast.AST]:
     return [child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt)]
 
 
-def _names(part: ast.AST) -> Iterator[str]:
-    return (node.id for node in ast.walk(part) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
+def _plain_names(parts: list[ast.AST], variables: dict[str, object]) -> set[str]:
+    nodes = (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))
+    return {node.id for node in nodes if isinstance(node.ctx, ast.Load) and _is_plain(node.id, variables)}
 
 
 def _is_plain(name: str, variables: dict[str, object]) -> bool:

@@ -51,10 +51,8 @@ class Facts(TypedDict, total=False):
     # A tensor
     tensor_type: str  # if it is of a subclass
 
-    # A weight
-    like_shapes: dict[str, list[int]]  # of the same weight in like layers, by its path
-
     # An op that raised
+    like_shapes: dict[str, list[int]]  # of the parameters that had yet to run, by their paths
     own_error: str  # the op's message, where another exception was raised from it
     out_of_memory: bool
     asserted: bool  # its kernel ended in a device-side assert, whose message says nothing of the cause

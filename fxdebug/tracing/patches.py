@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxdebug import compat
 from fxdebug.capture.context import thread
 from fxdebug.capture.patching import Patch
 from fxdebug.interrupts import Steps, ensuring, switch
@@ -51,10 +52,10 @@ def _seeding(original: Callable[[int], None]) -> Callable[[int], None]:
 
 
 _PATCHES = (
-    Patch(runtime.VMAP, "_vmap_increment_nesting", _step(runtime.enter_vmap, lambda *args: args)),
-    Patch(runtime.VMAP, "_add_batch_dim", _step(runtime.batched, _tensor_and_first)),
-    Patch(runtime.VMAP, "_remove_batch_dim", _step(runtime.unbatched, _tensor_and_last)),
-    Patch(runtime.VMAP, "_vmap_decrement_nesting", _step(runtime.leave_vmap, lambda: ())),
+    Patch(*compat.VMAP_ENTER, _step(runtime.enter_vmap, lambda *args: args)),
+    Patch(*compat.VMAP_BATCH, _step(runtime.batched, _tensor_and_first)),
+    Patch(*compat.VMAP_UNBATCH, _step(runtime.unbatched, _tensor_and_last)),
+    Patch(*compat.VMAP_LEAVE, _step(runtime.leave_vmap, lambda: ())),
     Patch(torch.cuda, "manual_seed_all", _seeding),
 )
 

@@ -5,7 +5,6 @@ import copy
 import io
 import math
 import pickle
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,11 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx.node import has_side_effect
 
+from fxdebug import compat
 from fxdebug.interrupts import suppress
 from fxdebug.tensors.containers import ATOMS, MAX_DEPTH, is_leaf, replace, spell, walk
-
-VMAP: Any = sys.modules[torch.vmap.__globals__["vmap_impl"].__module__]  # torch's private module
-
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.ndarray)
 _FOLLOWED = (Tensor, np.ndarray, torch.Generator)  # in an argument, so they may differ or are compared already
@@ -195,23 +192,22 @@ def leave_context() -> None:
 
 @has_side_effect
 def enter_vmap(size: int, randomness: str) -> None:
-    VMAP.lazy_load_decompositions()
-    _contexts.vmaps.append((VMAP._vmap_increment_nesting(size, randomness), size))
+    _contexts.vmaps.append((compat.enter_vmap(size, randomness), size))
 
 
 def batched(tensor: Tensor, dim: int) -> Tensor:
     """The tensor as the function under `vmap` sees it."""
-    return VMAP._add_batch_dim(tensor, dim, _contexts.vmaps[-1][0])
+    return getattr(*compat.VMAP_BATCH)(tensor, dim, _contexts.vmaps[-1][0])
 
 
 def unbatched(tensor: Tensor, dim: int) -> Tensor:
-    return VMAP._remove_batch_dim(tensor, *_contexts.vmaps[-1], dim)
+    return getattr(*compat.VMAP_UNBATCH)(tensor, *_contexts.vmaps[-1], dim)
 
 
 @has_side_effect
 def leave_vmap() -> None:
     _contexts.vmaps.pop()
-    VMAP._vmap_decrement_nesting()
+    getattr(*compat.VMAP_LEAVE)()
 
 
 def leave_all(graph: nn.Module, args: Any, result: Any) -> None:

@@ -18,7 +18,7 @@ from fxdebug.tracing.memory import Memory, Origin, storage_of
 from fxdebug.tracing.obstacles import THROUGH_A_STORAGE, UNSEEN_CODE, Obstacles, Place, here
 
 
-class Watch(compat.TorchDispatchMode):
+class Watch(compat.EagerDispatchMode):
     """Its mode is on between the recorded calls, and inside the opaque ones."""
 
     supports_higher_order_operators = True
@@ -30,11 +30,6 @@ class Watch(compat.TorchDispatchMode):
         self.handed: set[int] | None = None  # inside an opaque call: the ids of the blocks that it was given
         self.height = -1  # of the stack of modes, when it is on top
         self._obstruct = obstacles.add
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled during a trace, and this would import Dynamo."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with compat.no_torch_function():  # or the recorder would take this for a call of the model's

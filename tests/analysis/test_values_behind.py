@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import fxdebug
+from fxdebug.render.terminal import summary_text
 from tests.analysis.asking import Holder, Twins, check, each, hints, layer, related_lines, values, x
 from tests.support import failure_of, loaded, program, said
 
@@ -274,3 +275,26 @@ INSIDE = {
 @each(INSIDE)
 def test_why_a_fused_op_made_nan(twins):
     check(twins)
+
+
+class Picture(torch.Tensor):
+    pass
+
+
+class Photo(Picture):
+    pass
+
+
+class Label(torch.Tensor):
+    pass
+
+
+def test_unrelated_subclasses_show_their_types():
+    def loss(image, target):
+        return F.mse_loss(image * 2, target)
+
+    report = fxdebug.record(loss, (GRID.as_subclass(Picture), GRID.as_subclass(Label)))
+    assert "the result of mul is a Picture and target is a Label" in said(report)
+    assert "Picture came in with the input image" in said(report)
+    assert "f32[2,3] Label" in summary_text(report)
+    assert "subclass" not in hints(loss, GRID.as_subclass(Picture), GRID.T.as_subclass(Photo))

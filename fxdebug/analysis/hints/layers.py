@@ -150,7 +150,8 @@ def grouped_heads(red: Vertex, failure: Failure) -> Findings:
         return
     heads, *shared = (tensor.axis(-3) for tensor in found)
     if odd := next((side for side in shared if side.size and heads.size % side.size), None):
-        yield from clash(f"{heads.size} query heads can't share {odd.size} key and value heads evenly", heads, odd)
+        whose = "key and value" if shared[0].size == shared[1].size else "key" if odd is shared[0] else "value"
+        yield from clash(f"{heads.size} query heads can't share {odd.size} {whose} heads evenly", heads, odd)
 
 
 @explains(MISFIT, TOO_FEW_SIZES)

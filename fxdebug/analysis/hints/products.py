@@ -144,7 +144,8 @@ def batch_sizes(red: Vertex, failure: Failure) -> Findings:
     else:
         batch = None if "batch2" in failure.message else disagreement(failure, pair, skip=2)
     if batch:
-        yield from clash(f"the batch dimensions differ: {batch[0].size} against {batch[1].size}", *batch)
+        which = "batch or head" if batch[0].tensor.rank > 3 else "batch"
+        yield from clash(f"the {which} dimensions differ: {batch[0].size} against {batch[1].size}", *batch)
 
 
 @explains("the number of subscripts in the equation")
