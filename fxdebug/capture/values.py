@@ -337,7 +337,7 @@ class Values:
 
     def _may_have_gone_bad(self, old: Value) -> bool:
         """Where that can't be read now, a module's buffer is left to be blamed as it stands."""
-        if old.taint is not None:
+        if isinstance(old.taint, Taint):
             return False
         if not self.can_read(old):
             return old.op != OUTSIDE
