@@ -121,11 +121,11 @@ def guarding(call: Guarded | None, out_dir: str | None, *, collects_modules: boo
 
 
 @switch
-def in_function(function: RunningFunction | None) -> Steps[None]:
-    """Hand the block's module calls to a custom Function. With None, they are no longer its own."""
+def in_layer() -> Steps[None]:
+    """Within a layer that a custom Function calls, the module calls are no longer that Function's."""
     outer = thread.function, thread.collects_modules
     try:
-        thread.function, thread.collects_modules = function, function is not None
+        thread.function, thread.collects_modules = None, False
         yield
     finally:
         thread.function, thread.collects_modules = outer
@@ -166,11 +166,18 @@ def preserving(preserved: Preserving) -> Steps[None]:
 
 
 @switch
-def suspended() -> Steps[None]:
-    """Let the block run as if nothing were recording."""
+def suspended(function: RunningFunction | None = None) -> Steps[None]:
+    """Let the block run as if nothing were recording. A custom Function is handed the block's module calls."""
     recorder = thread.recorder
-    with native(), contextlib.nullcontext() if recorder is None else compat.without_mode(recorder):
-        yield
+    outer = recorder, thread.native, thread.function, thread.collects_modules
+    try:
+        thread.recorder, thread.native = None, True
+        if function is not None:
+            thread.function, thread.collects_modules = function, True
+        with contextlib.nullcontext() if recorder is None else compat.without_mode(recorder):
+            yield
+    finally:
+        thread.recorder, thread.native, thread.function, thread.collects_modules = outer
 
 
 @switch

@@ -49,8 +49,7 @@ class _Forward:
 
     def run(self, op: Op, apply: Callable[..., Any]) -> Any:
         self._op = op
-        with context.in_function(self):
-            result = apply(*self._args, **self._kwargs)
+        result = apply(*self._args, **self._kwargs)
         try:
             with compat.no_torch_function():
                 self._end(result)
@@ -59,7 +58,7 @@ class _Forward:
         return result
 
     def call_layer(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        with context.in_function(None):
+        with context.in_layer():
             if compat.in_backward() or context.is_standing_back():
                 return call(module, *args, **kwargs)
             with faults.contained("record a custom Function"), compat.no_torch_function():

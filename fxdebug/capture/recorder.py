@@ -155,8 +155,9 @@ class Recorder(TorchFunctionMode):
                 _hidden(self.values.convert, state, op)
         except Exception as fault:
             self._give_up(fault)
+        function = None if op is None else function
         try:
-            with context.suspended():
+            with context.suspended(function):
                 result = func(*args, **kwargs) if function is None or op is None else function.run(op, func)
         except Exception as error:
             if function is not None and function.is_from_a_layer(error):
