@@ -21,7 +21,7 @@ from fxdebug.tracebacks import is_own
 
 _REACH = 16  # the greatest `stacklevel` that is put right
 _DISPATCH_DEPTH = 4  # the most frames that torch spends on the way from one of its functions to a mode
-_CALL_FOR_THE_USER = frozenset({"__torch_function__", "run_opaque", "run", "_apply", "__call__"})
+_CALL_FOR_THE_USER = frozenset({"__torch_function__", "run_node", "run", "_apply", "__call__"})
 _READS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"})
 _STATE = vars(warnings)
 

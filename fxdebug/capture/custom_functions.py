@@ -28,8 +28,7 @@ def apply(recorder: ActiveRecorder, function: Any, args: tuple[Any, ...], kwargs
     spec = specs.Spec(function.__name__, f"{function.__name__}.apply", role="opaque")
     if recorder.is_for_a_graph or not compat.has_mode(recorder):  # without the mode, another op is running this one
         return recorder.run_opaque(spec, compat.native_apply(function), args, kwargs)
-    forward = _Forward(recorder, args, kwargs)
-    return recorder.run_opaque(spec, compat.native_apply(function), args, kwargs, function=forward)
+    return recorder.run_node(spec, compat.native_apply(function), args, kwargs, (), _Forward(recorder, args, kwargs))
 
 
 class _Forward:

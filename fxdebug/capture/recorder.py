@@ -4,7 +4,7 @@ Two things here lean on Python's frames, because they have to cost a healthy cal
 
 - Stacks start at a counted frame. So add no Python function between the module-call patch and `run`, nor
   between torch and `__torch_function__`.
-- A failed call is noted nowhere. blame/exception.py finds the frames of `run`, `run_opaque` and
+- A failed call is noted nowhere. blame/exception.py finds the frames of `run`, `run_node` and
   `__torch_function__` in the traceback, and reads their variables by name: `self`, `scope`, `module`, `op`,
   `func`, `args`, `kwargs` and `modes`.
 """
@@ -135,19 +135,20 @@ class Recorder(TorchFunctionMode):
                 self._give_up(fault, op)
         return result
 
-    def run_opaque(
+    def run_opaque(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()) -> Any:
+        """Record a call as one node, without looking inside. `state` are tensors that it may also read."""
+        return self.run_node(spec, func, args, kwargs, state, None)
+
+    def run_node(
         self,
         spec: specs.Spec,
         func: Any,
         args: Any,
         kwargs: Any,
-        state: Sequence[Tensor] = (),
-        function: context.RunningFunction | None = None,
+        state: Sequence[Tensor],
+        function: context.RunningFunction | None,
     ) -> Any:
-        """Record a call as one node, without looking inside.
-
-        `state` are tensors that it may also read. A `function` runs it, and records the layers that it calls.
-        """
+        """The same, but a `function` makes the call and records the layers in it."""
         op = None
         try:
             op = _hidden(self.begin, spec, args, kwargs, walk(_getframe(1), SCOPE_CODE))
@@ -331,6 +332,6 @@ def _is_distributed() -> bool:
 
 
 SCOPE_CODE = Recorder.run.__code__
-CALL_CODES = (Recorder.__torch_function__.__code__, Recorder.run_opaque.__code__)
+CALL_CODES = (Recorder.__torch_function__.__code__, Recorder.run_node.__code__)
 # Between a compiled function's graphs its ops run eagerly, and Dynamo would try to compile the recorder.
 compat.hide_from_dynamo(Recorder.__torch_function__, callees_too=True)
