@@ -11,7 +11,7 @@ from fxdebug.capture.tape import OUTSIDE, Op, Value
 _SPOILED = re.compile(r"modified by an inplace operation: \[\S+ \[([\d, ]*)\]\](?:.* is at version (\d+))?")
 
 
-def explain_spoiled(blame: Blame, node: Any = None) -> None:
+def explain_spoiled(blame: Blame, node: Any) -> None:
     """If a saved tensor was overwritten, find it by its sizes, and the first write to it after the op had saved it.
 
     `node` is the autograd node that failed.

@@ -38,18 +38,13 @@ _SHARDING_FOLDER = stacks.TORCH_FOLDER + "distributed/fsdp"
 class Recorder(TorchFunctionMode):
     """Records one run, once it is given a tape by `load` and switched on by `context.recording`."""
 
-    keeps_noops = False  # whether a call that returns its operand, as `contiguous` may, gets a node
+    is_for_a_graph = False  # the ops are to run again, so each is a whole call, even one that returns its operand
     on_op: "Callable[[Recorder, Op], None] | None" = None
     values_class = Values
     runs_eagerly = False  # compiled modules are made to, so their inside can be recorded
     inlines_checkpoints = False
     is_between_calls = False  # it records a program, where each outermost call starts as if nothing were recording
     skips_stock_stacks = True  # they hold none of the user's frames, and this saves a small MLP 1% of its step
-
-    @property
-    def is_for_a_graph(self) -> bool:
-        """Whether the ops are to run again. Each is then a whole call, and its outputs are what it returned."""
-        return self.keeps_noops
 
     def load(self, tape: Tape, *, saves_calls: bool) -> None:
         self.values = self.values_class(tape, saves_calls=saves_calls)
@@ -219,7 +214,7 @@ class Recorder(TorchFunctionMode):
             op.outputs = values.made_and_updated(op, result, updates, call)
         elif isinstance(result, Tensor):
             old = values.by_id.get(id(result))
-            if old is not None and old.ref() is result and not self.keeps_noops and op.spec.role != "opaque":
+            if old is not None and old.ref() is result and not self.is_for_a_graph and op.spec.role != "opaque":
                 return
             op.outputs = (values.made(op, result, call),)
             if type(result) is not Tensor:

@@ -1,6 +1,6 @@
 """A recorder for runs that must leave no mark: `record`, `trace` and the replay of guard mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from fxdebug import compat
 from fxdebug.capture import specs
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.tape import OUTSIDE, Op, RawStack
+from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Value
 
 
 class RestoringRecorder(Recorder):
@@ -30,7 +30,7 @@ class RestoringRecorder(Recorder):
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
         op = super().begin(spec, args, kwargs, stack)
         if op is not None:
-            for tensor in (*self._outside_targets(op), *_updated_operands(op)):
+            for tensor in self._outside([*_targets(op), *(update.old for update in op.updates)]):
                 self.preserved.may_write(tensor)
         for item in (kwargs or {}).values():
             if isinstance(item, torch.Generator):
@@ -43,23 +43,18 @@ class RestoringRecorder(Recorder):
             self.preserved.gradient(args[0])
 
     def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        for tensor in self._outside_targets(op):
+        for tensor in self._outside(_targets(op)):
             self.preserved.has_written(tensor)
         super().finish(op, func, args, kwargs, result)
 
-    def _outside_targets(self, op: Op) -> list[Tensor]:
-        """The tensors that the op writes whose memory was there before the run."""
-        if not op.targets or op.spec.role == "view":
+    def _outside(self, written: Sequence[Value]) -> list[Tensor]:
+        """The tensors among them whose memory was there before the run."""
+        if not written:
             return []
         shared = {value.memory for value in (*self.tape.inputs, *self.tape.outsiders)} - {None}
-        outside = (value.ref() for value in op.targets if value.op == OUTSIDE or value.memory in shared)
+        outside = (value.ref() for value in written if value.op == OUTSIDE or value.memory in shared)
         return [tensor for tensor in outside if tensor is not None]
 
 
-def _updated_operands(op: Op) -> list[Tensor]:
-    """The outside tensors that an op may write on the side: running statistics, or a table under `max_norm`."""
-    if not op.spec.updates_operands:
-        return []
-    writes_weights = (op.kwargs or {}).get("max_norm") is not None
-    state = [value for value in op.inputs if value.op == OUTSIDE and (writes_weights or not value.requires_grad)]
-    return [tensor for value in state if (tensor := value.ref()) is not None]
+def _targets(op: Op) -> Sequence[Value]:
+    return () if op.spec.role == "view" else op.targets

@@ -188,8 +188,6 @@ ALLOCATING = words("""
 """)
 TENSOR_PROPERTIES = words("T mT H mH data real imag")
 OVERWRITING = words("copy fill zero normal uniform bernoulli random exponential set_data")
-# These may write to an operand, such as running statistics, though they aren't spelled in place.
-UPDATE_OPERANDS = words("batch_norm native_batch_norm instance_norm embedding embedding_bag")
 # The sizes of these ops' results depend on their operands' values.
 SIZED_BY_VALUES = words("""
     nonzero argwhere masked_select unique unique_consecutive bincount one_hot to_sparse repeat_interleave
@@ -218,7 +216,10 @@ CHANGE_SIGNS = words("neg mul div sub rsub abs square pow")
 WRITE_A_NUMBER = words("masked_fill where full full_like new_full fill index_fill pad")
 FROM_PYTHON_DATA = words("tensor as_tensor asarray new_tensor")
 # For each norm with running statistics, the argument that makes it use the batch's own instead.
-BATCH_STATISTICS_SWITCH = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+BATCH_STATISTICS_SWITCH = {
+    **dict.fromkeys(("batch_norm", "native_batch_norm", "native_batch_norm_legit"), "training"),
+    "instance_norm": "use_input_stats",
+}
 
 # Parameters
 

@@ -40,7 +40,7 @@ _LENDERS = {
 
 
 class TraceRecorder(RestoringRecorder):
-    keeps_noops = True
+    is_for_a_graph = True
     inlines_checkpoints = True
     values_class = TraceValues
     values: TraceValues

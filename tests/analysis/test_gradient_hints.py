@@ -171,3 +171,12 @@ def test_under_checkpointing_a_slope_is_explained_without_its_values():
 
     assert "infinite at ±1, and a is at or next to it" in hints_for(torch.acos, 1)
     assert "slope" not in hints_for(lambda a: a**-2.0, 1e-15)
+
+
+def test_a_guard_names_the_optimiser_too():
+    model = fxdebug.checked(nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1)), mode="guard", max_reports=0)
+    model(x(4, 2)).sum().backward()
+    loss, optimiser = model(x(4, 2)).sum(), step(model)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+    assert f"a step of the optimiser ({type(optimiser).__name__})" in fxdebug.last_report().failure.hints[0]

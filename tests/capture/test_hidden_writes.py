@@ -189,3 +189,9 @@ def test_a_hidden_write_to_a_saved_tensor_is_named_with_its_reason_and_a_way_rou
 def test_an_op_that_spoiled_nothing_is_not_named(harmless):
     report = fxdebug.record(Saving(lambda table: (harmless(table), table.detach().mul_(2))), (), backward=True)
     assert related(report)[0].function == "mul"
+
+
+def test_a_dry_run_undoes_a_declared_write_through_a_view_of_an_input():
+    target = torch.ones(2, 2)
+    fxdebug.record(lambda whole: root_into(torch.full((2,), 9.0), whole[0]), (target,))
+    assert target.tolist() == [[1, 1], [1, 1]]

@@ -117,9 +117,9 @@ def _communicates(start: StartingPoint, ops: Sequence[Op]) -> bool:
 
 
 def _overwrites(start: StartingPoint, tape: Tape, first: int, op: Op) -> bool:
-    if op.spec.updates_operands and (op.kwargs or {}).get("max_norm") is not None:
-        return True
-    bases = [_base(tape, first, target) for target in op.targets if op.spec.role != "view"]
+    is_a_norm = op.spec.hidden_writes is not None and op.spec.hidden_writes.reason == "statistics"
+    written = [*(() if op.spec.role == "view" else op.targets), *(u.old for u in op.updates if not is_a_norm)]
+    bases = [_base(tape, first, value) for value in written]
     outside = [tensor for base in bases if base.op < first and (tensor := base.tensor()) is not None]
     return any(not start.has_a_copy_of(tensor) and not _counts_batches(op, tensor) for tensor in outside)
 

@@ -81,7 +81,7 @@ def explain_node(start: StartingPoint, error: Exception, node: Any) -> Blame | N
         blame_history(blame, node)
     elif ops and ops[-1].end_node - tape.first_node == start.end_node - start.first_node:
         blame.red = next((op for op in ops if op.first_node <= tape.first_node + number < op.end_node), None)
-        explain_spoiled(blame)
+        explain_spoiled(blame, node)
     return blame
 
 
