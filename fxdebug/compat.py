@@ -537,6 +537,11 @@ def compiled_function_original(function: Any) -> Any:
     return original
 
 
+def compile_in_place_of(holder: Any, function: Any) -> None:
+    """Have `torch.compile(holder)` compile this function. It would inline a callable that is no function itself."""
+    holder._torchdynamo_orig_callable, holder._torchdynamo_wrapper_id = function, id(holder)
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     """Whether `module.compile()` was called on it."""
     return module.__dict__.get("_compiled_call_impl") is not None

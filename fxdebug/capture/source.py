@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from fxdebug.capture import stacks
-from fxdebug.capture.edits.texts import text_of
+from fxdebug.capture.edits.texts import is_untouched, text_of
 from fxdebug.capture.tape import RawStack
 from fxdebug.interrupts import let_through
 from fxdebug.schema.data import Frame
@@ -69,7 +69,7 @@ class Sources:
 
     def _line(self, code: CodeType, line: int) -> str:
         text = text_of(code, line)
-        if text is None or text.shift or not text.is_current:
+        if (text is None or text.shift or not text.is_current) and not is_untouched(code.co_filename):
             self._edited[code.co_filename] = text is None or self._edited.get(code.co_filename, False)
         return "" if text is None else text.line(line).rstrip()
 

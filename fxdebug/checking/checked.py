@@ -187,7 +187,9 @@ def _check_function(function: Callable[..., Any], options: settings.Options) -> 
     wrapper = resumable.wrapper_for(function, state.describe) or _plain_wrapper(function, state)
     functools.update_wrapper(wrapper, function, updated=())
     if inspect.ismethod(function) or isinstance(function, functools.partial):
-        wrapper = functools.update_wrapper(_CheckedMethod(wrapper), function, updated=())
+        method = _CheckedMethod(wrapper)
+        compat.compile_in_place_of(method, wrapper)
+        wrapper = functools.update_wrapper(method, function, updated=())
     _wrapped[wrapper] = weakref.ref(state)
     _hold(wrapper)
     return wrapper

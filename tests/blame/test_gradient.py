@@ -192,14 +192,14 @@ def test_a_step_with_its_backward_inside_is_one_checked_call(mode, reports):
 @both_modes
 def test_a_forward_without_a_backward_leaks_nothing(mode):
     gc.collect()
-    model, x, tapes = fxdebug.checked(Net(), mode=mode), X.clone(), len(sinks)
+    model, x, tapes = fxdebug.checked(Net(), mode=mode), X.clone(), sinks.items()
     alive = weakref.ref(x)
     gc.disable()
     try:
         output = model(x)
         del output, x
         assert alive() is None
-        assert len(sinks) == tapes
+        assert sinks.items() == tapes
     finally:
         gc.enable()
 

@@ -70,6 +70,12 @@ def test_an_edited_line_is_neither_quoted_nor_named(file, old, new, is_known):
     assert "net.py has changed since it was loaded" in notes
 
 
+def test_generated_code_that_borrows_an_old_files_name_is_not_taken_for_an_edit():
+    names = {}
+    exec(compile(NET, ast.__file__, "exec"), names)
+    assert failure(names["net"]) == (6, "", "", "")
+
+
 def test_a_deleted_file_is_said_to_be_gone(file):
     net = load(file)
     file.unlink()

@@ -3,6 +3,7 @@
 import ast
 import functools
 import linecache
+import logging
 import os
 import tokenize
 import warnings
@@ -17,6 +18,8 @@ from fxdebug.capture.edits.matching import is_compiled_from
 from fxdebug.interrupts import suppress
 
 Lines = tuple[str, ...]
+
+_COARSE_CLOCK = 2  # seconds by which a file system's times may be behind
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,15 @@ def text_of(code: CodeType, line: int) -> Text | None:
         return None
     found_at: Any = linecache.cache[filename][-1]  # Python looks along its path for a relative name
     return Text(filename, remembered, shift, is_current=_read(found_at) == remembered)
+
+
+def is_untouched(filename: str) -> bool:
+    """Whether the file is older than this program. Code that it doesn't show has then only borrowed its name."""
+    now = logging.makeLogRecord({})  # it knows when `logging` was imported, which torch does at the latest
+    with suppress(OSError, ValueError):
+        status = os.stat(filename)
+        return max(status.st_mtime, status.st_ctime) < now.created - now.relativeCreated / 1000 - _COARSE_CLOCK
+    return False
 
 
 def _read(filename: str) -> Lines | None:
