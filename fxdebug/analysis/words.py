@@ -80,7 +80,8 @@ def source(vertex: Vertex) -> str:
     if op.is_outsider and node.target != UNNAMED:
         return f"the plain attribute {node.target}"
     if op.is_outsider:
-        return f"{node.label or 'a tensor'} made outside the graph (NumPy, a global), first used{place(op)}"
+        first_use = place(op) and f", first used{place(op)}"
+        return f"{node.label or 'a tensor'} made outside the graph (NumPy, a global){first_use}"
     if is_layer(op):
         kind = op.graph.module_types.get(node.module)
         return f"{subject(op)}{f' ({kind})' if kind else ''}{place(op)}"

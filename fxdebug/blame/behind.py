@@ -11,16 +11,20 @@ from fxdebug.blame.blame import Blame
 from fxdebug.blame.output import explain_origin
 from fxdebug.capture import specs
 from fxdebug.capture.evidence.checks import COMPARING_READS, Witness, witness_of
+from fxdebug.capture.evidence.recompute import Tensors
 from fxdebug.capture.nonfinite.taint import Tracker
 from fxdebug.capture.tape import OUTSIDE, Op, Taint, Tape, Value
 from fxdebug.schema import ops
 from fxdebug.schema.facts import Link, as_fact
 from fxdebug.schema.wording import OF_VALUES
+from fxdebug.tensors import screen
 
 _MAX_CHAIN = 64
 _ASSERTING = ops.words("assert assert_async")
-_SINGLE_READS = ops.words("bool item int float is_nonzero") | COMPARING_READS
-_TO_INDICES = ops.CASTS | ops.words("searchsorted bucketize")
+_OF_A_NUMBER = ops.words("item int float")
+_SINGLE_READS = _OF_A_NUMBER | ops.words("bool is_nonzero") | COMPARING_READS
+_BINNING = ops.words("searchsorted bucketize")
+_RANKING = ops.words("argmax argmin argsort max min sort topk")  # whose indices are valid whatever the values
 _OF_INDICES = re.compile(r"index|indices|range|bound|negative|class values|overflow", re.I)
 _OF_NOTHING = re.compile(r"empty|NoneType|not associated with a value|out of range|zero-size|size 0|\(\) ?== ?0")
 _OF_FORM = re.compile(r"shape|size|dim|dtype|type|device|length|argument|attribute", re.I)
@@ -83,7 +87,10 @@ class _Search:
     def witness(self) -> Witness | None:
         if self._check is None or not self._tape.readable:
             return None
-        return witness_of(self._tape, self._check, self._reads.truth)
+        is_a_truth = self._check.spec.name not in _OF_A_NUMBER
+        if not (is_a_truth or self._reads.is_plainly_decided):
+            return None
+        return witness_of(self._tape, self._check, self._reads.truth, is_of_zero=is_a_truth or self._reads.is_of_zero)
 
     def links(self, witness: Witness | None) -> Iterator[Found]:
         """The surest first."""
@@ -96,13 +103,13 @@ class _Search:
             yield from self._among("operand", red, red.inputs, lambda value, user: user is red)
         if any(0 in value.shape for value in red.inputs):
             empty = [value for value in red.inputs if 0 in value.shape]
-            yield from self._among("size", red, empty, lambda value, user: bool(value.faults))
+            yield from self._among("size", red, empty, self._has_left_nothing)
         if red.spec is not specs.MARKER and (_OF_INDICES.search(message) or self._is_of_values):
-            yield from self._among("index", red, red.inputs, lambda value, user: user.spec.name in _TO_INDICES)
+            yield from self._among("index", red, red.inputs, _has_become_an_index)
         if self._may_be_of_a_read():
             for read in self._reads.ops:
                 link: Link = "check" if read is self._check else "branch" if read.spec.name == "bool" else "python"
-                yield from self._among(link, read, read.inputs, lambda value, user: self._is_bad(value))
+                yield from self._among(link, read, read.inputs, self._has_misled)
 
     def _may_be_of_a_read(self) -> bool:
         message = self._blame.complaint
@@ -118,10 +125,25 @@ class _Search:
             if isinstance(value.taint, Taint) and (value.taint.faults or value.taint.masks) and counts(value, user):
                 yield Found(link, value, user)
 
+    def _has_left_nothing(self, value: Value, user: Op) -> bool:
+        """A NaN equals nothing. Under any other comparison, finite elements beside it have failed to match too."""
+        if not value.faults or user.spec.name == "eq" or not self._tape.readable:
+            return bool(value.faults)
+        data = Tensors(self._tape).of(value)
+        return data is None or screen.is_bad_throughout(data)
+
+    def _has_misled(self, value: Value, user: Op) -> bool:
+        return self._is_bad(value) and user.spec.name not in _RANKING
+
     def _is_bad(self, value: Value) -> bool:
-        """Some -inf that was written as a mask is too common to explain an error that doesn't speak of it."""
+        """A written infinity is too common to explain an error, unless that speaks of it or is a check's."""
         taint = value.taint
         assert isinstance(taint, Taint)
         makers = {self._tape.ops[mask.op].spec.name for mask in taint.masks if mask.op != OUTSIDE}
-        is_a_mask = not (taint.faults or taint.whole or taint.bounds.flag == "inf" or makers & ops.LOGARITHMS)
-        return self._is_of_values or not is_a_mask
+        is_unusual = taint.whole or taint.bounds.flag == "inf" or bool(makers & ops.LOGARITHMS)
+        return self._is_of_values or bool(taint.faults) or (is_unusual and self._reads.is_a_check)
+
+
+def _has_become_an_index(value: Value, user: Op) -> bool:
+    """The edges of bins are often infinite on purpose."""
+    return user.spec.name in ops.CASTS or (user.spec.name in _BINNING and bool(value.faults))

@@ -1,14 +1,16 @@
 """Why autograd has no way from a result back to a tensor: what cut the graph, or that it never led there."""
 
+import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from fxdebug import compat
+from fxdebug import compat, faults
 from fxdebug.blame import checkpoints
 from fxdebug.blame.blame import Blame
+from fxdebug.capture import source
 from fxdebug.capture.backward.hooks import root_nodes, walk
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.schema import ops
@@ -24,6 +26,11 @@ def explain_refusal(blame: Blame) -> None:
     red = blame.red
     if not isinstance(red, Op) or red.spec.name not in ("backward", "grad") or not red.args:
         return
+    with faults.contained("follow the autograd graph"), compat.no_torch_function():
+        _explain_refusal(blame, red)
+
+
+def _explain_refusal(blame: Blame, red: Op) -> None:
     results = _values(red.args[0])
     if NO_GRAPH.search(blame.complaint):
         explain_no_graph(blame, [value for value in results if not value.requires_grad])
@@ -36,18 +43,29 @@ def explain_refusal(blame: Blame) -> None:
 
 
 def explain_no_graph(blame: Blame, results: Sequence[Value]) -> None:
-    ancestors = _ancestors(blame.tape, results)
-    if _note_cuts(blame, ancestors, None):
-        return
-    weights = [value for value in ancestors if value.is_parameter]
-    rebuilt = [value for value in ancestors if value.is_floating and _is_from_python(blame.tape, value)]
-    reads = [op for op in blame.tape.ops if op.spec.role == "read" and _takes_a_graph_out(blame.tape, op)]
-    if weights and not any(weight.requires_grad for weight in weights):
-        blame.facts["frozen"] = weights[:1]
-    elif rebuilt and reads:
+    """A cut may be a teacher's, and meant. So frozen weights that no cut hides are named as well."""
+    tape = blame.tape
+    ancestors = _ancestors(tape, results)
+    is_cut = _note_cuts(blame, ancestors, None)
+    if not is_cut:
+        _note_loose_ends(blame, ancestors)
+    in_reach = _ancestors(tape, results, lambda op: not _differentiable(op) and (op.had_grad_mode or not is_cut))
+    blame.facts["frozen"] = [value for value in in_reach if value.is_parameter and not value.requires_grad][:1]
+
+
+def _note_loose_ends(blame: Blame, ancestors: Sequence[Value]) -> None:
+    """No op took a tensor with a graph, so the result began as Python's numbers, or in a call that is one node."""
+    tape = blame.tape
+    made = {value: tape.ops[value.op] for value in ancestors if value.op != OUTSIDE}
+    rebuilt = [v for v in ancestors if v.is_floating and _is_from_python(tape, v) and not _is_literal(made.get(v))]
+    reads = [op for op in tape.ops if op.spec.role == "read" and _takes_a_graph_out(tape, op)]
+    if rebuilt and reads:
         blame.facts["cuts"] = [["python", rebuilt[0], reads[-1]]]
-    elif guests := [v for v in ancestors if v.op != OUTSIDE and blame.tape.ops[v.op].spec.is_guest]:
-        blame.facts["cuts"] = [["unseen", guests[0], guests[0]]]
+    elif guests := [value for value, op in made.items() if op.spec.is_guest]:
+        blame.facts["cuts"] = [["unseen" if made[guests[0]].had_grad_mode else "no_grad", guests[0], guests[0]]]
+    elif sources := [value for value in ancestors if value not in made or not made[value].inputs]:
+        is_constant = all(_is_literal(made.get(value)) for value in sources)
+        blame.facts["cuts"] = [["constant", sources[0], sources[0]]] * is_constant
 
 
 def first_unreached(roots: Sequence[Any], wanted: Sequence[Any]) -> tuple[int, bool] | None:
@@ -65,11 +83,11 @@ def _values(item: Any) -> list[Value]:
     return [value for value in (item if isinstance(item, list | tuple) else [item]) if isinstance(value, Value)]
 
 
-def _ancestors(tape: Tape, results: Sequence[Value]) -> list[Value]:
+def _ancestors(tape: Tape, results: Sequence[Value], through: Callable[[Op], bool] = bool) -> list[Value]:
     """The nearest first."""
     found, seen = list(results), set(results)
     for value in found:
-        given = tape.ops[value.op].inputs if value.op != OUTSIDE else []
+        given = tape.ops[value.op].inputs if value.op != OUTSIDE and through(tape.ops[value.op]) else []
         found += [other for other in dict.fromkeys(given) if other not in seen]
         seen.update(given)
     return found
@@ -86,12 +104,14 @@ def _descendants(tape: Tape, value: Value) -> set[Value]:
 def _note_cuts(blame: Blame, ancestors: Sequence[Value], among: set[Value] | None) -> bool:
     """The latest op of each kind that took a tensor with a graph, and gave one without."""
     cuts: dict[Cut, list[Any]] = {}
+    is_off_later = False  # as it is inside any reentrant checkpoint, which is then not to blame
     for value in sorted(ancestors, key=lambda value: -value.op):
         if value.op == OUTSIDE or value.requires_grad:
             continue
         op = blame.tape.ops[value.op]
         given = [operand for operand in _differentiable(op) if among is None or operand in among]
-        if given and (how := _how(op, value)) not in cuts:
+        is_off_later |= not (op.had_grad_mode or checkpoints.is_reentrant(op))
+        if given and (how := _how(op, value, is_off_later=is_off_later)) not in cuts:
             cuts[how] = [how, checkpoints.add_node(blame, op) if how == "reentrant" else op, given[0]]
     # A comparison or an argmax beside another cut is most likely meant.
     blame.facts["cuts"] = [cut for how, cut in cuts.items() if how != "discrete"] or list(cuts.values())
@@ -107,16 +127,27 @@ def _differentiable(op: Op) -> list[Value]:
     return [value for value in operands if value.requires_grad]
 
 
-def _how(op: Op, result: Value) -> Cut:
+def _how(op: Op, result: Value, *, is_off_later: bool) -> Cut:
     if op.spec.name in ("detach", "data", "requires_grad"):
         return "detach"
     if not (result.is_floating or result.dtype.is_complex):
         return "discrete"
     if op.spec.name in ops.FROM_PYTHON_DATA:
         return "copy"
-    if checkpoints.is_reentrant(op):
+    if op.spec.name == "grad" and not (op.kwargs or {}).get("create_graph"):
+        return "gradient"
+    if checkpoints.is_reentrant(op) and not is_off_later:
         return "reentrant"
-    return "unseen" if op.spec.role == "opaque" else "no_grad"
+    return "unseen" if op.had_grad_mode else "no_grad"
+
+
+def _is_literal(op: Op | None) -> bool:
+    """Whether its source spells out all its numbers, as in `torch.tensor(0.0)` or `torch.zeros(1)`."""
+    if op is None or not op.stack or op.spec.name not in ops.FROM_PYTHON_DATA | {"zeros"}:
+        return False
+    call = source.expression(*op.stack[0])
+    given = [node for item in call.args[:1] for node in ast.walk(item)] if isinstance(call, ast.Call) else []
+    return bool(given) and not any(isinstance(node, ast.Name) for node in given)
 
 
 def _is_from_python(tape: Tape, value: Value) -> bool:

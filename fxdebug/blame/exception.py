@@ -55,8 +55,7 @@ def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
             blame_kernel(blame, lost, recorder.values.launches.open())
             _drop_idle_marker(blame, op)
     explain_values(blame)
-    with faults.contained("follow the autograd graph"), compat.no_torch_function():
-        explain_refusal(blame)
+    explain_refusal(blame)
     if is_out_of_memory(error):
         blame.facts["out_of_memory"] = True
     return blame
@@ -76,10 +75,10 @@ def causes(error: BaseException) -> Iterator[BaseException]:
         if current is None:
             return
         yield current
-        current = current.__cause__ or (current.__context__ if _was_raised_by_hand(current) else None)
+        current = current.__cause__ or (current.__context__ if was_raised_by_hand(current) else None)
 
 
-def _was_raised_by_hand(error: BaseException) -> bool:
+def was_raised_by_hand(error: BaseException) -> bool:
     found = tracebacks.entries(error.__traceback__)
     return bool(found) and dis.opname[found[-1].tb_frame.f_code.co_code[found[-1].tb_lasti]] == "RAISE_VARARGS"
 

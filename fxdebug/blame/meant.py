@@ -11,12 +11,12 @@ from fxdebug.capture.tape import OUTSIDE, Op, Taint, Tape, Value
 from fxdebug.schema import ops
 from fxdebug.tensors import screen
 
-_WRITERS = ops.WRITE_A_NUMBER | ops.words("setitem scatter index_put")
+_WRITERS = ops.WRITE_A_NUMBER | ops.words("setitem scatter index_put pad_sequence")
 # These put elements somewhere, and compute nothing from them.
 _MOVERS = (
     (_WRITERS | ops.MAY_RETURN_A_VIEW | ops.SLICES | ops.COPIES | ops.CASTS | ops.STORES)
     | ops.words("cat stack hstack vstack repeat tile repeat_interleave flip roll tril triu take_along_dim")
-    | ops.words("masked_scatter index_copy pad_sequence")
+    | ops.words("masked_scatter index_copy")
 )
 _RANDOM = ops.words("rand randn rand_like randn_like")
 _COUNTS = (torch.bool, torch.int64, torch.int32)  # narrower integers are pixels and sound
@@ -48,6 +48,8 @@ def unmeant_faults(tape: Tape, value: Value) -> list[Value]:
 
 
 def _is_a_meant_origin(tape: Tape, origin: Value) -> bool:
+    if origin.earlier is not None:  # as before a generator's last yield
+        return not unmeant_faults(*origin.earlier)
     return _is_a_written_nan(tape, origin) or _is_from_counts(tape, origin)
 
 
@@ -92,7 +94,7 @@ def _fills_in(tape: Tape, op: Op) -> bool:
 
 def _is_a_written_nan(tape: Tape, origin: Value) -> bool:
     if origin.op == OUTSIDE:  # a stored constant, as for `where`
-        return origin.path is None and not (origin.is_parameter or origin.shape or origin.earlier)
+        return origin.path is None and not (origin.is_parameter or origin.shape)
     op = tape.ops[origin.op]
     is_given = any(map(math.isnan, numbers_given(op))) and not origin.written_unseen
     return is_given and (op.spec.name in _WRITERS or _fills_in(tape, op))

@@ -14,6 +14,8 @@ from fxdebug.capture.tape import Op, Tape
 
 _MAX_READS = 16
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.For)
+_OF_NUMBERS = (ast.Name, ast.Load, ast.Constant, ast.Compare, ast.cmpop, ast.UnaryOp, ast.Not, ast.USub)
+_Name = tuple[object, ...]  # a variable, and the text of a key in it if there is one
 _Point = tuple[int, int]  # a line and a column
 
 
@@ -22,6 +24,8 @@ class Reads:
     ops: list[Op] = field(default_factory=list)  # the latest first
     is_a_check: bool = False  # the exception is that of an `assert`, or of a `raise` under an `if`
     truth: bool | None = None  # with which the check's condition fails, where that is plain
+    is_of_zero = True  # that condition compares with nothing but 0, as in `assert n == 0`
+    is_plainly_decided = False  # by the latest of the reads
 
 
 def reads_behind(tape: Tape, error: BaseException) -> Reads:
@@ -37,6 +41,14 @@ def reads_behind(tape: Tape, error: BaseException) -> Reads:
     reads = Reads([op for op in reversed(tape.ops) if op in found][:_MAX_READS])
     if entries and (statement := _statement(entries[-1])) is not None and (guards := _conditions(statement)):
         reads.is_a_check, reads.truth = True, _failing_truth(statement, guards[0])
+        test = _deciding(statement, guards[0], stacks.variables_of(entries[-1].tb_frame))
+        pairs = [
+            [node.left, *node.comparators] for part in test for node in ast.walk(part) if isinstance(node, ast.Compare)
+        ]
+        reads.is_of_zero = all(any(getattr(side, "value", None) == 0 for side in pair) for pair in pairs)
+        code = entries[-1].tb_frame.f_code
+        places = reads.ops[0].stack if reads.ops else []
+        reads.is_plainly_decided = len(reads.ops) == 1 or any(c is code and _lies_in(c, at, test) for c, at in places)
     return reads
 
 
@@ -72,23 +84,53 @@ def _failing_truth(statement: ast.stmt, check: ast.Assert | ast.If) -> bool | No
     return None if is_indirect else truth
 
 
+def _deciding(statement: ast.stmt, check: ast.Assert | ast.If, variables: dict[str, object]) -> list[ast.AST]:
+    """The check's condition, without those sides of an `and` or `or` that plain numbers show to have had no say."""
+    test, truth = check.test, isinstance(check, ast.If) and statement in check.body
+    if not isinstance(test, ast.BoolOp) or isinstance(test.op, ast.Or) != truth:
+        return [test]
+    numbers = {name: item for name, item in variables.items() if type(item) in (bool, int, float)}
+    sides: list[ast.AST] = []
+    for side in test.values:
+        if not all(
+            isinstance(node, _OF_NUMBERS) and getattr(node, "id", "") in ("", *numbers) for node in ast.walk(side)
+        ):
+            sides.append(side)
+        elif bool(eval(ast.unparse(side), {}, numbers)) == truth:
+            return [*sides, side]
+    return sides
+
+
 def _feeding(entry: TracebackType) -> list[ast.AST]:
     """The expressions that the running statement depends on, through variables that hold no tensor."""
     statement = _statement(entry)
     if statement is None:
         return []
     earlier = _earlier(statement)
-    found: list[ast.AST] = [check.test for check in _conditions(statement)]
-    if not found:
-        found = _exits(earlier) if isinstance(statement, ast.Raise) else header(statement)
     variables = stacks.variables_of(entry.tb_frame)
+    if checks := _conditions(statement):
+        found = _deciding(statement, checks[0], variables)
+    else:
+        found = _exits(earlier) if isinstance(statement, ast.Raise) else header(statement)
     wanted = _plain_names(found, variables)
     for other in earlier:
-        if isinstance(other, _SIMPLE) and not wanted.isdisjoint(_changed_by(other)):
-            parts = header(other) + [outer.test for outer in _around(other) if isinstance(outer, ast.If | ast.While)]
+        if isinstance(other, _SIMPLE) and (parts := _giving(other, wanted)):
+            parts += [outer.test for outer in _around(other) if isinstance(outer, ast.If | ast.While)]
             found += parts
             wanted |= _plain_names(parts, variables)
     return found
+
+
+def _giving(statement: ast.stmt, wanted: set[_Name]) -> list[ast.AST]:
+    """Its expressions that go into the wanted variables. In `a, b = x, y` each has its own."""
+
+    def is_wanted(changed: set[_Name]) -> bool:
+        return any(mine[: len(other)] == other[: len(mine)] for mine in changed for other in wanted)
+
+    match statement:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)) if len(targets) == len(values):
+            return [value for target, value in zip(targets, values, strict=True) if is_wanted({_name_of(target)})]
+    return header(statement) if is_wanted(_changed_by(statement)) else []
 
 
 def _earlier(statement: ast.stmt) -> list[ast.stmt]:
@@ -109,9 +151,19 @@ def header(statement: ast.stmt) -> list[ast.AST]:
     return [child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt)]
 
 
-def _plain_names(parts: list[ast.AST], variables: dict[str, object]) -> set[str]:
+def _plain_names(parts: list[ast.AST], variables: dict[str, object]) -> set[_Name]:
     nodes = (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))
-    return {node.id for node in nodes if isinstance(node.ctx, ast.Load) and _is_plain(node.id, variables)}
+    return {_name_of(node) for node in nodes if isinstance(node.ctx, ast.Load) and _is_plain(node.id, variables)}
+
+
+def _name_of(node: ast.AST) -> _Name:
+    """The variable at the root of `stats["loss"].mean`, with that key."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Starred):
+        node = node.value
+    holder = getattr(node, "parent", None)
+    key = holder.slice if isinstance(holder, ast.Subscript) else None
+    keys = [key.value] if isinstance(key, ast.Constant) and isinstance(key.value, str) else []
+    return getattr(node, "id", ""), *keys
 
 
 def _is_plain(name: str, variables: dict[str, object]) -> bool:
@@ -120,18 +172,13 @@ def _is_plain(name: str, variables: dict[str, object]) -> bool:
     return name != "self" and not (callable(item) or isinstance(item, Tensor | types.ModuleType))
 
 
-def _changed_by(statement: ast.stmt) -> set[str]:
+def _changed_by(statement: ast.stmt) -> set[_Name]:
     """The variables that it assigns, assigns into, or calls a method of."""
     nodes = [node for part in header(statement) for node in ast.walk(part)]
     targets: list[ast.AST] = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         targets.append(statement.value.func)
-    names = set()
-    for target in targets:
-        while isinstance(target, ast.Attribute | ast.Subscript):
-            target = target.value
-        names |= {target.id} if isinstance(target, ast.Name) else set()
-    return names
+    return set(map(_name_of, targets))
 
 
 def _lies_in(code: CodeType, offset: int, parts: list[ast.AST]) -> bool:
@@ -140,6 +187,7 @@ def _lies_in(code: CodeType, offset: int, parts: list[ast.AST]) -> bool:
     point = (line, column or 0)
     for part in parts:
         holder = getattr(part, "parent", None)
+        holder = getattr(holder, "parent", None) if isinstance(holder, ast.BoolOp) else holder
         if isinstance(holder, ast.If | ast.While | ast.Assert) and point == _ends(holder)[0]:
             return True
         if _ends(part)[0] <= point < _ends(part)[1]:

@@ -216,6 +216,7 @@ class Op:
     graph_stack: tuple[Frame, ...] | None = None  # the source lines that a GraphModule's node remembers
     graph_module: tuple[str, str] | None = None  # and its module's path and type
     ran = True
+    had_grad_mode = True
 
     def __init__(self, spec: Spec, scope: Scope, stack: RawStack) -> None:
         self.spec = spec

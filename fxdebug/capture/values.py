@@ -117,6 +117,8 @@ class Values:
         # Without grad mode no node was made, and asking a view that was written to raises.
         is_of_interest = value.op > SHALLOW or role not in _SAFE_ROLES
         node = tensor.grad_fn if is_of_interest and value.requires_grad and is_grad_enabled() else None
+        if not (value.requires_grad or is_grad_enabled()):
+            op.had_grad_mode = False
         if role == "view" and op.inputs:
             self._share_memory(op.inputs[0], value, tensor)
         elif role != "closed" and node is not None:

@@ -48,6 +48,10 @@ class _Wrapped:
 class _CheckedMethod(functools.partial):
     """A function would be shared by the copies of its object. A copy of this is bound to the object's copy."""
 
+    def __getattr__(self, name: str) -> Any:
+        """Such as `__code__`, which a method has too."""
+        return getattr(self.func, name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         state = _state_of(self)
         assert state is not None

@@ -53,7 +53,7 @@ def _judge_output(recorder: Recorder, check: Check, invocation: Invocation, resu
         blame = close_output(recorder, result)
         if blame is None and recorder.tape.output is not None:
             check.ledger.pace.note_output(recorder.tape.output.inputs, are_meant=True)
-            refusals.note_return(check, invocation, recorder.tape.output.inputs, recorder.tape)
+            refusals.note_return(check, invocation, recorder.tape.output.inputs, lambda: lambda: recorder.tape)
         return None if blame is None else sinks[recorder.tape].take_nonfinite(blame, result)
     except Exception as fault:
         faults.contain(fault, "judge this call's output")

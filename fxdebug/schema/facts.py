@@ -18,7 +18,8 @@ Range = list[float | str] | None  # the least and the greatest element
 # How an exception descends from a non-finite value: it was refused, failed a check, left a lookup empty, became an
 # index, decided a branch, or was taken out of torch.
 Link = Literal["operand", "check", "size", "index", "branch", "python"]
-Cut = Literal["detach", "no_grad", "reentrant", "discrete", "copy", "python", "unseen"]  # ways to lose a graph
+# The ways to lose a graph
+Cut = Literal["detach", "no_grad", "reentrant", "gradient", "discrete", "copy", "python", "constant", "unseen"]
 
 ELLIPSIS = {"text": "Ellipsis"}
 WHOLE_SLICE = {"slice": [None, None, None]}

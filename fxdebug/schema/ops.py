@@ -215,11 +215,6 @@ LOGARITHMS = words("log log2 log10 log1p log_softmax xlogy logit")
 CHANGE_SIGNS = words("neg mul div sub rsub abs square pow")
 WRITE_A_NUMBER = words("masked_fill where full full_like new_full fill index_fill pad")
 FROM_PYTHON_DATA = words("tensor as_tensor asarray new_tensor")
-# For each norm with running statistics, the argument that makes it use the batch's own instead.
-BATCH_STATISTICS_SWITCH = {
-    **dict.fromkeys(("batch_norm", "native_batch_norm", "native_batch_norm_legit"), "training"),
-    "instance_norm": "use_input_stats",
-}
 
 # Parameters
 

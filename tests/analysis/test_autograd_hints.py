@@ -32,7 +32,20 @@ def reentrant(self, a):
     return hidden * 2
 
 
+def slope(self, a):
+    a = a.detach().requires_grad_()
+    return torch.autograd.grad(self.fc(a).tanh().sum(), a)[0]
+
+
+def logs_and_gives_up(self, a):
+    self.fc(a).sum().item()
+    return torch.tensor(0.0)
+
+
 CUTS = {
+    "create_graph": (slope, "without create_graph=True"),
+    "a constant": (logs_and_gives_up, "is a constant"),
+    "a checkpoint under no_grad": (torch.no_grad()(reentrant), "ran with gradients off"),
     "detach": (lambda self, a: self.fc(a).detach() * 2, "detach at"),
     "no_grad": (without_grad, "ran with gradients off"),
     "reentrant": (reentrant, "pass use_reentrant=False"),
@@ -54,6 +67,38 @@ def test_a_loss_without_a_graph_is_told_what_cut_it_and_nothing_else(name, is_in
     assert red(report).function == "backward"
     assert len(report.failure.hints) == 1
     assert phrase in report.failure.hints[0]
+
+
+@pytest.mark.parametrize("name", ["detach", "no_grad", "reentrant", "NumPy"])
+@pytest.mark.parametrize("way", ["auto", "run auto"])
+def test_a_cut_within_a_guarded_call_is_named_too(name, way):
+    run, phrase = CUTS[name]
+    model = Holder(lambda self, a, is_cut: run(self, a) if is_cut else self.fc(a), **model_of(run)._modules)
+
+    def job():
+        with checking(way, model, max_reports=0):
+            for step in range(15):
+                model(x(2, 3), step == 14).sum().backward()
+
+    assert phrase in said(failure_of(job, error=RuntimeError))
+
+
+def test_a_frozen_student_is_named_beside_its_teachers_cut():
+    def learn(student, target):
+        return hints(model_of(lambda self, a: (student(self, a) - target(self, a)).sum().backward()), x(2, 3))
+
+    assert "frozen, such as frozen.weight" in learn(lambda self, a: self.frozen(a), without_grad)
+    assert "frozen" not in learn(CUTS["detach"][0], torch.no_grad()(lambda self, a: self.frozen(a)))
+
+
+def test_a_models_call_for_a_target_does_not_hide_the_one_before():
+    model = fxdebug.checked(nn.Linear(3, 1), max_reports=0)
+    guess = model(x(3))
+    with torch.no_grad():
+        target = model(x(3))
+    with pytest.raises(RuntimeError):
+        (guess.detach() - target).backward()
+    assert "guess still has one" in said(fxdebug.last_report())
 
 
 @pytest.mark.parametrize("mode", ["trace", "guard"])

@@ -52,7 +52,33 @@ def ordered(a):
     assert (low < high).all()
 
 
+def two_numbers(a):
+    low, high = a.min().item(), a.max().item()
+    assert low >= 0 and high < 4
+
+
+def two_truths(a):
+    is_above, is_below = bool((a > -9).all()), bool((a < 3).all())
+    assert is_above and is_below
+
+
+def none_negative(a):
+    count = (a < 0).sum().item()
+    assert count == 0
+
+
+def as_many_as(a, wanted=4):
+    count = (a > 0).sum().item()
+    if count != wanted:
+        raise ValueError("they don't match")
+
+
 CHECKS = {
+    "the first of two numbers": (two_numbers, "a holds -2 at [0,1]"),
+    "the second of two truths": (two_truths, "a holds 3 at [0,2]"),
+    "a count of offenders": (none_negative, "a holds -2 at [0,1]"),
+    "any other count": (as_many_as, "fails where the result of sum is 5"),
+    "such a count as a tensor": (lambda a: require((a > 0).sum() > 9), "fails where the result of sum is 5"),
     "with a message": (within_one, "a holds -2 at [0,1], the first of 2 such among 6"),
     "min": (least, "doubled holds -4 at [0,1]"),
     "any of two": (outside, "the result of mul holds -6 at [0,1], alone among 6"),
@@ -93,7 +119,20 @@ def of_what_was_overwritten(a):
     assert is_fine
 
 
-@pytest.mark.parametrize("function", [passes_then_fails, branches_then_fails, of_noise, of_what_was_overwritten])
+def fails_on_its_other_side(a, rank=2):
+    top = a.max().item()
+    assert top < 9 and rank == 3
+
+
+def of_two_numbers_at_once(a):
+    low, high = a.min().item(), a.max().item()
+    assert high - low < 1
+
+
+UNKNOWN = [passes_then_fails, branches_then_fails, of_noise, of_what_was_overwritten]
+
+
+@pytest.mark.parametrize("function", [*UNKNOWN, fails_on_its_other_side, of_two_numbers_at_once])
 def test_no_value_is_given_where_none_is_known_to_have_failed_the_check(function):
     assert not hints(function, GRID)
 
@@ -184,9 +223,36 @@ def masked_for_numpy(a):
     return a.masked_fill(a < 0, -math.inf).numpy().argpartition(9)
 
 
+def logs_under_another_key(a):
+    stats = {}
+    stats["mean"] = a.sqrt().mean().item()
+    stats["names"] = []
+    return stats["names"][0]
+
+
+def beats_the_best(a):
+    best, settings = torch.tensor(math.inf), None
+    if a.mean() < best:
+        settings = None
+    return settings["rate"]
+
+
+def nearest_other(a):
+    gaps = torch.cdist(a, a).fill_diagonal_(math.inf)
+    nearest = gaps.numpy().argmin(1)
+    return ["only"][nearest[0]]
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        logs_under_another_key,
+        beats_the_best,
+        nearest_other,
+        lambda a: [][(a + (a > 0).log()).argmax().item()],
+        lambda a: [][a.sqrt().argmax().item()],
+        lambda a: x(2)[torch.bucketize(a, values(-math.inf, 0, math.inf))],
+        lambda a: a[a.sqrt() > 9].max(),
         logs_then_looks_up,
         prints_then_fails,
         masked_for_numpy,
@@ -200,7 +266,13 @@ def test_a_nan_that_only_stands_by_is_not_blamed(function):
     said = hints(function, GRID)
     assert "sqrt needs" not in said
     assert "holds NaN" not in said
-    assert "-inf" not in said
+    assert "inf" not in said
+
+
+def test_a_mask_that_an_op_refuses_is_not_said_to_fill_its_tensor():
+    said = hints(lambda a: a.masked_fill(a < 0, -math.inf).multinomial(1), GRID)
+    assert "holds -inf, born in masked_fill" in said
+    assert "every element" not in said
 
 
 def test_an_infinity_from_a_lost_epsilon_is_found_behind_a_solver():

@@ -50,6 +50,7 @@ MEANT = {
     "a full tensor that is filled in": lambda x: filled_in(x, torch.full_like(x, NAN)),
     "ones times NaN": lambda x: filled_in(x, torch.ones(1, 3) * NAN),
     "padding": lambda x: nn.functional.pad(x, (0, 2), value=NAN),
+    "padded sequences": lambda x: nn.utils.rnn.pad_sequence([x[0], x[0, :1]], padding_value=NAN),
     "moved about": lambda x: torch.cat([unknown_where_negative(x), x]).T.double()[:2],
     "in many places": in_many_places,
     "a whole result beside others": lambda x: (x, torch.tensor(NAN)),
@@ -100,6 +101,24 @@ def test_the_op_that_makes_nan_of_a_stored_mask_is_red():
     report = fxdebug.record(lambda x: (x + BARRED).softmax(1), (X,))
     assert red(report).function == "softmax"
     assert "constant" in [node.kind for node in related(report)]
+
+
+def test_a_written_nan_stays_meant_across_a_generators_yields():
+    def fill_in(scale):
+        found = torch.full((3,), NAN)
+        for index in range(3):
+            found[index] = 1
+            yield found * scale if index and scale else found
+
+    assert len(list(fxdebug.checked(fill_in)(0))) == 3
+    assert red(failure_of(list, fxdebug.checked(fill_in, max_reports=0)(2))).function == "full"
+
+
+def test_a_norms_untrained_weight_brings_its_nan_in():
+    def run(x, weight):
+        return torch.native_batch_norm(x, weight, None, torch.zeros(3), torch.ones(3), True, 0.1, 1e-5)
+
+    assert red(fxdebug.record(run, (torch.randn(4, 3), torch.tensor([1, NAN, 1])))).name == "weight"
 
 
 def test_running_statistics_are_no_mask():

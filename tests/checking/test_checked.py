@@ -336,6 +336,7 @@ def test_a_copy_with_a_checked_forward_is_checked_on_its_own_weights(clone):
     model, x = Net(), torch.ones(4)
     model.forward = fxdebug.checked(model.forward, name="Bound", max_reports=0)
     twin = clone(model)
+    assert inspect.iscode(twin.forward.__code__)
     nn.init.constant_(twin.fc2.bias, torch.nan)
     assert model(x).isfinite().all()
     report = failure_of(twin, x)

@@ -28,9 +28,11 @@ _CUTS: dict[Cut, str] = {
     "no_grad": "{op} ran with gradients off, under no_grad or inference_mode, so no graph leads back to {given}",
     "reentrant": "{op} is reentrant, and none of the tensors passed to it needs a gradient, so its result has no graph"
     " although it uses {given}; pass use_reentrant=False",
+    "gradient": "{op} ran without create_graph=True, so the gradient that it gave has no graph; pass that",
     "discrete": "{op} makes whole numbers or truth values of {given}, and those have no gradient",
     "copy": "{op} copies the numbers of {given} without its graph; use torch.stack, or the tensor itself",
     "python": "{op} holds plain numbers, which have no graph, and {given} had taken a result out of its graph",
+    "constant": "{op} is a constant, so nothing can be learnt from it; skip this step, or use a result times 0",
     "unseen": "{op} returned a result without a graph",
 }
 
@@ -74,10 +76,11 @@ def cut_graph(red: Vertex, failure: Failure) -> Findings:
         op, before = map(red.graph.referred, items)
         if op and before:
             given = words.source(before) if how == "python" else words.name(lineage.value_maker(before))
-            hint = _CUTS[how].format(op=words.source(op), given=given)
+            hint = _CUTS[how].format(op=words.source(op), given="its weights" if op is before else given)
             yield Finding(hint, [op.maker, before.maker])
     for weight in red.facts("frozen"):
-        hint = f"every parameter behind this result is frozen, such as {words.name(weight)}"
+        which = "that is not behind a cut" if red.node.facts.get("cuts") else "behind this result"
+        hint = f"every parameter {which} is frozen, such as {words.name(weight)}"
         yield Finding(f"{hint}; call requires_grad_() on those that are to be trained", [weight])
 
 

@@ -19,6 +19,10 @@ _CONSEQUENCES: dict[Link, str] = {
     "branch": ", and a branch was taken on it by way of {via}",
     "python": ", and {via} took that out of torch, to the code that failed",
 }
+# A mask can be behind an exception without having filled its tensor.
+_OF_A_BIRTH: Table = [
+    row for row in (*arithmetic.RULES, *degenerate.RULES) if row[1] is not degenerate.masked_throughout
+]
 
 
 def failed_check(red: Vertex, failure: Failure) -> Findings:
@@ -56,7 +60,7 @@ def nonfinite_behind(red: Vertex, failure: Failure) -> Findings:
     yield Finding(hint, [maker, *behind[:2], *[via] * bool(_CONSEQUENCES[link])])
     of_the_birth: Any = {key: fact for key, fact in red.node.facts.items() if key in ("masks", "largest")}
     maker.node = dataclasses.replace(maker.node, facts=maker.node.facts | of_the_birth)
-    for finding in apply([*arithmetic.RULES, *degenerate.RULES], maker, failure):
+    for finding in apply(_OF_A_BIRTH, maker, failure):
         yield Finding(finding.hint, finding.related)
 
 

@@ -35,9 +35,12 @@ class Witness:
     count: tuple[int, int] | None = None  # how many are like it, and of how many
 
 
-def witness_of(tape: Tape, read: Op, expected: bool | None) -> Witness | None:
-    """`expected` is the truth value with which the check fails, where the source shows it."""
-    search = _Search(Tensors(tape))
+def witness_of(tape: Tape, read: Op, expected: bool | None, *, is_of_zero: bool) -> Witness | None:
+    """`expected` is the truth value with which the check fails, where the source shows it.
+
+    What was counted offends only if the count is compared with 0, as `is_of_zero` says that the read's number is.
+    """
+    search = _Search(Tensors(tape), is_of_zero)
     if read.spec.name in COMPARING_READS:
         found = search.difference(read)
     else:
@@ -49,8 +52,8 @@ def witness_of(tape: Tape, read: Op, expected: bool | None) -> Witness | None:
 class _Search:
     count: tuple[int, int] | None = None
 
-    def __init__(self, tensors: Tensors) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Tensors, is_of_zero: bool) -> None:
+        self._tensors, self._is_of_zero = tensors, is_of_zero
 
     def single(self, value: Value, expected: bool | None) -> list[Element]:
         data = self._tensors.of(value)
@@ -78,6 +81,7 @@ class _Search:
             return own
         name, (element,) = op.spec.name, own
         if name in _COMPARING:
+            self._is_of_zero = op.args[1:2] == [0]
             sides = self._elements(list(dict.fromkeys(op.inputs[:2])), place)
             return (self._behind(sides[0].value, sides[0].place) if sides else own) + sides[1:]
         if name in _JOINING:
@@ -108,7 +112,7 @@ class _Search:
         if name in _OF_ALL:
             return self._first(data.bool() == bool(result.number))
         if name in _COUNTING:
-            return self._first(data) if data.dtype is torch.bool and result.number else None
+            return self._first(data) if data.dtype is torch.bool and result.number and self._is_of_zero else None
         return next(iter(reading.places((data == result.number) | data.isnan())), None)
 
     def _first(self, mask: Tensor) -> Place | None:

@@ -169,9 +169,8 @@ class Tracker:
         if op.spec.overwrites or kwargs.get("out") is not None:
             read = [v for v in op.args if isinstance(v, Value)] if kwargs.get("out") is not None else []
             return [v for v in op.inputs if v not in op.targets or v in read]
-        switch = ops.BATCH_STATISTICS_SWITCH.get(op.spec.name)
-        if switch and kwargs.get(switch, op.args[5:6] == [True]):  # the running statistics are only written
-            return [v for v in op.inputs if v is op.inputs[0] or v.requires_grad or v.is_parameter]
+        if op.updates and op.spec.hidden_writes and op.spec.hidden_writes.reason == "statistics":  # only written
+            return [v for v in op.inputs if not any(v is update.old for update in op.updates)]
         return op.inputs[:1] if op.spec.name.endswith("_as") else op.inputs
 
     def _resolved_operands(self, op: Op) -> list[Value]:

@@ -68,6 +68,11 @@ class GuardedCall:
             self.memory.spent[ticket] = spent = _SpentCall(self)
             ticket.call, awaiting[spent] = functools.partial(_revive, weakref.ref(spent)), None
 
+    def kept_until_the_next(self) -> "Callable[[], GuardedCall | None]":
+        """For a module's call that gave no graph, and so gets no ticket."""
+        self.memory.spent[self.memory] = spent = _SpentCall(self)
+        return functools.partial(_revive, weakref.ref(spent))
+
 
 class _SpentCall:
     """It holds the inputs and not the model, which the user may delete while the loss lives on."""

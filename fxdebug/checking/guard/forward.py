@@ -71,7 +71,7 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
     start.has_returned, start.end_node = True, compat.next_sequence_nr()
     with compat.no_torch_function():
         call.await_backward(tensors)
-        refusals.note_return(check, start.invocation, tensors, None)
+        refusals.note_return(check, start.invocation, tensors, lambda: replay.on_demand(call))
         if check.may_be_traced:
             lessons.after_a_guarded_call(start)
     if check.is_a_node:

@@ -25,6 +25,7 @@ from fxdebug.capture.tape import Op, Scope, Tape
 from fxdebug.checking import ranks
 from fxdebug.checking.dry_run import DryRun, Seeds, dry_run
 from fxdebug.checking.guard import hollow
+from fxdebug.checking.guard.calls import GuardedCall
 from fxdebug.checking.guard.start import StartingPoint
 from fxdebug.interrupts import Steps, switch
 from fxdebug.tensors import host_copies
@@ -105,6 +106,23 @@ def _has_meant_results(outcome: Outcome) -> bool:
     """Whether a replay that didn't fail gave non-finite results too."""
     tape = outcome.recorder.tape if outcome.recorder is not None and outcome.blame is None else None
     return tape is not None and tape.output is not None and any(is_failure(tape, v) for v in tape.output.inputs)
+
+
+def on_demand(call: GuardedCall) -> Callable[[], Tape | None]:
+    """The tape of a replay, should it be asked for. A model with nothing to train keeps no inputs for that."""
+    start = call.start
+    if start.invocation.module is None or not any(weight.requires_grad for weight in start.parameters):
+        return lambda: None
+    revive = call.kept_until_the_next()
+
+    def tape() -> Tape | None:
+        again = revive()
+        outcome = Outcome() if again is None else _find_failure(again.start, None)
+        recorded = outcome.recorder.tape if outcome.recorder and outcome.blame is None else None
+        results = recorded.output.inputs if recorded and recorded.output else []
+        return None if any(value.requires_grad for value in results) else recorded
+
+    return tape
 
 
 def attempt(start: StartingPoint, host: Recorder) -> Outcome:

@@ -27,8 +27,9 @@ class Guest:
     looks: Sequence[Look] = ()  # of its doubtful results
 
     def keep(self, call: GuardedCall) -> None:
-        """A call holds its inputs. Unless its output is bad, it lasts only while it awaits its backward."""
+        """A call holds its inputs. Unless its output is bad or has lost its graph, it lasts only until its backward."""
         is_bad = any(isinstance(value.taint, Taint) for value in self.op.outputs)
+        is_bad |= call.start.has_grad and not any(value.requires_grad for value in self.op.outputs)
         self.call = (lambda: call) if is_bad else weakref.ref(call)
 
     def let_go(self) -> None:

@@ -12,7 +12,7 @@ from fxdebug import compat, faults, tracebacks
 from fxdebug.blame.behind import faulty_behind
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import failed_kernel
-from fxdebug.blame.exception import causes, is_failure, is_out_of_memory
+from fxdebug.blame.exception import causes, is_failure, is_out_of_memory, was_raised_by_hand
 from fxdebug.blame.output import bad_results, judge, read_results
 from fxdebug.capture import context, specs
 from fxdebug.capture.context import thread
@@ -35,6 +35,7 @@ from fxdebug.checking.recording import blame_for, sinks
 from fxdebug.checking.reporter import Reporter, report_exception
 from fxdebug.checking.reports import publish
 from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.schema.wording import OF_VALUES
 from fxdebug.tensors.containers import outputs_of
 
 _LAST_OPS = 64  # room for the logging between a look at the loss and the exit
@@ -263,7 +264,8 @@ class ProgramRecorder(BlockRecorder):
         blame = blame_for(self, error)
         if not _involves_tensors(blame, error):
             self.tape.ops.remove(blame.red)  # type: ignore[arg-type]
-            self._judge_last_read()
+            if was_raised_by_hand(error) or OF_VALUES.search(blame.message):
+                self._judge_last_read()
             self._judge_outputs(is_last_word=True)
             return
         self.reporter.look_behind(blame)

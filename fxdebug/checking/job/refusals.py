@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ from fxdebug.checking.reports import publish
 from fxdebug.schema.wording import listed
 from fxdebug.weak import WeakTable
 
+Keep = Callable[[], Callable[[], Tape | None]]  # holds on to what gives a call's tape later
+
 _MAX_NAMES = 4
 
 
@@ -37,7 +39,7 @@ class _Returned(NamedTuple):
     model: "weakref.ref[nn.Module] | None"
     had_grad_mode: bool
     has_graph: bool
-    tape: Tape | None  # kept only if it shows what cut the graph
+    tape: Callable[[], Tape | None]  # kept only if it shows what cut the graph
 
 
 class _Calls(threading.local):
@@ -48,13 +50,19 @@ class _Calls(threading.local):
 calls = _Calls()
 
 
-def note_return(check: Check, invocation: Invocation, results: Sequence[Tensor | Value], tape: Tape | None) -> None:
-    """Call it with torch functions disabled."""
+def note_return(check: Check, invocation: Invocation, results: Sequence[Tensor | Value], keep: Keep) -> None:
+    """Call it with torch functions disabled. A call that gives a target under `no_grad` doesn't hide the one before."""
     root, is_on = invocation.root, torch.is_grad_enabled()
     has_graph = is_on and any([result.requires_grad for result in results])  # noqa: C419 - a generator is slower
-    model, kept = None if root is None else weakref.ref(root), tape if is_on and not has_graph else None
+    if not is_on and (earlier := calls.since_backward.get(check.ledger)) and earlier.has_graph:
+        return
+    model, kept = None if root is None else weakref.ref(root), keep() if is_on and not has_graph else _no_tape
     calls.since_backward.pop(check.ledger)
     calls.since_backward[check.ledger] = _Returned(check.step, invocation.caller, model, is_on, has_graph, kept)
+
+
+def _no_tape() -> None:
+    return None
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -66,22 +74,29 @@ def report(call: EngineCall, error: Exception) -> None:
     recent = calls.since_backward.items()
     if thread.recorder is not None or thread.native or not recent or is_reported(error) or not is_refusal(error):
         return
-    with faults.contained("follow the autograd graph"), compat.no_torch_function():
+    with faults.contained("follow the autograd graph"):
         # A model that gave no graph beside one that did is a teacher, or a frozen encoder.
         ledger, returned = next((pair for pair in reversed(recent) if pair[1].has_graph), recent[-1])
-        model = None if returned.model is None else returned.model()
-        tape = returned.tape or _bare_tape(returned, model)
-        surroundings = Surroundings(error)
-        node = Op(specs.BACKWARD, tape.root, surroundings.stack())
-        blame = Blame(tape, "exception", "backward", node, error_text(error), type(error).__name__, sequel=[node])
-        names = {id(tensor): name for name, tensor in surroundings.tensors()}
-        if cuts.NO_WAY.search(blame.message):
-            blame.hints += _why_unreached(call, names)
-        elif tape.output is not None:
-            cuts.explain_no_graph(blame, tape.output.inputs)
-        else:
-            blame.hints.append(_why_no_graph(ledger.name, returned, model, surroundings))
-        publish.report_failure(Check(ledger, returned.step), blame, error)
+        tape = returned.tape()
+        with compat.no_torch_function():
+            _report(call, error, ledger, returned, tape)
+
+
+def _report(call: EngineCall, error: Exception, ledger: Ledger, returned: _Returned, tape: Tape | None) -> None:
+    model = None if returned.model is None else returned.model()
+    tape = tape or _bare_tape(returned, model)
+    surroundings = Surroundings(error)
+    node = Op(specs.BACKWARD, tape.root, surroundings.stack())
+    blame = Blame(tape, "exception", "backward", node, error_text(error), type(error).__name__, sequel=[node])
+    named = (*(model.named_parameters() if model else ()), *surroundings.tensors())
+    names = {id(tensor): name for name, tensor in named}
+    if cuts.NO_WAY.search(blame.message):
+        blame.hints += _why_unreached(call, names)
+    elif tape.output is not None:
+        cuts.explain_no_graph(blame, tape.output.inputs)
+    else:
+        blame.hints.append(_why_no_graph(ledger.name, returned, model, surroundings))
+    publish.report_failure(Check(ledger, returned.step), blame, error)
 
 
 def _bare_tape(returned: _Returned, model: nn.Module | None) -> Tape:
@@ -94,7 +109,8 @@ def _bare_tape(returned: _Returned, model: nn.Module | None) -> Tape:
 def _why_no_graph(name: str, returned: _Returned, model: nn.Module | None, surroundings: Surroundings) -> str:
     if returned.has_graph:
         whole = [variable for variable, tensor in surroundings.tensors() if tensor.grad_fn is not None][:_MAX_NAMES]
-        hint = f"the output of {name} had a graph, so it was cut after that call, as by detach, item, argmax or no_grad"
+        hint = f"the output of {name} had a graph, so the loss doesn't use it, or uses it through a cut"
+        hint += ", such as detach, item, argmax or no_grad"
         return hint + f"; {listed(whole)} still {'has' if len(whole) == 1 else 'have'} one" * bool(whole)
     if not returned.had_grad_mode:
         return f"the latest call of {name} ran with gradients off, under no_grad or inference_mode"

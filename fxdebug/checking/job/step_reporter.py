@@ -6,6 +6,7 @@ from typing import Any
 
 from fxdebug.blame.behind import explain_values
 from fxdebug.blame.blame import Blame
+from fxdebug.blame.cuts import explain_refusal
 from fxdebug.blame.output import judge
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.recorder import Recorder
@@ -45,6 +46,7 @@ class StepReporter(Reporter):
         operands = [value for op in readers for value in op.inputs]
         if blame.phase == "forward" and blame.tape.readable and self._unfold(blame, operands):
             explain_values(blame)
+            explain_refusal(blame)
 
     def wants(self, blame: Blame) -> bool:
         """A guarded call's own replay says more than its node does."""

@@ -153,6 +153,13 @@ def test_a_program_that_stops_itself_on_its_loss_gets_the_origin(stop, shift, fa
     assert [red(report).function for report in loaded(reports)] == ["log"] * fails
 
 
+def test_a_crash_after_logging_a_nan_is_not_put_down_to_it(reports):
+    with pytest.raises(ZeroDivisionError), program():
+        logged, batches = mlp()(X)[:0].mean().item(), 0
+        print(logged / batches)
+    assert not reports.exists()
+
+
 def test_a_write_to_a_view_of_a_weight_is_recorded_like_any_other(reports):
     with program():
         steep(nn.Embedding(4, 2, padding_idx=0)(torch.tensor([1]))).sum().backward()
