@@ -8,6 +8,7 @@ from fxdebug.training.step import latest_step
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # the threads of two workers wait for each other, which makes a tiny op take milliseconds
 
 
 def pytest_addoption(parser):
