@@ -1,7 +1,7 @@
 # Every target but test-gpu sets up what it needs in .venv. Only Python 3.11 or later and make have to be there.
 PYTHON ?= python3
 BIN := .venv/bin
-PICTURED := wrong_size nan_forward nan_backward inplace_error
+PICTURED := wrong_size nan_forward nan_backward inplace_error float16_overflow diverging
 
 .PHONY: demo test test-gpu lint bench pictures clean
 
@@ -31,7 +31,7 @@ bench: .venv/installed-dev
 # Draws the samples' pictures for the docs again.
 pictures: .venv/installed
 	for sample in $(PICTURED); do \
-		rm -rf build/pictures && FXDEBUG_DIR=build/pictures $(BIN)/python samples/$$sample.py && \
+		rm -rf build/pictures && FXDEBUG_DIR=build/pictures $(BIN)/fxdebug run samples/$$sample.py && \
 		cp build/pictures/*.svg docs/images/$$sample.svg || exit 1; \
 	done
 

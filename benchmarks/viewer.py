@@ -8,7 +8,7 @@ from typing import Any
 
 from fxdebug.render.viewer.html import to_html
 from tests.render.builder import tower
-from tests.render.viewer.browser import chromium
+from tests.render.viewer.browser import launched
 
 NODES_PER_LAYER = 8
 
@@ -69,7 +69,7 @@ def use(page: Any, path: Path) -> None:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, chromium() as browser:
+    with tempfile.TemporaryDirectory() as folder, launched() as browser:
         for nodes in (5_000, 20_000, 100_000):
             path = Path(folder, f"{nodes}.html")
             write(nodes, path)

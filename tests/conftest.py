@@ -13,6 +13,7 @@ torch.set_num_threads(1)  # the threads of two workers wait for each other, whic
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="sim", help="for tests/accelerator: sim, the stand-in, or cuda")
+    parser.addoption("--firefox", help="run the browser tests in the Firefox at this path, and not in Chromium")
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ SAMPLES = Path(__file__).parent.parent / "samples"
     [
         ("wrong_size", "linear", "flatten"),
         ("nan_forward", "softmax", "masked_fill"),
+        ("float16_overflow", "matmul", "layer_norm"),
         ("nan_backward", "sqrt", None),
         ("inplace_error", "sigmoid", "setitem"),
     ],

@@ -5,22 +5,15 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from fxdebug.schema.curves import Points, points
 from fxdebug.schema.data import History, Run
-from fxdebug.schema.facts import Curve
 from fxdebug.schema.wording import OF_VALUES, rough
-
-Points = list[tuple[int, float]]  # steps, and the finite magnitudes that a curve had in them
 
 _LOOK_BACK = 20  # points: the stretch that counts as the course before a step
 _LASTS = 3  # points. A shorter rise came suddenly.
 _RISES = {"loss": 10, "grad_norm": 100}  # times the earlier level; the first series that has risen gives the onset
 _GROWN = 3  # times
 _FAR = 10  # times the first value
-
-
-def points(steps: Sequence[int], curve: Curve) -> Points:
-    pairs = zip(steps, curve, strict=False)
-    return [(step, abs(value)) for step, value in pairs if isinstance(value, int | float)]
 
 
 def find_onset(history: History) -> int | None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from fxdebug.blame.reads import Reads
 from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
 from fxdebug.interrupts import suppress
-from fxdebug.schema.data import BadValues, FailureKind, Flag, Phase
+from fxdebug.schema.data import BadValues, FailureKind, Phase
 from fxdebug.schema.facts import Facts
+from fxdebug.tensors.screen import Bounds
 
 Culprit = Op | Value
+Gradients = dict[Value, Bounds | None]  # of the values that a pass reached; None for a finite one that wasn't measured
 
 FLAGS_ONLY = "Only flags were kept on the device for this pass, so the elements could not be followed."
 
@@ -32,7 +34,7 @@ class Blame:
     facts: Facts = field(default_factory=Facts)  # for the red node; values and ops become names
     bad_values: BadValues | None = None
     frames: RawStack = field(default_factory=list)
-    gradients: dict[Value, Flag | None] = field(default_factory=dict)
+    gradients: Gradients = field(default_factory=dict)
     call: Call | None = None
     received: bool = False
     is_incurable: bool = False  # it came under a loss scale, and would have under any other

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from fxdebug import compat
-from fxdebug.blame.blame import Blame, Culprit
+from fxdebug.blame.blame import Blame, Culprit, Gradients
+from fxdebug.blame.ranges import ranges_of
 from fxdebug.blame.relevance import relevant_ops
 from fxdebug.blame.variables import variable_names
 from fxdebug.capture import specs
@@ -28,10 +29,8 @@ _ORDINARY = ("Tensor", "Parameter", "FakeTensor")  # the last stands in for any 
 
 
 class Builder:
-    def __init__(
-        self, tape: Tape, blame: Blame | None, gradients: dict[Value, Flag | None], model_names: dict[int, str]
-    ) -> None:
-        """`gradients` are the flags of those that are known. `model_names` are as `Paths` takes them."""
+    def __init__(self, tape: Tape, blame: Blame | None, gradients: Gradients, model_names: dict[int, str]) -> None:
+        """`model_names` are as `Paths` takes them."""
         self.tape = tape
         self.nodes: dict[str, Node] = {}
         self.names: dict[Culprit, str] = {}
@@ -62,14 +61,20 @@ class Builder:
         with compat.unobserved():
             self._add_all()
             failure = self._failure(self._blame) if self._blame else None
+            ranges = ranges_of(self.tape, self.names, self._blame, self._gradients)
         nodes = tuple(self.nodes.values())
-        return Run(name, failure, nodes, self.paths.modules({node.module for node in nodes}))
+        return Run(name, failure, nodes, self.paths.modules({node.module for node in nodes}), ranges=ranges)
 
     def _add_all(self) -> None:
         used = {value for op in self.ops for value in op.inputs}
         for value in self.tape.inputs:
             if not value.state_path and (value in used or not self.tape.is_of_a_program):
                 self._add_input(value)
+        for (
+            value
+        ) in self.tape.outsiders:  # a batch's labels stand with its inputs, though the loss is first to use them
+            if value.samples is not None and value in used:
+                self._add_outsider(value, "", self._stack(next(op for op in self.ops if value in op.inputs)))
         for op in self.ops:
             self._add_op(op)
         if self.tape.output is not None:
@@ -187,6 +192,7 @@ class Builder:
             op.outputs[0] if op.outputs and not op.several else None,
             spec.name,
             node.name if node else "",
+            spec.target if spec.is_update else "",
             op=node.opcode if node else spec.opcode,
             target=node.target if node else spec.target,
             module=module,
@@ -245,10 +251,11 @@ class Builder:
         return self._infos[key]
 
     def _gradient_infos(self, values: tuple[Value, ...]) -> tuple[TensorInfo | None, ...]:
-        flags = self._gradients
-        if not flags or not any(value in flags for value in values):
+        known = self._gradients
+        if not known or not any(value in known for value in values):
             return ()
-        return tuple(self._shared_info(v, flags[v], False) if v in flags else None for v in values)
+        flags = {value: bounds.flag for value in values if (bounds := known.get(value)) is not None}
+        return tuple(self._shared_info(v, flags.get(v), False) if v in known else None for v in values)
 
     def _json(self, item: Any) -> facts.Argument:
         return facts.encode(item, self._describe)

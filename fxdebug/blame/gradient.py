@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fxdebug import compat, tracebacks
-from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit, error_text
+from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit, Gradients, error_text
 from fxdebug.blame.checkpoints import explain_recomputation
 from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.blame.spoiled import explain_spoiled
@@ -17,12 +17,12 @@ from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.context import is_replay
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.interrupts import let_through
-from fxdebug.schema.data import Flag
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 
 INNER = "fxdebug.inner"  # the metadata key under which a nested pass leaves its blame for the outer one
 
+_NO_FLAG = screen.Bounds(0, 0)
 _ANOMALY = re.compile(r"Function '([\w:]+)' returned nan values")
 
 
@@ -47,7 +47,7 @@ def _blame_escape(watched: BackwardPass, results: Sequence[Tensor | None]) -> Bl
     rank = {node: at for at, node in enumerate(watched.owners.order)}  # two devices run in no fixed order
     for birth, edge, trail in sorted(found, key=lambda item: (rank.get(item[0].node, 0), item[0].order)):
         if blame := _blame_birth(watched, birth, edge, trail):
-            blame.gradients = gradient_flags(watched, blame.tape) | blame.gradients
+            blame.gradients = gradients_of(watched, blame.tape) | blame.gradients
             return blame
     return None
 
@@ -85,7 +85,7 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
             blame.bad_values, blame.facts = birth.bad_values, blame.facts | birth.facts
     explain_spoiled(blame, node)
     explain_recomputation(blame, error)
-    blame.gradients = gradient_flags(watched, blame.tape, until=node)
+    blame.gradients = gradients_of(watched, blame.tape, until=node)
     return blame
 
 
@@ -99,7 +99,7 @@ def blame_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> Blam
     value = _as_parameter(tape, parameter)
     message = f"holds {flag_name(bounds.flag)} after the reduction across ranks"
     blame = Blame(tape, "nonfinite", "backward", value, message, leaf=value, received=True)
-    blame.gradients = {value: bounds.flag}
+    blame.gradients = {value: bounds}
     blame.hints.append("this rank's own pass was finite; `fxdebug show FOLDER` names the rank where it was born")
     return blame
 
@@ -113,20 +113,19 @@ def _as_parameter(tape: Tape, parameter: Tensor) -> Value:
     return value
 
 
-def gradient_flags(watched: BackwardPass, tape: Tape, until: Any = None) -> dict[Value, Flag | None]:
-    """The flag of the gradient of each value that the pass reached."""
+def gradients_of(watched: BackwardPass, tape: Tape, until: Any = None) -> Gradients:
+    """What is known of the gradient of each value that the pass reached."""
     owners, needed = watched.owners, _needed(watched)
     outsiders = _outsiders(tape)
-    flags: dict[Value, Flag | None] = {}
+    found: Gradients = {}
 
     def reach(sender: Any, edge: Edge) -> None:
         owner = owners.of.get(edge[0])
         if edge[0] not in needed or (owner is not None and owner == owners.of.get(sender)):
             return
         value = _result(owner[1], edge) if owner and owner[0] is tape else outsiders.get(_key(edge))
-        if value is not None:
-            trail = watched.flow.trails.get(edge)
-            flags[value] = flags.get(value) or (trail.flag if trail else None)
+        if value is not None and not (found.get(value) or _NO_FLAG).flag:
+            found[value] = watched.flow.bounds_at(edge)
 
     for root in watched.roots:
         reach(None, (root, 0))
@@ -135,7 +134,7 @@ def gradient_flags(watched: BackwardPass, tape: Tape, until: Any = None) -> dict
             break
         for edge in node.next_functions:
             reach(node, edge)
-    return flags
+    return found
 
 
 def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) -> Blame | None:

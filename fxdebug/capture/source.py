@@ -85,7 +85,8 @@ class Sources:
                 ends = (start, end if end_line == line else len(encoded))  # these count bytes
                 span = tuple(min(len(encoded[:e].decode(errors="replace")) - indent, _MAX_LINE) for e in ends)
             span = span if span and 0 <= span[0] < span[1] else ()
-            self._frames[key] = Frame(self._file(code.co_filename), line, code.co_name, text[:_MAX_LINE], span)
+            file, last = self._file(code.co_filename), end_line if end_line and end_line > line else 0
+            self._frames[key] = Frame(file, line, code.co_name, text[:_MAX_LINE], span, last)
         return self._frames[key]
 
 

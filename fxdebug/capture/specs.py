@@ -57,6 +57,7 @@ class Spec:
     keeps_positions: bool = False  # it is random, but leaves each element where it was
     may_assert: bool = False  # on an accelerator, where that ends the process's use of the device
     is_guest: bool = False  # a checked call that is one node of a program's step
+    is_update: bool = False  # an optimiser's step, or the clipping before it
 
     @property
     def updates_operands(self) -> bool:

@@ -79,8 +79,7 @@ class Value:
     """One state of one tensor. An in-place op gives the same tensor a new value."""
 
     taint: Taint | Unread | Pending | None = None  # None: known to be finite
-    low: float | None = None  # its least element, where a deferred screen has read it
-    peak: float | None = None  # its greatest magnitude, where that was measured
+    bounds: Bounds | None = None  # where they were read
     samples: Samples | None = None  # for a tensor from a DataLoader
     earlier: "tuple[Tape, Value] | None" = None  # for a faulty tensor that an earlier tape of the same code made
     memory: Memory | None = None
@@ -123,7 +122,12 @@ class Value:
 
     def forget_screen(self) -> None:
         """Its tensor has been written unseen, and what it now holds is wanted."""
-        self.taint, self.overwritten, self.memory = UNREAD, False, None
+        self.taint, self.overwritten, self.memory, self.bounds = UNREAD, False, None, None
+
+    @property
+    def peak(self) -> float | None:
+        """Its greatest magnitude, if it was measured and is finite."""
+        return None if self.bounds is None or self.bounds.flag else self.bounds.largest
 
     @property
     def is_floating(self) -> bool:
@@ -253,7 +257,7 @@ class Tape:
     is_screened = True  # False for a call that is expected to repeat an incident: only its results are read
     reads_at_once = True  # also on an accelerator, where its screens otherwise wait for the end of a pass
     has_deferred = False  # one of them has
-    is_measured = False  # its values have their `peak`
+    is_measured = False  # its values have their `bounds`, and so do their gradients
     outer_frames = 0  # how many frames of a top-level op's stack lie outside the block
     losses: Sequence[Value] = ()  # from which a backward pass has started
     readable = True  # False once a failure makes it unsafe or costly to read more tensors

@@ -17,7 +17,7 @@ from fxdebug.capture.hidden_writes import HiddenWrites
 from fxdebug.capture.kernels.asserts import Launches
 from fxdebug.capture.kernels.raw import RawKernel
 from fxdebug.capture.nonfinite.positions import RealCall
-from fxdebug.capture.nonfinite.trackers import tracker_for
+from fxdebug.capture.nonfinite.taint import IdleTracker, Tracker
 from fxdebug.capture.tape import (
     OUTSIDE,
     SHALLOW,
@@ -63,7 +63,7 @@ class Values:
 
     def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
         self.tape = tape
-        self.tracker = tracker_for(tape)(tape, saves_calls=saves_calls)
+        self.tracker = (Tracker if tape.is_screened else IdleTracker)(tape, saves_calls=saves_calls)
         self.by_id: dict[int, Value] = {}  # ids are reused, so a hit counts only if its weak reference agrees
         self.carried: Carried = {}
         self.launches = Launches()
@@ -130,7 +130,7 @@ class Values:
         if value.dtype not in FLOATING:
             return value
         if role in _SAFE_ROLES and (op.inputs[0].dtype is value.dtype if op.inputs else role == "closed"):
-            if self._inherit_unscreened(op, value) if op.suspect else role == "view" or not self.tape.is_measured:
+            if self._inherit_unscreened(op, value) if op.suspect else not self.tape.is_measured:
                 return value
         elif role == "empty":
             value.taint = Unread(value)

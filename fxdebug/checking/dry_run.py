@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from fxdebug import compat
-from fxdebug.blame.blame import Blame, error_text
+from fxdebug.blame.blame import Blame, Gradients, error_text
 from fxdebug.blame.exception import is_failure, is_out_of_memory
-from fxdebug.blame.gradient import gradient_flags
+from fxdebug.blame.gradient import gradients_of
 from fxdebug.blame.output import close_output
 from fxdebug.capture import context
 from fxdebug.capture.backward.engine import EngineCall
@@ -20,12 +20,11 @@ from fxdebug.capture.context import thread
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
-from fxdebug.capture.tape import Tape, Value
+from fxdebug.capture.tape import Tape
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.options import Options
 from fxdebug.checking.recording import Sink, blame_for, close_recording, open_recording, sinks
 from fxdebug.interrupts import Steps, ensuring, let_through, switch
-from fxdebug.schema.data import Flag
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
 
@@ -50,7 +49,7 @@ class DryRun(Sink, Generic[AnyRecorder]):
         self.invocation = invocation
         self.recorder = recorder
         self.preserved = recorder.preserved
-        self.gradients: dict[Value, Flag | None] = {}  # the flags after the latest backward pass
+        self.gradients: Gradients = {}  # after the latest backward pass
 
     def open(self) -> None:
         if self.host is None:
@@ -86,6 +85,9 @@ class DryRun(Sink, Generic[AnyRecorder]):
             close_recording(self.recorder)
             sinks.pop(self._tape)  # this sink holds the tape, so the entry would never go by itself
 
+    def prepare(self, tape: Tape) -> None:
+        tape.is_measured = True
+
     def take_nonfinite(self, blame: Blame, results: Any) -> None:
         self.hold(blame)
 
@@ -93,7 +95,7 @@ class DryRun(Sink, Generic[AnyRecorder]):
         self.held = blame
 
     def end_backward(self, watched: BackwardPass, blame: Blame | None) -> None:
-        self.gradients = gradient_flags(watched, self.recorder.tape)
+        self.gradients = gradients_of(watched, self.recorder.tape)
         if blame is not None and blame.tape is self.recorder.tape:  # the graph may reach into a checked call's
             self.hold(blame)
 

@@ -34,6 +34,7 @@ class Ledger:
     repeating: Incident | None = None  # what its latest check was a repeat of
     _streak = 0  # of checks in a row that were repeats
     _opened = 0
+    _turns = 0  # as the incidents had them at the latest check
     _close_until = FIRST_CALLS  # the last of those that read an accelerator at once
 
     def __init__(self, options: Options, name: str, incidents: Incidents | None = None) -> None:
@@ -59,7 +60,9 @@ class Ledger:
         if incident is not None and self._streak & (self._streak - 1):
             check.rests_on_weights = incident.has_spoiled_weights()
             check.presumed = incident if check.rests_on_weights or self._streak > _LONG_STREAK else None
-        check.is_measured = self.course is not None and self._opened % _MEASURED_EVERY == 0
+        is_due = self._opened % _MEASURED_EVERY == 0 or self._turns != self.incidents.turns
+        check.is_measured = check.reads_at_once or (self.course is not None and is_due)
+        self._turns = self.incidents.turns
         return check
 
 
@@ -74,7 +77,7 @@ class Check:
     may_be_traced: bool = False  # the default mode chooses how this model's calls are checked
     is_studied: bool = False  # and learns from this one
     reads_at_once: bool = False  # even from an accelerator
-    is_measured: bool = False  # its nodes' magnitudes go into the history
+    is_measured: bool = False  # its nodes' magnitudes go into the history, or into its report
     is_a_node: bool = False  # of a program's step, which decides whether its output is a failure
     failed: bool = False  # it has its report, so what follows from the same fault gets none
     syncs_gradients: bool = True  # False within DistributedDataParallel.no_sync

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from fxdebug.render import sparklines, wording
+from fxdebug.render.view.magnitudes import Magnitude, Magnitudes
 from fxdebug.render.wording import headline
 from fxdebug.schema.data import Failure, Frame, Node, Operand, Run
 from fxdebug.schema.wording import flag_name, is_stored, name_of, title_of
@@ -25,7 +26,7 @@ _MAX_OPERANDS, _MAX_LISTED, _MAX_MESSAGE_LINES, _MAX_LINE = 6, 5, 12, 2000
 _MAX_HINTS = 8
 _MAX_PATH = 28  # characters
 _WORD_STYLES = {"hint": "bold green", "warning": "bold yellow", "related": "yellow", "or from": "red"}
-_PLAIN = {"│": "|", "·": "*", "×": "x", "…": "...", "→": "->", "–": "-", "−": "-"}
+_PLAIN = {"│": "|", "·": "*", "×": "x", "…": "...", "→": "->", "–": "-", "−": "-", "±": "+-"}
 _PLAIN |= dict(zip(sparklines.BARS, "_.-:=+*#", strict=True))
 
 
@@ -67,7 +68,7 @@ def _summary(run: Run, saved: Sequence[Path]) -> Text:
         red = nodes.get(failure.node) if failure.node else None
         blocks.append(_aligned([(word, Text(text)) for word, text in sparklines.rows(run)]))
         blocks.append([*_source(run, red.stack if red else (), failure.frames), *_error(failure)])
-        rows += _tensor_rows(failure, red, nodes)
+        rows += _tensor_rows(failure, red, nodes, Magnitudes(run))
         rows += _findings(failure, nodes)
     rows += _warnings(run, nodes)
     blocks += [_aligned(rows), _saved(saved)]
@@ -104,7 +105,7 @@ def _error(failure: Failure) -> Iterator[Text]:
         yield Text(f"  … and {wording.plural(len(lines) - _MAX_MESSAGE_LINES, 'more line')}", "dim")
 
 
-def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node]) -> list[Row]:
+def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node], magnitudes: Magnitudes) -> list[Row]:
     """The operands, the related nodes and the other possible origins, in shared columns."""
     operands, more = wording.operands(failure, red, nodes, _MAX_OPERANDS) if red else ([], 0)
     listed = {failure.node, *(operand.node for operand in operands)}
@@ -114,17 +115,26 @@ def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node]) -> 
     devices = len({tensor.device for entry in entries for tensor in nodes[entry.node].outputs}) > 1
     names = _padded([Text(name, "bold") for name in _short_names([nodes[entry.node] for entry in entries], nodes)])
     shapes = _padded([_tensor(nodes[entry.node], entry.dims, devices) for entry in entries])
+    ranges = [_range(magnitudes.on_the_way(nodes[entry.node])[0]) for entry in entries]
+    computed = [span for span, entry in zip(ranges, entries, strict=True) if not is_stored(nodes[entry.node])]
+    ranges = _padded(ranges, computed)  # nothing follows a weight's, which is the longest
     rows = []
-    for index, (entry, name, shape) in enumerate(zip(entries, names, shapes, strict=True)):
+    for index, (entry, name, shape, span) in enumerate(zip(entries, names, shapes, ranges, strict=True)):
         node = nodes[entry.node]
         is_placed = index >= len(operands) and node.module and not is_stored(node)
         about = [f"in {clip_middle(node.module, 80)}" if is_placed else "", _provenance(node, nodes)]
-        text = Text.assemble(name, "  ", shape, "   ", (", ".join(filter(None, about)), "dim"))
+        text = Text.assemble(name, "  ", shape, span, "   ", (", ".join(filter(None, about)), "dim"))
         text.rstrip()
         rows.append((clip(entry.role, 20) or "input", text))
     if more:
         rows.insert(len(operands), ("", Text(f"… and {more:,} more", "dim")))
+    if red and (arrived := magnitudes.on_the_way(red)[1]):
+        rows.append(("gradient", Text.assemble("arrives as ", _range(arrived)[2:])))
     return rows
+
+
+def _range(magnitude: Magnitude | None) -> Text:
+    return Text(f"  {magnitude.text}", "bold yellow" * magnitude.is_far) if magnitude else Text()
 
 
 def _short_names(listed: Sequence[Node], nodes: dict[str, Node]) -> list[str]:
@@ -146,8 +156,8 @@ def _telling_parts(path: str, others: Sequence[str]) -> str:
     return "".join(".".join(parts[at] for at in run) if is_kept else "…" for is_kept, run in runs)
 
 
-def _padded(column: list[Text]) -> list[Text]:
-    width = max((text.cell_len for text in column), default=0)
+def _padded(column: list[Text], like: list[Text] | None = None) -> list[Text]:
+    width = max((text.cell_len for text in (column if like is None else like)), default=0)
     return [text + Text(" " * (width - text.cell_len)) for text in column]
 
 

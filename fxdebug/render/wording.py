@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fxdebug.schema.data import BadValues, Failure, Frame, Node, Operand, Run, TensorInfo, short_dtype, size_text
-from fxdebug.schema.wording import file_name, flag_name, function_of, is_stored, name_of, sizes
+from fxdebug.schema.wording import file_name, flag_name, function_of, is_stored, name_of, rough, sizes
 from fxdebug.text import clip, clip_middle
 
 OPERANDS_IN_A_BOX = 5  # that of the red node, in the picture and in the viewer
@@ -55,6 +55,8 @@ def _symptom(failure: Failure, node: Node) -> str:
 
 
 def _whereabouts(run: Run, node: Node) -> str:
+    if node.kind == name_of(node) == "input":
+        return "in its input"
     if node.kind in ("input", "parameter", "buffer"):
         return f"in {node.kind} {clip_middle(name_of(node), 100)}"
     if node.module:
@@ -164,6 +166,11 @@ def bad_values(bad: BadValues, phase: str, spots: int = 3) -> str:
     if places := [sizes(spot) for spot in bad.coordinates[:spots] if spot]:
         text += f", at {', '.join(places)}{', …' * (bad.count > len(places))}"
     return f"{text}: {bad.example}" if bad.example else text
+
+
+def growth(times: float) -> str:
+    """`weights grew 900×`."""
+    return f"weights grew {rough(float(f'{times:.2g}'))}×"
 
 
 def error_line(failure: Failure) -> str:

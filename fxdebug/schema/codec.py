@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from fxdebug.schema.data import History, Run
+from fxdebug.schema.data import History, Ranges, Run
 from fxdebug.schema.facts import Number
 
 FORMAT = "fxdebug-report"
@@ -126,6 +126,8 @@ def _to_run(data: Any) -> Run:
     _check_names(run)
     if run.history is not None:
         _check_lengths(run.history)
+    if run.ranges is not None:
+        _check_ranges(run.ranges)
     return run
 
 
@@ -139,6 +141,7 @@ def _check_names(run: Run) -> None:
             raise ReportError(f"is damaged: input {missing[0][:80]!r} of {node.name[:80]!r} is no earlier node")
         known.add(node.name)
     named = [name for lint in run.lints for name in (lint.node, *lint.related)]
+    named += [name for part in run.parts for name in part.nodes]
     if failure := run.failure:
         named += [*failure.related, *failure.path, *failure.candidates, *(o.node for o in failure.operands)]
         named += [failure.node] if failure.node is not None else []
@@ -152,6 +155,12 @@ def _check_lengths(history: History) -> None:
         for name, curve in table.items():
             if len(curve) != len(steps):
                 raise ReportError(f"is damaged: the history of {name[:80]!r} doesn't have one number per step")
+
+
+def _check_ranges(ranges: Ranges) -> None:
+    for name, ends in (*ranges.values.items(), *ranges.gradients.items()):
+        if [type(end) in (int, float) for end in ends] != [True, True]:
+            raise ReportError(f"is damaged: the range of {name[:80]!r} is not two finite numbers")
 
 
 @functools.cache

@@ -9,6 +9,7 @@ Flag = Literal["nan", "inf", "-inf"]
 FailureKind = Literal["exception", "nonfinite", "divergence"]
 Phase = Literal["forward", "backward", "update"]
 Opcode = Literal["placeholder", "get_attr", "call_function", "call_method", "call_module", "output"]
+PartKind = Literal["batch", "loss", "update"]
 Kind = Literal[
     "op",
     "input",
@@ -36,6 +37,11 @@ class Frame:
     function: str
     code: str = ""  # the source line, without its indentation
     span: tuple[int, ...] = ()  # start and end, within `code`, of the running expression; empty if unknown
+    last_line: int = 0  # of that expression, if it goes on past `line`
+
+
+# A pickle lists the fields in order, and an older one lacks the last. Python 3.11.0 would replace a method.
+Frame.__setstate__ = lambda frame, state: Frame.__init__(frame, *state)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +164,22 @@ class History:
     peaks: dict[str, Curve] = field(default_factory=dict)  # by the node's name
 
 
+@dataclass(frozen=True, slots=True)
+class Ranges:
+    """The least and the greatest element of the finite tensors that were measured, by their nodes' names."""
+
+    values: dict[str, Curve]
+    gradients: dict[str, Curve] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """The nodes of a training step that lie before or after its models."""
+
+    kind: PartKind
+    nodes: tuple[str, ...]
+
+
 @dataclass(frozen=True, repr=False)
 class Run:
     """Everything known about one run of a model.
@@ -178,6 +200,8 @@ class Run:
     history: History | None = None
     variable: str = ""  # what the program calls the model, if it has several of that class
     script_line: Frame | None = None  # the last line of the user's own script on the way to the red node
+    ranges: Ranges | None = None
+    parts: tuple[Part, ...] = ()
 
 
 def short_dtype(dtype: str) -> str:

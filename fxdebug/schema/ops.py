@@ -122,6 +122,7 @@ PAIR_LOSSES = words("""
 MARGIN_LOSSES = words("hinge_embedding_loss soft_margin_loss multilabel_soft_margin_loss multilabel_margin_loss")
 RANKING_LOSSES = words("margin_ranking_loss cosine_embedding_loss")
 TRIPLET_LOSSES = words("triplet_margin_loss triplet_margin_with_distance_loss")
+LOSSES = CLASS_LOSSES | PAIR_LOSSES | MARGIN_LOSSES | RANKING_LOSSES | TRIPLET_LOSSES
 MULTI_HEAD = "multi_head_attention_forward"
 ATTENTION = "scaled_dot_product_attention"
 WITH_WEIGHTS = CONVOLUTIONS | MATMULS | NORMS | RECURRENT | {"linear", "embedding", MULTI_HEAD}

@@ -2,8 +2,9 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from types import CodeType
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class Step:
 
     clipping: Clipping | None = None
     outlier: Outlier | None = None
+    backward_line: Sequence[tuple[CodeType, int]] = ()  # the user's, of the latest `backward`
     gradients: Measured | None = None  # as a guard has just read them, which spares the update a read
     _latest_loss = 0.0
     _is_scaled = False

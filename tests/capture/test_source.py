@@ -76,6 +76,12 @@ def test_generated_code_that_borrows_an_old_files_name_is_not_taken_for_an_edit(
     assert failure(names["net"]) == (6, "", "", "")
 
 
+def test_a_call_over_several_lines_knows_its_last(file):
+    net = load(file, NET.replace("(shifted * 2).log()", "torch.log(\n        shifted * 2,\n    )"))
+    nodes = fxdebug.record(net, (torch.ones(2),)).nodes
+    assert [(node.stack[-1].line, node.stack[-1].last_line) for node in nodes[2:4]] == [(7, 0), (6, 8)]
+
+
 def test_a_deleted_file_is_said_to_be_gone(file):
     net = load(file)
     file.unlink()

@@ -2,10 +2,10 @@ import pytest
 
 
 @pytest.fixture(scope="module")
-def browser():
-    from tests.render.viewer.browser import chromium  # only the viewer's tests need Playwright
+def browser(request):
+    from tests.render.viewer.browser import launched  # only the viewer's tests need Playwright
 
-    with chromium() as browser:
+    with launched(request.config.getoption("firefox")) as browser:
         yield browser
 
 

@@ -25,10 +25,10 @@ class Picture:
         return next(g for g in self.having("node") if words in text_of(g))
 
     def red_pixels(self):
-        """The height of the red node's smallest text, with the picture scaled to fit 1600 by 1000."""
+        """The height of the red node's smallest text, with the picture scaled to fit 1440 by 900."""
         _, _, width, height = map(float, self.root.get("viewBox").split())
         sizes = [float(each.get("font-size")) for each in self.red.iter() if each.get("font-size")]
-        return min(sizes) * min(1600 / width, 1000 / height)
+        return min(sizes) * min(1440 / width, 900 / height)
 
 
 def text_of(element):

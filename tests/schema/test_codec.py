@@ -32,6 +32,19 @@ def test_a_report_of_format_1_opens_whole():
     assert json.loads(codec.dumps(report)) == json.loads(TEXT) | {"version": 2, "training_step": None}
 
 
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"ranges": {"values": {"distance": [1]}}}, "range of 'distance' is not two finite numbers"),
+        ({"ranges": {"values": {}, "gradients": {"gap": [0, "inf"]}}}, "range of 'gap' is not two finite numbers"),
+        ({"parts": [{"kind": "loss", "nodes": ["nowhere"]}]}, "names a node 'nowhere'"),
+    ],
+)
+def test_damaged_ranges_and_parts_are_refused(tmp_path, fields, cause):
+    with pytest.raises(codec.ReportError, match=cause):
+        load(tmp_path, edited(lambda data: data.update(fields)))
+
+
 def test_a_report_of_format_2_opens_whole():
     path = SAMPLE.with_name("report-v2.json")
     report = fxdebug.load(path)

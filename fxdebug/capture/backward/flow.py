@@ -12,6 +12,7 @@ from fxdebug.capture.backward import formulas
 from fxdebug.capture.nonfinite import positions
 from fxdebug.schema.data import BadValues, Flag
 from fxdebug.schema.facts import Facts
+from fxdebug.tensors import screen
 from fxdebug.tensors.screen import Bounds
 
 Edge = tuple[Any, int]  # an autograd node, and one of its inputs
@@ -46,6 +47,22 @@ class Flow:
         self.trails: dict[Edge, Trail] = {}
         self.sender: dict[tuple[Any, Birth], Any] = {}
         self.escapes: list[tuple[Edge, Trail]] = []
+        self._queue: screen.Queue[Edge] = screen.Queue()
+        self._measured: dict[Edge, Bounds] = {}
+
+    def measure(self, node: Any, incoming: Sequence[Tensor | None]) -> None:
+        """Start on the bounds of the gradients that have entered a node. They are fetched only when asked for."""
+        for slot, gradient in enumerate(incoming):
+            if gradient is not None:
+                self._queue.put((node, slot), gradient)
+
+    def bounds_at(self, edge: Edge) -> Bounds | None:
+        """Those of the gradient that entered there. Of a non-finite one, they tell only the flag."""
+        if edge in self.trails:
+            return _AS_BOUNDS[self.trails[edge].flag]
+        self._measured.update(self._queue.settle())
+        bounds = self._measured.get(edge)
+        return None if bounds is None or bounds.flag else bounds
 
     def step(
         self,
@@ -56,6 +73,7 @@ class Flow:
         produced: Sequence[Tensor | None] = (),
     ) -> None:
         """Take in one node's non-finite gradients, by slot. The tensors are missing on an accelerator."""
+        self.measure(node, () if arrived else incoming)
         trails = [self.arrive((node, slot), bounds) for slot, bounds in arrived.items()]
         if type(node) is compat.AccumulateGrad and trails:
             self.escapes.append(((node, 0), trails[0]))

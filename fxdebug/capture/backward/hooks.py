@@ -122,6 +122,7 @@ class BackwardPass:
         self._queue: screen.Queue[tuple[Any, bool, int]] = screen.Queue()  # a node, whether it made it, and a slot
         self._lock = threading.RLock()  # each device has a thread of its own
         self.is_deferred = any(tape.has_deferred for tape in self.tapes)
+        self._measures = not self.is_deferred and any(tape.is_measured for tape in self.tapes)
         if self.call.creates_graph:
             self._look_closely()
             return
@@ -129,7 +130,7 @@ class BackwardPass:
         hook, hooks = self._after, self.hooks
         for node, senders in self.nodes.items():
             kind = type(node)
-            if senders > 1:  # a sum of finite gradients can overflow
+            if senders > 1 or self._measures:  # a sum of finite gradients can overflow
                 hooks[node] = node.register_hook(hook)
             elif kind is AccumulateGrad:
                 if compat.has_gradient_hooks(node.variable):
@@ -169,6 +170,9 @@ class BackwardPass:
             self.done.append(node)
             if self.is_silent:
                 return
+            if self._measures:
+                with no_torch_function():
+                    self.flow.measure(node, incoming)
             if self._is_close or self.is_deferred or not are_gradients_surely_finite(produced or incoming):
                 with no_torch_function(), self._lock:
                     self._examine(node, produced, incoming)

@@ -2,9 +2,12 @@
 
 import math
 
+from torch import Tensor
+
 from fxdebug.capture.evidence.recompute import Tensors
 from fxdebug.capture.tape import Op, Taint, Tape, Value
-from fxdebug.tensors import reading
+from fxdebug.tensors import screen
+from fxdebug.tensors.screen import Bounds
 
 _LARGE = 32.0  # below this no number is worth following
 _MAX_STEPS = 64
@@ -31,14 +34,12 @@ def _peak(tensors: Tensors, value: Value) -> float:
     """0 where it is not known, or not finite."""
     if not value.is_floating or isinstance(value.taint, Taint):
         return 0
-    if value.peak is None and tensors.tape.readable:
-        peak = _largest(tensors.of(value))
-        if peak is not None and not math.isfinite(peak):  # an op in place has just overwritten it
-            peak = _largest(tensors.again(value))
-        value.peak = peak
-    return value.peak if value.peak is not None and math.isfinite(value.peak) else 0
+    if value.bounds is None and tensors.tape.readable:
+        value.bounds = _bounds(tensors.of(value))
+        if value.bounds is not None and value.bounds.flag:  # an op in place has just overwritten it
+            value.bounds = _bounds(tensors.again(value))
+    return value.peak or 0
 
 
-def _largest(item: object) -> float | None:
-    ends = reading.bounds(item)
-    return None if ends is None else max(abs(float(end)) for end in ends)
+def _bounds(tensor: Tensor | None) -> Bounds | None:
+    return None if tensor is None else screen.read(tensor)

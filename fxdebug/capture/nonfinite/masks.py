@@ -33,7 +33,7 @@ def sources(op: Op, value: Value, made: Bounds, operands: Sequence[Value]) -> tu
         return inherited
     if op.spec.is_guest:  # until its replay shows otherwise
         return (value,)
-    lows = [(v.low, v.dtype) for v in operands if v.low is not None] + [(n, value.dtype) for n in numbers]
+    lows = [(v.bounds.low, v.dtype) for v in operands if v.bounds] + [(n, value.dtype) for n in numbers]
     if op.spec.name in ops.LOGARITHMS or any(_is_mask_constant(low, dtype, value.dtype) for low, dtype in lows):
         return (value,)
     return ()

@@ -14,7 +14,7 @@ from fxdebug.capture.evidence.magnitudes import way_of_the_largest
 from fxdebug.capture.nonfinite import masks, positions
 from fxdebug.capture.nonfinite.held import HeldCalls
 from fxdebug.capture.nonfinite.positions import RealCall
-from fxdebug.capture.tape import OUTSIDE, Call, Op, Pending, Taint, Tape, Unread, Value
+from fxdebug.capture.tape import OUTSIDE, UNREAD, Call, Op, Pending, Taint, Tape, Unread, Value
 from fxdebug.schema import ops
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
@@ -49,9 +49,9 @@ class Tracker:
             self._held.add(op, value, tensor, call, slot)
             return
         clears = is_fresh_result_surely_finite if op.spec.allocates and not op.targets else is_surely_finite
-        if not op.is_tainted and clears(tensor):
+        if not (op.is_tainted or self.tape.is_measured) and clears(tensor):
             return
-        bounds = screen.read(tensor)
+        bounds = value.bounds = screen.read(tensor)
         if bounds is not None and bounds.flag:
             with compat.unobserved():
                 self._examine(op, value, tensor, bounds, call, slot)
@@ -93,7 +93,7 @@ class Tracker:
         tensor = value.tensor()
         if tensor is None:
             return
-        bounds = screen.read(tensor)
+        bounds = value.bounds = screen.read(tensor)
         value.taint = None
         if bounds is not None and bounds.flag:
             source = unread.source or value
@@ -130,7 +130,7 @@ class Tracker:
         for value, bounds in self.queue.settle():
             if not isinstance(value.taint, Pending):
                 continue
-            value.taint, value.low, value.peak = None, bounds.low, bounds.largest
+            value.taint, value.bounds = None, bounds
             if not bounds.flag:
                 continue
             if value.op == OUTSIDE:
@@ -239,7 +239,7 @@ class Tracker:
             if tensor is None or value.taint is not None or value.overwritten:
                 continue
             if (bounds := screen.read(tensor)) is not None:
-                value.low = bounds.low
+                value.bounds = bounds
                 if bounds.flag and not op.targets:
                     self.recheck(value, tensor, bounds)
 
@@ -336,6 +336,16 @@ class Tracker:
             if self.saves_calls and func is not None and len(self.tape.calls) < _MAX_SAVED_CALLS:
                 args, kwargs = replace(real, Tensor, _copy)
                 self.tape.calls[value] = Call(func, args, kwargs, autocast_state(), value.requires_grad)
+
+
+class IdleTracker(Tracker):
+    """For a tape that is not screened: it leaves each result to be read if anyone asks."""
+
+    def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
+        value.taint = UNREAD
+
+    def before_write(self, op: Op) -> None:
+        pass
 
 
 def _without_needless_weights(op: Op, operands: list[Value]) -> list[Value]:

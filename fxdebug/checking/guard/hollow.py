@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fxdebug import compat
 from fxdebug.capture import specs
 from fxdebug.capture.kernels.asserts import Launch, Launches
-from fxdebug.capture.nonfinite.trackers import IdleTracker
+from fxdebug.capture.nonfinite.taint import IdleTracker
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved

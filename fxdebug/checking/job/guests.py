@@ -54,12 +54,12 @@ def unfold(host: Recorder, guest: Guest) -> bool:
     guest.let_go()
     if call is None:
         return False
-    at, was_at_once = tape.ops.index(node), tape.reads_at_once
+    at, was = tape.ops.index(node), (tape.reads_at_once, tape.is_measured)
     later, twins = tape.ops[at + 1 :], list[Value]()
 
     def mend() -> None:
         tape.ops[at:] = [op for op in tape.ops[at:] if op not in done] + later if twins else [node, *later]
-        tape.reads_at_once = was_at_once
+        tape.reads_at_once, tape.is_measured = was
         for index, op in enumerate(tape.ops[at:], at):
             for value in op.outputs:
                 value.op = index
@@ -67,7 +67,7 @@ def unfold(host: Recorder, guest: Guest) -> bool:
     done = {node, *later}
     with ensuring(mend), compat.with_torch_function():
         del tape.ops[at:]
-        tape.reads_at_once = True
+        tape.reads_at_once = tape.is_measured = True
         outcome = replay.attempt(call.start, host)
         with compat.no_torch_function():
             twins = _twins(outcome, node)
@@ -112,7 +112,7 @@ def _take_over(node: Op, ops: Sequence[Op]) -> None:
 def _hand_on(host: Recorder, node: Op, twins: Sequence[Value], later: Sequence[Op]) -> None:
     """The node's results now stand for their twins, and what was made from them has the twins' origins."""
     for value, twin in zip(node.outputs, twins, strict=True):
-        value.op, value.taint, value.same_as = twin.op, twin.taint, twin
+        value.op, value.taint, value.bounds, value.same_as = twin.op, twin.taint, twin.bounds, twin
     changed = {value for value in node.outputs if isinstance(value.taint, Taint)}
     for op in later:
         if not changed.isdisjoint(op.inputs):

@@ -15,6 +15,7 @@ from fxdebug.capture.tape import OUTSIDE, Op, Taint, Value
 from fxdebug.schema.wording import flag_name, sizes
 from fxdebug.tensors import reading, screen
 from fxdebug.training.samples import name_sample
+from fxdebug.training.step import latest_step
 
 _MAX_SUSPECTS = 4
 
@@ -34,6 +35,12 @@ def explain(blame: Blame, surroundings: Surroundings) -> None:
         blame.hints.append(f"the gradient {how} {name}")
     if blame.kind == "nonfinite" or tape.readable:
         node.inputs = list(suspects(blame, surroundings))
+
+
+def stand_in(blame: Blame) -> None:
+    """Let the line that called `backward` stand for the loss of a training step whose tape ends with the model."""
+    if blame.tape.output is not None and not any(node.spec is specs.BACKWARD for node in blame.sequel):
+        blame.sequel.insert(0, Op(specs.BACKWARD, blame.tape.root, list(latest_step().backward_line)))
 
 
 def suspect_labels(blame: Blame, nodes: Iterable[Any]) -> None:

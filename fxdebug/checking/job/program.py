@@ -184,7 +184,7 @@ class ProgramRecorder(BlockRecorder):
             if failed_kernel(causes(error)) is None and not is_out_of_memory(error):
                 with compat.no_torch_function():
                     self.values.tracker.settle()
-                self.tape.reads_at_once = True
+                self.tape.reads_at_once = self.tape.is_measured = True
             blame = replay.explain_exception(check.call.start, error, self)
             self.reporter.take_exception(blame, error)
 

@@ -1,5 +1,6 @@
 """The checks that the backward passes of the current step went through. Its update is judged under them."""
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from fxdebug import compat
+from fxdebug.capture import stacks
 from fxdebug.capture.backward.hooks import BackwardPass, scale_of
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.tape import Scope, Tape
@@ -62,6 +64,7 @@ _kept: WeakTable[nn.Module | Trained, Tape] = WeakTable()
 def note_backward(watched: BackwardPass, passed: Sequence[Passed]) -> None:
     """A `backward` is about to run through these checks."""
     step = open_step()
+    step.backward_line = stacks.nearest_user_frame(sys._getframe())
     with compat.no_torch_function():
         scale = scale_of(watched.roots)
         for loss in watched.call.losses:

@@ -24,7 +24,7 @@ from fxdebug.training.update import Spoiled, Update
 
 _MAX_NAMED = 3  # weights
 _WILD = 1e8  # a gradient norm. In a step that has failed, whatever the update makes of it is no news.
-_CLIP = Spec("clip_grad_norm", "clip_grad_norm_")
+_CLIP = Spec("clip_grad_norm", "clip_grad_norm_", is_update=True)
 
 
 def judge(trained: Trained, moment: Moment, row: Row, update: Update | None, spoiled: Spoiled | None) -> None:
@@ -45,7 +45,7 @@ def judge(trained: Trained, moment: Moment, row: Row, update: Update | None, spo
     elif update is not None and clipping is not None and _has_zeroed(row, update):
         blame = _blame_clipping(trained.tape(), update, clipping)
     elif course.watcher.has_just_diverged(row.series.get("loss", math.nan)):
-        blame = _blame_divergence(trained.tape(), course.watcher.first or 0, row.series["loss"])
+        blame = _blame_divergence(trained.tape(), update, course.watcher.first or 0, row.series["loss"])
     elif update is not None and not has_failed and not any(other.has_bad_weights for _, other in courses.items()):
         incidents.end_all()
     if blame is not None:
@@ -57,11 +57,12 @@ def _has_zeroed(row: Row, update: Update) -> bool:
 
 
 def _blame_step(trained: Trained, update: Update, spoiled: Spoiled) -> Blame:
-    tape, name = trained.tape(), f"{type(update.optimiser).__name__}.step"
-    node = _node(tape, Spec("step", name, "call_method"), spoiled.weights, Surroundings().stack())
+    tape = trained.tape()
+    node = _step_node(tape, update, spoiled.weights)
     weights = _listed(trained, spoiled.weights, len(update.weights))
     subject = f"its {spoiled.state} for {weights}" if spoiled.state else weights
-    blame = Blame(tape, "nonfinite", "update", node, f"{name} put {spoiled.flag} into {subject}", sequel=[node])
+    blame = Blame(tape, "nonfinite", "update", node, f"{node.spec.target} put {spoiled.flag} into {subject}")
+    blame.sequel = [node]
     blame.bad_values, node.facts = spoiled.bad_values, spoiled.facts
     return blame
 
@@ -74,9 +75,15 @@ def _blame_clipping(tape: Tape, update: Update, clipping: Clipping) -> Blame:
     return blame
 
 
-def _blame_divergence(tape: Tape, first: float, loss: float) -> Blame:
+def _blame_divergence(tape: Tape, update: Update | None, first: float, loss: float) -> Blame:
     message = f"the loss shot up and has stayed there: it began at {rough(first)}, and is now {rough(loss)}"
-    return Blame(tape, "divergence", "update", None, message, error_type="Divergence")
+    sequel = [] if update is None else [_step_node(tape, update, ())]
+    return Blame(tape, "divergence", "update", None, message, error_type="Divergence", sequel=sequel)
+
+
+def _step_node(tape: Tape, update: Update, weights: Sequence[Tensor]) -> Op:
+    spec = Spec("step", f"{type(update.optimiser).__name__}.step", "call_method", is_update=True)
+    return _node(tape, spec, weights, Surroundings().stack())
 
 
 def _node(tape: Tape, spec: Spec, weights: Sequence[Tensor], stack: RawStack) -> Op:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fxdebug import compat, faults
-from fxdebug.blame.blame import Blame
+from fxdebug.blame.blame import Blame, Gradients
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape, Value
@@ -20,7 +20,7 @@ from fxdebug.checking.job import loss
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.reports import batch
 from fxdebug.report import Report, as_report, remember
-from fxdebug.schema.data import Flag, History, Run
+from fxdebug.schema.data import History, Run
 from fxdebug.training import history
 from fxdebug.training.course import Course, course_training, parameters_of
 from fxdebug.training.step import latest_step
@@ -43,7 +43,7 @@ def moment_of(check: Check, tape: Tape) -> Moment | None:
     return None if course is None else Moment(course, course.under_way)
 
 
-def make_report(tape: Tape, name: str, blame: Blame | None, gradients: dict[Value, Flag | None]) -> Report:
+def make_report(tape: Tape, name: str, blame: Blame | None, gradients: Gradients) -> Report:
     """The report of a run that is no part of a job."""
     from fxdebug.blame.build import Builder
 
@@ -54,6 +54,7 @@ def make_report(tape: Tape, name: str, blame: Blame | None, gradients: dict[Valu
 def describe(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None) -> tuple[Report, int]:
     """A failure's report, and the id of the model that it is about."""
     from fxdebug.blame.build import Builder
+    from fxdebug.blame.parts import parts_of
 
     surroundings = Surroundings(error)
     if not blame.tape.readable:
@@ -75,6 +76,8 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
         variable="" if check.ledger.options.name else names.get(id(subject), ""),
         script_line=own_line[0] if own_line else None,
     )
+    if moment is not None or blame.tape.losses:
+        run = dataclasses.replace(run, parts=parts_of(blame.tape, builder.names, run.nodes))
     if moment is not None:
         with faults.contained("read the history"):
             run = dataclasses.replace(run, training_step=moment.step, history=_history(builder, moment))
@@ -161,6 +164,8 @@ def _add_circumstances(check: Check, blame: Blame, surroundings: Surroundings, m
         list(loss.suspects(blame, surroundings))
     elif isinstance(red, Value) and blame.phase == "forward" and red.is_parameter:
         blame.hints += _when_it_went_bad(check, red, moment)
+    if moment is not None and blame.phase != "forward":
+        loss.stand_in(blame)
     if blame.is_incurable:
         blame.hints.append("no loss scale cures this, so GradScaler skips each such step, and keeps lowering its scale")
     with compat.unobserved():

@@ -18,7 +18,7 @@ function select(item, node = item?.node ?? null) {
 function announcement(item, node) {
   if (!item) return node?.title ?? "";
   const state = item.isGroup ? (item.open ? "unfolded" : "folded") : item.role;
-  return present([node?.title ?? item.title, state, FLAG_NAMES[item.flag]]).join(", ");
+  return present([node ? titleOf(node) : item.title, state, FLAG_NAMES[item.flag]]).join(", ");
 }
 
 function refold() {
@@ -41,13 +41,13 @@ function goToFailure() {
   if (report.failure?.node) goToNode(report.failure.node);
 }
 
-// The middle of the group's top edge stays where it is on screen.
+// The middle of the group's top edge stays where it is on screen, unless that leaves some of it out of view.
 function toggle(group, change = () => (group.open = !group.open)) {
   const [x, y] = [group.x + group.width / 2, group.y];
   change();
   refold();
   moveCamera(camera.x + group.x + group.width / 2 - x, camera.y + group.y - y);
-  if (!overlaps(viewport(-0.03), group)) centreOn(group);
+  reveal(group, READING_ZOOM);
   select(group);
 }
 
@@ -67,6 +67,7 @@ function foldAround(item) {
 
 function resetView() {
   for (const item of report.items) if (item.isGroup) item.open = item.openAtFirst;
+  clearSearch();
   refold();
   selection.step = 0;
   const red = report.failure?.node?.home?.box;
@@ -77,6 +78,9 @@ function resetView() {
     return goToFailure();
   }
   fit(report.root, READING_ZOOM);
+  const largest = scene.boxes.reduce((best, box) => ((box.count ?? 0) > (best?.count ?? 0) ? box : best), null);
+  const telling = report.failure?.related[0]?.home?.box ?? largest;
+  if (telling) reveal(telling);
   select(null);
 }
 

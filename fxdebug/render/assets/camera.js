@@ -3,6 +3,7 @@
 const MIN_ZOOM = 0.05; // bounds how many boxes can be on screen at once
 const MAX_ZOOM = 4;
 const DRAG_THRESHOLD = 4;
+const MARGIN = 16; // pixels around a box that is brought into view
 
 const camera = { x: 0, y: 0, zoom: 1, width: 0, height: 0, dragged: false };
 
@@ -47,6 +48,18 @@ function centreOn(box, zoom = camera.zoom) {
 function fit(box, least = MIN_ZOOM) {
   const zoom = 0.9 * Math.min(camera.width / box.width, camera.height / box.height);
   centreOn(box, clamp(zoom, least, 1));
+}
+
+// Move as little as shows the box, or its top. Where that helps, draw back as far as `least`.
+function reveal(box, least = camera.zoom) {
+  const room = { width: camera.width - 2 * MARGIN, height: camera.height - 2 * MARGIN };
+  const fitting = Math.min(room.width / box.width, room.height / box.height);
+  const zoom = clamp(fitting, Math.min(least, camera.zoom), camera.zoom);
+  const [across, down] = [room.width / 2 / zoom, room.height / 2 / zoom];
+  const middle = box.x + box.width / 2;
+  const slack = Math.max(across - box.width / 2, 0);
+  const y = Math.min(Math.max(camera.y, box.y + box.height - down), box.y + down);
+  moveCamera(clamp(camera.x, middle - slack, middle + slack), y, zoom);
 }
 
 function fromCentre(event) {

@@ -1,7 +1,7 @@
 // Build elements. Text only ever enters the page as text nodes, so a user's markup stays text.
 
 const byId = (id) => document.getElementById(id);
-const present = (children) => children.flat(3).filter(Boolean);
+const present = (children) => children.flat(Infinity).filter(Boolean);
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {

@@ -37,6 +37,8 @@ function paint() {
 
 const at = (item) => `translate(${item.x - drawn.area.x} ${item.y - drawn.area.y})`;
 
+const tintOf = ({ growth }) => growth && `grown-${growth.tint}`;
+
 function drawGroup(group, layers) {
   if (group.parent) {
     layers.frames.push(drawFrame(group));
@@ -61,6 +63,7 @@ function drawFrame(group) {
     group.kind,
     ancestors(group).filter((outer) => outer.module).length % 2 && "alternate",
     group.failed && "holds-failure",
+    tintOf(group),
     group === selection.item && "selected",
   );
   // A dotted outline costs time for its whole length, so the part that is out of reach is cut off.
@@ -118,6 +121,8 @@ function boxClasses(item) {
     item.role,
     item.isGroup && item.failed && "holds-failure",
     isSpoilt && item.role !== "failed" && "nonfinite",
+    isLarge(item) && "large",
+    tintOf(item),
     item.idle && "idle",
     item === selection.item?.box && "selected",
     search.boxes.has(item) && "hit",
@@ -127,9 +132,9 @@ function boxClasses(item) {
 function tooltip(item) {
   if (item.isStub) return item.edges.length > 1 ? "List every input" : "Made further up: go there";
   if (item.tooltip) return item.tooltip;
-  if (item.isGroup) return `Unfold ${item.module?.path ?? item.title}`;
-  const frame = item.node.stack.at(-1);
-  return present([item.node.description || item.node.name, frame?.where, frame?.code.join("")]).join("\n");
+  const { description, name, stack } = item.node ?? item;
+  const [frame, what] = [stack.at(-1), item.isGroup ? `Unfold ${item.module?.path ?? item.title}` : description];
+  return present([what || name, frame?.where, frame?.code.join("")]).join("\n");
 }
 
 function activate(item) {

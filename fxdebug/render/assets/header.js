@@ -34,6 +34,8 @@ function showLegend() {
       "",
       "holds NaN or inf",
     ],
+    some(isLarge) && ["large", "▲", "far too large"],
+    report.root.growth && ["growth", "", "how much its weights grew"],
     ["healthy", "", "ran"],
     some((item) => item.idle) && ["idle", "", "did not run"],
     ["folded", "▸", "folded"],

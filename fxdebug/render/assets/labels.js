@@ -9,6 +9,7 @@ const STYLES = {
   plain: { font: `11px ${SANS}`, height: 15 },
   shape: { font: `11px ${MONO}`, height: 15 },
   operand: { font: `12px ${MONO}`, height: 18 },
+  far: { font: `bold 11px ${SANS}`, height: 15 },
   badge: { font: `bold 10px ${SANS}`, height: 15 },
 };
 const PADDING = { x: 12, y: 6 };
@@ -40,6 +41,24 @@ function shapeRuns(tensor, dims = []) {
   return [[`${tensor.short}[`], ...sizes, ["]"]];
 }
 
+function magnitudeLine(magnitude, lead = "") {
+  const text = magnitude && `${magnitude.isFar ? "▲ " : ""}${lead}${magnitude.text}`;
+  return text && { style: magnitude.isFar ? "far" : "plain", runs: [[text, false]] };
+}
+
+const magnitudeLines = ({ magnitude, gradientMagnitude, growth, parameters }) => [
+  magnitudeLine(magnitude),
+  magnitudeLine(gradientMagnitude, "grad "),
+  magnitudeLine(parameters?.length !== 0 && growth && { text: growth.text, isFar: true }),
+];
+
+const isLarge = (item) => item.magnitude?.isFar || item.gradientMagnitude?.isFar || item.growth;
+
+// Of a tensor and of its gradient, such as "NaN grad".
+function flagsOf({ outputs: [tensor], gradients: [gradient] }) {
+  return present([FLAG_NAMES[tensor?.flag], gradient?.flag && `${FLAG_NAMES[gradient.flag]} grad`]);
+}
+
 function action(leaf) {
   const name = leaf.module?.type || leaf.node.op.name;
   return name === leaf.title ? "" : name;
@@ -57,6 +76,7 @@ function leafLines(leaf) {
     line("title", leaf.title),
     line("shape", joined(action(leaf), leaf.idle ? "did not run" : shapesText(leaf.node.outputs))),
     parameters.map((text) => line("plain", text)),
+    magnitudeLines(leaf),
     report.backward && line("shape", gradients.length ? `grad ${shapesText(gradients)}` : "no gradient"),
   ];
 }
@@ -68,7 +88,8 @@ function failedLines(leaf) {
   const operandLine = (operand) => {
     const { node, dims } = operand;
     const shape = node.outputs.length ? shapeRuns(node.outputs[0], dims) : [];
-    return { style: "operand", runs: [[`${nameOf(operand).padEnd(width)}  `], ...shape] };
+    const flags = flagsOf(node).map((flag) => [`  ${flag}`]);
+    return { style: "operand", runs: [[`${nameOf(operand).padEnd(width)}  `], ...shape, ...flags] };
   };
   return [
     line("headline", `✕ ${leaf.title}`),
@@ -76,6 +97,7 @@ function failedLines(leaf) {
     boxed.map(operandLine),
     unboxed > 0 && line("plain", `and ${grouped(unboxed)} more`),
     leaf.node.outputs.length > 0 && line("operand", `→ ${shapesText(leaf.node.outputs)}`),
+    magnitudeLines(leaf),
     line("operand", example),
   ];
 }
@@ -85,6 +107,7 @@ function foldLines(group) {
     line("title", `▸ ${group.title}`),
     line("plain", joined(shorten(group.subtitle, 30), counted(group.count, "node"))),
     line("shape", shapesText(group.outputs)),
+    magnitudeLines(group),
   ];
 }
 
@@ -133,7 +156,7 @@ function measure(item) {
 }
 
 function heading(group) {
-  return [`▾ ${shorten(group.title, LINE_LIMIT)}`, shorten(group.subtitle, 30)];
+  return [`▾ ${shorten(group.title, LINE_LIMIT)}`, joined(group.subtitle !== group.title && shorten(group.subtitle, 30), group.growth?.text)];
 }
 
 function headingWidth(group) {

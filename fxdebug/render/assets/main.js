@@ -26,6 +26,8 @@ const KEYS = [
     "Next or previous step of the NaN's path",
     { n: () => stepAlongPath(1), p: () => stepAlongPath(-1) },
   ],
+  ["H", "Show or hide the history, where the failure built up", { h: () => showHistory() }],
+  ["G", "Tint the modules by how much their weights grew", { g: tintByGrowth }],
   ["/", "Search", { "/": () => (byId("search").focus(), byId("search").select()) }],
   [". ,", "Next or previous match", { ".": () => nextHit(1), ",": () => nextHit(-1) }],
   ["+ −", "Zoom, as does Ctrl with the wheel", { "+": zoomIn, "=": zoomIn, "-": zoomOut }],
@@ -48,6 +50,8 @@ const BUTTONS = {
   "go-failure": "f",
   "trail-back": "p",
   "trail-on": "n",
+  "show-history": "h",
+  tint: "g",
   "zoom-out": "-",
   "zoom-fit": "0",
   "zoom-in": "+",
@@ -69,10 +73,11 @@ function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input") || byId("help").open) return;
   // Enter presses a focused button, and the arrows scroll the text that has the focus.
   if (key === "Enter" && target.matches("button")) return;
-  if (ARROWS.has(key) && target.closest("#panel, #header")) return;
+  if (ARROWS.has(key) && target.closest("#panel, #header, #history")) return;
   const action = ACTIONS.get(key.length === 1 ? key.toLowerCase() : key);
   if (!action) return;
   event.preventDefault();
+  if (target.matches("button")) byId("canvas").focus(); // or the next Enter would press it again
   if (event.shiftKey && ARROWS.has(key)) panBy(...ARROWS.get(key).map((sign) => sign * PAN_STEP));
   else action();
 }
@@ -94,6 +99,7 @@ showKeys();
 showStep();
 buildScene();
 startSearch();
+startHistory();
 byId("go-failure").hidden = !report.failure?.node;
 for (const [id, key] of Object.entries(BUTTONS)) byId(id).addEventListener("click", ACTIONS.get(key));
 document.addEventListener("keydown", onKey);

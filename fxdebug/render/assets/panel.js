@@ -1,6 +1,8 @@
 // The detail panel: everything that the report knows about the selected node or group.
 
 const LISTED = 12; // `stack` may take thousands of tensors
+const NAME_LIMIT = 64;
+const CRUMB_LIMIT = 20;
 
 function showDetails() {
   const { item, node } = selection;
@@ -19,7 +21,8 @@ const paragraph = (text, style) => text && html("p", { class: style }, text);
 const button = (text, click) => html("button", { click }, text);
 const tag = (kind, text) => html("span", { class: `tag tag-${kind}` }, text);
 const link = (text, click) => html("button", { class: "jump", click }, text);
-const nodeLink = (node) => link(node.title, () => goToNode(node));
+const nodeLink = (node) => link(shorten(titleOf(node), NAME_LIMIT), () => goToNode(node));
+const muted = (text) => html("span", { class: "muted" }, text);
 
 // The first few rows, and a button that adds more.
 function listing(things, row, from = 0) {
@@ -38,15 +41,23 @@ function tensorSummary(tensor, dims) {
 function tensorRow(tensor) {
   if (!tensor) return html("div", { class: "row muted" }, "no gradient");
   const facts = joined(tensor.dtype, tensor.device, tensor.requiresGrad && "requires grad");
-  return html("div", { class: "row" }, html("span", { class: "muted" }, facts), tensorSummary(tensor));
+  return html("div", { class: "row" }, muted(facts), tensorSummary(tensor));
+}
+
+function rangeRow(magnitude) {
+  const text = magnitudeLine(magnitude);
+  return text && html("div", { class: `range ${text.style}` }, lineText(text));
 }
 
 function nodeRow(node, { role, dims } = {}) {
-  const muted = (text) => html("span", { class: "muted" }, text);
   // Many nodes may share a variable's name, so the module or the op tells them apart.
   const origin = (node.module !== selection.node?.module && node.module.path) || node.op.name;
-  const name = html("span", {}, role && muted(`${role} `), nodeLink(node), node.isNamed && muted(` ${origin}`));
-  return html("div", { class: "row" }, name, node.outputs[0] && tensorSummary(node.outputs[0], dims));
+  const aside = node.isNamed && origin !== titleOf(node) && muted(` ${shorten(origin, NAME_LIMIT)}`);
+  const name = html("span", {}, role && muted(`${role} `), nodeLink(node), aside);
+  const [[tensor], [gradient]] = [node.outputs, node.gradients];
+  const summary = tensor && tensorSummary(tensor, dims);
+  if (gradient?.flag) summary?.prepend(tag("flag", `grad ${FLAG_NAMES[gradient.flag]}`));
+  return html("div", { class: "row" }, name, summary, rangeRow(node.magnitude));
 }
 
 const nodeRows = (nodes) => listing(nodes, (node) => nodeRow(node));
@@ -62,7 +73,9 @@ function frameRow(frame) {
 }
 
 function breadcrumbs(item) {
-  const crumbs = (item ? ancestors(item) : []).map((group) => link(group.title, () => goTo(group)));
+  const crumbs = (item ? ancestors(item) : []).map((group) => 
+    link(shorten(group.title, CRUMB_LIMIT), () => goTo(group)),
+  );
   return crumbs.length > 0 && html("nav", { class: "crumbs", "aria-label": "Inside" }, crumbs);
 }
 
@@ -95,6 +108,30 @@ function inputSections(node) {
   ];
 }
 
+// In a backward failure the gradient comes in at the red node's result, and goes out to its inputs.
+function gradientSections(node) {
+  const incoming = [listing(node.gradients, tensorRow), rangeRow(node.gradientMagnitude)];
+  if (node !== report.failure?.node || report.failure.phase !== "backward") return section("Gradients", incoming);
+  const outgoing = (input) => {
+    const name = html("span", {}, muted("to "), nodeLink(input));
+    return html("div", { class: "row" }, name, tensorSummary(input.gradients[0]), rangeRow(input.gradientMagnitude));
+  };
+  const reached = [...new Set(node.inputs)].filter((input) => input.gradients[0]);
+  return [section("Incoming gradient", incoming), section("Outgoing gradient", listing(reached, outgoing))];
+}
+
+function factRow([title, phrase]) {
+  const parts = phrase.map((part) => (typeof part === "number" ? nodeLink(report.nodes[part]) : part));
+  return html("div", { class: "row" }, parts.length ? [muted(title), html("span", {}, parts)] : title);
+}
+
+// A layer's only op stands for the layer, so it shows its weights' curves too.
+function historySection(node, item) {
+  const own = [node, ...(item?.node === node ? item.parameters : [])].filter(({ chart }) => chart);
+  const drawOne = (each) => [each !== node && nodeLink(each), drawChart(each.chart, 64)];
+  return section("History", own.slice(0, LISTED).map(drawOne));
+}
+
 function failureSections({ badValues, related, candidates, frames }) {
   return [
     section("Bad values", paragraph(badValues)),
@@ -108,16 +145,16 @@ function nodeDetails(node, item) {
   const isDrawn = item?.node === node;
   const { module } = node;
   const [innermost, ...callers] = node.stack.toReversed();
-  const fact = ([name, value]) =>
-    html("div", { class: "row" }, html("span", { class: "muted" }, name), value);
+  const isRed = node === report.failure?.node;
+  const history = historySection(node, item);
   return [
     breadcrumbs(item),
-    html("h2", {}, isDrawn ? item.title : node.title, isDrawn && tags(item)),
+    html("h2", {}, shorten(titleOf(node), NAME_LIMIT), isDrawn && tags(item)),
     paragraph(
       joined(
-        node.name,
+        shorten(node.name, NAME_LIMIT),
         node.op.name !== node.name && node.op.name,
-        module.path && `in ${module.path}`,
+        module.path && `in ${shorten(module.path, NAME_LIMIT)}`,
         module.type,
       ),
       "identity muted",
@@ -128,18 +165,19 @@ function nodeDetails(node, item) {
         "p",
         { class: "muted" },
         "Drawn as part of ",
-        link(item.title, () => goTo(item)),
+        link(shorten(item.title, NAME_LIMIT), () => goTo(item)),
       ),
     paragraph(node.description),
     node.lints?.map((message) => html("p", {}, tag("warning", "warning"), " ", message)),
-    section("Source", innermost && frameRow(innermost)),
     inputSections(node),
-    section("Outputs", listing(node.outputs, tensorRow)),
-    section("Gradients", listing(node.gradients, tensorRow)),
-    node === report.failure?.node && failureSections(report.failure),
+    section("Outputs", listing(node.outputs, tensorRow), rangeRow(node.magnitude)),
+    gradientSections(node),
+    !isRed && history,
+    section("Source", innermost && frameRow(innermost)),
+    isRed && [failureSections(report.failure), history],
     section("Call", node.op.opcode.startsWith("call") && callText(node)),
     section("Used by", nodeRows(node.users)),
-    section("Facts", node.facts?.map(fact)),
+    section("Facts", node.facts?.map(factRow)),
     section("Called from", listing(callers, frameRow)),
   ];
 }
@@ -153,8 +191,8 @@ function groupDetails(group) {
   const inputs = new Set(held.flatMap((node) => node.inputs.filter(isOutside)));
   return [
     breadcrumbs(group),
-    html("h2", {}, group.title, tags(group)),
-    paragraph(joined(module?.path, group.subtitle, counted(group.count, "node")), "muted"),
+    html("h2", {}, shorten(group.title, NAME_LIMIT), tags(group)),
+    paragraph(joined(shorten(module?.path ?? "", NAME_LIMIT), group.subtitle, counted(group.count, "node")), "muted"),
     paragraph(module?.description),
     html(
       "p",
@@ -164,6 +202,7 @@ function groupDetails(group) {
     ),
     section("Inputs", nodeRows([...inputs])),
     section("Outputs", listing(group.outputs, tensorRow)),
+    section("Source", group.stack.slice(-1).map(frameRow)),
     section("Parameters", nodeRows([...parameters])),
   ];
 }

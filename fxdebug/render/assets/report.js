@@ -6,7 +6,9 @@ function unpack(data) {
   const tensors = data.tensors.map(([short, dtype, device, shape, flag, requiresGrad]) => {
     return { short, shape, dtype, device, flag, requiresGrad, text: `${short}[${shape}]` };
   });
-  const frames = data.frames.map(([where, briefly, name, code]) => ({ where, briefly, name, code }));
+  const frames = data.frames.map(([where, briefly, name, code, file, line, lastLine]) => {
+    return { where, briefly, name, code, file, line, lastLine };
+  });
   const tables = {
     calls: data.calls,
     frames,
@@ -57,7 +59,8 @@ function unpackItems(rows, nodes, tables) {
     item.isGroup = !item.node;
     item.module = tables.modules[details.module];
     if (item.isGroup) {
-      Object.assign(item, { children: [], outputs: tables.results[item.outputs], openAtFirst: item.open });
+      const [outputs, stack] = [tables.results[item.outputs], tables.stacks[item.stack]];
+      Object.assign(item, { children: [], outputs, stack, openAtFirst: item.open });
     } else {
       item.title ??= item.node.title;
       item.parameters = (item.parameters ?? []).map((index) => nodes[index]);
@@ -84,6 +87,9 @@ function unpackFailure(failure, nodes, frames) {
     boxed: failure.boxed.map(operand),
   };
 }
+
+// What a node's box calls it, where it has one.
+const titleOf = (node) => (node.home?.node === node ? node.home.title : node.title);
 
 // The groups around an item, outermost first, without the root.
 function ancestors(item) {

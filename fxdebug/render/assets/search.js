@@ -4,15 +4,26 @@ const RESULTS_SHOWN = 60;
 
 const search = { hits: [], active: 0, boxes: new Set() };
 
+const slashed = (path) => path.toLowerCase().replaceAll("\\", "/");
+
+// A place as a traceback or an editor gives it. A report's paths are relative, so the query's may be the longer.
+function placeTest(query) {
+  const place = /^file "(.+)", line (\d+)/.exec(query) ?? /^(.*?):(\d+)(?::\d+)?:?$/.exec(query);
+  const path = slashed(place ? place[1] : query).replace(/^(\.\.?\/)+/, "");
+  return ({ file, line, lastLine }) => {
+    const own = slashed(file);
+    if (!place) return own.includes(path) || path.endsWith(`/${own}`);
+    return (own.endsWith(path) || path.endsWith(`/${own}`)) && line <= place[2] && place[2] <= lastLine;
+  };
+}
+
 // Best first: a whole name, then part of a name, then the module, then the node's own line, then a caller's.
 function findHits(query) {
   const has = (text) => Boolean(text) && text.toLowerCase().includes(query);
   const is = (text) => text?.length === query.length && has(text);
   const ops = new Set(report.ops.filter((op) => has(op.name) || has(op.target)));
   const modules = new Set(report.modules.filter((m) => [m.path, m.type, m.label, m.description].some(has)));
-  // "net.py:3" is line 3, and not line 31.
-  const isAt = (frame) =>
-    /:\d+$/.test(query) ? frame.where.toLowerCase().endsWith(query) : has(frame.where);
+  const isAt = placeTest(query);
   const frames = new Set(report.frames.filter((frame) => isAt(frame) || has(frame.code.join(""))));
   const stacks = new Map(report.stacks.map((stack) => [stack, stack.findLast((frame) => frames.has(frame))]));
   const ranks = [[], [], [], [], [], []];
@@ -57,7 +68,7 @@ function resultRow(hit, index) {
   return html(
     "div",
     { role: "option", id: `hit-${index}`, "aria-selected": isActive, click: () => choose(index) },
-    html("b", {}, module?.path ?? node.title),
+    html("b", {}, module?.path ?? titleOf(node)),
     html("span", {}, detail),
   );
 }

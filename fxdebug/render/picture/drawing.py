@@ -83,14 +83,16 @@ class Drawing:
                 self._fill(outline, item, level, path)
 
     def _is_outlined(self, group: Group) -> bool:
+        if group.kind == "part":
+            return True
         return group.module is not None and (self.view.outlined or self.view.failed in group.children)
 
     def _outline(self, group: Group, level: int) -> Attributes:
         fills = ("#fff8f7", "#fffdfc") if group.failed else ("#f6f8fb", "#fcfdfe")
         return {
-            "class": "module",
+            "class": group.kind,
             "label": labels.outline_label(group, whole_path=not self.view.outlined),
-            "style": "rounded,filled",
+            "style": "rounded,filled" + ",dashed" * (group.kind == "part"),
             "fillcolor": fills[level % 2],
             "color": "#e3bcb8" if group.failed else "#ccd4df",
             "fontsize": str(style.SMALL_SIZE),
@@ -99,7 +101,7 @@ class Drawing:
 
     def _box(self, item: Item, path: str) -> Attributes:
         classes = self._classes(item)
-        self._looks.add(classes[0])
+        self._looks |= {classes[0]} | ({"large"} & {*classes})  # whose mark shows under any look
         look = style.LOOKS[classes[0]]
         about = item.node if isinstance(item, Leaf) else item.module
         own = style.user_attributes(about.attributes if about else {})
@@ -125,6 +127,7 @@ class Drawing:
         applies = {
             **{role: bool(leaf and leaf.role == role) for role in ("failed", "candidate", "related")},
             "nonfinite": item.on_path or bool({item.flag, item.gradient_flag} & {"nan", "inf"}),
+            "large": any(size and size.is_far for size in (item.magnitude, item.gradient_magnitude)) or item.growth > 0,
             "warning": bool(leaf and leaf.lints),
             "skipped": not ran,
             "folded": leaf is None,

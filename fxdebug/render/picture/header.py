@@ -9,14 +9,16 @@ from fxdebug.render.view.tree import Leaf, View, Visible
 from fxdebug.schema.data import Failure, Frame
 from fxdebug.text import wrap
 
-_WIDTH = 124
+_WIDTH, _HEADLINE_WIDTH = 124, 82  # characters
 
 
 def header(view: View, visible: Visible, looks: Collection[str], remark: str = "") -> Markup:
     """The header. It holds nothing that differs between two runs of the same failure."""
     run, failure = view.run, view.run.failure
-    title = font(wording.headline(run), style.RED if failure else style.INK, 21, bold=True)
-    rows = [line(title, font(wording.rank_of(run), style.MUTED), align="LEFT")]
+    headline = wrap(wording.headline(run), _HEADLINE_WIDTH, 4)
+    *title, last = (font(text, style.RED if failure else style.INK, 21, bold=True) for text in headline)
+    rows = [line(text, align="LEFT") for text in title]
+    rows.append(line(last, font(wording.rank_of(run), style.MUTED), align="LEFT"))
     if failure:
         rows += _failure_rows(view, failure)
     listed = 1 if failure else 3

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from fxdebug.render import wording
 from fxdebug.render.picture import style
 from fxdebug.render.picture.style import Look
-from fxdebug.render.view.tree import Edge, Group, Leaf
+from fxdebug.render.view.magnitudes import Magnitude
+from fxdebug.render.view.tree import Edge, Group, Item, Leaf
 from fxdebug.schema.data import Failure, Flag, Lint, Node, TensorInfo
 from fxdebug.schema.wording import flag_name, is_stored, name_of
 from fxdebug.text import clip, clip_middle, markup, wrap
@@ -71,11 +72,34 @@ def _tensors(tensors: Sequence[TensorInfo], look: Look, size: float = style.SMAL
     return [*parts, font(f"+{more:,} more", look.muted, size) if more > 0 else ""]
 
 
-def _results(node: Node, look: Look, size: float = style.SMALL_SIZE) -> list[str]:
-    """A node's outputs, then its gradients."""
-    gradients = [tensor for tensor in node.gradients if tensor]
+def _magnitude(magnitude: Magnitude | None, look: Look, size: float = style.SMALL_SIZE, lead: str = "") -> str:
+    if magnitude is None:
+        return ""
+    if not magnitude.is_far:
+        return font(lead + magnitude.text, look.muted, size)
+    return font(f"▲ {lead}{magnitude.text}", style.ORANGE if look.ink == style.INK else look.ink, size + 1, bold=True)
+
+
+def _is_long(magnitude: Magnitude | None) -> bool:
+    """Whether it needs a row of its own."""
+    return magnitude is not None and len(magnitude.text) > _NAME_WIDTH // 2
+
+
+def _results(leaf: Leaf, look: Look, size: float = style.SMALL_SIZE, lead: str = "") -> list[str]:
+    """The rows of a node's outputs and of its gradients. A short range stands beside its shape."""
+    gradients = [tensor for tensor in leaf.node.gradients if tensor]
+    forward = [lead, *_tensors(leaf.node.outputs, look, size)]
     backward = [font(" grad", look.muted, size), *_tensors(gradients, look, size)] if gradients else []
-    return [*_tensors(node.outputs, look, size), *backward]
+    span, gradient_span = (_magnitude(each, look, size) for each in (leaf.magnitude, leaf.gradient_magnitude))
+    is_long = _is_long(leaf.magnitude)
+    if gradient_span:
+        rows = [forward, [span]] if is_long else [[*forward, span]]
+        return [line(*row) for row in (*rows, [*backward, gradient_span])]
+    return [line(*forward, *backward), line(span)] if is_long else [line(*forward, span, *backward)]
+
+
+def _growth(item: Item, look: Look) -> str:
+    return _magnitude(Magnitude(wording.growth(item.growth), item.growth, is_far=True), look) if item.growth else ""
 
 
 def _remarks(description: str, lints: Sequence[Lint], look: Look) -> list[str]:
@@ -114,7 +138,7 @@ def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
         line(font(f"in {clip_middle(node.module, _NAME_WIDTH)}", look.muted, small))
         if with_module and node.module
         else "",
-        line(*_results(node, look)),
+        *_results(leaf, look),
         *_parameters(leaf, look),
         *_remarks(node.description, leaf.lints, look),
     ]
@@ -131,35 +155,38 @@ def _parameters(leaf: Leaf, look: Look) -> list[str]:
             parts += [font(f"{name} {wording.shape(tensor)}", look.muted, size), _flag(tensor.flag, look)]
         parts += [_flag(tensor.flag, look, " grad") for tensor in node.gradients[:1] if tensor]
     more = font(f"+{len(parameters) - 2:,}", look.muted, size) if len(parameters) > 2 else ""
-    return [line(*parts, more)]
+    return [line(*parts, more), line(_growth(leaf, look)) if parameters else ""]
 
 
 def fold_label(group: Group, look: Look) -> Markup:
     """What a closed group is, how many nodes it holds, what leaves it and the worst flag inside."""
     small, module = style.SMALL_SIZE, group.module
     title = clip_middle((module.attributes.get("label") if module else "") or group.title, _NAME_WIDTH)
-    shown = {tensor.flag for tensor in group.outputs}
+    shown, span = {tensor.flag for tensor in group.outputs}, _magnitude(group.magnitude, look)
     rows = [
         line(font(title, bold=True), font(clip(group.subtitle, _NAME_WIDTH - 12), look.muted, small)),
         line(
             *_tensors(group.outputs[:2], look),
+            "" if _is_long(group.magnitude) else span,
             _flag(None if group.flag in shown else group.flag, look, " inside"),
             _flag(group.gradient_flag, look, " grad"),
             font(f"· {wording.plural(group.count, 'node')}", look.muted, small),
             font(wording.plural(len(group.lints), "warning"), style.AMBER, small, bold=True) if group.lints else "",
         ),
+        line(span * _is_long(group.magnitude), _magnitude(group.gradient_magnitude, look, lead="grad ")),
+        line(_growth(group, look)),
         *_remarks(module.description if module else "", (), look),
     ]
     return Markup(table(rows))
 
 
 def outline_label(group: Group, *, whole_path: bool = False) -> Markup:
-    """The name and class of an open module."""
+    """The name and class of an open module, or the name of a step's part."""
     module = group.module
-    title = module.attributes.get("label") or (module.path if whole_path else group.title) if module else ""
+    title = module.attributes.get("label") or (module.path if whole_path else group.title) if module else group.title
     heading = line(
         font(clip_middle(title, _NAME_WIDTH), bold=True),
-        font(clip(group.subtitle, _NAME_WIDTH), style.MUTED),
+        font(_unless_said(clip(group.subtitle, _NAME_WIDTH), title), style.MUTED),
         align="LEFT",
     )
     notes = wrap(module.description if module else "", _NAME_WIDTH + 16, 2)
@@ -176,6 +203,7 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
         font(f"{clip(operand.role, 24)} " if operand.role else "in " * (operand is operands[0]))
         + shape(tensor, operand.dims)
         + _spaced(tensor.flag, size)
+        + "".join(_spaced(gradient.flag, size, " grad") for gradient in nodes[operand.node].gradients[:1] if gradient)
         for operand in operands
         for tensor in nodes[operand.node].outputs[:1]
     ] + [font(f"+{more:,} more")] * bool(more)
@@ -184,7 +212,7 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
     rows = [
         line(font(f"× {title}", size=size + 4, bold=True), font(_unless_said(what, title)), font(where)),
         *(line("   ·   ".join(inputs[start : start + 3])) for start in range(0, len(inputs), 3)),
-        line(font("out"), *_results(node, look, size)) if node.outputs else "",
+        *(_results(leaf, look, size, font("out")) if node.outputs else ()),
         *(line(font(text)) for text in wrap(node.description, _RED_WIDTH, 2)),
         cell("", 'HEIGHT="5"'),
         *(line(font(text, bold=True)) for text in wrap(error, _RED_WIDTH, 3)),
@@ -192,8 +220,8 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
     return Markup(table(rows))
 
 
-def _spaced(flag: Flag | None, size: float) -> str:
-    return f" {_flag(flag, style.LOOKS['failed'], size=size)}" if flag else ""
+def _spaced(flag: Flag | None, size: float, suffix: str = "") -> str:
+    return f" {_flag(flag, style.LOOKS['failed'], suffix, size)}" if flag else ""
 
 
 def operand_label(edge: Edge, positions: str) -> Markup | None:

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 SANS, MONO = "Helvetica", "Courier"  # the only names whose widths Graphviz knows without fonts installed
+FAMILIES = {SANS: "Helvetica,Arial,sans-serif", MONO: "Menlo,Consolas,Courier,monospace"}
 INK, MUTED, FAINT, LINE = "#1f2937", "#5b6675", "#9aa3af", "#8793a3"
 RED, AMBER, VIOLET, WHITE = "#c62828", "#a15c00", "#7b2cbf", "#ffffff"
+BLUE, ORANGE = "#1d62d1", "#b93f06"
 TEXT_SIZE, SMALL_SIZE, RED_SIZE = 14, 12, 15
 
 
@@ -28,6 +30,7 @@ LOOKS = {
     "candidate": Look("possible origin", "#fdecea", RED, 2.5, dashed=True),
     "related": Look("related", "#fff3d6", "#d98a00", 2.5),
     "nonfinite": Look("holds NaN or inf", "#f5edff", VIOLET, 1.5, dashed=True),
+    "large": Look("▲ far too large", "#ffe8d9", ORANGE, 1.5),
     "warning": Look("warning", "#fffbe0", "#b59a00", 1.5),
     "healthy": Look("ran", WHITE, LINE),
     "folded": Look("folded", "#e9f0fa", "#7089b0"),

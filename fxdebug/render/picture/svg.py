@@ -6,20 +6,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from fxdebug.render.picture import history, style
 from fxdebug.render.picture.dot import to_dot
 from fxdebug.render.picture.drawing import Drawing
 from fxdebug.render.picture.run_graphviz import LayoutError, LayoutTimeout, NoGraphviz, lay_out
 from fxdebug.render.picture.svg_cleanup import finish
 from fxdebug.render.view.build import build_view, views
+from fxdebug.render.view.chart import Chart, of_the_job
 from fxdebug.render.view.tree import View
 from fxdebug.schema.data import Run
 
-SCREEN = (1600, 1000)
+SCREEN = (1440, 900)
 TIMEOUT = 10.0  # seconds for a picture that fits a screen; a larger one gets up to six times as long
-_GOOD_SCALE = 0.7  # at which the names of the ordinary nodes are still about 10 px high
+_GOOD_SCALE = 0.63  # at which the names of the ordinary nodes are still about 9 px high
+_WORTH_IT = 1.08  # times the scale, for which a view that shows less is taken
 _RED_PIXELS = 9.5
 _MAX_PIXELS = 16_000  # along one side of a PNG; cairo stops at twice that
 
+_WITHIN_THE_WINDOW = ";max-width:100vw;max-height:100vh;margin:auto"
+
+_ROOT = re.compile(r"<svg\b[^>]*>")
 _VIEW_BOX = re.compile(r'viewBox="[-\d.]+ [-\d.]+ ([\d.]+) ([\d.]+)"')
 
 
@@ -27,12 +33,19 @@ _VIEW_BOX = re.compile(r'viewBox="[-\d.]+ [-\d.]+ ([\d.]+) ([\d.]+)"')
 class _Picture:
     drawing: Drawing
     svg: str
-    size: tuple[float, float]
+    size: tuple[float, float]  # of the graph
+    chart: Chart | None  # which only the SVG has
+
+    @property
+    def whole_size(self) -> tuple[float, float]:
+        if self.chart is None:
+            return self.size
+        return self.size[0] + history.WIDTH, max(self.size[1], history.height_of(self.chart))
 
     @property
     def scale(self) -> float:
         """By how much it shrinks to fit the screen."""
-        return min(SCREEN[0] / self.size[0], SCREEN[1] / self.size[1])
+        return min(SCREEN[0] / self.whole_size[0], SCREEN[1] / self.whole_size[1])
 
 
 def to_svg(run: Run, **view_options: Any) -> str:
@@ -43,7 +56,14 @@ def to_svg(run: Run, **view_options: Any) -> str:
 def svg_of(choices: Iterator[View], *, fit: bool = True) -> str:
     """The picture of the first of these ever smaller views that fits the screen."""
     picture = _choose(choices, fit)
-    return finish(picture.svg, picture.drawing.tooltips)
+    svg = finish(picture.svg, picture.drawing.tooltips)
+    width, height = picture.whole_size
+    root = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
+        f'viewBox="0 0 {width:.2f} {height:.2f}" style="background:{style.WHITE}{_WITHIN_THE_WINDOW * fit}">'
+    )
+    beside = history.draw(picture.chart, picture.size[0]) if picture.chart else ""
+    return f"{_ROOT.sub(root, svg[: svg.rindex('</svg>')], count=1)}{beside}</svg>\n"
 
 
 def to_image(run: Run, format: str, **view_options: Any) -> bytes:
@@ -66,7 +86,8 @@ def _choose(choices: Iterator[View], fit: bool) -> _Picture:
     best = _persist(next(choices), fit)
     try:
         while fit and best.scale < _GOOD_SCALE and (view := next(choices, None)):
-            best = max(best, _draw(Drawing(view)), key=lambda picture: picture.scale)
+            smaller = _draw(Drawing(view))
+            best = smaller if smaller.scale >= min(_WORTH_IT * best.scale, _GOOD_SCALE) else best
         for _ in range(3):  # a larger red node makes a larger picture, so this takes more than one round
             if fit and best.drawing.view.failed and best.drawing.red_size * best.scale < _RED_PIXELS:
                 size = min(math.ceil(1.1 * _RED_PIXELS / best.scale), 60)
@@ -96,4 +117,4 @@ def _draw(drawing: Drawing, share: float = 1) -> _Picture:
     svg = lay_out(to_dot(drawing, tooltips=False), "svg", share * _patience(drawing)).decode(errors="replace")
     if not (box := _VIEW_BOX.search(svg)):
         raise LayoutError("Graphviz wrote an SVG without a size")
-    return _Picture(drawing, svg, (max(float(box[1]), 1), max(float(box[2]), 1)))
+    return _Picture(drawing, svg, (max(float(box[1]), 1), max(float(box[2]), 1)), of_the_job(drawing.view.run))

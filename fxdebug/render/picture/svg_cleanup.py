@@ -13,7 +13,6 @@ _TEXT = re.compile(r"<text ([^>]*)>([^<]*)</text>")
 _ATTRIBUTE = re.compile(r'([\w:-]+)="([^"]*)"')
 _OUTLINE = re.compile(r'<(?:path|polygon) [^>]*\b(?:d|points)="([^"]*)"|<ellipse [^>]*\bcx="([^"]*)"')
 _X = re.compile(r"(-?[\d.]+),-?[\d.]+")
-_FAMILIES = {style.SANS: "Helvetica,Arial,sans-serif", style.MONO: "Menlo,Consolas,Courier,monospace"}
 _SWATCH_WIDTH = 160  # the legend's cells are narrower, and the background is wider
 
 Span = tuple[dict[str, str], str]
@@ -49,7 +48,7 @@ def _set_lines(texts: str, centre: float | None) -> str:
     for settings, text in _TEXT.findall(texts):
         attributes = dict(_ATTRIBUTE.findall(settings))
         family = attributes.get("font-family", "").partition(",")[0]
-        attributes |= {"font-family": _FAMILIES[family]} if family in _FAMILIES else {}
+        attributes |= {"font-family": style.FAMILIES[family]} if family in style.FAMILIES else {}
         if lines and _continues(lines[-1][-1][0], attributes):
             lines[-1].append((attributes, text))
         else:

@@ -3,9 +3,10 @@
 from bisect import bisect_left
 
 from fxdebug.render import wording
+from fxdebug.render.view.nesting import call_site
 from fxdebug.render.view.tree import Group, Item, Leaf
 from fxdebug.schema.data import Frame, Node, Run, TensorInfo
-from fxdebug.schema.wording import flag_name, is_stored, name_of
+from fxdebug.schema.wording import flag_name, name_of
 from fxdebug.text import clip, lines_of
 
 _MAX_LINES, _MAX_WIDTH, _MAX_LISTED = 30, 240, 6
@@ -53,7 +54,7 @@ class Tooltips:
         module = group.module
         name = module.path if module else group.title
         parts = [f"{name}: {group.subtitle}, {wording.plural(group.count, 'node')}"]
-        parts += _quoted(self._call_site(group) or self._nearest_stack(group.start))
+        parts += _quoted(call_site(self.run, group) or self._nearest_stack(group.start))
         parts += [module.description if module else ""]
         parts += [f"out {_spelled(tensor)}" for tensor in group.outputs]
         parts += [f"holds {flag_name(group.flag)}" if group.flag else ""]
@@ -64,16 +65,6 @@ class Tooltips:
         if not self.placed:
             return ()
         return self.run.nodes[self.placed[min(bisect_left(self.placed, index), len(self.placed) - 1)]].stack
-
-    def _call_site(self, group: Group) -> tuple[Frame, ...]:
-        """The frames that the group's first and last ops share."""
-        inside = self.placed[bisect_left(self.placed, group.start) : bisect_left(self.placed, group.stop)]
-        ops = [node for index in (*inside[:8], *inside[-1:]) if not is_stored(node := self.run.nodes[index])]
-        if not ops:
-            return ()
-        first, last = ops[0].stack, ops[-1].stack
-        shared = next((i for i, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), None)
-        return first[:shared]
 
 
 def _quoted(stack: tuple[Frame, ...], lead: str = "") -> list[str]:

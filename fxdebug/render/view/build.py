@@ -7,6 +7,7 @@ from itertools import count
 
 from fxdebug.render.view import folding, repeats
 from fxdebug.render.view.leaves import Wiring, wire
+from fxdebug.render.view.magnitudes import Magnitude
 from fxdebug.render.view.nesting import nest, within
 from fxdebug.render.view.tree import Edge, Group, Item, Leaf, View, Visible, collapse, walk, worst
 from fxdebug.schema.data import Run, TensorInfo
@@ -87,7 +88,8 @@ def _check_options(run: Run, depth: int | None, focus: str | None) -> None:
 def _arrange(
     view: View, wiring: Wiring, detail: folding.Detail, depth: int | None = None, focus: str | None = None
 ) -> Group:
-    return folding.Folding(folding.pinned(view.run, wiring, detail), detail, depth, focus).arrange(view.root)
+    pins = folding.pinned(view.run, wiring, detail)
+    return folding.Folding(pins, detail, depth, focus, view.root.count).arrange(view.root)
 
 
 def _fits(view: View, budget: int) -> bool:
@@ -150,3 +152,11 @@ def _summarise(group: Group) -> None:
     group.failed = any(c.failed if isinstance(c, Group) else c.role == "failed" for c in children)
     group.ran = any(c.ran if isinstance(c, Group) else c.node.ran for c in children)
     group.lints = tuple(lint for child in children for lint in child.lints)
+    group.magnitude = _telling([child.magnitude for child in children])
+    group.gradient_magnitude = _telling([child.gradient_magnitude for child in reversed(children)])
+    group.growth = max((child.growth for child in children), default=0)
+
+
+def _telling(magnitudes: list[Magnitude | None]) -> Magnitude | None:
+    """Of those on the way through a group, the largest that has left its course, or else the last."""
+    return max(filter(None, reversed(magnitudes)), key=lambda size: size.peak * size.is_far, default=None)

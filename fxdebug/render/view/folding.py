@@ -15,6 +15,7 @@ from fxdebug.schema.wording import is_stored
 _MAX_SHOWN_INPUTS = 6
 _ASKED_FOR = 64  # a module that the user asked to see shows this many children before any of them fold
 _MAX_FOCUSED_CALLS = 3
+_MINOR = 20  # an overview opens no module with less than this part of the nodes, such as a rotary embedding
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,8 @@ def pinned(run: Run, wiring: Wiring, detail: Detail) -> list[Leaf]:
     pins = [leaf for leaf in leaves if leaf.role]
     pins += [leaf for leaf in leaves if leaf.lints][: detail.marked]
     pins += [leaf for leaf in leaves if leaf.node.description or leaf.node.attributes][: detail.marked]
+    ends = {part.nodes[-1] for part in run.parts if part.nodes}
+    pins += [leaf for leaf in leaves if leaf.node.name in ends]
     if run.failure and run.failure.path:
         carriers = {leaf.node.name: leaf for leaf in leaves if leaf.on_path}
         path = [carriers[name] for name in run.failure.path if name in carriers]
@@ -97,10 +100,10 @@ def _context(wiring: Wiring, red: Leaf, limit: int) -> list[Leaf]:
 
 
 class Folding:
-    """One arrangement of the tree of module calls. The tree itself is left as it is."""
+    """One arrangement of the tree of module calls. The tree itself is left as it is. It holds `size` nodes."""
 
-    def __init__(self, pins: Iterable[Leaf], detail: Detail, depth: int | None, focus: str | None) -> None:
-        self.pins = set(pins)
+    def __init__(self, pins: Iterable[Leaf], detail: Detail, depth: int | None, focus: str | None, size: int) -> None:
+        self.pins, self.size = set(pins), size
         self.places = sorted(leaf.start for leaf in self.pins)
         self.red = next((leaf for leaf in self.pins if leaf.role == "failed"), None)
         self.detail, self.depth, self.focus = detail, depth, focus
@@ -129,7 +132,7 @@ class Folding:
         """The items, with the contents of each module that must open, but doesn't hold the red node."""
         for item in items:
             holds_red = self.red is not None and item.start <= self.red.start < item.stop
-            if isinstance(item, Leaf) or holds_red or not self._is_wanted(item, None):
+            if isinstance(item, Leaf) or holds_red or item.kind == "part" or not self._is_wanted(item, None):
                 yield item
                 continue
             for inner in self._without_asides(item.children):
@@ -182,7 +185,10 @@ class Folding:
         return front + items
 
     def _opened(self, item: Item, level: int) -> Item:
-        return self.arrange(item, level + 1) if isinstance(item, Group) and item.module else item
+        if isinstance(item, Leaf) or item.module is None:
+            return item
+        is_minor = self.detail is not EVERYTHING and item.count * _MINOR < self.size
+        return item if is_minor else self.arrange(item, level + 1)
 
 
 def _is_input(item: Item) -> bool:

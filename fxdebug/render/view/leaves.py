@@ -1,8 +1,10 @@
 """Decide which nodes get a box: parameters go inside their users, and plumbing is bridged."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fxdebug.render.view.magnitudes import Magnitudes
 from fxdebug.render.view.tree import Edge, Leaf, Role, worst
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure, Lint, Node, Run, TensorInfo
@@ -42,6 +44,8 @@ def wire(run: Run, *, bridge: bool) -> Wiring:
             leaf.lints = tuple(lints.get(node.name, ()))
     edges = [edge for leaf in leaves.values() for edge in _connect(leaf, leaves, nodes, bridges)]
     _describe_operands(run, leaves, edges)
+    _measure(run, leaves.values())
+    edges += _into_the_update(run, leaves)
     ordered = sorted(leaves.values(), key=lambda leaf: (leaf.start, not is_stored(leaf.node)))
     return Wiring(ordered, tuple(edges), _homes(leaves, bridges))
 
@@ -182,6 +186,21 @@ def _describe_operands(run: Run, leaves: dict[str, Leaf], edges: list[Edge]) -> 
         if operand.node in leaves and (twins := waiting.get(leaves[operand.node].id)):
             edge = twins.pop(0)
             edge.role, edge.dims = operand.role, operand.dims
+
+
+def _measure(run: Run, leaves: Iterable[Leaf]) -> None:
+    magnitudes = Magnitudes(run)
+    for leaf in leaves:
+        leaf.magnitude, leaf.gradient_magnitude = magnitudes.on_the_way(leaf.node)
+        leaf.growth = max(map(magnitudes.growth_of, (leaf.node, *leaf.parameters)))
+
+
+def _into_the_update(run: Run, leaves: dict[str, Leaf]) -> list[Edge]:
+    """The update follows from the loss by way of the gradients, which have no nodes."""
+    ends = {part.kind: leaves[part.nodes[-1]] for part in run.parts if part.nodes and part.nodes[-1] in leaves}
+    if "loss" in ends and "update" in ends and ends["loss"].start < ends["update"].start:
+        return [Edge(ends["loss"].id, ends["update"].id)]
+    return []
 
 
 def _homes(leaves: dict[str, Leaf], bridges: dict[str, tuple[str, ...]]) -> dict[str, str]:

@@ -1,16 +1,35 @@
 """Nest the leaves in the module calls that made them."""
 
+import re
+from itertools import groupby, takewhile
+
 from fxdebug.render.view.tree import Group, Item, Leaf
-from fxdebug.schema.data import ModuleInfo, Run
+from fxdebug.schema.data import Frame, ModuleInfo, Run
 from fxdebug.schema.wording import is_stored
 
 MAX_NESTING = 24  # bounds the recursion of everything that walks the tree
+_PASSES_ON = re.compile(r"\*\w*args\b")
 _NEVER_CALLED = frozenset({"ModuleList", "ModuleDict", "ParameterList", "ParameterDict"})
 
 
 def within(path: str, outer: str) -> bool:
     """Whether the module at `path` is `outer` or lies inside it."""
     return not outer or path == outer or path.startswith(outer + ".")
+
+
+def call_site(run: Run, group: Group) -> tuple[Frame, ...]:
+    """The frames that a group's first and last ops share, short of those of decorators that only pass the call on."""
+
+    def stack_of_first(places: range) -> tuple[Frame, ...]:
+        nodes = map(run.nodes.__getitem__, places)
+        return next((node.stack for node in nodes if node.stack and not is_stored(node)), ())
+
+    inside = range(group.start, group.stop)
+    pairs = zip(stack_of_first(inside), stack_of_first(inside[::-1]), strict=False)
+    shared = [frame for frame, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    while len(shared) > 1 and shared[-1].function != "forward" and _PASSES_ON.search(shared[-1].code):
+        shared.pop()
+    return tuple(shared)
 
 
 def nest(run: Run, leaves: list[Leaf], *, merge_single_ops: bool) -> Group:
@@ -31,7 +50,18 @@ def nest(run: Run, leaves: list[Leaf], *, merge_single_ops: bool) -> Group:
             running[-1].children.append(waiting.pop())
     _switch(running, [], len(run.nodes))
     _tidy(root, merge_single_ops)
+    root.children = _in_parts(run, root.children)
     return root
+
+
+def _in_parts(run: Run, items: list[Item]) -> list[Item]:
+    """The items, with those of a training step's batch, its loss and its update in a group each."""
+    kinds = {name: part.kind for part in run.parts for name in part.nodes}
+    grouped: list[Item] = []
+    for kind, row in groupby(items, lambda item: kinds.get(run.nodes[item.stop - 1].name)):
+        inside = list(row)
+        grouped += [Group("part", kind, inside[0].start, inside[-1].stop, inside)] if kind else inside
+    return grouped
 
 
 def _running_modules(run: Run) -> list[str]:
@@ -81,6 +111,13 @@ def _is_annotated(info: ModuleInfo) -> bool:
     return bool(info.label or info.description or info.attributes)
 
 
+def _name_the_only_op(call: Group) -> None:
+    """A weight with a box of its own keeps its module open, where the op would otherwise go by a mere number."""
+    ops = [item for item in call.children if isinstance(item, Group) or not is_stored(item.node)]
+    if len(ops) == 1 < len(call.children) and isinstance(op := ops[0], Leaf) and op.role != "failed":
+        op.title = op.title if op.owner or op.node.label else call.title
+
+
 def _tidy(group: Group, merge_single_ops: bool) -> None:
     """Drop calls with nothing to show, and let a module's only op stand for the module."""
     children: list[Item] = []
@@ -96,5 +133,6 @@ def _tidy(group: Group, merge_single_ops: bool) -> None:
             only.start, only.stop = child.start, child.stop
             children.append(only)
         elif child.children:
+            _name_the_only_op(child)
             children.append(child)
     group.children = children

@@ -21,7 +21,7 @@ def likeness(item: Item) -> str:
     if module := module_of(item):
         return module.type or "module"
     if isinstance(item, Group):
-        return item.subtitle
+        return item.subtitle or item.title
     return function_of(item.node) if item.node.kind == "op" else item.node.kind
 
 

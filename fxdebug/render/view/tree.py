@@ -4,10 +4,11 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from fxdebug.render.view.magnitudes import Magnitude
 from fxdebug.schema.data import Flag, Lint, ModuleInfo, Node, Run, TensorInfo
 
 Role = Literal["failed", "candidate", "related", "operand", ""]
-GroupKind = Literal["root", "module", "repeat", "stretch"]
+GroupKind = Literal["root", "module", "repeat", "stretch", "part"]
 
 _FLAGS: tuple[Flag, ...] = ("nan", "inf", "-inf")
 
@@ -28,11 +29,14 @@ class Leaf:
     gradient_flag: Flag | None = None
     on_path: bool = False  # it carries the non-finite value
     lints: tuple[Lint, ...] = ()
+    magnitude: Magnitude | None = None  # where it is on the way to a failure of values
+    gradient_magnitude: Magnitude | None = None
+    growth: float = 0  # the most of its weights', since the onset
 
 
 @dataclass(slots=True, eq=False)
 class Group:
-    """Nodes that ran one after another: a module's call, a run of like siblings, or a flat stretch."""
+    """Nodes that ran one after another: a module's call, a run of like siblings, a flat stretch, or a step's part."""
 
     kind: GroupKind
     title: str  # "layers.5", "layers 0–10, ×11", "embed … norm"
@@ -51,6 +55,9 @@ class Group:
     failed: bool = False  # the red node is inside
     ran: bool = True  # False when nothing inside ran
     lints: tuple[Lint, ...] = ()
+    magnitude: Magnitude | None = None  # the largest inside that has left its course, or else the last
+    gradient_magnitude: Magnitude | None = None
+    growth: float = 0
 
     @property
     def count(self) -> int:

@@ -1,10 +1,15 @@
 """Pack a view for the HTML viewer, as short rows that index shared tables. `report.js` unpacks them."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from fxdebug.render import wording
+from fxdebug.render.view import chart
+from fxdebug.render.view.magnitudes import Magnitude, Magnitudes
+from fxdebug.render.view.nesting import call_site
 from fxdebug.render.view.tree import Group, Item, Leaf, View, walk
+from fxdebug.render.viewer.facts import in_words
 from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, Operand, TensorInfo, short_dtype, size_text
 from fxdebug.schema.wording import name_of
 from fxdebug.text import clip, lines_of, visible
@@ -51,6 +56,7 @@ class _Packer:
         self.ops: _Table[tuple[str, ...]] = _Table(lambda op: [clip(part, _LINE) for part in op])
         self.calls: _Table[tuple[str | int, ...]] = _Table(_call_row)
         self.modules: _Table[str] = _Table(lambda path: _module_row(infos.get(path) or ModuleInfo(path, "")))
+        self.magnitudes = Magnitudes(self.run)
         self._stack_ids: dict[int, int] = {}
 
     def pack(self) -> dict[str, Any]:
@@ -61,6 +67,7 @@ class _Packer:
                 "headline": wording.headline(run),
                 "context": wording.rank_of(run),
                 "backward": self.view.backward,
+                "chart": _chart_row(chart.of_the_job(run)),
             },
             "failure": run.failure and self._failure(run.failure),
             "lints": [[self.places.get(lint.node, _NOWHERE), _text(lint.message)] for lint in run.lints],
@@ -100,8 +107,14 @@ class _Packer:
             rare["description"] = _text(node.description)
         if node.gradients:
             rare["gradients"] = self.results[node.gradients]
-        if node.facts:
-            rare["facts"] = [[clip(key, _LINE), clip(str(fact), _LINE)] for key, fact in node.facts.items()]
+        facts = in_words(node.facts, self.places)
+        measured = {
+            "facts": [[clip(title, _LINE), _call_row(tuple(phrase))] for title, phrase in facts],
+            "magnitude": _magnitude_row(self.magnitudes.of_value(node)),
+            "gradientMagnitude": _magnitude_row(self.magnitudes.of_gradient(node)),
+            "chart": _chart_row(chart.of_node(self.run, node)),
+        }
+        rare |= {name: known for name, known in measured.items() if known}
         return [*row, rare] if rare else row
 
     def _item(self, item: Item) -> list[Any]:
@@ -111,6 +124,9 @@ class _Packer:
             "gradientFlag": item.gradient_flag,
             "onPath": item.on_path,
             "linted": bool(item.lints),
+            "magnitude": _magnitude_row(item.magnitude),
+            "gradientMagnitude": _magnitude_row(item.gradient_magnitude),
+            "growth": item.growth and {"text": wording.growth(item.growth), "tint": _tint(item.growth)},
         }
         details |= {name: state for name, state in states.items() if state}
         node = self.places[item.node.name] if isinstance(item, Leaf) else _NOWHERE
@@ -138,6 +154,7 @@ class _Packer:
             "start": group.start,
             "count": group.count,
             "outputs": self.results[group.outputs],
+            "stack": self.stacks[call_site(self.run, group)],
         }
         states = {"open": group.open, "failed": group.failed, "idle": not group.ran}
         details |= {name: True for name, holds in states.items() if holds}
@@ -199,9 +216,23 @@ def _tensor_row(tensor: TensorInfo) -> list[Any]:
     ]
 
 
+def _magnitude_row(magnitude: Magnitude | None) -> dict[str, Any] | None:
+    return {"text": magnitude.text, "isFar": magnitude.is_far} if magnitude else None
+
+
+def _chart_row(found: chart.Chart | None) -> dict[str, Any] | None:
+    return {**vars(found), "plots": list(map(vars, found.plots))} if found else None
+
+
+def _tint(growth: float) -> int:
+    """From 1 to 4, one for each hundredfold."""
+    return min(math.ceil(math.log(min(growth, 1e9), 100)), 4)
+
+
 def _frame_row(frame: Frame) -> list[Any]:
     places = [wording.place(frame), wording.short_place(frame)]
-    return [*places, clip(frame.function, _LINE), wording.code_parts(frame, _LINE)]
+    lines = [visible(frame.file), frame.line, frame.last_line or frame.line]
+    return [*places, clip(frame.function, _LINE), wording.code_parts(frame, _LINE), *lines]
 
 
 def _module_row(info: ModuleInfo) -> list[str]:

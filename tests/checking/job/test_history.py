@@ -59,7 +59,8 @@ def test_traced_calls_give_each_nodes_largest_value():
     model = fxdebug.checked(mlp(), mode="trace")
     regress(model, torch.optim.SGD(model.parameters(), 0.01), 40)
     history = failure_of(model, NAN).history
-    assert len(history.peak_steps) == 2 and all(0.5 < peak <= 1 for peak in history.peaks["tanh"])
+    assert history.peak_steps == (*range(1, 11), 17, 34)
+    assert all(0.5 < peak <= 1 for peak in history.peaks["tanh"])
 
 
 @every_way

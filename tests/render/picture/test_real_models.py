@@ -51,3 +51,11 @@ def test_the_red_node_is_readable_on_one_screen(name):
 def test_the_layers_that_a_nan_passes_through_are_one_marked_box():
     folds = Picture(to_svg(failing("nan"))).having("folded", "path")
     assert any("layers 4–23, ×20" in text_of(fold) for fold in folds)
+
+
+@pytest.mark.parametrize(("title", "call"), [("layers 0–", "decoder_layer("), ("self_attn", "self.self_attn(")])
+def test_a_folds_tooltip_has_the_models_own_line_and_no_decorators(title, call):
+    picture = Picture(to_svg(failing("llama32"), focus="model.layers.9", depth=0))
+    _, place, code, *_ = tooltip_of(picture.box(title)).splitlines()
+    assert "modeling_llama.py:" in place
+    assert call in code

@@ -1,4 +1,4 @@
-"""The HTML viewer, open in a real Chromium."""
+"""The HTML viewer, open in a real browser."""
 
 import contextlib
 import shutil
@@ -20,14 +20,17 @@ _FLAGS = [
 
 
 @contextlib.contextmanager
-def chromium():
+def launched(firefox=None):
     """Hold this for one test module at most: Playwright keeps an event loop running meanwhile."""
     api = pytest.importorskip("playwright.sync_api", reason="the browser tests need Playwright")
     with api.sync_playwright() as playwright:
         path = next(filter(None, map(shutil.which, _NAMES)), playwright.chromium.executable_path)
-        if not Path(path).exists():
+        if not (firefox or Path(path).exists()):
             pytest.skip("the browser tests need Chromium: install it, or run `playwright install chromium`")
-        browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        if firefox:
+            browser = playwright.firefox.launch(executable_path=firefox, channel="moz-firefox")
+        else:
+            browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
         yield browser
         browser.close()
 
@@ -43,7 +46,8 @@ def watched(browser, folder):
     yield viewer
     viewer.page.close()
     assert complaints == []
-    assert {url for url in requests if not url.startswith("data:")} == {viewer.path.as_uri()}
+    unseen = {viewer.path.as_uri()} if browser.browser_type.name == "firefox" else set()  # it tells of no local file
+    assert {url for url in requests if not url.startswith("data:")} | unseen == {viewer.path.as_uri()}
 
 
 class Viewer:
@@ -97,6 +101,12 @@ class Viewer:
             round(inner[start] + inner[size] / 2 - outer[start] - outer[size] / 2)
             for start, size in (("x", "width"), ("y", "height"))
         )
+
+    def is_in_view(self, element, within="#canvas"):
+        self.settle()
+        inner, outer = element.bounding_box(), self.page.locator(within).bounding_box()
+        sides = (("x", "width"), ("y", "height"))
+        return all(outer[at] <= inner[at] <= outer[at] + outer[size] - inner[size] + 1 for at, size in sides)
 
     def width(self, box):
         self.settle()

@@ -4,10 +4,15 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
+from torch import nn
 
+import fxdebug
 from fxdebug.render.display import mimebundle
 from fxdebug.render.picture.svg import to_svg
+from fxdebug.render.viewer.facts import TITLES
 from fxdebug.schema.data import BadValues, Frame, Lint, Operand
+from fxdebug.schema.facts import Facts
 from tests.render.builder import Builder, classifier, tensor, tower
 
 
@@ -166,3 +171,67 @@ def test_a_dict_argument_reads_as_it_was_written(viewer):
     viewer.open(net.run())
     viewer.node("f").click()
     assert viewer.section("Call").text_content() == "Calltorch.f({'image': x, 'dict': 1})"
+
+
+def test_a_long_error_is_cut_between_two_lines_and_leaves_room_for_the_hints(viewer):
+    run = classifier()
+    viewer.page.set_viewport_size({"width": 700, "height": 680})
+    viewer.open(replace(run, failure=replace(run.failure, message="too many words " * 80)))
+    error = viewer.page.locator("#header .is-error + dd")
+    lines = error.bounding_box()["height"] / float(viewer.style(error, "lineHeight").removesuffix("px"))
+    assert lines == pytest.approx(2, abs=0.02)
+    assert viewer.is_in_view(viewer.page.locator("#header dd").last, "#header")
+
+
+def test_search_takes_a_place_as_a_traceback_gives_it(viewer):
+    net = Builder()
+    net.add("relu", net.input(), stack=(Frame("src/net.py", 44, "forward", "y = relu(", last_line=46),))
+    viewer.open(net.run())
+    places = ["/home/me/src/net.py:44", "./src/net.py:44", "net.py:45", r"C:\me\src\net.py:46", "net.py:44:9"]
+    for query in [*places, 'File "/home/me/src/net.py", line 44, in forward']:
+        assert viewer.search(query) == ["relu"], query
+    for query in ["net.py:47", "net.py:4", "/home/me/other/net.py:44", "/home/me/mysrc/net.py:44"]:
+        assert viewer.search(query) == [], query
+
+
+def test_reset_takes_the_marks_of_a_search_away(viewer):
+    viewer.open(tower(24, nan_in=3))
+    viewer.search("log_1")
+    assert viewer.page.locator(".hit").count() > 0
+    viewer.page.click("#reset")
+    assert (viewer.page.locator(".hit").count(), viewer.page.input_value("#search")) == (0, "")
+
+
+def test_facts_are_words_and_links(viewer):
+    net = Builder()
+    gate = net.add("sigmoid", net.input(), label="gate")
+    facts = {"spoiled": {"node": gate}, "gradient_slot": 0, "on_arrival": True, "saved_values": [["result", 0.5]]}
+    net.add("mul", gate, facts=facts | {"offenders": [[{"node": gate}, [0, 1], "nan"]], "is_symmetric": False})
+    viewer.open(net.raised())
+    assert viewer.section("Facts").locator(".row").all_text_contents() == [
+        "Saved tensor that was overwrittengate",
+        "The gradient was bad before its formula ran",
+        "Saved values at that placeresult 0.5",
+        "Failed the checkgate at [0,1] nan",
+    ]
+    viewer.section("Facts").get_by_role("button").first.click()
+    assert viewer.selected() == "gate"
+
+
+def test_every_fact_has_a_title_or_is_left_out_on_purpose():
+    assert TITLES.keys() == Facts.__annotations__.keys()
+
+
+def test_a_very_long_module_name_leaves_the_details_in_view(viewer):
+    net, name = Builder(), "encoder" * 60
+    net.module(name, "Block")
+    net.module(f"{name}.{name}", "Block")
+    net.add("relu", net.add("tanh", net.input(), module=f"{name}.{name}"), module=f"{name}.{name}")
+    viewer.open(net.raised())
+    assert len(viewer.text(".crumbs")) < 50
+    assert viewer.is_in_view(viewer.section("Outputs"), "#panel")
+
+
+def test_a_nan_input_to_a_sequential_has_a_plain_headline(viewer):
+    viewer.open(fxdebug.record(nn.Sequential(nn.Tanh()), (torch.tensor(torch.nan),)))
+    assert viewer.text("h1") == "Sequential failed with NaN in its input, forward pass"

@@ -200,3 +200,14 @@ def test_twenty_thousand_nodes_unfolded_draw_only_what_is_near(viewer):
     assert viewer.page.locator(".node").count() < 100
     viewer.press("0")
     assert viewer.page.locator(".node").count() < 2000
+
+
+@pytest.mark.parametrize("button", ["#reset", "#go-failure"])
+def test_after_a_button_and_the_arrows_enter_unfolds(viewer, button):
+    viewer.open(tower(24, raises_in=11))
+    viewer.page.click(button)
+    while not viewer.page.locator(".fold.selected").count():
+        viewer.press("ArrowLeft")
+    title = viewer.selected()
+    viewer.press("Enter")
+    assert viewer.heading(title).is_visible()

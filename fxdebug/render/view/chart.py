@@ -1,0 +1,160 @@
+"""The history as charts: which steps are shown, on which scale, and where each point and tick lies.
+
+Places are whole numbers from 0 to `SIZE`, from the left and from the top. The SVG and the viewer stretch them.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fxdebug.schema.curves import Points, known, peak_of
+from fxdebug.schema.data import History, Node, Run
+from fxdebug.schema.facts import Curve
+from fxdebug.schema.wording import flag_name, rough
+
+SIZE = 1000
+
+Tick = tuple[int, str]
+
+_SERIES = {"loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate"}
+_LEAST_STEPS = 48
+_WIDE = 100  # times, between the least and the greatest value
+_MAX_TICKS = 4
+
+
+@dataclass(frozen=True)
+class Plot:
+    """One curve."""
+
+    title: str
+    caption: str  # its first and last value
+    lines: list[list[tuple[int, int]]]  # a value that is not finite breaks the line
+    gaps: list[int]  # the steps of those values
+    ticks: list[Tick]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Curves above one another, over the same steps."""
+
+    plots: list[Plot]
+    ticks: list[Tick]
+    onset: Tick | None
+    end: Tick | None  # the failure
+
+
+def of_the_job(run: Run) -> Chart | None:
+    """The loss, the gradient norm and the learning rate, if the failure built up."""
+    history, failure = run.history, run.failure
+    if history is None or failure is None or (history.onset is None and failure.kind != "divergence"):
+        return None
+    return _chart(run, {title: _recent(history, history.series.get(name, ())) for name, title in _SERIES.items()})
+
+
+def of_node(run: Run, node: Node) -> Chart | None:
+    """A parameter's norms, or the largest magnitude of an op's result in the steps that measured it."""
+    if (history := run.history) is None:
+        return None
+    if node.kind == "parameter":
+        tables = {"weight norm": history.weight_norms, "gradient norm": history.grad_norms}
+        return _chart(run, {title: _recent(history, table.get(node.target, ())) for title, table in tables.items()})
+    peaks = dict(known(history.peak_steps, history.peaks.get(node.name, ())))
+    if peaks and run.ranges and run.training_step and (ends := run.ranges.values.get(node.name)):
+        peaks[run.training_step] = peak_of(ends)
+    return _chart(run, {"largest magnitude": sorted(peaks.items())})
+
+
+def first_shown(history: History, least: int) -> int:
+    """As much of the course before the onset as has come after it, so that the turn is in the middle."""
+    if history.onset is None:
+        return max(len(history.steps) - 4 * least, 0)
+    after = sum(step >= history.onset for step in history.steps)
+    return max(len(history.steps) - max(2 * after, least), 0)
+
+
+class Scale:
+    """Linear, or logarithmic for values that differ widely: on both sides of 0, if they are not all above it."""
+
+    def __init__(self, values: Sequence[float]) -> None:
+        self._low, self._high = min(values, default=0), max(values, default=0)
+        sizes = sorted(abs(value) for value in values if value) or [0]
+        self._unit, small, greatest = sizes[0], sizes[len(sizes) // 8], sizes[-1]
+        # A rate that rises evenly from 0 spans any factor, and yet nearly all of it is within a tenth of its greatest.
+        self.is_logarithmic = greatest / _WIDE > self._unit and greatest / 10 > small
+        self._map: Callable[[float], float] = lambda value: value / 2  # halves, so that the span is finite
+        if self.is_logarithmic:
+            self._map = math.log if self._low > 0 else self._signed_log
+
+    def share(self, value: float) -> float:
+        """From 0 for the least value to 1 for the greatest."""
+        span = self._map(self._high) - self._map(self._low)
+        return (self._map(value) - self._map(self._low)) / span if span else 0
+
+    def ticks(self) -> list[float]:
+        if not self.is_logarithmic:
+            return _round_numbers(self._low, self._high)
+        if self._low <= 0:
+            return [self._low, self._high]
+        first, last = math.ceil(math.log10(self._low)), math.floor(math.log10(self._high))
+        stride = math.ceil((last - first + 1) / _MAX_TICKS)
+        return [10.0**power for power in range(first, last + 1) if power % stride == 0]
+
+    def _signed_log(self, value: float) -> float:
+        return math.copysign(math.log(max(abs(value), self._unit)) - math.log(self._unit), value)
+
+
+def _round_numbers(low: float, high: float) -> list[float]:
+    """A few from `low` to `high`, evenly spaced, or those two where three digits would not tell them apart."""
+    least = high / _MAX_TICKS - low / _MAX_TICKS
+    if least <= max(abs(low) / 100, 1e-300):
+        return sorted({low, high})
+    power = 10.0 ** math.floor(math.log10(least))
+    stride = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
+    return [stride * count for count in range(math.ceil(low / stride), math.floor(high / stride) + 1)]
+
+
+def _recent(history: History, curve: Curve) -> Points:
+    first = first_shown(history, _LEAST_STEPS)
+    return known(history.steps[first:], curve[first:])
+
+
+def _chart(run: Run, curves: dict[str, Points]) -> Chart | None:
+    curves = {title: points for title, points in curves.items() if len(points) > 1}
+    steps = [step for points in curves.values() for step, _ in points]
+    if not steps or run.history is None:
+        return None
+    onset, end = run.history.onset, run.training_step if run.failure else None
+    first, last = min(steps), max(*steps, end or 0)
+
+    def across(step: float) -> int:
+        return round(SIZE * (step - first) / max(last - first, 1))
+
+    verb = "reported" if run.failure and run.failure.kind == "divergence" else "failed"
+    return Chart(
+        [_plot(title, points, across) for title, points in curves.items()],
+        [(across(step), f"{step:,.0f}") for step in _round_numbers(first, last) if step == int(step)],
+        (across(onset), f"onset, step {onset:,}") if onset and first <= onset <= last else None,
+        (across(end), f"{verb}, step {end:,}") if end and first <= end else None,
+    )
+
+
+def _plot(title: str, points: Points, across: Callable[[float], int]) -> Plot:
+    finite = [value for _, value in points if math.isfinite(value)]
+    scale, is_flat = Scale(finite), len(set(finite)) < 2
+
+    def down(value: float) -> int:
+        return SIZE // 2 if is_flat else round(SIZE * (1 - scale.share(value)))
+
+    runs = itertools.groupby(points, lambda point: math.isfinite(point[1]))
+    return Plot(
+        title + ", log scale" * scale.is_logarithmic,
+        f"{_said(points[0][1])} → {_said(points[-1][1])}",
+        [[(across(step), down(value)) for step, value in run] for is_finite, run in runs if is_finite],
+        sorted({across(step) for step, value in points if not math.isfinite(value)}),
+        [(down(tick), rough(tick)) for tick in scale.ticks()] if finite else [],
+    )
+
+
+def _said(value: float) -> str:
+    return flag_name("nan") if math.isnan(value) else rough(value)

@@ -1,0 +1,122 @@
+"""How large each node's tensor and gradient are, beside their usual size, and which have left their course."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxdebug.schema.curves import Points, peak_of, points
+from fxdebug.schema.data import History, Node, Run
+from fxdebug.schema.facts import Curve, part
+from fxdebug.schema.wording import rough
+
+_FAR = 10  # times the usual magnitude
+_FAR_FOR_A_GRADIENT = 1000  # times that at which the backward pass began
+
+
+@dataclass(frozen=True, slots=True)
+class Magnitude:
+    """Such as `-3.1e+05 to 4.2e+05, usually ±4.1`."""
+
+    text: str
+    peak: float
+    is_far: bool
+
+
+class Magnitudes:
+    """Those of one run. The history serves where a tensor was not measured, as in a divergence."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._values, self._gradients = (run.ranges.values, run.ranges.gradients) if run.ranges else ({}, {})
+        self._history = run.history or History((), {}, None)
+        self._turn = self._history.onset or run.training_step or 0
+        failure = run.failure
+        red = next((node for node in run.nodes if failure and node.name == failure.node), None)
+        self._owed = {part(entry[0], "node") for entry in _entries(red)}
+        self._first_gradient = max((peak_of(self._gradients[name]) for name in list(self._gradients)[-1:]), default=0)
+        self._before: set[str] = set()
+        self._after: set[str] = set()
+        if failure and failure.phase == "update":
+            self._before = {node.name for node in run.nodes if self._history.onset}
+        elif failure and red and (failure.kind == "nonfinite" or "nonfinite_link" in red.facts):
+            self._before = _ancestors(run.nodes, red)
+            self._after = _descendants(run.nodes, red) if failure.phase == "backward" else set()
+
+    def on_the_way(self, node: Node) -> tuple[Magnitude | None, Magnitude | None]:
+        """Those of its tensor and its gradient, each if that led to a failure of values."""
+        value = self.of_value(node) if node.name in self._before else None
+        return value, self.of_gradient(node) if node.name in self._after else None
+
+    def of_value(self, node: Node) -> Magnitude | None:
+        ends = self._values.get(node.name)
+        if any(tensor.flag for tensor in node.outputs):
+            return None
+        if (norms := self._norms(node)) is not None:
+            text = f"norm {rough(norms[1])}, usually {rough(norms[0])}"
+            return Magnitude(f"{_span(node, ends)}; {text}" if ends else text, 0, self.growth_of(node) > 0)
+        measured = self._course(node, ends)
+        usual = [peak for step, peak in measured if step < self._turn]
+        if ends is not None:
+            text, peak = _span(node, ends), peak_of(ends)
+        elif measured and measured[-1][0] >= self._turn and self._run.ranges is None:
+            text, peak = f"±{rough(measured[-1][1])} at step {measured[-1][0]:,}", measured[-1][1]
+        else:
+            return None
+        if not usual:
+            return Magnitude(text, peak, node.name in self._owed)
+        return Magnitude(f"{text}, usually ±{rough(usual[-1])}", peak, peak > _FAR * max(usual[-1], 1))
+
+    def of_gradient(self, node: Node) -> Magnitude | None:
+        if (ends := self._gradients.get(node.name)) is None:
+            return None
+        peak = peak_of(ends)
+        return Magnitude(_span(node, ends), peak, peak > _FAR_FOR_A_GRADIENT * max(self._first_gradient, 1))
+
+    def growth_of(self, node: Node) -> float:
+        """How many times a weight's norm has grown since the onset, or 0 if that is too little to speak of."""
+        usual, now = self._norms(node) or (0, 0)
+        return now / (usual or 1) if now > _FAR * max(usual, 1) else 0  # one that starts near 0 grows healthily
+
+    def _course(self, node: Node, ends: Curve | None) -> Points:
+        """Its largest magnitudes in earlier steps. One series serves all inputs, and so only the largest of them."""
+        history = self._history
+        if node.kind != "input":
+            return points(history.peak_steps, history.peaks.get(node.name, ()))
+        inputs = points(history.steps, history.series.get("input_max", ()))
+        return inputs if ends and inputs and abs(inputs[-1][1] - peak_of(ends)) <= 1e-4 * peak_of(ends) else []
+
+    def _norms(self, node: Node) -> tuple[float, float] | None:
+        """A weight's norm before the onset, and at the end. The history doesn't have its range."""
+        if node.kind != "parameter" or self._history.onset is None:
+            return None
+        norms = points(self._history.steps, self._history.weight_norms.get(node.target, ()))
+        usual = [norm for step, norm in norms if step < self._turn]
+        return (usual[-2:][0], norms[-1][1]) if usual else None
+
+
+def _entries(red: Node | None) -> list[list[object]]:
+    largest = red.facts.get("largest") if red else None
+    return [entry for entry in largest if isinstance(entry, list) and entry] if isinstance(largest, list) else []
+
+
+def _span(node: Node, ends: Curve) -> str:
+    low, high = (rough(float(end or 0)) for end in ends)
+    if ends[0] != ends[1]:
+        return f"{low} to {high}"
+    return f"all {low}" if any(math.prod(tensor.shape) > 1 for tensor in node.outputs) else low
+
+
+def _ancestors(nodes: Sequence[Node], red: Node) -> set[str]:
+    found = {red.name}
+    for node in reversed(nodes):
+        if node.name in found:
+            found.update(node.inputs)
+    return found
+
+
+def _descendants(nodes: Sequence[Node], red: Node) -> set[str]:
+    found = {red.name}
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node.name)
+    return found
