@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from benchmarks import launches, memory, repeating, rows, scaling, steps
+from benchmarks import comparing, launches, memory, repeating, rows, scaling, steps
 from benchmarks.contestants import CONTESTANTS
 
 Table = Iterator[Sequence[str]]
@@ -38,6 +38,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Table]] = {
     "peak": lambda options: memory.peak_table(),
     "growth": lambda options: memory.growth_table(),
     "scaling": lambda options: scaling.table(),
+    "comparing": lambda options: comparing.table(),
     "gpu": _gpu,
 }
 

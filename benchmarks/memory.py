@@ -21,11 +21,11 @@ from benchmarks.workloads import Workload
 _STEPS, _SETTLED = 2000, 1000
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def _measure_each(measure: Callable[[str], Figure], contestants: Sequence[str]) -> list[Figure]:
+def measure_each(measure: Callable[[str], Figure], contestants: Sequence[str]) -> list[Figure]:
     # Freed tensors go back to the system, so the peak repeats.
     with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
         return in_fresh_processes(measure, contestants)
@@ -36,12 +36,12 @@ def _peak(make: Callable[[], Workload], contestant: str) -> int:
     workloads.build(make).step()
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _status("VmRSS")
+    before = status("VmRSS")
     workload = workloads.build(make)
     with CONTESTANTS[contestant](workload.models):
         for _ in range(FIRST_STEPS):
             workload.step()
-    return _status("VmHWM") - before
+    return status("VmHWM") - before
 
 
 def _ten_tokens() -> Workload:
@@ -69,7 +69,7 @@ def _growth(kind: str, contestant: str) -> tuple[float, float]:
         for _ in range(_STEPS // _SETTLED):
             for _ in range(_SETTLED // calls):
                 workload.step()
-            peaks.append((_status("VmHWM"), tracemalloc.get_traced_memory()[1]))
+            peaks.append((status("VmHWM"), tracemalloc.get_traced_memory()[1]))
 
     if contestant == "checked loop":
         fxdebug.checked(loop)()
@@ -83,7 +83,7 @@ def peak_table() -> Iterator[Sequence[str]]:
     contestants = ("plain", "default", "trace", "guard", "run", "detect_anomaly", "DebugUnderflowOverflow")
     yield ["Peak memory / plain", *contestants]
     for row in (rows.CPU["gpt2"], rows.CPU["resnet"]):
-        plain, *others = _measure_each(partial(_peak, row.make), contestants)
+        plain, *others = measure_each(partial(_peak, row.make), contestants)
         yield [row.title, f"{plain / 2**20:.0f} MiB", *(f"{peak / plain:.3f}" for peak in others)]
 
 
@@ -91,5 +91,5 @@ def growth_table() -> Iterator[Sequence[str]]:
     contestants = ("plain", "default", "trace", "guard", "run", "watch", "checked loop")
     yield ["Peak after 2,000 steps / after 1,000: resident, Python heap", *contestants]
     for kind in _LOOPS:
-        found = _measure_each(partial(_growth, kind), contestants)
+        found = measure_each(partial(_growth, kind), contestants)
         yield [kind, *(f"{resident:.3f}, {heap:.2f}" for resident, heap in found)]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fxdebug.checking.interpreter import Interpreter
     from fxdebug.checking.record import record
     from fxdebug.checking.watch import watch
+    from fxdebug.comparing.compare import compare
     from fxdebug.probes.breakpoint import Breakpoint
     from fxdebug.probes.inspector import TensorInspector
     from fxdebug.probes.probe import Probe
@@ -27,6 +28,7 @@ _HOMES = {
     "annotate": "capture.annotations",
     "annotate_nodes": "capture.annotations",
     "checked": "checking.checked",
+    "compare": "comparing.compare",
     "last_report": "report",
     "load": "report",
     "record": "checking.record",
@@ -46,6 +48,7 @@ __all__ = [
     "annotate",
     "annotate_nodes",
     "checked",
+    "compare",
     "last_report",
     "load",
     "record",

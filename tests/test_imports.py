@@ -44,11 +44,12 @@ MAY_IMPORT = {
     "probes": TENSORS | {"capture.context", "capture.annotations", "render.display"},
     "checking": CHECKING,
     "tracing": CHECKING,
+    "comparing": CHECKING,
     "integrations": CHECKING,
     "commands": CHECKING | {"probes", "tracing", "__init__"},
     "cli": GROUND | {"commands"},
     "__main__": {"cli"},
-    "__init__": {"capture.annotations", "checking", "probes", "report", "tracing"},
+    "__init__": {"capture.annotations", "checking", "comparing", "probes", "report", "tracing"},
 }
 WITHOUT_TORCH = GROUND | {"schema", "analysis", "render", "report", "cli"}
 

@@ -69,3 +69,12 @@ def test_fine_tuning_under_run_is_identical_and_a_fault_at_step_20_is_named(dist
     report = fxdebug.load(reports / "GPT2LMHeadModel.json")
     assert (report.step, red(report).target) == (20, "transformer.h.3.mlp.c_fc.weight")
     assert any("between steps 19 and 20" in hint for hint in report.failure.hints)
+
+
+@pytest.mark.xdist_group("distilgpt2")
+def test_compare_finds_the_difference_in_the_port_of_distilgpt2(distilgpt2):
+    sample = runpy.run_path(str(SAMPLES / "distilgpt2_port.py"))
+    (reference, tokens), port = sample["original"](), sample["port"]()
+    node = red(fxdebug.compare(reference, port, (tokens,)))
+    assert (node.module, node.function) == ("blocks.0", "gelu")
+    assert fxdebug.compare(reference, sample["mended"](), (tokens,)).failure is None

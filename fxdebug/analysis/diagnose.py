@@ -40,6 +40,8 @@ _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
     ("nonfinite", "forward"): ([*arithmetic.RULES, *degenerate.RULES], degenerate.suspects),
     ("nonfinite", "backward"): (gradients.RULES, gradients.suspects),
     ("nonfinite", "update"): (updates.RULES, None),
+    ("mismatch", "forward"): ([], None),  # its hints need the tensors of both sides
+    ("mismatch", "backward"): ([], None),
 }
 
 

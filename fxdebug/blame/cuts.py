@@ -120,11 +120,7 @@ def _note_cuts(blame: Blame, ancestors: Sequence[Value], among: set[Value] | Non
 
 def _differentiable(op: Op) -> list[Value]:
     """The operands that have a graph, but for those that lend only their size or dtype."""
-    name = op.spec.name
-    if name.endswith("_like") or name in ops.FACTORIES - ops.FROM_PYTHON_DATA:
-        return []
-    operands = op.inputs[:1] if name in ops.CASTS or name.endswith("_as") else op.inputs
-    return [value for value in operands if value.requires_grad]
+    return [value for value in op.inputs[: ops.count_operands(op.spec.name)] if value.requires_grad]
 
 
 def _how(op: Op, result: Value, *, is_off_later: bool) -> Cut:

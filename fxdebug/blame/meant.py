@@ -73,13 +73,12 @@ def _carriers(tape: Tape, value: Value, fault: Value | None) -> list[Value]:
 
 def _operands(tape: Tape, value: Value) -> list[Value]:
     """The inputs whose elements it was made from."""
-    if value.op == OUTSIDE or _is_a_factory(op := tape.ops[value.op]):
-        return []
-    return op.inputs[:1] if op.spec.name in ops.CASTS or op.spec.name.endswith("_as") else op.inputs
+    op = None if value.op == OUTSIDE else tape.ops[value.op]
+    return [] if op is None else op.inputs[: ops.count_operands(op.spec.name)]
 
 
 def _is_a_factory(op: Op) -> bool:
-    return op.spec.name.endswith("_like") or op.spec.name in ops.FACTORIES - ops.FROM_PYTHON_DATA
+    return ops.count_operands(op.spec.name) == 0
 
 
 def _only_moves(tape: Tape, value: Value) -> bool:

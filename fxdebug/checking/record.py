@@ -17,7 +17,7 @@ from fxdebug.checking.dry_run import dry_run
 from fxdebug.checking.invocation import Invocation, name_of
 from fxdebug.checking.reports.describe import make_report
 from fxdebug.report import Report
-from fxdebug.tensors.containers import outputs_of
+from fxdebug.tensors.containers import outputs_of, replace
 
 
 def record(
@@ -62,6 +62,18 @@ def invocation_of(model: Any, args: Any, kwargs: Any) -> Invocation:
     bound = getattr(model, "__self__", None)
     owner = bound if isinstance(bound, nn.Module) else None
     return Invocation(model, None, tuple(args), dict(kwargs or {}), caller, owner)
+
+
+def with_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """For a model with no weights to differentiate: the same inputs, of which the floating ones take a gradient."""
+
+    def differentiable(tensor: Tensor) -> Tensor:
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor
+        with torch.enable_grad():
+            return tensor.detach().requires_grad_().clone()  # a leaf would refuse the model's in-place ops
+
+    return replace(args, Tensor, differentiable), replace(kwargs, Tensor, differentiable)
 
 
 def _seeds(result: Any) -> list[tuple[Tensor, Tensor]]:

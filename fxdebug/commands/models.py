@@ -1,4 +1,4 @@
-"""Find the model that `fxdebug render` names, and record one run of it."""
+"""Find the model that a command names, and record one run of it or compare it with another."""
 
 import contextlib
 import dataclasses
@@ -21,8 +21,10 @@ import torch
 from torch import nn
 
 import fxdebug
+from fxdebug.checking.record import with_gradients
 from fxdebug.commands.errors import BadInput, in_brief, unreadable
 from fxdebug.commands.inputs import make_inputs
+from fxdebug.commands.sources import is_exported, named_model
 from fxdebug.schema.data import Run
 
 
@@ -32,48 +34,57 @@ class Call(NamedTuple):
     model: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    name: str = ""  # if it is not that of the model
 
 
-def record_exported(path: Path, inputs: Sequence[str], backward: bool) -> Run:
-    """Run a `.pt2` on the given inputs, or else on its own examples."""
-    args, kwargs = make_inputs(inputs)
-    program = _load_exported(path)
-    if not inputs:
-        if program.example_inputs is None:
-            raise BadInput(f"{path}: holds no example inputs; give them with --input 'f32[2,3]'")
-        args, kwargs = program.example_inputs
-    elif (given := len(args) + len(kwargs)) != (wanted := len(program.graph_signature.user_inputs)):
-        raise BadInput(f"{path}: takes {wanted} input{'s' * (wanted != 1)}, but --input gives {given}")
-    return dataclasses.replace(_record(Call(program, args, kwargs), backward), name=path.stem)
-
-
-def record_named(place: str, name: str, inputs: Sequence[str], backward: bool) -> Run:
-    """Run the module, class, function or factory `name` from a file or an importable module."""
-    args, kwargs = make_inputs(inputs)
-    torch.manual_seed(0)  # the same weights, and so the same picture, on every run
-    source = f"{place}:{name}"
-    call = _build(_attribute(_import(place), place, name), source, bool(inputs))
-    if inputs or not (call.args or call.kwargs):
-        call = Call(call.model, args, kwargs)
-        if (mismatch := _mismatch(call.model, args, kwargs)) is not None:
-            advice = "doesn't fit --input" if inputs else "needs inputs, such as --input 'f32[2,3]'"
-            raise BadInput(f"{source}: {advice} ({mismatch})")
-    return _record(call, backward)
-
-
-def _record(call: Call, backward: bool) -> Run:
-    model, args, kwargs = call
+def record_source(source: str, inputs: Sequence[str], backward: bool) -> Run:
+    call = _find(source, inputs)
+    _check_inputs(source, call, inputs)
+    model, args, kwargs, name = call
     if backward and not (hasattr(model, "parameters") and any(p.requires_grad for p in model.parameters())):
-        # With no weights to differentiate, the gradient flows to the inputs.
-        args = tuple(map(_differentiable, args))
-        kwargs = {key: _differentiable(value) for key, value in kwargs.items()}
-    return fxdebug.record(model, args, kwargs, backward=backward)
+        args, kwargs = with_gradients(args, kwargs)
+    run = fxdebug.record(model, args, kwargs, backward=backward)
+    return dataclasses.replace(run, name=name or run.name)
 
 
-def _differentiable(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.is_complex()):
-        return value
-    return value.detach().requires_grad_().clone()  # a leaf would refuse the model's in-place ops
+def compare_sources(reference: str, candidate: str, inputs: Sequence[str], backward: bool, limit: float | None) -> Run:
+    """Without --input, both get the reference's own inputs, or else the candidate's."""
+    theirs, mine = _find(reference, inputs), _find(candidate, inputs)
+    given = theirs if theirs.args or theirs.kwargs else mine
+    for source, call in ((reference, theirs), (candidate, mine)):
+        _check_inputs(source, call._replace(args=given.args, kwargs=given.kwargs), inputs)
+    run = fxdebug.compare(theirs.model, mine.model, given.args, given.kwargs, backward, limit)
+    assert run.comparison is not None
+    comparison = dataclasses.replace(run.comparison, reference=theirs.name or run.comparison.reference)
+    return dataclasses.replace(run, name=mine.name or run.name, comparison=comparison)
+
+
+def _find(source: str, inputs: Sequence[str]) -> Call:
+    """A `.pt2`, or a module, class, function or factory. Its inputs are the given ones, or else its own."""
+    args, kwargs = make_inputs(inputs)
+    if (named := named_model(source)) is not None:
+        torch.manual_seed(0)  # the same weights, and so the same picture, on every run
+        call = _build(_attribute(_import(named[0]), *named), source, bool(inputs))
+    elif is_exported(source):
+        program = _load_exported(Path(source))
+        own_args, own_kwargs = program.example_inputs or ((), {})
+        call = Call(program, own_args, own_kwargs, Path(source).stem)
+    else:
+        raise BadInput(f"{source}: is no model that can be run; name a .pt2, file.py:name or package.module:name")
+    return call._replace(args=args, kwargs=kwargs) if inputs else call
+
+
+def _check_inputs(source: str, call: Call, inputs: Sequence[str]) -> None:
+    given = len(call.args) + len(call.kwargs)
+    if isinstance(call.model, torch.export.ExportedProgram) and is_exported(source):
+        wanted = len(call.model.graph_signature.user_inputs)
+        if not given and call.model.example_inputs is None:
+            raise BadInput(f"{source}: holds no example inputs; give them with --input 'f32[2,3]'")
+        if inputs and given != wanted:
+            raise BadInput(f"{source}: takes {wanted} input{'s' * (wanted != 1)}, but --input gives {given}")
+    elif (inputs or not given) and (mismatch := _mismatch(call.model, call.args, call.kwargs)) is not None:
+        advice = "doesn't fit --input" if inputs else "needs inputs, such as --input 'f32[2,3]'"
+        raise BadInput(f"{source}: {advice} ({mismatch})")
 
 
 @contextlib.contextmanager

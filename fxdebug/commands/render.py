@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from fxdebug.commands.errors import BadInput
+from fxdebug.commands.sources import is_exported, named_model
 from fxdebug.console import say
 from fxdebug.files import create_first, file_stem, numbered
 from fxdebug.schema import codec
@@ -18,8 +19,12 @@ _SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".html", ".json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a .json report, a .pt2, file.py:name or package.module:name")
+    add_picture_arguments(parser, backward="draw the gradient's flow; a live model also runs backward")
+
+
+def add_picture_arguments(parser: argparse.ArgumentParser, backward: str) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a .json report, a .pt2, file.py:name or package.module:name")
     add(
         "-o",
         "--output",
@@ -37,24 +42,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--depth", metavar="N", type=_depth, help="unfold modules down to this depth")
     add("--focus", metavar="MODULE", help="show this module in detail")
     add("--full", action="store_true", help="fold nothing")
-    add("--backward", action="store_true", help="draw the gradient's flow; a live model also runs backward")
+    add("--backward", action="store_true", help=backward)
 
 
 def execute(options: argparse.Namespace) -> int:
     from fxdebug.render.terminal import print_summary
 
-    if options.output is not None:
-        _check_output(options.output)
+    check_output(options.output)
     run, is_live = _obtain(options.source, options.input, options.backward)
     # The summary comes first, so that a picture that can't be written doesn't take the finding with it.
     if is_live and run.failure is not None:
         print_summary(run, file=sys.stdout)
+    write_picture(run, options)
+    return 0
+
+
+def write_picture(run: Run, options: argparse.Namespace) -> None:
+    """And print its path."""
     if options.output is not None:
         path = _write(run, options.output, options)
     else:
         path = _write_beside_others(run, options)
     say(visible(str(path)))
-    return 0
 
 
 def _depth(text: str) -> int:
@@ -63,8 +72,10 @@ def _depth(text: str) -> int:
     return int(text)
 
 
-def _check_output(path: Path) -> None:
+def check_output(path: Path | None) -> None:
     """A typo here is best found before a large model has been built and run."""
+    if path is None:
+        return
     if path.suffix.lower() not in _SUFFIXES:
         raise BadInput(f"{path}: the suffix must be one of {', '.join(_SUFFIXES)}")
     if os.path.isdir(path):
@@ -73,18 +84,10 @@ def _check_output(path: Path) -> None:
 
 def _obtain(source: str, inputs: list[str], backward: bool) -> tuple[Run, bool]:
     """The run to draw, and whether it was made just now. Only then is torch imported."""
-    place, _, name = source.rpartition(":")
-    is_name = all(word.isidentifier() for word in name.split(".")) and not name.endswith((".json", ".pt2"))
-    if place and is_name and not os.path.exists(source):
-        from fxdebug.commands.models import record_named
+    if named_model(source) or is_exported(source):
+        from fxdebug.commands.models import record_source
 
-        return record_named(place, name, inputs, backward), True
-    if source.lower().endswith(".pt2"):
-        from fxdebug.commands.models import record_exported
-
-        return record_exported(Path(source), inputs, backward), True
-    if source.endswith(".py") or place.endswith(".py"):
-        raise BadInput(f"{source}: name the model in it, as in {place or source}:Net")
+        return record_source(source, inputs, backward), True
     try:
         run = codec.read(source)
     except codec.ReportError as error:

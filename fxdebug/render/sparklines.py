@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fxdebug.render.view.chart import Scale, first_shown
 from fxdebug.schema.curves import known
-from fxdebug.schema.data import Run
+from fxdebug.schema.data import Comparison, Run
 from fxdebug.schema.wording import rough
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -18,6 +18,8 @@ _TITLES = {"loss": "loss", "grad_norm": "grad norm", "lr": "lr", "loss_scale": "
 def rows(run: Run) -> list[tuple[str, str]]:
     """A title and a line for each series. An exception gets none, unless something had been building up."""
     history = run.history
+    if run.comparison and run.failure and run.failure.kind == "mismatch":
+        return _spread(run, run.comparison)
     if history is None or run.failure is None or len(history.steps) < _MIN_STEPS:
         return []
     if run.failure.kind == "exception" and history.onset is None:
@@ -30,6 +32,21 @@ def rows(run: Run) -> list[tuple[str, str]]:
     lines = [(title, f"{sparkline(v)}   {rough(v[0])} → {rough(v[-1])}") for title, v in curves.items() if v]
     verdict = "it came suddenly" if history.onset is None else f"it built up from step {history.onset:,}"
     return [("steps", f"{history.steps[first]:,} to {history.steps[-1]:,}: {verdict}"), *lines]
+
+
+def _spread(run: Run, comparison: Comparison) -> list[tuple[str, str]]:
+    """The errors in the order of their travel: with the ops, and for gradients against them."""
+    names = [node.name for node in run.nodes if node.inputs]
+    lines = []
+    for title, errors, order in (
+        ("error", comparison.errors, names),
+        ("grad error", comparison.gradient_errors, names[::-1]),
+    ):
+        if len(found := [float(errors[name] or 0) for name in order if name in errors]) >= _MIN_STEPS:
+            lines.append(
+                (title, f"{sparkline(found)}   {rough(found[0])} → {rough(found[-1])}, over {len(found):,} nodes")
+            )
+    return lines
 
 
 def sparkline(values: Sequence[float]) -> str:

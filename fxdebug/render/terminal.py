@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from fxdebug.render import sparklines, wording
-from fxdebug.render.view.magnitudes import Magnitude, Magnitudes
+from fxdebug.render.view.magnitudes import Magnitude, Magnitudes, magnitudes_of
 from fxdebug.render.wording import headline
 from fxdebug.schema.data import Failure, Frame, Node, Operand, Run
 from fxdebug.schema.wording import flag_name, is_stored, name_of, title_of
@@ -68,8 +68,9 @@ def _summary(run: Run, saved: Sequence[Path]) -> Text:
         red = nodes.get(failure.node) if failure.node else None
         blocks.append(_aligned([(word, Text(text)) for word, text in sparklines.rows(run)]))
         blocks.append([*_source(run, red.stack if red else (), failure.frames), *_error(failure)])
-        rows += _tensor_rows(failure, red, nodes, Magnitudes(run))
+        rows += _tensor_rows(failure, red, nodes, magnitudes_of(run))
         rows += _findings(failure, nodes)
+    rows += _paragraphs("note", wording.notes(run))
     rows += _warnings(run, nodes)
     blocks += [_aligned(rows), _saved(saved)]
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block) + Text("\n")
@@ -84,8 +85,9 @@ def _title(run: Run) -> Text:
 
 def _source(run: Run, stack: Sequence[Frame], inner: Sequence[Frame]) -> Iterator[Text]:
     """The red node's line; before it the user's own, if it is a library's; after it the line inside it."""
-    for frame in dict.fromkeys([*wording.lines_to_show(run, stack), *inner[-1:]]):
-        yield Text.assemble("  ", (wording.place(frame), "cyan"), f" in {clip(frame.function, 80)}")
+    own = dict.fromkeys([*wording.lines_to_show(run, stack), *inner[-1:]], "")
+    for frame, whose in [*own.items(), *((frame, "the reference: ") for frame in wording.reference_line(run))]:
+        yield Text.assemble(f"  {whose}", (wording.place(frame), "cyan"), f" in {clip(frame.function, 80)}")
         before, inside, after = wording.code_parts(frame, 110)
         if before or inside:
             yield Text.assemble((f"    {frame.line} │ ", "dim"), before, (inside, "bold"), after)
@@ -128,8 +130,15 @@ def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node], mag
         rows.append((clip(entry.role, 20) or "input", text))
     if more:
         rows.insert(len(operands), ("", Text(f"… and {more:,} more", "dim")))
+    if red and failure.kind == "mismatch" and (own := magnitudes.of_value(red)):
+        rows.insert(len(operands), ("result" if red.inputs else "itself", _range(own)[2:]))
     if red and (arrived := magnitudes.on_the_way(red)[1]):
-        rows.append(("gradient", Text.assemble("arrives as ", _range(arrived)[2:])))
+        rows.append(
+            (
+                "gradient",
+                Text.assemble("arrives with " if failure.kind == "mismatch" else "arrives as ", _range(arrived)[2:]),
+            )
+        )
     return rows
 
 
@@ -201,10 +210,13 @@ def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
         goal = "the output" if end.op == "output" else clip_middle(name_of(end), 80)
         goal = f"the gradient of {goal}" if failure.phase == "backward" else goal
         yield "reaches", Text(goal + (f", through {wording.plural(between, 'node')}" if between else ""))
-    for word, texts in (("hint", failure.hints), ("note", failure.notes)):
-        for text in texts[:_MAX_HINTS]:
-            for number, line in enumerate(lines_of(text)[:_MAX_MESSAGE_LINES]):
-                yield "" if number else word, Text(clip(line, _MAX_LINE))
+    yield from _paragraphs("hint", failure.hints)
+
+
+def _paragraphs(word: str, texts: Sequence[str]) -> Iterator[Row]:
+    for text in texts[:_MAX_HINTS]:
+        for number, line in enumerate(lines_of(text)[:_MAX_MESSAGE_LINES]):
+            yield "" if number else word, Text(clip(line, _MAX_LINE))
 
 
 def _warnings(run: Run, nodes: dict[str, Node]) -> Iterator[Row]:

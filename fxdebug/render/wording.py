@@ -2,8 +2,19 @@
 
 from collections.abc import Sequence
 
-from fxdebug.schema.data import BadValues, Failure, Frame, Node, Operand, Run, TensorInfo, short_dtype, size_text
-from fxdebug.schema.wording import file_name, flag_name, function_of, is_stored, name_of, rough, sizes
+from fxdebug.schema.data import (
+    BadValues,
+    Comparison,
+    Failure,
+    Frame,
+    Node,
+    Operand,
+    Run,
+    TensorInfo,
+    short_dtype,
+    size_text,
+)
+from fxdebug.schema.wording import file_name, flag_name, function_of, is_a_comparison, is_stored, name_of, rough, sizes
 from fxdebug.text import clip, clip_middle
 
 OPERANDS_IN_A_BOX = 5  # that of the red node, in the picture and in the viewer
@@ -27,6 +38,8 @@ def headline(run: Run) -> str:
     name, failure, node = clip_middle(run.name, 80), run.failure, red_node(run)
     if run.variable:
         name = f"{clip_middle(run.variable, 40)} ({name})"
+    if run.comparison and is_a_comparison(run):
+        return f"{name} {_against(run, run.comparison, node)}"
     if failure is None:
         return f"{name} ran without a failure"
     onset = run.history.onset if run.history else None
@@ -40,6 +53,28 @@ def headline(run: Run) -> str:
     if failure.phase == "update":
         return f"{name} {verb} in {clip(node.target, 60)}"
     return f"{name} {verb}{_symptom(failure, node)} {_whereabouts(run, node)}, {failure.phase} pass"
+
+
+def _against(run: Run, comparison: Comparison, node: Node | None) -> str:
+    other = "the reference" + f" {clip_middle(comparison.reference, 80)}" * (comparison.reference != run.name)
+    if run.failure is None:
+        return f"agrees with {other}"
+    if node is None:
+        return f"could not be compared with {other}"
+    return f"differs from {other} {_whereabouts(run, node)}, {run.failure.phase} pass"
+
+
+def notes(run: Run) -> list[str]:
+    """Those of the failure and of the comparison. Two sides that agree are told by how much."""
+    found = [*(run.failure.notes if run.failure else ()), *(run.comparison.notes if run.comparison else ())]
+    if run.failure is None and (known := run.comparison) and known.error is not None and known.tolerance is not None:
+        error, tolerance = rough(float(known.error)), rough(float(known.tolerance))
+        found.insert(0, f"The largest error of a result is {error} of its size, where the tolerance is {tolerance}.")
+    return found
+
+
+def reference_line(run: Run) -> list[Frame]:
+    return [run.comparison.line] if run.comparison and run.comparison.line else []
 
 
 def _symptom(failure: Failure, node: Node) -> str:

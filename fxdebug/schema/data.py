@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fxdebug.schema.facts import Argument, Curve, Facts
+from fxdebug.schema.facts import Argument, Curve, Facts, Number
 
 Flag = Literal["nan", "inf", "-inf"]
-FailureKind = Literal["exception", "nonfinite", "divergence"]
+FailureKind = Literal["exception", "nonfinite", "divergence", "mismatch"]
 Phase = Literal["forward", "backward", "update"]
 Opcode = Literal["placeholder", "get_attr", "call_function", "call_method", "call_module", "output"]
 PartKind = Literal["batch", "loss", "update"]
@@ -180,6 +180,19 @@ class Part:
     nodes: tuple[str, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """How a run stands to that of a reference. An error is the norm of the difference over that of the tensor."""
+
+    reference: str  # its name
+    error: Number = None  # the largest of the outputs' and the leaves' gradients'; None if nothing was compared
+    tolerance: Number = None
+    errors: dict[str, Number] = field(default_factory=dict)  # by name, of the nodes that the reference has too
+    gradient_errors: dict[str, Number] = field(default_factory=dict)
+    line: Frame | None = None  # the reference's own, for the red node
+    notes: tuple[str, ...] = ()  # what could not be compared
+
+
 @dataclass(frozen=True, repr=False)
 class Run:
     """Everything known about one run of a model.
@@ -202,6 +215,7 @@ class Run:
     script_line: Frame | None = None  # the last line of the user's own script on the way to the red node
     ranges: Ranges | None = None
     parts: tuple[Part, ...] = ()
+    comparison: Comparison | None = None  # in a report from `compare`
 
 
 def short_dtype(dtype: str) -> str:

@@ -217,6 +217,14 @@ CHANGE_SIGNS = words("neg mul div sub rsub abs square pow")
 WRITE_A_NUMBER = words("masked_fill where full full_like new_full fill index_fill pad")
 FROM_PYTHON_DATA = words("tensor as_tensor asarray new_tensor")
 
+
+def count_operands(name: str) -> int | None:
+    """How many of an op's tensors give it their elements, if the others lend only a size or a dtype."""
+    if name.endswith("_like") or name in FACTORIES - FROM_PYTHON_DATA:
+        return 0
+    return 1 if name in CASTS or name.endswith("_as") else None
+
+
 # Parameters
 
 _PARAMETERS: list[tuple[frozenset[str], str]] = [

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from fxdebug.schema.data import Flag, Frame, Node
+from fxdebug.schema.data import Flag, Frame, Node, Run
 
 # Matches the message of an error that a NaN or inf may be the cause of.
 OF_VALUES = re.compile(r"\bnans?\b|\binf\b|finit|between 0 and 1|converge|singular|invalid numeric|infeasible", re.I)
@@ -55,6 +55,11 @@ def file_name(frame: Frame) -> str:
 def is_stored(node: Node) -> bool:
     """A parameter, a buffer or a constant."""
     return node.op == "get_attr" and not node.inputs
+
+
+def is_a_comparison(run: Run) -> bool:
+    """Not so if the candidate failed on its own."""
+    return run.comparison is not None and (run.failure is None or run.failure.kind == "mismatch")
 
 
 def function_of(node: Node) -> str:

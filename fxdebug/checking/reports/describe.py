@@ -48,7 +48,7 @@ def make_report(tape: Tape, name: str, blame: Blame | None, gradients: Gradients
     from fxdebug.blame.build import Builder
 
     builder = Builder(tape, blame, gradients, {})
-    return _finish(builder.build(name), tape, builder.paths)
+    return finish(builder.build(name), tape, builder.paths)
 
 
 def describe(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None) -> tuple[Report, int]:
@@ -81,7 +81,7 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     if moment is not None:
         with faults.contained("read the history"):
             run = dataclasses.replace(run, training_step=moment.step, history=_history(builder, moment))
-    report = _finish(run, blame.tape, builder.paths)
+    report = finish(run, blame.tape, builder.paths)
     if error is not None and blame.kind == "nonfinite" and report.failure is not None:
         from fxdebug.render.wording import headline
 
@@ -89,7 +89,8 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     return report, id(model)
 
 
-def _finish(run: Run, tape: Tape, paths: "Paths") -> Report:
+def finish(run: Run, tape: Tape, paths: "Paths") -> Report:
+    """Add the hints, the rank and the time, and make it the latest report."""
     from fxdebug.analysis.diagnose import diagnose
 
     with faults.contained("work out the hints"):

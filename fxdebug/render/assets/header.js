@@ -3,6 +3,7 @@
 function showHeader() {
   const { failure, headline, context, lints } = report;
   const row = (name, ...content) => [html("dt", { class: `is-${name}` }, name), html("dd", {}, content)];
+  const lineRow = (name, frame) => row(name, muted(frame.briefly), sourceLine(frame));
   const lintRow = ({ node, message }) => html("div", {}, node ? link(message, () => goToNode(node)) : message);
   byId("header").className = failure ? "has-failed" : "";
   replace(
@@ -11,12 +12,11 @@ function showHeader() {
     html(
       "dl",
       {},
-      failure?.places.map((frame) =>
-        row("at", html("span", { class: "muted" }, frame.briefly), sourceLine(frame)),
-      ),
+      failure?.places.map((frame) => lineRow("at", frame)),
+      failure?.referenceLine.map((frame) => lineRow("reference", frame)),
       failure && row("error", failure.error),
       failure?.hints.map((hint) => row("hint", hint)),
-      failure?.notes.map((note) => row("note", note)),
+      report.notes.map((note) => row("note", note)),
       lints.length > 0 && row("warning", listing(lints, lintRow)),
     ),
   );
@@ -34,7 +34,7 @@ function showLegend() {
       "",
       "holds NaN or inf",
     ],
-    some(isLarge) && ["large", "▲", "far too large"],
+    some(isLarge) && ["large", "▲", report.farMark],
     report.root.growth && ["growth", "", "how much its weights grew"],
     ["healthy", "", "ran"],
     some((item) => item.idle) && ["idle", "", "did not run"],

@@ -26,7 +26,7 @@ function unpack(data) {
   });
   const lints = data.lints.map(([node, message]) => ({ node: nodes[node], message }));
   for (const { node, message } of lints) if (node) (node.lints ??= []).push(message);
-  return { ...data.heading, ...tables, nodes, items, edges, lints, failure, root: items[0] };
+  return { ...data.heading, ...tables, nodes, items, edges, lints, failure, notes: data.notes, root: items[0] };
 }
 
 function unpackNodes(rows, tables) {
@@ -83,6 +83,7 @@ function unpackFailure(failure, nodes, frames) {
     path: look(failure.path),
     frames: failure.frames.map((index) => frames[index]),
     places: failure.places.map((index) => frames[index]),
+    referenceLine: failure.referenceLine.map((index) => frames[index]),
     operands: failure.operands.map(operand),
     boxed: failure.boxed.map(operand),
   };

@@ -7,6 +7,7 @@ from fxdebug.render.picture import style
 from fxdebug.render.picture.labels import Markup, cell, font, line, table
 from fxdebug.render.view.tree import Leaf, View, Visible
 from fxdebug.schema.data import Failure, Frame
+from fxdebug.schema.wording import is_a_comparison
 from fxdebug.text import wrap
 
 _WIDTH, _HEADLINE_WIDTH = 124, 82  # characters
@@ -21,6 +22,8 @@ def header(view: View, visible: Visible, looks: Collection[str], remark: str = "
     rows.append(line(last, font(wording.rank_of(run), style.MUTED), align="LEFT"))
     if failure:
         rows += _failure_rows(view, failure)
+    for note in wording.notes(run)[:3]:
+        rows += _paragraph("note", note, style.MUTED, 2)
     listed = 1 if failure else 3
     for lint in run.lints[:listed]:
         rows += _paragraph("warning", lint.message, style.AMBER, 2)
@@ -36,16 +39,15 @@ def header(view: View, visible: Visible, looks: Collection[str], remark: str = "
 def _failure_rows(view: View, failure: Failure) -> list[str]:
     stack = (*(view.failed.node.stack if view.failed else ()), *failure.frames)
     rows = [_source(frame) for frame in wording.lines_to_show(view.run, stack)]
+    rows += [_source(frame, "reference ") for frame in wording.reference_line(view.run)]
     rows += [line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)]
     for hint in failure.hints[:3]:
         rows += _paragraph("hint", hint, "#17663a", 3)
-    for note in failure.notes[:2]:
-        rows += _paragraph("note", note, style.MUTED, 2)
     return rows
 
 
-def _source(frame: Frame) -> str:
-    where = wording.short_place(frame)
+def _source(frame: Frame, lead: str = "") -> str:
+    where = lead + wording.short_place(frame)
     before, inside, after = wording.code_parts(frame, 92 - len(where))
     code = font(before, mono=True) + font(inside, style.RED, bold=True, mono=True) + font(after, mono=True)
     return line(font(where, style.MUTED), code, align="LEFT")
@@ -63,6 +65,7 @@ def _legend(view: View, visible: Visible, looks: Collection[str]) -> str:
     for name, look in style.LOOKS.items():
         if name in looks:
             text = "no gradient" if name == "skipped" and view.backward else look.legend
+            text = "▲ differs" if name == "large" and is_a_comparison(view.run) else text
             entries.append((f"× {text}" if name == "failed" else text, look))
     if any(edge.on_path for edge in visible.edges):
         entries.append((style.PATH.legend, style.PATH))

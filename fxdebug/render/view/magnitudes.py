@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fxdebug.schema.curves import Points, peak_of, points
-from fxdebug.schema.data import History, Node, Run
-from fxdebug.schema.facts import Curve, part
-from fxdebug.schema.wording import rough
+from fxdebug.schema.data import Comparison, History, Node, Run
+from fxdebug.schema.facts import Curve, Number, part
+from fxdebug.schema.wording import is_a_comparison, rough
 
 _FAR = 10  # times the usual magnitude
 _FAR_FOR_A_GRADIENT = 1000  # times that at which the backward pass began
@@ -92,6 +92,30 @@ class Magnitudes:
         norms = points(self._history.steps, self._history.weight_norms.get(node.target, ()))
         usual = [norm for step, norm in norms if step < self._turn]
         return (usual[-2:][0], norms[-1][1]) if usual else None
+
+
+class Errors(Magnitudes):
+    """In a comparison, each node's error takes the place of its range."""
+
+    def __init__(self, run: Run, comparison: Comparison) -> None:
+        super().__init__(run)
+        self._comparison, self._before, self._after = comparison, {*comparison.errors}, {*comparison.gradient_errors}
+
+    def of_value(self, node: Node) -> Magnitude | None:
+        return self._shown(self._comparison.errors.get(node.name))
+
+    def of_gradient(self, node: Node) -> Magnitude | None:
+        return self._shown(self._comparison.gradient_errors.get(node.name))
+
+    def _shown(self, error: Number) -> Magnitude | None:
+        if error is None:
+            return None
+        size, is_a_mismatch = float(error), self._run.failure is not None
+        return Magnitude(f"error {rough(size)}", size, is_a_mismatch and size > float(self._comparison.tolerance or 0))
+
+
+def magnitudes_of(run: Run) -> Magnitudes:
+    return Errors(run, run.comparison) if run.comparison and is_a_comparison(run) else Magnitudes(run)
 
 
 def _entries(red: Node | None) -> list[list[object]]:

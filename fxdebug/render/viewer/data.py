@@ -6,12 +6,12 @@ from typing import Any, Generic, TypeVar
 
 from fxdebug.render import wording
 from fxdebug.render.view import chart
-from fxdebug.render.view.magnitudes import Magnitude, Magnitudes
+from fxdebug.render.view.magnitudes import Magnitude, magnitudes_of
 from fxdebug.render.view.nesting import call_site
 from fxdebug.render.view.tree import Group, Item, Leaf, View, walk
 from fxdebug.render.viewer.facts import in_words
 from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, Operand, TensorInfo, short_dtype, size_text
-from fxdebug.schema.wording import name_of
+from fxdebug.schema.wording import is_a_comparison, name_of
 from fxdebug.text import clip, lines_of, visible
 
 Key = TypeVar("Key", bound=Hashable)
@@ -56,7 +56,7 @@ class _Packer:
         self.ops: _Table[tuple[str, ...]] = _Table(lambda op: [clip(part, _LINE) for part in op])
         self.calls: _Table[tuple[str | int, ...]] = _Table(_call_row)
         self.modules: _Table[str] = _Table(lambda path: _module_row(infos.get(path) or ModuleInfo(path, "")))
-        self.magnitudes = Magnitudes(self.run)
+        self.magnitudes = magnitudes_of(self.run)
         self._stack_ids: dict[int, int] = {}
 
     def pack(self) -> dict[str, Any]:
@@ -68,7 +68,9 @@ class _Packer:
                 "context": wording.rank_of(run),
                 "backward": self.view.backward,
                 "chart": _chart_row(chart.of_the_job(run)),
+                "farMark": "differs" if is_a_comparison(run) else "far too large",
             },
+            "notes": [_text(note) for note in wording.notes(run)],
             "failure": run.failure and self._failure(run.failure),
             "lints": [[self.places.get(lint.node, _NOWHERE), _text(lint.message)] for lint in run.lints],
             "nodes": [self._node(node) for node in run.nodes],
@@ -176,7 +178,7 @@ class _Packer:
             "phase": failure.phase,
             "error": _text(wording.error_line(failure)),
             "hints": [_text(hint) for hint in failure.hints],
-            "notes": [_text(note) for note in failure.notes],
+            "referenceLine": [self.frames[frame] for frame in wording.reference_line(self.run)],
             "related": self._indices(failure.related),
             "candidates": self._indices(failure.candidates),
             "path": self._indices(failure.path),

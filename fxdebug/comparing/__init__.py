@@ -1,0 +1,1 @@
+"""Comparing two models on the same inputs, and finding the first op at which they part."""

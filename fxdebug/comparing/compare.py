@@ -1,0 +1,46 @@
+"""`compare`: two models on the same inputs, and the candidate's report."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fxdebug.capture.context import unrecorded
+from fxdebug.checking import patches
+from fxdebug.checking.record import with_gradients
+from fxdebug.comparing.reporting import report_of
+from fxdebug.comparing.rounds import Round
+from fxdebug.comparing.sides import side_of
+from fxdebug.report import Report
+
+
+def compare(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    tolerance: float | None = None,
+) -> Report:
+    """Run both on the same inputs and random streams, and return the candidate's report.
+
+    Its `failure` is None if they agree, and otherwise names the first op or weight that differs. `tolerance` is the
+    largest relative error of an output that counts as rounding. Like `record`, it saves nothing and leaves no mark.
+    """
+    if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, int | float)):
+        raise TypeError(f"tolerance must be a number, not {type(tolerance).__name__}")
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance must be a finite number of 0 or more, not {tolerance}")
+    theirs, mine = (side_of(model, args, kwargs) for model in (reference, candidate))
+    with patches.installed():
+        done = Round(theirs, mine, tolerance)
+        if backward and done.values is not None and done.values.red is None:
+            # Only now is it known which outputs both have. The first round's tensors go before the second's come.
+            paths = done.paths_to_differentiate()
+            del done
+            if not (theirs.has_weights_to_train or mine.has_weights_to_train):
+                theirs, mine = (
+                    side_of(model, *with_gradients(tuple(args), dict(kwargs or {}))) for model in (reference, candidate)
+                )
+            done = Round(theirs, mine, tolerance, paths)
+        with unrecorded():
+            return report_of(done)

@@ -1,0 +1,112 @@
+"""How far one tensor is from another that may have another dtype and another layout. All are on the host."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Layout = Callable[[Tensor], Tensor]  # gives a tensor of the reference's the candidate's shape
+
+NEAR = 0.25  # an error up to which one tensor may pass for a spoiled copy of another
+
+_MASKED = -1e8  # and anything below, which is one mask however it is spelled
+_PLAIN_NORMS = (1e-15, 3e4)  # between these a tensor holds no mask, and its squares fit in float32
+_MAX_LAYOUTS = 6
+
+
+def precision_of(dtype: torch.dtype) -> float:
+    """The relative size of one rounding."""
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0
+
+
+def error(mine: Tensor, theirs: Tensor, least: float = 0) -> float:
+    """The norm of the difference over the larger of the two norms, or for whole numbers the share that differ.
+
+    A tensor whose root mean square is below `least` is measured against that.
+    """
+    if not mine.numel():
+        return 0
+    if not (mine.is_floating_point() or theirs.is_floating_point()):
+        return int((mine != theirs).count_nonzero()) / mine.numel()
+    wide = torch.float64 if torch.float64 in (mine.dtype, theirs.dtype) else torch.float32
+    a, b = mine.to(wide), theirs.to(wide)
+    sizes = [_norm(a), _norm(b)]
+    if not all(_PLAIN_NORMS[0] < size < _PLAIN_NORMS[1] for size in sizes):
+        a, b = without_masks(mine, theirs)
+        sizes = [_norm(a), _norm(b)]
+    gap = _norm(a - b)
+    return gap and (gap / max(*sizes, least * math.sqrt(mine.numel())) if math.isfinite(gap) else 1)
+
+
+def without_masks(mine: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in float64, with 0 where both are masked or hold the same non-finite value."""
+    alike = (_is_masked(mine) & _is_masked(theirs)) | (mine.isnan() & theirs.isnan())
+    alike |= mine.isinf() & (mine == theirs)
+    return mine.double().masked_fill(alike, 0), theirs.double().masked_fill(alike, 0)
+
+
+def root_mean_square(data: Tensor) -> float:
+    return _norm(data.double()) / math.sqrt(max(data.numel(), 1))
+
+
+def factor_between(mine: Tensor, theirs: Tensor, found: float) -> float | None:
+    """The constant by which the one is a multiple of the other, if that accounts for the error that was found."""
+    if not (found and mine.is_floating_point() and theirs.is_floating_point()) or mine.numel() < 2:
+        return None
+    a, b = without_masks(mine, theirs)
+    if not b.any() or b.min() == b.max():
+        return None
+    factor = float((a * b).sum() / (b * b).sum())
+    rounding = 2 * max(precision_of(mine.dtype), precision_of(theirs.dtype))
+    return factor if factor and error(a, b * factor) < min(max(found / 30, rounding), found / 3) else None
+
+
+class Fingerprint(NamedTuple):
+    """Numbers that depend on no layout, and move little with rounding."""
+
+    low: float
+    high: float
+    mean: float
+    size: float
+
+    def distance(self, other: "Fingerprint") -> float:
+        ends = (abs(self.low - other.low) + abs(self.high - other.high)) / 4
+        gap = ends + abs(self.mean - other.mean) + abs(self.size - other.size)
+        return gap and gap / (max(self.size, other.size) or 1)
+
+
+def fingerprint(data: Tensor) -> Fingerprint:
+    if not data.numel():
+        return Fingerprint(0, 0, 0, 0)
+    values = data.float()
+    low, high = map(float, torch.aminmax(values))
+    if not -3e4 < low <= high < math.inf:
+        values = values.masked_fill(_is_masked(data), 0).nan_to_num(0, 0, 0).double()
+        low, high = map(float, torch.aminmax(values))
+    return Fingerprint(low, high, float(values.mean()), _norm(values) / math.sqrt(data.numel()))
+
+
+def as_shaped(shape: torch.Size) -> Layout:
+    return lambda theirs: theirs.reshape(shape)
+
+
+def layouts(mine: torch.Size, theirs: torch.Size) -> Iterator[Layout]:
+    """The same order of elements first, and then the orders of the dimensions that give my sizes."""
+    yield as_shaped(mine)
+    wanted, given = ([size for size in shape if size != 1] for shape in (mine, theirs))
+    if sorted(wanted) == sorted(given) and len(given) <= 5:
+        orders = itertools.islice(itertools.permutations(range(len(given))), 1, None)
+        fitting = (order for order in orders if [given[dim] for dim in order] == wanted)
+        for order in itertools.islice(fitting, _MAX_LAYOUTS):
+            yield lambda data, order=order: data.reshape(given).permute(order).reshape(mine)  # type: ignore[misc]
+
+
+def _is_masked(data: Tensor) -> Tensor:
+    return data <= (max(_MASKED, torch.finfo(data.dtype).min / 2) if data.is_floating_point() else _MASKED)
+
+
+def _norm(data: Tensor) -> float:
+    return float(torch.linalg.vector_norm(data))

@@ -1,0 +1,83 @@
+"""Following an error back from the results to where it jumps. It serves the values and the gradients alike."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fxdebug.blame.blame import Culprit
+from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
+from fxdebug.comparing.matching import JUMP
+from fxdebug.comparing.sides import operands_of
+
+Before = Callable[[Culprit], Sequence[Culprit]]  # what an item has its error from
+
+_SHARP = 32  # times. Such a jump is no rounding, however small the error still is.
+_GRADUAL = 5  # times the tolerance, up to which an error that has no jump is rounding
+
+
+class Limits(NamedTuple):
+    precision: float  # of the coarser dtype
+    tolerance: float
+    is_given: bool  # by the user
+
+
+class Jump(NamedTuple):
+    at: Culprit
+    unmatched: Sequence[Culprit] = ()  # those on the way to it that have no error of their own, the earliest first
+    is_gradual: bool = False  # it is only the steepest part of a slope
+
+
+@dataclass
+class Verdict:
+    """That on the values, or on the gradients."""
+
+    limits: Limits
+    errors: dict[Value, float]
+    error: float  # the largest of the outputs', or of the leaves'
+    jump: Jump | None = None  # None if they agree
+    red: Culprit | None = None
+    rivals: list[Op] = field(default_factory=list)  # that may be to blame instead
+
+
+def find_jump(
+    order: Sequence[Culprit], before: Before, errors: Mapping[Culprit, float], ends: Sequence[Culprit], limits: Limits
+) -> Jump | None:
+    """`ends` are beyond the tolerance. A difference behind a tensor that agrees has been made up for."""
+    worst = max(errors[end] for end in ends)
+    agrees = max(2 * limits.precision, min(limits.tolerance, worst / 30))
+    suspects = _reached(ends, before, lambda item: errors.get(item, math.inf) > agrees)
+    given: dict[Culprit, float] = {}
+    for item in filter(suspects.__contains__, order):
+        given[item] = max((errors.get(other, given.get(other, 0)) for other in before(item)), default=0)
+    growth = {item: errors[item] / max(given[item], limits.precision) for item in given if item in errors}
+    plain = (item for item, times in growth.items() if times > (JUMP if errors[item] > limits.tolerance else _SHARP))
+    at = next(plain, None) or max(growth, key=growth.__getitem__)
+    is_gradual = growth[at] <= JUMP
+    if is_gradual and not limits.is_given and worst <= _GRADUAL * limits.tolerance:
+        return None
+    between = _reached([at], before, lambda item: item not in errors)
+    return Jump(at, [item for item in given if item in between and item is not at], is_gradual)
+
+
+def leading_to(tape: Tape, ends: Sequence[Value]) -> list[Value]:
+    """Each value after its operands, and a weight just before its first user."""
+    wanted = set(ends)
+    for op in reversed(tape.ops):
+        if not wanted.isdisjoint(op.outputs):
+            wanted.update(operands_of(op))
+    used = (value for op in tape.ops if not wanted.isdisjoint(op.outputs) for value in (*op.inputs, *op.outputs))
+    return [value for value in dict.fromkeys((*used, *ends)) if value in wanted]
+
+
+def made_from(tape: Tape, value: Value) -> list[Value]:
+    return [] if value.op == OUTSIDE else operands_of(tape.ops[value.op])
+
+
+def _reached(starts: Sequence[Culprit], before: Before, counts: Callable[[Culprit], bool]) -> set[Culprit]:
+    waiting, found = list(starts), set(starts)
+    for item in waiting:
+        new = [other for other in dict.fromkeys(before(item)) if other not in found and counts(other)]
+        waiting += new
+        found.update(new)
+    return found

@@ -1,0 +1,161 @@
+"""The reference's tensors, kept on the host, and the ways to look one up."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fxdebug import compat
+from fxdebug.capture.tape import OUTSIDE, Op, Value
+from fxdebug.comparing import distance
+from fxdebug.comparing.sides import Observer, on_the_host, only_passes_on, operands_of, path_of
+from fxdebug.schema import ops
+
+_WINDOW = (
+    48  # tensors of the same size, on each side of the latest match. So a search takes no longer in a larger model.
+)
+_FEW = 4
+_VIEWS = "any view"
+_ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+@dataclass(eq=False)
+class Entry:
+    data: Tensor  # a weight stays where it is
+    value: Value
+    op: Op  # that made it, or else its first user
+    position: int
+    operands: "list[Entry | None]" = field(default_factory=list)
+    base: "Entry | None" = None  # the same elements before any reshaping
+    stage: str = ""  # for a step inside a fused attention
+    is_taken: bool = False
+    gradient: Tensor | None = None
+
+    @property
+    def is_outsider(self) -> bool:
+        return self.value.op == OUTSIDE
+
+    @functools.cached_property
+    def fingerprint(self) -> distance.Fingerprint:
+        return distance.fingerprint(self.data.cpu())
+
+
+class Reference(Observer):
+    def __init__(self) -> None:
+        self.entries: dict[Value, Entry] = {}
+        self.inputs: dict[Hashable, Entry] = {}  # by their places among the arguments
+        self._lists: dict[Hashable, deque[Entry]] = defaultdict(deque)
+        self._by_size: dict[int, list[Entry]] = defaultdict(list)
+        self._stages: tuple[Entry | None, list[Entry]] = None, []
+
+    def met(self, value: Value, data: Tensor, user: Op) -> None:
+        entry = self._add(data if value.is_parameter else on_the_host(data), value, user)
+        if value.path is not None:
+            self.inputs[value.path] = entry
+
+    def made(self, value: Value, data: Tensor, op: Op) -> None:
+        operands = list(map(self.entries.get, operands_of(op)))
+        first = operands[0] if operands else None
+        if first is not None and only_passes_on(op, value):
+            self.entries[value] = first
+            return
+        entry = self._add(self._kept(data, op, first), value, op)
+        entry.operands = operands
+        self._lists[path_of(op), op.spec.name].append(entry)
+        if first is not None and op.spec.name in ops.RESHAPES:
+            entry.base = first.base or first
+        for operand in filter(None, dict.fromkeys(operands)):
+            self._lists[operand, op.spec.name].append(entry)
+            self._lists[(operand, _VIEWS) if op.spec.role == "view" else operand.base or operand].append(entry)
+
+    def got(self, value: Value, gradient: Tensor) -> None:
+        if (entry := self.entries.get(value)) is not None and entry.value is value:
+            entry.gradient = on_the_host(gradient)
+
+    def in_module(self, path: str, name: str) -> list[Entry]:
+        """The next results of this op in the module at that path."""
+        return self._free((path, name))
+
+    def users_of(self, operand: Entry, name: str = "") -> list[Entry]:
+        """The next results that this op made from it. With no name, those that any op computed from it."""
+        return self._free((operand, name) if name else operand.base or operand)
+
+    def views_of(self, operand: Entry) -> list[Entry]:
+        return self._free((operand, _VIEWS))
+
+    def like(self, data: Tensor, position: int, more: Iterable[Entry] = ()) -> list[Entry]:
+        """The few that have as many elements and look most alike, of those near this position."""
+        alike = self._by_size[data.numel()]
+        at = bisect.bisect_left(alike, position, key=lambda entry: entry.position)
+        nearby = [*alike[max(at - _WINDOW, 0) : at + _WINDOW], *more]
+        own = distance.fingerprint(data) if nearby else distance.Fingerprint(0, 0, 0, 0)
+
+        def rank(entry: Entry) -> tuple[float, bool, int]:
+            return own.distance(entry.fingerprint), entry.data.shape != data.shape, abs(entry.position - position)
+
+        return sorted((entry for entry in nearby if own.distance(entry.fingerprint) < 2), key=rank)[:_FEW]
+
+    def stages_before(self, position: int, data: Tensor) -> list[Entry]:
+        """What the next fused attention has computed inside, if its scores have this tensor's size."""
+        later = (entry for entry in self._lists[ops.ATTENTION] if entry.position >= position - _WINDOW)
+        fused = next((entry for entry in itertools.islice(later, _FEW) if not entry.is_taken), None)
+        if fused is None or None in fused.operands:
+            return []
+        query, key, *_ = (operand.data for operand in fused.operands if operand)
+        if data.numel() != math.prod(query.shape[:-1]) * key.shape[-2]:
+            return []
+        if self._stages[0] is not fused:
+            self._stages = fused, self._unfuse(fused)
+        return self._stages[1]
+
+    def _add(self, data: Tensor, value: Value, op: Op) -> Entry:
+        entry = self.entries[value] = Entry(data, value, op, len(self.entries))
+        self._by_size[data.numel()].append(entry)
+        if op.spec.name == ops.ATTENTION and value.op != OUTSIDE:
+            self._lists[ops.ATTENTION].append(entry)
+        return entry
+
+    def _kept(self, data: Tensor, op: Op, base: Entry | None) -> Tensor:
+        """A view is made again from the copy of what it views, and so costs no memory."""
+        viewed = op.inputs[0].tensor() if op.spec.role == "view" and op.spec.kind != "rewritten" and base else None
+        if base is None or viewed is None or not compat.shares_memory(viewed, data):
+            return on_the_host(data)
+        if (base.data.dtype, base.data.stride()) != (data.dtype, viewed.stride()) or op.spec.name == "as_strided":
+            return on_the_host(data)
+        offset = base.data.storage_offset() + data.storage_offset() - viewed.storage_offset()
+        return base.data.as_strided(data.shape, data.stride(), offset)
+
+    def _free(self, key: Hashable) -> list[Entry]:
+        waiting = self._lists.get(key, deque())
+        while waiting and waiting[0].is_taken:
+            waiting.popleft()
+        return [entry for entry in itertools.islice(waiting, _FEW * _FEW) if not entry.is_taken][:_FEW]
+
+    def _unfuse(self, fused: Entry) -> list[Entry]:
+        given = dict(zip(_ATTENTION_ARGUMENTS, fused.op.args, strict=False)) | (fused.op.kwargs or {})
+        query, key = (self.entries[given[name]].data.cpu().float() for name in ("query", "key"))
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3) if given.get("enable_gqa") else key
+        scores = query @ key.mT
+        scaled = masked = scores * (given.get("scale") or query.shape[-1] ** -0.5)
+        if given.get("is_causal"):
+            masked = masked.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+        if given.get("attn_mask") is not None:
+            mask = self.entries[given["attn_mask"]].data.cpu()
+            masked = masked.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else masked + mask
+        stages = {"scores": scores, "scaled scores": scaled, "masked scores": masked, "weights": masked.softmax(-1)}
+        return list(self._as_entries(fused, stages))
+
+    def _as_entries(self, fused: Entry, stages: dict[str, Tensor]) -> Iterator[Entry]:
+        """Each is the user of the one before."""
+        before = None
+        for stage, data in stages.items():
+            entry = Entry(data, fused.value, fused.op, fused.position, [before], stage=stage)
+            if before is not None:
+                self._lists[before].append(entry)
+            yield (before := entry)

@@ -1,0 +1,210 @@
+"""Ports and refactors: what `compare` says of each mistake, and that it passes the mended one."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxdebug
+from tests.analysis.asking import Holder
+from tests.support import line_of, red
+
+X = torch.randn(2, 2, 6, 8, generator=torch.Generator().manual_seed(0))
+FUTURE = torch.ones(6, 6, dtype=torch.bool).triu(1)
+
+
+def told(reference, candidate, *args, **options):
+    failure = (report := fxdebug.compare(reference, candidate, args or (X,), **options)).failure
+    return failure and (red(report).function or red(report).target, "\n".join(failure.hints))
+
+
+def fused(x):
+    return F.scaled_dot_product_attention(x, x.cos(), x.sin(), is_causal=True).tanh()
+
+
+def by_hand(x, scale=8**-0.5, mask=FUTURE, dim=-1):
+    scores = x @ x.cos().mT
+    scaled = scores * scale
+    masked = scaled.masked_fill(mask, -1e9)
+    return (masked.softmax(dim) @ x.sin()).tanh()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "function"), [({"scale": 1 / 8}, "mul"), ({"mask": FUTURE.T}, "masked_fill"), ({"dim": -2}, "softmax")]
+)
+def test_hand_written_attention_is_followed_into_the_fused_one(mistake, function):
+    assert told(fused, lambda x: by_hand(x, **mistake))[0] == function
+    assert told(fused, by_hand, backward=True) is None
+    assert told(by_hand, fused, backward=True) is None
+
+
+def test_a_wrong_scale_is_given_as_a_factor_of_the_fused_ops_own():
+    assert "is 0.3536 times the scaled scores of" in told(fused, lambda x: by_hand(x, scale=1 / 8))[1]
+
+
+def test_a_fused_op_that_differs_from_the_hand_written_one_is_red():
+    def without_mask(x):
+        return F.scaled_dot_product_attention(x, x.cos(), x.sin()).tanh()
+
+    assert told(by_hand, without_mask) == ("scaled_dot_product_attention", "")
+
+
+OPS = {
+    "an argument": (lambda x: x.softmax(-1), lambda x: x.softmax(2), "softmax has dim 2, where the reference has 3"),
+    "a default": (F.leaky_relu, lambda x: F.leaky_relu(x, 0.2), "has negative_slope 0.2, where the reference has 0.01"),
+    "a slice": (lambda x: x[..., :4], lambda x: x[..., 4:], "has index [Ellipsis, 4:], where the reference has"),
+    "a factor": (lambda x: x.mean(-1), lambda x: x.sum(-1), "this is 8 times the result of mean"),
+    "another op": (F.gelu, F.silu, "the reference has gelu where this has silu"),
+    "one more": (torch.sin, lambda x: x.sin().clamp(-0.9), "the reference has no clamp here"),
+    "one less": (lambda x: x.sin().relu().cos(), lambda x: x.sin().cos(), "this op takes the result of relu"),
+    "a dropout": (torch.sin, lambda x: F.dropout(x.sin(), 0.02), "call eval() on both"),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_each_mistake_gets_its_own_hint_and_no_others(name):
+    reference, candidate, phrase = OPS[name]
+    _, said = told(lambda x: reference(x).exp(), lambda x: candidate(x).exp())
+    assert phrase in said
+    others = ["times the", "where the reference has", "this op takes", "eval()", "rounding"]
+    assert [other for other in others if other in said and other not in phrase] == []
+
+
+def test_the_references_line_is_quoted():
+    def reference(x):
+        return F.layer_norm(x, [8], eps=1e-6)
+
+    report = fxdebug.compare(reference, lambda x: F.layer_norm(x, [8], eps=1e-5), (X,))
+    assert report.comparison.line.code == "return F.layer_norm(x, [8], eps=1e-6)"
+    assert "eps=1e-5" in line_of(red(report))
+
+
+def test_a_last_op_that_is_missing_turns_the_output_red():
+    function, said = told(lambda x: x.sin().softmax(-1), torch.sin)
+    assert function == "output"
+    assert "but it returns the result of softmax" in said
+
+
+REFACTORS = {
+    "a scale that has moved": (lambda x: (x * 0.3) @ x.mT, lambda x: (x @ x.mT) * 0.3),
+    "another mask": (
+        lambda x: by_hand(x),
+        lambda x: (x @ x.cos().mT / 8**0.5).masked_fill(FUTURE, -math.inf).softmax(-1).matmul(x.sin()).tanh(),
+    ),
+    "another layout": (lambda x: x.cumsum(2).tanh(), lambda x: x.transpose(0, 2).cumsum(0).tanh().transpose(0, 2)),
+    "written out": (
+        lambda x: F.layer_norm(x, [8]),
+        lambda x: (x - x.mean(-1, True)) / (x.var(-1, False, True) + 1e-5).sqrt(),
+    ),
+    "a loop": (lambda x: x.sum(2), lambda x: sum(x.unbind(2))),
+    "in place": (lambda x: (x * 2).add(1).relu(), lambda x: (x * 2).add_(1).relu_()),
+    "a dim from the other end": (lambda x: x.softmax(-1), lambda x: x.softmax(3)),
+    "a shift that a softmax undoes": (lambda x: x.softmax(-1), lambda x: (x - x.amax(-1, True)).softmax(-1)),
+}
+
+
+@pytest.mark.parametrize(("reference", "candidate"), REFACTORS.values(), ids=REFACTORS)
+def test_a_refactor_agrees_and_hides_no_later_mistake(reference, candidate):
+    assert told(reference, candidate, backward=True) is None
+    assert told(lambda x: reference(x).add(1), lambda x: candidate(x).add(1.1))[0] == "add"
+
+
+def ported(change):
+    """The reference multiplies by its weights, and the port has them in layers under other names."""
+    first, second = nn.Parameter(torch.randn(8, 8) / 3), nn.Parameter(torch.randn(8, 8) / 3)
+    reference = Holder(lambda self, x: ((x @ self.first).tanh() @ self.second).sin(), first=first, second=second)
+    port = nn.Sequential(
+        nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 8, bias=False), Holder(lambda _, x: x.sin())
+    )
+    port[0].weight.data = first.data.T.clone()
+    port[2].weight.data = change(first.data, second.data, port[2].weight.data).clone()
+    return reference, port
+
+
+LOADS = {
+    "is transposed": lambda first, second, own: second,
+    "as if it had never been loaded": lambda first, second, own: own,
+    "is 2 times": lambda first, second, own: second.T * 2,
+    "in 8 of 64 elements: at [3,0]": lambda first, second, own: second.T.index_fill(0, torch.tensor(3), 0),
+    "holds the reference's first": lambda first, second, own: first.T,
+}
+
+
+@pytest.mark.parametrize("phrase", LOADS)
+def test_a_weight_that_was_loaded_wrongly_is_red(phrase):
+    target, said = told(*ported(LOADS[phrase]))
+    assert (target, [other for other in LOADS if other in said]) == ("2.weight", [phrase])
+
+
+def test_a_weight_that_was_trained_a_little_gets_no_hint_and_a_right_one_no_blame():
+    assert told(*ported(lambda first, second, own: second.T + own / 9)) == ("2.weight", "")
+    assert told(*ported(lambda first, second, own: second.T), backward=True) is None
+
+
+def test_rows_of_a_table_that_are_never_looked_up_make_no_difference():
+    table = nn.Embedding(9, 4)
+    other = copy.deepcopy(table)
+    other.weight.data[8] = 0
+    assert told(table, other, torch.arange(8)) is None
+    assert told(table, other, torch.arange(9))[0] == "weight"
+
+
+def variance(self, x):
+    x = x * self.gain
+    return (x * x).mean(-1) - x.mean(-1) ** 2
+
+
+def test_cancellation_in_low_precision_is_red_where_the_error_jumps():
+    model = Holder(variance, gain=nn.Parameter(torch.ones(8)))
+    function, said = told(model, copy.deepcopy(model).bfloat16(), X + 30)
+    assert (function, said.partition(":")[0]) == ("sub", "cancellation")
+    assert told(model, copy.deepcopy(model).bfloat16(), X) is None
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.save_for_backward(x)
+        ctx.slope = slope
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.slope * ctx.saved_tensors[0] * gradient, None
+
+
+def test_a_wrong_custom_backward_is_found_only_with_backward():
+    def reference(x):
+        return x.sin().square().exp()
+
+    def candidate(x, slope=1):
+        return Square.apply(x.sin(), slope).exp()
+
+    assert told(reference, candidate) is None
+    assert told(reference, lambda x: candidate(x, 2), backward=True) is None
+    function, said = told(reference, candidate, backward=True)
+    assert function == "Square"
+    assert "is 0.5 times the reference's" in said
+    assert "Square.backward" in said
+
+
+def test_a_rounding_that_crosses_a_kink_is_called_that():
+    def run(x, nudge):
+        return ((x + nudge) - 1).relu() + x
+
+    x = torch.tensor([1.0, 2.0])
+    function, said = told(lambda x: run(x, 0.0), lambda x: run(x, 1e-7), x, backward=True)
+    assert (function, "has tipped some" in said) == ("relu", True)
+    assert told(lambda x: run(x, 0.0), lambda x: run(x, 1e-7), x + 1, backward=True) is None
+
+
+def test_of_a_tensors_users_the_one_that_cuts_the_graph_is_red():
+    def run(x, cut=torch.clone):
+        hidden = x.sin()
+        return hidden.cos() * cut(hidden)
+
+    function, said = told(run, lambda x: run(x, torch.detach), backward=True)
+    assert (function, "without a graph" in said) == ("detach", True)
