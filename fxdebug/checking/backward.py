@@ -19,6 +19,7 @@ from fxdebug.checking.job import loss as unrecorded_loss
 from fxdebug.checking.job import refusals
 from fxdebug.checking.job.trained import Passed, note_backward, trained_in_this_step
 from fxdebug.checking.ledger import Check
+from fxdebug.checking.lint import window
 from fxdebug.checking.recording import judge_loss, sinks
 from fxdebug.checking.reporter import checks_of
 from fxdebug.checking.reports import publish
@@ -82,6 +83,9 @@ def _note_training(watched: BackwardPass, guards: Guards | None) -> list[Passed]
             note_backward(watched, passed)
     except Exception as fault:
         faults.contain(fault, "note the loss")
+    if any(check.ledger.options.lint for check, _, _ in passed):
+        with faults.contained("lint the loss"):
+            window.note_backward(watched, passed)
     return passed
 
 

@@ -79,7 +79,7 @@ def checked(model: Any = None, **options: Any) -> Any:
 
     A module is instrumented in place and returned; a function gets a wrapper, so this also works as a
     decorator, with or without options: `out_dir`, `name`, `on_nonfinite`, `mode`, `max_reports`,
-    `verbose` and `save_tensors`.
+    `verbose`, `save_tensors` and `lint`.
     """
     parsed = settings.parse(options)
     if model is None:

@@ -24,6 +24,7 @@ class Options:
     max_reports: int = 10
     verbose: bool = False
     save_tensors: bool = False
+    lint: bool = False
 
     @property
     def folder(self) -> Path:
@@ -48,6 +49,7 @@ def parse(given: dict[str, Any], **defaults: Any) -> Options:
     _require(values, "max_reports", (int,), "a whole number")
     _require(values, "verbose", (bool,), "True or False")
     _require(values, "save_tensors", (bool,), "True or False")
+    _require(values, "lint", (bool,), "True or False")
     if values.get("max_reports", 0) < 0:
         raise ValueError(f"max_reports can't be negative, and is {values['max_reports']}")
     if values.get("out_dir") is not None:

@@ -22,6 +22,7 @@ from fxdebug.capture.patching import Change, Hook, Patch
 from fxdebug.checking import backward, entry
 from fxdebug.checking.guard.calls import awaiting
 from fxdebug.checking.job import optimisers, refusals
+from fxdebug.checking.lint import window
 from fxdebug.checking.recording import judge_loss, sinks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.interrupts import Steps, ensuring, switch
@@ -104,6 +105,8 @@ def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
         is_ours = bool(awaiting or sinks or refusals.calls.since_backward) or thread.guarded is not None
         if thread.preserved is not None and kwargs.get("accumulate_grad"):
             thread.preserved.leaves_below(roots)
+        if window.current is not None and kwargs.get("accumulate_grad") and not torch.compiler.is_compiling():
+            window.before_any_backward()
         if not is_ours or len(args) < 4 or torch.compiler.is_compiling() or devices.is_capturing():
             return original(roots, *args, **kwargs)
         try:

@@ -11,6 +11,7 @@ from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.job import refusals
 from fxdebug.checking.job.steps import FunctionRecorder
 from fxdebug.checking.ledger import Check
+from fxdebug.checking.lint.calls import lint_tape
 from fxdebug.checking.recording import close_recording, open_recording, sinks
 from fxdebug.checking.reporter import Reporter, report_exception
 from fxdebug.interrupts import ensuring
@@ -29,6 +30,8 @@ def run(check: Check, invocation: Invocation) -> Any:
         to_raise = _judge_output(recorder, check, invocation, result)
         if lesson is not None:
             lesson.learn(result)
+        if check.ledger.options.lint and not check.failed:
+            lint_tape(check, recorder.tape)
         close_recording(recorder)
     except BaseException as error:
         with ensuring(lambda: close_recording(recorder)):

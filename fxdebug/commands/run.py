@@ -12,7 +12,7 @@ from fxdebug.tracebacks import drop_own_frames
 
 SUMMARY = "Run a program, unchanged, and explain its first failure: in a model, the loss, the update or the data."
 
-_OPTIONS = ("out_dir", "name", "on_nonfinite", "mode", "max_reports", "verbose", "save_tensors")
+_OPTIONS = ("out_dir", "name", "on_nonfinite", "mode", "max_reports", "verbose", "save_tensors", "lint")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-reports", metavar="N", type=int, help="later failures get one line and no files (default: 10)")
     add("--verbose", action="store_true", default=None, help="print each node as it runs")
     add("--save-tensors", action="store_true", default=None, help="save the inputs of the failing call and op")
+    add("--lint", action="store_true", default=None, help="look for mistakes that raise nothing, in the first steps")
     add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
     add("program", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="all that follows SCRIPT is its own")
 

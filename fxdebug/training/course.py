@@ -79,7 +79,7 @@ def course_training(parameters: Collection[int]) -> Course | None:
     if latest is not None and latest.steps > 1:
         partners = [course for course in found if (course._leader or course) is (latest._leader or latest)]
         return min(partners, key=lambda course: (not course.is_due, course.time))
-    new = (optimiser for optimiser in _optimisers() if optimiser not in courses and _updates(optimiser, parameters))
+    new = (optimiser for optimiser in all_optimisers() if optimiser not in courses and _updates(optimiser, parameters))
     waiting = next(new, None) if parameters else None
     return latest if waiting is None else Course(waiting)
 
@@ -88,7 +88,7 @@ def _updates(optimiser: Optimizer, parameters: Collection[int]) -> bool:
     return any(id(parameter) in parameters for parameter in parameters_of(optimiser))
 
 
-def _optimisers() -> Iterator[Optimizer]:
+def all_optimisers() -> Iterator[Optimizer]:
     """Also those that have taken no step, and so have passed no hook. This reads the whole heap."""
     kinds = [Optimizer]
     for kind in kinds:

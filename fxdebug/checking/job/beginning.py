@@ -8,6 +8,7 @@ from fxdebug import compat
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.random_state import RandomState
 from fxdebug.checking.ledger import Check
+from fxdebug.checking.lint import modes
 from fxdebug.tensors import reading
 from fxdebug.tensors.containers import Found, find_arguments, spell
 from fxdebug.training.step import open_step
@@ -19,6 +20,8 @@ def note_beginning(check: Check, model: nn.Module | None, args: Any, kwargs: Any
         check.beginnings[id(model)] = _copies(find_arguments(args, kwargs))
     if model is not None and not tree_of(model).has_weights:
         return  # a loss module's inputs are the model's outputs
+    if check.ledger.options.lint and model is not None:
+        modes.note_call(model)
     step, is_one = open_step(), _is_one_tensor(args, kwargs)
     for path, tensor, _ in [((0,), args[0], False)] if is_one else find_arguments(args, kwargs, enters_objects=False):
         if tensor.ndim and not (tensor.requires_grad or tensor.is_nested):

@@ -17,6 +17,7 @@ from fxdebug.capture import context
 from fxdebug.capture.context import ActiveRecorder, is_standing_back, thread
 from fxdebug.checking.job import update_failures
 from fxdebug.checking.job.trained import Trained, trained_in_this_step
+from fxdebug.checking.lint import window
 from fxdebug.checking.reports.describe import Moment
 from fxdebug.tensors.fetching import Later
 from fxdebug.training.course import Course, courses, parameters_of
@@ -61,6 +62,8 @@ def after_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
         thread.recorder.resume(has_updated=True)
     with faults.contained("judge the update"), compat.unobserved():
         _end_step(optimiser, is_skipped=False)
+    if window.current is not None:
+        window.after_step(optimiser)
 
 
 def scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -31,6 +31,7 @@ from fxdebug.checking.job.outputs import BadOutput, Verdict, bad_output
 from fxdebug.checking.job.step_reporter import StepReporter
 from fxdebug.checking.job.steps import BlockRecorder
 from fxdebug.checking.ledger import Check, Ledger
+from fxdebug.checking.lint.calls import Excerpt
 from fxdebug.checking.recording import blame_for, sinks
 from fxdebug.checking.reporter import Reporter, report_exception
 from fxdebug.checking.reports import publish
@@ -162,7 +163,11 @@ class ProgramRecorder(BlockRecorder):
                 self.tape.reads_at_once = True
         self.reporter.check.inlined.add(check.ledger.pace)
         lesson = Lesson(self, check, invocation) if check.is_studied and not check.is_guarded else None
-        result = Recorder.run(self, invocation.call, invocation.module, invocation.args, invocation.kwargs)
+        model, args, kwargs = invocation.module, invocation.args, invocation.kwargs
+        excerpt = Excerpt.begin(check, self, model, args, kwargs) if check.ledger.options.lint else None
+        result = Recorder.run(self, invocation.call, model, args, kwargs)
+        if excerpt is not None:
+            excerpt.end(result)
         if lesson is not None:
             lesson.learn(result)
         return result

@@ -18,6 +18,7 @@ from fxdebug.checking import ranks
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.job.beginning import note_beginning
 from fxdebug.checking.ledger import Check
+from fxdebug.checking.lint.calls import Excerpt
 from fxdebug.checking.recording import close_recording, open_recording
 from fxdebug.checking.reporter import Reporter
 from fxdebug.interrupts import ensuring
@@ -59,7 +60,12 @@ class StepRecorder(Recorder, abc.ABC):
         if context.is_standing_back():
             return call(module, *args, **kwargs)
         self.before_call(module, args, kwargs)
-        return self.after_call(Recorder.run(self, call, module, args, kwargs))
+        check = self.reporter.check
+        excerpt = Excerpt.begin(check, self, module, args, kwargs) if check.ledger.options.lint else None
+        result = Recorder.run(self, call, module, args, kwargs)
+        if excerpt is not None:
+            excerpt.end(result)
+        return self.after_call(result)
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
         if self.scope is not self.tape.root:

@@ -1,0 +1,96 @@
+"""A job's first steps, during which its backward passes and updates are linted."""
+
+from collections.abc import Sequence
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fxdebug import compat, faults
+from fxdebug.blame.surroundings import Surroundings
+from fxdebug.capture.backward.hooks import BackwardPass, walk
+from fxdebug.capture.context import thread
+from fxdebug.capture.modules import tree_of
+from fxdebug.checking.job.trained import Passed
+from fxdebug.checking.lint.broadcasts import recorded_broadcasts
+from fxdebug.checking.lint.findings import Memory, memory_of, tell
+from fxdebug.checking.lint.losses import Loss
+from fxdebug.checking.lint.updates import Updates
+
+STEPS = 50  # of any one optimiser
+_PASSES = 1000  # for a job that accumulates, or has no optimiser
+_LOSSES = 32  # passes
+
+
+class Window:
+    """Models that are trained at the same time share one, which begins anew when another joins."""
+
+    passes = losses = 0
+
+    def __init__(self) -> None:
+        self.updates = Updates()
+        self.members: dict[int, Memory] = {}
+        self.latest: list[Memory] = []  # of what the latest pass ran through
+
+
+current: Window | None = None  # None is the cheap test that keeps the hot paths out of here
+
+
+def join(owners: Sequence[object]) -> Window | None:
+    """The window in which these models are linted, unless theirs is over."""
+    global current
+    memories = [memory for memory in map(memory_of, owners) if not memory.is_done]
+    if not memories:
+        return None
+    window = current = current or Window()
+    for memory in memories:
+        if id(memory) not in window.members:
+            window.members[id(memory)] = memory
+            window.passes = window.losses = 0
+            window.updates.steps.keep_latest(0)
+    return window
+
+
+def before_any_backward() -> None:
+    """Also one through nothing that is checked, since gradients may have been zeroed for it."""
+    if (window := current) is None or thread.preserved is not None or compat.in_backward():
+        return
+    with faults.contained("lint the gradients"), compat.unobserved():
+        window.passes += 1
+        window.updates.before_backward()
+    if window.passes > _PASSES:
+        _close(window)
+
+
+def note_backward(watched: BackwardPass, passed: Sequence[Passed]) -> None:
+    """A `backward` of the job is about to run through these checks, of which one has `lint=True`."""
+    models = [model for _, called, _ in passed for model in called if tree_of(model).has_weights]
+    tapes = [tape for _, _, tape in passed if tape is not None and not tape.broken]
+    owners = models or [weight for tape in tapes for weight in tape.weights() if isinstance(weight, nn.Parameter)]
+    checks = [check.ledger.incidents for check, _, _ in passed]
+    if (window := join(owners or checks)) is None:
+        return
+    window.latest = list(map(memory_of, (*owners, *checks)))
+    window.losses += 1
+    with compat.unobserved():
+        nodes = walk(watched.roots)
+        window.updates.note_backward(models, [node.variable for node in nodes if type(node) is compat.AccumulateGrad])
+        if window.losses <= _LOSSES:
+            for tape in tapes:
+                tell(recorded_broadcasts(tape, watched.call.losses), window.latest)
+            tell(Loss(watched.roots, nodes, Surroundings().stack()).findings(), window.latest)
+
+
+def after_step(optimiser: Optimizer) -> None:
+    if (window := current) is None:
+        return
+    with faults.contained("lint the update"), compat.unobserved():
+        tell(window.updates.after_step(optimiser), window.latest)
+    if (window.updates.steps.get(optimiser) or 0) >= STEPS:
+        _close(window)
+
+
+def _close(window: Window) -> None:
+    global current
+    current = None
+    for memory in window.members.values():
+        memory.is_done = True
