@@ -35,6 +35,11 @@ def variable_names(tape: Tape, sources: Sources) -> dict[Value, str]:
     return names
 
 
+def is_written_out(op: Op) -> bool:
+    """Whether the user's code names this op or its layer, and it is no inner step of one of torch's functions."""
+    return not op.stack or _direct_caller(op.stack, _spelling(op)) is not None
+
+
 def _spelling(op: Op) -> str:
     return op.spec.target.rpartition(".")[2]
 

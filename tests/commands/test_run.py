@@ -68,11 +68,11 @@ def test_an_interrupt_ends_the_process_as_under_python(python, tmp_path):
 def test_every_option_is_a_flag_and_none_is_passed_unasked(command, monkeypatch):
     given = []
     monkeypatch.setattr(fxdebug, "set_debug", lambda on, **options: given.append(options))
-    flags = "--out-dir o --name n --on-nonfinite raise --mode guard --max-reports 0 --verbose --save-tensors"
+    flags = "--out-dir o --name n --on-nonfinite raise --mode guard --max-reports 0 --verbose --save-tensors --lint"
     command("run", *flags.split(), "-m", "absent")
     command("run", "-m", "absent", "--verbose")
     expected = {"out_dir": "o", "name": "n", "on_nonfinite": "raise", "mode": "guard", "max_reports": 0}
-    assert given == [expected | {"verbose": True, "save_tensors": True}, {}]
+    assert given == [expected | {"verbose": True, "save_tensors": True, "lint": True}, {}]
 
 
 @pytest.mark.parametrize(

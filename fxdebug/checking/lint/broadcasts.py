@@ -26,7 +26,6 @@ def recorded_broadcasts(tape: Tape, losses: Sequence[Tensor]) -> Iterator[Findin
     """Only where the square is then summed up into the loss. One that feeds a layer is a matrix of features."""
     ends = [value for op in tape.ops for value in op.outputs if any(value.ref() is loss for loss in losses)]
     wanted = {value for value in (*ends, *(tape.output.inputs if tape.output else ())) if math.prod(value.shape) == 1}
-    found = []
     for op in reversed(tape.ops):
         if wanted.isdisjoint(op.outputs) or op.spec.name not in _SUMMING_UP:
             continue
@@ -35,8 +34,7 @@ def recorded_broadcasts(tape: Tape, losses: Sequence[Tensor]) -> Iterator[Findin
             n = column.shape[0] if len(column.shape) == 2 and column.shape[1] == 1 else 0
             row = next((value for value in op.inputs if n > 1 and value.shape == (n,)), None)
             if row is not None and (op.spec.name in ops.PAIR_LOSSES or not _is_meant(tape, op, column, row)):
-                found.append(Finding("loss-broadcast", place_of(stack_of(op)), message(op.spec.name, n)))
-    yield from found[-1:]  # the later ones may follow from the earliest
+                yield Finding("loss-broadcast", place_of(stack_of(tape, op)), message(op.spec.name, n))
 
 
 def _is_meant(tape: Tape, op: Op, column: Value, row: Value) -> bool:

@@ -15,7 +15,7 @@ from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.lint import window
-from fxdebug.checking.lint.findings import Finding, memory_of, spelled, stack_of, tell
+from fxdebug.checking.lint.findings import Finding, memory_of, memory_under, spelled, stack_of, tell
 from fxdebug.tensors.containers import find_arguments, outputs_of
 from fxdebug.training.course import all_optimisers, parameters_of
 
@@ -24,7 +24,7 @@ def lint_tape(check: Check, tape: Tape) -> None:
     """For a checked call that has returned. If it is a function that calls models, those have had their turn."""
     with faults.contained("lint this call"), compat.no_torch_function():
         owner = tape.main.root() if tape.main else check.ledger
-        if (tape.main or not tape.trees) and _is_first(owner):
+        if (tape.main or not tape.trees) and _is_first(owner, check):
             _lint(check, owner, copy.copy(tape), {}, False)
 
 
@@ -36,7 +36,12 @@ class Excerpt:
         cls, check: Check, recorder: Recorder, model: nn.Module | None, args: Any, kwargs: Any
     ) -> "Excerpt | None":
         with faults.contained("lint this call"), compat.no_torch_function():
-            if model is not None and recorder.tape.main is None and tree_of(model).has_weights and _is_first(model):
+            if (
+                model is not None
+                and recorder.tape.main is None
+                and tree_of(model).has_weights
+                and _is_first(model, check)
+            ):
                 return cls(check, recorder, model, args, kwargs)
         return None
 
@@ -62,8 +67,8 @@ class Excerpt:
             _lint(self._check, self._model, tape, self._arguments, self._recorder.tape.is_of_a_program)
 
 
-def _is_first(owner: object) -> bool:
-    calls, has_grad = memory_of(owner).calls, torch.is_grad_enabled()
+def _is_first(owner: object, check: Check) -> bool:
+    calls, has_grad = memory_under(owner, check).calls, torch.is_grad_enabled()
     is_first = has_grad not in calls
     calls.add(has_grad)
     return is_first
@@ -81,7 +86,7 @@ def _lint(check: Check, owner: object, tape: Tape, arguments: dict[Value, Any], 
     for finding, weight, is_frozen in found:
         if weight is None or not waits:
             tell([finding], [memory_of(owner), memory_of(check.ledger.incidents)])
-        elif not is_frozen and (first_steps := window.join([owner])) is not None:
+        elif not is_frozen and (first_steps := window.join([memory_of(owner)])) is not None:
             first_steps.updates.starved[weight] = finding
 
 
@@ -90,6 +95,7 @@ def _findings(tape: Tape, arguments: dict[Value, Any]) -> Iterator[tuple[Finding
     from fxdebug.analysis.graph import Graph
     from fxdebug.analysis.lints import find_lints
     from fxdebug.blame.build import Builder
+    from fxdebug.blame.variables import is_written_out
     from fxdebug.capture.source import shareable_path
 
     tape.readable = False  # so that none of the run's values is screened before its time
@@ -98,13 +104,18 @@ def _findings(tape: Tape, arguments: dict[Value, Any]) -> Iterator[tuple[Finding
     nodes = {
         n.name: dataclasses.replace(n, kind="input", op="placeholder") if n.name in inputs else n for n in run.nodes
     }
-    places = [*tape.caller, *(place for op in tape.ops for place in stack_of(op)), *filter(None, [tape.signature])]
+    places = [
+        *tape.caller,
+        *(place for op in tape.ops for place in stack_of(tape, op)),
+        *filter(None, [tape.signature]),
+    ]
     own = {shareable_path(file) for file in {code.co_filename for code, _ in places} if stacks.is_own_script(file)}
     weights = {builder.paths.of_parameter(id(weight)): weight for weight in tape.weights()}
+    inner = {builder.names[op] for op in tape.ops if not is_written_out(op)}
     for lint in find_lints(Graph(dataclasses.replace(run, nodes=tuple(nodes.values())))):
         node, is_a_weight = nodes[lint.node], lint.kind == "no-gradient"
         cause = nodes[lint.related[0]] if is_a_weight and lint.related else node
-        if cause.stack and cause.stack[-1].file in own:
+        if cause.stack and cause.stack[-1].file in own and inner.isdisjoint((lint.node, *lint.related)):
             key = lint.related or node.target.partition(".")[0] if is_a_weight else lint.message
             weight = weights.get(node.target) if is_a_weight else None
             yield Finding(lint.kind, spelled(cause.stack), lint.message, key), weight, "no_grad" in lint.message

@@ -5,11 +5,14 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fxdebug.capture import stacks
-from fxdebug.capture.tape import Op, RawStack
+from fxdebug.capture.tape import Op, RawStack, Tape
 from fxdebug.checking import ranks
+from fxdebug.checking.ledger import Check
 from fxdebug.schema.data import Frame
 from fxdebug.text import clip, clip_middle
 from fxdebug.weak import WeakTable
+
+_MAX_MODELS = 64  # of one check. A job may make a new one in each step.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Memory:
     told: set[Hashable] = field(default_factory=set)
     calls: set[bool] = field(default_factory=set)  # the grad modes in which a call has been linted
     is_done: bool = False  # its first steps are over
+    models: int = 0  # that this check has met
 
 
 _memories: WeakTable[object, Memory] = WeakTable()
@@ -35,6 +39,15 @@ _memories: WeakTable[object, Memory] = WeakTable()
 
 def memory_of(owner: object) -> Memory:
     return _memories.get(owner) or _memories.setdefault(owner, Memory())
+
+
+def memory_under(model: object, check: Check) -> Memory:
+    """A model's, which is over from the start if the check has met too many."""
+    if model not in _memories:
+        job = memory_of(check.ledger.incidents)
+        job.models += 1
+        _memories[model] = Memory() if job.models <= _MAX_MODELS else Memory(calls={False, True}, is_done=True)
+    return _memories[model]
 
 
 def tell(findings: Iterable[Finding], memories: Sequence[Memory]) -> None:
@@ -51,8 +64,8 @@ def tell(findings: Iterable[Finding], memories: Sequence[Memory]) -> None:
             sys.stderr.write(f"fxdebug: {finding.kind}{where}: {clip(finding.message, 400)}\n")
 
 
-def stack_of(op: Op) -> RawStack:
-    return [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack)]
+def stack_of(tape: Tape, op: Op) -> RawStack:
+    return [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack), *tape.caller]
 
 
 def place_of(stack: RawStack) -> str:

@@ -52,10 +52,10 @@ class Loss:
         while self._kinds.get(source) in _SAME_VALUES and self._has_one_kind_of_operand(source):
             source = source.next_functions[0][0]
         if (given := wrong.get(self._kinds.get(source, ""))) is not None:
-            op, maker = self._op(node), self._op(source)
-            origin = f" at {place}" if maker is not None and (place := place_of(stack_of(maker))) else ""
+            op, place = self._op(node), self._place(source)
+            origin = f" at {place}" * (place not in ("", self._place(node)))
             message = f"{op.spec.name if op else loss} takes {wanted}, and gets {given}{origin}"
-            yield self._finding("softmax-twice", op, message)
+            yield self._finding("softmax-twice", node, message)
 
     def _has_one_kind_of_operand(self, node: Any) -> bool:
         return len({self._kinds.get(child) for child, _ in node.next_functions}) == 1
@@ -71,21 +71,26 @@ class Loss:
         difference = node.next_functions[0][0] if kind == "Abs" else node
         if kind == "Abs" and self._kinds.get(difference) != "Sub":
             return
-        for expand in (child for child, _ in difference.next_functions if self._kinds.get(child) == "Expand"):
+        operands = [child for child, _ in difference.next_functions if child is not None]
+        for expand in operands if all(self._kinds[child] == "Expand" for child in operands) else ():
             source, slot = expand.next_functions[0]
-            shape, n = compat.gradient_shape(source, slot), max(compat.gradient_shape(expand, 0), default=0)
-            is_square = n > 1 and compat.gradient_shape(expand, 0) == (n, n) and shape in ((n,), (n, 1))
-            is_meant = type(source) is compat.AccumulateGrad or (kind == "Abs" and self._kinds[source] == "Unsqueeze")
-            if is_square and not is_meant:
-                yield self._finding("loss-broadcast", None, broadcasts.message(_DISTANCES[kind], n))
+            shape, square = compat.gradient_shape(source, slot), compat.gradient_shape(expand, 0)
+            n = max(square, default=0)
+            is_by_hand = kind == "Abs" and shape == (n, 1) and self._kinds[source] in ("Unsqueeze", "View")
+            is_meant = is_by_hand or type(source) is compat.AccumulateGrad
+            if n > 1 and square == (n, n) and shape in ((n,), (n, 1)) and not is_meant:
+                yield self._finding("loss-broadcast", node, broadcasts.message(_DISTANCES[kind], n))
 
     def _op(self, node: Any) -> Op | None:
         """The recorded op behind a node, unless that stands for a whole call."""
         _, op = self._owners.get(node, (None, None))
         return None if op is None or op.spec.role == "opaque" else op
 
-    def _finding(self, kind: str, op: Op | None, message: str) -> Finding:
-        if op is not None and (place := place_of(stack_of(op))):
+    def _place(self, node: Any) -> str:
+        return "" if self._op(node) is None else place_of(stack_of(*self._owners[node]))
+
+    def _finding(self, kind: str, node: Any, message: str) -> Finding:
+        if place := self._place(node):
             return Finding(kind, place, message)
         return Finding(kind, place_of(self._backward_line), f"in the loss of this backward, {message}", is_placed=False)
 

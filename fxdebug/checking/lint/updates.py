@@ -29,7 +29,7 @@ class _Used:
     def is_in(self, weight: Tensor) -> bool:
         """A write through `.data` moves no version, so the values are read too."""
         gradient = weight.grad
-        if gradient is None or gradient is not self.gradient():
+        if gradient is None or id(gradient) != id(self.gradient()):
             return False
         return self.version in (None, compat.version(gradient)) and _is_nonzero(gradient)
 
@@ -84,7 +84,8 @@ class Updates:
         stale = [weight for weight, entry in before.items() if entry.version is None and entry.is_in(weight)]
         used = self._used[optimiser] = WeakTable[Tensor, _Used]()
         for weight in fed:
-            used[weight] = _Used(Ref(weight.grad), compat.version(weight.grad))  # type: ignore[arg-type]
+            if (gradient := weight.grad) is not None:
+                used[weight] = _Used(Ref(gradient), compat.version(gradient))
         if not stale:
             return ""
         return (

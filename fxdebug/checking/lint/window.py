@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from torch import nn
 from torch.optim import Optimizer
 
 from fxdebug import compat, faults
@@ -12,7 +11,7 @@ from fxdebug.capture.context import thread
 from fxdebug.capture.modules import tree_of
 from fxdebug.checking.job.trained import Passed
 from fxdebug.checking.lint.broadcasts import recorded_broadcasts
-from fxdebug.checking.lint.findings import Memory, memory_of, tell
+from fxdebug.checking.lint.findings import Memory, memory_of, memory_under, tell
 from fxdebug.checking.lint.losses import Loss
 from fxdebug.checking.lint.updates import Updates
 
@@ -35,10 +34,10 @@ class Window:
 current: Window | None = None  # None is the cheap test that keeps the hot paths out of here
 
 
-def join(owners: Sequence[object]) -> Window | None:
+def join(memories: Sequence[Memory]) -> Window | None:
     """The window in which these models are linted, unless theirs is over."""
     global current
-    memories = [memory for memory in map(memory_of, owners) if not memory.is_done]
+    memories = [memory for memory in memories if not memory.is_done]
     if not memories:
         return None
     window = current = current or Window()
@@ -63,13 +62,14 @@ def before_any_backward() -> None:
 
 def note_backward(watched: BackwardPass, passed: Sequence[Passed]) -> None:
     """A `backward` of the job is about to run through these checks, of which one has `lint=True`."""
+    check = next(check for check, _, _ in passed if check.ledger.options.lint)
     models = [model for _, called, _ in passed for model in called if tree_of(model).has_weights]
     tapes = [tape for _, _, tape in passed if tape is not None and not tape.broken]
-    owners = models or [weight for tape in tapes for weight in tape.weights() if isinstance(weight, nn.Parameter)]
-    checks = [check.ledger.incidents for check, _, _ in passed]
-    if (window := join(owners or checks)) is None:
+    owners: Sequence[object] = models or [weight for tape in tapes for weight in tape.weights()]
+    memories, job = [memory_under(owner, check) for owner in owners], memory_of(check.ledger.incidents)
+    if (window := join(memories or [job])) is None:
         return
-    window.latest = list(map(memory_of, (*owners, *checks)))
+    window.latest = [*memories, job]
     window.losses += 1
     with compat.unobserved():
         nodes = walk(watched.roots)

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fxdebug
-from fxdebug.checking.lint import window
-from tests.support import Apply, assert_identical, program
+from fxdebug.checking.lint import findings, window
+from tests.support import assert_identical, program
 
 N = 6
 WAYS = ["auto", "trace", "guard", "watch", "run", "run-guard"]
@@ -39,8 +39,8 @@ def linted(capsys, reports):
     return run
 
 
-def kinds(findings):
-    return [kind for kind, _, _ in findings]
+def kinds(found):
+    return [kind for kind, _, _ in found]
 
 
 def mlp(*last, width=3):
@@ -162,6 +162,28 @@ def test_a_watch_in_each_step_is_one_job(capsys):
             F.cross_entropy(model(torch.randn(N, 4)), labels()).backward()
         optimiser.step()
     assert re.findall(r"fxdebug: (\S+)", capsys.readouterr().err) == ["softmax-twice", "stale-gradient"]
+
+
+def test_a_checked_function_has_its_loss_recorded(linted):
+    def job(check):
+        model, target = mlp(width=1), torch.randn(N)
+        train(model, loss=check(lambda model: ((model(torch.randn(N, 4)) - target) ** 2).mean()), steps=12)
+
+    assert kinds(linted(job, "auto")) == ["loss-broadcast"]
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_under_set_debug_a_loss_module_has_the_line_of_its_call(linted):
+    def job(check):
+        fxdebug.set_debug(True, lint=True)
+        try:
+            train(mlp(width=1), loss=lambda model: nn.MSELoss()(model(torch.randn(N, 4)), torch.randn(N)), steps=12)
+        finally:
+            fxdebug.set_debug(False)
+
+    [(kind, code, _)] = linted(job, "auto")
+    assert kind == "loss-broadcast"
+    assert "MSELoss" in code
 
 
 # not-optimised
@@ -404,6 +426,28 @@ def test_a_weight_may_be_used_elsewhere_or_be_frozen_by_no_grad(linted, way):
         model = check(Net(forward, scale=nn.Parameter(torch.ones(()))))
         average = copy.deepcopy(model).requires_grad_(False)
         train(model, loss=lambda model: [square(average).exp(), square(model) * model.scale][1])
-        check(Apply(torch.relu))(torch.ones(2))
 
     assert linted(job, way) == []
+
+
+def test_what_torchs_own_code_computes_for_nothing_is_not_the_users(linted):
+    def job(check):
+        square(check(Net(lambda net, x: net.head(net.body(net.lazy(x))), lazy=nn.LazyLinear(4))))
+
+    assert linted(job, "auto") == []
+
+
+def test_a_layers_result_that_is_dropped_is_told(linted):
+    def job(check):
+        square(check(Net(lambda net, x: [net.drop(x), net.head(net.body(x))][1], drop=nn.Dropout())))
+
+    assert kinds(linted(job)) == ["unused-result"]
+
+
+def test_a_job_that_makes_a_model_in_each_step_is_not_linted_for_ever(linted, monkeypatch):
+    def job(check):
+        for prepare in (nn.Module.train, nn.Module.train, nn.Module.eval):
+            train(prepare(mlp(nn.Dropout())), steps=1)
+
+    monkeypatch.setattr(findings, "_MAX_MODELS", 2)
+    assert linted(job) == []
