@@ -18,8 +18,16 @@ _FAR = 10  # times the first value
 
 def find_onset(history: History) -> int | None:
     """The step at which a rise began that lasts to the history's end."""
-    onsets = (_start_of_rise(points(history.steps, history.series.get(name, ())), by) for name, by in _RISES.items())
+    onsets = (_start_of_rise(_to_its_end(history, name), by) for name, by in _RISES.items())
     return next(filter(None, onsets), None)
+
+
+def _to_its_end(history: History, name: str) -> Points:
+    """A curve that shoots up and then overflows has stayed high in that step too."""
+    curve = history.series.get(name, ())
+    finite = points(history.steps, curve)
+    has_overflowed = len(finite) > 1 and isinstance(curve[-1], str) and finite[-1][1] > _FAR * finite[-2][1]
+    return [*finite, (history.steps[-1], finite[-1][1])] if has_overflowed else finite
 
 
 def _start_of_rise(curve: Points, factor: float) -> int | None:

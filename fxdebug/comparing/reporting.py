@@ -67,7 +67,7 @@ def _mismatch(done: Round, verdict: Verdict) -> Blame | None:
         return None
     worst = worst_of(done.pairs)
     phase: Phase = "backward" if verdict is done.gradients else "forward"
-    what = _name(worst.mine) if phase == "forward" else "a leaf's gradient"
+    what = f"the candidate's output{spell(worst.mine.path)}" if phase == "forward" else "a leaf's gradient"
     message = (
         f"{what} is off by {rough(verdict.error)} of its size, and the tolerance is {rough(verdict.limits.tolerance)}"
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fxdebug.render.view.chart import Scale, first_shown
+from fxdebug.render.view.chart import Scale, first_shown, whose_steps
 from fxdebug.schema.curves import known
 from fxdebug.schema.data import Comparison, Run
 from fxdebug.schema.wording import rough
@@ -31,7 +31,7 @@ def rows(run: Run) -> list[tuple[str, str]]:
     curves = {title: [value for _, value in points] for title, points in shown.items()}
     lines = [(title, f"{sparkline(v)}   {rough(v[0])} → {rough(v[-1])}") for title, v in curves.items() if v]
     verdict = "it came suddenly" if history.onset is None else f"it built up from step {history.onset:,}"
-    return [("steps", f"{history.steps[first]:,} to {history.steps[-1]:,}: {verdict}"), *lines]
+    return [("steps", f"{history.steps[first]:,} to {history.steps[-1]:,}{whose_steps(run)}: {verdict}"), *lines]
 
 
 def _spread(run: Run, comparison: Comparison) -> list[tuple[str, str]]:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from fxdebug.capture.stacks import is_users
 from fxdebug.capture.tape import Op, Tape, Value
 from fxdebug.schema.data import History
 from fxdebug.schema.facts import Curve, as_fact
@@ -14,6 +15,7 @@ from fxdebug.schema.facts import Curve, as_fact
 Entry = TypeVar("Entry")
 
 _MAX_PEAKS = 4096  # nodes of one step
+_MAX_PIECES = 8  # of one op
 
 
 class Thinned(Generic[Entry]):
@@ -80,12 +82,12 @@ class Log:
 
 
 def places(tape: Tape) -> Iterator[tuple[Hashable, Value]]:
-    """Each op's first result, under a key that is the same in the next step."""
+    """Each op's results, under a key that is the same in the next step."""
     seen: Counter[Hashable] = Counter()
     for op in tape.ops:
         if op.outputs:
             seen[place := _place(op)] += 1
-            yield (place, seen[place]), op.outputs[0]
+            yield from (((place, seen[place], slot), value) for slot, value in enumerate(op.outputs[:_MAX_PIECES]))
 
 
 def peaks_of(tape: Tape) -> dict[Hashable, float]:
@@ -94,8 +96,9 @@ def peaks_of(tape: Tape) -> dict[Hashable, float]:
 
 
 def _place(op: Op) -> Hashable:
-    site = op.scope.site
-    return (op.spec.name, *op.stack[:1]) if site is None else (op.spec.name, id(site))
+    """With its own line in it, a loop that turns more often moves no other op's key."""
+    line = next((place for place in op.stack if is_users(place[0].co_filename)), None)
+    return op.spec.name, id(op.scope.site), line
 
 
 def _last_step(rows: list[Row]) -> int:

@@ -38,6 +38,7 @@ class Step:
     _latest_loss = 0.0
     _is_scaled = False
     closure_passes: int | None = None  # an optimiser such as LBFGS runs many, and only the first gives the loss
+    has_raised = False  # so the job may have ended in the middle of it
     is_over = False  # a second optimiser may still be updating from the same loss
 
     def __init__(self) -> None:

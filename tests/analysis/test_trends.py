@@ -33,6 +33,11 @@ def test_a_sudden_failure_has_none_even_after_a_spike(loss):
     assert trends.find_onset(history(loss=loss)) is None
 
 
+def test_an_overflow_counts_as_a_step_of_the_rise_that_led_to_it():
+    assert trends.find_onset(history(loss=[*CALM, 60, 3e12, "inf"])) == 41
+    assert trends.find_onset(history(loss=[*CALM, 60, 70, "nan"])) is None
+
+
 def test_a_loss_that_only_comes_back_from_a_low_has_none():
     assert trends.find_onset(history(loss=[5.0, *[1e-4] * 40, *CALM, "nan"])) is None
 

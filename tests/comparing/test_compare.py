@@ -88,7 +88,10 @@ def test_outputs_that_cannot_be_matched_are_listed():
     message = fxdebug.compare(lambda x: {"a": x.sum(0)}, lambda x: x.sum().item(), (X,)).failure.message
     assert "can't be matched: the reference returns [4] at ['a'], and the candidate no tensor" in message
     report = fxdebug.compare(lambda x: x.sin().sum(0), lambda x: x.sin().sum(1), (X,))
-    assert (red(report).function, report.failure.message) == ("sum", "the output is [8], and the reference's is [4]")
+    assert (red(report).function, report.failure.message) == (
+        "sum",
+        "the candidate's output is [8], and the reference's is [4]",
+    )
 
 
 def test_a_compiled_side_gives_its_real_outputs_and_says_what_was_not_seen():

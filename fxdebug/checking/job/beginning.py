@@ -11,7 +11,7 @@ from fxdebug.checking.ledger import Check
 from fxdebug.checking.lint import modes
 from fxdebug.tensors import reading
 from fxdebug.tensors.containers import Found, find_arguments, spell
-from fxdebug.training.step import open_step
+from fxdebug.training.step import latest_step, open_step
 
 
 def note_beginning(check: Check, model: nn.Module | None, args: Any, kwargs: Any) -> None:
@@ -22,6 +22,8 @@ def note_beginning(check: Check, model: nn.Module | None, args: Any, kwargs: Any
         return  # a loss module's inputs are the model's outputs
     if check.ledger.options.lint and model is not None:
         modes.note_call(model)
+    if check.step == 1 and latest_step().has_raised:  # another job begins, as in a notebook
+        latest_step().is_over = True
     step, is_one = open_step(), _is_one_tensor(args, kwargs)
     for path, tensor, _ in [((0,), args[0], False)] if is_one else find_arguments(args, kwargs, enters_objects=False):
         if tensor.ndim and not (tensor.requires_grad or tensor.is_nested):

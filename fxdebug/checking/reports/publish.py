@@ -25,6 +25,7 @@ from fxdebug.interrupts import Steps, switch
 from fxdebug.report import Report
 from fxdebug.text import visible
 from fxdebug.training.incidents import Incident
+from fxdebug.training.step import latest_step
 
 _logger = logging.getLogger("fxdebug")
 _logger.addHandler(logging.NullHandler())
@@ -155,6 +156,7 @@ def _tell(check: Check, blame: Blame, error: BaseException | None, moment: Momen
     ledger.incidents.told += 1
     held_back = _held_back if options.out_dir is None else None
     report, model = describe(check, blame, error, moment)
+    latest_step().has_raised |= error is not None
     beginning = check.beginnings.get(model) or next(reversed(check.beginnings.values()), {})
     unpublished = Unpublished(report, blame, error, options, beginning)
     picture = ""

@@ -3,7 +3,7 @@
 const MIN_ZOOM = 0.05; // bounds how many boxes can be on screen at once
 const MAX_ZOOM = 4;
 const DRAG_THRESHOLD = 4;
-const MARGIN = 16; // pixels around a box that is brought into view
+const MARGIN = 48; // pixels around a box that is brought into view, which keeps it clear of the legend
 
 const camera = { x: 0, y: 0, zoom: 1, width: 0, height: 0, dragged: false };
 

@@ -4,7 +4,7 @@ const CHART = { size: 1000, width: 300, left: 56, right: 292, top: 34, gap: 26, 
 const WIDE_ENOUGH = 1100; // pixels, for the chart to stand beside the graph from the start
 
 // The places are those of view/chart.py.
-function drawChart({ plots, ticks, onset, end }, plotHeight) {
+function drawChart({ plots, ticks, onset, end, axis }, plotHeight) {
   const { size, width, left, right, gap, inset } = CHART;
   const x = (place) => left + inset + ((right - left - 2 * inset) * place) / size;
   const tops = plots.map((_, index) => CHART.top + 20 + index * (plotHeight + gap));
@@ -43,7 +43,7 @@ function drawChart({ plots, ticks, onset, end }, plotHeight) {
     end && drawMark(end, "end", 12),
     onset && drawMark(onset, "onset", 28),
     ticks.map(([place, label]) => text("", x(place), bottom + 14, "middle", label)),
-    text("", (left + right) / 2, bottom + 29, "middle", "training step"),
+    text("", (left + right) / 2, bottom + 29, "middle", axis),
   );
 }
 

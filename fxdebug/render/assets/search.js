@@ -8,7 +8,7 @@ const slashed = (path) => path.toLowerCase().replaceAll("\\", "/");
 
 // A place as a traceback or an editor gives it. A report's paths are relative, so the query's may be the longer.
 function placeTest(query) {
-  const place = /^file "(.+)", line (\d+)/.exec(query) ?? /^(.*?):(\d+)(?::\d+)?:?$/.exec(query);
+  const place = /^file "(.+)", line (\d+)/.exec(query) ?? /^(.*?):(\d+)(?::\d+)?:?(?: in \S+)?$/.exec(query);
   const path = slashed(place ? place[1] : query).replace(/^(\.\.?\/)+/, "");
   return ({ file, line, lastLine }) => {
     const own = slashed(file);

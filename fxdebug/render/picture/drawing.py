@@ -127,7 +127,8 @@ class Drawing:
         applies = {
             **{role: bool(leaf and leaf.role == role) for role in ("failed", "candidate", "related")},
             "nonfinite": item.on_path or bool({item.flag, item.gradient_flag} & {"nan", "inf"}),
-            "large": any(size and size.is_far for size in (item.magnitude, item.gradient_magnitude)) or item.growth > 0,
+            "large": any(size and size.is_far for size in (item.magnitude, item.gradient_magnitude))
+            or item.norms.growth > 0,
             "warning": bool(leaf and leaf.lints),
             "skipped": not ran,
             "folded": leaf is None,

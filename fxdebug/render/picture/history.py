@@ -19,7 +19,7 @@ def height_of(chart: Chart) -> int:
 
 
 def draw(chart: Chart, left: float) -> str:
-    """A group with the class `history`. Its text is our own words and numbers."""
+    """A group with the class `history`."""
     tops = [_TOP + 26 + index * (_PLOT + _GAP) for index in range(len(chart.plots))]
     bottom = tops[-1] + _PLOT
     parts = [part for plot, top in zip(chart.plots, tops, strict=True) for part in _plot(plot, top)]
@@ -27,7 +27,7 @@ def draw(chart: Chart, left: float) -> str:
         if mark is not None:
             parts += [f'<g class="{name}">', *_mark(mark, colour, y, tops, is_dashed=name == "onset"), "</g>"]
     parts += [_text(_x(at), bottom + 20, label, "middle") for at, label in chart.ticks]
-    parts.append(_text((_LEFT + _RIGHT) / 2, bottom + 40, "training step", "middle"))
+    parts.append(_text((_LEFT + _RIGHT) / 2, bottom + 40, chart.axis, "middle"))
     settings = f'transform="translate({left:.2f} 0)" font-family="{style.FAMILIES[style.SANS]}" font-size="{_TEXT}"'
     return "\n".join([f'<g class="history" {settings}>', *parts, "</g>\n"])
 

@@ -77,7 +77,7 @@ def _magnitude(magnitude: Magnitude | None, look: Look, size: float = style.SMAL
         return ""
     if not magnitude.is_far:
         return font(lead + magnitude.text, look.muted, size)
-    return font(f"▲ {lead}{magnitude.text}", style.ORANGE if look.ink == style.INK else look.ink, size + 1, bold=True)
+    return font(f"▲ {lead}{magnitude.text}", style.ORANGE if look.ink == style.INK else look.ink, size, bold=True)
 
 
 def _is_long(magnitude: Magnitude | None) -> bool:
@@ -99,7 +99,11 @@ def _results(leaf: Leaf, look: Look, size: float = style.SMALL_SIZE, lead: str =
 
 
 def _growth(item: Item, look: Look) -> str:
-    return _magnitude(Magnitude(wording.growth(item.growth), item.growth, is_far=True), look) if item.growth else ""
+    return (
+        _magnitude(Magnitude(wording.growth(item.norms.growth), item.norms.growth, is_far=True), look)
+        if item.norms.growth
+        else ""
+    )
 
 
 def _remarks(description: str, lints: Sequence[Lint], look: Look) -> list[str]:

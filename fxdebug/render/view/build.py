@@ -7,7 +7,7 @@ from itertools import count
 
 from fxdebug.render.view import folding, repeats
 from fxdebug.render.view.leaves import Wiring, wire
-from fxdebug.render.view.magnitudes import Magnitude
+from fxdebug.render.view.magnitudes import Magnitude, together
 from fxdebug.render.view.nesting import nest, within
 from fxdebug.render.view.tree import Edge, Group, Item, Leaf, View, Visible, collapse, walk, worst
 from fxdebug.schema.data import Run, TensorInfo
@@ -21,6 +21,7 @@ _HEIGHT_WITH_CONTEXT, _HEIGHT = 1030, 1170
 _HEIGHT_WITH_RUNS = 1330  # any smaller view merges a run of like layers with its neighbours
 _MAX_BOXES = 40
 _MAX_OUTPUTS = 3
+_INSIDE = " inside"
 
 
 def build_view(
@@ -154,9 +155,15 @@ def _summarise(group: Group) -> None:
     group.lints = tuple(lint for child in children for lint in child.lints)
     group.magnitude = _telling([child.magnitude for child in children])
     group.gradient_magnitude = _telling([child.gradient_magnitude for child in reversed(children)])
-    group.growth = max((child.growth for child in children), default=0)
+    group.norms = together(child.norms for child in children if any(child.norms))
 
 
 def _telling(magnitudes: list[Magnitude | None]) -> Magnitude | None:
     """Of those on the way through a group, the largest that has left its course, or else the last."""
-    return max(filter(None, reversed(magnitudes)), key=lambda size: size.peak * size.is_far, default=None)
+    known = list(filter(None, reversed(magnitudes)))
+    found = max(known, key=lambda size: size.peak * size.is_far, default=None)
+    return (
+        found
+        if found is None or found is known[0]
+        else replace(found, text=f"{found.text.removesuffix(_INSIDE)}{_INSIDE}")
+    )

@@ -12,6 +12,7 @@ from fxdebug.schema.curves import Points, known, peak_of
 from fxdebug.schema.data import History, Node, Run
 from fxdebug.schema.facts import Curve
 from fxdebug.schema.wording import flag_name, rough
+from fxdebug.text import clip_middle
 
 SIZE = 1000
 
@@ -42,6 +43,7 @@ class Chart:
     ticks: list[Tick]
     onset: Tick | None
     end: Tick | None  # the failure
+    axis: str
 
 
 def of_the_job(run: Run) -> Chart | None:
@@ -62,7 +64,18 @@ def of_node(run: Run, node: Node) -> Chart | None:
     peaks = dict(known(history.peak_steps, history.peaks.get(node.name, ())))
     if peaks and run.ranges and run.training_step and (ends := run.ranges.values.get(node.name)):
         peaks[run.training_step] = peak_of(ends)
-    return _chart(run, {"largest magnitude": sorted(peaks.items())})
+    since = history.steps[first_shown(history, _LEAST_STEPS)] if history.steps else 0
+    recent = sorted(point for point in peaks.items() if point[0] >= since)
+    return _chart(run, {"largest magnitude": recent if len(recent) > 2 else sorted(peaks.items())})
+
+
+def whose_steps(run: Run) -> str:
+    """` of critic`, if the history is that of an optimiser which trains only that part, and another is trained too."""
+    trained = run.history.weight_norms if run.history else {}
+    owners = {path.partition(".")[0] for path in trained}
+    weights = (node for node in run.nodes if node.kind == "parameter" and node.target not in trained)
+    has_others = any(tensor.requires_grad for node in weights for tensor in node.outputs)
+    return f" of {clip_middle(owners.pop(), 24)}" if len(owners) == 1 and has_others else ""
 
 
 def first_shown(history: History, least: int) -> int:
@@ -136,6 +149,7 @@ def _chart(run: Run, curves: dict[str, Points]) -> Chart | None:
         [(across(step), f"{step:,.0f}") for step in _round_numbers(first, last) if step == int(step)],
         (across(onset), f"onset, step {onset:,}") if onset and first <= onset <= last else None,
         (across(end), f"{verb}, step {end:,}") if end and first <= end else None,
+        f"training step{whose_steps(run)}",
     )
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fxdebug.render.view.magnitudes import magnitudes_of
+from fxdebug.render.view.magnitudes import magnitudes_of, together
 from fxdebug.render.view.tree import Edge, Leaf, Role, worst
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure, Lint, Node, Run, TensorInfo
@@ -192,7 +192,7 @@ def _measure(run: Run, leaves: Iterable[Leaf]) -> None:
     magnitudes = magnitudes_of(run)
     for leaf in leaves:
         leaf.magnitude, leaf.gradient_magnitude = magnitudes.on_the_way(leaf.node)
-        leaf.growth = max(map(magnitudes.growth_of, (leaf.node, *leaf.parameters)))
+        leaf.norms = together(map(magnitudes.norms_of, (leaf.node, *leaf.parameters)))
 
 
 def _into_the_update(run: Run, leaves: dict[str, Leaf]) -> list[Edge]:

@@ -1,8 +1,10 @@
 """How large each node's tensor and gradient are, beside their usual size, and which have left their course."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import median_low
+from typing import NamedTuple
 
 from fxdebug.schema.curves import Points, peak_of, points
 from fxdebug.schema.data import Comparison, History, Node, Run
@@ -10,6 +12,7 @@ from fxdebug.schema.facts import Curve, Number, part
 from fxdebug.schema.wording import is_a_comparison, rough
 
 _FAR = 10  # times the usual magnitude
+_RECENT = 5  # measurements
 _FAR_FOR_A_GRADIENT = 1000  # times that at which the backward pass began
 
 
@@ -20,6 +23,22 @@ class Magnitude:
     text: str
     peak: float
     is_far: bool
+
+
+class Norms(NamedTuple):
+    """The norm of some weights, before the onset and at the end."""
+
+    usual: float = 0
+    now: float = 0
+
+    @property
+    def growth(self) -> float:
+        """In times, or 0 if that is too little to speak of. Weights that start near 0 grow healthily."""
+        return self.now / (self.usual or 1) if self.now > _FAR * max(self.usual, 1) else 0
+
+
+def together(all_norms: Iterable[Norms]) -> Norms:
+    return Norms(*(math.hypot(*norms) for norms in zip(*all_norms, strict=True)))
 
 
 class Magnitudes:
@@ -51,9 +70,9 @@ class Magnitudes:
         ends = self._values.get(node.name)
         if any(tensor.flag for tensor in node.outputs):
             return None
-        if (norms := self._norms(node)) is not None:
-            text = f"norm {rough(norms[1])}, usually {rough(norms[0])}"
-            return Magnitude(f"{_span(node, ends)}; {text}" if ends else text, 0, self.growth_of(node) > 0)
+        if any(norms := self.norms_of(node)):
+            text = f"norm {rough(norms.now)}, usually {rough(norms.usual)}"
+            return Magnitude(f"{_span(node, ends)}; {text}" if ends else text, 0, norms.growth > 0)
         measured = self._course(node, ends)
         usual = [peak for step, peak in measured if step < self._turn]
         if ends is not None:
@@ -64,18 +83,14 @@ class Magnitudes:
             return None
         if not usual:
             return Magnitude(text, peak, node.name in self._owed)
-        return Magnitude(f"{text}, usually ±{rough(usual[-1])}", peak, peak > _FAR * max(usual[-1], 1))
+        level = median_low(usual[-_RECENT:])  # a sudden rise is measured too, and is no usual size
+        return Magnitude(f"{text}, usually ±{rough(level)}", peak, peak > _FAR * max(level, 1))
 
     def of_gradient(self, node: Node) -> Magnitude | None:
         if (ends := self._gradients.get(node.name)) is None:
             return None
         peak = peak_of(ends)
         return Magnitude(_span(node, ends), peak, peak > _FAR_FOR_A_GRADIENT * max(self._first_gradient, 1))
-
-    def growth_of(self, node: Node) -> float:
-        """How many times a weight's norm has grown since the onset, or 0 if that is too little to speak of."""
-        usual, now = self._norms(node) or (0, 0)
-        return now / (usual or 1) if now > _FAR * max(usual, 1) else 0  # one that starts near 0 grows healthily
 
     def _course(self, node: Node, ends: Curve | None) -> Points:
         """Its largest magnitudes in earlier steps. One series serves all inputs, and so only the largest of them."""
@@ -85,13 +100,13 @@ class Magnitudes:
         inputs = points(history.steps, history.series.get("input_max", ()))
         return inputs if ends and inputs and abs(inputs[-1][1] - peak_of(ends)) <= 1e-4 * peak_of(ends) else []
 
-    def _norms(self, node: Node) -> tuple[float, float] | None:
-        """A weight's norm before the onset, and at the end. The history doesn't have its range."""
+    def norms_of(self, node: Node) -> Norms:
+        """The history doesn't have a weight's range."""
         if node.kind != "parameter" or self._history.onset is None:
-            return None
+            return Norms()
         norms = points(self._history.steps, self._history.weight_norms.get(node.target, ()))
         usual = [norm for step, norm in norms if step < self._turn]
-        return (usual[-2:][0], norms[-1][1]) if usual else None
+        return Norms(usual[-2:][0], norms[-1][1]) if usual else Norms()
 
 
 class Errors(Magnitudes):

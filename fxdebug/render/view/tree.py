@@ -4,12 +4,13 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from fxdebug.render.view.magnitudes import Magnitude
+from fxdebug.render.view.magnitudes import Magnitude, Norms
 from fxdebug.schema.data import Flag, Lint, ModuleInfo, Node, Run, TensorInfo
 
 Role = Literal["failed", "candidate", "related", "operand", ""]
 GroupKind = Literal["root", "module", "repeat", "stretch", "part"]
 
+_NO_NORMS = Norms()
 _FLAGS: tuple[Flag, ...] = ("nan", "inf", "-inf")
 
 
@@ -31,7 +32,7 @@ class Leaf:
     lints: tuple[Lint, ...] = ()
     magnitude: Magnitude | None = None  # where it is on the way to a failure of values
     gradient_magnitude: Magnitude | None = None
-    growth: float = 0  # the most of its weights', since the onset
+    norms: Norms = _NO_NORMS  # of its weights
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +58,7 @@ class Group:
     lints: tuple[Lint, ...] = ()
     magnitude: Magnitude | None = None  # the largest inside that has left its course, or else the last
     gradient_magnitude: Magnitude | None = None
-    growth: float = 0
+    norms: Norms = _NO_NORMS
 
     @property
     def count(self) -> int:

@@ -128,7 +128,8 @@ class _Packer:
             "linted": bool(item.lints),
             "magnitude": _magnitude_row(item.magnitude),
             "gradientMagnitude": _magnitude_row(item.gradient_magnitude),
-            "growth": item.growth and {"text": wording.growth(item.growth), "tint": _tint(item.growth)},
+            "growth": item.norms.growth
+            and {"text": wording.growth(item.norms.growth), "tint": _tint(item.norms.growth)},
         }
         details |= {name: state for name, state in states.items() if state}
         node = self.places[item.node.name] if isinstance(item, Leaf) else _NOWHERE

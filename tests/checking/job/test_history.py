@@ -106,3 +106,10 @@ def test_a_resumed_job_goes_on_from_the_optimisers_count():
 def test_where_nothing_is_trained_there_is_no_step_and_no_history():
     report = failure_of(fxdebug.checked(mlp()), NAN)
     assert (report.training_step, report.history, report.variable) == (None, None, "")
+
+
+def test_a_step_that_raised_leaves_nothing_to_the_next_job():
+    first, second = fxdebug.checked(mlp(), max_reports=0), fxdebug.checked(mlp(), max_reports=0)
+    failure_of(lambda: (first(torch.ones(4)) * torch.inf).sum().backward())
+    regress(second, torch.optim.SGD(second.parameters(), 0.01), 2)
+    assert 0 < failure_of(second, NAN).history.series["loss"][0] < 9

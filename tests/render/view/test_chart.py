@@ -85,6 +85,12 @@ def test_the_parts_of_a_step_are_outlined(report, parts):
     assert sorted(text_of(part) for part in Picture(to_svg(report())).having("cluster", "part")) == parts
 
 
+def test_the_axis_says_whose_steps_they_are_where_another_part_is_trained_too():
+    assert chart.of_the_job(failures.diverging()).axis == "training step of 4"
+    frozen = replace(run_with([1, 2, 3]), nodes=())
+    assert chart.of_the_job(frozen).axis == "training step"
+
+
 def test_each_part_holds_its_own_nodes():
     report = failures.failed_update()
     functions = {node.name: node.function for node in report.nodes}

@@ -1,6 +1,7 @@
 """Ranges on the way to a failure of values, and the marks where they have left their course."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ import fxdebug
 from fxdebug.render.picture.svg import to_svg
 from fxdebug.render.terminal import summary_text
 from fxdebug.render.view.build import build_view
+from fxdebug.render.view.magnitudes import Magnitudes, Norms, together
+from fxdebug.schema.data import History, Ranges
 from tests.checking.job.jobs import every_way
 from tests.render import failures
+from tests.render.builder import classifier
 from tests.render.pictures import Picture, text_of
 from tests.support import Apply, red
 
@@ -79,6 +83,39 @@ def test_an_input_far_above_its_usual_size_is_marked():
     assert re.fullmatch(r"\S+ to 1e\+36, usually ±[1-4]\.\d+", sizes[0].text)
 
 
+class Priced(nn.Linear):
+    turns, power = 3, 0
+
+    def forward(self, x):
+        small = super().forward(x)
+        for _ in range(self.turns):
+            small = small * 0.1
+        price, cost = (x * 300).chunk(2, 1)
+        return small + ((price + cost) * self.power).exp().mean()
+
+
+def test_each_result_keeps_its_own_history_though_a_loop_before_it_changes():
+    model = Priced(4, 1)
+
+    def spoil(step, x):
+        model.turns, model.power = (3, 0) if step < 7 else (2, 9)
+
+    view = build_view(failures.train(model, torch.optim.SGD(model.parameters(), 0.01), 7, spoil, "auto"), full=True)
+    sizes = [leaf.magnitude for leaf in view.leaves.values() if leaf.title in ("mul", "price", "cost")]
+    assert [("usually ±" in size.text, size.is_far) for size in sizes] == [(True, False)] * 3
+
+
+def test_a_sudden_rise_just_before_the_failure_is_not_taken_for_the_usual_size():
+    history = History((1, 2, 3, 4), {}, None, peak_steps=(1, 2, 3, 4), peaks={"relu": (2, 3, 2.5, 1e6)})
+    run = replace(classifier(), history=history, training_step=5, ranges=Ranges({"relu": (0, 1e9)}))
+    assert Magnitudes(run).of_value(run.nodes[1]).text == "0 to 1e+09, usually ±2.5"
+
+
+def test_a_layers_growth_is_that_of_all_its_weights_and_not_of_a_bias_that_began_near_0():
+    assert together([Norms(4, 4), Norms(0.01, 30)]).growth == 0
+    assert together([Norms(4, 400), Norms(0.01, 30)]).growth == pytest.approx(100, 0.01)
+
+
 def test_a_backward_failure_shows_the_gradients_on_their_way_to_the_red_node():
     report = failures.steep_gradient()
     assert marks(report, "gradient_magnitude") == {"1": True, "2": True, "3": False}
@@ -88,7 +125,7 @@ def test_a_backward_failure_shows_the_gradients_on_their_way_to_the_red_node():
 
 @pytest.mark.parametrize(("report", "grown"), [(failures.overflowing, {"2", "4"}), (failures.diverging, {"4"})])
 def test_only_the_weights_that_grew_are_marked(report, grown):
-    assert {leaf.node.module for leaf in build_view(report()).leaves.values() if leaf.growth} == grown
+    assert {leaf.node.module for leaf in build_view(report()).leaves.values() if leaf.norms.growth} == grown
 
 
 def test_a_divergence_dates_the_sizes_that_it_takes_from_the_history():

@@ -187,7 +187,7 @@ def test_search_takes_a_place_as_a_traceback_gives_it(viewer):
     net = Builder()
     net.add("relu", net.input(), stack=(Frame("src/net.py", 44, "forward", "y = relu(", last_line=46),))
     viewer.open(net.run())
-    places = ["/home/me/src/net.py:44", "./src/net.py:44", "net.py:45", r"C:\me\src\net.py:46", "net.py:44:9"]
+    places = ["/home/me/src/net.py:44", "./src/net.py:44", "net.py:45", r"C:\me\src\net.py:46", "net.py:44: in forward"]
     for query in [*places, 'File "/home/me/src/net.py", line 44, in forward']:
         assert viewer.search(query) == ["relu"], query
     for query in ["net.py:47", "net.py:4", "/home/me/other/net.py:44", "/home/me/mysrc/net.py:44"]:

@@ -2,6 +2,9 @@
 
 import re
 
+import torch
+
+import fxdebug
 from tests.render import failures
 
 
@@ -68,3 +71,14 @@ def test_the_red_node_of_a_backward_failure_shows_both_gradients(viewer):
     assert re.search(r"f32\[2,4\]\s+▲ .*e\+(29|30)", incoming)
     assert re.search(r"to 0\s+inf\s+f32\[2,4\]", outgoing)
     assert viewer.section("Inputs").locator(".tag").all_text_contents() == ["grad inf"]
+
+
+def test_a_comparison_shows_the_references_line_and_each_nodes_error(viewer):
+    def reference(x):
+        return x.sin().mul(2).cos()
+
+    viewer.open(fxdebug.compare(reference, lambda x: x.sin().mul(3).cos(), (torch.linspace(0, 1, 8),)))
+    assert "mul(2)" in viewer.text("#header .is-reference + dd")
+    assert [viewer.node(name).locator(".far").count() for name in ("sin", "mul", "cos")] == [0, 1, 1]
+    assert "error 0" in viewer.node("sin").text_content()
+    assert "differs" in viewer.text("#legend")
