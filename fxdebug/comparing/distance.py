@@ -15,6 +15,7 @@ NEAR = 0.25  # an error up to which one tensor may pass for a spoiled copy of an
 _MASKED = -1e8  # and anything below, which is one mask however it is spelled
 _PLAIN_NORMS = (1e-15, 3e4)  # between these a tensor holds no mask, and its squares fit in float32
 _MAX_LAYOUTS = 6
+_PIECE = 1 << 20  # elements that are compared at a time
 
 
 def precision_of(dtype: torch.dtype) -> float:
@@ -31,20 +32,14 @@ def error(mine: Tensor, theirs: Tensor, least: float = 0) -> float:
         return 0
     if not (mine.is_floating_point() or theirs.is_floating_point()):
         return int((mine != theirs).count_nonzero()) / mine.numel()
-    wide = torch.float64 if torch.float64 in (mine.dtype, theirs.dtype) else torch.float32
-    a, b = mine.to(wide), theirs.to(wide)
-    sizes = [_norm(a), _norm(b)]
-    if not all(_PLAIN_NORMS[0] < size < _PLAIN_NORMS[1] for size in sizes):
-        a, b = without_masks(mine, theirs)
-        sizes = [_norm(a), _norm(b)]
-    gap = _norm(a - b)
+    pieces = zip(_in_pieces(mine), _in_pieces(theirs), strict=True)
+    gap, *sizes = (math.hypot(*norms) for norms in zip(*itertools.starmap(_norms, pieces), strict=True))
     return gap and (gap / max(*sizes, least * math.sqrt(mine.numel())) if math.isfinite(gap) else 1)
 
 
 def without_masks(mine: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Both in float64, with 0 where both are masked or hold the same non-finite value."""
-    alike = (_is_masked(mine) & _is_masked(theirs)) | (mine.isnan() & theirs.isnan())
-    alike |= mine.isinf() & (mine == theirs)
+    alike = (mine.isnan() & theirs.isnan()) | (mine.isinf() & (mine == theirs)) | (_masked(mine) & _masked(theirs))
     return mine.double().masked_fill(alike, 0), theirs.double().masked_fill(alike, 0)
 
 
@@ -84,7 +79,7 @@ def fingerprint(data: Tensor) -> Fingerprint:
     values = data.float()
     low, high = map(float, torch.aminmax(values))
     if not -3e4 < low <= high < math.inf:
-        values = values.masked_fill(_is_masked(data), 0).nan_to_num(0, 0, 0).double()
+        values = values.masked_fill(_masked(data), 0).nan_to_num(0, 0, 0).double()
         low, high = map(float, torch.aminmax(values))
     return Fingerprint(low, high, float(values.mean()), _norm(values) / math.sqrt(data.numel()))
 
@@ -104,8 +99,33 @@ def layouts(mine: torch.Size, theirs: torch.Size) -> Iterator[Layout]:
             yield lambda data, order=order: data.reshape(given).permute(order).reshape(mine)  # type: ignore[misc]
 
 
-def _is_masked(data: Tensor) -> Tensor:
-    return data <= (max(_MASKED, torch.finfo(data.dtype).min / 2) if data.is_floating_point() else _MASKED)
+def _masked(data: Tensor) -> Tensor:
+    """A mask stands far apart from the other elements. Among numbers of its own size it is a number."""
+    if not data.is_floating_point():
+        return torch.zeros_like(data, dtype=torch.bool)
+    least = torch.finfo(data.dtype).min
+    low = data <= (limit := max(_MASKED, least / 2))
+    is_apart = not low.all() and not (data.masked_fill(low, 0).abs() > -limit / 10).any()
+    return low if is_apart else data <= 0.99 * least
+
+
+def _in_pieces(data: Tensor) -> tuple[Tensor, ...]:
+    """So that a large table's difference never takes as much memory again."""
+    if data.numel() <= _PIECE:
+        return (data,)
+    longest = max(range(data.ndim), key=data.shape.__getitem__)
+    return data.chunk(math.ceil(data.numel() / _PIECE), longest)
+
+
+def _norms(mine: Tensor, theirs: Tensor) -> tuple[float, float, float]:
+    """Of their difference, and of each."""
+    wide = torch.float64 if torch.float64 in (mine.dtype, theirs.dtype) else torch.float32
+    a, b = mine.to(wide), theirs.to(wide)
+    sizes = _norm(a), _norm(b)
+    if not all(_PLAIN_NORMS[0] < size < _PLAIN_NORMS[1] for size in sizes):
+        a, b = without_masks(mine, theirs)
+        sizes = _norm(a), _norm(b)
+    return _norm(a - b), *sizes
 
 
 def _norm(data: Tensor) -> float:

@@ -47,13 +47,21 @@ def _limits(tape: Tape, order: Sequence[Value], forward: Verdict) -> Limits:
     return limits if limits.is_given else limits._replace(tolerance=max(2 * limits.tolerance, crossings))
 
 
+def frozen_on_one_side(matcher: Matcher) -> list[Value]:
+    weights = ((value, twin.entry.value) for value, twin in matcher.twins.items() if value.is_parameter)
+    return [mine for mine, theirs in weights if mine.requires_grad != theirs.requires_grad]
+
+
 def _error_of(tape: Tape, value: Value, twin: Twin | None) -> float | None:
-    """A copy gets only a part of its original's gradient. One that gets none at all is wholly wrong."""
-    if twin is None or twin.tie is Tie.GUESS or twin.error >= NEAR or twin.entry.gradient is None:
+    """A copy gets only a part of its original's gradient. One that a side lacks altogether is wholly wrong."""
+    if twin is None or twin.tie is Tie.GUESS or twin.error >= NEAR or twin.entry.stage:
         return None
-    if not value.requires_grad if value.op == OUTSIDE else only_passes_on(tape.ops[value.op], value):
+    if value.op == OUTSIDE and not (value.requires_grad and twin.entry.value.requires_grad):
         return None
-    return twin.gradient_error if twin.gradient_error is not None else float(twin.entry.gradient.any())
+    if value.op != OUTSIDE and only_passes_on(tape.ops[value.op], value):
+        return None
+    theirs = twin.entry.gradient
+    return twin.gradient_error if twin.gradient_error is not None or theirs is None else float(theirs.any())
 
 
 def _by_suspicion(users: list[Op], matcher: Matcher) -> list[Op]:

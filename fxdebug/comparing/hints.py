@@ -78,7 +78,7 @@ class Parting:
         rounding = max(map(distance.precision_of, (mine.dtype, theirs.dtype)))
         a, b = distance.without_masks(mine, theirs)
         off = (a - b).abs() > JUMP * rounding * b.abs()
-        if mine.ndim == 2 and mine.shape == theirs.T.shape and distance.error(mine, theirs.T) <= rounding:
+        if mine.ndim == 2 and mine.shape == theirs.T.shape and distance.error(mine, theirs.T) < twin.error / JUMP:
             why = "; linear takes the transpose of what a matrix product takes" * (twin.layout is Tensor.t)
             yield f"{name} is transposed: it would stand for {other} if it were turned{why}"
         elif twin.factor is not None:
@@ -90,6 +90,8 @@ class Parting:
                 f"at {sizes(places[0])}, {number(mine[places[0]].item())} against {number(theirs[places[0]].item())}"
             )
             yield f"{name} differs from {other} in {count:,} of {off.numel():,} elements: {found}"
+        elif distance.error(a.flatten().sort().values, b.flatten().sort().values) <= rounding:
+            yield f"{name} holds the numbers of {other} in another order"
         elif _have_nothing_in_common(a, b):
             state = "has nothing in common with" if a.min() != a.max() else f"is all {number(a.max().item())}, unlike"
             yield f"{name} {state} {other}, as if it had never been loaded"
@@ -126,10 +128,13 @@ class Parting:
         given = [twin.entry if twin and twin.error <= self.verdict.limits.tolerance else None for twin in twins]
         if self.verdict.rivals or entry.stage:
             return
-        if entry in given:
+        if entry in given and red.function != other.function:
             yield f"the reference has no {words.operation(red)} here that changes {self._result_of(entry)} like this"
         elif red.function != other.function and given == entry.operands:
             yield f"the reference has {words.operation(other)} where this has {words.operation(red)}"
+        elif red.function == other.function and bool(red.tensor("bias")) != bool(other.tensor("bias")):
+            has, lacks = ("this", "the reference's") if red.tensor("bias") else ("the reference's", "this")
+            yield f"{has} {words.operation(red)} has a bias, and {lacks} has none"
         elif red.function == other.function and len(given) == len(entry.operands):
             for got, wanted in zip(given, entry.operands, strict=True):
                 if got and wanted and not wanted.is_outsider and (got.base or got) is not (wanted.base or wanted):
@@ -167,6 +172,9 @@ class Parting:
         twin, red, name = self.done.matcher.twins[operand], self._mine(op), words.name(self._mine(operand))
         if not any(result.requires_grad for result in op.outputs):
             yield f"{words.source(red)} gives a result without a graph, so no gradient goes back through it to {name}"
+            return
+        if twin.entry.gradient is None:
+            yield f"in the reference no gradient reaches {name}; look for a detach or a no_grad that is missing here"
             return
         own = self._twin()
         if (

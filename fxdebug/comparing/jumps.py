@@ -46,7 +46,7 @@ def find_jump(
     """`ends` are beyond the tolerance. A difference behind a tensor that agrees has been made up for."""
     worst = max(errors[end] for end in ends)
     agrees = max(2 * limits.precision, min(limits.tolerance, worst / 30))
-    suspects = _reached(ends, before, lambda item: errors.get(item, math.inf) > agrees)
+    suspects = reached(ends, before, lambda item: errors.get(item, math.inf) > agrees)
     given: dict[Culprit, float] = {}
     for item in filter(suspects.__contains__, order):
         given[item] = max((errors.get(other, given.get(other, 0)) for other in before(item)), default=0)
@@ -56,7 +56,7 @@ def find_jump(
     is_gradual = growth[at] <= JUMP
     if is_gradual and not limits.is_given and worst <= _GRADUAL * limits.tolerance:
         return None
-    between = _reached([at], before, lambda item: item not in errors)
+    between = reached([at], before, lambda item: item not in errors)
     return Jump(at, [item for item in given if item in between and item is not at], is_gradual)
 
 
@@ -74,7 +74,8 @@ def made_from(tape: Tape, value: Value) -> list[Value]:
     return [] if value.op == OUTSIDE else operands_of(tape.ops[value.op])
 
 
-def _reached(starts: Sequence[Culprit], before: Before, counts: Callable[[Culprit], bool]) -> set[Culprit]:
+def reached(starts: Sequence[Culprit], before: Before, counts: Callable[[Culprit], bool]) -> set[Culprit]:
+    """The starts, and all that lies before them by way of items that count."""
     waiting, found = list(starts), set(starts)
     for item in waiting:
         new = [other for other in dict.fromkeys(before(item)) if other not in found and counts(other)]

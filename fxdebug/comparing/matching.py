@@ -1,6 +1,7 @@
 """Finding, for each of the candidate's tensors as it is made, the reference's that it should equal."""
 
 import enum
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,9 @@ from fxdebug.comparing import distance
 from fxdebug.comparing.distance import NEAR, Layout
 from fxdebug.comparing.reference import Entry, Reference
 from fxdebug.comparing.sides import Observer, only_passes_on, operands_of, path_of
+from fxdebug.schema import ops
+
+_PRODUCTS = ops.words("linear matmul mm addmm")
 
 JUMP = 4  # times the error that an op was given
 
@@ -41,6 +45,7 @@ class Matcher(Observer):
         self.reference = reference
         self.twins: dict[Value, Twin] = {}
         self.outsiders: dict[Value, Tensor] = {}
+        self._takers: dict[Entry, Twin] = {}
         self._position = 0  # of the latest sure match
 
     def met(self, value: Value, data: Tensor, user: Op) -> None:
@@ -64,12 +69,19 @@ class Matcher(Observer):
         self._tie_operands(op, twin, has_jumped=self._jumps(twin, op, value))
         if twin.tie is not Tie.SAME_OP or self._jumps(twin, op, value):
             twin.factor = self._factor(mine, twin)
+        earlier = self._takers.get(twin.entry)
+        if earlier is not None and earlier.tie is Tie.VALUE and twin.error < earlier.error / 2:
+            earlier.tie = Tie.GUESS  # it was only a step on the way to that
         if twin.tie is not Tie.GUESS:
+            self._takers[twin.entry] = twin
             twin.entry.is_taken, self._position = True, twin.entry.position
 
     def got(self, value: Value, gradient: Tensor) -> None:
         twin = self.twins.get(value)
-        if twin is None or twin.entry.gradient is None or twin.entry.gradient.numel() != gradient.numel():
+        if twin is None:
+            return
+        if twin.entry.gradient is None:
+            twin.gradient_error = float(gradient.any())
             return
         mine, theirs = gradient.cpu(), twin.layout(twin.entry.gradient)
         twin.gradient_error = distance.error(mine, theirs, self._least_gradient(twin.entry))
@@ -108,16 +120,15 @@ class Matcher(Observer):
         """The nearest in any layout, or failing that what the reference makes next from the same operands."""
         reference, given = self.reference, [twin for twin in map(self._twin_of, operands_of(op)) if twin]
         alike = reference.like(mine, self._position, reference.stages_before(self._position, mine))
-        if known is not None:  # an op that does too little is still that op, and not its operand
-            operands = {twin.entry.base or twin.entry for twin in given}
-            found = _nearest(mine, [entry for entry in alike if (entry.base or entry) not in operands])
+        if known is not None:  # an op that does too little is still that op, and nothing that came before it
+            found = _nearest(mine, [entry for entry in alike if entry.position > known.entry.position])
             return found if found is not None and found.error < known.error / (JUMP * JUMP) else known
         sequels = self._sequels(mine, op, given)
         found = _nearest(mine, [*sequels[:2], *alike])
         found = found if found is not None and found.error < NEAR else None
         if not sequels or (found is not None and self._is_plain(mine, op, found)):
             return found
-        sequel = _tied(mine, sequels[0], Tie.ROLE if _shares_a_weight(sequels[0], given) else Tie.GUESS)
+        sequel = _tied(mine, sequels[0], Tie.ROLE if _shares_a_weight(op, sequels[0], given) else Tie.GUESS)
         return found if found is not None and op.spec.role != "view" and found.error < JUMP * sequel.error else sequel
 
     def _sequels(self, mine: Tensor, op: Op, given: Sequence[Twin]) -> list[Entry]:
@@ -129,7 +140,9 @@ class Matcher(Observer):
             user for twin in given for name in (op.spec.name, "") for user in self.reference.users_of(twin.entry, name)
         )
         fitting = [user for user in dict.fromkeys(users) if user.data.numel() == mine.numel()]
-        return sorted(fitting, key=lambda user: (not _shares_a_weight(user, given), user.op.spec.name != op.spec.name))
+        return sorted(
+            fitting, key=lambda user: (not _shares_a_weight(op, user, given), user.op.spec.name != op.spec.name)
+        )
 
     def _is_plain(self, mine: Tensor, op: Op, found: Twin) -> bool:
         """Whether it is a match but for rounding. A wrong transpose is one too, in some other layout."""
@@ -139,28 +152,34 @@ class Matcher(Observer):
 
     def _tie_operands(self, op: Op, twin: Twin, *, has_jumped: bool) -> None:
         """The use of a weight shows which of the reference's it stands for, and that an operand was guessed rightly."""
-        operands, entry = operands_of(op), twin.entry
-        if twin.tie is Tie.SAME_OP:
-            pairs = list(zip(operands, entry.operands, strict=True))
-        else:
-            theirs = {each.data.numel(): each for each in entry.operands if each and each.value.is_parameter}
-            weights = (value for value in operands if value.is_parameter and value in self.outsiders)
-            pairs = [(value, theirs.get(self.outsiders[value].numel())) for value in weights]
-        for value, other in pairs:
+        for value, other in self._operand_pairs(op, twin):
             before = self.twins.get(value)
             if other is not None and value in self.outsiders and value.path is None and (has_jumped or not before):
-                self._tie_weight(value, other, is_turned=(op.spec.name == "linear") != (entry.op.spec.name == "linear"))
-                twin.tie = max(twin.tie, Tie.ROLE) if value in self.twins else twin.tie
+                is_turned = _is_transposed_in(op, value) != _is_transposed_in(twin.entry.op, other.value)
+                if self._tie_weight(value, other, Tensor.t if is_turned else Tensor.detach):
+                    twin.tie = max(twin.tie, Tie.ROLE)
             elif before is not None and twin.tie is Tie.SAME_OP:
                 before.tie = max(before.tie, Tie.ROLE)
 
-    def _tie_weight(self, value: Value, entry: Entry, *, is_turned: bool) -> None:
-        """`linear` takes the transpose of what a matrix product takes."""
+    def _operand_pairs(self, op: Op, twin: Twin) -> list[tuple[Value, Entry | None]]:
+        """Of two ops that aren't the same, only weights can be paired, and only where each has one plain use."""
+        operands, entry = operands_of(op), twin.entry
+        if twin.tie is Tie.SAME_OP:
+            return list(zip(operands, entry.operands, strict=True))
+        if not _use_weights_alike(op, entry.op):
+            return []
+        weights = [value for value in operands if value.is_parameter and value in self.outsiders]
+        theirs = [each for each in entry.operands if each and each.value.is_parameter]
+        pairs = ((value, [each for each in theirs if each.data.numel() == math.prod(value.shape)]) for value in weights)
+        return [(value, alike[0]) for value, alike in pairs if len(alike) == 1]
+
+    def _tie_weight(self, value: Value, entry: Entry, layout: Layout) -> bool:
         mine = self.outsiders[value].cpu()
-        layout: Layout = Tensor.t if is_turned and entry.data.ndim == 2 else lambda data: data
-        if layout(entry.data).shape == mine.shape:
-            twin = self.twins[value] = _tied(mine, entry, Tie.SAME_OP, layout)
-            twin.factor = self._factor(mine, twin)
+        if layout(entry.data).shape != mine.shape:
+            return False
+        twin = self.twins[value] = _tied(mine, entry, Tie.SAME_OP, layout)
+        twin.factor = self._factor(mine, twin)
+        return True
 
     def _given_error(self, op: Op) -> float:
         twins = filter(None, map(self.twins.get, operands_of(op)))
@@ -192,8 +211,19 @@ def _fits(operand: Value, twin: Twin | None, theirs: Entry | None) -> bool:
     return twin is not None and twin.entry is theirs and operand.shape == theirs.value.shape
 
 
-def _shares_a_weight(entry: Entry, given: Iterable[Twin]) -> bool:
-    return any(twin.entry.value.is_parameter and twin.entry in entry.operands for twin in given)
+def _use_weights_alike(op: Op, other: Op) -> bool:
+    return op.spec.name == other.spec.name or {op.spec.name, other.spec.name} <= _PRODUCTS
+
+
+def _is_transposed_in(op: Op, weight: Value) -> bool:
+    """As against `x @ weight`."""
+    is_on_the_left = op.spec.name in _PRODUCTS and op.inputs[-1] is not weight
+    return len(weight.shape) == 2 and (op.spec.name == "linear" or is_on_the_left)
+
+
+def _shares_a_weight(op: Op, entry: Entry, given: Iterable[Twin]) -> bool:
+    weights = (twin.entry for twin in given if twin.entry.value.is_parameter)
+    return _use_weights_alike(op, entry.op) and any(weight in entry.operands for weight in weights)
 
 
 def _rounding(mine: Tensor, twin: Twin) -> float:

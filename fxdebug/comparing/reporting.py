@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from fxdebug.analysis.graph import Graph
 from fxdebug.blame.blame import Blame, Culprit
 from fxdebug.blame.build import Builder
+from fxdebug.capture.tape import OUTSIDE
 from fxdebug.checking.reports.describe import finish
+from fxdebug.comparing.gradients import frozen_on_one_side
 from fxdebug.comparing.hints import Parting
 from fxdebug.comparing.jumps import Verdict
 from fxdebug.comparing.outputs import worst_of
@@ -28,12 +30,15 @@ def report_of(done: Round) -> Report:
     blame = done.mine.blame or (_no_comparison(done) if verdict is None else _mismatch(done, verdict))
     builder = Builder(tape, blame, blame.gradients if blame else {}, {})
     run = builder.build(done.candidate.name)
-    comparison = Comparison(done.reference.name, notes=tuple(_left_out(done)))
+    comparison = Comparison(done.reference.name, notes=tuple(_left_out(done, builder)))
     if verdict is not None and done.values is not None:
+        closest = max(
+            verdict, done.values, key=lambda each: (bool(each.jump), each.error / (each.limits.tolerance or 1))
+        )
         comparison = dataclasses.replace(
             comparison,
-            error=max(done.values.error, verdict.error),
-            tolerance=verdict.limits.tolerance,
+            error=closest.error,
+            tolerance=closest.limits.tolerance,
             errors=_by_name(done.values, builder.names),
             gradient_errors=_by_name(done.gradients, builder.names),
         )
@@ -67,13 +72,14 @@ def _mismatch(done: Round, verdict: Verdict) -> Blame | None:
         return None
     worst = worst_of(done.pairs)
     phase: Phase = "backward" if verdict is done.gradients else "forward"
-    what = f"the candidate's output{spell(worst.mine.path)}" if phase == "forward" else "a leaf's gradient"
-    message = (
-        f"{what} is off by {rough(verdict.error)} of its size, and the tolerance is {rough(verdict.limits.tolerance)}"
-    )
+    message = f"is off by {rough(verdict.error)} of its size, and the tolerance is {rough(verdict.limits.tolerance)}"
     if not worst.has_one_shape:
-        message = f"{what} is {sizes(worst.mine.data.shape)}, and the reference's is {sizes(worst.theirs.data.shape)}"
+        message = f"is {sizes(worst.mine.data.shape)}, and the reference's is {sizes(worst.theirs.data.shape)}"
+    if phase == "forward":
+        message = f"the candidate's output{spell(worst.mine.path)} {message}"
     blame = Blame(done.mine.tape, "mismatch", phase, verdict.red, message, "Mismatch")
+    if phase == "backward":
+        blame.leaf = max((leaf for leaf in verdict.errors if leaf.op == OUTSIDE), key=verdict.errors.__getitem__)
     blame.candidates = list(verdict.rivals[:_MAX_RIVALS])
     if verdict.rivals:
         others = count(len(verdict.rivals), "other op")
@@ -81,11 +87,11 @@ def _mismatch(done: Round, verdict: Verdict) -> Blame | None:
     if verdict.jump.is_gradual:
         blame.notes.append("The error builds up gradually, and the red node is only where it grows most.")
     elif verdict.error <= verdict.limits.tolerance and worst.has_one_shape:
-        blame.notes.append("That is within the tolerance, but the sides run the same ops, and this is no rounding.")
+        blame.notes.append("That is within the tolerance, but what is red differs by more than rounding.")
     return blame
 
 
-def _left_out(done: Round) -> Iterator[str]:
+def _left_out(done: Round, builder: Builder) -> Iterator[str]:
     paired = {output for pair in done.pairs for output in (pair.mine, pair.theirs)}
     for word, side, ran in (("reference", done.reference, done.theirs), ("candidate", done.candidate, done.mine)):
         if side.is_compiled:
@@ -95,6 +101,13 @@ def _left_out(done: Round) -> Iterator[str]:
             yield f"The inside of the {word}'s {_some(names)} can't be seen, and was not compared."
         if paired and (alone := [_name(output) for output in ran.outputs if output not in paired]):
             yield f"Only the {word} returns {_some(alone)}, which was not compared."
+    if done.mine.blame and done.theirs.blame:
+        yield "The reference fails too."
+    if paired and (done.mine.has_numbers or done.theirs.has_numbers):
+        yield "Python's own numbers among the results were not compared."
+    if done.gradients is not None and (frozen := frozen_on_one_side(done.matcher)):
+        paths = [builder.paths.of_state(weight)[0] for weight in frozen]
+        yield f"Only one side trains {_some(paths)}, so no gradient was compared there."
     if done.gradients is not None and not done.gradients.errors:
         yield "No gradient was compared, as none reaches a tensor that both sides have."
 

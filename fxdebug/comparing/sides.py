@@ -26,7 +26,7 @@ from fxdebug.checking.record import invocation_of
 from fxdebug.interrupts import ensuring
 from fxdebug.schema import ops
 from fxdebug.tensors import reading
-from fxdebug.tensors.containers import Path, find_tensors, replace
+from fxdebug.tensors.containers import Path, find_tensors, leaves, replace
 
 _SEED = 60_221  # with a common one, a gradient could be the very input, along which a norm has no slope
 
@@ -58,6 +58,7 @@ class Ran:
     tape: Tape
     blame: Blame | None  # if it failed on its own
     outputs: list[Output]
+    has_numbers: bool  # of Python's among its results
 
 
 @dataclass
@@ -84,9 +85,11 @@ class Side:
     def run(self, observer: Observer, paths: Sequence[Path]) -> Ran:
         """The outputs at these paths are differentiated."""
         found: list[Output] = []
+        numbers: list[object] = []
 
         def take(result: Any) -> list[tuple[Tensor, Tensor]]:
             outputs = _outputs(result)
+            numbers.extend(leaf for _, leaf in leaves(result) if type(leaf) in (int, float, complex))
             with compat.unobserved():
                 values = {path: run.recorder.value_of(tensor) for path, tensor in outputs.items()}
                 run.recorder.show_operands(list(values.values()), Op(specs.OUTPUT, run.recorder.scope, []))
@@ -109,7 +112,7 @@ class Side:
                 blame.notes.append("It fails only when it is compiled, and the inside of compiled code can't be seen.")
         for output in found:
             output.data, output.is_compiled = real.get(output.path, output.data), output.path in real
-        return Ran(tape, blame, found)
+        return Ran(tape, blame, found, bool(numbers))
 
     def _compiled_outputs(self) -> dict[Path, Tensor]:
         """A dry run is eager, and would miss what the compiler gets wrong."""

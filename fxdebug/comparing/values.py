@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from statistics import median
 
 import torch
 
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-from fxdebug.comparing.distance import precision_of
-from fxdebug.comparing.jumps import Jump, Limits, Verdict, find_jump, leading_to, made_from
+from fxdebug.comparing.distance import NEAR, precision_of
+from fxdebug.comparing.jumps import Jump, Limits, Verdict, find_jump, leading_to, made_from, reached
 from fxdebug.comparing.matching import JUMP, Matcher, Tie
 from fxdebug.comparing.outputs import Pair
 from fxdebug.comparing.sides import only_passes_on, operands_of
 from fxdebug.schema import ops
 
 _TF32 = 2.0**-10
+_MOVING = ops.COPIES | ops.words("repeat repeat_interleave tile")  # which are seldom what is wrong
 _USUAL_DEPTH = 100  # ops in a row
 
 
@@ -23,11 +25,15 @@ def judge_values(tape: Tape, matcher: Matcher, pairs: Sequence[Pair], tolerance:
     limits = _limits(tape, order, matcher, tolerance)
     errors = {value: twin.error for value, twin in matcher.twins.items() if twin.tie is not Tie.GUESS}
     verdict = Verdict(limits, errors, max(pair.error for pair in pairs))
-    if off := [pair for pair in pairs if pair.error > limits.tolerance or not pair.has_one_shape]:
+    off = [pair for pair in pairs if pair.error > limits.tolerance or not pair.has_one_shape]
+    if not off and tolerance is None and (off := [pair for pair in pairs if pair.error and _is_exact(tape, pair)]):
+        verdict.limits, verdict.error = Limits(precision_of(torch.float64), 0, is_given=True), off[0].error
+    if off:
         errors |= {pair.mine.value: pair.error for pair in off if _was_guessed(matcher, pair)}
         verdict.jump = _jump_before(off, tape, order, verdict)
     if verdict.error and tolerance is None and (verdict.jump is None or verdict.jump.is_gradual):
-        verdict.jump = _lone_difference(tape, order, matcher, limits.precision) or verdict.jump
+        lone = _lone_difference(tape, order, matcher, limits.precision)
+        verdict.jump = lone or _lasting_weight(tape, order, pairs, verdict) or verdict.jump
     if verdict.jump is not None:
         verdict.red, *rivals = _suspects(verdict.jump, tape, order, matcher)
         verdict.rivals = [op for op in rivals if isinstance(op, Op) and op is not tape.output]
@@ -57,6 +63,11 @@ def _precision_in(op: Op, result: Value) -> float:
         if op.spec.name in (ops.WITH_WEIGHTS if is_asked_for else ops.CONVOLUTIONS | ops.RECURRENT):
             return _TF32
     return precision_of(result.dtype)
+
+
+def _is_exact(tape: Tape, pair: Pair) -> bool:
+    """Whether no rounding has had a part in it."""
+    return not any(precision_of(value.dtype) for value in leading_to(tape, [pair.mine.value]))
 
 
 def _was_guessed(matcher: Matcher, pair: Pair) -> bool:
@@ -96,6 +107,23 @@ def _lone_difference(tape: Tape, order: Sequence[Value], matcher: Matcher, preci
     return Jump(found[0]) if found and len(layers) <= 1 else None
 
 
+def _lasting_weight(tape: Tape, order: Sequence[Value], pairs: Sequence[Pair], verdict: Verdict) -> Jump | None:
+    """A weight that is far off, and that keeps the error well above its earlier level all the way to an output."""
+    errors, tolerance = verdict.errors, verdict.limits.tolerance
+    at = next((at for at, value in enumerate(order) if value.is_parameter and errors.get(value, 0) > NEAR), None)
+    if at is None:
+        return None
+    earlier = [errors[value] for value in order[:at] if value in errors and value.op != OUTSIDE]
+    level = max(tolerance / JUMP, JUMP * median(earlier or [0]))
+
+    def before(item: Culprit) -> Sequence[Culprit]:
+        return made_from(tape, item) if isinstance(item, Value) else ()
+
+    ends = [pair.mine.value for pair in pairs if pair.error > level]
+    lasting = reached(ends, before, lambda item: not isinstance(item, Value) or errors.get(item, math.inf) > level)
+    return Jump(order[at]) if order[at] in lasting else None
+
+
 def _settings(op: Op) -> object:
     def plain(item: object) -> object:
         if isinstance(item, list | tuple):
@@ -111,10 +139,13 @@ def _suspects(jump: Jump, tape: Tape, order: Sequence[Value], matcher: Matcher) 
     last = tape.ops[at.op] if isinstance(at, Value) and at.op != OUTSIDE else at
     unmatched = (item for item in jump.unmatched if isinstance(item, Value) and item.op != OUTSIDE)
     steps = list(dict.fromkeys(tape.ops[value.op] for value in unmatched if value in from_data))
-    steps = [op for op in steps if op.spec.role != "view"] or steps
+    steps = [op for op in steps if op.spec.role != "view" and op.spec.name not in _MOVING] or steps
     twin = matcher.twins.get(at) if isinstance(at, Value) else None
     is_against_one_node = twin is not None and twin.entry.op.spec.role == "opaque"
-    return list(dict.fromkeys([last, *steps] if is_against_one_node else [*steps, last]))
+    suspects = dict.fromkeys([last, *steps] if is_against_one_node else [*steps, last])
+    # Each side builds its masks in its own way, so those ops come last.
+    activations = _downstream(tape, order, *(value for value in order if value.op == OUTSIDE and value.is_floating))
+    return sorted(suspects, key=lambda each: not isinstance(each, Op) or activations.isdisjoint(each.outputs))
 
 
 def _downstream(tape: Tape, order: Sequence[Value], *starts: Culprit | None) -> set[Value]:

@@ -36,7 +36,7 @@ def rows(run: Run) -> list[tuple[str, str]]:
 
 def _spread(run: Run, comparison: Comparison) -> list[tuple[str, str]]:
     """The errors in the order of their travel: with the ops, and for gradients against them."""
-    names = [node.name for node in run.nodes if node.inputs]
+    names = [node.name for node in run.nodes if node.op != "get_attr"]
     lines = []
     for title, errors, order in (
         ("error", comparison.errors, names),

@@ -185,7 +185,7 @@ class Comparison:
     """How a run stands to that of a reference. An error is the norm of the difference over that of the tensor."""
 
     reference: str  # its name
-    error: Number = None  # the largest of the outputs' and the leaves' gradients'; None if nothing was compared
+    error: Number = None  # the largest of the outputs' or of the leaves' gradients'; None if nothing was compared
     tolerance: Number = None
     errors: dict[str, Number] = field(default_factory=dict)  # by name, of the nodes that the reference has too
     gradient_errors: dict[str, Number] = field(default_factory=dict)

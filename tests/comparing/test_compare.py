@@ -94,6 +94,24 @@ def test_outputs_that_cannot_be_matched_are_listed():
     )
 
 
+def test_notes_say_what_was_not_compared():
+    def notes(reference, candidate):
+        return "\n".join(fxdebug.compare(reference, candidate, (X,), backward=True).comparison.notes)
+
+    frozen = model()
+    frozen[4].bias.requires_grad_(False)
+    assert "Only one side trains 4.bias" in notes(model(), frozen)
+    assert "Python's own numbers" in notes(lambda x: (x.sin(), 1.0), lambda x: (x.sin(), 2.0))
+    assert notes(torch.log, torch.sqrt) == "The reference fails too."
+    assert notes(model(), model()) == notes(torch.sin, torch.sqrt) == ""
+
+
+def test_a_table_that_is_compared_in_pieces_has_the_error_of_the_whole():
+    x = torch.ones(3, 1_000_000)
+    report = fxdebug.compare(lambda x: x * torch.ones(3, 1), lambda x: x * torch.tensor([[1], [1], [0]]), (x,))
+    assert report.comparison.error == pytest.approx(3**-0.5, rel=1e-3)
+
+
 def test_a_compiled_side_gives_its_real_outputs_and_says_what_was_not_seen():
     def careless(graph, inputs):
         return lambda *args: [result * 1.5 for result in graph(*args)]

@@ -130,6 +130,7 @@ LOADS = {
     "is 2 times": lambda first, second, own: second.T * 2,
     "in 8 of 64 elements: at [3,0]": lambda first, second, own: second.T.index_fill(0, torch.tensor(3), 0),
     "holds the reference's first": lambda first, second, own: first.T,
+    "in another order": lambda first, second, own: second.T.roll(1, 0),
 }
 
 
@@ -142,6 +143,63 @@ def test_a_weight_that_was_loaded_wrongly_is_red(phrase):
 def test_a_weight_that_was_trained_a_little_gets_no_hint_and_a_right_one_no_blame():
     assert told(*ported(lambda first, second, own: second.T + own / 9)) == ("2.weight", "")
     assert told(*ported(lambda first, second, own: second.T), backward=True) is None
+
+
+def test_a_transposed_weight_is_still_called_that_after_a_little_training():
+    assert "is transposed" in told(*ported(lambda first, second, own: second + own / 20))[1]
+
+
+@pytest.mark.parametrize("product", [lambda x, w: x @ w.T, lambda x, w: torch.einsum("...i,oi->...o", x, w)])
+def test_a_right_weight_is_not_blamed_for_another_ops_way_of_using_it(product):
+    weight = nn.Parameter(torch.randn(8, 8))
+    reference = Holder(lambda self, x: product(x.tanh(), self.weight), weight=weight)
+    assert told(reference, Holder(lambda self, x: F.linear(x.relu(), self.weight), weight=weight)) == ("relu", "")
+    assert told(reference, Holder(lambda self, x: F.linear(x.tanh(), self.weight), weight=weight)) is None
+
+
+def test_a_bias_that_one_side_lacks_is_named():
+    biased, plain = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
+    plain.weight = biased.weight
+    assert told(biased, plain) == ("linear", "the reference's linear has a bias, and this has none")
+    assert told(plain, biased) == ("linear", "this linear has a bias, and the reference's has none")
+    biased.bias.data.zero_()
+    assert told(biased, plain) is None
+
+
+def test_a_ports_far_off_weight_is_red_though_little_of_it_reaches_the_output():
+    def damped(model):
+        return Holder(lambda self, x: x + self.model(x) / 30, model=model)
+
+    reference, port = ported(lambda first, second, own: second)
+    report = fxdebug.compare(damped(reference), damped(port).bfloat16(), (X,))
+    assert (red(report).target, report.comparison.error < report.comparison.tolerance) == ("model.2.weight", True)
+    reference, port = ported(lambda first, second, own: second.T)
+    assert told(damped(reference), damped(port).bfloat16()) is None
+
+
+def test_the_ops_that_build_a_mask_are_the_last_suspects():
+    def reference(x, lengths):
+        return (x + 1e9 * (lengths[:, None] - 1 - torch.arange(8)).clamp(max=0)).softmax(-1)
+
+    def port(x, lengths, fill=-1e9):
+        return x.where(torch.arange(8) < lengths[:, None], fill).softmax(-1)
+
+    given = X[0, 0, :2], torch.tensor([8, 5])
+    assert told(reference, lambda *args: port(*args, fill=0), *given)[0] == "where"
+    assert told(reference, port, *given) is None
+
+
+def test_large_negative_numbers_are_masks_only_where_they_stand_apart():
+    assert told(lambda x: x.sign() * 1e10, lambda x: torch.where(x < 0, -3e10, x.sign() * 1e10)) is not None
+    assert told(lambda x: x.abs().sum() * -1e9, lambda x: x.abs().sum() * -2e9)[0] == "mul"
+    assert told(lambda x: x.masked_fill(x < 0, -1e9), lambda x: x.masked_fill(x < 0, -3e10)) is None
+
+
+def test_whole_numbers_that_no_rounding_touched_must_all_agree():
+    ids = torch.arange(100_000)
+    assert told(lambda ids: ids.clamp(max=99_999), lambda ids: ids.clamp(max=99_998), ids)[0] == "clamp"
+    x = ids.double()
+    assert told(lambda x: (x > 0).long(), lambda x: (x.float() + 1e-9 > 0).long(), x) is None
 
 
 def test_rows_of_a_table_that_are_never_looked_up_make_no_difference():
@@ -199,6 +257,14 @@ def test_a_rounding_that_crosses_a_kink_is_called_that():
     function, said = told(lambda x: run(x, 0.0), lambda x: run(x, 1e-7), x, backward=True)
     assert (function, "has tipped some" in said) == ("relu", True)
     assert told(lambda x: run(x, 0.0), lambda x: run(x, 1e-7), x + 1, backward=True) is None
+
+
+def test_a_gradient_that_the_reference_stops_is_a_mismatch():
+    def run(x, cut=torch.clone):
+        return x.cos() * cut(x.sin())
+
+    assert "look for a detach" in told(lambda x: run(x, torch.detach), run, backward=True)[1]
+    assert told(lambda x: run(x, torch.detach), lambda x: x.cos() * x.detach().sin(), backward=True) is None
 
 
 def test_of_a_tensors_users_the_one_that_cuts_the_graph_is_red():
