@@ -3,26 +3,23 @@
 import bisect
 import functools
 import itertools
-import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
+from fxdebug.comparing.attention import FUSED, Attention, unfused
 from fxdebug.comparing.sides import Observer, on_the_host, only_passes_on, operands_of, path_of
 from fxdebug.schema import ops
+from fxdebug.tensors.containers import replace
 
-_WINDOW = (
-    48  # tensors of the same size, on each side of the latest match. So a search takes no longer in a larger model.
-)
+_WINDOW = 48  # tensors of one size on each side of the latest match, so that a larger model slows no search
 _FEW = 4
 _VIEWS = "any view"
-_ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 @dataclass(eq=False)
@@ -52,7 +49,9 @@ class Reference(Observer):
         self.inputs: dict[Hashable, Entry] = {}  # by their places among the arguments
         self._lists: dict[Hashable, deque[Entry]] = defaultdict(deque)
         self._by_size: dict[int, list[Entry]] = defaultdict(list)
-        self._stages: tuple[Entry | None, list[Entry]] = None, []
+        self._fused: list[Entry] = []
+        self._unfused: tuple[Entry | None, Attention | None] = None, None  # the latest
+        self._stages: dict[str, Entry] = {}
 
     def met(self, value: Value, data: Tensor, user: Op) -> None:
         entry = self._add(data if value.is_parameter else on_the_host(data), value, user)
@@ -102,23 +101,27 @@ class Reference(Observer):
         return sorted((entry for entry in nearby if own.distance(entry.fingerprint) < 2), key=rank)[:_FEW]
 
     def stages_before(self, position: int, data: Tensor) -> list[Entry]:
-        """What the next fused attention has computed inside, if its scores have this tensor's size."""
-        later = (entry for entry in self._lists[ops.ATTENTION] if entry.position >= position - _WINDOW)
-        fused = next((entry for entry in itertools.islice(later, _FEW) if not entry.is_taken), None)
+        """What the next fused attention has computed inside that has this tensor's size."""
+        start = bisect.bisect_left(self._fused, position - _WINDOW, key=lambda entry: entry.position)
+        fused = next((entry for entry in self._fused[start : start + _FEW] if not entry.is_taken), None)
         if fused is None or None in fused.operands:
             return []
-        query, key, *_ = (operand.data for operand in fused.operands if operand)
-        if data.numel() != math.prod(query.shape[:-1]) * key.shape[-2]:
+        if fused is not self._unfused[0]:
+            args, kwargs = replace((fused.op.args, fused.op.kwargs or {}), Value, self._in_float32)
+            self._unfused, self._stages = (fused, unfused(fused.op.spec.name, args, kwargs)), {}
+        if (inside := self._unfused[1]) is None:
             return []
-        if self._stages[0] is not fused:
-            self._stages = fused, self._unfuse(fused)
-        return self._stages[1]
+        for stage in [stage for stage in inside.around if stage not in self._stages]:
+            self._add_stages(fused, {stage: inside.around[stage]})
+        if data.numel() == inside.count_scores and "scores" not in self._stages:
+            self._add_stages(fused, inside.scores())
+        return [entry for entry in self._stages.values() if entry.data.numel() == data.numel()]
 
     def _add(self, data: Tensor, value: Value, op: Op) -> Entry:
         entry = self.entries[value] = Entry(data, value, op, len(self.entries))
         self._by_size[data.numel()].append(entry)
-        if op.spec.name == ops.ATTENTION and value.op != OUTSIDE:
-            self._lists[ops.ATTENTION].append(entry)
+        if op.spec.name in FUSED and value.op != OUTSIDE and value is op.outputs[0]:
+            self._fused.append(entry)
         return entry
 
     def _kept(self, data: Tensor, op: Op, base: Entry | None) -> Tensor:
@@ -137,25 +140,15 @@ class Reference(Observer):
             waiting.popleft()
         return [entry for entry in itertools.islice(waiting, _FEW * _FEW) if not entry.is_taken][:_FEW]
 
-    def _unfuse(self, fused: Entry) -> list[Entry]:
-        given = dict(zip(_ATTENTION_ARGUMENTS, fused.op.args, strict=False)) | (fused.op.kwargs or {})
-        query, key = (self.entries[given[name]].data.cpu().float() for name in ("query", "key"))
-        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3) if given.get("enable_gqa") else key
-        scores = query @ key.mT
-        scaled = masked = scores * (given.get("scale") or query.shape[-1] ** -0.5)
-        if given.get("is_causal"):
-            masked = masked.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-        if given.get("attn_mask") is not None:
-            mask = self.entries[given["attn_mask"]].data.cpu()
-            masked = masked.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else masked + mask
-        stages = {"scores": scores, "scaled scores": scaled, "masked scores": masked, "weights": masked.softmax(-1)}
-        return list(self._as_entries(fused, stages))
+    def _in_float32(self, value: Value) -> Tensor:
+        data = self.entries[value].data.cpu()
+        return data.float() if data.is_floating_point() else data
 
-    def _as_entries(self, fused: Entry, stages: dict[str, Tensor]) -> Iterator[Entry]:
+    def _add_stages(self, fused: Entry, stages: dict[str, Tensor]) -> None:
         """Each is the user of the one before."""
         before = None
         for stage, data in stages.items():
-            entry = Entry(data, fused.value, fused.op, fused.position, [before], stage=stage)
+            entry = self._stages[stage] = Entry(data, fused.value, fused.op, fused.position, [before], stage=stage)
             if before is not None:
                 self._lists[before].append(entry)
-            yield (before := entry)
+            before = entry

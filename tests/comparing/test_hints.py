@@ -41,6 +41,56 @@ def test_hand_written_attention_is_followed_into_the_fused_one(mistake, function
     assert told(by_hand, fused, backward=True) is None
 
 
+PADDED = torch.arange(6) >= torch.tensor([[6], [4]])
+
+
+def heads_by_hand(self, x, scale=0.5, padded=PADDED, order=(0, 1, 2), merge=lambda heads: heads.transpose(1, 2)):
+    projected = F.linear(x, self.layer.in_proj_weight, self.layer.in_proj_bias).chunk(3, -1)
+    query, key, value = (projected[at].view(2, 6, 2, 4).transpose(1, 2) for at in order)
+    scores = (query @ key.mT * scale).masked_fill(FUTURE | padded[:, None, None], -math.inf)
+    return self.layer.out_proj(merge(scores.softmax(-1) @ value).reshape(2, 6, 8))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "function"),
+    [
+        ({}, None),
+        ({"scale": 8**-0.5}, "mul"),
+        ({"padded": PADDED.flip(0)}, "masked_fill"),
+        ({"order": (0, 2, 1)}, "matmul"),
+        ({"merge": torch.clone}, "linear"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_hand_written_heads_are_followed_into_multi_head_attention(mistake, function, dtype):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True)
+    reference = Holder(lambda self, x: self.layer(x, x, x, PADDED, attn_mask=FUTURE)[0], layer=layer)
+    port = Holder(lambda self, x: heads_by_hand(self, x, **mistake), layer=copy.deepcopy(layer).to(dtype))
+    found = told(reference, port, X[0] * 2, backward=True)
+    assert (found and found[0]) == function
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "mask"),
+    [
+        ({}, (6, 8), FUTURE.expand(2, 6, 6)),
+        ({"kdim": 4, "vdim": 4, "bias": False}, (6, 3, 8), torch.randn(6, 6, 6)),
+        ({"add_bias_kv": True, "add_zero_attn": True}, (6, 3, 8), None),
+    ],
+)
+def test_every_form_of_multi_head_attention_lets_an_earlier_mistake_be_found(options, shape, mask):
+    def model(before):
+        def forward(self, x):
+            x = before(x)
+            return self.layer(x, x[..., : layer.kdim], x[..., : layer.vdim], attn_mask=mask)
+
+        return Holder(forward, layer=layer)
+
+    layer, x = nn.MultiheadAttention(8, 2, **options), torch.randn(shape)
+    assert told(model(torch.sin), model(torch.cos), x)[0] == "cos"
+    assert told(model(torch.sin), model(lambda x: (x - math.pi / 2).cos()), x) is None
+
+
 def test_a_wrong_scale_is_given_as_a_factor_of_the_fused_ops_own():
     assert "is 0.3536 times the scaled scores of" in told(fused, lambda x: by_hand(x, scale=1 / 8))[1]
 
