@@ -35,6 +35,7 @@ class Attention:
     def count_scores(self) -> int:
         return math.prod(self.query.shape[:-1]) * self.key.shape[-2]
 
+    @functools.cached_property
     def scores(self) -> dict[str, Tensor]:
         """Each is computed from the one before."""
         scores = self.query @ self.key.mT

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -24,7 +24,7 @@ _VIEWS = "any view"
 
 @dataclass(eq=False)
 class Entry:
-    data: Tensor  # a weight stays where it is
+    source: Tensor | Callable[[], Tensor]  # a weight stays where it is, and a stage is computed on demand
     value: Value
     op: Op  # that made it, or else its first user
     position: int
@@ -33,6 +33,10 @@ class Entry:
     stage: str = ""  # for a step inside a fused attention
     is_taken: bool = False
     gradient: Tensor | None = None
+
+    @property
+    def data(self) -> Tensor:
+        return self.source if isinstance(self.source, Tensor) else self.source()
 
     @property
     def is_outsider(self) -> bool:
@@ -50,8 +54,8 @@ class Reference(Observer):
         self._lists: dict[Hashable, deque[Entry]] = defaultdict(deque)
         self._by_size: dict[int, list[Entry]] = defaultdict(list)
         self._fused: list[Entry] = []
-        self._unfused: tuple[Entry | None, Attention | None] = None, None  # the latest
-        self._stages: dict[str, Entry] = {}
+        self._inside = functools.lru_cache(maxsize=1)(_inside)  # the scores of all layers would outweigh the rest
+        self._stages: dict[Entry, dict[str, Entry]] = defaultdict(dict)
 
     def met(self, value: Value, data: Tensor, user: Op) -> None:
         entry = self._add(data if value.is_parameter else on_the_host(data), value, user)
@@ -104,18 +108,13 @@ class Reference(Observer):
         """What the next fused attention has computed inside that has this tensor's size."""
         start = bisect.bisect_left(self._fused, position - _WINDOW, key=lambda entry: entry.position)
         fused = next((entry for entry in self._fused[start : start + _FEW] if not entry.is_taken), None)
-        if fused is None or None in fused.operands:
+        if fused is None or (inside := self._inside(fused)) is None:
             return []
-        if fused is not self._unfused[0]:
-            args, kwargs = replace((fused.op.args, fused.op.kwargs or {}), Value, self._in_float32)
-            self._unfused, self._stages = (fused, unfused(fused.op.spec.name, args, kwargs)), {}
-        if (inside := self._unfused[1]) is None:
-            return []
-        for stage in [stage for stage in inside.around if stage not in self._stages]:
-            self._add_stages(fused, {stage: inside.around[stage]})
-        if data.numel() == inside.count_scores and "scores" not in self._stages:
-            self._add_stages(fused, inside.scores())
-        return [entry for entry in self._stages.values() if entry.data.numel() == data.numel()]
+        for stage in inside.around:
+            self._add_stages(fused, [stage])
+        if data.numel() == inside.count_scores:
+            self._add_stages(fused, inside.scores)
+        return [entry for entry in self._stages[fused].values() if entry.data.numel() == data.numel()]
 
     def _add(self, data: Tensor, value: Value, op: Op) -> Entry:
         entry = self.entries[value] = Entry(data, value, op, len(self.entries))
@@ -140,15 +139,27 @@ class Reference(Observer):
             waiting.popleft()
         return [entry for entry in itertools.islice(waiting, _FEW * _FEW) if not entry.is_taken][:_FEW]
 
-    def _in_float32(self, value: Value) -> Tensor:
-        data = self.entries[value].data.cpu()
-        return data.float() if data.is_floating_point() else data
-
-    def _add_stages(self, fused: Entry, stages: dict[str, Tensor]) -> None:
+    def _add_stages(self, fused: Entry, names: Iterable[str]) -> None:
         """Each is the user of the one before."""
-        before = None
-        for stage, data in stages.items():
-            entry = self._stages[stage] = Entry(data, fused.value, fused.op, fused.position, [before], stage=stage)
+        stages, before = self._stages[fused], None
+        for stage in [name for name in names if name not in stages]:
+            source = functools.partial(_stage, self._inside, fused, stage)
+            entry = stages[stage] = Entry(source, fused.value, fused.op, fused.position, [before], stage=stage)
             if before is not None:
                 self._lists[before].append(entry)
             before = entry
+
+
+def _inside(fused: Entry) -> Attention | None:
+    if None in fused.operands:
+        return None
+    kept = (entry.data.cpu() for entry in filter(None, fused.operands))
+    widened = (data.float() if data.is_floating_point() else data for data in kept)
+    given = dict(zip(operands_of(fused.op), widened, strict=True))
+    return unfused(fused.op.spec.name, *replace((fused.op.args, fused.op.kwargs or {}), Value, given.__getitem__))
+
+
+def _stage(inside: Callable[[Entry], Attention | None], fused: Entry, name: str) -> Tensor:
+    attention = inside(fused)
+    assert attention is not None  # or it would have no stages
+    return attention.around[name] if name in attention.around else attention.scores[name]

@@ -41,6 +41,18 @@ def test_hand_written_attention_is_followed_into_the_fused_one(mistake, function
     assert told(by_hand, fused, backward=True) is None
 
 
+@pytest.mark.parametrize(("last", "function"), [(torch.sin, None), (torch.cos, "cos")])
+def test_the_weights_of_one_attention_can_be_used_after_the_next(last, function):
+    def port(x):
+        weights = (x @ x.cos().mT * 8**-0.5).masked_fill(FUTURE, -1e9).softmax(-1)
+        result = by_hand((weights @ x.sin()).tanh())
+        weights.double().mean()  # as for a log
+        return last(result)
+
+    found = told(lambda x: fused(fused(x)).sin(), port)
+    assert (found and found[0]) == function
+
+
 PADDED = torch.arange(6) >= torch.tensor([[6], [4]])
 
 
