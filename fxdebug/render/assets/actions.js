@@ -72,10 +72,12 @@ function resetView() {
   selection.step = 0;
   const red = report.failure?.node?.home?.box;
   if (red) {
-    // Draw back a little if that brings in what fed the red node.
-    const top = red.incoming.reduce((y, edge) => Math.min(y, edge.source.y), red.y);
-    camera.zoom = clamp((0.45 * camera.height) / (red.y + red.height / 2 - top), READING_ZOOM, 1);
-    return goToFailure();
+    camera.zoom = 1;
+    goToFailure();
+    // Bring in what fed the red node and what is related to it, as far as the red node stays in view.
+    const related = report.failure.related.map((node) => node.home?.box);
+    reveal(around([red, ...red.incoming.map((edge) => edge.source), ...present(related)]), READING_ZOOM);
+    return reveal(red);
   }
   fit(report.root, READING_ZOOM);
   const largest = scene.boxes.reduce((best, box) => ((box.count ?? 0) > (best?.count ?? 0) ? box : best), null);

@@ -39,6 +39,12 @@ function overlaps(a, b) {
   return a.x <= b.x + b.width && b.x <= a.x + a.width && a.y <= b.y + b.height && b.y <= a.y + a.height;
 }
 
+function around(boxes) {
+  const [x, y] = ["x", "y"].map((side) => boxes.reduce((least, box) => Math.min(least, box[side]), Infinity));
+  const reach = (far) => boxes.reduce((most, box) => Math.max(most, far(box)), 0);
+  return { x, y, width: reach((box) => box.x + box.width - x), height: reach((box) => box.y + box.height - y) };
+}
+
 // A box that is larger than the canvas is shown from its top left, where its heading is.
 function centreOn(box, zoom = camera.zoom) {
   const within = (size, room) => Math.min(size, (room * 0.9) / zoom) / 2;

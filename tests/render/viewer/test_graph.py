@@ -17,6 +17,21 @@ def test_opens_centred_on_the_one_red_node(viewer):
     assert viewer.place(red) == (0, 0)
 
 
+@pytest.mark.parametrize("steps_between", [4, 40])
+def test_opens_with_a_related_node_in_view_if_that_fits_with_the_red_one(viewer, steps_between):
+    net = Builder()
+    x = net.add("exp", net.input())
+    for _ in range(steps_between):
+        x = net.add("tanh", x)
+    net.add("log", x, shape=None)
+    run = net.raised()
+    viewer.open(replace(run, failure=replace(run.failure, related=("exp",))), full=True)
+    red = viewer.page.locator(".node.failed")
+    assert viewer.is_in_view(red)
+    assert viewer.place(red)[1] > 0
+    assert viewer.is_in_view(viewer.node("exp" if steps_between == 4 else "tanh_35"))
+
+
 def test_red_node_marks_the_dimensions_that_disagree(viewer):
     viewer.open(classifier())
     assert viewer.page.locator(".failed .clash").all_text_contents() == ["1568", "784"]
@@ -184,7 +199,7 @@ def test_op_with_thousands_of_inputs_stays_small(viewer):
     x = net.input()
     net.add("stack", *[x := net.add("tanh", x) for _ in range(3000)], shape=None)
     viewer.open(net.raised(), full=True)
-    assert viewer.place(viewer.page.locator(".node.failed")) == (0, 0)
+    assert viewer.is_in_view(viewer.page.locator(".node.failed"))
     assert "2,988 more" in viewer.section("Inputs").text_content()
 
 
