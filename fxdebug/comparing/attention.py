@@ -47,7 +47,7 @@ class Attention:
 
 
 def unfused(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Attention | None:
-    """The tensors among the arguments are boolean or float32. None for an attention that makes up keys."""
+    """The tensors among the arguments are boolean, or float32 at least. None for an attention that makes up keys."""
     given = dict(zip(_ARGUMENTS[function], args, strict=False)) | kwargs
     given = {name: item for name, item in given.items() if item is not None and item is not False}
     if function == ops.MULTI_HEAD:

@@ -14,6 +14,7 @@ from fxdebug.comparing import distance
 from fxdebug.comparing.gradients import KINKED
 from fxdebug.comparing.jumps import Verdict
 from fxdebug.comparing.matching import JUMP, Tie, Twin
+from fxdebug.comparing.norms import VARIANCE, eps_of
 from fxdebug.comparing.outputs import worst_of
 from fxdebug.comparing.reference import Entry
 from fxdebug.comparing.rounds import Round
@@ -102,7 +103,7 @@ class Parting:
         return next((each for each in alike if distance.error(mine, twin.layout(each.data.cpu())) <= rounding), None)
 
     def _of_an_op(self, op: Op, twin: Twin | None) -> Iterator[str]:
-        red, causes = self._mine(op), list[str]()
+        red, causes = self._mine(op), list(self._eps(op))
         if twin is not None and twin.tie is not Tie.GUESS:
             causes += self._arguments(op, twin.entry) if twin.tie is Tie.SAME_OP else self._other_op(op, twin.entry)
         if twin is not None and twin.factor is not None and (twin.tie is not Tie.GUESS or not self.verdict.rivals):
@@ -113,6 +114,19 @@ class Parting:
         elif twin is not None and twin.tie is Tie.SAME_OP and not causes:
             causes += self._of_rounding(op, twin.entry)
         yield from causes
+
+    def _eps(self, op: Op) -> Iterator[str]:
+        """A number that is added to what a fused norm adds its eps to."""
+        added, given = _settings(self._mine(op)).get("the operand"), operands_of(op)
+        twin = self.done.matcher.twins.get(given[0]) if op.spec.name == "add" and type(added) is float else None
+        if twin is None or twin.error > self.verdict.limits.tolerance:
+            return
+        norm = twin.entry.op
+        if twin.entry.stage == VARIANCE.get(norm.spec.name):
+            eps = eps_of(norm.spec.name, norm.args, norm.kwargs or {})
+            if eps != added:
+                where = self._result_of(twin.entry)
+                yield f"this adds {_spelled(added)} to {where}, where the reference has eps {_spelled(eps)}"
 
     def _arguments(self, op: Op, entry: Entry) -> Iterator[str]:
         own, other = _settings(self._mine(op)), _settings(self._theirs(entry))

@@ -124,7 +124,8 @@ class Matcher(Observer):
             found = _nearest(mine, [entry for entry in alike if entry.position > known.entry.position])
             return found if found is not None and found.error < known.error / (JUMP * JUMP) else known
         sequels = self._sequels(mine, op, given)
-        found = _nearest(mine, [*sequels[:2], *alike])
+        stages = [stage for twin in given for stage in reference.stages_after(twin.entry, mine)]
+        found = _nearest(mine, [*sequels[:2], *alike, *stages])
         found = found if found is not None and found.error < NEAR else None
         if not sequels or (found is not None and self._is_plain(mine, op, found)):
             return found

@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from fxdebug import compat
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.attention import FUSED, Attention, unfused
+from fxdebug.comparing.norms import VARIANCE, norm_steps
 from fxdebug.comparing.sides import Observer, on_the_host, only_passes_on, operands_of, path_of
 from fxdebug.schema import ops
 from fxdebug.tensors.containers import replace
@@ -20,6 +22,8 @@ from fxdebug.tensors.containers import replace
 _WINDOW = 48  # tensors of one size on each side of the latest match, so that a larger model slows no search
 _FEW = 4
 _VIEWS = "any view"
+
+_Inside = TypeVar("_Inside")
 
 
 @dataclass(eq=False)
@@ -30,7 +34,7 @@ class Entry:
     position: int
     operands: "list[Entry | None]" = field(default_factory=list)
     base: "Entry | None" = None  # the same elements before any reshaping
-    stage: str = ""  # for a step inside a fused attention
+    stage: str = ""  # for a step inside a fused attention or norm
     is_taken: bool = False
     gradient: Tensor | None = None
 
@@ -54,7 +58,7 @@ class Reference(Observer):
         self._lists: dict[Hashable, deque[Entry]] = defaultdict(deque)
         self._by_size: dict[int, list[Entry]] = defaultdict(list)
         self._fused: list[Entry] = []
-        self._inside = functools.lru_cache(maxsize=1)(_inside)  # the scores of all layers would outweigh the rest
+        self._attention, self._norm = _opener(unfused), _opener(norm_steps)
         self._stages: dict[Entry, dict[str, Entry]] = defaultdict(dict)
 
     def met(self, value: Value, data: Tensor, user: Op) -> None:
@@ -108,13 +112,22 @@ class Reference(Observer):
         """What the next fused attention has computed inside that has this tensor's size."""
         start = bisect.bisect_left(self._fused, position - _WINDOW, key=lambda entry: entry.position)
         fused = next((entry for entry in self._fused[start : start + _FEW] if not entry.is_taken), None)
-        if fused is None or (inside := self._inside(fused)) is None:
+        attention = self._attention
+        if fused is None or None in fused.operands or (inside := attention(fused)) is None:
             return []
-        for stage in inside.around:
-            self._add_stages(fused, [stage])
+        self._add_stages(fused, lambda: cast(Attention, attention(fused)).around)
         if data.numel() == inside.count_scores:
-            self._add_stages(fused, inside.scores)
-        return [entry for entry in self._stages[fused].values() if entry.data.numel() == data.numel()]
+            self._add_stages(fused, lambda: cast(Attention, attention(fused)).scores, is_a_chain=True)
+        return self._stages_like(fused, data)
+
+    def stages_after(self, operand: Entry, data: Tensor) -> list[Entry]:
+        """The same for a fused norm that takes this operand, or has it as a step."""
+        users = (user for name in VARIANCE for user in self.users_of(operand, name) if user.operands[0] is operand)
+        fused = self.entries[operand.value] if operand.stage else next(users, None)
+        if fused is None or None in fused.operands or fused.op.spec.name not in VARIANCE:
+            return []
+        self._add_stages(fused, functools.partial(self._norm, fused))
+        return self._stages_like(fused, data)
 
     def _add(self, data: Tensor, value: Value, op: Op) -> Entry:
         entry = self.entries[value] = Entry(data, value, op, len(self.entries))
@@ -139,27 +152,28 @@ class Reference(Observer):
             waiting.popleft()
         return [entry for entry in itertools.islice(waiting, _FEW * _FEW) if not entry.is_taken][:_FEW]
 
-    def _add_stages(self, fused: Entry, names: Iterable[str]) -> None:
-        """Each is the user of the one before."""
+    def _add_stages(self, fused: Entry, steps: Callable[[], dict[str, Tensor]], *, is_a_chain: bool = False) -> None:
+        """In a chain, each is the user of the one before."""
         stages, before = self._stages[fused], None
-        for stage in [name for name in names if name not in stages]:
-            source = functools.partial(_stage, self._inside, fused, stage)
+        for stage in [name for name in steps() if name not in stages]:
+            source = functools.partial(lambda name: steps()[name], stage)
             entry = stages[stage] = Entry(source, fused.value, fused.op, fused.position, [before], stage=stage)
             if before is not None:
                 self._lists[before].append(entry)
-            before = entry
+            before = entry if is_a_chain else None
+
+    def _stages_like(self, fused: Entry, data: Tensor) -> list[Entry]:
+        return [entry for entry in self._stages[fused].values() if entry.data.numel() == data.numel()]
 
 
-def _inside(fused: Entry) -> Attention | None:
-    if None in fused.operands:
-        return None
-    kept = (entry.data.cpu() for entry in filter(None, fused.operands))
-    widened = (data.float() if data.is_floating_point() else data for data in kept)
-    given = dict(zip(operands_of(fused.op), widened, strict=True))
-    return unfused(fused.op.spec.name, *replace((fused.op.args, fused.op.kwargs or {}), Value, given.__getitem__))
+def _opener(compute: Callable[[str, Any, Any], _Inside]) -> Callable[[Entry], _Inside]:
+    """It keeps the inside of the latest fused op alone, as those of all layers would outweigh the rest."""
 
+    @functools.lru_cache(maxsize=1)
+    def inside(fused: Entry) -> _Inside:
+        kept = (entry.data.cpu() for entry in filter(None, fused.operands))
+        widened = (data.float() if data.is_floating_point() and data.itemsize < 4 else data for data in kept)
+        given = dict(zip(operands_of(fused.op), widened, strict=True))
+        return compute(fused.op.spec.name, *replace((fused.op.args, fused.op.kwargs or {}), Value, given.__getitem__))
 
-def _stage(inside: Callable[[Entry], Attention | None], fused: Entry, name: str) -> Tensor:
-    attention = inside(fused)
-    assert attention is not None  # or it would have no stages
-    return attention.around[name] if name in attention.around else attention.scores[name]
+    return inside

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ def test_hand_written_attention_is_followed_into_the_fused_one(mistake, function
     assert told(fused, lambda x: by_hand(x, **mistake))[0] == function
     assert told(fused, by_hand, backward=True) is None
     assert told(by_hand, fused, backward=True) is None
+    assert told(fused, lambda x: by_hand(x, **mistake), X.double())[0] == function
 
 
 @pytest.mark.parametrize(("last", "function"), [(torch.sin, None), (torch.cos, "cos")])
@@ -101,6 +103,49 @@ def test_every_form_of_multi_head_attention_lets_an_earlier_mistake_be_found(opt
     layer, x = nn.MultiheadAttention(8, 2, **options), torch.randn(shape)
     assert told(model(torch.sin), model(torch.cos), x)[0] == "cos"
     assert told(model(torch.sin), model(lambda x: (x - math.pi / 2).cos()), x) is None
+
+
+GAIN, SHIFT = torch.linspace(0.8, 1.2, 8), torch.linspace(-0.2, 0.3, 8)
+
+
+def layer_norm(x):
+    return F.layer_norm(x.exp(), x.shape[-1:], GAIN.to(x), SHIFT.to(x)).tanh()
+
+
+def layer_norm_by_hand(x, dim=-1, correction=0, eps=1e-5, root=torch.sqrt, last=torch.tanh):
+    x = x.exp()
+    weighted = GAIN.to(x) * (x - x.mean(dim, keepdim=True))
+    return last(weighted / root(x.var(-1, keepdim=True, correction=correction) + eps) + SHIFT.to(x))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "function", "hint"),
+    [
+        ({"dim": -2}, "mean", "^$"),
+        ({"correction": 1}, "var", r"^this is 1\.143 times the variance of layer_norm .* in the reference$"),
+        ({"eps": 0.01}, "add", r"^this adds 0\.01 to the variance of .*, where the reference has eps 1e-05$"),
+        ({"root": torch.log1p}, "log1p", "^$"),
+        ({"last": torch.sin}, "sin", "^$"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_hand_written_layer_norm_is_followed_into_the_fused_one(mistake, function, hint, dtype):
+    found, said = told(layer_norm, lambda x: layer_norm_by_hand(x, **mistake), X.to(dtype))
+    assert found == function
+    assert re.search(hint, said)
+    assert told(layer_norm, layer_norm_by_hand, X.to(dtype), backward=True) is None
+
+
+@pytest.mark.parametrize(("eps", "spelled"), [(1e-6, "1e-06"), (None, "its default")])
+def test_a_hand_written_rms_norm_with_another_eps_is_told_so(eps, spelled):
+    def port(added):
+        return lambda x: x * (x.pow(2).mean(-1, keepdim=True) + added).rsqrt()
+
+    norm = nn.RMSNorm(8, eps)
+    function, hint = told(norm, port(0.01))
+    assert function == "add"
+    assert re.fullmatch(rf"this adds 0\.01 to the mean square of .*, where the reference has eps {spelled}", hint)
+    assert told(norm, port(1e-6)) is None
 
 
 def test_a_wrong_scale_is_given_as_a_factor_of_the_fused_ops_own():
