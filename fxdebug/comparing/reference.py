@@ -112,7 +112,7 @@ class Reference(Observer):
         """What the next fused attention has computed inside that has this tensor's size."""
         start = bisect.bisect_left(self._fused, position - _WINDOW, key=lambda entry: entry.position)
         fused = next((entry for entry in self._fused[start : start + _FEW] if not entry.is_taken), None)
-        attention = self._attention
+        attention = self._attention  # a stage that held `self` would keep every tensor alive in a cycle
         if fused is None or None in fused.operands or (inside := attention(fused)) is None:
             return []
         self._add_stages(fused, lambda: cast(Attention, attention(fused)).around)
