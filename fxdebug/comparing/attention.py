@@ -1,9 +1,7 @@
 """The steps inside a fused attention, computed from its arguments, for a candidate that spells them out."""
 
 import functools
-import inspect
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,10 +14,6 @@ from fxdebug.schema import ops
 FUSED = frozenset({ops.ATTENTION, ops.MULTI_HEAD})
 
 _MADE_UP_KEYS = ops.words("bias_k add_zero_attn static_k static_v")
-_ARGUMENTS = {
-    ops.ATTENTION: ("query", "key", "value", "attn_mask", "dropout_p", "is_causal"),
-    ops.MULTI_HEAD: tuple(inspect.signature(F.multi_head_attention_forward).parameters),
-}
 
 
 @dataclass
@@ -46,9 +40,8 @@ class Attention:
         return {"scores": scores, "scaled scores": scaled, "masked scores": masked, "weights": masked.softmax(-1)}
 
 
-def unfused(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Attention | None:
+def unfused(function: str, given: dict[str, Any]) -> Attention | None:
     """The tensors among the arguments are boolean, or float32 at least. None for an attention that makes up keys."""
-    given = dict(zip(_ARGUMENTS[function], args, strict=False)) | kwargs
     given = {name: item for name, item in given.items() if item is not None and item is not False}
     if function == ops.MULTI_HEAD:
         return _multi_head(given) if _MADE_UP_KEYS.isdisjoint(given) else None

@@ -11,6 +11,7 @@ from fxdebug.analysis.graph import Graph, Vertex
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import Op, Value
 from fxdebug.comparing import distance
+from fxdebug.comparing.fused import arguments_of
 from fxdebug.comparing.gradients import KINKED
 from fxdebug.comparing.jumps import Verdict
 from fxdebug.comparing.matching import JUMP, Tie, Twin
@@ -123,7 +124,7 @@ class Parting:
             return
         norm = twin.entry.op
         if twin.entry.stage == VARIANCE.get(norm.spec.name):
-            eps = eps_of(norm.spec.name, norm.args, norm.kwargs or {})
+            eps = eps_of(norm.spec.name, arguments_of(norm))
             if eps != added:
                 where = self._result_of(twin.entry)
                 yield f"this adds {_spelled(added)} to {where}, where the reference has eps {_spelled(eps)}"

@@ -1,6 +1,5 @@
 """The steps inside a fused norm, computed from its arguments, for a candidate that spells them out."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,20 +7,14 @@ from torch import Tensor
 
 VARIANCE = {"layer_norm": "variance", "rms_norm": "mean square"}  # the step to which eps is added
 
-_ARGUMENTS = {
-    "layer_norm": ("input", "normalized_shape", "weight", "bias", "eps"),
-    "rms_norm": ("input", "normalized_shape", "weight", "eps"),
-}
 
-
-def eps_of(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def eps_of(function: str, given: dict[str, Any]) -> Any:
     """None stands for the epsilon of the dtype."""
-    return _by_name(function, args, kwargs).get("eps", 1e-5 if function == "layer_norm" else None)
+    return given.get("eps", 1e-5 if function == "layer_norm" else None)
 
 
-def norm_steps(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Tensor]:
-    given = _by_name(function, args, kwargs)
-    values, shape, eps = given["input"], given["normalized_shape"], eps_of(function, args, kwargs)
+def norm_steps(function: str, given: dict[str, Any]) -> dict[str, Tensor]:
+    values, shape, eps = given["input"], given["normalized_shape"], eps_of(function, given)
     dims, variance = tuple(range(-1 if isinstance(shape, int) else -len(shape), 0)), VARIANCE[function]
     steps: dict[str, Tensor] = {}
     if function == "layer_norm":
@@ -35,7 +28,3 @@ def norm_steps(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> di
     if (weight := given.get("weight")) is not None:  # which may come in before the division or after it
         steps |= {"weighted values": values * weight, "scaled values": steps["normalised values"] * weight}
     return steps
-
-
-def _by_name(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(_ARGUMENTS[function], args, strict=False)) | kwargs

@@ -14,6 +14,7 @@ from fxdebug import compat
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.attention import FUSED, Attention, unfused
+from fxdebug.comparing.fused import arguments_of
 from fxdebug.comparing.norms import VARIANCE, norm_steps
 from fxdebug.comparing.sides import Observer, on_the_host, only_passes_on, operands_of, path_of
 from fxdebug.schema import ops
@@ -166,7 +167,7 @@ class Reference(Observer):
         return [entry for entry in self._stages[fused].values() if entry.data.numel() == data.numel()]
 
 
-def _opener(compute: Callable[[str, Any, Any], _Inside]) -> Callable[[Entry], _Inside]:
+def _opener(compute: Callable[[str, dict[str, Any]], _Inside]) -> Callable[[Entry], _Inside]:
     """It keeps the inside of the latest fused op alone, as those of all layers would outweigh the rest."""
 
     @functools.lru_cache(maxsize=1)
@@ -174,6 +175,6 @@ def _opener(compute: Callable[[str, Any, Any], _Inside]) -> Callable[[Entry], _I
         kept = (entry.data.cpu() for entry in filter(None, fused.operands))
         widened = (data.float() if data.is_floating_point() and data.itemsize < 4 else data for data in kept)
         given = dict(zip(operands_of(fused.op), widened, strict=True))
-        return compute(fused.op.spec.name, *replace((fused.op.args, fused.op.kwargs or {}), Value, given.__getitem__))
+        return compute(fused.op.spec.name, replace(arguments_of(fused.op), Value, given.__getitem__))
 
     return inside
