@@ -200,6 +200,8 @@ def test_op_with_thousands_of_inputs_stays_small(viewer):
     net.add("stack", *[x := net.add("tanh", x) for _ in range(3000)], shape=None)
     viewer.open(net.raised(), full=True)
     assert viewer.is_in_view(viewer.page.locator(".node.failed"))
+    viewer.press("f")
+    assert viewer.place(viewer.page.locator(".node.failed")) == (0, 0)
     assert "2,988 more" in viewer.section("Inputs").text_content()
 
 
