@@ -3,8 +3,8 @@
 Its memory is the host's and its kernels are the CPU's, but torch treats it as it does a GPU. The first import builds
 sim_device.cpp with g++, in under a minute. A pass on it is no claim about a GPU.
 
-- Real: a device type that isn't `cpu`, two devices with a random stream each, autograd's worker threads, and storage
-  that can be freed.
+- Real: a device type that isn't `cpu`, two devices with a random stream each, generators of their own type, autograd's
+  worker threads, and storage that can be freed.
 - Imitated, after CUDA's sources and users' logs: late and sticky device-side asserts, graph capture, pinned memory,
   out-of-memory, and the error for mixed devices.
 - Counted: kernel launches, host syncs, allocations and bytes. Launches only approximate CUDA's, a kernel's workspace
@@ -56,11 +56,12 @@ def _variable(name: str) -> ctypes.c_long:
 
 @contextlib.contextmanager
 def counted() -> Iterator[dict[str, int]]:
-    """Fills the dict, when the block ends, with its "launches", "syncs" and "allocs".
+    """Fills the dict, when the block ends, with its "launches", "syncs", "allocs" and "reseeds".
 
+    "reseeds" counts how often a device's own generator had its state or seed set.
     "peak" is the highest number of live bytes above that at the block's start, on both devices together.
     """
-    before = {name: _variable(name).value for name in ("launches", "syncs", "allocs")}
+    before = {name: _variable(name).value for name in ("launches", "syncs", "allocs", "reseeds")}
     peak = _variable("peak")
     outer_peak = peak.value
     before["peak"] = peak.value = _variable("live").value
@@ -143,11 +144,11 @@ def _lstm_cell(x, h, cell, x_bias=None, h_bias=None):
 _path = _build()
 torch.ops.load_library(_path)
 _library = ctypes.CDLL(_path)
-_generators = tuple(torch.Generator().manual_seed(0) for _ in range(2))
+torch.utils.rename_privateuse1_backend("sim")
+_generators = tuple(torch.Generator(f"sim:{number}").manual_seed(0) for number in range(2))
 for _number, _generator in enumerate(_generators):
     torch.ops.sim.set_generator(_number, _generator)
 
-torch.utils.rename_privateuse1_backend("sim")
 _module = types.ModuleType("torch.sim")
 vars(_module).update(
     _initialized=True,

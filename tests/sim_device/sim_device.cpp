@@ -34,6 +34,7 @@ extern "C" {
 std::atomic<long> sim_launches = 0;
 std::atomic<long> sim_syncs = 0;
 std::atomic<long> sim_allocs = 0;
+std::atomic<long> sim_reseeds = 0;    // how often a device's own generator had its state or seed set
 std::atomic<long> sim_live = 0;       // bytes, on both devices together
 std::atomic<long> sim_peak = 0;       // the highest sim_live
 std::atomic<long> sim_capacity = -1;  // the most that sim_live may be; -1 for no limit
@@ -213,6 +214,39 @@ void resize_bytes(const c10::Storage& storage, size_t bytes) {
 
 // ---- What torch asks of a backend
 
+// A generator on the device, which draws as the CPU's do.
+struct SimGenerator : c10::GeneratorImpl {
+  explicit SimGenerator(DeviceIndex index) : GeneratorImpl(Device(SIM, index < 0 ? current : index), SIM_KEYS) {}
+
+  static SimGenerator& of(const at::Generator& generator) {
+    auto type = generator.device().type();
+    TORCH_CHECK(type == SIM, "Expected a 'sim' device type for generator but found '", type, "'");
+    return *generator.get<SimGenerator>();
+  }
+
+  void set_current_seed(uint64_t seed) override {
+    sim_reseeds += is_default;
+    host.set_current_seed(seed);
+  }
+  void set_state(const c10::TensorImpl& state) override {
+    sim_reseeds += is_default;
+    host.unsafeGetGeneratorImpl()->set_state(state);
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return host.unsafeGetGeneratorImpl()->get_state(); }
+  uint64_t current_seed() const override { return host.current_seed(); }
+  uint64_t seed() override { return host.seed(); }
+  void set_offset(uint64_t offset) override { host.set_offset(offset); }
+  uint64_t get_offset() const override { return host.get_offset(); }
+  SimGenerator* clone_impl() const override {
+    auto* copy = new SimGenerator(device().index());
+    copy->host = host.clone();
+    return copy;
+  }
+
+  at::Generator host = at::detail::createCPUGenerator();
+  bool is_default = false;
+};
+
 // Each device has one stream, and its work is done by the time that it is enqueued.
 struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return SIM; }
@@ -261,6 +295,7 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
+  at::Generator getNewGenerator(DeviceIndex index) const override { return at::make_generator<SimGenerator>(index); }
   bool isPinnedPtr(const void* data) const override { return PinnedAllocator::owns(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
@@ -455,7 +490,13 @@ Values host_arguments(const std::string& name, const Values& args, Device device
   };
   Values on_host;
   for (auto& arg : args) {
-    on_host.push_back(arg.isDevice() ? IValue(Device(c10::kCPU)) : map_tensors(arg, to_host));
+    if (arg.isDevice()) {
+      on_host.push_back(Device(c10::kCPU));
+    } else if (arg.isGenerator()) {
+      on_host.push_back(SimGenerator::of(arg.toGenerator()).host);
+    } else {
+      on_host.push_back(map_tensors(arg, to_host));
+    }
   }
   return on_host;
 }
@@ -541,7 +582,8 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     count_sync();
   }
   optional<DeviceStream> stream;
-  if (op.hasTag(at::Tag::nondeterministic_seeded)) {
+  bool has_generator = std::any_of(args.begin(), args.end(), [](auto& arg) { return arg.isGenerator(); });
+  if (op.hasTag(at::Tag::nondeterministic_seeded) && !has_generator) {
     stream.emplace(device);
   }
   Values results = run_kernel(op, on_host);
@@ -600,5 +642,8 @@ TORCH_LIBRARY_IMPL(aten, Negative, m) {
 }
 
 TORCH_LIBRARY(sim, m) {
-  m.def("set_generator", [](int64_t index, optional<at::Generator> generator) { generators[index] = generator; });
+  m.def("set_generator", [](int64_t index, optional<at::Generator> generator) {
+    SimGenerator::of(*generator).is_default = true;
+    generators[index] = SimGenerator::of(*generator).host;
+  });
 }
