@@ -1,31 +1,66 @@
-"""Telling a device's errors apart by their first line. The footer of every CUDA error speaks of assertions."""
+"""Telling a device's errors apart by their type and first line. The footer of every CUDA error speaks of assertions.
+
+After a kernel has failed on CUDA, every use of the device raises. MPS raises the kernel's own message once, at the
+next wait, and then works on.
+"""
 
 import re
 
 _OF_A_DEVICE = re.compile(r"^(CUDA|HIP|cuDNN|cuFFT|cusolver|Triton) (driver )?error|CU(BLAS|DNN)_STATUS_", re.I)
 _ASSERT = "device-side assert"
-_FATAL = re.compile(
+_STICKY = re.compile(
     rf"{_ASSERT}|illegal (memory access|instruction)|misaligned address|unspecified launch failure|uncorrectable ECC"
 )
+_LOST_WORK = "command buffer execution failed"  # on MPS, for any cause but a kernel's own check
 _NO_MEMORY = re.compile(r"(CUDA|HIP|XPU|MPS backend|error:) out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
 
 
 def is_of_a_device(error: BaseException) -> bool:
-    return bool(_OF_A_DEVICE.search(_first_line(error)))
+    line = _first_line(error)
+    return _is_accelerator_error(error) or _LOST_WORK in line or bool(_OF_A_DEVICE.search(line))
 
 
-def is_fatal(error: BaseException) -> bool:
-    """Whether a kernel has failed. Some later call raises that, and so does every use of the device from then on."""
-    return is_of_a_device(error) and bool(_FATAL.search(_first_line(error)))
+def is_failed_kernel(error: BaseException) -> bool:
+    """Whether it tells of a kernel that was launched earlier, and not of the call that raised it."""
+    return _is_sticky(error) or _is_raised_once(error)
 
 
 def is_assert(error: BaseException) -> bool:
+    """Whether a kernel has rejected its operands' values."""
+    if _is_raised_once(error):
+        return _LOST_WORK not in _first_line(error)
     return is_of_a_device(error) and _ASSERT in _first_line(error)
+
+
+def belongs_to_the_job(error: BaseException) -> bool:
+    """Whether the job would have got this error itself, had a read of ours not met it first.
+
+    A sticky one that repeats the error being handled is no news, and nor is a lack of memory for our own work.
+    """
+    if _is_sticky(error):
+        earlier = error.__context__
+        while earlier is not None and not is_of_a_device(earlier):
+            earlier = earlier.__context__
+        return earlier is None
+    return _is_raised_once(error) or (_is_accelerator_error(error) and not is_out_of_memory(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     is_named_so = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_named_so or bool(_NO_MEMORY.search(_first_line(error)))
+
+
+def _is_accelerator_error(error: BaseException) -> bool:
+    return type(error).__name__ == "AcceleratorError"
+
+
+def _is_sticky(error: BaseException) -> bool:
+    line = _first_line(error)
+    return bool(_OF_A_DEVICE.search(line) and _STICKY.search(line))
+
+
+def _is_raised_once(error: BaseException) -> bool:
+    return is_of_a_device(error) and not _OF_A_DEVICE.search(_first_line(error))
 
 
 def _first_line(error: BaseException) -> str:

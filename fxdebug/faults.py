@@ -3,7 +3,6 @@
 import sys
 import warnings
 
-from fxdebug import device_errors
 from fxdebug.interrupts import is_interrupt, let_through, suppress
 
 strict = False  # the tests set this, so that the guard can't hide a bug
@@ -22,20 +21,12 @@ def warn(message: str) -> None:
 def contain(fault: BaseException, doing: str) -> None:
     """Turn a fault of ours into a warning, once per kind. Hot paths call this from their own `except`."""
     let_through(fault)
-    if strict or _is_news_from_the_device(fault):
+    if strict:
         raise fault
     if (doing, type(fault)) not in _warned:
         _warned.add((doing, type(fault)))
         reason = " ".join(str(fault).split())[:200]
         warn(f"could not {doing} ({type(fault).__name__}: {reason}); your run is not affected")
-
-
-def _is_news_from_the_device(fault: BaseException) -> bool:
-    """A read of ours is often the first to notice that one of the job's kernels has failed."""
-    earlier = fault.__context__
-    while earlier is not None and not device_errors.is_of_a_device(earlier):
-        earlier = earlier.__context__
-    return earlier is None and device_errors.is_fatal(fault)
 
 
 class contained:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from fxdebug import tracebacks
+from fxdebug import device_errors, tracebacks
 
 Entered = TypeVar("Entered")
 Arguments = ParamSpec("Arguments")
@@ -54,8 +54,11 @@ def _has_a_handlers_arguments(frame: FrameType) -> bool:
 
 
 def let_through(error: BaseException) -> None:
-    """For an `except` that goes on. A handler may raise any type, as `DataLoader`'s does a RuntimeError."""
-    if is_interrupt(error):
+    """Raise again what isn't ours to catch, in an `except` that goes on: an interrupt, or the device's error.
+
+    A handler may raise any type, as `DataLoader`'s does a RuntimeError.
+    """
+    if is_interrupt(error) or device_errors.belongs_to_the_job(error):
         raise error
 
 

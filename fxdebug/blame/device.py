@@ -16,8 +16,8 @@ _MAX_CANDIDATES = 4
 def failed_kernel(chain: Iterable[BaseException]) -> BaseException | None:
     """The device's own error, if one of these exceptions means that a kernel has failed."""
     for error in filter(device_errors.is_of_a_device, chain):
-        standing = error if device_errors.is_fatal(error) else devices.standing_error()
-        if standing is not None and device_errors.is_fatal(standing):
+        standing = error if device_errors.is_failed_kernel(error) else devices.standing_error()
+        if standing is not None and device_errors.is_failed_kernel(standing):
             return standing
     return None
 

@@ -291,7 +291,7 @@ class Recorder(TorchFunctionMode):
         """After a fault of ours the tape proves nothing. After an interrupt, which the code may catch, it goes on."""
         if self.runs_eagerly and device_errors.is_out_of_memory(fault):
             raise fault  # which ends a dry run that doesn't fit
-        if not (is_interrupt(fault) or device_errors.is_fatal(fault)):
+        if not (is_interrupt(fault) or device_errors.is_failed_kernel(fault)):
             self.tape.broken = True
         elif unfinished is not None and unfinished not in self.tape.ops[-1:]:
             self.tape.ops.append(unfinished)  # its results' values already point to this place

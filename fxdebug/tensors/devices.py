@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxdebug import compat
-from fxdebug.interrupts import let_through
+from fxdebug.interrupts import is_interrupt
 
 _HOST = torch.device("cpu")
 
@@ -30,7 +30,8 @@ def is_capturing() -> bool:
     try:
         return found is not None and getattr(found[1], "is_current_stream_capturing", bool)()
     except RuntimeError as error:  # a kernel has failed, which the next use of the device raises again
-        let_through(error)
+        if is_interrupt(error):
+            raise
         return False
 
 
@@ -47,7 +48,8 @@ def standing_error() -> RuntimeError | None:
     try:
         wait()
     except RuntimeError as error:
-        let_through(error)
+        if is_interrupt(error):
+            raise
         return error.with_traceback(None)
     return None
 
