@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
+from fxdebug import compat
 from fxdebug.capture.nonfinite.masks import numbers_given
 from fxdebug.capture.nonfinite.positions import MAX_ORIGINS
 from fxdebug.capture.tape import OUTSIDE, Op, Taint, Tape, Value
 from fxdebug.schema import ops
-from fxdebug.tensors import screen
+from fxdebug.tensors import reading, screen
 
 _WRITERS = ops.WRITE_A_NUMBER | ops.words("setitem scatter index_put pad_sequence")
 # These put elements somewhere, and compute nothing from them.
@@ -18,7 +19,9 @@ _MOVERS = (
     | ops.words("cat stack hstack vstack repeat tile repeat_interleave flip roll tril triu take_along_dim")
     | ops.words("masked_scatter index_copy")
 )
-_RANDOM = ops.words("rand randn rand_like randn_like")
+RANDOM = ops.words("rand randn rand_like randn_like")
+# These divide by a count, or by whatever they are given.
+_RATIOS = ops.words("div rdiv reciprocal mean nanmean std var std_mean var_mean median nanmedian cov corrcoef")
 _COUNTS = (torch.bool, torch.int64, torch.int32)  # narrower integers are pixels and sound
 _MAX_ANCESTORS = 1024
 
@@ -30,7 +33,7 @@ def is_meant(tape: Tape, value: Value, results: Sequence[Value]) -> bool:
     if taint.faults:
         return _is_from_counts(tape, value) or (not unmeant_faults(tape, value) and _has_a_value(results))
     is_one_sample = value.shape[:1] == (1,) and taint.bounds.high < 0  # in a larger batch it would be a part
-    return is_one_sample or all(_only_moves(tape, carrier) for carrier in _carriers(tape, value, None))
+    return is_one_sample or all(only_moves(tape, carrier) for carrier in carriers_of(tape, value, None))
 
 
 def unmeant_faults(tape: Tape, value: Value) -> list[Value]:
@@ -40,8 +43,8 @@ def unmeant_faults(tape: Tape, value: Value) -> list[Value]:
         if not _is_a_meant_origin(tape, fault):
             found.append(fault)
             continue
-        carriers = _carriers(tape, value, fault)
-        if not all(_only_moves(tape, v) or _is_from_counts(tape, v) for v in carriers if fault in v.faults):
+        carriers = carriers_of(tape, value, fault)
+        if not all(only_moves(tape, v) or _is_from_counts(tape, v) for v in carriers if fault in v.faults):
             found.append(fault)
         found += [v for v in carriers if v in v.faults and not _is_a_meant_origin(tape, v)]  # in a crowd
     return list(dict.fromkeys(found))
@@ -53,7 +56,7 @@ def _is_a_meant_origin(tape: Tape, origin: Value) -> bool:
     return _is_a_written_nan(tape, origin) or _is_from_counts(tape, origin)
 
 
-def _carriers(tape: Tape, value: Value, fault: Value | None) -> list[Value]:
+def carriers_of(tape: Tape, value: Value, fault: Value | None) -> list[Value]:
     """The values through which a fault, or else any mask, may have come into this one."""
 
     def carries(other: Value, into: Value) -> bool:
@@ -65,13 +68,13 @@ def _carriers(tape: Tape, value: Value, fault: Value | None) -> list[Value]:
     found = [value.same_as or value]
     seen = set(found)
     for carrier in found:
-        given = [v.same_as or v for v in _operands(tape, carrier) if carries(v, carrier)]
+        given = [v.same_as or v for v in operands_of(tape, carrier) if carries(v, carrier)]
         found += [v for v in dict.fromkeys(given) if v not in seen]
         seen.update(given)
     return found
 
 
-def _operands(tape: Tape, value: Value) -> list[Value]:
+def operands_of(tape: Tape, value: Value) -> list[Value]:
     """The inputs whose elements it was made from."""
     op = None if value.op == OUTSIDE else tape.ops[value.op]
     return [] if op is None else op.inputs[: ops.count_operands(op.spec.name)]
@@ -81,7 +84,7 @@ def _is_a_factory(op: Op) -> bool:
     return ops.count_operands(op.spec.name) == 0
 
 
-def _only_moves(tape: Tape, value: Value) -> bool:
+def only_moves(tape: Tape, value: Value) -> bool:
     return value.op == OUTSIDE or tape.ops[value.op].spec.name in _MOVERS or _fills_in(tape, tape.ops[value.op])
 
 
@@ -116,16 +119,39 @@ def _is_from_counts(tape: Tape, value: Value) -> bool:
         if ancestor.dtype in _COUNTS and not (op and _is_a_factory(op)):
             has_counts = True
             continue
-        if op is None or len(ancestors) > _MAX_ANCESTORS or not _keeps_to_counts(op, ancestor):
+        keeps_to_counts = holds_counts(ancestor) if op is None else _keeps_to_counts(op, ancestor)
+        if not keeps_to_counts or len(ancestors) > _MAX_ANCESTORS:
             return False
-        ancestors += [v for v in _operands(tape, ancestor) if v not in ancestors]
+        ancestors += [v for v in operands_of(tape, ancestor) if v not in ancestors and not _is_an_old_total(op, v)]
     return has_counts
 
 
-def _keeps_to_counts(op: Op, result: Value) -> bool:
-    """Not so one that brings in other numbers, or overflows."""
-    if op.spec.role in ("opaque", "empty") or op.spec.name in _RANDOM or result.written_unseen:
+def holds_counts(outsider: Value) -> bool:
+    """Whether a floating input, buffer or attribute holds only whole numbers from 0 up, as labels and totals do."""
+    if outsider.is_parameter or outsider.requires_grad or isinstance(outsider.taint, Taint):
         return False
-    is_born_infinite = result in result.faults and isinstance(result.taint, Taint) and result.taint.bounds.flag != "nan"
-    is_overflow = is_born_infinite and op.spec.name not in ("div", "rdiv", "reciprocal")
-    return not is_overflow and all(map(math.isfinite, numbers_given(op)))
+    with compat.unobserved():
+        data = reading.real(outsider.tensor())
+        return data is not None and bool(((data >= 0) & (data.frac() == 0)).all())
+
+
+def _is_an_old_total(op: Op | None, operand: Value) -> bool:
+    """Whether it is the `self.hits` of `self.hits = self.hits + found`, which is gone and can't be read."""
+    is_gone = operand.op == OUTSIDE and operand.path is None and operand.tensor() is None
+    return op is not None and op.spec.name == "add" and is_gone and not operand.faults
+
+
+def is_a_ratio(op: Op) -> bool:
+    """Whether a NaN that it makes is a 0/0: it divides, or is given nothing to average."""
+    is_given_nothing = op.spec.name in ops.LOSSES and any(0 in value.shape for value in op.inputs)
+    return op.spec.name in _RATIOS or is_given_nothing
+
+
+def _keeps_to_counts(op: Op, result: Value) -> bool:
+    """Whether it brings in no other numbers, and makes no NaN or inf but by a ratio, or as an entropy's 0 * log(0)."""
+    if op.spec.role in ("opaque", "empty") or op.spec.name in RANDOM or result.written_unseen:
+        return False
+    is_given_an_infinity = any(isinstance(value.taint, Taint) for value in op.inputs)
+    if result in result.faults and not (is_a_ratio(op) or is_given_an_infinity):
+        return False
+    return all(map(math.isfinite, numbers_given(op)))

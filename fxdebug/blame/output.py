@@ -9,6 +9,7 @@ from torch import Tensor
 from fxdebug import compat, faults
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit
 from fxdebug.blame.meant import is_meant, unmeant_faults
+from fxdebug.blame.metrics import metric_slots, metrics_on_tape
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.evidence.magnitudes import way_of_the_largest
@@ -20,8 +21,8 @@ from fxdebug.tensors.containers import find_tensors
 from fxdebug.tensors.reading import FLOATING
 
 
-def close_output(recorder: ActiveRecorder, result: Any) -> Blame | None:
-    """End the tape with its output node, and judge what the call returned."""
+def close_output(recorder: ActiveRecorder, result: Any, model: object = None) -> Blame | None:
+    """End the tape with its output node, and judge what the call returned. `model` is as for `metric_slots`."""
     tape, values = recorder.tape, recorder.values
     output = tape.output = Op(specs.OUTPUT, tape.root, [])
     with compat.no_torch_function():
@@ -41,7 +42,9 @@ def close_output(recorder: ActiveRecorder, result: Any) -> Blame | None:
     for value in held:
         value.kept = True
     output.inputs += [value for value in held if not tensors or is_failure(tape, value)]
-    return judge(tape, bad_results(tape, output.inputs), "the output", output)
+    metrics = metric_slots(tensors, model)
+    results = [value for slot, value in enumerate(output.inputs) if slot not in metrics]
+    return judge(tape, bad_results(tape, results), "the output", output)
 
 
 def close_loss(recorder: ActiveRecorder, tensors: Sequence[Tensor]) -> Blame | None:
@@ -74,8 +77,9 @@ def is_failure(tape: Tape, value: Value) -> bool:
 
 
 def bad_results(tape: Tape, results: Sequence[Value]) -> list[Value]:
-    """Those that would be failures in a loss, but for the ones that are meant."""
-    return [v for v in results if v.taint is not None and is_failure(tape, v) and not is_meant(tape, v, results)]
+    """Those that would be failures in a loss, but for metrics and the ones that are meant."""
+    metrics = metrics_on_tape(tape, results)
+    return [v for v in results if is_failure(tape, v) and v not in metrics and not is_meant(tape, v, results)]
 
 
 def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> Blame | None:

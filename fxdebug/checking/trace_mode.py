@@ -3,6 +3,7 @@
 from typing import Any
 
 from fxdebug import faults
+from fxdebug.blame.metrics import metric_slots
 from fxdebug.blame.output import close_output
 from fxdebug.capture import context
 from fxdebug.capture.recorder import Recorder
@@ -15,6 +16,7 @@ from fxdebug.checking.lint.calls import lint_tape
 from fxdebug.checking.recording import close_recording, open_recording, sinks
 from fxdebug.checking.reporter import Reporter, report_exception
 from fxdebug.interrupts import ensuring
+from fxdebug.tensors.containers import outputs_of
 
 
 def run(check: Check, invocation: Invocation) -> Any:
@@ -53,9 +55,11 @@ def _open(check: Check, invocation: Invocation) -> Recorder:
 
 def _judge_output(recorder: Recorder, check: Check, invocation: Invocation, result: Any) -> BaseException | None:
     try:
-        blame = close_output(recorder, result)
+        blame = close_output(recorder, result, check.ledger)
         if blame is None and recorder.tape.output is not None:
-            check.ledger.pace.note_output(recorder.tape.output.inputs, are_meant=True)
+            metrics = metric_slots(outputs_of(result), check.ledger)  # a guard can tell these without a trace
+            others = [value for slot, value in enumerate(recorder.tape.output.inputs) if slot not in metrics]
+            check.ledger.pace.note_output(others, are_meant=True)
             refusals.note_return(check, invocation, recorder.tape.output.inputs, lambda: lambda: recorder.tape)
         return None if blame is None else sinks[recorder.tape].take_nonfinite(blame, result)
     except Exception as fault:

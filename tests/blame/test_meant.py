@@ -16,6 +16,7 @@ from tests.support import failure_of, loaded, red, related, said
 NAN, INF = math.nan, math.inf
 X = torch.tensor([[1.0, -2.0, 3.0]])
 BARRED = torch.tensor([0, INF, 0])
+LABELS = torch.tensor([1.0, 0.0, 1.0])
 
 
 def unknown_where_negative(x):
@@ -37,6 +38,11 @@ def in_many_places(x):
 def precision(x):
     found = x > 9
     return (found & (x > 0)).sum() / found.sum()
+
+
+def entropy(counts):
+    share = counts / counts.sum()
+    return -(share * share.log()).sum()
 
 
 def outside(x):
@@ -62,6 +68,8 @@ MEANT = {
     "a metric": lambda x: (x.sum(), 100 * precision(x)),
     "a metric stacked with the loss": lambda x: torch.stack([x.sum(), precision(x)]),
     "a mean of no hits": lambda x: (x > 0)[x > 9].float().mean(),
+    "labels that are floats": lambda x: ((x > 9) * LABELS).sum() / (x > 9).float().sum(),
+    "an entropy of counts": lambda x: entropy(torch.bincount(x.argmax(1), minlength=3)),
     "a stored +inf mask": lambda x: x + BARRED,
     "a +inf mask from NumPy": lambda x: x + torch.from_numpy(np.array([0, INF, 0], "float32")),
 }
@@ -78,6 +86,9 @@ FAULTS = {  # with the red node's function
     "a masked mean of nothing": (lambda x: (x * (x > 9)).sum() / (x > 9).sum(), "div"),
     "weights from counts, on data": (lambda x: x * ((x > 9) / (x > 9).sum()), "div"),
     "pixels": (lambda x: x.abs().byte().float().sub(2).log(), "log"),
+    "a function of whole numbers": (lambda x: torch.special.zeta(x.long() - 9, x.long()), "zeta"),
+    "the root of a negative count": (lambda x: ((x > 0).sum() - 9).sqrt(), "sqrt"),
+    "weights that are no counts": (lambda x: ((x > 9) * BARRED.sigmoid()).sum() / (x > 9).sum(), "div"),
     "positions that overflow": (lambda x: (x.long() * 1e5).half(), "half"),
     "0 times a mask": (lambda x: (x > 0) * -INF, "mul"),
     "a stored +inf among other numbers": (lambda x: x + torch.from_numpy(np.array([1, INF, 2], "float32")), ""),
@@ -112,6 +123,23 @@ def test_a_written_nan_stays_meant_across_a_generators_yields():
 
     assert len(list(fxdebug.checked(fill_in)(0))) == 3
     assert red(failure_of(list, fxdebug.checked(fill_in, max_reports=0)(2))).function == "full"
+
+
+@pytest.mark.parametrize("mode", ["trace", "guard"])
+@pytest.mark.parametrize("in_place", [True, False])
+def test_counts_may_be_kept_as_floats_between_calls(mode, in_place, reports):
+    def recall(self, x):
+        if in_place:
+            self.seen += x[0] > 0
+        else:
+            self.seen = self.seen + (x[0] > 0)
+        return self.hits / self.seen
+
+    model = Holder(recall)
+    model.hits, model.seen = torch.zeros(3), torch.zeros(3)
+    fxdebug.checked(model, mode=mode)
+    assert all(model(X)[1].isnan() for _ in range(2))
+    assert not reports.exists()
 
 
 def test_a_norms_untrained_weight_brings_its_nan_in():

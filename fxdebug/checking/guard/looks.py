@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fxdebug import compat
+from fxdebug.blame.metrics import metric_slots
 from fxdebug.schema.data import Flag
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
@@ -15,15 +17,28 @@ class Look(NamedTuple):
     slot: int  # which result
     flag: Flag | None
     is_whole: bool  # none of its elements is finite
+    may_be_a_metric: bool  # in evaluation, where only a trace can tell it from a bad loss
 
 
 def looks_of(tensors: Sequence[Tensor], found: dict[int, screen.Bounds]) -> list[Look]:
-    """`found` has the bounds of those that aren't finite. Some -inf among finite values is never in doubt."""
-    doubtful = {slot: bounds.flag for slot, bounds in found.items() if bounds.flag != "-inf" or math.isinf(bounds.high)}
-    return [Look(slot, flag, screen.is_bad_throughout(tensors[slot])) for slot, flag in doubtful.items()]
+    """The looks of the doubtful results. `found` has the bounds of those that aren't finite.
+
+    A metric is never in doubt, and nor is some -inf among finite values.
+    """
+    metrics, looks = metric_slots(tensors), []
+    with compat.no_torch_function():
+        finite = [tensor for slot, tensor in enumerate(tensors) if slot not in found]
+        may_have_a_loss = any(tensor.is_floating_point() and tensor.ndim == 0 for tensor in finite)
+        for slot, bounds in found.items():
+            if slot in metrics or (bounds.flag == "-inf" and math.isfinite(bounds.high)):
+                continue
+            tensor = tensors[slot]
+            may_be_a_metric = may_have_a_loss and tensor.ndim <= 1 and not tensor.requires_grad
+            looks.append(Look(slot, bounds.flag, screen.is_bad_throughout(tensor), may_be_a_metric))
+    return looks
 
 
 def complaint(looks: Iterable[Look], subject: str) -> str:
-    """What to say if no replay shows them to be meant. Some +inf has the benefit of the doubt."""
-    harmful = (look for look in looks if look.flag == "nan" or look.is_whole)
+    """What to say if no replay shows them to be meant. Some +inf has the benefit of the doubt, as a metric has."""
+    harmful = (look for look in looks if (look.flag == "nan" or look.is_whole) and not look.may_be_a_metric)
     return next((f"{subject} holds {flag_name(look.flag)}" for look in harmful), "")

@@ -1,0 +1,106 @@
+"""Telling a call's metrics from its other results. A NaN in a metric is no failure.
+
+A metric carries no gradient, and stands beside a result that does. In evaluation nothing carries one. There a result
+is a metric if it was one when the model last trained, or if the tape shows it to be one.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fxdebug import compat
+from fxdebug.blame.meant import RANDOM, carriers_of, holds_counts, is_a_ratio, only_moves, operands_of
+from fxdebug.capture.tape import OUTSIDE, Tape, Value
+from fxdebug.schema import ops
+from fxdebug.weak import WeakTable
+
+_DETACHING = ops.words("detach data")
+
+Layout = tuple[tuple[int, bool], ...]  # of a call's results: each one's rank, and whether it is floating
+_metrics_in_training: WeakTable[object, dict[Layout, set[int]]] = WeakTable()  # by model
+
+
+def metric_slots(tensors: Sequence[Tensor], model: object = None) -> set[int]:
+    """The positions of the metrics among a call's results. With a `model`, they are remembered for its evaluation."""
+    if len(tensors) < 2:
+        return set()
+    with compat.no_torch_function():
+        layout = tuple((tensor.ndim, tensor.is_floating_point()) for tensor in tensors)
+        remembered = {} if model is None else _metrics_in_training.setdefault(model, {})
+        if any(map(compat.gradient_slot, tensors)):
+            remembered[layout] = {slot for slot, tensor in enumerate(tensors) if not tensor.requires_grad}
+    return remembered.get(layout, set())
+
+
+def metrics_on_tape(tape: Tape, results: Sequence[Value]) -> list[Value]:
+    """The faulty metrics among a recorded call's results. A loss that it ran backward from counts as a result."""
+    faulty = [value for value in results if value.faults and not value.requires_grad]
+    if not faulty or any(map(_carries_a_gradient, results)):
+        return faulty
+    losses = [value for value in (*results, *tape.losses) if _could_be_a_loss(tape, _before_detach(tape, value))]
+    if not losses:
+        return []
+    has_a_finite_loss = any(not loss.faults for loss in losses)
+    return [
+        value
+        for value in faulty
+        if not _would_carry_a_gradient(tape, _before_detach(tape, value))
+        or (has_a_finite_loss and _is_a_mean_of_nothing(tape, value))
+    ]
+
+
+def _carries_a_gradient(value: Value) -> bool:
+    """A parameter or a view of one requires a gradient even under `no_grad`, but has no `grad_fn`."""
+    tensor = value.tensor()
+    with compat.no_torch_function():
+        return value.requires_grad and (tensor is None or compat.gradient_slot(tensor) is not None)
+
+
+def _before_detach(tape: Tape, value: Value) -> Value:
+    """A loss is often detached as it is returned, and is a loss all the same."""
+    value = value.same_as or value
+    is_detached = value.op != OUTSIDE and tape.ops[value.op].spec.name in _DETACHING
+    return operands_of(tape, value)[0] if is_detached else value
+
+
+def _could_be_a_loss(tape: Tape, value: Value) -> bool:
+    """Whether it is a scalar that has a gradient, or lacks one only because grad mode is off."""
+    if value.shape or value.op == OUTSIDE:
+        return False
+    return value.requires_grad or (not tape.ops[value.op].had_grad_mode and _would_carry_a_gradient(tape, value))
+
+
+def _would_carry_a_gradient(tape: Tape, value: Value) -> bool:
+    """Whether weights or data reach it with no `detach`, comparison or whole number on the way."""
+    ancestors, seen = [value], {value}
+    for ancestor in ancestors:
+        if not (ancestor.dtype.is_floating_point or ancestor.dtype.is_complex):
+            continue
+        if ancestor.op == OUTSIDE:
+            if not holds_counts(ancestor):
+                return True
+            continue
+        spec = tape.ops[ancestor.op].spec
+        if spec.role == "opaque" or spec.name in RANDOM:
+            return True
+        if spec.name not in _DETACHING:
+            ancestors += [operand for operand in operands_of(tape, ancestor) if operand not in seen]
+            seen.update(operands_of(tape, ancestor))
+    return False
+
+
+def _is_a_mean_of_nothing(tape: Tape, value: Value) -> bool:
+    """Whether it is a 0/0, overall or by class, into which nothing else of the model's was mixed afterwards.
+
+    A metric that the model computes in a `no_grad` block of its own looks so in evaluation, where that block is unseen.
+    """
+    if len(value.shape) > 1:
+        return False
+    for fault in value.faults:
+        if fault.op == OUTSIDE or not is_a_ratio(tape.ops[fault.op]):
+            return False
+        later = [v for v in carriers_of(tape, value, fault) if v is not fault and not only_moves(tape, v)]
+        mixed_in = [operand for carrier in later for operand in operands_of(tape, carrier) if not operand.faults]
+        if any(_would_carry_a_gradient(tape, operand) for operand in mixed_in):
+            return False
+    return True
