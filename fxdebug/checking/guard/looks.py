@@ -20,14 +20,17 @@ class Look(NamedTuple):
     may_be_a_metric: bool  # in evaluation, where only a trace can tell it from a bad loss
 
 
-def looks_of(tensors: Sequence[Tensor], found: dict[int, screen.Bounds]) -> list[Look]:
+def looks_of(tensors: Sequence[Tensor], found: dict[int, screen.Bounds], model: object = None) -> list[Look]:
     """The looks of the doubtful results. `found` has the bounds of those that aren't finite.
 
-    A metric is never in doubt, and nor is some -inf among finite values.
+    A metric is never in doubt, and nor is some -inf among finite values. `model` is as for `metric_slots`.
     """
-    metrics, looks = metric_slots(tensors), []
+    metrics = metric_slots(tensors, model)
+    if not found:
+        return []
+    looks = []
     with compat.no_torch_function():
-        finite = [tensor for slot, tensor in enumerate(tensors) if slot not in found]
+        finite = [tensor for slot, tensor in enumerate(tensors) if slot not in found and slot not in metrics]
         may_have_a_loss = any(tensor.is_floating_point() and tensor.ndim == 0 for tensor in finite)
         for slot, bounds in found.items():
             if slot in metrics or (bounds.flag == "-inf" and math.isfinite(bounds.high)):
