@@ -1,3 +1,6 @@
+import sys
+import tempfile
+
 import pytest
 import torch
 from hypothesis import settings
@@ -23,8 +26,23 @@ def strict_and_tidy(monkeypatch, tmp_path):
     monkeypatch.setenv("FXDEBUG_DIR", str(tmp_path / "reports"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr(exit_summary, "_incidents", [])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # an error that is left unsaved wraps it
     latest_step().is_over = True  # so that this test's job begins a new one
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_pictures(monkeypatch):
+    """Save an empty picture, for tests of what is reported, whose time would mostly go to Graphviz."""
+    monkeypatch.setattr("fxdebug.render.save.svg_of", lambda views: "<svg/>")
+
+
+@pytest.fixture
+def temporary(monkeypatch, tmp_path):
+    """The folder that stands in for the system's temporary one."""
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    return tmp_path / "temporary"
 
 
 @pytest.fixture

@@ -3,15 +3,16 @@
 import functools
 import itertools
 import os
+import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fxdebug import faults
 from fxdebug.files import claim_stem, file_stem, put, remove, suffixed
 from fxdebug.gc_pause import collector_paused
-from fxdebug.interrupts import let_through
+from fxdebug.interrupts import let_through, suppress
 from fxdebug.render.picture.dot import to_dot
 from fxdebug.render.picture.drawing import Drawing
 from fxdebug.render.picture.run_graphviz import LayoutError
@@ -40,6 +41,8 @@ class Saved:
 
     stem: Path | None = None  # the folder and the name without a suffix; None if nothing was saved
     paths: tuple[Path, ...] = ()  # the picture first
+    trouble: str = field(default="", compare=False)  # why some or all of the files are missing
+    is_folder_at_fault: bool = field(default=False, compare=False)  # and not Graphviz
 
 
 def write(run: Run, path: str | os.PathLike[str], **view_options: Any) -> Path:
@@ -53,21 +56,45 @@ def write(run: Run, path: str | os.PathLike[str], **view_options: Any) -> Path:
 
 
 def save_all(run: Run, folder: str | os.PathLike[str]) -> Saved:
-    """Save whatever can be saved under a name of its own. Trouble costs one warning, and never raises."""
+    """Save the files under a name of their own, in a temporary folder if this one can't be written.
+
+    Trouble costs one warning, and never raises.
+    """
     with faults.contained("save the report"), collector_paused():
-        return _save_all(run, Path(folder))
+        saved = _save_in(run, Path(folder))
+        trouble = saved.trouble
+        if saved.is_folder_at_fault and (moved := _move_to_temporary_folder(run, saved)):
+            saved, trouble = moved, f"{trouble}; the report is at {visible(str(moved.paths[0]))} instead"
+        if trouble:
+            faults.warn(trouble)
+        return saved
     return Saved()
 
 
-def _save_all(run: Run, folder: Path) -> Saved:
+def _move_to_temporary_folder(run: Run, first: Saved) -> Saved | None:
+    """Save the report anew. None if no more of it fits there, as when both folders are on one full disk."""
+    with suppress(OSError):
+        folder = Path(tempfile.mkdtemp(prefix="fxdebug-reports-"))
+        second = _save_in(run, folder)
+        is_better = len(second.paths) > len(first.paths)
+        for path in first.paths if is_better else second.paths:
+            remove(path)
+        if is_better:
+            return second
+        folder.rmdir()
+    return None
+
+
+def _save_in(run: Run, folder: Path) -> Saved:
     try:
         stem = claim_stem(folder, file_stem(run.name) + ("" if run.rank is None else f"-rank{run.rank}"), _SET)
     except (OSError, ValueError) as error:  # ValueError: a null byte in the path
         let_through(error)
-        faults.warn(f"could not save the report in {visible(str(folder))}: {_reason(error)}")
-        return Saved()
+        trouble = f"could not save the report in {visible(str(folder))}: {_reason(error)}"
+        return Saved(trouble=trouble, is_folder_at_fault=True)
     saved: list[Path] = []
     troubles: dict[str, str] = {}
+    is_folder_at_fault = False
     try:
         for suffix, make in _contents(run):
             with faults.contained("draw the report"):
@@ -77,13 +104,13 @@ def _save_all(run: Run, folder: Path) -> Saved:
                 except (OSError, LayoutError) as error:
                     let_through(error)
                     troubles[suffix] = _reason(error)
+                    is_folder_at_fault |= not isinstance(error, LayoutError)
     finally:
         if suffixed(stem, ".json") not in saved:
             remove(suffixed(stem, ".json"))
-    if troubles:
-        reasons = "; ".join(dict.fromkeys(troubles.values()))
-        faults.warn(f"could not save {visible(str(stem))}{', '.join(troubles)}: {reasons}")
-    return Saved(stem if saved else None, tuple(saved))
+    reasons = "; ".join(dict.fromkeys(troubles.values()))
+    trouble = f"could not save {visible(str(stem))}{', '.join(troubles)}: {reasons}" if troubles else ""
+    return Saved(stem if saved else None, tuple(saved), trouble, is_folder_at_fault)
 
 
 def _contents(run: Run) -> Iterator[tuple[str, Callable[[], str]]]:

@@ -103,21 +103,37 @@ def test_a_name_cannot_lead_outside_the_folder(tmp_path, reports, name):
     assert names(tmp_path) == ["reports"]
 
 
-def test_a_folder_that_cannot_be_made_costs_one_warning(reports):
+def test_a_folder_that_cannot_be_made_gives_way_to_a_temporary_one(reports, temporary):
     reports.write_text("a file")
-    assert save_with_one_warning(reports, "a file is in the way") == Saved()
+    saved = save_with_one_warning(reports, r"a file is in the way; the report is at .*temporary.*Classifier\.svg")
+    assert set(saved.paths) == set(temporary.glob("*/*")) and len(saved.paths) == 4
 
 
-def test_a_full_disk_costs_one_warning_and_leaves_nothing(monkeypatch, reports):
-    fill_disk(monkeypatch)
-    assert save_with_one_warning(reports, "No space left") == Saved()
+@pytest.mark.parametrize(("code", "when"), [(errno.EACCES, b""), (errno.ENOSPC, b""), (errno.ENOSPC, b"<html")])
+def test_so_does_one_that_is_read_only_or_fills_up(code, when, monkeypatch, reports, temporary):
+    def write_bytes(path, data):
+        if reports in path.parents and when in data:
+            raise OSError(code, "no way")
+        return real(path, data)
+
+    real = Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    saved = save_with_one_warning(reports, "no way; the report is at")
+    assert set(saved.paths) == set(temporary.glob("*/*")) and len(saved.paths) == 4
     assert names(reports) == []
 
 
-def test_what_fits_on_the_disk_is_saved(monkeypatch, reports):
+def test_one_full_disk_for_both_costs_one_warning_and_leaves_nothing(monkeypatch, reports, temporary):
+    fill_disk(monkeypatch)
+    assert save_with_one_warning(reports, "No space left") == Saved()
+    assert names(reports) == names(temporary) == []
+
+
+def test_what_fits_on_the_disk_is_saved(monkeypatch, reports, temporary):
     fill_disk(monkeypatch, when=b"<html")
     save_with_one_warning(reports, r"Classifier\.html: No space left")
     assert names(reports) == ["Classifier.dot", "Classifier.json", "Classifier.svg"]
+    assert names(temporary) == []
 
 
 def test_without_graphviz_the_other_files_are_saved(monkeypatch, tmp_path, reports):
