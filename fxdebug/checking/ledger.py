@@ -21,7 +21,6 @@ from fxdebug.training.inputs import Usual
 from fxdebug.weak import WeakTable
 
 _MEASURED_EVERY = 17  # checks. A prime, so that it doesn't fall into step with a job's own periods.
-_LONG_STREAK = 64  # repeats in a row, after which the job is broken whatever else may happen in it
 
 
 class Ledger:
@@ -50,16 +49,16 @@ class Ledger:
         self.spent: deque[list[weakref.ref[Tape]]] = deque()  # the tapes of each of the last few backward passes
 
     def open_check(self, step: int) -> "Check":
-        """Once a failure that keeps repeating can hide no other, it is traced only after 2, 4, 8… repeats."""
+        """Begin a check. While spoiled weights make each one fail, only the 2nd, 4th, 8th… is traced to its origin."""
         incident, self.repeating = self.repeating, None
         self._streak = self._streak + 1 if incident else 0
         self._opened += 1
         if self._told != self.incidents.told:
             self._told, self._close_until = self.incidents.told, self._opened + FIRST_CALLS - 1
         check = Check(self, step, reads_at_once=self._opened <= self._close_until)
-        if incident is not None and self._streak & (self._streak - 1):
-            check.rests_on_weights = incident.has_spoiled_weights()
-            check.presumed = incident if check.rests_on_weights or self._streak > _LONG_STREAK else None
+        is_power_of_two = self._streak.bit_count() == 1
+        if incident is not None and not is_power_of_two and incident.has_spoiled_weights():
+            check.presumed = incident
         is_due = self._opened % _MEASURED_EVERY == 0 or self._turns != self.incidents.turns
         check.is_measured = check.reads_at_once or (self.course is not None and is_due)
         self._turns = self.incidents.turns
@@ -81,8 +80,9 @@ class Check:
     is_a_node: bool = False  # of a program's step, which decides whether its output is a failure
     failed: bool = False  # it has its report, so what follows from the same fault gets none
     syncs_gradients: bool = True  # False within DistributedDataParallel.no_sync
-    presumed: Incident | None = None  # what any non-finite result of it is taken for
-    rests_on_weights: bool = False  # that presumption does, which were spoiled when the check began
+    presumed: Incident | None = None  # what any non-finite result of it is taken for, since the weights are spoiled
+    is_abandoned: bool = False  # the job leaves it without an update, so the next may have the same training step
+    explained: set[int] = field(default_factory=set)  # the ids of the origins on its tape that have had a report
     name_inputs: Callable[[], None] | None = None  # an open `watch` block learns them only when it has to report
     call: Any = None  # the `GuardedCall` of a node, until the program has taken it over
     inlined: set[Pace] = field(default_factory=set)  # of the models whose calls a program's step has traced
@@ -94,12 +94,19 @@ class Check:
         """It failed, and that is no news. The step is the one under way, unless it is given."""
         ledger = self.ledger
         self.failed, ledger.finite_step = True, None
-        course = incident.course = incident.course and (ledger.course or incident.course)
-        incident.repeat(self.step if course is None else training_step or course.under_way)
+        self.add_repeat(incident, training_step)
         ledger.incidents.counted += 1
         ledger.incidents.note(incident, blame)
         if ledger.options.on_nonfinite == "warn" and training_step is None and not (blame and blame.is_incurable):
             ledger.repeating = incident
+
+    def add_repeat(self, incident: Incident, training_step: int | None = None) -> None:
+        """Count it among the incident's steps."""
+        course = incident.course = incident.course and (self.ledger.course or incident.course)
+        step = self.step if course is None else training_step or course.under_way
+        if step != incident.last or self.is_abandoned:
+            incident.count += 1
+        incident.last = step
 
 
 _ledgers: WeakTable[dict[str, Any], Ledger] = WeakTable()

@@ -223,6 +223,7 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(*compat.CLIP_TO_NORM, optimisers.clip_to_norm),
     Patch(nn.utils, "get_total_norm", optimisers.total_norm),
     Patch(nn.utils, "clip_grads_with_norm_", optimisers.clip_to_norm),
+    Patch(torch.autograd.profiler.record_function, "__exit__", optimisers.profiled_exit),
     Hook(register_optimizer_step_pre_hook, optimisers.before_step),
     Hook(register_optimizer_step_post_hook, optimisers.after_step),
     Hook(register_optimizer_step_post_hook, note_step),

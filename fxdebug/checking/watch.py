@@ -46,9 +46,11 @@ class watch(Switch[None]):
                 error = yield
             if error is not None:
                 report_exception(recorder, error)
+                recorder.report_skipped_losses()
                 tracebacks.drop_own_frames(error)
                 return
             to_raise = recorder.judge_loose_ends() or recorder.take_error()
+            recorder.report_skipped_losses()
         if to_raise is not None:
             raise to_raise
 

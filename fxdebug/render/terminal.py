@@ -18,7 +18,7 @@ from fxdebug.schema.data import Failure, Frame, Node, Operand, Run
 from fxdebug.schema.wording import flag_name, is_stored, name_of, title_of
 from fxdebug.text import clip, clip_middle, lines_of, visible
 
-__all__ = ["headline", "print_summary", "summary_text"]
+__all__ = ["headline", "print_saved", "print_summary", "summary_text"]
 
 Row = tuple[str, Text]  # a word for the margin, and the rest of the line
 
@@ -37,10 +37,19 @@ def summary_text(run: Run, saved: Sequence[Path] = ()) -> str:
 
 def print_summary(run: Run, saved: Sequence[Path] = (), file: TextIO | None = None) -> None:
     """Print the summary, by default on stderr, in colour if that is a terminal."""
+    _print(_summary(run, saved), file)
+
+
+def print_saved(saved: Sequence[Path], file: TextIO | None = None) -> None:
+    """Print the last lines of a summary that was printed before its files were saved."""
+    if saved:
+        _print(Text("\n").join([Text(), *_saved(saved), Text()]), file)
+
+
+def _print(summary: Text, file: TextIO | None) -> None:
     stream = sys.stderr if file is None else file
     if stream is None:  # as under pythonw
         return
-    summary = _summary(run, saved)
     text = _coloured(summary) if getattr(stream, "isatty", bool)() else summary.plain
     # One write, so that the summaries of several ranks don't interleave.
     stream.write(_encodable(text, getattr(stream, "encoding", None) or "utf-8"))

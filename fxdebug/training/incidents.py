@@ -1,6 +1,7 @@
 """Incidents: each cause gets one report, and its repeats and consequences are counted under it."""
 
 import itertools
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -8,8 +9,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.blame.blame import Blame
-from fxdebug.capture import stacks
-from fxdebug.capture.tape import OUTSIDE, Op, Value
+from fxdebug.capture.tape import Value
 from fxdebug.schema.wording import OF_VALUES
 from fxdebug.tensors import screen
 from fxdebug.training.course import Course
@@ -29,13 +29,9 @@ class Incident:
     last: int
     picture: str = ""
     count: int = 1
-    is_nonfinite: bool = True  # a divergence isn't
+    is_nonfinite: bool = False  # the job went on with a NaN or inf, which may have spoiled something
     has_spread: bool = False  # the user has been told that it reached the weights
     weights: list[Ref] = field(default_factory=list)  # of the models in which it last happened
-
-    def repeat(self, now: int) -> None:
-        self.count += now != self.last
-        self.last = now
 
     def has_spoiled_weights(self) -> bool:
         """One that is found moves to the front, so that asking again costs a single read."""
@@ -55,7 +51,10 @@ class Incident:
         is_past_the_end = self.course is not None and self.first <= self.course.steps == self.last - 1
         is_next = is_past_the_end and self.last - self.first + 1 == self.count
         count, last = self.count - is_next, self.last - is_past_the_end
-        return self.began + f", and {count - 1:,} more up to {last:,}" * (count > 1)
+        if count == 1:
+            return self.began
+        more = f"{self.began}, and {count - 1:,} more"
+        return f"{more} up to {last:,}" if last > self.first else more
 
 
 class Incidents:
@@ -68,12 +67,12 @@ class Incidents:
         self.by_place: dict[Hashable, Incident] = {}
         self.latest: Incident | None = None  # of those that may have spoiled something
 
-    def add(self, blame: Blame, incident: Incident) -> bool:
+    def add(self, place: Hashable, blame: Blame, incident: Incident) -> bool:
         """False if there are too many to remember."""
         self.note(incident, blame)
         if len(self.by_place) >= _MAX_INCIDENTS:
             return False
-        self.by_place[_place(blame)] = incident
+        self.by_place[place] = incident
         return True
 
     def note(self, incident: Incident, blame: Blame | None = None) -> None:
@@ -89,9 +88,6 @@ class Incidents:
         """A step has gone well, so no later failure follows from an earlier one."""
         if self.latest is not None:
             self.latest.has_spread, self.latest = False, None
-
-    def repeated_by(self, blame: Blame) -> Incident | None:
-        return self.by_place.get(_place(blame))
 
     def behind(self, blame: Blame) -> Incident | None:
         """The incident that left the model in the state which this failure comes from."""
@@ -109,24 +105,9 @@ class Incidents:
 
 
 def _is_spoiled(weight: Tensor | None) -> bool:
-    """A -inf may be stored on purpose."""
+    """Whether it is NaN, infinite or as good as that. A -inf, or a huge frozen weight, may be stored on purpose."""
     bounds = None if weight is None else screen.read(weight)
-    return bounds is not None and not (bounds.high < _SPOILED and (bounds.low > -_SPOILED or bounds.flag == "-inf"))
-
-
-def _place(blame: Blame) -> Hashable:
-    """The same for a repeat: the model, and the line or the input."""
-    red = blame.red
-    if isinstance(red, Value) and red.op != OUTSIDE:
-        red = blame.tape.ops[red.op]
-    if isinstance(red, Op):
-        site = red.scope.site
-        line = next((place for place in red.stack if stacks.is_users(place[0].co_filename)), None)
-        where: Hashable = (red.spec.name, site and id(site.tree), line or (site and site.path))
-    elif red is not None:
-        where = red.samples.path if red.samples else red.path or (red.is_parameter and id(red.tensor()))
-    else:
-        where = None
-    # A program's tape has no main model, and that of a guarded call in the same program has.
-    model = None if blame.phase == "update" or (isinstance(red, Op) and red.scope.site) else id(blame.tape.main)
-    return blame.kind, blame.phase, model, where, (getattr(red, "facts", None) or {}).get("bad_state")
+    if weight is None or bounds is None:
+        return False
+    limit = _SPOILED if weight.requires_grad else math.inf
+    return not (bounds.high < limit and (bounds.low > -limit or bounds.flag == "-inf"))

@@ -22,6 +22,8 @@ import fxdebug
 from fxdebug import faults
 from fxdebug.capture.values import Values
 from fxdebug.checking import patches
+from fxdebug.render import save
+from fxdebug.render.terminal import summary_text
 from tests.support import Apply, Net, around, assert_identical, failure_of, line_of, red, saved
 
 X = torch.ones(3, 4)
@@ -202,9 +204,9 @@ def test_a_checkpoints_recomputation_is_no_new_call(check, reentrant, reports):
 
 def test_past_max_reports_a_failure_gets_one_line_and_no_files(reports, capsys):
     model = fxdebug.checked(Net(hidden=7), max_reports=2)
-    for _ in range(3):
+    for x in (X, X[:, :3], X.double()):
         capsys.readouterr()
-        failure_of(model, X, error=RuntimeError)
+        failure_of(model, x, error=RuntimeError)
     assert saved(reports) == ["Net-2.json", "Net.json"]
     assert capsys.readouterr().err.count("\n") == 1
     assert fxdebug.last_report().step == 3
@@ -221,15 +223,37 @@ def test_a_bug_in_the_recorder_costs_one_warning_and_nothing_else(monkeypatch):
     assert_identical(results, [expected, expected])
 
 
-def test_an_unwritable_folder_costs_one_warning(tmp_path, capsys):
-    (tmp_path / "file").touch()
+@pytest.mark.parametrize("trouble", ["a file in the way", "a deleted working folder"])
+def test_an_unwritable_folder_costs_one_warning_and_the_report_goes_elsewhere(
+    trouble, tmp_path, temporary, monkeypatch, capsys
+):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    if trouble == "a file in the way":
+        (tmp_path / "work" / "out").touch()
+    else:
+        (tmp_path / "work").rmdir()
     with (
         pytest.warns(RuntimeWarning, match="could not save") as warned,
-        pytest.raises(RuntimeError, match="mat1"),
+        pytest.raises(RuntimeError, match="mat1") as caught,
     ):
-        fxdebug.checked(Net(hidden=7), out_dir=tmp_path / "file" / "reports")(X)
-    assert len(warned) == 1
-    assert "failed in fc2" in capsys.readouterr().err
+        fxdebug.checked(Net(hidden=7), out_dir="out")(X)
+    (picture,) = temporary.glob("fxdebug-reports-*/Net.svg")
+    assert len(warned) == 1 and caught.value.__notes__ == [f"fxdebug: see {picture}"]
+    assert f"saved {picture}" in capsys.readouterr().err
+
+
+def test_the_summary_is_out_before_anything_is_drawn(monkeypatch, capsys, reports):
+    def save_all(*args):
+        early.append(capsys.readouterr().err)
+        return real(*args)
+
+    early, real = [], save.save_all
+    monkeypatch.setattr(save, "save_all", save_all)
+    report = failure_of(fxdebug.checked(Net(hidden=7)), X, error=RuntimeError)
+    assert early == [summary_text(report)]
+    paths = [reports / f"Net.{suffix}" for suffix in ("svg", "html", "dot", "json")]
+    assert early[0] + capsys.readouterr().err == summary_text(report, paths)
 
 
 def test_an_exception_that_cannot_be_printed_arrives_intact():

@@ -110,13 +110,12 @@ def test_with_peers_a_failure_whose_gradients_were_dropped_is_never_raised(mode,
     assert len(saved(reports)) == 1
 
 
-@pytest.mark.parametrize(("mode", "count"), [("trace", 2), ("guard", 1)])
-def test_only_a_trace_tells_a_second_failure_from_what_the_first_left_unreduced(mode, count, no_sync, reports):
+def test_a_second_failure_before_the_reduction_gets_no_second_report(mode, no_sync, reports):
     model = fxdebug.checked(Shifted(), mode=mode)
     with no_sync():
         step(model, BAD_GRADIENT)
         step(model, BAD_GRADIENT)
-    assert len(saved(reports)) == count
+    assert len(saved(reports)) == 1
 
 
 def test_a_gradient_that_the_reduction_spoiled_is_reported_as_received(mode, no_sync):

@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,18 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from fxdebug import compat, faults
+from fxdebug import compat, faults, tracebacks
+from fxdebug.blame.device import failed_kernel
+from fxdebug.blame.exception import causes, is_failure
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.capture import context
 from fxdebug.capture.context import ActiveRecorder, is_standing_back, thread
-from fxdebug.checking.job import update_failures
+from fxdebug.checking.errors import is_reported
+from fxdebug.checking.job import update_errors, update_failures
 from fxdebug.checking.job.trained import Trained, trained_in_this_step
 from fxdebug.checking.lint import window
+from fxdebug.checking.reporter import checks_of
+from fxdebug.checking.reports import publish
 from fxdebug.checking.reports.describe import Moment
 from fxdebug.tensors.fetching import Later
 from fxdebug.training.course import Course, courses, parameters_of
@@ -45,12 +51,11 @@ def before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             stock.before_step(optimiser)
         if callable(closure):
             open_step().closure_passes = 0
-    if (recorder := thread.recorder) is None:
-        return None
-    recorder.pause()
+    if thread.recorder is not None:
+        thread.recorder.pause()
     if not callable(closure):
         return None
-    recorded = functools.partial(_call_closure, recorder, closure)
+    recorded = functools.partial(_call_closure, thread.recorder, closure)
     return ((args[0], recorded, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": recorded})
 
 
@@ -64,6 +69,25 @@ def after_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
         _end_step(optimiser, is_skipped=False)
     if window.current is not None:
         window.after_step(optimiser)
+
+
+def profiled_exit(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Notice an exception in a step. No hook is told of it, but torch runs every step in a `record_function`.
+
+    A patch on `step` itself would miss each optimiser whose scheduler took hold of that method earlier.
+    """
+
+    @functools.wraps(original)
+    def __exit__(self: Any, exc_type: Any, exc_value: Any, traceback: Any) -> Any:
+        result = original(self, exc_type, exc_value, traceback)
+        if exc_value is not None and not is_dynamo_compiling():
+            with faults.contained("report the update's exception"):
+                if self.name.startswith("Optimizer.step#") and _is_a_step_of_the_job():
+                    _after_exception(sys._getframe(1).f_locals["self"], exc_value)
+        return result
+
+    compat.hide_from_dynamo(__exit__, callees_too=True)
+    return __exit__
 
 
 def scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,11 +145,44 @@ def _was_skipped(scaler: Any, optimiser: Optimizer) -> bool:
     return not compat.skips_by_itself(optimiser) and compat.found_overflow(scaler, optimiser)
 
 
-def _call_closure(recorder: ActiveRecorder, closure: Callable[[], Any]) -> Any:
+def _call_closure(recorder: ActiveRecorder | None, closure: Callable[[], Any]) -> Any:
+    if recorder is None:
+        return closure()
     recorder.resume()
     loss = closure()
     recorder.pause()
     return loss
+
+
+def _after_exception(optimiser: Optimizer, error: BaseException) -> None:
+    """Report an exception that is leaving `step`. If the job goes on, that step counts as skipped."""
+    recorder = thread.recorder
+    if recorder is not None:
+        recorder.resume()
+    codes = [entry.tb_frame.f_code for entry in tracebacks.entries(error.__traceback__)]
+    if _call_closure.__code__ in codes:  # it is the model's or the loss's
+        if recorder is None:
+            tracebacks.drop_own_frames(error)
+        return
+    if not is_failure(error) or is_reported(error):
+        return
+    if recorder is not None and failed_kernel(causes(error)) is not None:
+        return  # the kernel may be an earlier op's, which the recorder knows
+    with compat.unobserved():
+        trained, course = _whose(optimiser) or _recorded(recorder), courses.get(optimiser)
+        if trained is None:
+            return
+        blame = update_errors.blame_exception(trained, optimiser, error)
+        moment = None if course is None else Moment(course, course.under_way)
+        publish.report_failure(trained.check, blame, error, moment)
+        if blame.tape.readable:
+            _end_step(optimiser, is_skipped=True)
+
+
+def _recorded(recorder: ActiveRecorder | None) -> Trained | None:
+    """The check of the code that is being recorded, for a step that follows no backward pass."""
+    checks = {} if recorder is None else checks_of([recorder.tape])
+    return next((Trained(check, [], weakref.ref(tape)) for tape, check in checks.items()), None)
 
 
 def _is_a_step_of_the_job() -> bool:

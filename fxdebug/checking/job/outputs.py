@@ -27,6 +27,11 @@ class BadOutput:
         self._others = {value for value in results if value not in self._carriers}
         self._is_used = self._is_read = self._is_masked = self._is_other_used = False
 
+    @property
+    def leaves_nothing_to_train_on(self) -> bool:
+        """Whether each result with a gradient is bad."""
+        return not any(value.requires_grad for value in self._others)
+
     def verdict(self, *, is_last_word: bool) -> Verdict:
         for op in self._tape.ops[self._followed :]:
             self._follow(op)

@@ -25,8 +25,9 @@ from fxdebug.checking.errors import is_reported
 from fxdebug.checking.guard import replay
 from fxdebug.checking.guard.looks import looks_of
 from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.job import skipped
 from fxdebug.checking.job.compiled import checking_compiled_functions
-from fxdebug.checking.job.guests import Guest, unfold
+from fxdebug.checking.job.guests import Guest, unfold, unfold_behind
 from fxdebug.checking.job.outputs import BadOutput, Verdict, bad_output
 from fxdebug.checking.job.step_reporter import StepReporter
 from fxdebug.checking.job.steps import BlockRecorder
@@ -34,7 +35,7 @@ from fxdebug.checking.ledger import Check, Ledger
 from fxdebug.checking.lint.calls import Excerpt
 from fxdebug.checking.recording import blame_for, sinks
 from fxdebug.checking.reporter import Reporter, report_exception
-from fxdebug.checking.reports import publish
+from fxdebug.checking.reports import publish, unsaved
 from fxdebug.interrupts import Steps, ensuring, switch
 from fxdebug.schema.wording import OF_VALUES
 from fxdebug.tensors.containers import outputs_of
@@ -104,19 +105,34 @@ class ProgramRecorder(BlockRecorder):
             error = error.__context__
             if error is None:
                 self._judge_last_read()
-        if error is None or not is_failure(error):
-            self._judge_outputs(is_last_word=True)
-        elif publish.has_report(error):
-            if self.tape.readable:
-                self._judge_outputs(is_last_word=True)
-            publish.save_after_all(error)
+        if error is None or not is_failure(error) or publish.has_report(error):
+            self._judge_the_rest()
         else:
             self._report_last_exception(error)
+        if error is not None:
+            unsaved.save(error)
 
     def cut(self) -> None:
         if self._bad_outputs and not self.reporter.has_run_backward:
             self._judge_outputs(is_last_word=len(self.tape.ops) <= self.longest)
         super().cut()
+
+    def note_read(self, read: Op) -> None:
+        """Replay a guarded call whose NaN loss is being tested now, before the loop changes what that call reads."""
+        super().note_read(read)
+        tested = skipped.tested_losses(self.values.tracker, [read]) if self._bad_outputs else []
+        losses = [value for value in tested if not value.shape]
+        if not losses or not self.is_training():
+            return
+        self.reporter.check.is_abandoned = True
+        if all(output.leaves_nothing_to_train_on for output in self._bad_outputs):
+            unfold_behind(self, self.reporter.guests, losses)
+
+    def explain_skipped(self, blame: Blame) -> Blame | None:
+        guest = self.reporter.guest_behind(blame.red)
+        if guest is not None and guest.check.failed and not guest.check.is_a_node:
+            return None  # it has judged its own output
+        return super().explain_skipped(self.reporter.explained(blame))
 
     def open_tape(self) -> None:
         step = 1
@@ -134,7 +150,7 @@ class ProgramRecorder(BlockRecorder):
 
     def _follow_set_debug(self) -> bool:
         """The program has called `set_debug` itself. False if that has ended the recording."""
-        self._judge_outputs(is_last_word=True)
+        self._judge_the_rest()
         if entry.debugging is None or entry.debugging.options.mode == "guard":
             context.drop_recorder()
             return False
@@ -238,6 +254,12 @@ class ProgramRecorder(BlockRecorder):
             guest.check.ledger.guard.meant.update(guest.looks)
         return True
 
+    def _judge_the_rest(self) -> None:
+        """Nothing more will be recorded that could mask an output, or start from a loss."""
+        if self.tape.readable:
+            self._judge_outputs(is_last_word=True)
+            self.report_skipped_losses()
+
     def _judge_outputs(self, *, is_last_word: bool) -> None:
         """After a backward pass, the loss has had the last word."""
         outputs, self._bad_outputs = self._bad_outputs, []
@@ -271,17 +293,18 @@ class ProgramRecorder(BlockRecorder):
             self.tape.ops.remove(blame.red)  # type: ignore[arg-type]
             if was_raised_by_hand(error) or OF_VALUES.search(blame.message):
                 self._judge_last_read()
-            self._judge_outputs(is_last_word=True)
+            self._judge_the_rest()
             return
         self.reporter.look_behind(blame)
         origin = blame.facts.get("nonfinite_operand_born_in")
         if origin is not None and self.reporter.guest_behind(origin) is None:  # this report explains that value
             self._bad_outputs = [o for o in self._bad_outputs if not any(origin in v.faults for v in o.bad)]
+            self.reporter.check.explained.add(id(origin))
         if blame.tape.readable:
-            self._judge_outputs(is_last_word=True)
+            self._judge_the_rest()
         sink = sinks[blame.tape]
         assert isinstance(sink, Reporter)
-        publish.report_failure(sink.check, blame, error, is_last=True)
+        publish.report_failure(sink.check, blame, error)
 
 
 def _is_worth_a_guard(check: Check, invocation: Invocation) -> bool:

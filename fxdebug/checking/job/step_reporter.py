@@ -30,9 +30,9 @@ class StepReporter(Reporter):
     def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
         self.check.failed |= any(guest.check.failed for guest in self.guests.values())
         if results is not None and self.trained_guest is not None and not self.check.failed:
-            self._bad_loss = self._explained(blame)  # whether that check raises depends on the gradients
+            self._bad_loss = self.explained(blame)  # whether that check raises depends on the gradients
             return None
-        error = super().take_nonfinite(blame if self.check.failed else self._explained(blame), results)
+        error = super().take_nonfinite(blame if self.check.failed else self.explained(blame), results)
         self._share_failure()
         return error
 
@@ -73,7 +73,8 @@ class StepReporter(Reporter):
             ending.blamed = self.trained_guest if check is self.check else check, self._bad_loss or blame
         return ending
 
-    def _explained(self, blame: Blame) -> Blame:
+    def explained(self, blame: Blame) -> Blame:
+        """The blame for a value, once the guests that it came from have been replayed."""
         escaped = [stop for stop in blame.path[-1:] if isinstance(stop, Value)]
         if self.check.presumed is None and self._unfold(blame, escaped):
             message, blame = blame.message, judge(blame.tape, escaped, "", None) or blame

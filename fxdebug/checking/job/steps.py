@@ -1,6 +1,7 @@
 """Recording code that may hold a whole training loop, in flat memory: one tape after another, each a check."""
 
 import abc
+import dataclasses
 import itertools
 import sys
 from collections.abc import Callable
@@ -9,19 +10,24 @@ from typing import Any
 from torch import nn
 
 from fxdebug import compat, faults
+from fxdebug.blame.blame import Blame
+from fxdebug.blame.output import judge
 from fxdebug.capture import context, specs, stacks
 from fxdebug.capture.modules import Tree, tree_of
 from fxdebug.capture.recorder import Recorder
-from fxdebug.capture.tape import OUTSIDE, Op, Tape
+from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.capture.values import Carried
 from fxdebug.checking import ranks
 from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.job import skipped
 from fxdebug.checking.job.beginning import note_beginning
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.lint.calls import Excerpt
 from fxdebug.checking.recording import close_recording, open_recording
 from fxdebug.checking.reporter import Reporter
+from fxdebug.checking.reports import publish
 from fxdebug.interrupts import ensuring
+from fxdebug.tensors.containers import find_tensors
 from fxdebug.weak import WeakTable
 
 _LONG = 2_000  # ops, after which a tape ends at the next step that it can make out
@@ -37,10 +43,13 @@ class StepRecorder(Recorder, abc.ABC):
     _paused_over: int | None = None  # so many other modes
     _has_written = False  # in place and outside every module, since a module was last called
     _has_updated = False
+    _trains_in_eval_mode = False  # the latest backward pass went through a model after its `eval()`
     _calls = 0
 
     def __init__(self) -> None:
         self._met: WeakTable[Tree, None] = WeakTable()
+        self._reads: list[Op] = []  # outside every module, since skipped losses were last looked for
+        self._roots: list[Value] = []  # of the tape's backward passes
 
     @abc.abstractmethod
     def open_tape(self) -> None:
@@ -74,7 +83,11 @@ class StepRecorder(Recorder, abc.ABC):
             return None
         if spec.name != "backward" or self.reporter.is_spent:
             self.turn_page()
+        if spec.name in ("backward", "grad"):
+            self._before_backward(args[0] if args else kwargs, is_training=spec.name == "backward")
         op = Recorder.begin(self, spec, args, kwargs, stack)
+        if op is not None and spec.role == "read" and spec.name != "backward":
+            self.note_read(op)
         self._has_written = self._has_written or bool(op and op.targets)
         return op
 
@@ -109,8 +122,45 @@ class StepRecorder(Recorder, abc.ABC):
                 compat.push_mode(self)
             self._paused_over = None
 
+    def note_read(self, read: Op) -> None:
+        """The code is about to take a value out to Python, outside every module."""
+        self._reads.append(read)
+
+    def report_skipped_losses(self) -> None:
+        """Report each non-finite loss that the code has tested and passed over. The job goes on, so none raises."""
+        reads, self._reads = self._reads, []
+        if not reads or self.tape.broken or not self.tape.readable:
+            return
+        with faults.contained("judge a skipped loss"), compat.no_torch_function():
+            losses = skipped.tested_losses(self.values.tracker, reads)
+            for loss in skipped.left_out(self.tape, losses, self._roots) if losses and self.is_training() else ():
+                blame = judge(self.tape, [loss], "the program skipped a step whose loss", None)
+                if blame is not None and (blame := self.explain_skipped(blame)) is not None:
+                    # It fails under a check of its own, since the tape may hold the next step too.
+                    check = dataclasses.replace(self.reporter.check, is_abandoned=True, explained=set())
+                    publish.report_nonfinite(check, blame, may_raise=False)
+
+    def explain_skipped(self, blame: Blame) -> Blame | None:
+        """The blame to report for a skipped loss, or None if its origin has had a report."""
+        return None if id(blame.red) in self.reporter.check.explained else blame
+
+    def _before_backward(self, roots: Any, *, is_training: bool) -> None:
+        self._roots += filter(None, (self.values.known(found.tensor) for found in find_tensors(roots)))
+        if is_training:
+            self._trains_in_eval_mode = self._is_in_eval_mode()
+        self.report_skipped_losses()
+
+    def _is_in_eval_mode(self) -> bool:
+        modes = [model.training for model in self.tape.models() if tree_of(model).has_weights]
+        return bool(modes) and not any(modes)
+
+    def is_training(self) -> bool:
+        """False in an evaluation that only lacks its `no_grad`."""
+        return self._trains_in_eval_mode or not self._is_in_eval_mode()
+
     def cut(self) -> None:
         """End this tape and begin the next."""
+        self.report_skipped_losses()
         with compat.no_torch_function():
             self.values.tracker.settle()
             carried = self._live_faults()
@@ -124,6 +174,7 @@ class StepRecorder(Recorder, abc.ABC):
 
     def _open(self, reporter: Reporter, invocation: Invocation) -> Tape:
         self.reporter, self._calls, self._has_updated = reporter, 0, False
+        self._reads, self._roots = [], []
         tape = open_recording(self, invocation, reporter.check.ledger.options, reporter)
         self.values.is_lazy_with_parameters = False  # or this tape would keep a deleted model's memory
         return tape
@@ -211,7 +262,7 @@ class BlockRecorder(StepRecorder):
         reporter, check = self.reporter, self.reporter.check
         if module is None or reporter.has_run_backward or self.tape.broken:
             return reporter.is_spent or module is not None
-        if check.presumed is not None and check.rests_on_weights and not check.presumed.has_spoiled_weights():
+        if check.presumed is not None and not check.presumed.has_spoiled_weights():
             return True  # the job has gone back to a checkpoint
         if (check.failed or check.presumed) and tree_of(module) in self.tape.trees:
             return True

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.surroundings import Surroundings
@@ -58,7 +59,7 @@ def _has_zeroed(row: Row, update: Update) -> bool:
 
 def _blame_step(trained: Trained, update: Update, spoiled: Spoiled) -> Blame:
     tape = trained.tape()
-    node = _step_node(tape, update, spoiled.weights)
+    node = step_node(tape, update.optimiser, spoiled.weights)
     weights = _listed(trained, spoiled.weights, len(update.weights))
     subject = f"its {spoiled.state} for {weights}" if spoiled.state else weights
     blame = Blame(tape, "nonfinite", "update", node, f"{node.spec.target} put {spoiled.flag} into {subject}")
@@ -77,12 +78,13 @@ def _blame_clipping(tape: Tape, update: Update, clipping: Clipping) -> Blame:
 
 def _blame_divergence(tape: Tape, update: Update | None, first: float, loss: float) -> Blame:
     message = f"the loss shot up and has stayed there: it began at {rough(first)}, and is now {rough(loss)}"
-    sequel = [] if update is None else [_step_node(tape, update, ())]
+    sequel = [] if update is None else [step_node(tape, update.optimiser, ())]
     return Blame(tape, "divergence", "update", None, message, error_type="Divergence", sequel=sequel)
 
 
-def _step_node(tape: Tape, update: Update, weights: Sequence[Tensor]) -> Op:
-    spec = Spec("step", f"{type(update.optimiser).__name__}.step", "call_method", is_update=True)
+def step_node(tape: Tape, optimiser: Optimizer, weights: Sequence[Tensor]) -> Op:
+    """A node for the step that is running, with these weights as its operands."""
+    spec = Spec("step", f"{type(optimiser).__name__}.step", "call_method", is_update=True)
     return _node(tape, spec, weights, Surroundings().stack())
 
 

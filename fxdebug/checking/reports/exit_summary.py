@@ -20,7 +20,8 @@ def add(incident: Incident) -> None:
     global _rank
     rank, _ = ranks.place()
     _rank = _rank if rank is None else f" on rank {rank}"
-    _incidents.append(incident)
+    if incident not in _incidents:
+        _incidents.append(incident)
 
 
 def tell() -> None:
@@ -46,4 +47,5 @@ def _lines(incidents: list[Incident]) -> list[str]:
 
 
 atexit.register(tell)
-os.register_at_fork(after_in_child=_incidents.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_incidents.clear)

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -14,17 +14,19 @@ from fxdebug.blame.blame import Blame
 from fxdebug.blame.exception import causes
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.random_state import keeping_pythons_stream
+from fxdebug.capture.tape import Call
 from fxdebug.checking import ranks
 from fxdebug.checking.errors import NOTE_PREFIX, NonFiniteError, is_reported
 from fxdebug.checking.ledger import Check
 from fxdebug.checking.options import Options
-from fxdebug.checking.reports import exit_summary
+from fxdebug.checking.reports import exit_summary, unsaved
 from fxdebug.checking.reports.describe import Moment, describe, moment_of
 from fxdebug.gc_pause import collector_paused
 from fxdebug.interrupts import Steps, switch
 from fxdebug.report import Report
 from fxdebug.text import visible
 from fxdebug.training.incidents import Incident
+from fxdebug.training.places import place_of
 from fxdebug.training.step import latest_step
 
 _logger = logging.getLogger("fxdebug")
@@ -36,14 +38,19 @@ class Unpublished:
     """A failure's report, and all else that it takes to tell of it."""
 
     report: Report
-    blame: Blame
+    call: Call | None  # of the red op, for `save_tensors`
     error: BaseException | None  # None if the failure is only warned of
     options: Options
     beginning: dict[str, Tensor]  # the call's inputs and random state, for `save_tensors`
 
     def publish(self, stream: TextIO) -> str:
-        """Save the files, print the summary and add the note, each even if another fails. Returns the picture."""
-        from fxdebug.render import display, save, terminal
+        """Print the summary, save the files and add the note, each even if another fails. Returns the picture."""
+        from fxdebug.render import terminal
+
+        # Drawing takes a while, and NCCL's watchdog may end the process before it is done.
+        with faults.contained("print the summary"):
+            terminal.print_summary(self.report, file=stream)
+        from fxdebug.render import display, save
 
         saved = save.save_all(self.report, self.options.folder)
         extras: Sequence[Path] = ()
@@ -53,7 +60,7 @@ class Unpublished:
         if self.error is not None:
             _add_note(self.error, f"see {saved.paths[0]}" if saved.paths else "the report could not be saved")
         with faults.contained("print the summary"):
-            terminal.print_summary(self.report, (*saved.paths, *extras), stream)
+            terminal.print_saved((*saved.paths, *extras), stream)
         picture = str(saved.paths[0]) if saved.paths else ""
         with faults.contained("log the report"):
             _log(self.report, picture)
@@ -63,16 +70,15 @@ class Unpublished:
     def _save_tensors(self, stem: Path) -> Sequence[Path]:
         from fxdebug.reproducer.script import save_beginning, save_reproducer
 
-        call, beginning = self.blame.call, save_beginning(stem, self.beginning)
+        call, beginning = self.call, save_beginning(stem, self.beginning)
         if call is None:
             return beginning
-        raised = self.error if self.blame.kind == "exception" else None
+        raised = self.error if self.report.failure and self.report.failure.kind == "exception" else None
         modes = {"autocast": call.autocast, "grad_enabled": call.grad_enabled}
         return (*save_reproducer(stem, call.func, call.args, call.kwargs, error=raised, **modes), *beginning)  # type: ignore[arg-type]
 
 
 _held_back: list[Unpublished] | None = None
-_unsaved: tuple[str, Unpublished] | None = None  # the latest error past `max_reports`, known by its note
 
 
 @switch
@@ -100,21 +106,21 @@ def report_nonfinite(check: Check, blame: Blame, *, may_raise: bool = True) -> N
     return error
 
 
-def report_failure(
-    check: Check, blame: Blame, error: BaseException | None, moment: Moment | None = None, *, is_last: bool = False
-) -> None:
-    """`is_last` is for the exception that ends a program, which `max_reports` doesn't hold back."""
+def report_failure(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None = None) -> None:
+    """Report a failure, or count it under its incident. `error` is what the caller gets, if anything."""
     incidents = check.ledger.incidents
+    check.is_abandoned |= error is not None
+    check.explained.add(id(blame.facts.get("nonfinite_operand_born_in", blame.red)))
     with faults.contained("report this failure"), unrecorded(), collector_paused():
-        cause = incidents.behind(blame)
-        known = (cause or incidents.repeated_by(blame)) if error is None else None
+        cause, place = incidents.behind(blame), place_of(blame, is_raised=error is not None)
+        known = (cause or incidents.by_place.get(place)) if error is None else None
         if known is not None:
             check.count_under(known, blame, moment.step if moment else None)
         else:
             if cause is not None:
                 blame.hints.insert(0, f"this follows from the failure in {cause.began}: {cause.headline}")
             with keeping_pythons_stream():
-                _tell(check, blame, error, moment or moment_of(check, blame.tape), is_last)
+                _tell(check, blame, error, moment or moment_of(check, blame.tape), place)
     check.failed, check.ledger.finite_step = blame.phase != "update", None
 
 
@@ -125,9 +131,8 @@ def mention_spread(check: Check, moment: Moment) -> None:
         return
     if incident is not None:
         incident.has_spread = True
-    what = "this" if check.presumed is None or check.rests_on_weights else "a NaN or inf, taken for a repeat of this,"
     where = "" if rank is None else f" on rank {rank}"
-    print(f"fxdebug: the update of training step {moment.step:,} spread {what} to the weights{where}", file=sys.stderr)
+    print(f"fxdebug: the update of training step {moment.step:,} spread this to the weights{where}", file=sys.stderr)
 
 
 def has_report(error: BaseException) -> bool:
@@ -136,53 +141,50 @@ def has_report(error: BaseException) -> bool:
     return any(is_reported(cause) or any(cause is other for other in held) for cause in causes(error))
 
 
-def save_after_all(error: BaseException) -> None:
-    """If this exception, which ends the program, was past `max_reports`, give it its files."""
-    if _unsaved is None:
-        return
-    note, unpublished = _unsaved
-    for cause in causes(error):
-        notes = getattr(cause, "__notes__", [])
-        if any(entry is note for entry in notes) and unpublished.options.max_reports:
-            notes.remove(note)
-            with unrecorded():
-                dataclasses.replace(unpublished, error=cause).publish(sys.stderr)
-
-
-def _tell(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None, is_last: bool) -> None:
+def _tell(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None, place: Hashable) -> None:
+    """Build the report. An error that repeats gets one too, for `last_report` and in case it ends the job."""
     from fxdebug.render.wording import headline
 
-    ledger, options = check.ledger, check.ledger.options
-    ledger.incidents.told += 1
+    incidents, options = check.ledger.incidents, check.ledger.options
+    incidents.told += 1
     held_back = _held_back if options.out_dir is None else None
     report, model = describe(check, blame, error, moment)
     latest_step().has_raised |= error is not None
     beginning = check.beginnings.get(model) or next(reversed(check.beginnings.values()), {})
-    unpublished = Unpublished(report, blame, error, options, beginning)
+    unpublished = Unpublished(report, blame.call, error, options, beginning)
     picture = ""
     if held_back is not None:
         held_back.append(unpublished)
-    elif next(ledger.incidents.reports) <= options.max_reports or (is_last and options.max_reports):
+        if error is not None:
+            return  # whoever holds it back picks the one that was not caught
+    elif (first := incidents.by_place.get(place)) is not None:
+        check.add_repeat(first, moment.step if moment else None)
+        exit_summary.add(first)
+        where = f"see {first.picture}" if first.picture else "no picture of it was saved"
+        _leave_unsaved(unpublished, f"this repeats the failure in {first.began}; {where}")
+        return
+    elif next(incidents.reports) <= options.max_reports:
         picture = unpublished.publish(sys.stderr)
     else:
-        _mention(unpublished, headline(report))
-    if error is None:
-        step = moment.step if moment else report.step or 1
-        incident = Incident(headline(report), moment.course if moment else None, step, step, picture)
-        incident.is_nonfinite = blame.kind == "nonfinite"
-        if ledger.incidents.add(blame, incident) and held_back is None:
-            exit_summary.add(incident)
+        limit = f"max_reports={options.max_reports}"
+        _leave_unsaved(unpublished, f"no picture saved, since {limit} was reached")
+        print(f"fxdebug: {visible(headline(report))}; not saved ({limit})", file=sys.stderr)
+    step = moment.step if moment else report.step or 1
+    incident = Incident(headline(report), moment.course if moment else None, step, step, picture)
+    incident.is_nonfinite = blame.kind == "nonfinite" and error is None
+    # Only its repeat shows that the job went on from an error.
+    if incidents.add(place, blame, incident) and held_back is None and error is None:
+        exit_summary.add(incident)
 
 
-def _mention(unpublished: Unpublished, what: str) -> None:
-    """Past `max_reports`: one line."""
-    global _unsaved
-    limit = f"max_reports={unpublished.options.max_reports}"
-    if unpublished.error is not None:
-        note = _add_note(unpublished.error, f"no picture saved, since {limit} was reached")
-        bare = dataclasses.replace(unpublished.blame, call=None)  # which would keep the op's tensors
-        _unsaved = note, dataclasses.replace(unpublished, error=None, blame=bare, beginning={})
-    print(f"fxdebug: {visible(what)}; not saved ({limit})", file=sys.stderr)
+def _leave_unsaved(unpublished: Unpublished, text: str) -> None:
+    """Give an error this note in place of files, which it gets only if it turns out to end the job."""
+    if unpublished.error is None:
+        return
+    note = _add_note(unpublished.error, text)
+    if unpublished.options.max_reports:
+        bare = dataclasses.replace(unpublished, error=None, call=None, beginning={})  # these would keep tensors
+        unsaved.keep(note, lambda error: dataclasses.replace(bare, error=error).publish(sys.stderr))
 
 
 def _add_note(error: BaseException, text: str) -> str:

@@ -1,7 +1,10 @@
 import copy
+import gc
 import logging
 import math
+import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -13,7 +16,7 @@ from fxdebug.capture.nonfinite.taint import Tracker
 from fxdebug.checking.guard import replay
 from fxdebug.checking.reports import exit_summary
 from tests.checking.job.jobs import checking, every_way, mlp
-from tests.support import Apply, loaded, program, red, said, saved
+from tests.support import Apply, failure_of, loaded, program, red, said, saved
 
 
 def train(model, bad_steps, steps, updates_then=True):
@@ -67,8 +70,8 @@ def test_another_cause_gets_its_own_report_even_amid_repeats(way, reports):
     model = Apply(lambda a, b: a.log() + b.sqrt())
     good, bad = torch.ones(2), -torch.ones(2)
     with checking(way, model):
-        for call in range(20):
-            model(*((bad, good) if call < 10 else (good, bad))).tolist()
+        for call in range(72):
+            model(*((good, bad) if call == 70 else (bad, good))).tolist()
     assert [red(report).function for report in loaded(reports)] == ["log", "sqrt"]
 
 
@@ -132,12 +135,99 @@ def test_a_loop_with_no_module_and_no_optimiser_gets_one_report(reports):
 def test_the_exception_that_ends_a_program_is_saved_past_max_reports(reports):
     model = mlp()
     with pytest.raises(RuntimeError) as caught, program(max_reports=1):
-        for _ in range(2):
-            with pytest.raises(RuntimeError):
-                model(torch.ones(5))
-        model(torch.ones(6))
-    assert ["1x6" in report.failure.message for report in loaded(reports)] == [False, True]
+        failure_of(model, torch.ones(5), error=RuntimeError)
+        try:
+            model(torch.ones(4).double())
+        finally:
+            failure_of(model, torch.ones(5), error=RuntimeError)
+    assert ["dtype" in report.failure.message for report in loaded(reports)] == [False, True]
     assert caught.value.__notes__ == [f"fxdebug: see {reports / 'Sequential-2.svg'}"]
+
+
+@pytest.mark.parametrize("way", ["trace", "guard", "run auto"])
+def test_caught_repeats_of_an_error_are_one_incident(way, reports, capsys):
+    with checking(way, model := mlp(), max_reports=2):
+        for width in range(5, 20):
+            with pytest.raises(RuntimeError) as caught:
+                model(torch.ones(width))
+            assert caught.value.__notes__[0].endswith(f"see {reports / 'Sequential.svg'}")
+            assert f"1x{width}" in fxdebug.last_report().failure.message
+        failure_of(model, torch.ones(4).double(), error=RuntimeError)
+    assert len(saved(reports)) == 2 and capsys.readouterr().err.count("fxdebug: ") == 2
+    assert "call 1, and 14 more up to 15" in last_words(capsys)[1]
+
+
+def test_an_error_that_is_left_unsaved_keeps_no_model_alive():
+    model = fxdebug.checked(mlp())
+    for _ in range(2):
+        failure_of(model, torch.ones(5), error=RuntimeError)
+    weight = weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_the_error_that_ends_a_job_is_saved_though_it_is_a_repeat_and_there_is_no_fork(reports):
+    script = """
+import contextlib, os, torch
+del os.register_at_fork
+import fxdebug
+model = fxdebug.checked(torch.nn.Linear(4, 1), max_reports=1)
+with contextlib.suppress(RuntimeError):
+    model(torch.ones(5))
+model(torch.ones(6))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ["1x6" in report.failure.message for report in loaded(reports)] == [False, True]
+    assert done.returncode == 1 and f"fxdebug: see {reports / 'Linear-2.svg'}" in done.stderr
+
+
+def test_so_is_the_error_that_ends_a_cell(reports, monkeypatch):
+    shell = mock.Mock(kernel=None)
+    monkeypatch.setitem(sys.modules, "IPython", mock.Mock(get_ipython=lambda: shell))
+    model = fxdebug.checked(mlp())
+    for _ in range(2):
+        with pytest.raises(RuntimeError) as caught:
+            model(torch.ones(5))
+    event, after_cell = shell.events.register.call_args.args
+    after_cell(mock.Mock(error_in_exec=None))
+    assert (event, len(saved(reports))) == ("post_run_cell", 1)
+    after_cell(mock.Mock(error_in_exec=caught.value))
+    assert len(saved(reports)) == 2
+
+
+def shared_log(x):
+    return x.log()
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = Apply(torch.log), Apply(torch.log)
+
+    def forward(self, a, b):
+        return sum(tower(x) for tower, x in [(self.left, a + 0), (self.right, b + 0)])
+
+
+@pytest.mark.parametrize("way", ["trace", "guard", "run auto"])
+@pytest.mark.parametrize(
+    "build", [Towers, lambda: Apply(lambda a, b: shared_log(a + 0) + shared_log(b + 0))], ids=["module", "caller"]
+)
+def test_the_same_op_in_another_place_is_another_incident(way, build, reports, without_pictures):
+    good, bad = torch.ones(2), -torch.ones(2)
+    with checking(way, model := build()):
+        for call in range(30):
+            model(bad if call % 10 == 3 else good, bad if call % 10 == 7 else good).tolist()
+    assert len(saved(reports)) == 2
+
+
+def test_a_loss_module_that_is_made_for_each_step_is_one_place(reports):
+    model, kept = mlp(3), []
+    with program():
+        for _ in range(3):
+            kept.append(nn.CrossEntropyLoss())
+            kept[-1](model(torch.ones(2, 4)), torch.full((2,), -100)).backward()
+    assert len(saved(reports)) == 1
 
 
 @pytest.mark.parametrize("is_of_the_nan", [True, False])
