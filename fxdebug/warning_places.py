@@ -11,17 +11,20 @@ import dis
 import importlib
 import itertools
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import Any
 from warnings import warn
 
+from fxdebug.interrupts import Steps, switch
 from fxdebug.tracebacks import is_own
 
 _REACH = 16  # the greatest `stacklevel` that is put right
 _DISPATCH_DEPTH = 4  # the most frames that torch spends on the way from one of its functions to a mode
 _CALL_FOR_THE_USER = frozenset({"__torch_function__", "run_node", "run", "_apply", "__call__"})
+_STARTS_THE_PROGRAM = "Program.run"  # what lies below it has only launched `fxdebug run`
 _READS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"})
 _STATE = vars(warnings)
 
@@ -42,6 +45,8 @@ def _plain_depths(stack: list[FrameType]) -> Iterator[int]:
         code = stack[depth].f_code
         if not is_own(code):
             yield depth
+        elif code.co_qualname == _STARTS_THE_PROGRAM:
+            return
         elif code.co_name == "__torch_function__" and depth:
             # A function such as `F.relu` hands itself to the mode, which calls it a second time.
             callers = [frame.f_code for frame in stack[depth + 1 : depth + 1 + _DISPATCH_DEPTH]]
@@ -51,7 +56,7 @@ def _plain_depths(stack: list[FrameType]) -> Iterator[int]:
 
 
 def _misplaced(issuer: FrameType) -> list[tuple[FrameType, int]]:
-    """Each frame on which a warning can land only by mistake, with the depth at which it belongs."""
+    """Each frame whose warnings get past the filters to be issued again, with the depth at which they belong."""
     code = issuer.f_code
     if "warn_explicit" in code.co_names or (is_own(code) and code.co_name not in _CALL_FOR_THE_USER):
         return []
@@ -62,7 +67,9 @@ def _misplaced(issuer: FrameType) -> list[tuple[FrameType, int]]:
     innermost: dict[tuple[str, int], tuple[FrameType, int]] = {}  # of a line that is on the stack twice, the likelier
     for frame, depth in zip(stack[:_REACH], depths, strict=False):
         innermost.setdefault((frame.f_code.co_filename, frame.f_lineno), (frame, depth))
-    return [(frame, depth) for frame, depth in innermost.values() if stack[depth : depth + 1] != [frame]]
+    wrong = {_filtered_as(frame) for frame, depth in innermost.values() if stack[depth : depth + 1] != [frame]}
+    # A filter can't tell apart two files of one module's name, such as a script and our own `__main__`.
+    return [(frame, depth) for frame, depth in innermost.values() if _filtered_as(frame) in wrong]
 
 
 def _show(warning: warnings.WarningMessage) -> None:
@@ -89,7 +96,7 @@ def _get_filters(module: ModuleType) -> list[Any]:
     misplaced = [] if asker is None or _is_asked_by_name(asker) else _misplaced(asker)
     if not misplaced:
         return users
-    ours = (("always", None, Warning, _module_of(frame), frame.f_lineno) for frame, _ in misplaced)
+    ours = (("always", None, Warning, *_filtered_as(frame)) for frame, _ in misplaced)
     widened = _Widened([*ours, *users])
     widened.users = users
     return widened
@@ -108,9 +115,10 @@ def _set_show(module: ModuleType, show: Any) -> None:
         _STATE["_showwarnmsg"] = show
 
 
-def _module_of(frame: FrameType) -> str:
+def _filtered_as(frame: FrameType) -> tuple[str, int]:
+    """The module and the line that filters see of a warning on this frame."""
     name = frame.f_globals.get("__name__")
-    return name if type(name) is str else "<string>"
+    return name if type(name) is str else "<string>", frame.f_lineno
 
 
 class _Warnings(ModuleType):
@@ -131,6 +139,34 @@ def put_in() -> None:
 def take_out() -> None:
     if type(warnings) is _Warnings:
         warnings.__class__ = ModuleType  # type: ignore[assignment]
+
+
+class _OneThread:
+    """In the place of a filter's pattern, it matches whatever one thread says."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return self.thread == threading.get_ident()
+
+
+@switch
+def ignoring_warnings() -> Steps[None]:
+    """Ignore this thread's warnings during work of our own.
+
+    `warnings.catch_warnings` would silence the other threads too. It also makes Python forget which warnings it has
+    shown, so that the program's are all shown again.
+    """
+    pattern, filters = _OneThread(), _STATE["filters"]
+    ours = ("ignore", pattern, Warning, None, 0)
+    try:
+        filters.insert(0, ours)
+        yield
+    finally:
+        pattern.thread = None  # another thread may have copied the list
+        if ours in filters:
+            filters.remove(ours)
 
 
 ENTRIES = (_get_filters, _set_filters, _get_show, _set_show, _show)  # the functions that Python itself calls

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdebug
+from fxdebug.warning_places import ignoring_warnings
 from tests.support import Apply, program
 
 X = torch.ones(3, 1)
@@ -163,3 +164,30 @@ def test_threads_keep_their_warnings_apart():
 def test_the_module_is_pickled_by_name():
     with fxdebug.watch():
         assert pickle.loads(pickle.dumps(warnings)) is warnings
+
+
+@pytest.mark.parametrize(("action", "count"), [("ignore", 0), ("default", 1), ("always", 2)])
+def test_a_line_that_filters_confuse_with_its_callers_meets_the_users_filters(action, count):
+    """Two files of one module's name, as two cells of a notebook are, and each with the call on its line 2."""
+
+    def function_in(file, body, **names):
+        names["__name__"] = "__main__"
+        exec(compile(f"def function(x):\n    {body}", file, "exec"), names)
+        return names["function"]
+
+    inner = function_in("inner.py", "warn('near')", warn=warnings.warn)
+    outer = function_in("outer.py", "model(x), model(x)", model=fxdebug.checked(inner, mode="trace"))
+    assert places(outer, action) == [("near", UserWarning, "inner.py", 2)] * count
+
+
+def test_ignoring_our_own_warnings_leaves_the_programs_as_they_were():
+    def work(x):
+        for _ in range(2):
+            warnings.warn("shown once", stacklevel=1)
+            with ignoring_warnings():
+                warnings.warn("ours", stacklevel=1)
+                other = threading.Thread(target=warnings.warn, args=("another thread's",))
+                other.start()
+                other.join()
+
+    assert [message for message, *_ in places(work, "default")] == ["shown once", "another thread's"]

@@ -11,6 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import fxdebug
+from fxdebug import warning_places
 from fxdebug.commands.importing import after_import
 from fxdebug.interrupts import Steps, switch
 
@@ -27,6 +28,7 @@ def checking_this_process(options: dict[str, Any]) -> Steps[None]:
         if threading.current_thread() is thread:
             program.enter_context(checking_the_program())
 
+    warning_places.put_in()  # our frames are on the stack from the program's first line
     _check_workers(options)
     after_import("torch", begin)
     error = yield

@@ -1,7 +1,6 @@
 """Open a file of tensors, whichever of the two formats its first bytes show."""
 
 import tokenize
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 from fxdebug.commands.errors import BadInput, in_brief, unreadable
 from fxdebug.tensors import tensorfile
+from fxdebug.warning_places import ignoring_warnings
 
 _NPY = b"\x93NUMPY"
 
@@ -44,7 +44,7 @@ def _what_it_is_instead(start: bytes) -> str:
 def _read_npy(path: Path) -> torch.Tensor:
     try:
         # Mapped, so that a damaged header can't ask for more memory than the file has bytes.
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             array = np.load(path, mmap_mode="c", allow_pickle=False)
     except (ValueError, TypeError, EOFError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         if "Python objects" in str(error):

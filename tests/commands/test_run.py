@@ -102,3 +102,29 @@ def test_the_program_can_set_what_torch_reads_on_import(first, python, tmp_path,
     (tmp_path / "app.py").write_text(f"{setting}{first}\nimport torch\nprint(torch.get_num_threads())\n{BROKEN}")
     assert python("-m", "fxdebug", "run", "app.py").out == python("app.py").out
     assert (reports / "Sequential.svg").exists()
+
+
+NOISY = """
+import warnings
+import library
+warnings.warn("past the first frame", stacklevel=2)
+warnings.warn("far past it", DeprecationWarning, stacklevel=9)
+warnings.warn("in __main__", DeprecationWarning)
+open(__file__).read()
+for _ in range(2):
+    library.old(1), library.old(2), library.old(3)
+    warnings.warn("repeated")
+warnings.filterwarnings("ignore", module="__main__")
+warnings.warn("filtered")
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["-W", "always"], ["-W", "error::DeprecationWarning"]], ids=" ".join)
+def test_the_warnings_are_those_that_python_prints(flags, python, tmp_path):
+    (tmp_path / "library.py").write_text(
+        "import warnings\ndef old(level):\n    warnings.warn(f'old {level}', DeprecationWarning, level)"
+    )
+    (tmp_path / "noisy.py").write_text(NOISY)
+    plain = python(*flags, "noisy.py")
+    assert "past the first frame" in plain.err
+    assert python(*flags, "-m", "fxdebug", "run", "noisy.py") == plain

@@ -6,7 +6,6 @@ import linecache
 import logging
 import os
 import tokenize
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
@@ -16,6 +15,7 @@ import executing
 
 from fxdebug.capture.edits.matching import is_compiled_from
 from fxdebug.interrupts import suppress
+from fxdebug.warning_places import ignoring_warnings
 
 Lines = tuple[str, ...]
 
@@ -104,7 +104,7 @@ def _read_version(filename: str, *version: int) -> Lines:
 @functools.lru_cache(maxsize=64)
 def _parsed(filename: str, lines: Lines, shift: int) -> _Parsed:
     """Its nodes get the running code's line numbers, and are still looked up by the text's."""
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         source = _Parsed(filename, lines)
     if shift and source.tree is not None:
         ast.increment_lineno(source.tree, -shift)
@@ -115,7 +115,7 @@ def _parsed(filename: str, lines: Lines, shift: int) -> _Parsed:
 def _functions(filename: str, lines: Lines) -> dict[str, list[CodeType]]:
     """All the code in a text, by its qualified name. Nothing if that isn't Python."""
     found: dict[str, list[CodeType]] = {}
-    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+    with suppress(SyntaxError, ValueError), ignoring_warnings():
         for code in _all_code(compile("".join(lines), filename, "exec", dont_inherit=True)):
             found.setdefault(code.co_qualname, []).append(code)
     return found
