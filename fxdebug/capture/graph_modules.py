@@ -1,22 +1,19 @@
-"""Running a GraphModule node by node under the recorder, so that the tape speaks of the graph's own nodes."""
+"""Running a GraphModule under the recorder: its own generated code, or its graph in an interpreter."""
 
 import inspect
-import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import TracebackType
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import fx
 
-from fxdebug import compat, faults, tracebacks
-from fxdebug.capture import source, specs
+from fxdebug import compat, tracebacks
+from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder, thread
-from fxdebug.capture.tape import GraphNode, Op
+from fxdebug.capture.graphs import generated, nodes
+from fxdebug.capture.tape import Op
 from fxdebug.interrupts import ensuring
-from fxdebug.schema.data import Frame, Kind
-
-_STATE = "fxdebug_state_path"
-_SKIPPED_KINDS: dict[str, Kind] = {"get_attr": "constant", "output": "output"}
 
 
 class RecordingInterpreter(fx.Interpreter):
@@ -61,20 +58,22 @@ class RecordingInterpreter(fx.Interpreter):
 
     def _signature(self) -> inspect.Signature:
         if self.graph is getattr(self.module, "graph", None):
-            return inspect.signature(_generated_forward(self.module))
+            return inspect.signature(_generated_forward(self.module).__get__(self.module))
         names = [node.name for node in self.graph.find_nodes(op="placeholder")]
         return inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names])
 
     def _run_recorded(self, node: fx.Node) -> Any:
-        recorder = thread.recorder
-        # If the node fails, `explain_failure` finds this frame in the traceback, and reads by name its
-        # `recorder`, `node`, `first` and `scope`.
-        first, scope = (len(recorder.tape.ops), recorder.scope) if recorder else (0, None)  # noqa: RUF059
+        if thread.recorder is None or node.op == "output":
+            return self.run_node(node)
+        _fxdebug_running = nodes.start(nodes.label_of(node), lambda: _labels_after(node))  # see `nodes.RUNNING`
         result = self.run_node(node)
-        if recorder is not None and node.op != "output":
-            with faults.contained("record a graph's node"), compat.no_torch_function():
-                _adopt(recorder, node, first, result)
+        nodes.finish(_fxdebug_running, result)
         return result
+
+
+def _labels_after(node: fx.Node) -> Iterator[nodes.Label]:
+    while (node := node.next).op != "root":
+        yield nodes.label_of(node)
 
 
 def count_inputs(signature: inspect.Signature, given: int) -> str:
@@ -87,22 +86,22 @@ def count_inputs(signature: inspect.Signature, given: int) -> str:
 
 def run_module(
     call: Callable[..., Any],
-    module: nn.Module,
+    module: Any,
     args: Any,
     kwargs: Any,
     using: RecordingInterpreter | None = None,
 ) -> Any:
-    """Call a GraphModule with its hooks as usual, but with the interpreter in the place of its `forward`."""
+    """Call a GraphModule with its hooks as usual, recording its nodes. Given an interpreter, that runs the graph."""
     owner = threading.get_ident()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        generated = _generated_forward(module)
+        if using is not None and threading.get_ident() == owner:
+            return using._interpret(args, kwargs)
         try:
-            inspect.signature(generated).bind(*args, **kwargs)
-        except TypeError:
-            return generated(*args, **kwargs)  # for Python's own message
-        interpreter = using if using and threading.get_ident() == owner else RecordingInterpreter(module)
-        return interpreter._interpret(args, kwargs)
+            return generated.announcing(_generated_forward(module), module.graph)(module, *args, **kwargs)
+        except Exception as error:
+            _keep_traceback(error)
+            raise
 
     def take_off() -> None:
         if module.__dict__.get("forward") is forward:
@@ -115,98 +114,36 @@ def run_module(
 
 def _generated_forward(module: Any) -> Callable[..., Any]:
     module.code  # noqa: B018 - a graph from Dynamo generates its forward only when asked
-    return type(module).forward.__get__(module)
+    return type(module).forward
+
+
+def _keep_traceback(error: Exception) -> None:
+    """fx throws away a traceback that ends in generated code, and the blame needs it. So end it in a frame of ours."""
+    entries = tracebacks.entries(error.__traceback__)
+    ours, last = entries[0], entries[-1]
+    if last.tb_frame.f_code.co_filename.startswith("<eval_with_key>"):
+        last.tb_next = TracebackType(None, ours.tb_frame, ours.tb_lasti, ours.tb_lineno)
 
 
 def remember_parameters(module: fx.GraphModule) -> None:
     """Dynamo passes parameters and buffers in as inputs. Note their paths, before it drops its own record."""
     for node in module.graph.find_nodes(op="placeholder"):
         if path := compat.state_path(node):
-            node.meta[_STATE] = path
+            node.meta[nodes.STATE_PATH] = path
 
 
 def explain_failure(recorder: ActiveRecorder, error: BaseException, failed: Op) -> None:
-    """If a graph's node was running, make the failed op that node, and list the nodes that never ran."""
-    code = RecordingInterpreter._run_recorded.__code__
-    frames = [entry.tb_frame for entry in tracebacks.entries(error.__traceback__) if entry.tb_frame.f_code is code]
-    variables = frames[-1].f_locals if frames else {}
-    if recorder is not variables.get("recorder"):
-        module = failed.scope.site.ref() if failed.scope.site else None
-        if isinstance(module, fx.GraphModule) and isinstance(error, TypeError) and failed.spec is specs.MARKER:
-            given = len(failed.args) + len(failed.kwargs or {})
-            failed.facts = {"wrong_input_count": count_inputs(inspect.signature(module.forward), given)}
-        return
-    node, first = variables["node"], variables["first"]
-    _place(recorder.tape.ops[first:], node)
-    failed.graph_node = _identity(node)
-    while (node := node.next).op != "root":
-        kind = _SKIPPED_KINDS.get(node.op, "op")
-        skipped = Op(specs.Spec(_function(node), _target(node), kind=kind), variables["scope"], [])
-        skipped.graph_node, skipped.ran = _identity(node), False
-        _place([skipped], node)
-        recorder.tape.ops.append(skipped)
-
-
-def _adopt(recorder: ActiveRecorder, node: fx.Node, first: int, result: Any) -> None:
-    """Give the node's name and source lines to what it put on the tape."""
-    tape = recorder.tape
-    made = [op for op in tape.ops[first:] if op.spec is not specs.REWRITTEN]
-    value = recorder.value_of(result) if isinstance(result, Tensor) and (not made or node.op == "get_attr") else None
-    is_piece = node.target is operator.getitem and value is not None and value.op >= 0
-    if value is not None and (node.op in ("placeholder", "get_attr") or is_piece) and not value.fx_name:
-        value.fx_name, value.state_path = node.name, node.meta.get(_STATE, "")
-        return
-    if node.op == "placeholder":
-        return
-    if not made:
-        spec = specs.Spec(_function(node), _target(node), role="view", kind="number" if value is None else "op")
-        if value is None:
-            recorder.append(Op(spec, recorder.scope, []))
-        else:
-            recorder.pass_through(spec, result)
-        made = tape.ops[-1:]
-    _place(tape.ops[first:], node)
-    returned = recorder.values.known(result)
-    last = tape.ops[returned.op] if returned is not None and returned.op >= first else made[-1]
-    last.graph_node = _identity(node)
-    if last.outputs and not last.several:
-        last.outputs[0].fx_name = node.name
-
-
-def _place(recorded: list[Op], node: fx.Node) -> None:
-    frames, module = _frames(node), _module_path(node)
-    for op in recorded:
-        if op.graph_stack is None and op.spec is not specs.REWRITTEN:
-            op.graph_stack = frames
-            # A module that really ran has a scope of its own.
-            is_in_graph = op.scope.site is None or op.scope.site.is_graph
-            op.graph_module = module if is_in_graph else None
-
-
-def _identity(node: fx.Node) -> GraphNode:
-    return GraphNode(node.name, node.op, _target(node), tuple(argument.name for argument in node.all_input_nodes))
-
-
-def _module_path(node: fx.Node) -> tuple[str, str] | None:
-    """The path and type of the module that the node came from, where the graph remembers it."""
-    stack = node.meta.get("nn_module_stack")
-    if not stack:
-        return (str(node.target), "") if node.op == "call_module" else None
-    path, kind = next(reversed(stack.values()))
-    return compat.plain_path(path), getattr(kind, "__name__", str(kind).rpartition(".")[2])
-
-
-def _frames(node: fx.Node) -> tuple[Frame, ...]:
-    return source.parse_stack_trace(node.meta.get("stack_trace") or "")
-
-
-def _target(node: fx.Node) -> str:
-    if isinstance(node.target, str):
-        return node.target
-    if getattr(node.target, "__module__", "") in ("_operator", "builtins"):
-        return f"{node.target.__module__.lstrip('_')}.{node.target.__name__}"
-    return (specs.known.get(node.target) or specs.describe(node.target)).target
-
-
-def _function(node: fx.Node) -> str:
-    return _target(node).removesuffix(".default").rpartition(".")[2] if node.op != "output" else "output"
+    """If a graph's node was running, make the failed op that node. Else see if a graph got the wrong inputs."""
+    for entry in reversed(tracebacks.entries(error.__traceback__)):
+        if nodes.RUNNING in entry.tb_frame.f_code.co_varnames:
+            running = entry.tb_frame.f_locals.get(nodes.RUNNING)
+            if running is not None and running.recorder is recorder:
+                nodes.fail(running, failed)
+                return
+    module = failed.scope.site.ref() if failed.scope.site else None
+    if isinstance(module, fx.GraphModule) and isinstance(error, TypeError) and failed.spec is specs.MARKER:
+        signature, kwargs = inspect.signature(module.forward), failed.kwargs or {}
+        try:
+            signature.bind(*failed.args, **kwargs)
+        except TypeError:
+            failed.facts = {"wrong_input_count": count_inputs(signature, len(failed.args) + len(kwargs))}
