@@ -65,7 +65,7 @@ def _words(code: CodeType) -> Iterator[_Word]:
             item = code.co_consts[instruction.arg or 0]
         if isinstance(item, CodeType):
             yield from _words(item) if item.co_name.startswith("<") else ()  # a lambda is a part of its line
-        elif instruction.opcode in dis.hasconst and item is not None:
+        elif name == "LOAD_SMALL_INT" or (instruction.opcode in dis.hasconst and item is not None):
             yield _Word(place, "constant", item)
         elif instruction.opcode in _NAMING:
             yield from (_Word(place, "name", each) for each in (item if isinstance(item, tuple) else (item,)))
