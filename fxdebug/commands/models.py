@@ -7,11 +7,9 @@ import importlib
 import importlib.util
 import inspect
 import itertools
-import logging
 import os
 import sys
 import traceback
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +20,8 @@ from torch import nn
 
 import fxdebug
 from fxdebug.checking.record import with_gradients
-from fxdebug.commands.errors import BadInput, in_brief, unreadable
+from fxdebug.commands.errors import BadInput, in_brief
+from fxdebug.commands.exported.archive import read_examples, read_program
 from fxdebug.commands.inputs import make_inputs
 from fxdebug.commands.sources import is_exported, named_model
 from fxdebug.schema.data import Run
@@ -66,9 +65,10 @@ def _find(source: str, inputs: Sequence[str]) -> Call:
         torch.manual_seed(0)  # the same weights, and so the same picture, on every run
         call = _build(_attribute(_import(named[0]), *named), source, bool(inputs))
     elif is_exported(source):
-        program = _load_exported(Path(source))
-        own_args, own_kwargs = program.example_inputs or ((), {})
-        call = Call(program, own_args, own_kwargs, Path(source).stem)
+        path = Path(source)
+        program = read_program(path)
+        own_args, own_kwargs = ((), {}) if inputs else read_examples(path)
+        call = Call(program, own_args, own_kwargs, path.stem)
     else:
         raise BadInput(f"{source}: is no model that can be run; name a .pt2, file.py:name or package.module:name")
     return call._replace(args=args, kwargs=kwargs) if inputs else call
@@ -78,7 +78,7 @@ def _check_inputs(source: str, call: Call, inputs: Sequence[str]) -> None:
     given = len(call.args) + len(call.kwargs)
     if isinstance(call.model, torch.export.ExportedProgram) and is_exported(source):
         wanted = len(call.model.graph_signature.user_inputs)
-        if not given and call.model.example_inputs is None:
+        if wanted and not given:
             raise BadInput(f"{source}: holds no example inputs; give them with --input 'f32[2,3]'")
         if inputs and given != wanted:
             raise BadInput(f"{source}: takes {wanted} input{'s' * (wanted != 1)}, but --input gives {given}")
@@ -100,25 +100,6 @@ def _users_code(failure: str) -> Iterator[None]:
         own = [frame for frame in own if "site-packages" not in frame.filename]
         where = f", at {os.path.relpath(own[-1].filename)}:{own[-1].lineno}" if own else ""
         raise BadInput(f"{failure} ({in_brief(error)}{where})") from None
-
-
-def _load_exported(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                state = "is truncated or not an exported program" if file.seek(0, os.SEEK_END) else "is empty"
-                raise BadInput(f"{path}: {state}")
-    except OSError as error:
-        raise unreadable(path, error) from None
-    logging.disable(logging.WARNING)  # torch logs a traceback for each format that it tries in vain
-    try:
-        with (
-            _users_code(f"{path}: is not an exported program that this torch can load"),
-            path.open("rb") as file,
-        ):
-            return torch.export.load(file)
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _import(place: str) -> ModuleType:

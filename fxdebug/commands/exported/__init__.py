@@ -1,0 +1,1 @@
+"""Opening a `.pt2` without running anything in it as code."""
