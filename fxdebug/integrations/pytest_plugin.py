@@ -1,8 +1,12 @@
 """`pytest --fxdebug`: a failing test's report gets the summary and the picture's path.
 
-pytest loads this for every project, so without the flag it imports nothing more.
+pytest loads this for every project, so without the flag it imports nothing more. It also has to load in old releases
+of pytest and pluggy, which lack the types that are named here and know only `hookwrapper`.
 """
 
+from __future__ import annotations
+
+import contextlib
 import io
 from collections.abc import Generator
 from typing import Any
@@ -29,28 +33,34 @@ class _Watcher:
     def __init__(self) -> None:
         self._failures: list[Any] = []
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, Any, None]:
         from fxdebug.checking.checked import debugging_quietly
 
         try:
             with debugging_quietly(self._failures):
-                return (yield)
+                yield
         finally:
             self._failures.clear()
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, Any, None]:
         from fxdebug.checking.job.program import checking_the_program
 
-        with checking_the_program():
-            return (yield)
+        with contextlib.ExitStack() as program:
+            program.enter_context(checking_the_program())
+            outcome = yield
+            if outcome.excinfo is not None:  # pluggy hands the test's exception over, and doesn't raise it here
+                program.__exit__(*outcome.excinfo)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         from fxdebug.blame.exception import causes
 
-        test_report = yield
+        outcome = yield
+        if outcome.excinfo is not None:
+            return
+        test_report = outcome.get_result()
         if test_report.failed:
             chain = list(causes(call.excinfo.value)) if call.excinfo else []
             # An exception that the test caught is not why it failed. A NaN that it was only warned of may be.
@@ -63,7 +73,6 @@ class _Watcher:
                 _attach(test_report, text.getvalue())
         if call.when != "setup" or test_report.failed:
             self._failures.clear()
-        return test_report
 
 
 def _attach(test_report: pytest.TestReport, summary: str) -> None:

@@ -1,6 +1,11 @@
+import runpy
 import subprocess
 import sys
+import types
 
+import pytest
+
+from fxdebug.integrations import pytest_plugin
 from tests.support import saved
 
 SUITE = """
@@ -47,3 +52,11 @@ def test_it():
     assert "fxdebug.integrations.pytest_plugin" in sys.modules and "torch" not in sys.modules
 """
     assert "1 passed" in run_pytest(tmp_path, source).stdout
+
+
+def test_the_plugin_loads_with_what_old_pytest_and_pluggy_offer(monkeypatch):
+    def hookimpl(function=None, hookwrapper=False, optionalhook=False, tryfirst=False, trylast=False):
+        return pytest.hookimpl(function, hookwrapper, optionalhook, tryfirst, trylast)
+
+    monkeypatch.setitem(sys.modules, "pytest", types.SimpleNamespace(hookimpl=hookimpl))
+    assert "pytest_addoption" in runpy.run_path(pytest_plugin.__file__)
