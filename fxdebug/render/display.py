@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fxdebug import faults
+from fxdebug.console import say
 from fxdebug.files import file_stem
 from fxdebug.render import wording
 from fxdebug.schema.data import Run
@@ -39,7 +40,7 @@ def show(run: Run) -> None:
     with open(descriptor, "wb") as file:
         file.write(page)
     # Printed even with a display, since a browser gives no sign when it fails to open.
-    print(f"fxdebug: the viewer is at {name}", flush=True)
+    say(f"fxdebug: the viewer is at {name}")
     if browser := _graphical_browser():
         browser.open(Path(name).as_uri())
 
