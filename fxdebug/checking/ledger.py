@@ -31,6 +31,7 @@ class Ledger:
     postponed: BaseException | None = None
     course: Course | None = None  # of the optimiser that last updated it
     repeating: Incident | None = None  # what its latest check was a repeat of
+    was_abandoned = False  # that check was, so the next that is presumed to repeat it will be too
     _streak = 0  # of checks in a row that were repeats
     _opened = 0
     _turns = 0  # as the incidents had them at the latest check
@@ -58,7 +59,7 @@ class Ledger:
         check = Check(self, step, reads_at_once=self._opened <= self._close_until)
         is_power_of_two = self._streak.bit_count() == 1
         if incident is not None and not is_power_of_two and incident.has_spoiled_weights():
-            check.presumed = incident
+            check.presumed, check.is_abandoned = incident, self.was_abandoned
         is_due = self._opened % _MEASURED_EVERY == 0 or self._turns != self.incidents.turns
         check.is_measured = check.reads_at_once or (self.course is not None and is_due)
         self._turns = self.incidents.turns
@@ -98,7 +99,7 @@ class Check:
         ledger.incidents.counted += 1
         ledger.incidents.note(incident, blame)
         if ledger.options.on_nonfinite == "warn" and training_step is None and not (blame and blame.is_incurable):
-            ledger.repeating = incident
+            ledger.repeating, ledger.was_abandoned = incident, self.is_abandoned
 
     def add_repeat(self, incident: Incident, training_step: int | None = None) -> None:
         """Count it among the incident's steps."""

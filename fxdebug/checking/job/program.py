@@ -132,7 +132,9 @@ class ProgramRecorder(BlockRecorder):
         guest = self.reporter.guest_behind(blame.red)
         if guest is not None and guest.check.failed and not guest.check.is_a_node:
             return None  # it has judged its own output
-        return super().explain_skipped(self.reporter.explained(blame))
+        blame = self.reporter.explained(blame)
+        self._drop_outputs_from(blame.red)
+        return super().explain_skipped(blame)
 
     def open_tape(self) -> None:
         step = 1
@@ -254,6 +256,10 @@ class ProgramRecorder(BlockRecorder):
             guest.check.ledger.guard.meant.update(guest.looks)
         return True
 
+    def _drop_outputs_from(self, origin: Op | Value | None) -> None:
+        """Another report explains the bad outputs that have this origin."""
+        self._bad_outputs = [o for o in self._bad_outputs if not any(origin in v.faults for v in o.bad)]
+
     def _judge_the_rest(self) -> None:
         """Nothing more will be recorded that could mask an output, or start from a loss."""
         if self.tape.readable:
@@ -298,7 +304,7 @@ class ProgramRecorder(BlockRecorder):
         self.reporter.look_behind(blame)
         origin = blame.facts.get("nonfinite_operand_born_in")
         if origin is not None and self.reporter.guest_behind(origin) is None:  # this report explains that value
-            self._bad_outputs = [o for o in self._bad_outputs if not any(origin in v.faults for v in o.bad)]
+            self._drop_outputs_from(origin)
             self.reporter.check.explained.add(id(origin))
         if blame.tape.readable:
             self._judge_the_rest()

@@ -6,6 +6,8 @@ depends on it, and no backward pass goes through the ops that it was computed fr
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
+from typing import Any
 
 from fxdebug.blame.output import bad_results, is_failure
 from fxdebug.blame.reads import header
@@ -81,30 +83,43 @@ def _is_tested(read: Op) -> bool:
     if read.spec.name in ("bool", "is_nonzero"):
         return True
     for code, offset in (place for place in read.stack if stacks.is_users(place[0].co_filename)):
-        statement = source.statement(code, offset)
-        if statement is None:  # there is no source, as under `python -c`
+        statements = _statements_from(code, offset)
+        if not statements:  # there is no source, as under `python -c`
             return not _FINITENESS_TESTS.isdisjoint(code.co_names)
-        followers = _followers(statement)
-        if any(isinstance(node, _CONDITIONS) for node in followers):
+        users = _dependent(statements)
+        if any(isinstance(statement, _CONDITIONS) for statement in users):
             return True
-        if not any(isinstance(node, ast.Return) for node in followers):
+        is_returned = code.co_name == "<lambda>" or any(isinstance(statement, ast.Return) for statement in users)
+        if not is_returned:
             break
     return False
 
 
-def _followers(statement: ast.stmt) -> list[ast.stmt]:
-    """The statement, and the later ones of its function that use a variable which depends on it."""
-    function: ast.AST = statement
+def _statements_from(code: CodeType, offset: int) -> list[ast.stmt]:
+    """The statement that an instruction belongs to, and then the later ones of its function."""
+    last_on_line = source.statement(code, offset)
+    if last_on_line is None:
+        return []
+    function: Any = last_on_line
     while not isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef | ast.Module):
-        function = function.parent  # type: ignore[attr-defined]
-    later = [node for node in ast.walk(function) if isinstance(node, ast.stmt) and node.lineno > statement.lineno]
-    found, names = [statement], _names(statement, ast.Store)
-    for other in sorted(later, key=lambda node: node.lineno):
-        if names.isdisjoint(_names(other, ast.Load)):
-            names -= _names(other, ast.Store)
+        function = function.parent
+    statements = [node for node in ast.walk(function) if isinstance(node, ast.stmt)]
+    statements.sort(key=lambda node: (node.lineno, node.col_offset))
+    column = source.position(code, offset)[2] or 0
+    begun = [node for node in statements if node.lineno == last_on_line.lineno and node.col_offset <= column]
+    return statements[statements.index(begun[-1] if begun else last_on_line) :]
+
+
+def _dependent(statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+    """The first statement, and those that use a variable which depends on it."""
+    first, *later = statements
+    found, names = [first], _names(first, ast.Store)
+    for statement in later:
+        if names.isdisjoint(_names(statement, ast.Load)):
+            names -= _names(statement, ast.Store)
         else:
-            found.append(other)
-            names |= _names(other, ast.Store)
+            found.append(statement)
+            names |= _names(statement, ast.Store)
     return found
 
 

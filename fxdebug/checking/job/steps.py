@@ -111,6 +111,7 @@ class StepRecorder(Recorder, abc.ABC):
             self.cut()
 
     def pause(self) -> None:
+        self.report_skipped_losses()  # while it is still their step, with their weights
         if self.scope is self.tape.root and compat.is_top_mode(self):
             self._paused_over = compat.function_mode_count() - 1
             compat.pop_mode()

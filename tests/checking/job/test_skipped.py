@@ -20,6 +20,10 @@ def by_a_number(loss):
     return is_bad
 
 
+def on_one_line(loss):
+    if math.isnan(loss.item()): return True  # fmt: skip  # noqa: E701
+
+
 def by_a_shared_flag(loss):
     flag = (~loss.detach().isfinite()).float()
     return flag.item() > 0
@@ -30,6 +34,8 @@ TESTS = {
     "any": lambda loss: torch.isnan(loss).any(),
     "unequal": lambda loss: loss != loss,
     "number": by_a_number,
+    "one line": on_one_line,
+    "lambda": lambda loss: math.isnan(float(loss.data)),
     "flag": by_a_shared_flag,
 }
 
@@ -51,9 +57,10 @@ def train(way, is_bad, born_in, bad_steps, steps, stops=False):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("test", TESTS)
 @pytest.mark.parametrize(("born_in", "culprit"), [("model", "log"), ("loss", "sqrt")])
-@pytest.mark.parametrize(("way", "first"), [("run auto", 3), ("run auto", 14), ("watch", 3)])
+@pytest.mark.parametrize(
+    ("way", "first", "test"), [*(("run auto", 12, test) for test in TESTS), ("run", 3, "any"), ("watch", 3, "number")]
+)
 def test_skipped_steps_get_one_report_and_are_counted(test, born_in, culprit, way, first, reports, capsys):
     job = TESTS[test], born_in, {first, first + 1, first + 4}, first + 6
     assert_identical(train(way, *job), train(None, *job))
@@ -74,6 +81,29 @@ def test_a_job_that_skips_every_step_gets_one_report(reports, capsys):
     train("run auto", TESTS["isfinite"], "loss", range(99), 5)
     exit_summary.tell()
     assert len(loaded(reports)) == 1 and "training step 1, and 4 more:" in capsys.readouterr().err
+
+
+def test_each_step_that_spoiled_weights_have_skipped_is_counted(reports, capsys):
+    nn.init.constant_((model := nn.Linear(4, 1)).bias, math.nan)
+    with program():
+        for _ in range(20):
+            assert model(torch.ones(4)).sum().isnan()
+    exit_summary.tell()
+    assert len(loaded(reports)) == 1 and "and 19 more" in capsys.readouterr().err
+
+
+def test_a_closure_that_skips_its_loss_is_reported_in_its_own_step(reports, capsys):
+    def closure():
+        loss = model(torch.full((4,), 1.0 if step != 3 else math.nan)).sum()
+        if loss.isfinite():
+            loss.backward()
+
+    optimiser = torch.optim.SGD((model := nn.Linear(4, 1)).parameters(), 0.01)
+    with program():
+        for step in range(1, 6):  # noqa: B007 - the closure reads it
+            optimiser.step(closure)
+    exit_summary.tell()
+    assert [report.training_step for report in loaded(reports)] == [3] and "more" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("block", [program, fxdebug.watch])
