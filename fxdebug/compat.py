@@ -216,9 +216,23 @@ def runs_torchs_code_alone(module: nn.Module) -> bool:
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     """All that run around its calls and their backward, the global ones too."""
-    own = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    everyones = (_GLOBAL_HOOKS, _GLOBAL_PRE_HOOKS, nn.modules.module._global_backward_hooks)
-    return [getattr(hook, "hook", hook) for hooks in (*own, *everyones) for hook in hooks.values()]
+    tables = (*_hook_tables(module), *global_hooks())
+    return [getattr(hook, "hook", hook) for hooks in tables for hook in hooks.values()]
+
+
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    """The tables of the hooks that run for every module."""
+    return _GLOBAL_HOOKS, _GLOBAL_PRE_HOOKS, nn.modules.module._global_backward_hooks
+
+
+def registries_of(module: nn.Module) -> list[dict[Any, Any]]:
+    """Those of a module's tables of children, parameters, buffers and hooks that hold anything."""
+    tables = (module._modules, module._parameters, module._buffers, *_hook_tables(module))
+    return [table for table in tables if isinstance(table, dict) and table]
+
+
+def _hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
 
 
 def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module], list[Tensor], list[Tensor]]:
@@ -395,6 +409,10 @@ def gradient_shape(node: Any, slot: int) -> tuple[int, ...]:
     return tuple(node._input_metadata[slot].shape)
 
 
+def gradient_dtypes(node: Any) -> list[torch.dtype]:
+    return [described.dtype for described in node._input_metadata]
+
+
 def metadata(tensor: Tensor) -> dict[str, Any]:
     """The dict in which the tensor's autograd node lets anyone keep notes. For a leaf, a dict that nothing holds."""
     node: Any = tensor.grad_fn
@@ -429,6 +447,12 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tables of its hooks."""
+    with no_torch_function():
+        return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
 def saved_tensor_names(node: Any) -> list[str]:
     """What a built-in autograd node has saved that can be read without side effects, such as `self`."""
     names = []
@@ -449,6 +473,11 @@ def saved_tensor(node: Any, name: str) -> Any:
 def function_class(node: Any) -> type | None:
     """The custom autograd Function whose backward this node is."""
     return getattr(type(node), "_forward_cls", None)
+
+
+def is_built_in(node: Any) -> bool:
+    """Whether the node's formula is one of torch's own, and no custom Function's in Python or C++."""
+    return getattr(_C._functions, type(node).__name__, None) is type(node)
 
 
 def has_custom_function(nodes: Iterable[Any]) -> bool:
@@ -623,6 +652,18 @@ def unguarded_module(program: torch.export.ExportedProgram) -> nn.Module:
 def running_ddp() -> Any:
     """The DistributedDataParallel whose forward is running, or None."""
     return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def reduced_parameters(ddp: Any) -> list[Tensor]:
+    """Those whose gradients a DDP makes the same on all its ranks. With a comm hook or under `Join` it may not."""
+    if ddp._comm_hooks or ddp._join_config.enable:
+        return []
+    return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def reduces_gradients(module: nn.Module) -> bool:

@@ -109,7 +109,7 @@ def test_no_folder_has_more_than_20_python_files():
         (r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]", ["compat"]),
         (r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]", ["compat"]),
         (r"\b_is_impure\b", ["compat", "tracing.runtime"]),
-        (r"[gs]et_rng_state|random\.[gs]etstate", ["capture.random_state"]),
+        (r"[gs]et_rng_state|random\.[gs]etstate", ["capture.isolation.streams", "capture.random_state"]),
     ],
 )
 def test_a_name_stays_in_its_home(pattern, homes):

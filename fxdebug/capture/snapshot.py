@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from fxdebug import compat
 from fxdebug.capture.backward.hooks import root_nodes, walk
 from fxdebug.capture.modules import MARK
-from fxdebug.capture.random_state import RandomState
 from fxdebug.tensors.containers import ATOMS, MAX_OBJECT_DEPTH, children, is_container, is_leaf
 
 _CONTAINERS = (list, dict, deque, set)
@@ -31,6 +30,7 @@ class Contents:
         self.tensors: list[Tensor] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._lengths: list[tuple[Any, int]] = []
+        self._objects: list[Any] = []  # whose attributes are among the copies
         self._is_routine = is_routine
         self._seen: set[int] = set()
 
@@ -52,6 +52,7 @@ class Contents:
             self._copy(item)
         elif inside and type(attributes := getattr(item, "__dict__", None)) is dict:
             self._copy(attributes)
+            self._objects.append(item)
         for _, child in inside:
             if type(child) not in ATOMS:
                 self.add(child, objects)
@@ -63,6 +64,7 @@ class Contents:
             return
         attributes = state.copy()
         self.copies.append((state, attributes))
+        self._objects.append(module)
         for registry in (compat.own_buffers(module), compat.own_parameters(module)):
             if registry:
                 self.copies.append((registry, registry.copy()))
@@ -82,6 +84,10 @@ class Contents:
             now, then = ([*x, *x.values()] if isinstance(x, dict) else list(x) for x in (holder, copy))
             if len(now) != len(then) or any(map(operator.is_not, now, then)):
                 yield holder, copy
+
+    def restored(self) -> list[Any]:
+        """The containers, objects and generators that `restore` puts back in full."""
+        return [*(holder for holder, _ in self.copies), *self._objects, *(item for item, _ in self._generators)]
 
     def restore(self) -> None:
         for generator, state in self._generators:
@@ -165,9 +171,8 @@ class Preserved:
     """Leaves a run without a mark. The recorder tells it of each module and each write as they come."""
 
     def __init__(self, arguments: Iterable[Any], *, has_tensors: bool = True) -> None:
-        """Without `has_tensors` the run touches no real tensor and no device, and neither does this."""
+        """Without `has_tensors` the run touches no real tensor, and neither does this."""
         self._has_tensors = has_tensors
-        self._random = RandomState(of_devices=has_tensors).add_others()
         self.contents = Contents()
         self._copies = Copies()
         self._written: list[Tensor] = []
@@ -216,4 +221,3 @@ class Preserved:
         self.contents.restore()
         for leaf, gradient in self._gradients.values():
             leaf.grad = gradient
-        self._random.restore()

@@ -24,8 +24,12 @@ def is_users(filename: str) -> bool:
 
 def is_own_script(filename: str) -> bool:
     """Whether the user wrote it: it is neither in an installed package nor in the standard library."""
-    is_installed = any(f"{os.sep}{folder}{os.sep}" in filename for folder in ("site-packages", "dist-packages"))
-    return is_users(filename) and not is_installed and not filename.startswith((_STANDARD_LIBRARY, "<string>"))
+    is_standard = filename.startswith((_STANDARD_LIBRARY, "<string>"))
+    return is_users(filename) and not is_installed(filename) and not is_standard
+
+
+def is_installed(filename: str) -> bool:
+    return any(f"{os.sep}{folder}{os.sep}" in filename for folder in ("site-packages", "dist-packages"))
 
 
 def home_of(kind: type) -> str:

@@ -17,6 +17,7 @@ from fxdebug.capture import context
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass, root_nodes, walk
 from fxdebug.capture.context import thread
+from fxdebug.capture.random_state import keeping_the_streams
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
@@ -24,7 +25,7 @@ from fxdebug.capture.tape import Tape
 from fxdebug.checking.invocation import Invocation
 from fxdebug.checking.options import Options
 from fxdebug.checking.recording import Sink, blame_for, close_recording, open_recording, sinks
-from fxdebug.interrupts import Steps, ensuring, let_through, switch
+from fxdebug.interrupts import Steps, Switch, ensuring, let_through, switch
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
 
@@ -157,15 +158,23 @@ class DryRun(Sink, Generic[AnyRecorder]):
 
 @switch
 def dry_run(
-    invocation: Invocation, make_recorder: Callable[[Preserved], AnyRecorder], *, has_tensors: bool = True
+    invocation: Invocation,
+    make_recorder: Callable[[Preserved], AnyRecorder],
+    *,
+    streams: Switch[None] | None = None,
+    has_tensors: bool = True,
 ) -> Steps[DryRun[AnyRecorder]]:
-    """Within the block the call can be made eagerly, apart from any running check. Afterwards it is undone."""
+    """Within the block the call can be made eagerly, apart from any running check. Afterwards it is undone.
+
+    `streams` gives it other random streams than the global ones.
+    """
     preserved = Preserved((invocation.args, invocation.kwargs), has_tensors=has_tensors)
     run = DryRun(invocation, make_recorder(preserved))
     with (
         context.suspended(),
         context.guarding(None, thread.out_dir),
         context.preserving(preserved),
+        streams or keeping_the_streams(),
         compat.forced_eager(),
         compat.backward_on_this_thread(),
         ensuring(run.close),

@@ -28,6 +28,10 @@ class Invocation:
         return self.call(self.module, *self.args, **self.kwargs)
 
     @property
+    def callee(self) -> Callable[..., Any]:
+        return self.call if self.module is None else self.module
+
+    @property
     def root(self) -> nn.Module | None:
         return self.owner if self.module is None else self.module
 

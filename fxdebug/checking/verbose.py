@@ -22,7 +22,7 @@ def print_op(recorder: Recorder, op: Op) -> None:
     name = op.outputs[0].note.name if op.outputs and op.outputs[0].note else op.spec.name
     line = f"{len(recorder.tape.ops):>5}  {module or '-':<28} {name:<18} {results:<22} {place}"
     with faults.contained("print a node's line"):
-        print(visible(line.rstrip()), file=sys.stderr)
+        sys.stderr.write(visible(line.rstrip()) + "\n")  # a replay's `print` is muted
 
 
 def _describe(value: Value) -> str:

@@ -17,6 +17,7 @@ from fxdebug import compat, faults
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.exception import is_failure
 from fxdebug.capture import context, specs
+from fxdebug.capture.random_state import keeping_the_streams
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape, Value
@@ -119,7 +120,7 @@ class Side:
         call = self.invocation
         args, kwargs = replace((call.args, call.kwargs), Tensor, Tensor.clone)
         preserved = Preserved((args, kwargs))
-        with context.suspended(), context.guarding(None, None), context.preserving(preserved):
+        with context.suspended(), context.guarding(None, None), context.preserving(preserved), keeping_the_streams():
             if call.root is not None:
                 preserved.module(call.root)
             outputs = _outputs(self.model(*args, **kwargs))

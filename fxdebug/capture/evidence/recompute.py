@@ -1,12 +1,11 @@
 """Having a value's tensor again after it was freed, by running the few ops that made it from live ones."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
 
 from fxdebug.capture import specs
-from fxdebug.capture.random_state import RandomState
+from fxdebug.capture.isolation.streams import rerunning_an_op
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.interrupts import suppress
 from fxdebug.tensors import reading
@@ -40,10 +39,10 @@ class Tensors:
         self._ops_left -= 1
         if self._ops_left < 0 or any(self.of(operand) is None for operand in op.inputs):
             return None
-        random = RandomState()
-        with suppress(RuntimeError, ValueError, TypeError, IndexError), random.fork():  # an argument wasn't kept
-            result = self._run(op)[op.outputs.index(value)]
-            is_same = not random.has_moved() and (result.shape, result.dtype) == (value.shape, value.dtype)
+        with suppress(RuntimeError, ValueError, TypeError, IndexError, Warning):  # an argument wasn't kept
+            with rerunning_an_op() as draws:
+                result = self._run(op)[op.outputs.index(value)]
+            is_same = not draws.has_drawn and (result.shape, result.dtype) == (value.shape, value.dtype)
             return reading.dense(result) if is_same else None
         return None
 
@@ -56,6 +55,5 @@ class Tensors:
             return tensor.clone() if writes and tensor is not None else tensor
 
         args, kwargs = replace((op.args, op.kwargs or {}), Value, operand)
-        with warnings.catch_warnings(action="ignore"):
-            result = function(*args, **kwargs)
+        result = function(*args, **kwargs)
         return [found.tensor for found in find_tensors(args[0] if result is None else result)]

@@ -4,7 +4,6 @@ The op is run again on copies in which chosen bad elements are replaced by a har
 changes in the result came from them, and whatever stays bad is the op's own doing. That needs no rule per op.
 """
 
-import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.capture.random_state import RandomState
+from fxdebug.capture.isolation.streams import rerunning_an_op
 from fxdebug.capture.tape import Op
 from fxdebug.interrupts import let_through
 from fxdebug.tensors.containers import find_tensors, replace
@@ -47,7 +46,7 @@ def split(
     if not op.spec.repeatable or (call[2] or {}).get("generator") is not None:
         return None
     try:
-        with RandomState().fork(), warnings.catch_warnings(action="ignore"):
+        with rerunning_an_op():
             real, without = _category(result), _category(_run_keeping(None, op, call, slot, places))
             explained = (real != 0) & (real != without)
             inherited = {}
@@ -60,7 +59,7 @@ def split(
             if explained.any() and not inherited:
                 return None  # only the origins together make it bad
             return Split(inherited, result.detach().masked_fill(explained, 0))
-    except (RuntimeError, ValueError, IndexError) as error:  # the op rejects the stand-ins, or gives another shape
+    except (RuntimeError, ValueError, IndexError, Warning) as error:  # it rejects the stand-ins, or changes shape
         let_through(error)
         return None
 

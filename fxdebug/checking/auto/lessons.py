@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from fxdebug import compat, faults
 from fxdebug.capture import context, stacks
+from fxdebug.capture.isolation.reach import Reach
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import BOOKKEEPING, Contents, is_large
 from fxdebug.capture.tape import Op, Tape, Value
 from fxdebug.checking import ranks
-from fxdebug.checking.auto.python_state import PythonState
 from fxdebug.checking.guard.memory import MAX_AWAITING
 from fxdebug.checking.guard.start import StartingPoint
 from fxdebug.checking.invocation import Invocation
@@ -28,7 +28,8 @@ _OF_NO_USER = ("torch.", "fxdebug.")  # the homes of hooks that keep no books
 class Lesson:
     """One recorded call. The very first may set things up, as no later one does, so it teaches nothing."""
 
-    _python: PythonState | None = None
+    _reach: Reach | None = None  # as it was before the call
+    _foreign = ""
 
     def __init__(self, recorder: Recorder, check: Check, invocation: Invocation) -> None:
         self._recorder, self._check, self._invocation = recorder, check, invocation
@@ -36,7 +37,8 @@ class Lesson:
         self._is_wanted = check.is_studied and check.step > 1 and not check.ledger.pace.obstacle
         if self._is_wanted and not check.ledger.pace.is_routine:  # such a sample can't afford it
             with faults.contained("study the model"), context.unrecorded():
-                self._python = PythonState(invocation)
+                self._reach = Reach(invocation.callee, invocation.args, invocation.kwargs)
+                self._foreign = _foreign_state(self._reach, invocation)
 
     def learn(self, result: Any) -> None:
         """The call has returned this."""
@@ -57,12 +59,13 @@ class Lesson:
             start.add_module(model)
         yield "it runs a backward pass" * any(op.spec.name == "backward" for op in ops)
         yield _hooks_on(start.modules)
+        yield _cudnn_dropout(start.modules)
         yield "a weight has a hook" * any(map(compat.has_gradient_hooks, start.parameters))
         yield "it has collectives" * (ranks.has_peers() and _communicates(start, ops))
         yield "it overwrites its state or an input" * any(_overwrites(start, tape, self._first, op) for op in ops)
         yield "it hands out results that it doesn't return" * any(map(self._is_a_result, _left_behind(start, result)))
-        if self._python is not None:
-            yield self._python.obstacle or self._python.changed()
+        if self._reach is not None:
+            yield self._reach.obstacle or self._foreign or _what_is_not_rewound(self._reach, start)
 
     def _is_a_result(self, tensor: Tensor) -> bool:
         """As an auxiliary loss is, and the weight that torch's own `weight_norm` computes is not."""
@@ -72,13 +75,39 @@ class Lesson:
         return not any(code.co_filename.startswith(_TORCHS_TOOLS) for code, _ in self._tape.ops[value.op].stack)
 
 
+def _foreign_state(reach: Reach, invocation: Invocation) -> str:
+    """A guard screens the gradients of the model's own parameters alone. A function's are all that it calls."""
+    own = set(reach.modules if invocation.module is None else invocation.module.modules())
+    if any(compat.own_parameters(other) or compat.own_buffers(other) for other in reach.modules if other not in own):
+        return "it may call a module that is no part of it"
+    held = set(map(id, _tensors_held(invocation, own)))
+    others = (tensor for tensor in reach.tensors if id(tensor) not in held and not isinstance(tensor, nn.Parameter))
+    if any(tensor.requires_grad for tensor in others):
+        return "it may use a tensor from outside that takes a gradient"
+    return ""
+
+
+def _what_is_not_rewound(reach: Reach, start: StartingPoint) -> str:
+    """A replay would find that as the call has left it, and not as the call found it."""
+    rewound = start.rewound()
+    for holder in reach.holders:
+        if id(holder.item) not in rewound and holder.has_changed():
+            return f"it changes a {type(holder.item).__name__} outside its own attributes"
+    return ""
+
+
 def _left_behind(start: StartingPoint, result: Any) -> list[Tensor]:
-    """The tensors that are now in the call's arguments and the modules' attributes, and not among its outputs."""
-    contents, returned = Contents(), set(map(id, outputs_of(result)))
-    contents.add((start.invocation.args, start.invocation.kwargs))
-    for module in start.modules:
+    """The tensors that the call's arguments and modules now hold, and that are not among its outputs."""
+    returned = set(map(id, outputs_of(result)))
+    return [tensor for tensor in _tensors_held(start.invocation, start.modules) if id(tensor) not in returned]
+
+
+def _tensors_held(invocation: Invocation, modules: Iterable[nn.Module]) -> list[Tensor]:
+    contents = Contents()
+    contents.add((invocation.args, invocation.kwargs))
+    for module in modules:
         contents.add([item for name, item in vars(module).items() if name not in BOOKKEEPING and not is_large(item)])
-    return [tensor for tensor in contents.tensors if id(tensor) not in returned]
+    return contents.tensors
 
 
 def after_a_backward(start: StartingPoint) -> None:
@@ -94,6 +123,14 @@ def after_a_guarded_call(start: StartingPoint) -> None:
     is_crowded = len(ledger.guard.awaiting_backward) >= MAX_AWAITING
     if is_crowded or start.holds_more_than(_LARGEST_CACHE):
         ledger.pace.distrust_replays()
+
+
+def _cudnn_dropout(modules: Iterable[nn.Module]) -> str:
+    """cuDNN draws an RNN's dropout from a stream of its own, which a replay would move on."""
+    layers = (module for module in modules if isinstance(module, nn.RNNBase))
+    if any(layer.dropout and layer.training and next(layer.parameters()).is_cuda for layer in layers):
+        return "it has an RNN with dropout"
+    return ""
 
 
 def _hooks_on(modules: Iterable[nn.Module]) -> str:

@@ -18,8 +18,7 @@ from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import Tape
-from fxdebug.checking import ranks
-from fxdebug.checking.dry_run import dry_run
+from fxdebug.checking.guard.rewinding import replaying
 from fxdebug.checking.guard.start import StartingPoint
 from fxdebug.interrupts import suppress
 from fxdebug.schema import ops
@@ -45,9 +44,10 @@ def replay(start: StartingPoint, host: Recorder | None, *, is_device_lost: bool)
     def make_recorder(preserved: Preserved) -> _HollowRecorder:
         return _HollowRecorder(preserved, mode, is_device_lost)
 
-    with dry_run(ranks.without_wrappers(start.invocation), make_recorder, has_tensors=False) as run:
+    with replaying(start, make_recorder, has_tensors=False) as run:
+        if run is None:
+            return start.bare_tape(), [], False
         run.host = host
-        start.rewind(run.preserved, has_tensors=False)
         grad_mode = compat.grad_mode(has_grad=start.has_grad, is_inference=start.is_inference)
         guessing = compat.sized_as_if_all_true() if is_device_lost else contextlib.nullcontext()
         with grad_mode, guessing, compat.with_mode(mode):

@@ -17,15 +17,16 @@ from fxdebug.blame.exception import causes, is_out_of_memory
 from fxdebug.blame.gradient import blame_history
 from fxdebug.blame.output import is_failure
 from fxdebug.blame.spoiled import explain_spoiled
-from fxdebug.capture import context, source, specs, stacks
+from fxdebug.capture import source, specs, stacks
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.tape import Op, Scope, Tape
 from fxdebug.checking import ranks
-from fxdebug.checking.dry_run import DryRun, Seeds, dry_run
+from fxdebug.checking.dry_run import DryRun, Seeds
 from fxdebug.checking.guard import hollow
 from fxdebug.checking.guard.calls import GuardedCall
+from fxdebug.checking.guard.rewinding import replaying
 from fxdebug.checking.guard.start import StartingPoint
 from fxdebug.interrupts import Steps, switch
 from fxdebug.tensors import host_copies
@@ -38,6 +39,7 @@ _NOT_REPEATED = (
     "A replay from the same inputs and state did not fail in the same way. That points at a kernel that isn't"
     " deterministic, at the hardware, or at state outside the model that has changed."
 )
+_NOT_ISOLATED = "The call was not replayed: its code may do something a second time that can't be hidden from the job"
 _WOULD_NOT_FIT = "A replay did not fit in the memory that was left"
 
 
@@ -169,9 +171,10 @@ def _replay(
     if needs_same_values and (what := start.overwritten()):
         return Outcome(f"The call could not be replayed: {what} was overwritten in place")
     try:
-        with context.replaying(), dry_run(ranks.without_wrappers(start.invocation), RestoringRecorder) as run:
+        with replaying(start, RestoringRecorder) as run:
+            if run is None:
+                return Outcome(_NOT_ISOLATED)
             run.options, run.backwards_left, run.host = start.check.ledger.options, start.backwards, host
-            start.rewind(run.preserved)
             with _modes(start, saves), ranks.NoCollectives() as barrier:
                 result, blame = go(run)
             obstacle = _what_it_wrote(start, run)
@@ -207,9 +210,10 @@ def _if_the_same(start: StartingPoint, outcome: Outcome, error: Exception) -> Bl
     if is_compiled(start):
         replayed.notes.append(f"This is the error of an eager replay. The compiled call raised {kind}.")
         return replayed
-    is_at_the_same_line = replayed.error_type == kind and _has_line(replayed.red, _failed_line(error))
+    line = _failed_line(error)
+    is_there = _is_in(replayed.red, _failed_module(error)) if line is None else _has_line(replayed.red, line)
     replayed.message = error_text(error)  # which may hold an address or a time
-    return replayed if is_at_the_same_line else None
+    return replayed if replayed.error_type == kind and is_there else None
 
 
 def _why_not(start: StartingPoint, outcome: Outcome) -> str:
@@ -229,8 +233,7 @@ def _explain_without_data(
         blame.tape = blame.tape if host is None else host.tape
         blame_kernel(blame, lost, earlier, "" if earlier else "The kernel was launched before this call.")
         return blame
-    with context.replaying():
-        tape, launches, is_whole = hollow.replay(start, host, is_device_lost=lost is not None)
+    tape, launches, is_whole = hollow.replay(start, host, is_device_lost=lost is not None)
     if tape.ops and tape.ops[-1].spec is specs.MARKER:
         del tape.ops[-1]  # where it needed real data
     blame.tape = tape
@@ -238,8 +241,8 @@ def _explain_without_data(
         doubt = "The call's course depends on values that were on the device, so not all its indices could be checked."
         blame_kernel(blame, lost, [*earlier, *launches], "" if is_whole else doubt)
         return blame
-    module, line = next(iter(_running_modules(error)), None), _failed_line(error)
-    inside = (op for op in tape.ops[first:] if (op.scope.site and op.scope.site.ref()) is module)
+    module, line = _failed_module(error), _failed_line(error)
+    inside = (op for op in tape.ops[first:] if _is_in(op, module))
     if (red := next((op for op in inside if op.scope.is_stock or _has_line(op, line)), None)) is None:
         return _by_traceback(start, error, "forward", "No replay fits in the memory, so this shows only the traceback.")
     tape.end_at(red)
@@ -251,6 +254,14 @@ def _running_modules(error: BaseException) -> list[nn.Module]:
     """The innermost comes first."""
     selves = (entry.tb_frame.f_locals.get("self") for entry in reversed(tracebacks.entries(error.__traceback__)))
     return [item for item in selves if isinstance(item, nn.Module)]
+
+
+def _failed_module(error: BaseException) -> nn.Module | None:
+    return next(iter(_running_modules(error)), None)
+
+
+def _is_in(op: Any, module: nn.Module | None) -> bool:
+    return isinstance(op, Op) and (op.scope.site and op.scope.site.ref()) is module
 
 
 def _failed_line(error: BaseException) -> TracebackType | None:

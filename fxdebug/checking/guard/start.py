@@ -38,7 +38,7 @@ class StartingPoint:
         self.on_the_host: dict[int, Tensor] = {}  # copies of small integer tensors, by the id of each
         self.autocast = autocast_state()
         self.has_grad, self.is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._random = RandomState()
+        self.random = RandomState()
         self._contents = Contents(is_routine=True)
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._parameter_versions: list[int] = []
@@ -52,7 +52,7 @@ class StartingPoint:
             self.uncopied = [(tensor, compat.version(tensor), "an input") for tensor in self.inputs]
             self._copy_to_the_host(self.inputs)
         if invocation.module is None:
-            self._random.add_others(quickly=True)
+            self.random.add_others(quickly=True)
         if (root := invocation.root) is not None:
             self.add_module(root)
         self.first_node = compat.next_sequence_nr()
@@ -73,7 +73,7 @@ class StartingPoint:
             for module in custom:
                 self._contents.add_module(module)
         if custom:
-            self._random.add_others(quickly=True)
+            self.random.add_others(quickly=True)
         if state := buffers + self._contents.tensors[first:]:
             self._keep(state)
 
@@ -83,6 +83,10 @@ class StartingPoint:
 
     def has_a_copy_of(self, tensor: Tensor) -> bool:
         return any(kept is tensor for kept, _, _ in self._copies)
+
+    def rewound(self) -> set[int]:
+        """The ids of the objects that `rewind` takes back."""
+        return set(map(id, (*self._contents.restored(), *self.modules)))
 
     def overwritten(self) -> str:
         """What has been written in place since, of all that there is no copy of."""
@@ -113,7 +117,6 @@ class StartingPoint:
         for tensor, copy, version in self._copies if has_tensors else ():
             preserved.may_write(tensor)
             write_back(tensor, copy, version)
-        self._random.restore(of_devices=has_tensors)
 
     def bare_tape(self) -> Tape:
         """A tape that holds the call's inputs and nothing else."""

@@ -13,7 +13,7 @@ from fxdebug import faults
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.exception import causes
 from fxdebug.capture.context import unrecorded
-from fxdebug.capture.random_state import keeping_pythons_stream
+from fxdebug.capture.isolation.streams import private_python_stream
 from fxdebug.capture.tape import Call
 from fxdebug.checking import ranks
 from fxdebug.checking.errors import NOTE_PREFIX, NonFiniteError, is_reported
@@ -119,7 +119,7 @@ def report_failure(check: Check, blame: Blame, error: BaseException | None, mome
         else:
             if cause is not None:
                 blame.hints.insert(0, f"this follows from the failure in {cause.began}: {cause.headline}")
-            with keeping_pythons_stream():
+            with private_python_stream():
                 _tell(check, blame, error, moment or moment_of(check, blame.tape), place)
     check.failed, check.ledger.finite_step = blame.phase != "update", None
 

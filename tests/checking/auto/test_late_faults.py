@@ -103,7 +103,7 @@ def test_a_planted_fault_gets_the_red_node_and_hints_of_a_trace(plan, fault, pla
         model = Stack([*stack[:place], Step(torch.tanh), *stack[place:]])
         optimiser = torch.optim.SGD(model.parameters(), 0.01)
         with pytest.MonkeyPatch.context() as patch, checking(way, mode, model), contextlib.suppress(RuntimeError):
-            patch.setattr(replay, "dry_run", lambda *args, run=replay.dry_run: replays.append(step) or run(*args))
+            patch.setattr(replay, "replaying", lambda *args, run=replay.replaying: replays.append(step) or run(*args))
             for step in range(steps + 1):
                 model[place].function = function if step == steps else torch.tanh
                 optimiser.zero_grad()
@@ -347,25 +347,6 @@ def test_a_failure_that_a_replay_does_not_repeat_says_so_and_the_next_is_traced(
         model[1].function = lambda x: x if is_replay() else (x - 9).sqrt()
         model(x).sum().backward()
     assert (red().function, "hardware" in said(fxdebug.last_report())) == ("sqrt", False)
-
-
-@pytest.mark.parametrize("way", ["checked", "run"])
-@pytest.mark.parametrize("is_a_fault", [True, False])
-def test_one_late_gradient_that_no_scale_cures_is_found_and_an_overflow_is_not(way, is_a_fault):
-    model, earlier = nn.Sequential(nn.Linear(4, 4), Apply(torch.tanh)), fxdebug.last_report()
-    optimiser, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", 1024.0)
-    late = (lambda x: (x * 0).sqrt()) if is_a_fault else (lambda x: x * 999)
-    with checking(way, "auto", model):
-        for function in [torch.tanh] * LATE + [late, torch.tanh]:
-            model[1].function = function
-            with torch.autocast("cpu", torch.float16):
-                loss = model(torch.ones(2, 4)).float().mean()
-            optimiser.zero_grad()
-            scaler.scale(loss).backward()
-            scaler.step(optimiser)
-            scaler.update()
-    assert scaler.get_scale() == 512
-    assert red().function == "sqrt" if is_a_fault else fxdebug.last_report() is earlier
 
 
 @pytest.mark.parametrize("faulty", [0, 1])

@@ -3,9 +3,12 @@
 import collections
 import contextlib
 import itertools
+import logging
 import pickle
+import queue
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -95,7 +98,10 @@ STAY_TRACED = {
     "draws fresh entropy": lambda: Doing(lambda self, x: np.random.default_rng().random()),
     "steps an iterator": lambda: Doing(lambda self, x: next(self.numbers), numbers=itertools.count()),
     "keeps an auxiliary loss": lambda: Doing(lambda self, x: setattr(self, "kl", self.fc(x).square().mean())),
-    "prints": lambda: Doing(lambda self, x: print(end="")),
+    "may write a file": lambda: Doing(lambda self, x: len(x) > 9 and open("never").close()),
+    "may use a queue": lambda: Doing(lambda self, x: len(x) > 9 and self.queue.put(x), queue=queue.Queue()),
+    "may save a tensor": lambda: Doing(lambda self, x: len(x) > 9 and torch.save(x, "never")),
+    "reads the clock": lambda: Doing(lambda self, x: time.time()),
     "may use an outside leaf": lambda: Doing(lambda self, x: x * LEAF if len(x) > 9 else x),
     "calls an outside module": lambda: Doing(lambda self, x: SHARED(x)),
     "runs a backward": lambda: Doing(lambda self, x: self.fc(x).sum().backward()),
@@ -116,6 +122,10 @@ GET_GUARDED = {
     "reads a large attribute": lambda: Doing(lambda self, x: self.log[0], log=[0] * 999),
     "has an idle generator": lambda: Doing(lambda self, x: None, rng=np.random.default_rng(0)),
     "draws from the global streams": lambda: Doing(lambda self, x: (random.random(), np.random.rand(), torch.rand(1))),
+    "prints": lambda: Doing(lambda self, x: print(end="")),
+    "logs": lambda: Doing(lambda self, x: logging.getLogger("job").debug("forward")),
+    "has a queue for other uses": lambda: Doing(lambda self, x: None, queue=queue.Queue()),
+    "has a layer named time": lambda: Doing(lambda self, x: self.time(x), time=nn.Tanh()),
     "casts to what it is": lambda: Doing(lambda self, x: self.fc.to(torch.float32)),
     "has a batch norm": lambda: nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(inplace=True)),
     "has torch's own hook": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
@@ -145,7 +155,7 @@ def test_real_architectures_are_guarded(guarded, name):
 
 
 def test_a_healthy_call_is_never_run_twice_and_one_in_97_is_a_sample(guarded, monkeypatch):
-    monkeypatch.setattr(replay, "dry_run", None)
+    monkeypatch.setattr(replay, "replaying", None)
     train(fxdebug.checked(Net()), 220)
     assert list(guarded) == list(range(11, 221))
     assert [step for step, is_a_sample in guarded.items() if is_a_sample] == [11, 108, 205]

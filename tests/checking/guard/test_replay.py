@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import fxdebug
+from fxdebug.checking.guard import replay
 from tests import models
 from tests.support import Apply, Net, around, assert_identical, failure_of, line_of, red
 
@@ -119,20 +120,20 @@ def test_an_input_with_a_history_is_replayed_without_touching_that_history():
     assert red(failure_of(model(encoder(X)).sum().backward)).function == "sqrt"
 
 
-def test_a_model_that_writes_infinities_is_replayed_once_and_unchanged():
+def test_a_model_that_writes_infinities_is_replayed_once_and_unchanged(monkeypatch):
     class Distances(nn.Module):
         def __init__(self):
             super().__init__()
             self.generator, self.recent = torch.Generator(), collections.deque()
 
         def forward(self, x):
-            runs.append(self)
             self.recent.append(1)
             return (x + torch.rand(4, generator=self.generator)).masked_fill(x > 0, torch.inf)
 
-    runs, plain, guarded = [], Distances(), fxdebug.checked(Distances(), mode="guard")
+    replays, plain, guarded = [], Distances(), fxdebug.checked(Distances(), mode="guard")
+    monkeypatch.setattr(replay, "replaying", lambda *args, real=replay.replaying: replays.append(1) or real(*args))
     assert_identical([guarded(X) for _ in range(4)], [plain(X) for _ in range(4)])
-    assert (len(guarded.recent), runs.count(guarded)) == (4, 5)
+    assert (len(guarded.recent), len(replays)) == (4, 1)
 
 
 def test_a_guarded_steps_loss_is_judged_before_the_weights_move():

@@ -1,0 +1,191 @@
+"""The kinds of plain data that a call can change, each with a copy from which it can be put back."""
+
+import abc
+import builtins
+import pickle
+import random
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxdebug.capture.isolation.names import Names
+from fxdebug.capture.snapshot import refill
+from fxdebug.interrupts import suppress
+from fxdebug.tensors.containers import ATOMS
+
+_ABSENT = object()
+
+
+class Holder(abc.ABC):
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    @abc.abstractmethod
+    def has_changed(self) -> bool: ...
+
+    @abc.abstractmethod
+    def restore(self) -> None: ...
+
+    def replace(self, change: Callable[[Any], Any]) -> None:  # noqa: B027 - an array holds no objects
+        """Put `change(x)` in the place of each object `x` that it holds."""
+
+
+class Variables(Holder):
+    """A closure's cell, or the attributes of an object, a class or a Python module.
+
+    Only those that the code assigns to are put back. If any other changes, another thread has done that.
+    """
+
+    def __init__(self, item: Any, names: Names, is_wanted: Callable[[Any], bool] | None = None) -> None:
+        super().__init__(item)
+        self.names = names
+        self._before = _variables_of(item)
+        self._replaced: set[str] = set()
+        self.held = {name: held for name, held in self._before.items() if is_wanted is None or is_wanted(held)}
+
+    def values(self) -> list[Any]:
+        return [held for name, held in self.held.items() if name in self.names.used]
+
+    def has_changed(self) -> bool:
+        return bool(self._changed())
+
+    def restore(self) -> None:
+        for name in self._changed():
+            _assign(self.item, name, self._before.get(name, _ABSENT))
+
+    def replace(self, change: Callable[[Any], Any]) -> None:
+        for name, held in self.held.items():
+            if name in self.names.used and (new := change(held)) is not held:
+                self._replaced.add(name)
+                _assign(self.item, name, new)
+
+    def _changed(self) -> list[str]:
+        now, before = _variables_of(self.item), self._before
+        names = [name for name in now | before if name in self.names.assigned or name in self._replaced]
+        return [name for name in names if not _is_the_same(now.get(name, _ABSENT), before.get(name, _ABSENT))]
+
+
+class Globals(Variables):
+    """A function's globals. A new one can hide a built-in such as `open`."""
+
+    def __init__(self, item: dict[str, Any]) -> None:
+        super().__init__(item, Names())
+        self.held = vars(builtins) | self.held
+
+
+class Container(Holder):
+    """A list, a dict, a set, a deque or a bytearray."""
+
+    def __init__(self, item: Any) -> None:
+        super().__init__(item)
+        self._before = _contents_of(item)
+
+    def values(self) -> list[Any]:
+        return list(self._before.values()) if isinstance(self._before, dict) else self._before
+
+    def has_changed(self) -> bool:
+        now, before = _flat(_contents_of(self.item)), _flat(self._before)
+        return len(now) != len(before) or not all(map(_is_the_same, now, before))
+
+    def restore(self) -> None:
+        if self.has_changed():
+            refill(self.item, self._before)
+
+    def replace(self, change: Callable[[Any], Any]) -> None:
+        new = list(map(change, self.values()))
+        if not all(map(_is_the_same, new, self.values())):
+            refill(self.item, dict(zip(self._before, new, strict=True)) if isinstance(self._before, dict) else new)
+
+
+class Array(Holder):
+    def __init__(self, item: np.ndarray) -> None:
+        super().__init__(item)
+        self._before = item.copy()
+
+    def has_changed(self) -> bool:
+        return self.item.tobytes() != self._before.tobytes()
+
+    def restore(self) -> None:
+        if self.has_changed():
+            self.item[...] = self._before
+
+
+class Stream(Holder):
+    """A random generator of Python's, NumPy's or torch's."""
+
+    def __init__(self, item: Any) -> None:
+        super().__init__(item)
+        self._before = self._state()
+
+    def has_changed(self) -> bool:
+        return not _are_equal(self._state(), self._before)
+
+    def restore(self) -> None:
+        if not self.has_changed():
+            return
+        if isinstance(self.item, random.Random):
+            self.item.setstate(self._before)
+        elif isinstance(self.item, np.random.Generator):
+            self.item.bit_generator.state = self._before
+        else:
+            self.item.set_state(self._before)
+
+    def _state(self) -> Any:
+        if isinstance(self.item, random.Random):
+            return self.item.getstate()
+        if isinstance(self.item, np.random.Generator):
+            return self.item.bit_generator.state
+        return self.item.get_state()
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor):
+        return torch.equal(first, second)
+    return pickle.dumps(first) == pickle.dumps(second)  # NumPy's states are arrays inside dicts
+
+
+def _variables_of(item: Any) -> dict[str, Any]:
+    """They are read without running any of the user's code."""
+    kind = type(item)
+    if kind is dict:
+        return item.copy()
+    if issubclass(kind, type):
+        return dict(vars(item))
+    if kind is types.FunctionType:
+        return {"__defaults__": item.__defaults__, "__kwdefaults__": item.__kwdefaults__}
+    if kind is types.CellType:
+        return {} if item == types.CellType() else {"cell_contents": item.cell_contents}
+    variables = dict(object.__getattribute__(item, "__dict__")) if kind.__dictoffset__ else {}
+    for base in kind.__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with suppress(AttributeError):  # it is empty
+                    variables[name] = slot.__get__(item)
+    return variables
+
+
+def _assign(item: Any, name: str, new: Any) -> None:
+    base: Any = type if issubclass(type(item), type) else object
+    if type(item) is dict and new is _ABSENT:
+        del item[name]
+    elif type(item) is dict:
+        item[name] = new
+    elif new is _ABSENT:
+        base.__delattr__(item, name)
+    else:
+        base.__setattr__(item, name, new)
+
+
+def _contents_of(item: Any) -> Any:
+    return dict(dict.items(item)) if isinstance(item, dict) else list(item)
+
+
+def _flat(contents: Any) -> list[Any]:
+    return [*contents, *contents.values()] if isinstance(contents, dict) else contents
+
+
+def _is_the_same(now: Any, before: Any) -> bool:
+    return now is before or (type(now) is type(before) and type(now) in ATOMS and now == before)

@@ -1,0 +1,57 @@
+"""The names that a function's bytecode uses, on any of its branches."""
+
+import dis
+import functools
+from dataclasses import dataclass, field
+from types import CodeType
+
+
+@dataclass
+class Names:
+    used: set[str] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # or deleted
+
+    def add(self, name: str, *, is_assigned: bool) -> None:
+        self.used.add(name)
+        if is_assigned:
+            self.assigned.add(name)
+
+    def update(self, other: "Names") -> None:
+        self.used |= other.used
+        self.assigned |= other.assigned
+
+
+@dataclass
+class CodeNames:
+    attributes: Names = field(default_factory=Names)
+    variables: Names = field(default_factory=Names)  # the global ones
+    assigned_cells: set[str] = field(default_factory=set)  # with `nonlocal`
+    imports: set[str] = field(default_factory=set)
+
+
+@functools.lru_cache(maxsize=4096)
+def read_names(code: CodeType) -> CodeNames:
+    """Those of a function, and of the functions that it defines."""
+    names, codes = CodeNames(), [code]
+    for inner in codes:
+        for constant in inner.co_consts:
+            if isinstance(constant, CodeType):
+                codes.append(constant)
+            elif type(constant) is str and constant.isidentifier():  # it may be for `getattr` or `setattr`
+                names.attributes.add(constant, is_assigned=True)
+        for instruction in dis.get_instructions(inner):
+            _note(instruction, names)
+    return names
+
+
+def _note(instruction: dis.Instruction, names: CodeNames) -> None:
+    operation, name = instruction.opname, instruction.argval
+    is_assigned = operation.startswith(("STORE", "DELETE"))
+    if operation == "IMPORT_NAME":
+        names.imports |= {name, name.partition(".")[0]}
+    elif operation.endswith("_DEREF") and is_assigned:
+        names.assigned_cells.add(name)
+    elif operation.endswith(("_GLOBAL", "_NAME")):
+        names.variables.add(name, is_assigned=is_assigned)
+    elif instruction.opcode in dis.hasname:
+        names.attributes.add(name, is_assigned=is_assigned)

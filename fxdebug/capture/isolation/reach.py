@@ -1,0 +1,220 @@
+"""Everything that a call's Python can reach: only through those objects can it change anything.
+
+The search starts from the model and the arguments. It follows the names in each function's bytecode, so it covers
+the branches that no call has taken yet.
+"""
+
+import functools
+import inspect
+import random
+import sys
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxdebug import compat
+from fxdebug.capture.isolation.holders import Array, Container, Globals, Holder, Stream, Variables
+from fxdebug.capture.isolation.names import Names, read_names
+from fxdebug.capture.isolation.origins import Origin, module_name, origin_of, package_of
+from fxdebug.tensors.containers import ATOMS
+
+_MAX_OBJECTS = 100_000
+_MAX_ARRAY = 64 << 20  # bytes
+_CALLED_BY_TORCH = ("forward", "backward", "setup_context")
+_CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
+_WRAPPERS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, nn.Module)
+_PLAIN_CONTAINERS = (list, tuple, dict, set, deque, OrderedDict)
+_IN_A_CELL = "cell_contents"
+_STREAMS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+# A replay gets private copies of these through their modules, but not through a method that was imported from one.
+_GLOBAL_STREAMS = (inspect.unwrap(random.random).__self__, inspect.unwrap(np.random.random).__self__)
+
+
+class Reach:
+    """What the roots lead to, as it is now."""
+
+    is_whole = True  # False if the search gave up, or met something outside that no stand-in can replace
+    obstacle = ""  # the first thing that a replay could not use as the call did
+
+    def __init__(self, *roots: Any) -> None:
+        self.holders: list[Holder] = []  # all that the call could change
+        self.modules: list[nn.Module] = []
+        self.tensors: list[Tensor] = []
+        self._attributes = Names(set(_CALLED_BY_TORCH))  # that any of the code mentions, on whichever object
+        self._unnamed: dict[str, list[Any]] = defaultdict(list)  # what attributes hold that none has mentioned yet
+        self._globals: dict[int, Globals] = {}
+        self._classes: set[type] = set()
+        self._queue = deque([*roots, compat.global_hooks()])
+        seen: dict[int, Any] = {}
+        while self._queue and len(seen) < _MAX_OBJECTS:
+            item = self._queue.popleft()
+            if type(item) not in ATOMS and id(item) not in seen:
+                seen[id(item)] = item
+                self._open(item)
+        if self._queue:
+            self.is_whole, self.obstacle = False, f"it refers to more than {_MAX_OBJECTS:,} objects"
+
+    def _open(self, item: Any) -> None:
+        kind = type(item)
+        if is_outside(item) or origin_of(item) is Origin.UNREPEATABLE:
+            self.obstacle = self.obstacle or f"it may use {_describe(item)}"
+        elif issubclass(kind, Tensor):
+            self.tensors.append(item)
+            self._queue += compat.gradient_hooks(item)
+        elif issubclass(kind, np.ndarray):
+            self.holders.append(Array(item))
+        elif issubclass(kind, _STREAMS):
+            self.holders.append(Stream(item))
+        elif kind is types.FunctionType:
+            self._open_function(item)
+        elif issubclass(kind, types.ModuleType):
+            self._open_python_module(item)
+        elif issubclass(kind, type):
+            self._open_class(item)
+            self._queue += [vars(base).get(name) for base in item.__mro__ for name in _CONSTRUCTORS]
+        elif (parts := _parts_of(item)) is not None:
+            self._queue += parts
+        else:
+            self._open_object(item)
+
+    def _open_function(self, function: types.FunctionType) -> None:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        if origin_of(function) is Origin.TRUSTED:  # it may be a decorator around the user's code
+            enclosed = (cell.cell_contents for cell in cells.values() if cell != types.CellType())
+            self._queue += [item for item in enclosed if issubclass(type(item), _WRAPPERS) and not is_outside(item)]
+            return
+        code = read_names(function.__code__)
+        cells.pop("__class__", None)  # which only `super()` uses
+        for name, cell in cells.items():
+            self._add(Variables(cell, Names({_IN_A_CELL}, {_IN_A_CELL} if name in code.assigned_cells else set())))
+        self._add(Variables(function, Names({"__defaults__", "__kwdefaults__"})))
+        self._open_globals(function.__globals__, code.variables)
+        self._open_attributes(vars(function))
+        for module in filter(None, map(sys.modules.get, code.imports)):
+            self.is_whole &= not is_outside(module)
+            self._queue.append(module)
+        self._attributes.assigned |= code.attributes.assigned
+        self._mention(code.attributes.used)
+
+    def _open_globals(self, variables: dict[str, Any], names: Names) -> None:
+        if id(variables) not in self._globals:
+            self._globals[id(variables)] = Globals(variables)
+            self.holders.append(self._globals[id(variables)])
+        known = self._globals[id(variables)]
+        known.names.update(names)
+        self._queue += map(known.held.get, names.used)
+
+    def _open_python_module(self, module: types.ModuleType) -> None:
+        package = package_of(module_name(module))
+
+        def is_its_own(item: Any) -> bool:
+            """Not what a library has imported for itself, nor a function of its global random stream."""
+            return package_of(module_name(item)) == package and not _is_a_method(item)
+
+        self._open_attributes(vars(module), is_its_own if origin_of(module) is Origin.TRUSTED else None)
+
+    def _open_class(self, kind: type) -> None:
+        """Torch and other trusted code calls special methods, and those that override its own."""
+        if kind in self._classes:
+            return
+        self._classes.add(kind)
+        libraries = [base for base in kind.__mro__ if origin_of(base) is Origin.TRUSTED]
+        for base in kind.__mro__:
+            if base in libraries:  # where the user may have put a function of their own
+                self._open_attributes(base, _is_a_readable_function)
+                continue
+            self._open_attributes(base)
+            for name, item in vars(base).items():
+                overrides = any(name in vars(library) for library in libraries if library is not nn.Module)
+                is_implicit = (overrides or name.startswith("__")) and name not in _CONSTRUCTORS
+                if is_implicit and issubclass(type(item), _WRAPPERS):
+                    self._queue.append(item)
+
+    def _open_object(self, item: Any) -> None:
+        kind = type(item)
+        if issubclass(kind, list | dict | set | deque | bytearray):
+            self._add(Container(item))
+        elif issubclass(kind, tuple | frozenset):
+            self._queue += item
+        elif issubclass(kind, nn.Module):
+            self.modules.append(item)
+            self._queue += compat.registries_of(item)
+        if kind not in _PLAIN_CONTAINERS:
+            self._open_class(kind)
+            held = self._open_attributes(item).held
+            self._mention(name for name in held if _may_be_called_unnamed(held[name]))
+
+    def _open_attributes(self, item: Any, is_wanted: Callable[[Any], bool] | None = None) -> Variables:
+        variables = Variables(item, self._attributes, is_wanted)
+        self._add(variables)
+        for name, held in variables.held.items():
+            if name not in self._attributes.used:
+                self._unnamed[name].append(held)
+        return variables
+
+    def _add(self, holder: Container | Variables) -> None:
+        self.holders.append(holder)
+        self._queue += holder.values()
+
+    def _mention(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._attributes.used.add(name)
+            self._queue += self._unnamed.pop(name, ())
+
+
+def is_outside(item: Any) -> bool:
+    """Whether what is done with it may be seen outside the process's plain data, and so can't be undone."""
+    kind = type(item)
+    if kind in ATOMS:
+        return False
+    if _is_a_method(item):
+        owner = item.__self__
+        return is_outside(owner) or any(owner is stream for stream in _GLOBAL_STREAMS)
+    if issubclass(kind, np.ndarray):
+        return item.nbytes > _MAX_ARRAY or kind is np.memmap
+    return kind is random.SystemRandom or origin_of(item) is Origin.OUTSIDE
+
+
+def _is_a_method(item: Any) -> bool:
+    is_built_in = type(item) is types.BuiltinMethodType and item.__module__ is None
+    return is_built_in or type(item) is types.MethodType
+
+
+def _parts_of(item: Any) -> Iterable[Any] | None:
+    """What a method or another wrapper holds. None for anything else."""
+    kind = type(item)
+    if _is_a_method(item):
+        return item.__self__, getattr(item, "__func__", None)
+    if kind is types.BuiltinFunctionType:
+        return ()
+    if issubclass(kind, classmethod | staticmethod):
+        return (item.__func__,)
+    if kind is property:
+        return item.fget, item.fset
+    if issubclass(kind, functools.partial):
+        return item.func, item.args, item.keywords
+    return (item(),) if issubclass(kind, weakref.ref) else None
+
+
+def _may_be_called_unnamed(item: Any) -> bool:
+    """Trusted code calls what it is handed, as a layer does its activation function."""
+    if issubclass(type(item), type):
+        return False
+    return issubclass(type(item), _WRAPPERS) or (callable(item) and origin_of(item) is Origin.READABLE)
+
+
+def _is_a_readable_function(item: Any) -> bool:
+    return type(item) is types.FunctionType and origin_of(item) is Origin.READABLE
+
+
+def _describe(item: Any) -> str:
+    if _is_a_method(item):
+        return _describe(item.__self__)
+    is_named = inspect.isroutine(item) or issubclass(type(item), type | types.ModuleType)
+    return getattr(item, "__name__", "a function") if is_named else f"a {type(item).__name__}"
