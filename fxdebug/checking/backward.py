@@ -3,14 +3,18 @@
 import math
 from typing import Any
 
-from fxdebug import device_errors, faults
+import torch
+from torch import Tensor
+
+from fxdebug import compat, device_errors, faults
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes, is_failure
 from fxdebug.blame.gradient import INNER, blame_backward_exception, blame_gradients
 from fxdebug.capture import context
 from fxdebug.capture.backward.engine import EngineCall
-from fxdebug.capture.backward.hooks import BackwardPass, is_scaled
+from fxdebug.capture.backward.hooks import BackwardPass
+from fxdebug.capture.backward.scale import scale_of
 from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.checking import policy, ranks
 from fxdebug.checking.errors import is_reported
@@ -23,6 +27,7 @@ from fxdebug.checking.lint import window
 from fxdebug.checking.recording import judge_loss, sinks
 from fxdebug.checking.reporter import checks_of
 from fxdebug.checking.reports import publish
+from fxdebug.tensors import screen
 from fxdebug.training.step import latest_step
 
 
@@ -52,12 +57,15 @@ def _run(call: EngineCall) -> Any:
         passed = _note_training(watched, guards)
         if call.creates_graph:
             _keep_traced(watched, guards)
-        if step is not None and not is_scaled(watched.nodes):
-            judge_loss(step, call.losses)
-        if guards is not None:
-            guards.judge_loss()
-        watched.follows = not any(check.failed or check.presumed for check, _, _ in passed) or ranks.has_peers()
+        if step is not None:
+            _judge_recorded_loss(step, watched)
+        if guards is not None and guards.has_a_step:
+            guards.judge_loss(_unscaled_losses(watched))
+        is_known = any(check.failed or check.presumed for check, _, _ in passed) and not ranks.has_peers()
+        watched.follows = not (is_known or latest_step().has_overflowed)
         result, error = _run_and_judge(watched, guards)
+        if passed:
+            latest_step().has_overflowed = False
         if passed and step is None and not any(check.failed for check, _, _ in passed):
             _judge_unrecorded_loss()
         _let_go(watched, guards)
@@ -81,12 +89,31 @@ def _note_training(watched: BackwardPass, guards: Guards | None) -> list[Passed]
         passed += guards.passed() if guards is not None else ()
         if passed:
             note_backward(watched, passed)
+        if ranks.has_peers() and policy.raises([check for check, _, _ in passed]):
+            ranks.say_that_it_raises([model for _, models, _ in passed for model in models])
     except Exception as fault:
         faults.contain(fault, "note the loss")
     if any(check.ledger.options.lint for check, _, _ in passed):
         with faults.contained("lint the loss"):
             window.note_backward(watched, passed)
     return passed
+
+
+def _judge_recorded_loss(step: ActiveRecorder, watched: BackwardPass) -> None:
+    if losses := _unscaled_losses(watched):
+        judge_loss(step, losses)
+    sinks[step.tape].has_run_backward = True
+
+
+def _unscaled_losses(watched: BackwardPass) -> list[Tensor]:
+    """A GradScaler's loss was judged before it was scaled. A float16 one may overflow through a scale by hand."""
+    if scale_of(watched.nodes) is not None:
+        return []
+    with compat.no_torch_function():
+        losses = watched.call.losses
+        narrow = [loss for loss in losses if watched.multipliers and loss.dtype is torch.float16]
+    flags = [bounds.flag for bounds in screen.read_nonfinite(narrow).values()]
+    return [] if flags and "nan" not in flags and watched.scale is not None else losses
 
 
 def _keep_traced(watched: BackwardPass, guards: Guards | None) -> None:

@@ -14,21 +14,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from fxdebug import compat, faults, tracebacks, warning_places
 from fxdebug.capture import batches, context, custom_functions, specs
 from fxdebug.capture.backward.engine import EngineCall
-from fxdebug.capture.backward.hooks import SCALE
 from fxdebug.capture.backward.updates import note_step
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
 from fxdebug.capture.patching import Change, Hook, Patch
 from fxdebug.checking import backward, entry
 from fxdebug.checking.guard.calls import awaiting
-from fxdebug.checking.job import optimisers, refusals
+from fxdebug.checking.job import optimisers, refusals, scalers
 from fxdebug.checking.lint import window
-from fxdebug.checking.recording import judge_loss, sinks
+from fxdebug.checking.recording import sinks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.interrupts import Steps, ensuring, switch
 from fxdebug.tensors import devices
-from fxdebug.tensors.containers import find_tensors
-from fxdebug.tensors.fetching import Later
 from fxdebug.weak import Ref
 
 _PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
@@ -156,24 +153,6 @@ def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
     return __call__
 
 
-def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def scale(self: Any, outputs: Any) -> Any:
-        if context.is_standing_back():
-            return original(self, outputs)
-        if thread.recorder is not None and self.is_enabled() and isinstance(outputs, Tensor):
-            judge_loss(thread.recorder, [outputs])
-        scaled = original(self, outputs)
-        with faults.contained("note the loss scale"), compat.no_torch_function():
-            if (factor := compat.loss_scale(self)) is not None:
-                later = Later(factor)
-                for found in find_tensors(scaled):
-                    compat.metadata(found.tensor)[SCALE] = later
-        return scaled
-
-    return scale
-
-
 def _next_batch(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """The batch is one node of a step, so the ops that load and collate it are not recorded."""
 
@@ -217,7 +196,8 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(torch.jit.ScriptFunction, "__call__", _script_call),
     Patch(nn.functional, "handle_torch_function", _python_dispatch),
     Patch(*compat.MODE_POP, _mode_pop),
-    Patch(torch.amp.GradScaler, "scale", _scale),
+    Change(scalers.patch_all, scalers.unpatch_all),
+    Patch(torch.amp.GradScaler, "__init__", scalers.constructor),
     Patch(torch.amp.GradScaler, "step", optimisers.scaler_step),
     Patch(*compat.TOTAL_NORM, optimisers.total_norm),
     Patch(*compat.CLIP_TO_NORM, optimisers.clip_to_norm),
@@ -227,6 +207,7 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Hook(register_optimizer_step_pre_hook, optimisers.before_step),
     Hook(register_optimizer_step_post_hook, optimisers.after_step),
     Hook(register_optimizer_step_post_hook, note_step),
+    Hook(register_optimizer_step_pre_hook, scalers.before_step),
     Patch(*compat.NEXT_BATCH, _next_batch),
     Patch(*compat.NEXT_INDICES, _next_indices),
     Patch(torch.utils, "weakref", _weak_references),

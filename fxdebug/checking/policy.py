@@ -1,32 +1,39 @@
 """Whether a non-finite value is reported, and whether it is raised now, later or not at all. For every mode."""
 
+import functools
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxdebug.blame.blame import Blame
+from fxdebug.blame.output import is_from_a_backward
+from fxdebug.capture.backward.scale import Scale
 from fxdebug.capture.tape import Value
 from fxdebug.checking import ranks
+from fxdebug.checking.errors import NonFiniteError
 from fxdebug.checking.ledger import Check, Ledger
 from fxdebug.checking.reports import publish
 from fxdebug.tensors.containers import find_tensors
+from fxdebug.training.step import latest_step
+
+Blamed = tuple[Check, Blame]
 
 
 class Ending:
     """What a mode found when a backward pass through its calls returned. At first, that all is well."""
 
     is_finite = True
-    is_scaled = False  # a GradScaler multiplied the loss, so an overflow is routine
-    reaches_a_parameter = False  # so a reduction takes it to the other ranks
-    blamed: tuple[Check, Blame] | None = None
+    scale: Scale | None = None  # of the loss, if a gradient isn't finite
+    blamed: Blamed | None = None
+    explain: Callable[[], Blamed | None] | None = None  # replays an overflow, should that turn out to be a failure
 
     def __init__(self, checks: Sequence[Check], modules: Sequence[nn.Module], accumulates: bool) -> None:
-        self.checks = checks
+        self.checks, self.modules = checks, modules
         self.accumulates = accumulates  # it was `backward`, which fills `.grad`, and not `grad`
         self.has_peers = ranks.has_peers()
         syncs = self.has_peers and accumulates and all(check.syncs_gradients for check in checks)
@@ -56,16 +63,18 @@ _warned = _Warned()
 def end_forward(check: Check, blame: Blame, results: Any) -> BaseException | None:
     """Report a value that escaped from a forward pass into these results, and return what to raise at once."""
     ledger = check.ledger
+    if latest_step().has_overflowed and is_from_a_backward(blame):  # as a gradient penalty is
+        return None
     if check.failed or _is_handed_on(blame, ledger):
         check.failed = True
         return None
     tensors = [found.tensor for found in find_tensors(results)]
     if _may_be_meant(blame, tensors):
         blame.notes.append('If the model means to return this, check it with on_nonfinite="warn" or "ignore".')
-    error = publish.report_nonfinite(check, blame)
     if ranks.has_peers() and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        _postpone(ledger, error)
+        _postpone(ledger, publish.report_nonfinite(check, blame, may_raise=ranks.is_replicated(blame.tape.models())))
         return None
+    error = publish.report_nonfinite(check, blame, may_raise=not ranks.has_peers())
     if error is None and check.failed:
         _warned.ledger, _warned.results = ledger, [weakref.ref(tensor) for tensor in tensors]
     return error
@@ -74,33 +83,66 @@ def end_forward(check: Check, blame: Blame, results: Any) -> BaseException | Non
 def end_backward(ending: Ending) -> BaseException | None:
     """Report what is new, note the step, and return what to raise at once."""
     error = None
-    if ending.blamed is None:
+    if ending.scale is not None:
+        _end_under_a_scale(ending, ending.scale)
+    elif ending.blamed is None:
         _count_presumed(ending)
-    elif ending.is_scaled:  # the scaler skips the step, so the job survives it
-        if ending.is_news and ending.blamed[1].is_incurable:
-            publish.report_nonfinite(*ending.blamed, may_raise=False)
     else:
         check, blame = ending.blamed
-        is_own_echo = blame.received and ending.has_unsynced_failure
+        is_own_echo = blame.received and (ending.has_unsynced_failure or check.ledger.gradients_are_bad)
         if ending.is_news and not is_own_echo:
-            error = publish.report_nonfinite(check, blame)
+            may_raise = not ending.has_peers or ranks.is_replicated(ending.modules)
+            error = publish.report_nonfinite(check, blame, may_raise=may_raise)
         if ending.has_peers:
             _postpone(check.ledger, error)
     if ending.accumulates:
         _note_step(ending)
-    if not ending.has_peers:
-        return error
-    if not ending.is_reduced:
-        return None
+    if ending.has_peers:
+        return _raised_by_every_rank(ending) if ending.is_reduced else None
+    return error
+
+
+def raises(checks: Sequence[Check]) -> bool:
+    return any(check.ledger.options.on_nonfinite == "raise" for check in checks)
+
+
+def _end_under_a_scale(ending: Ending, scale: Scale) -> None:
+    """The step is to be skipped, so nothing is raised, and only what no scale would cure is reported."""
+    step, blamed = latest_step(), ending.blamed
+    if not ending.is_news or step.has_overflowed:
+        return
+    if blamed is not None and not blamed[1].received and (blamed[1].is_incurable or scale.value <= 1):
+        publish.report_nonfinite(*blamed, may_raise=False)
+        return
+    for check in ending.checks:
+        for pace in (check.ledger.pace, *check.inlined):
+            pace.note_overflow()
+    if not ending.accumulates:
+        step.has_overflowed = True
+    elif not scale.is_a_scalers and step.report_overflow is None:
+        step.report_overflow = functools.partial(_report_overflow, ending)
+
+
+def _report_overflow(ending: Ending) -> None:
+    """The step is not skipped after all, so the loss's multiplier was no loss scale."""
+    blamed = ending.blamed if ending.explain is None else ending.explain()
+    if blamed is not None:
+        publish.report_nonfinite(*blamed, may_raise=False)
+
+
+def _raised_by_every_rank(ending: Ending) -> BaseException | None:
+    """The gradients have been reduced. A rank that raised alone would leave the others waiting."""
     postponed = _take_postponed(ending.checks)
-    # Every rank raises after the same reduction, or none does: those with a failure, and those that it reached.
-    others_know = ending.reaches_a_parameter and not ending.is_scaled
-    return postponed if others_know else None
+    if ending.is_finite or ending.scale is not None or not raises(ending.checks):
+        return None
+    if not ranks.will_all_raise(ending.modules):
+        return None
+    return postponed or NonFiniteError("a gradient is not finite after the reduction across ranks")
 
 
 def _count_presumed(ending: Ending) -> None:
     """The bad gradients of a check that is expected to repeat an incident are not followed to their origin."""
-    if ending.is_news and not (ending.is_finite or ending.is_scaled):
+    if ending.is_news and not ending.is_finite:
         for check in ending.checks:
             if check.presumed is not None:
                 check.count_under(check.presumed)
@@ -127,7 +169,7 @@ def _note_step(ending: Ending) -> None:
 
 
 def _postpone(ledger: Ledger, error: BaseException | None) -> None:
-    """A rank that raised before the gradients were reduced would leave the others waiting."""
+    """Keep this rank's failure until the gradients have been reduced."""
     ledger.is_unsynced_failure = True
     ledger.postponed = ledger.postponed or error
 

@@ -1,17 +1,24 @@
-"""What fxdebug needs to know of torch.distributed. Nothing here communicates."""
+"""What fxdebug needs to know of torch.distributed. Nothing here waits for another rank."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fxdebug import compat
-from fxdebug.checking.invocation import Invocation
+from fxdebug.checking.invocation import Invocation, name_of
+from fxdebug.tensors import screen
+from fxdebug.weak import WeakTable
 
 _IS_AVAILABLE = dist.is_available()
+
+# Each DDP that a check has met, with its key in the ranks' store once this rank has said that it raises for it.
+_keys: WeakTable[DistributedDataParallel, str] = WeakTable()
+_keys_made: Counter[str] = Counter()  # by the model's class
 
 
 def has_peers() -> bool:
@@ -26,7 +33,55 @@ def place() -> tuple[int, int] | tuple[None, None]:
 def syncs_gradients(module: nn.Module | None) -> bool:
     """False within the `no_sync` of the DDP that this module is, or that is calling it."""
     ddp = module if isinstance(module, DistributedDataParallel) else compat.running_ddp()
-    return ddp is None or bool(ddp.require_backward_grad_sync)
+    if ddp is None:
+        return True
+    _keys.setdefault(ddp, "")
+    return bool(ddp.require_backward_grad_sync)
+
+
+def is_replicated(modules: Sequence[nn.Module]) -> bool:
+    """Whether DDP gives every rank the same gradients for some of these modules' parameters."""
+    return bool(_replicated(modules))
+
+
+def say_that_it_raises(modules: Sequence[nn.Module]) -> None:
+    """Let the other ranks know that this one is checked too. Call it before the reduction."""
+    _meet(modules)
+    if all(key for _, key in _keys.items()):
+        return
+    for ddp, _ in _replicated(modules):
+        if not _keys[ddp]:
+            name = name_of(ddp.module)
+            _keys_made[name] += 1
+            _keys[ddp] = f"fxdebug/{name}/{_keys_made[name]}"
+            compat.default_store().add(f"{_keys[ddp]}/{dist.get_rank()}", 1)
+
+
+def will_all_raise(modules: Sequence[nn.Module]) -> bool:
+    """Whether every rank has a non-finite gradient in these modules, and has said that it raises for one."""
+    for ddp, parameters in _replicated(modules):
+        keys = [f"{_keys[ddp]}/{rank}" for rank in range(dist.get_world_size())]
+        if screen.read_gradients(parameters)[1] is not None and compat.default_store().check(keys):
+            return True
+    return False
+
+
+def _meet(modules: Sequence[nn.Module]) -> None:
+    for module in modules:
+        if isinstance(ddp := compat.compiled_original(module) or module, DistributedDataParallel):
+            _keys.setdefault(ddp, "")
+
+
+def _replicated(modules: Sequence[nn.Module]) -> list[tuple[DistributedDataParallel, list[Tensor]]]:
+    """Each DDP over all the ranks, with those of these modules' parameters that it reduces."""
+    _meet(modules)
+    own = {id(parameter) for module in modules for parameter in module.parameters()}
+    found = []
+    for ddp, _ in _keys.items():
+        parameters = [parameter for parameter in compat.reduced_parameters(ddp) if id(parameter) in own]
+        if parameters and ddp.process_group.size() == dist.get_world_size():
+            found.append((ddp, parameters))
+    return found
 
 
 def reduce_gradients(modules: Iterable[nn.Module]) -> bool:

@@ -11,7 +11,7 @@ from fxdebug.blame.blame import Blame
 from fxdebug.blame.exception import is_failure
 from fxdebug.blame.gradient import blame_received
 from fxdebug.capture.backward.engine import EngineCall
-from fxdebug.capture.backward.hooks import BackwardPass, is_scaled
+from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import Tape
 from fxdebug.checking import policy
@@ -63,12 +63,11 @@ class Reporter(Sink):
         ending = Ending(list(checks.values()), [m for top in modules.values() for m in top], watched.call.accumulates)
         if blame is not None:
             ending.blamed = checks.get(blame.tape, self.check), blame
-            # Its `.grad` may not show it: under FSDP the bad elements may all land in other ranks' shards.
-            ending.reaches_a_parameter = blame.leaf is not None and blame.leaf.is_parameter
-        if ending.is_reduced and not ending.reaches_a_parameter:
+        is_in_a_parameter = blame is not None and blame.leaf is not None and blame.leaf.is_parameter
+        if ending.is_reduced and not is_in_a_parameter:
             _look_for_received(ending, checks, modules)
-        if ending.blamed is not None or watched.is_silent:
-            ending.is_finite, ending.is_scaled = False, is_scaled(watched.nodes)
+        if ending.blamed is not None or watched.is_silent or watched.has_overflowed:
+            ending.is_finite, ending.scale = False, watched.scale
         return ending
 
     def _retire_old_tapes(self, just_spent: Sequence[Tape]) -> None:
@@ -94,6 +93,5 @@ def _look_for_received(ending: Ending, checks: dict[Tape, Check], modules: dict[
     for tape, check in checks.items():
         _, bad = screen.read_gradients([p for module in modules[tape] for p in module.parameters()])
         if bad is not None:
-            ending.reaches_a_parameter = True
             ending.blamed = ending.blamed or (check, blame_received(tape, *bad))
             return

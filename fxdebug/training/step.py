@@ -1,6 +1,7 @@
 """What a thread gathers between two updates: the losses, the clipping and the size of the inputs."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from fxdebug.tensors.fetching import Later
 from fxdebug.tensors.statistics import Measured
 from fxdebug.training.inputs import Outlier, Usual, is_mask
 from fxdebug.weak import Ref
+
+_LARGEST_LOSS = torch.finfo(torch.float16).max  # that a healthy job may have
+_LEAST_SCALE = 16  # A loss scale is a power of two. A smaller one is more likely a weight of the loss.
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Step:
     _latest_loss = 0.0
     _is_scaled = False
     closure_passes: int | None = None  # an optimiser such as LBFGS runs many, and only the first gives the loss
+    has_overflowed = False  # a scaled `grad` has, and so will the loss of the `backward` that follows it
+    report_overflow: Callable[[], None] | None = None  # for one under a scale by hand, if the step isn't skipped
     has_raised = False  # so the job may have ended in the middle of it
     is_over = False  # a second optimiser may still be updating from the same loss
 
@@ -46,17 +52,18 @@ class Step:
         self._series: dict[str, float] = {}
         self._waiting: list[tuple[Later, Callable[..., None]]] = []  # each with what takes its numbers in
 
-    def add_loss(self, loss: Tensor, scale: Later | None) -> None:
-        """The gradients of several passes add up, and so do their losses."""
+    def add_loss(self, loss: Tensor, scale: Later | None, multipliers: Sequence[Tensor]) -> None:
+        """The gradients of several passes add up, and so do their losses. A multiplier may be a scale by hand."""
         self._latest_loss, self._is_scaled, self.gradients = 0.0, scale is not None, None
         if self.closure_passes is not None:
             self.closure_passes += 1
         if scale is not None:
             self._await(scale, functools.partial(self._series.__setitem__, "loss_scale"))
-        data = compat.plain_data(loss) if (self.closure_passes or 0) <= 1 else None
-        may_have_overflowed = scale is not None and loss.dtype is torch.float16  # through the scale alone
-        if data is not None and data.numel() == 1 and data.is_floating_point() and not may_have_overflowed:
-            self._await(Later(data), functools.partial(self._take_loss, scale))
+        elif multipliers:
+            scale = Later(multipliers[0])
+        data = compat.plain_data(loss) if (self.closure_passes or 0) <= 1 and not self.has_overflowed else None
+        if data is not None and data.numel() == 1 and data.is_floating_point():
+            self._await(Later(data), functools.partial(self._take_loss, scale, self._is_scaled, data.dtype))
 
     def add_input(self, usual: Usual, key: Hashable, name: str, tensor: Tensor) -> None:
         """Only what is trained on goes into the series, but any input can be an outlier."""
@@ -94,8 +101,12 @@ class Step:
         self._waiting.append((later, take))
         self.catch_up(reads=False)
 
-    def _take_loss(self, scale: Later | None, loss: float) -> None:
-        self._latest_loss = loss / (1 if scale is None else scale.get()[0] or 1)
+    def _take_loss(self, scale: Later | None, is_a_scalers: bool, dtype: torch.dtype, loss: float) -> None:
+        factor = 1 if scale is None else scale.get()[0]
+        if math.isinf(loss) and factor * _LARGEST_LOSS > torch.finfo(dtype).max:  # perhaps through the scale alone
+            return
+        is_a_scale = is_a_scalers or (factor >= _LEAST_SCALE and math.log2(factor).is_integer())
+        self._latest_loss = loss / factor if is_a_scale and factor else loss
         self._series["loss"] = self._series.get("loss", 0) + self._latest_loss
 
     def _take_input(

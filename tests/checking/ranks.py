@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import itertools
 import json
 import sys
@@ -88,6 +89,54 @@ def unshared_fault(mode, folder):
     return 2
 
 
+def evaluated(check):
+    model = check(wrap("ddp", lambda model: model)).eval()
+    with torch.no_grad():
+        for shift in shifts():
+            dist.all_reduce(model(torch.randn(3, 4), shift))
+
+
+def reduced_by_hand(check):
+    model = check(Model())
+    for shift in shifts():
+        model(torch.randn(3, 4), shift).sum().backward()
+        dist.all_reduce(model.last.bias.grad)
+
+
+def checked_on_one_rank(check):
+    model = wrap("ddp", check if dist.get_rank() == 1 else lambda model: model)
+    for shift in shifts():
+        model(torch.randn(3, 4), shift).sum().backward()
+
+
+def replicated_over_one_rank(check):
+    alone, _ = dist.new_subgroups(1)
+    model = DistributedDataParallel(check(Model()), process_group=alone)
+    for shift in shifts():
+        model(torch.randn(3, 4), shift).sum().backward()
+        dist.barrier()
+
+
+def shifts():
+    return [-1.0 if (step, dist.get_rank()) == (FAULTY_STEP, 1) else 1.0 for step in range(1, STEPS + 1)]
+
+
+# Rank 0 would not raise in these, so an error on rank 1 would leave it waiting.
+UNSURE = [evaluated, reduced_by_hand, replicated_over_one_rank, checked_on_one_rank]
+
+
+def overflow_in_one_shard(folder):
+    """A routine overflow on rank 1 alone, in a formula on DTensors."""
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (2,))
+    model = parallelize_module(Block().half(), mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    model.down.weight.to_local().data.fill_(99.0 if dist.get_rank() else 0.1)
+    fxdebug.checked(model, out_dir=folder)
+    torch.amp.GradScaler("cpu", 1024.0).scale(model(torch.ones(3, 4).half()).float().sum()).backward()
+    dist.barrier()
+    return not model.up.weight.grad.to_local().isfinite().all()
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -147,6 +196,9 @@ def main(folder):
         for sharding in SHARDINGS:
             sharded(sharding, shift, folder / f"{sharding} {shift}")
     piped(folder / "piped")
+    results["overflowed"] = overflow_in_one_shard(folder / "overflow")
+    for job in UNSURE:
+        job(functools.partial(fxdebug.checked, out_dir=folder / job.__name__))
     (folder / f"rank{dist.get_rank()}.txt").write_text(json.dumps(results))
     dist.destroy_process_group()
 

@@ -41,9 +41,10 @@ def test_healthy_ranks_are_silent_and_identical(folder, name):
 
 
 @pytest.mark.parametrize(("setup", "mode", "fault"), [case for case in ranks.CASES if case[2] != "none"])
-def test_every_rank_raises_in_the_step_that_spreads_rank_1s_nan(folder, setup, mode, fault, capsys):
+def test_every_rank_or_none_raises_in_the_step_that_spreads_rank_1s_nan(folder, setup, mode, fault, capsys):
+    """Under FSDP no rank can know that the others' shards hold it too."""
     name = f"{setup}-{mode}-{fault}"
-    step = ranks.FAULTY_STEP + (setup == "ddp-accumulating")
+    step = None if setup == "fsdp" else ranks.FAULTY_STEP + (setup == "ddp-accumulating")
     assert [rank["raised_in"] for rank in results(folder, name)] == [step, step]
     assert saved(folder / name) == ["Model-rank0.json", "Model-rank1.json"]
     receiver, source = (fxdebug.load(folder / name / f"Model-rank{rank}.json") for rank in (0, 1))
@@ -89,3 +90,14 @@ def test_in_a_pipeline_the_next_stage_blames_its_input(folder):
 def test_a_fault_that_no_reduction_spreads_is_reported_but_not_raised(folder, mode):
     assert results(folder, f"unshared-{mode}") == [2, 2]
     assert red(fxdebug.load(folder / f"unshared-{mode}" / "InputRoot-rank1.json")).function == "sqrt"
+
+
+@pytest.mark.parametrize("job", ranks.UNSURE)
+def test_a_rank_that_would_raise_alone_only_reports(folder, job):
+    (report,) = (report for report in loaded(folder / job.__name__) if report.rank == 1)
+    assert (red(report).function, report.step) == ("sqrt", ranks.FAULTY_STEP)
+
+
+def test_a_routine_overflow_in_one_shard_is_silent_and_strands_no_rank(folder):
+    assert results(folder, "overflowed") == [False, True]
+    assert not (folder / "overflow").exists()

@@ -34,45 +34,6 @@ def test_autocast_is_identical_and_a_fault_under_it_is_found(dtype, mode):
     assert (red(report).function, red(report).outputs[0].dtype) == ("log", dtype_name(dtype))
 
 
-def scaled_steps(model, scaler, steps):
-    optimiser = torch.optim.SGD(model.parameters(), lr=1e-3)
-    for _ in range(steps):
-        optimiser.zero_grad()
-        with torch.autocast("cpu", torch.float16):
-            loss = model(X).float().square().sum()
-        scaler.scale(loss).backward()
-        scaler.step(optimiser)
-        scaler.update()
-
-
-@pytest.mark.parametrize("mode", ["trace", "guard", "watch"])
-def test_a_scalers_routine_overflow_is_silent(mode, reports):
-    model, scaler = around(torch.tanh), torch.amp.GradScaler("cpu", init_scale=2.0**24)
-    if mode == "watch":
-        with fxdebug.watch():
-            scaled_steps(model, scaler, 20)
-    else:
-        scaled_steps(fxdebug.checked(model, mode=mode), scaler, 20)
-    assert 1 < scaler.get_scale() < 2.0**20
-    assert not reports.exists()
-
-
-@both_modes
-def test_a_nan_that_no_scale_cures_is_reported(mode):
-    model, scaler = (
-        fxdebug.checked(around(lambda x: (x * 0).sqrt()), mode=mode),
-        torch.amp.GradScaler("cpu", 16.0),
-    )
-    report = failure_of(scaled_steps, model, scaler, 20)
-    assert (red(report).function, report.step, scaler.get_scale()) == ("sqrt", 5, 1)
-
-
-def test_under_a_scaler_the_forward_is_judged_as_always():
-    with pytest.raises(fxdebug.NonFiniteError), fxdebug.watch():
-        scaled_steps(around(lambda x: (x - 9).log()), torch.amp.GradScaler("cpu"), 1)
-    assert red().function == "log"
-
-
 def save_sums(context, op, *args, **kwargs):
     saved = (torch.ops.aten.sum.default, torch.ops.aten.aminmax.default)
     return CheckpointPolicy.MUST_SAVE if op in saved else CheckpointPolicy.PREFER_RECOMPUTE

@@ -9,7 +9,7 @@ from torch import Tensor
 class EngineCall:
     def __init__(self, engine: Callable[..., Any], roots: Sequence[Any], args: Any, kwargs: Any) -> None:
         self.roots = roots  # tensors or gradient edges
-        _gradients, retains_graph, creates_graph, inputs, *_ = args
+        self.gradients, retains_graph, creates_graph, inputs, *_ = args
         self.retains_graph = bool(retains_graph)
         self.creates_graph = bool(creates_graph)
         self.inputs: Sequence[Any] = inputs or ()  # whose gradients are wanted; none stands for every leaf

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxdebug import compat, faults
@@ -13,14 +12,12 @@ from fxdebug.capture.backward import formulas
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.flow import Flow
 from fxdebug.capture.backward.owners import Ownership
+from fxdebug.capture.backward.scale import Scale, has_a_bad_slope, multipliers_of, scale_by_hand, scale_of
 from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape
 from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
 from fxdebug.tensors import screen
-from fxdebug.tensors.fetching import Later
 from fxdebug.tensors.screen import are_gradients_surely_finite
 from fxdebug.weak import WeakTable
-
-SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
 
 
 def walk(roots: Sequence[Any], ends: Collection[Any] = ()) -> dict[Any, int]:
@@ -47,34 +44,11 @@ def root_nodes(roots: Sequence[Any]) -> list[Any]:
     return [node for node in nodes if node is not None]
 
 
-def scale_of(nodes: Iterable[Any]) -> Later | None:
-    """What a GradScaler multiplied the loss by, if one did."""
-    return next((node.metadata[SCALE] for node in nodes if SCALE in node.metadata), None)
-
-
-def loss_scale(nodes: Iterable[Any]) -> float:
-    scale = scale_of(nodes)
-    return 1.0 if scale is None else scale.get()[0]
-
-
-def is_scaled(nodes: Iterable[Any]) -> bool:
-    """Whether the scale is above 1, which makes overflow routine."""
-    return loss_scale(nodes) > 1
-
-
-def _is_incurable(node: Any, incoming: Sequence[Tensor | None]) -> bool:
-    """A formula is linear in its gradients. If even zeros give NaN, its slope is at fault and the scale is not."""
-    if compat.function_class(node) is not None or compat.has_unpack_hooks(node):
-        return False  # to run it again would run the user's code
-    with compat.unobserved():
-        results = node(*(None if gradient is None else torch.zeros_like(gradient) for gradient in incoming))
-    return bool(screen.read_nonfinite(results if isinstance(results, tuple) else [results]))
-
-
 class BackwardPass:
     """Screens the gradients of one pass, and follows them closely once one is non-finite."""
 
     is_silent = False  # non-finite gradients were seen and not followed: they are routine, or no news
+    has_overflowed = False  # as is routine under its loss scale
     follows = True  # False if whatever it could find is known already
     _is_close = False  # every node has a hook, and `flow` hears of every non-finite gradient
     _owners: Ownership | None = None
@@ -89,6 +63,8 @@ class BackwardPass:
         self.call = call
         self.roots = root_nodes(call.roots)
         self.outer = running_autograd_node()  # of another pass, if that node's formula started this one
+        with no_torch_function():
+            self.multipliers = multipliers_of(self.roots)
         self.done: list[Any] = []
         self.hooks: dict[Any, Any] = {}
 
@@ -105,6 +81,15 @@ class BackwardPass:
         if self._nodes is None:
             self._nodes = walk(self.roots, self._ends)
         return self._nodes
+
+    @functools.cached_property
+    def scale(self) -> Scale | None:
+        """Asking reads the device, so it is for a pass in which something is not finite."""
+        if (scale := scale_of(self.nodes)) is not None:
+            return Scale(scale.get()[0], is_a_scalers=True)
+        given = [gradient for gradient in self.call.gradients if type(gradient) is Tensor]
+        with compat.unobserved():
+            return scale_by_hand([*self.multipliers, *given], walk(self.roots))
 
     @functools.cached_property
     def leaves(self) -> dict[int, Any]:
@@ -156,7 +141,7 @@ class BackwardPass:
         for (node, is_result, slot), bounds in self._queue.settle():
             if bounds.flag:
                 bad.setdefault(node, ({}, {}))[is_result][slot] = bounds
-        if bad and is_scaled(self.nodes):
+        if bad and self._is_routine(is_incurable=None):
             self.is_silent = True
         elif bad:
             for node in self.owners.order:
@@ -201,15 +186,24 @@ class BackwardPass:
         arrived = screen.read_nonfinite(incoming)
         if not (made or arrived):
             return
-        is_first_under_a_scale = not self.flow.births and is_scaled(self.nodes)
-        if not self.follows or (is_first_under_a_scale and (arrived or not _is_incurable(node, incoming))):
-            self.is_silent = not self.call.creates_graph
+        is_incurable = None
+        if self.follows and not (self.flow.births or self.has_overflowed) and self.scale is not None:
+            is_incurable = None if arrived else has_a_bad_slope(node, incoming)
+            self.has_overflowed = self._is_routine(is_incurable)
+        if self.has_overflowed or not self.follows:
+            self.is_silent = not self.call.creates_graph  # or else its new nodes still have to be pinned
             return
         self._look_closely()
         with compat.unobserved():
             self.flow.step(node, arrived, made, incoming, produced)
-        for birth in self.flow.births[:1] if is_first_under_a_scale else ():
-            birth.is_incurable = True
+        if is_incurable and self.flow.births:
+            self.flow.births[0].is_incurable = True
+
+    def _is_routine(self, is_incurable: bool | None) -> bool:
+        """Whether a GradScaler will deal with it. Where the cause is unknown, it has failed to once its scale is 1."""
+        if self.scale is None or not self.scale.is_a_scalers:
+            return False
+        return self.scale.value > 1 if is_incurable is None else not is_incurable
 
     def _look_closely(self) -> None:
         if not self._is_close:

@@ -12,6 +12,7 @@ FIRST_CALLS = 10
 _SAMPLED_EVERY = 97  # calls that train. A prime, so that it doesn't fall into step with a job's own periods.
 _SAMPLED_WHILE_TURNING = 4
 _A_LONG_WHILE = 1000  # calls
+_ROUTINE_GAP = 500  # calls between two overflows. A GradScaler tries a larger scale after 2,000 steps.
 
 
 class Way(enum.Enum):
@@ -27,6 +28,8 @@ class Pace:
     is_routine = False  # the latest sample was not the first of its kind
     _calls = 0
     _traced_until = 0
+    _closely_until = FIRST_CALLS
+    _overflowed_at = -_ROUTINE_GAP
     _unsampled = 0  # calls that trained, since the latest sample
     _largest = 0  # the most elements that such a call was given
     _counted = _turns = 0  # as the incidents had them at the latest call
@@ -51,6 +54,8 @@ class Pace:
         if step <= FIRST_CALLS:
             self.is_routine = False
             return Way.STUDIED
+        if self._calls <= self._closely_until:
+            return Way.CLOSELY
         if self.obstacle or self._calls <= self._traced_until:
             return Way.TRACED
         if is_the_largest:
@@ -66,6 +71,16 @@ class Pace:
 
     def trace_next(self, calls: int) -> None:
         self._traced_until = max(self._traced_until, self._calls + calls)
+
+    def note_overflow(self) -> None:
+        """A gradient has overflowed under a loss scale. Only a trace shows whether a smaller scale would cure it.
+
+        So the next calls are traced. If overflows are too frequent to be routine, that goes on until the next is due.
+        """
+        if self._calls <= self._closely_until:
+            return
+        gap, self._overflowed_at = self._calls - self._overflowed_at, self._calls
+        self._closely_until = self._calls + max(FIRST_CALLS, 2 * gap if gap < _ROUTINE_GAP else 0)
 
     def distrust_replays(self) -> None:
         """One has failed to explain a failure, or has no room to be prepared. That may pass."""

@@ -11,7 +11,8 @@ from fxdebug import compat, faults
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.blame.gradient import blame_received, fails_to_unpack
-from fxdebug.capture.backward.hooks import BackwardPass, is_scaled, loss_scale, walk
+from fxdebug.capture.backward.hooks import BackwardPass, walk
+from fxdebug.capture.backward.scale import Scale
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW, Tape
 from fxdebug.checking import policy
@@ -20,14 +21,15 @@ from fxdebug.checking.guard import replay
 from fxdebug.checking.guard.calls import TICKETS, GuardedCall, awaiting
 from fxdebug.checking.guard.looks import complaint, looks_of
 from fxdebug.checking.ledger import Check
-from fxdebug.checking.policy import Ending
+from fxdebug.checking.policy import Blamed, Ending
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 from fxdebug.training.step import latest_step
 
-Blamed = tuple[Check, Blame]
+Arrived = dict[GuardedCall, dict[int, Tensor]]  # the gradients of each call's outputs
 
 _FREED = "through the graph a second time"
+_LEAST_DIVISOR = 1024  # of gradients that have overflowed, so that they are sure not to do so again
 
 
 class Guards:
@@ -40,7 +42,7 @@ class Guards:
         self._watched = watched
         self._call = watched.call
         self._hooks: list[Any] = []
-        self._arrived: dict[GuardedCall, dict[int, Tensor]] = {}  # the gradients of each call's outputs
+        self._arrived: Arrived = {}
         self._outputs: list[Any] = []
         self._nearest: list[Any] = []  # the first autograd nodes from the roots on
         self._loss_screens: screen.Queue[str] = screen.Queue()
@@ -59,6 +61,10 @@ class Guards:
             guards._find_tickets()
         return guards if guards._arrived else None
 
+    @property
+    def has_a_step(self) -> bool:
+        return self._step is not None
+
     def watch_the_loss(self) -> None:
         """For a loss that nothing has recorded."""
         first = min(call.start.first_node for call in self._arrived)
@@ -73,15 +79,14 @@ class Guards:
         number = compat.sequence_nr(node)
         return next((call for call in self._arrived if call.start.first_node <= number < call.start.end_node), None)
 
-    def judge_loss(self) -> None:
+    def judge_loss(self, losses: Sequence[Tensor]) -> None:
         """For a backward inside a guarded step: now, while the weights are still those that made the loss."""
         step, error = self._step, None
         if step is None:
             return
         with faults.contained("judge the loss"):
-            losses = self._call.losses
             message = complaint(looks_of(losses, screen.read_nonfinite(losses)), "the loss")
-            if message and not is_scaled(self._watched.nodes):
+            if message:
                 blame = replay.explain_nonfinite(step.start, message, "forward")
                 error = None if blame is None else policy.end_forward(step.check, blame, losses)
         if error is not None:
@@ -135,12 +140,14 @@ class Guards:
         bad = self._first_bad_leaf() if ending.accumulates else _first_bad_result(results)
         if bad is None:
             return ending
-        ending.is_finite, ending.is_scaled = False, is_scaled(self._watched.nodes)
-        ending.reaches_a_parameter = self._owner(bad[0]) is not None
-        if ending.is_scaled:
-            ending.blamed = self._explain_under_a_scale(bad[1]) if ending.is_news else None
-        elif ending.is_news:  # only then is it worth a replay
+        ending.is_finite, ending.scale = False, self._watched.scale
+        if not ending.is_news:  # so it isn't worth a replay
+            return ending
+        if ending.scale is None:
             ending.blamed = self._explain_leaf(ending, *bad) if ending.accumulates else self._explain(bad[1])
+        else:
+            ending.blamed = self._explain_a_falling_scale(ending.scale, bad[1])
+            ending.explain = functools.partial(self._explain, bad[1])
         return ending
 
     def uncount(self) -> None:
@@ -241,28 +248,26 @@ class Guards:
         blamed[1].notes.append("It may also have come into `.grad` from other code that uses these weights.")
         return blamed
 
-    def _explain_under_a_scale(self, bounds: screen.Bounds) -> Blamed | None:
-        """A replay without the scale tells a routine overflow from a fault."""
-        scale, first = loss_scale(self._watched.nodes), next(iter(self._arrived))
-        check, overflows = first.check, first.memory.overflows
-        is_sudden = check.may_be_traced and not check.ledger.gradients_are_bad  # a trace would look at it
-        keeps_falling = overflows.keep_falling(scale, follows_a_good_step=check.ledger.finite_step is not None)
-        if not (keeps_falling or (is_sudden and overflows.is_a_look_due(check.step))):
+    def _explain_a_falling_scale(self, scale: Scale, bounds: screen.Bounds) -> Blamed | None:
+        """For a call that can't be traced: once the scale keeps falling, a replay with small gradients tells why."""
+        first = next(iter(self._arrived))
+        follows_a_good_step = first.check.ledger.finite_step is not None
+        if first.check.may_be_traced or not first.memory.overflows.keep_falling(scale.value, follows_a_good_step):
             return None
+        divisor = max(scale.value, _LEAST_DIVISOR)
         with compat.unobserved():
-            for arrived in self._arrived.values():
-                arrived |= {index: gradient / scale for index, gradient in arrived.items()}
-        blamed = self._explain(bounds)
-        if blamed is not None and self._step is None:
-            blamed[1].is_incurable = blamed[1].red is not None and not blamed[1].is_in_the_loss
-        overflows.note_look(check.step, was_in_vain=blamed is None or not blamed[1].is_incurable)
+            shrunk = {call: {at: g / divisor for at, g in got.items()} for call, got in self._arrived.items()}
+        blamed = self._explain(bounds, shrunk)
+        if blamed is None or blamed[1].red is None or blamed[1].is_in_the_loss:
+            return None
+        blamed[1].is_incurable |= self._step is None  # a step scales its own loss in the replay too
         return blamed
 
-    def _explain(self, bounds: screen.Bounds) -> Blamed | None:
+    def _explain(self, bounds: screen.Bounds, gradients: Arrived | None = None) -> Blamed | None:
         if all(call.check.ledger.options.on_nonfinite == "ignore" for call in self._arrived):
             return None
         message = f"a leaf's gradient holds {flag_name(bounds.flag)}"
-        calls = self._arrived.items()
+        calls = (gradients or self._arrived).items()
         blamed = _best((call, replay.explain_nonfinite(call.start, message, "backward", got)) for call, got in calls)
         born_in = next((name for name, bounds in self._loss_screens.settle() if bounds.flag), self._born_in)
         if blamed is not None and born_in and blamed[1].replayed:  # in a term of the loss that uses the weights

@@ -78,11 +78,11 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
         return None
     found = screen.read_nonfinite(tensors)
     start.wait()
-    if not found or check.failed or check.ledger.options.on_nonfinite == "ignore":
+    looks = [look for look in looks_of(tensors, found, check.ledger) if look not in call.memory.meant]
+    if not looks or check.failed or check.ledger.options.on_nonfinite == "ignore":
         return None
-    looks = [look for look in looks_of(tensors, found) if look not in call.memory.meant]
-    if not looks:
-        return None
+    if start.backwards:  # its loss has been judged, and may be gone: a step often returns only metrics
+        looks = [look._replace(may_be_a_metric=tensors[look.slot].ndim <= 1) for look in looks]
     blame = replay.explain_nonfinite(start, complaint(looks, "the output"), "forward")
     if blame is None or blame.red is None:
         check.ledger.pace.distrust_replays()

@@ -8,30 +8,21 @@ from fxdebug.weak import WeakTable
 MAX_AWAITING = 64  # calls
 
 _ROUTINE_FALLS, _LOW_SCALE = 3, 16
-_LONGEST_PAUSE = 64  # calls
 
 
 class Overflows:
-    """Those under a GradScaler. They are routine, so not each earns a replay."""
+    """Those under a loss scale. They are routine until the scale keeps falling."""
 
     _lowest_scale = math.inf
     _falls = 0  # how often a new lowest has come after a step that went well
-    _in_vain = _looked_at = 0
 
-    def keep_falling(self, scale: float, *, follows_a_good_step: bool) -> bool:
+    def keep_falling(self, scale: float, follows_a_good_step: bool) -> bool:
         """Take in one more."""
         if scale >= self._lowest_scale:
             return False
         self._lowest_scale = scale
         self._falls += follows_a_good_step
         return self._falls >= _ROUTINE_FALLS or scale <= _LOW_SCALE
-
-    def is_a_look_due(self, step: int) -> bool:
-        """The more often one has found nothing, the longer the pause."""
-        return step - self._looked_at >= min(2**self._in_vain, _LONGEST_PAUSE)
-
-    def note_look(self, step: int, *, was_in_vain: bool) -> None:
-        self._looked_at, self._in_vain = step, self._in_vain + was_in_vain
 
 
 class GuardMemory:

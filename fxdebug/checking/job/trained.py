@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fxdebug import compat
 from fxdebug.capture import stacks
-from fxdebug.capture.backward.hooks import BackwardPass, scale_of
+from fxdebug.capture.backward.hooks import BackwardPass
+from fxdebug.capture.backward.scale import scale_of
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.tape import Scope, Tape
 from fxdebug.checking.ledger import Check, Ledger
@@ -68,7 +69,7 @@ def note_backward(watched: BackwardPass, passed: Sequence[Passed]) -> None:
     with compat.no_torch_function():
         scale = scale_of(watched.roots)
         for loss in watched.call.losses:
-            step.add_loss(loss, scale)
+            step.add_loss(loss, scale, watched.multipliers)
     known = _of_step.get(step) or _of_step.setdefault(step, {})
     for earlier in known.values():
         earlier.others = [check for check in earlier.others if check.failed][:1]
