@@ -14,8 +14,15 @@ _MAX_CANDIDATES = 4
 
 
 def failed_kernel(chain: Iterable[BaseException]) -> BaseException | None:
-    """The device's own error, if one of these exceptions means that a kernel has failed."""
-    for error in filter(device_errors.is_of_a_device, chain):
+    """The device's own error, if one of these exceptions means that a kernel has failed.
+
+    If they have nothing to do with the device, it may still hold such an error. That is raised here, before a replay
+    can meet it and take it for the model's own.
+    """
+    errors = list(filter(device_errors.is_of_a_device, chain))
+    if not errors:
+        devices.wait_for_all()
+    for error in errors:
         standing = error if device_errors.is_failed_kernel(error) else devices.standing_error()
         if standing is not None and device_errors.is_failed_kernel(standing):
             return standing
@@ -34,25 +41,46 @@ def blame_kernel(blame: Blame, error: BaseException, launches: Sequence[Launch],
     if not device_errors.is_assert(error):
         blame.related = [noticed] if isinstance(noticed, Op) else []
         return
-    suspects = []
-    for launch in (launch for launch in launches if launch.op in blame.tape.ops and launch.has_run):
-        if "bad_index" in (facts := launch.bad_index()):
-            blame.red, launch.op.facts = launch.op, facts | {"asserted": True}
-            blame.tape.end_at(launch.op)
-            return
-        if not launch.is_cleared_by_its_indices:
-            suspects.append(launch.op)
+    suspects: dict[Op, None] = {}
+    has_unseen_code = False
+    for launch in launches:
+        if launch.op not in blame.tape.ops:  # a raw kernel with no node, or a custom Function that hasn't returned
+            has_unseen_code |= launch.op.spec.hides_kernels and not launch.op.spec.is_guest
+        elif launch.has_run:
+            if "bad_index" in (facts := launch.bad_index()):
+                blame.red, launch.op.facts = launch.op, facts | {"asserted": True}
+                blame.tape.end_at(launch.op)
+                return
+            if not launch.is_cleared_by_its_indices:
+                suspects[launch.op] = None
+    if isinstance(noticed, Op) and noticed.spec.role == "opaque":
+        suspects[noticed] = None
     if doubt:
         blame.notes.append(doubt)
-    elif len(suspects) == 1:
+    else:
+        _blame_suspects(blame, list(suspects), has_unseen_code)
+
+
+def _blame_suspects(blame: Blame, suspects: list[Op], has_unseen_code: bool) -> None:
+    """No index proves which op has asserted, so one is red only if nothing else can have."""
+    if not suspects:
+        blame.notes.append("No recorded op is at fault, so the assert came from a kernel that was not recorded.")
+    elif len(suspects) == 1 and not has_unseen_code:
         blame.red, blame.facts = suspects[0], {"asserted": True}
-        what = "its operands' values" if suspects[0].spec.name in ops.ASSERT_ON_VALUES else "its indices"
         blame.tape.end_at(suspects[0])
-        blame.hints.append(f"{suspects[0].spec.name} asserts on {what}, and no other recorded op can have failed")
-    elif suspects:
+        blame.hints.append(f"{_why_suspect(suspects[0])}, and no other recorded op can have failed")
+    else:
         blame.related = [*suspects[:_MAX_CANDIDATES]]
         blame.notes.append(
             "Any of the related ops can have asserted, and the values that would tell were on the device."
         )
-    else:
-        blame.notes.append("No recorded op is at fault, so the assert came from a kernel that was not recorded.")
+        if has_unseen_code:
+            blame.notes.append("So can a raw kernel or a custom Function that has no node.")
+
+
+def _why_suspect(op: Op) -> str:
+    if op.spec.hides_kernels:
+        return f"{op.spec.name} runs kernels that fxdebug can't see into"
+    if op.spec.name in ops.ASSERT_ON_VALUES:
+        return f"{op.spec.name} asserts on its operands' values"
+    return f"{op.spec.name} asserts on its indices"

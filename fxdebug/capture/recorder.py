@@ -31,6 +31,7 @@ from fxdebug.capture.values import Values
 from fxdebug.compat import function_mode_count, next_sequence_nr, no_torch_function
 from fxdebug.interrupts import is_interrupt
 from fxdebug.tensors.containers import find_tensors, outputs_of
+from fxdebug.tensors.devices import join_streams
 
 _SHARDING_FOLDER = stacks.TORCH_FOLDER + "distributed/fsdp"
 
@@ -149,6 +150,7 @@ class Recorder(TorchFunctionMode):
             op = _hidden(self.begin, spec, args, kwargs, walk(_getframe(1), SCOPE_CODE))
             if op is not None:
                 _hidden(self.values.convert, state, op)
+                self.values.launches.note(op)
         except Exception as fault:
             self._give_up(fault)
         function = None if op is None else function
@@ -161,6 +163,8 @@ class Recorder(TorchFunctionMode):
             raise
         if op is not None:
             try:
+                self.values.launches.note(op)  # a layer inside it may have read the device since
+                join_streams()
                 _hidden(self.finish, op, func, args, kwargs, result)
             except BaseException as fault:
                 self._give_up(fault, op)
@@ -199,6 +203,8 @@ class Recorder(TorchFunctionMode):
             if spec.name == "set_data" and args[0] is args[1]:  # as by a module's `.to()` that changes nothing
                 return None
             values.prepare_write(op)
+        if spec.may_transfer:
+            values.prepare_transfer(op)
         if spec.may_assert:
             values.launches.note(op)
         op.first_node = next_sequence_nr()

@@ -56,12 +56,18 @@ class Spec:
     has_a_domain: bool = False  # only its operand's values can explain its NaN
     keeps_positions: bool = False  # it is random, but leaves each element where it was
     may_assert: bool = False  # on an accelerator, where that ends the process's use of the device
+    is_foreign: bool = False  # it runs kernels that aren't known, such as a custom op's
+    may_transfer: bool = False  # between devices
     is_guest: bool = False  # a checked call that is one node of a program's step
     is_update: bool = False  # an optimiser's step, or the clipping before it
 
     @property
     def updates_operands(self) -> bool:
         return self.hidden_writes is not None
+
+    @property
+    def hides_kernels(self) -> bool:
+        return self.is_foreign or self.role == "opaque"
 
 
 REWRITTEN = Spec("rewritten", "fxdebug.rewritten", role="view", kind="rewritten")
@@ -97,6 +103,7 @@ def _describe(func: Any) -> Spec:
         from_torch = target.startswith("torch.") and not target.startswith(("torch.distributed", "torch.autograd"))
     name, inplace = ops.bare_name(spelled)
     role = _ROLE_OF.get(name, "compute")
+    is_foreign = not from_torch or name in ops.HIGHER_ORDER
     if from_torch:
         writes = None if inplace else hidden_writes.of_torchs(func, name)
     elif (writes := hidden_writes.declared(func)) is not None:  # another library's name for it promises nothing
@@ -115,7 +122,9 @@ def _describe(func: Any) -> Spec:
         hidden_writes=writes,
         has_a_domain=name in ops.HAVE_A_DOMAIN,
         keeps_positions=name in ops.DROPOUTS,
-        may_assert=name in ops.INDEXING or name in ops.ASSERT_ON_VALUES,
+        may_assert=is_foreign or name in ops.INDEXING or name in ops.ASSERT_ON_VALUES,
+        is_foreign=is_foreign,
+        may_transfer=name in ops.TRANSFERS,
     )
 
 

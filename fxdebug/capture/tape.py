@@ -73,6 +73,7 @@ class Memory:
 
     last_write: "Value | None" = None
     tainted_writes: tuple["Value", ...] = ()
+    is_arriving = False  # on the host, from a `non_blocking` copy
 
 
 class Value:
@@ -98,6 +99,7 @@ class Value:
     stands_for: tuple["Value", ...] = ()  # later origins whose positions were merged with its own
     found_at = 0  # among the faults that came from outside, the rank in which it was noticed
     written_unseen = False  # it went bad through a write that no torch function made
+    is_arriving = False  # its data may not have reached the host yet, so its operands' screens stand for its own
     is_by_flags = False  # its taint was judged from bounds alone, once its operands were gone
     same_as: "Value | None" = None  # whose node it shares: a shard's DTensor, or a guarded result's twin in the replay
 
@@ -212,6 +214,7 @@ class Op:
     targets: Sequence[Value] = ()  # the operands that it writes in place
     updates: Sequence[Update] = ()  # those that it writes on the side
     counted_writes: Sequence[Value] = ()  # those of them whose version moved, so that autograd knows of the write
+    is_non_blocking = False  # it copies from an accelerator, and doesn't wait for that
     suspect = False  # some operand is not known to be finite
     is_tainted = False  # some operand is known not to be
     first_node = end_node = 0  # the sequence numbers of the autograd nodes that it made

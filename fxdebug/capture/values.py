@@ -33,8 +33,8 @@ from fxdebug.capture.tape import (
     Update,
     Value,
 )
+from fxdebug.tensors import devices
 from fxdebug.tensors.containers import ATOMS, Found, find_tensors
-from fxdebug.tensors.devices import is_accelerator
 from fxdebug.tensors.reading import FLOATING
 from fxdebug.tensors.screen import is_surely_finite, read_nonfinite
 
@@ -59,6 +59,7 @@ class Values:
 
     is_lazy_with_parameters = True
     may_be_sharded = False
+    has_copies_arriving = False
     kernel: RawKernel | None = None  # whose results aren't screened yet
 
     def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
@@ -74,7 +75,7 @@ class Values:
 
     def can_read(self, value: Value) -> bool:
         """Whether it is to be screened now, and not at the end of the pass or never."""
-        return self.tape.is_screened and (self.tape.reads_at_once or not is_accelerator(value.device))
+        return self.tape.is_screened and (self.tape.reads_at_once or not devices.is_accelerator(value.device))
 
     def add_inputs(self, arguments: Sequence[Found]) -> None:
         for path, tensor, _ in arguments:
@@ -127,6 +128,11 @@ class Values:
                 notes[TAG] = self.tape
         if node is not None and value.op > SHALLOW:
             compat.free_gently(node)
+        if not tensor.is_cpu:
+            devices.note_stream(value.device)
+        elif self.has_copies_arriving and self._is_arriving(op, value, slot):
+            self.tracker.screen_by_operands(op, value)
+            return value
         if value.dtype not in FLOATING:
             return value
         if role in _SAFE_ROLES and (op.inputs[0].dtype is value.dtype if op.inputs else role == "closed"):
@@ -134,6 +140,9 @@ class Values:
                 return value
         elif role == "empty":
             value.taint = Unread(value)
+            return value
+        elif role == "opaque" and devices.may_be_arriving(tensor):
+            value.taint = UNREAD
             return value
         self.tracker.screen(op, value, tensor, call, slot)
         return value
@@ -168,6 +177,19 @@ class Values:
         is_floating = any(target.dtype in FLOATING for target in op.targets)
         if is_floating and op.spec.role != "view" and not self._is_plain_store(op):
             self.tracker.before_write(op)
+
+    def prepare_transfer(self, op: Op) -> None:
+        """Find out whether a copy from an accelerator will return before its data has reached the host."""
+        sources = [value for value in op.inputs if devices.is_accelerator(value.device)]
+        if not sources:
+            return
+        devices.note_stream(sources[-1].device)
+        if (op.kwargs or {}).get("non_blocking") or any(item is True for item in op.args):
+            op.is_non_blocking = self.has_copies_arriving = True
+            for target in op.targets:
+                if target.device.type == "cpu":
+                    target.memory = target.memory or Memory()
+                    target.memory.is_arriving = True
 
     def written(self, op: Op, call: RealCall) -> tuple[Value, ...]:
         """The new values of the tensors that an in-place op wrote."""
@@ -229,9 +251,12 @@ class Values:
         self.kernel = self.kernel or RawKernel(op, self.tape)
         if op.inputs and (result := self.kernel.take(op.inputs[0])) is not None:
             self.by_id[id(result.ref())] = result
+        if op.inputs and devices.is_accelerator(op.inputs[0].device):
+            self.launches.note(self.kernel.op)
 
     def end_kernel(self) -> None:
-        """It has been launched by the time that something else is done."""
+        """Screen a raw kernel's results. It has been launched, on any stream, by the time something else is done."""
+        devices.join_streams()
         kernel, self.kernel = self.kernel, None
         if kernel is None:
             return
@@ -312,7 +337,9 @@ class Values:
         value = Value(tensor, len(self.tape.ops))
         value.memory, value.seen_write = memory, memory.last_write
         if value.dtype in FLOATING:
-            if any(isinstance(v.taint, Taint | Pending) for v in op.inputs):
+            if memory.is_arriving and (memory.last_write.is_arriving or memory.last_write.taint is None):
+                self.tracker.screen_by_operands(op, value)
+            elif any(isinstance(v.taint, Taint | Pending) for v in op.inputs):
                 self.tracker.screen(op, value, tensor, (None, (), None), 0)
             else:
                 self.tracker.hand_on(old, value)
@@ -320,6 +347,19 @@ class Values:
         self.tape.ops.append(op)
         self.by_id[id(tensor)] = value
         return value
+
+    def _is_arriving(self, op: Op, value: Value, slot: int) -> bool:
+        """Whether a result on the host is a `non_blocking` copy of floats, or a view of one.
+
+        Any other op reads the data, so the job has waited for it.
+        """
+        if value.dtype not in FLOATING:
+            return False
+        if op.is_non_blocking and not op.targets and value.memory is None:
+            value.memory = Memory()
+            value.memory.is_arriving = True
+        memory = op.targets[slot].memory if op.targets else value.memory
+        return memory is not None and memory.is_arriving and (op.is_non_blocking or op.spec.role == "view")
 
     def _is_plain_store(self, op: Op) -> bool:
         """Whether the op copies finite values, unconverted, into a tensor that has no known taint."""

@@ -139,7 +139,18 @@ INDEXING = (
     | words("embedding embedding_bag index index_put index_fill take take_along_dim one_hot")
 )
 # On a GPU these check their operands' values with a device-side assert, as the indexing ops do their indices.
-ASSERT_ON_VALUES = words("binary_cross_entropy multinomial bernoulli assert_async")
+ASSERT_ON_VALUES = _in_each_rank("max_unpool", "fractional_max_pool") | words("""
+    binary_cross_entropy multinomial bernoulli poisson assert_async functional_assert_async masked_scatter put
+    repeat_interleave segment_reduce quantile nanquantile grouped_mm scaled_grouped_mm scaled_grouped_mm_v2
+    multi_margin_loss multilabel_margin_loss multilabel_margin_loss_forward ctc_loss linear_cross_entropy
+    cross_entropy_loss nll_loss_nd nll_loss_forward nll_loss2d nll_loss2d_forward embedding_renorm
+    embedding_bag_forward_only unsafe_index unsafe_index_put index_put_impl sparse_coo_tensor sparse_csr_tensor
+    sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor sparse_compressed_tensor to_dense
+""")
+# These run functions that they are handed, whose ops aren't recorded.
+HIGHER_ORDER = words("cond while_loop scan associative_scan map_impl flex_attention invoke_subgraph")
+# With `non_blocking` these return before the data has reached the host.
+TRANSFERS = words("to type to_copy copy foreach_copy")
 
 # Three kinds of cast: any change of dtype or device; those that can overflow; and those that models
 # sprinkle about to be safe, which the picture leaves out where they change nothing.

@@ -1,17 +1,38 @@
-"""What is asked of an accelerator itself, whatever its make."""
+"""What is asked of an accelerator itself, whatever its make, and how our reads wait for the job's work on it.
+
+A read waits for the streams on which this thread's ops were seen. A wait for the whole device would include NCCL's
+streams, where a receive may be waiting for an answer to something that this rank has yet to send.
+"""
 
 import functools
+import threading
 from collections import Counter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.interrupts import is_interrupt
 
 _HOST = torch.device("cpu")
+_MPS = "mps"
+_EXTERNAL_STREAMS = 1 << 20  # the id of another library's stream is its address, and that library may destroy it
 
 answers: Counter[torch.device] = Counter()  # how often each was read, which proves that its earlier kernels ran
+
+
+class _Seen(threading.local):
+    def __init__(self) -> None:
+        self.streams: set[torch.Stream] = set()
+
+
+_seen = _Seen()
+
+
+def is_mps(device: torch.device) -> bool:
+    """Whether it is Apple's GPU, which can be read after an assert, and copies to the host without pinned memory."""
+    return device.type == _MPS
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -35,23 +56,101 @@ def is_capturing() -> bool:
         return False
 
 
-def wait(device: torch.device | None = None) -> None:
-    """Let the device finish its work, which raises the error of a kernel that has failed."""
+def note_stream(device: torch.device) -> None:
+    """Remember the device's current stream, on which a kernel has just been launched."""
+    found = in_use()
+    if found is not None and found[0] == device.type:
+        stream = torch.accelerator.current_stream(device)
+        if stream.stream_id < _EXTERNAL_STREAMS:
+            _seen.streams.add(stream)
+
+
+def join_streams() -> None:
+    """Make the kernels that are launched next wait for the other streams. The host doesn't wait."""
+    for stream in _seen_streams():
+        current = torch.accelerator.current_stream(stream.device)
+        if stream != current and not is_capturing():
+            current.wait_stream(stream)
+
+
+def wait(device: torch.device) -> None:
+    """Let the device finish the job's work, which raises the error of a kernel that has failed."""
     if in_use() is not None:
-        torch.accelerator.synchronize(device)
-    if device is not None:
-        answers[device] += 1
+        join_streams()
+        if is_mps(device):  # which has one stream, and no call to wait for that
+            torch.accelerator.synchronize(device)
+        else:
+            torch.accelerator.current_stream(device).synchronize()
+    answers[device] += 1
+
+
+def wait_for_all() -> None:
+    """Do so for each device on which this thread has been seen to work."""
+    if not is_capturing():
+        for device in _seen_devices():
+            wait(device)
 
 
 def standing_error() -> RuntimeError | None:
     """What the device itself has to say, where a library has only called it a failure."""
     try:
-        wait()
+        for device in _likely_devices():
+            wait(device)
     except RuntimeError as error:
         if is_interrupt(error):
             raise
         return error.with_traceback(None)
     return None
+
+
+def may_be_arriving(tensor: Tensor) -> bool:
+    """Whether it is on the host, in memory that a `non_blocking` copy may have yet to fill."""
+    found = in_use()
+    if found is None or type(tensor) is not Tensor:
+        return False
+    with compat.unobserved():
+        if not tensor.is_cpu or not compat.has_storage(tensor):
+            return False
+        return bool(_seen.streams) if found[0] == _MPS else tensor.is_pinned()
+
+
+def wait_for_copies() -> None:
+    """Let the `non_blocking` copies to the host arrive. Right after a read that costs no wait."""
+    if not is_capturing():
+        join_streams()
+        for device in _likely_devices():
+            if is_mps(device) or not torch.accelerator.current_stream(device).query():
+                wait(device)
+
+
+def wait_for_unseen_streams() -> bool:
+    """Wait for the whole of each device, unless that might hang. Returns whether it has waited."""
+    has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if has_peers or is_capturing():
+        return False
+    for device in _likely_devices():
+        torch.accelerator.synchronize(device)
+    return True
+
+
+def current() -> torch.device | None:
+    """The device that the job gets if it names no index, once it has used the accelerator."""
+    found = in_use()
+    return None if found is None else torch.device(found[0], torch.accelerator.current_device_index())
+
+
+def _seen_streams() -> set[torch.Stream]:
+    """A forked child inherits them, but can't use the device."""
+    return _seen.streams if _seen.streams and in_use() is not None else set()
+
+
+def _seen_devices() -> set[torch.device]:
+    return {stream.device for stream in _seen_streams()}
+
+
+def _likely_devices() -> set[torch.device]:
+    """The current device is only a last resort, since a wait would set up one that the job doesn't use."""
+    return _seen_devices() or set(filter(None, [current()]))
 
 
 @functools.cache

@@ -26,6 +26,7 @@ class Later:
             return
         with compat.unobserved():
             self.scalars = [scalar.detach().reshape(()) for scalar in scalars]
+        devices.note_stream(self.device)
         _waiting.all.append(self)
         if len(_waiting.all) > _MAX_WAITING:
             _waiting.all[0].get()
@@ -62,6 +63,7 @@ def fetch_from_one_device(scalars: Sequence[Tensor]) -> list[float]:
     device = scalars[0].device
     along = [later for later in _waiting.all if later.device == device]
     _waiting.all = [later for later in _waiting.all if later not in along]
+    devices.join_streams()
     numbers = torch.stack([*scalars, *(scalar for later in along for scalar in later.scalars)]).tolist()
     devices.answers[device] += 1
     rest = iter(numbers[len(scalars) :])

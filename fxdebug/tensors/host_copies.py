@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.tensors.devices import is_accelerator
+from fxdebug.tensors import devices
 
 BUDGET = 8 << 20  # bytes that one owner may ask for between two reads of the device
 
@@ -27,11 +27,13 @@ def is_small_and_whole(tensor: Tensor) -> bool:
 def start(tensor: Tensor) -> Tensor | None:
     """The copy arrives before any later kernel runs, and never if an earlier one has failed.
 
-    It is overwritten once some tens of megabytes more have been copied. MPS has no asserts, and gets none.
+    It is overwritten once some tens of megabytes more have been copied. MPS can still be read after an
+    assert, and gets none.
     """
     global _end
-    if not is_accelerator(tensor.device) or tensor.is_mps or not is_small_and_whole(tensor):
+    if not devices.is_accelerator(tensor.device) or devices.is_mps(tensor.device) or not is_small_and_whole(tensor):
         return None
+    devices.note_stream(tensor.device)
     with _lock:
         first = _end if _end + tensor.nbytes <= _RING else 0
         _end = first + -(-tensor.nbytes // 8) * 8

@@ -149,6 +149,9 @@ class Queue(Generic[Key]):
 
 def read(tensor: Tensor) -> Bounds | None:
     """A tensor's bounds now, or None if it has no floating values that can be read."""
+    devices.join_streams()
+    if devices.may_be_arriving(tensor):
+        devices.wait_for_copies()
     started = _start(tensor)
     if started is None:
         return None
@@ -164,18 +167,34 @@ def read_later(tensor: Tensor) -> Later | None:
 
 def read_nonfinite(tensors: Sequence[Tensor | None]) -> dict[int, Bounds]:
     """The bounds of those tensors that hold NaN or inf, by position, with one read per device."""
-    doubtful = []
+    doubtful, arriving = {}, {}
     with compat.no_torch_function():
         for index, tensor in enumerate(tensors):
             if tensor is None:
                 continue
             clears = is_fresh_result_surely_finite if compat.is_op_result(tensor) else is_surely_finite
-            if not clears(tensor):
-                doubtful.append((index, tensor))
-    if not doubtful:
-        return {}
+            if devices.may_be_arriving(tensor):
+                arriving[index] = tensor
+            elif not clears(tensor):
+                doubtful[index] = tensor
+        if not doubtful and not arriving:
+            return {}
+        found = _read_flagged(doubtful)
+        if arriving:
+            devices.wait_for_copies()
+            found |= _read_flagged(arriving)
+        alarming = (index for index, bounds in found.items() if bounds.flag != "-inf")
+        may_be_unfinished = any(index in arriving or not doubtful[index].is_cpu for index in alarming)
+        # A call that wasn't traced may have left its results to a stream of its own. Autograd orders its streams.
+        if may_be_unfinished and not compat.in_backward() and devices.wait_for_unseen_streams():
+            found = _read_flagged(doubtful | arriving)
+    return dict(sorted(found.items()))
+
+
+def _read_flagged(tensors: dict[int, Tensor]) -> dict[int, Bounds]:
+    devices.join_streams()
     queue: Queue[int] = Queue()
-    for index, tensor in doubtful:
+    for index, tensor in tensors.items():
         queue.put(index, tensor)
     return {index: bounds for index, bounds in queue.settle() if bounds.flag}
 
@@ -222,6 +241,8 @@ def _start(tensor: Tensor) -> Started | None:
         data = elements(tensor, widens=False)
         if data is None:
             return None
+        if not data.is_cpu:
+            devices.note_stream(data.device)
         data = data if data.is_contiguous() else _compact(data)
         if data.element_size() == 1:
             pieces = data.view(-1).split(_PIECE) if data.is_contiguous() else data.split(len(data) // 16 + 1)

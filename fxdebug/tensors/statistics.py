@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
+from fxdebug.tensors import devices
 from fxdebug.tensors.fetching import fetch, fetch_from_one_device
 from fxdebug.tensors.reading import elements
 from fxdebug.weak import Ref
@@ -23,6 +24,7 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
 
     A sharded tensor gives that of this rank's shard, and one that can't be read gives 0.
     """
+    devices.join_streams()
     found = fetch_from_one_device(_plain_norms(tensors)) if _are_alike(tensors) else _mixed_norms(tensors)
     if math.inf in found:  # the squares of finite elements can overflow
         return [_careful_norm(t) if norm == math.inf else norm for t, norm in zip(tensors, found, strict=True)]

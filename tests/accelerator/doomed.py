@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fxdebug
-from fxdebug import faults
+from fxdebug import compat, faults
 from tests.support import Apply, program
 
 
@@ -108,6 +108,55 @@ def labelling(device, steps):
     model = fxdebug.checked(nn.Sequential(nn.Embedding(5, 4), Apply(lambda x: x.argmax(-1))).to(device))
     for token in [1] * steps + [7]:
         model(torch.tensor([token]).to(device))
+
+
+@torch.library.custom_op("doomed::pick", mutates_args=())
+def pick(x: torch.Tensor, place: int) -> torch.Tensor:
+    return x[torch.tensor([place]).to(x.device)]
+
+
+pick.register_fake(lambda x, place: x.new_empty(1, *x.shape[1:]))
+
+
+class Pick(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, place):
+        return x[torch.tensor([place]).to(x.device)]
+
+
+def raw_pick(x, place):
+    """As a Triton kernel, it shows only in that it asks for an address."""
+    x.data_ptr()
+    with compat.no_torch_function():
+        x[torch.tensor([place]).to(x.device)]
+    return x
+
+
+SECOND_OPS = {
+    "masked_scatter": lambda x, place: x.masked_scatter(x.isfinite(), x.new_ones(x.numel() - place)),
+    "poisson": lambda x, place: torch.poisson(x.abs() - 99 * place),
+    "getitem": lambda x, place: x[torch.zeros(1, dtype=torch.long, device=x.device), [place]],
+    "pick": pick,
+    "Pick": Pick.apply,
+    "raw": raw_pick,
+}
+
+
+def second_op(device, name, steps, mode="auto", is_alone=False):
+    """The named op asserts. The lookup before it is proved innocent, and the loss before it can't be."""
+
+    def forward(x, place):
+        if not is_alone:
+            x = x + F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x))
+        return SECOND_OPS[name](x, place)
+
+    class Net(nn.Embedding):
+        def forward(self, ids, place):
+            return forward(super().forward(ids), place)
+
+    model = fxdebug.checked(Net(5, 4).to(device), mode=mode)
+    for place in [0] * steps + [7]:
+        model(torch.tensor([0, 1]).to(device), place)
 
 
 if __name__ == "__main__":

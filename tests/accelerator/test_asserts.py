@@ -1,5 +1,6 @@
 """Device-side asserts, and the device's other errors."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -10,8 +11,9 @@ from torch import nn
 
 import fxdebug
 from fxdebug import faults
+from fxdebug.tensors import devices
 from tests.accelerator import doomed
-from tests.support import Apply, failure_of, line_of, loaded, red, related, said
+from tests.support import Apply, failure_of, line_of, loaded, program, red, related, said
 
 LATE = 15
 FOOTER = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
@@ -105,6 +107,101 @@ def test_of_several_that_can_have_asserted_none_is_red(report_of):
     report = report_of(doomed.probabilities, steps=LATE, losses=2)
     assert report.failure.node is None
     assert [node.function for node in related(report)] == ["binary_cross_entropy"] * 2
+
+
+@pytest.mark.parametrize("name", [name for name in doomed.SECOND_OPS if name != "raw"])
+@pytest.mark.parametrize(("steps", "mode"), [(0, "auto"), (LATE, "trace"), (0, "guard")])
+def test_the_only_op_that_can_have_asserted_is_red(report_of, name, steps, mode):
+    report = report_of(doomed.second_op, name=name, steps=steps, mode=mode, is_alone=True)
+    assert name in red(report).function
+    assert "no other recorded op can have failed" in said(report)
+
+
+@pytest.mark.parametrize("name", doomed.SECOND_OPS)
+@pytest.mark.parametrize(("steps", "mode"), [(LATE, "trace"), (0, "guard")])
+def test_an_innocent_op_is_not_proved_guilty(report_of, name, steps, mode):
+    report = report_of(doomed.second_op, name=name, steps=steps, mode=mode)
+    assert report.failure.node is None
+    assert "no other recorded op" not in said(report)
+
+
+@pytest.fixture
+def mps(sim, monkeypatch, recwarn):
+    """The stand-in raises an assert once and is taken for MPS. A fault of ours is a warning, as it is for users."""
+    monkeypatch.setattr(devices, "_MPS", "sim")
+    monkeypatch.setattr(faults, "strict", False)
+    with sim.asserts_raised_once():
+        yield "sim"
+    assert not [warning for warning in recwarn if "fxdebug" in str(warning.message)]
+
+
+@pytest.mark.parametrize("fault", ["token", "label"])
+@pytest.mark.parametrize("steps", [0, LATE])
+@pytest.mark.parametrize("way", ["checked", "run"])
+def test_an_error_that_is_raised_once_reaches_the_caller(mps, reports, fault, steps, way):
+    with pytest.raises(torch.AcceleratorError, match="out of"):
+        doomed.tagging(mps, fault, steps, way=way)
+    (report,) = loaded(reports)
+    assert_names(report, fault)
+
+
+@pytest.mark.parametrize(("way", "steps"), [("auto", 0), ("trace", 11), ("guard", 0), ("run", 11)])
+@pytest.mark.parametrize("before", ["forward", "loss", "backward", "clipping", "update"])
+def test_it_does_so_whichever_read_of_ours_meets_it(mps, way, steps, before):
+    model = nn.Linear(4, 4).to(mps)
+    optimiser, x = torch.optim.SGD(model.parameters(), 0.1), torch.ones(2, 4, device=mps)
+
+    def step(failing):
+        def reach(phase):
+            if phase == failing:
+                x[torch.tensor([7]).to(mps)]
+
+        reach("forward")
+        output = model(x)
+        reach("loss")
+        loss = output.sum()
+        reach("backward")
+        loss.backward()
+        reach("clipping")
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        reach("update")
+        optimiser.step()
+        torch.accelerator.synchronize()
+
+    if way != "run":
+        fxdebug.checked(model, mode=way)
+    with program() if way == "run" else contextlib.nullcontext():
+        for _ in range(steps):
+            step(None)
+        with pytest.raises(torch.AcceleratorError, match="out of bounds"):
+            step(before)
+        step(None)
+
+
+def test_a_replay_of_another_exception_does_not_swallow_it(mps):
+    def forward(x):
+        x[torch.tensor([7]).to(mps)]
+        raise ValueError("no good")
+
+    with pytest.raises(torch.AcceleratorError) as caught:
+        fxdebug.checked(Apply(forward), mode="guard")(torch.ones(2, device=mps))
+    assert isinstance(caught.value.__context__, ValueError)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_the_jobs"),
+    [
+        (torch.AcceleratorError("CUDA error: invalid configuration argument"), True),
+        (torch.OutOfMemoryError("MPS command buffer execution failed: Insufficient Memory"), True),
+        (torch.AcceleratorError("CUDA error: out of memory"), False),
+        (RuntimeError("index 7 is out of bounds for dimension 0 with size 2"), False),
+    ],
+    ids=str,
+)
+def test_only_the_devices_errors_pass_the_guard(monkeypatch, recwarn, error, is_the_jobs):
+    monkeypatch.setattr(faults, "strict", False)
+    with pytest.raises(type(error)) if is_the_jobs else contextlib.nullcontext(), faults.contained("read"):
+        raise error
 
 
 @pytest.mark.parametrize("course", ["branch", "selection"])

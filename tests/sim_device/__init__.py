@@ -5,12 +5,13 @@ sim_device.cpp with g++, in under a minute. A pass on it is no claim about a GPU
 
 - Real: a device type that isn't `cpu`, two devices with a random stream each, generators of their own type, autograd's
   worker threads, and storage that can be freed.
-- Imitated, after CUDA's sources and users' logs: late and sticky device-side asserts, graph capture, pinned memory,
-  out-of-memory, and the error for mixed devices.
+- Imitated, after CUDA's sources and users' logs: late and sticky device-side asserts (or MPS's, which are raised once),
+  graph capture, pinned memory, out-of-memory, and the error for mixed devices. Within `unfinished_work`, also streams
+  and non-blocking copies that have to be waited for.
 - Counted: kernel launches, host syncs, allocations and bytes. Launches only approximate CUDA's, a kernel's workspace
   takes no device memory, and a blocking copy from the host is a launch here but a sync there.
-- Missing: streams and real asynchrony, autocast, sparse tensors, CUDA's numerics and timing, and NCCL. A non-blocking
-  copy to the host completes at once, unless a kernel has asserted. On a GPU it has to be waited for.
+- Missing: real asynchrony, the reuse of memory across streams, autocast, sparse tensors, CUDA's numerics and timing,
+  and NCCL.
 
 Import it before the process's first backward pass, which is when autograd counts the devices. From then on "sim" is
 torch's current accelerator, and that can't be undone. As on a machine with a GPU, CPU-only code then differs: a child
@@ -27,6 +28,7 @@ import sys
 import types
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -56,12 +58,13 @@ def _variable(name: str) -> ctypes.c_long:
 
 @contextlib.contextmanager
 def counted() -> Iterator[dict[str, int]]:
-    """Fills the dict, when the block ends, with its "launches", "syncs", "allocs" and "reseeds".
+    """Fills the dict, when the block ends, with its "launches", "syncs", "allocs" and more.
 
+    "device_syncs" are those of the syncs that wait for every stream.
     "reseeds" counts how often a device's own generator had its state or seed set.
     "peak" is the highest number of live bytes above that at the block's start, on both devices together.
     """
-    before = {name: _variable(name).value for name in ("launches", "syncs", "allocs", "reseeds")}
+    before = {name: _variable(name).value for name in ("launches", "syncs", "device_syncs", "allocs", "reseeds")}
     peak = _variable("peak")
     outer_peak = peak.value
     before["peak"] = peak.value = _variable("live").value
@@ -97,6 +100,28 @@ def async_asserts(lag: int = 10**9, *, blas_text: bool = False, blocking: bool =
     finally:
         _variable("lag").value = _variable("poison").value = -1
         _variable("blas_text").value = _variable("blocking").value = 0
+
+
+@contextlib.contextmanager
+def asserts_raised_once() -> Iterator[None]:
+    """As on MPS: the next sync raises the kernel's own message as an `AcceleratorError`, and the device works on."""
+    _variable("raises_once").value = 1
+    try:
+        with async_asserts():
+            yield
+    finally:
+        _variable("raises_once").value = 0
+
+
+@contextlib.contextmanager
+def unfinished_work(reads_as: Literal["nan", "zero"]) -> Iterator[None]:
+    """Floats read as garbage on a stream that hasn't waited for their writer, and in a copy that is on its way."""
+    _variable("garbage").value = {"nan": 1, "zero": 2}[reads_as]
+    try:
+        yield
+    finally:
+        _variable("garbage").value = 0
+        torch.ops.sim.finish()
 
 
 @contextlib.contextmanager
@@ -159,7 +184,7 @@ vars(_module).update(
     device_count=lambda: len(_generators),
     current_device=torch.accelerator.current_device_index,
     device=lambda device: torch.accelerator.device_index(_index(device)),
-    synchronize=lambda device=None: torch.Stream(torch.device("sim", _index(device))).synchronize(),
+    synchronize=lambda device=None: torch.accelerator.synchronize(_index(device)),
     default_generators=_generators,
     manual_seed_all=_seed_all,
     get_rng_state=lambda device="sim": _generators[_index(device)].get_state(),

@@ -16,9 +16,11 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
 
+#include <array>
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <set>
 
@@ -33,6 +35,7 @@ using std::optional;
 extern "C" {
 std::atomic<long> sim_launches = 0;
 std::atomic<long> sim_syncs = 0;
+std::atomic<long> sim_device_syncs = 0;  // those of the syncs that wait for every stream
 std::atomic<long> sim_allocs = 0;
 std::atomic<long> sim_reseeds = 0;    // how often a device's own generator had its state or seed set
 std::atomic<long> sim_live = 0;       // bytes, on both devices together
@@ -42,6 +45,8 @@ std::atomic<long> sim_lag = -1;       // launches from an assert to its error; -
 std::atomic<long> sim_poison = -1;    // launches left until that error; -1 while no kernel has asserted
 std::atomic<long> sim_blas_text = 0;
 std::atomic<long> sim_blocking = 0;
+std::atomic<long> sim_raises_once = 0;  // an assert is reported as MPS does it
+std::atomic<long> sim_garbage = 0;      // what unfinished work reads as: 1 for NaN, 2 for zero; 0 if none is unfinished
 std::atomic<long> sim_capturing = 0;  // 1 during a capture, and 2 once a sync has spoiled it
 }
 
@@ -55,6 +60,89 @@ thread_local DeviceIndex current = 0;
 
 bool contains(const std::string& text, const char* part) {
   return text.find(part) != text.npos;
+}
+
+// ---- Streams. Work is done at once, but with `sim_garbage` only those who have waited for it get its results.
+
+constexpr int STREAMS = 4;  // on each device; the first is the default
+thread_local int current_streams[DEVICES] = {};
+
+// How far each stream's work is known to have got. The host has one of these, and so has each stream and event.
+struct Clock : std::array<long, DEVICES * STREAMS> {
+  void merge(const Clock& other) {
+    for (size_t stream = 0; stream < size(); stream++) {
+      (*this)[stream] = std::max((*this)[stream], other[stream]);
+    }
+  }
+};
+
+struct Work {
+  int stream;
+  long tick;
+};
+
+struct LateCopy {
+  Work work;
+  Tensor destination, data;
+};
+
+std::recursive_mutex& streams_mutex = *new std::recursive_mutex;  // these are never destroyed, as in PinnedAllocator
+auto& last_writes = *new std::map<const void*, Work>;             // by the address of a storage
+auto& late_copies = *new std::vector<LateCopy>;
+Clock host_clock = {}, stream_clocks[DEVICES * STREAMS] = {};
+
+int number_of(const c10::Stream& stream) {
+  return stream.device_index() * STREAMS + stream.id();
+}
+
+int current_stream(Device device) {
+  auto index = device.has_index() ? device.index() : current;
+  return index * STREAMS + current_streams[index];
+}
+
+Work enqueue(Device device) {
+  std::lock_guard lock(streams_mutex);
+  int stream = current_stream(device);
+  return {stream, ++stream_clocks[stream][stream]};
+}
+
+void note_write(const Tensor& tensor) {
+  if (sim_garbage && tensor.defined() && tensor.device().type() == SIM) {
+    std::lock_guard lock(streams_mutex);
+    last_writes[tensor.storage().data()] = enqueue(tensor.device());
+  }
+}
+
+// Whether a kernel on the current stream would read the tensor before another stream has written it.
+bool is_unfinished(const Tensor& tensor) {
+  std::lock_guard lock(streams_mutex);
+  auto found = last_writes.find(tensor.storage().data());
+  if (!sim_garbage || found == last_writes.end() || !tensor.is_floating_point()) {
+    return false;
+  }
+  auto [stream, tick] = found->second;
+  return host_clock[stream] < tick && stream_clocks[current_stream(tensor.device())][stream] < tick;
+}
+
+Tensor spoiled(Tensor on_host) {
+  return on_host.fill_(sim_garbage == 1 ? NAN : 0);
+}
+
+void wait_for(const Clock& clock) {
+  std::lock_guard lock(streams_mutex);
+  host_clock.merge(clock);
+  std::erase_if(late_copies, [](LateCopy& copy) {
+    bool has_arrived = copy.work.tick <= host_clock[copy.work.stream];
+    if (has_arrived) {
+      copy.destination.copy_(copy.data);
+    }
+    return has_arrived;
+  });
+}
+
+bool has_reached(const Clock& clock) {
+  std::lock_guard lock(streams_mutex);
+  return std::equal(clock.begin(), clock.end(), host_clock.begin(), std::less_equal());
 }
 
 // ---- Launches, syncs and the errors that they notice
@@ -74,7 +162,13 @@ bool has_asserted() {
   return sim_poison >= 0;
 }
 
+std::string kernel_message;
+
 void raise_if_asserted() {
+  if (has_asserted() && sim_raises_once) {
+    sim_poison = -1;
+    throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, 1, kernel_message);
+  }
   if (has_asserted()) {
     sim_poison = 0;  // the error is sticky
     raise_cuda_error(710, "cudaErrorAssert", "device-side assert triggered");
@@ -94,13 +188,18 @@ void count_launch(const std::string& op) {
   raise_if_asserted();
 }
 
-void count_sync() {
+void count_sync(const Clock& awaited) {
   sim_syncs++;
   if (sim_capturing) {
     sim_capturing = 2;
     raise_cuda_error(900, "cudaErrorStreamCaptureUnsupported", "operation not permitted when stream is capturing");
   }
   raise_if_asserted();
+  wait_for(awaited);
+}
+
+void count_sync(Device device) {
+  count_sync(stream_clocks[current_stream(device)]);
 }
 
 // ---- Memory
@@ -148,6 +247,8 @@ struct SimAllocator : c10::DeviceAllocator {
 
   static void release(void* data) {
     auto* block = static_cast<char*>(data) - HEADER;
+    std::lock_guard lock(streams_mutex);
+    last_writes.erase(data);
     sim_live -= *reinterpret_cast<long*>(block);
     c10::free_cpu(block);
   }
@@ -247,7 +348,6 @@ struct SimGenerator : c10::GeneratorImpl {
   bool is_default = false;
 };
 
-// Each device has one stream, and its work is done by the time that it is enqueued.
 struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return SIM; }
   DeviceIndex deviceCount() const noexcept override { return DEVICES; }
@@ -267,26 +367,49 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     return previous;
   }
 
-  c10::Stream getStream(Device device) const override {
-    return c10::Stream(c10::Stream::DEFAULT, device.has_index() ? device : getDevice());
+  static c10::Stream stream_of(Device device, int id) {
+    return c10::Stream(c10::Stream::UNSAFE, device.has_index() ? device : Device(SIM, current), id);
   }
-  c10::Stream getDefaultStream(Device device) const override { return getStream(device); }
-  c10::Stream getNewStream(Device device, int) const override { return getStream(device); }
-  c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
-  bool queryStream(const c10::Stream&) const override { return is_done(); }
-  void synchronizeStream(const c10::Stream&) const override { count_sync(); }
-  void synchronizeDevice(const DeviceIndex) const override { count_sync(); }
+  c10::Stream getStream(Device device) const override { return stream_of(device, current_stream(device) % STREAMS); }
+  c10::Stream getDefaultStream(Device device) const override { return stream_of(device, 0); }
+  c10::Stream getNewStream(Device device, int) const override {
+    static std::atomic<int> count = 0;
+    return stream_of(device, 1 + count++ % (STREAMS - 1));
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return stream_of(stream.device(), std::exchange(current_streams[stream.device_index()], stream.id()));
+  }
+  bool queryStream(const c10::Stream& stream) const override { return is_done(stream_clocks[number_of(stream)]); }
+  void synchronizeStream(const c10::Stream& stream) const override { count_sync(stream_clocks[number_of(stream)]); }
+  void synchronizeDevice(const DeviceIndex index) const override {
+    sim_device_syncs++;
+    Clock all = {};
+    for (int id = 0; id < STREAMS; id++) {
+      all.merge(stream_clocks[number_of(stream_of(Device(SIM, index), id))]);
+    }
+    count_sync(all);
+  }
 
-  void record(void**, const c10::Stream&, const DeviceIndex, const c10::EventFlag) const override {}
-  void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void*) const override { return is_done(); }
-  void synchronizeEvent(void*) const override { count_sync(); }
-  void destroyEvent(void*, const DeviceIndex) const noexcept override {}
+  // An event is a Clock.
+  void record(void** event, const c10::Stream& stream, const DeviceIndex, const c10::EventFlag) const override {
+    std::lock_guard lock(streams_mutex);
+    delete static_cast<Clock*>(*event);
+    *event = new Clock(stream_clocks[number_of(stream)]);
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    std::lock_guard lock(streams_mutex);
+    stream_clocks[number_of(stream)].merge(clock_of(event));
+  }
+  bool queryEvent(void* event) const override { return is_done(clock_of(event)); }
+  void synchronizeEvent(void* event) const override { count_sync(clock_of(event)); }
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
+
+  static Clock clock_of(void* event) { return event ? *static_cast<Clock*>(event) : Clock{}; }
 
   // A query must not vouch for a copy that an assert has stopped.
-  static bool is_done() {
+  static bool is_done(const Clock& clock) {
     raise_if_asserted();
-    return true;
+    return has_reached(clock);
   }
 };
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
@@ -322,6 +445,11 @@ Tensor host_alias(const Tensor& tensor) {
   c10::DataPtr data(tensor.storage().mutable_data(), Device(c10::kCPU));
   c10::Storage storage({}, tensor.storage().nbytes(), std::move(data), c10::GetCPUAllocator(), /*resizable=*/true);
   return tensor_over(storage, CPU_KEYS, tensor);
+}
+
+// The same, as a kernel on the current stream finds it.
+Tensor as_read(const Tensor& tensor) {
+  return is_unfinished(tensor) ? spoiled(host_alias(tensor).clone()) : host_alias(tensor);
 }
 
 Tensor copy_to_device(const Tensor& tensor, Device device) {
@@ -368,20 +496,28 @@ const Tensor& resize(const Tensor& self, IntArrayRef size, optional<c10::MemoryF
 
 Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_blocking) {
   if (destination.is_cpu() && !non_blocking) {
-    count_sync();
+    count_sync(source.device());
   } else {
     count_launch("copy");
   }
-  if (destination.is_cpu() && has_asserted()) {
+  if (destination.is_cpu() && has_asserted() && !sim_raises_once) {
     return destination;  // the stream stopped at the assert, so the data never arrives
   }
-  host_alias(destination).copy_(host_alias(source));
+  bool is_late = sim_garbage && non_blocking && destination.is_cpu() && destination.is_floating_point();
+  if (is_late) {
+    std::lock_guard lock(streams_mutex);
+    Tensor memory = tensor_over(destination.storage(), CPU_KEYS, destination);  // which autograd knows nothing of
+    late_copies.push_back({enqueue(source.device()), spoiled(memory), as_read(source).clone()});
+    return destination;
+  }
+  host_alias(destination).copy_(as_read(source));
+  note_write(destination);
   return destination;
 }
 
 c10::Scalar local_scalar(const Tensor& self) {
-  count_sync();
-  return host_alias(self).item();
+  count_sync(self.device());
+  return as_read(self).item();
 }
 
 Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef size, IntArrayRef stride) {
@@ -486,7 +622,7 @@ Values host_arguments(const std::string& name, const Values& args, Device device
     TORCH_CHECK(
         tensor.device() == device, "Expected all tensors to be on the same device, but found at least two devices, ",
         device, " and ", tensor.device(), "!");
-    return aliases.emplace_back(tensor, host_alias(tensor)).second;
+    return aliases.emplace_back(tensor, as_read(tensor)).second;
   };
   Values on_host;
   for (auto& arg : args) {
@@ -506,12 +642,17 @@ optional<Values> harmless_arguments(const Values& args, const std::string& error
   bool is_index = contains(error, "out of range") || contains(error, "out of bounds");
   bool is_value = contains(error, "should be between 0 and 1") ||  // binary_cross_entropy
       contains(error, "probability tensor contains") || contains(error, "invalid multinomial distribution");
-  if (!is_index && !is_value) {
+  bool is_mask = contains(error, "Number of elements of source < number of ones in mask");  // masked_scatter
+  is_value |= contains(error, "invalid Poisson rate");
+  if (!is_index && !is_value && !is_mask) {
     return std::nullopt;
   }
   auto replace = [&](const Tensor& tensor) -> Tensor {
     if (is_value) {
       return tensor.clone().fill_(1);
+    }
+    if (is_mask) {
+      return tensor.scalar_type() == c10::kBool ? tensor.clone().zero_() : tensor;
     }
     bool holds_indices = tensor.scalar_type() == c10::kLong || tensor.scalar_type() == c10::kInt;
     return holds_indices ? tensor.clone().zero_() : tensor;
@@ -540,9 +681,10 @@ Values run_kernel(const c10::OperatorHandle& op, const Values& args) {
     auto results = call_on_cpu(op, *harmless);  // raises again for what CUDA checks on the host, such as a bad dim
     if (!has_asserted()) {
       sim_poison = sim_lag.load();
+      kernel_message = error.what_without_backtrace();
     }
     if (sim_blocking) {
-      count_sync();
+      count_sync(Device(SIM));
     }
     return results;
   }
@@ -550,6 +692,9 @@ Values run_kernel(const c10::OperatorHandle& op, const Values& args) {
 
 // A kernel may have resized an operand, as it does with `out=`.
 void follow_resize(const Tensor& tensor, const Tensor& alias) {
+  if (is_unfinished(tensor)) {
+    return;  // the kernel got garbage in its place
+  }
   bool has_moved = tensor.storage().data() != alias.storage().data();
   if (has_moved) {
     resize_bytes(tensor.storage(), alias.storage().nbytes());
@@ -579,7 +724,7 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   count_launch(name);
   if (NEED_A_SYNC.count(name)) {
-    count_sync();
+    count_sync(device);
   }
   optional<DeviceStream> stream;
   bool has_generator = std::any_of(args.begin(), args.end(), [](auto& arg) { return arg.isGenerator(); });
@@ -594,6 +739,7 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   stack->resize(stack->size() - args.size());
   for (auto& result : results) {
     stack->push_back(map_tensors(result, [&](const Tensor& tensor) { return device_result(tensor, device, aliases); }));
+    map_tensors(stack->back(), [](const Tensor& tensor) { return note_write(tensor), tensor; });
   }
 }
 
@@ -642,6 +788,7 @@ TORCH_LIBRARY_IMPL(aten, Negative, m) {
 }
 
 TORCH_LIBRARY(sim, m) {
+  m.def("finish", [] { std::for_each(std::begin(stream_clocks), std::end(stream_clocks), wait_for); });
   m.def("set_generator", [](int64_t index, optional<at::Generator> generator) {
     SimGenerator::of(*generator).is_default = true;
     generators[index] = SimGenerator::of(*generator).host;

@@ -15,6 +15,7 @@ from fxdebug.tensors.containers import replace
 
 _INDEX_TYPES = (torch.int64, torch.int32, torch.uint8)
 _INDEX_THEIR_FIRST = ops.SUBSCRIPTS | ops.INDEX_ALONG_A_DIM
+_CUSTOM_OPS_FUNCTION = "GeneratedBackwardFor"  # in a custom op that takes a gradient, this Function is the node
 
 
 @dataclass
@@ -24,18 +25,18 @@ class Launch:
     op: Op
     device: torch.device
     answers: int  # of that device, before the launch
-    indices: dict[Value, Tensor | None]  # on the host, where they could be had
+    indices: dict[Value, Tensor | None]  # where they can be read after an assert, if they could be had
 
     @property
     def has_run(self) -> bool:
         """False if the device had failed before it."""
-        return all(host_copies.has_arrived(copy) for copy in self.indices.values() if copy is not None)
+        return all(host_copies.has_arrived(copy) for copy in self.indices.values() if copy is not None and copy.is_cpu)
 
     def bad_index(self) -> Facts:
         """As if the op had raised on the CPU."""
 
         def on_the_host(value: Value) -> Tensor:
-            copy = self.indices.get(value)
+            copy = self._index(value)
             return torch.empty(value.shape, dtype=value.dtype, device="meta") if copy is None else copy
 
         args, kwargs = replace((self.op.args, self.op.kwargs or {}), Value, on_the_host)
@@ -44,8 +45,14 @@ class Launch:
     @property
     def is_cleared_by_its_indices(self) -> bool:
         """Whether they are all that it can assert on, and all at hand."""
-        copies = list(self.indices.values())
-        return bool(copies) and evidence.reads_errors_of(self.op.spec.name) and all(c is not None for c in copies)
+        if not self.indices or not evidence.reads_errors_of(self.op.spec.name) or _asserts_on_more(self.op):
+            return False
+        return all(self._index(value) is not None for value in self.indices)
+
+    def _index(self, value: Value) -> Tensor | None:
+        """One that is still on MPS is no copy, and may have been written since."""
+        index = self.indices.get(value)
+        return None if index is not None and not index.is_cpu and value.is_stale else index
 
 
 class Launches:
@@ -60,12 +67,16 @@ class Launches:
     def note(self, op: Op) -> None:
         """Call this before the op runs, with torch functions disabled."""
         device = next((value.device for value in op.inputs if devices.is_accelerator(value.device)), None)
-        if not op.inputs or (self._to_host is None and (device is None or devices.is_capturing())):
+        if device is None and op.spec.hides_kernels:  # it may move its operands itself
+            device = devices.current()
+        if self._to_host is None and (device is None or devices.is_capturing()):
             return
         operands = op.inputs[op.spec.name in _INDEX_THEIR_FIRST :] if op.spec.name in ops.INDEXING else ()
         indices = [value for value in operands if value.dtype in _INDEX_TYPES]
-        if indices or op.spec.name in ops.ASSERT_ON_VALUES or _has_a_list(op):
-            device = device or op.inputs[0].device
+        if indices or op.spec.hides_kernels or op.spec.name in ops.ASSERT_ON_VALUES or _has_a_list(op):
+            device = device or torch.device("meta")
+            if op.spec.name.startswith(_CUSTOM_OPS_FUNCTION) and self._is_in_a_custom_op(op):
+                self._all.pop()
             if self._all and not _is_open(self._all[0]):
                 self._all, self._bytes = self.open(), 0
             self._all.append(Launch(op, device, devices.answers[device], {v: self._copy(v) for v in indices}))
@@ -74,9 +85,13 @@ class Launches:
         return list(filter(_is_open, self._all))
 
     def wait(self) -> None:
-        """Let an assert be raised now, while there is still a tape to explain it."""
-        for device in {launch.device for launch in self.open()}:
+        """Let an assert of a known op be raised now, while there is still a tape to explain it."""
+        for device in {launch.device for launch in self.open() if not launch.op.spec.hides_kernels}:
             devices.wait(device)
+
+    def _is_in_a_custom_op(self, op: Op) -> bool:
+        last = self._all[-1].op if self._all else None
+        return last is not None and last.spec.is_foreign and last.spec.name in op.spec.name
 
     def _copy(self, value: Value) -> Tensor | None:
         tensor = value.ref()
@@ -86,11 +101,23 @@ class Launches:
         if not host_copies.is_small_and_whole(tensor) or self._bytes + tensor.nbytes > host_copies.BUDGET:
             return None
         self._bytes += tensor.nbytes
+        if devices.is_mps(tensor.device):
+            return tensor
         return tensor.clone() if tensor.is_cpu else host_copies.start(tensor)
 
 
 def _is_open(launch: Launch) -> bool:
     return devices.answers[launch.device] == launch.answers
+
+
+def _asserts_on_more(op: Op) -> bool:
+    """Whether it can fail though its tensors of indices are within their limits."""
+    if op.spec.name == "embedding_bag":  # its offsets must ascend
+        return sum(value.dtype in _INDEX_TYPES for value in op.inputs) > 1
+    if op.spec.name == "one_hot":  # without a number of classes there is no limit to check, but one may be negative
+        classes = op.args[1] if len(op.args) > 1 else (op.kwargs or {}).get("num_classes")
+        return type(classes) is not int or classes < 0
+    return op.spec.hides_kernels or _has_a_list(op)
 
 
 def _has_a_list(op: Op) -> bool:

@@ -56,6 +56,16 @@ class Tracker:
             with compat.unobserved():
                 self._examine(op, value, tensor, bounds, call, slot)
 
+    def screen_by_operands(self, op: Op, value: Value) -> None:
+        """Judge a tensor on the host that can't be read yet, because its copy from a device may not have arrived."""
+        value.is_arriving = True
+        pending = next((v.taint for v in self._operands(op) if isinstance(v.taint, Pending)), None)
+        if pending is None:
+            self._inherit(op, value)
+        else:
+            value.taint = pending
+            self.queue.put_again(value, pending.started)  # for its place in the order
+
     def screen_outsider(self, value: Value, tensor: Tensor) -> None:
         """On an accelerator a later look would cost a read of its own, so look now."""
         if not self.tape.reads_at_once and is_accelerator(value.device) and self.tape.readable:
@@ -105,13 +115,15 @@ class Tracker:
         """Take in a later screen of a tensor, which something unseen may have written."""
         self.resolve(value)
         if value.taint is None or (bounds.flag == "nan" and not value.faults):
-            value.written_unseen = value.op != OUTSIDE
+            value.written_unseen = value.op != OUTSIDE and not value.is_arriving
             self._brought_in(value, value, tensor, bounds)
 
     def note_read(self, value: Value) -> None:
         """The code has taken it out to Python, and so has waited for the device already."""
         if isinstance(value.taint, Pending):
             self.settle()
+        if value.faults and value.is_arriving and not screen.read_nonfinite([value.ref()]):
+            value.taint = None  # it is a finite part of the copy
         if value.faults:
             self.read_out = value
 
@@ -130,6 +142,9 @@ class Tracker:
         for value, bounds in self.queue.settle():
             if not isinstance(value.taint, Pending):
                 continue
+            if value.is_arriving:
+                self._inherit(self.tape.ops[value.op], value)
+                continue
             value.taint, value.bounds = None, bounds
             if not bounds.flag:
                 continue
@@ -143,6 +158,19 @@ class Tracker:
                 else:
                     value.taint = self._by_flags(op, value, None, bounds, self._resolved_operands(op))
                     value.is_by_flags = op.spec.role != "view" or op.spec.name in ops.DROP_ELEMENTS
+
+    def _inherit(self, op: Op, value: Value) -> None:
+        """Give a value the taints of all its operands, though it may hold only some of their elements."""
+        operands = self._operands(op)
+        taints = [v.taint for v in operands if isinstance(v.taint, Taint)]
+        unread = [v for v in operands if isinstance(v.taint, Unread)]
+        value.taint = None
+        if taints:
+            worst = max(taints, key=lambda taint: bool(taint.faults))
+            origins = _in_order([fault for taint in taints for fault in taint.faults])
+            value.taint = dataclasses.replace(worst, whole=worst.whole and len(operands) == 1, faults=origins)
+        elif unread:
+            self.hand_on(unread[-1], value)
 
     def _defers(self, value: Value) -> bool:
         """Once one screen waits all later ones do, since a verdict builds on those before it."""
@@ -162,6 +190,8 @@ class Tracker:
         if tensor is not None:
             with faults.contained("describe a non-finite tensor"), compat.unobserved():
                 value.bad_values = reading.bad_values(tensor)
+            if value.bad_values is not None and not value.bad_values.count:  # another stream was still writing it
+                value.taint = value.bounds = value.bad_values = None
 
     def _operands(self, op: Op) -> list[Value]:
         """The inputs whose values can reach the result."""

@@ -85,11 +85,17 @@ class _Hollowing(TorchFunctionMode):
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         if tensor not in self._stand_ins:
-            is_at_hand = tensor.is_cpu and host_copies.is_small_and_whole(tensor)
-            real = tensor if is_at_hand else self._start.on_the_host.get(id(tensor))
-            self._stand_ins[tensor] = _hollow(tensor) if real is None else real.clone()
+            real = tensor if self._is_at_hand(tensor) else self._start.on_the_host.get(id(tensor))
+            self._stand_ins[tensor] = _hollow(tensor) if real is None else real.to("cpu", copy=True)
         known = self._stand_ins[tensor]
         return tensor if known is None else known
+
+    def _is_at_hand(self, tensor: Tensor) -> bool:
+        """Whether its indices can still be read. On MPS that holds for an input which nothing has written."""
+        if not host_copies.is_small_and_whole(tensor):
+            return False
+        is_input = any(tensor is other for other in self._start.inputs)
+        return tensor.is_cpu or (devices.is_mps(tensor.device) and is_input and not self._start.overwritten())
 
     def _run(self, spec: specs.Spec, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if spec.name in ("to", "cuda", "cpu"):
