@@ -78,6 +78,27 @@ def test_record_leaves_the_random_stream_alone(device):
 
 
 @pytest.mark.parametrize("way", ["auto", "trace", "guard", "run"])
+@pytest.mark.parametrize("has_nan", [False, True], ids=["finite", "masked NaN"])
+def test_a_healthy_job_never_has_its_random_state_set(sim, reports, way, has_nan):
+    """On CUDA that would make cuDNN seed an RNN's dropout anew, even if the state were the same."""
+
+    def noisy(x):
+        y = F.dropout((x if has_nan else x.abs()).sqrt(), 0.2) + F.rrelu(x, training=True)
+        y = F.scaled_dot_product_attention(x[None], x[None], y[None], dropout_p=0.2)[0] + y
+        return torch.where(y.isnan(), 0, y)
+
+    model = nn.Sequential(Apply(noisy), nn.Linear(4, 4), nn.Dropout()).to("sim")
+    optimiser, x = torch.optim.SGD(model.parameters(), 0.01), torch.tensor([[1.0, -1, 2, 3]] * 4).to("sim")
+    with sim.counted() as counts, checking(way, model):
+        for _ in range(LATE):
+            optimiser.zero_grad()
+            model(x).sum().backward()
+            optimiser.step()
+    assert counts["reseeds"] == 0
+    assert not reports.exists()
+
+
+@pytest.mark.parametrize("way", ["auto", "trace", "guard", "run"])
 @pytest.mark.parametrize("warm", [3, LATE])
 def test_a_graph_capture_is_left_alone(device, way, warm, reports):
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 3)).to(device)
