@@ -37,6 +37,7 @@ _RAISED: Table = [*values.RULES, *python.RULES, *dtypes.RULES, *refusals.RULES, 
 _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
     ("exception", "forward"): ([*_RAISED, *_SHAPES, *indices.RULES], python.suspects),
     ("exception", "backward"): ([*spoiled.RULES, *autograd.RULES, *dtypes.RULES], None),
+    ("exception", "update"): ([], None),  # its hints need the live optimiser
     ("nonfinite", "forward"): ([*arithmetic.RULES, *degenerate.RULES], degenerate.suspects),
     ("nonfinite", "backward"): (gradients.RULES, gradients.suspects),
     ("nonfinite", "update"): (updates.RULES, None),

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from fxdebug import compat, faults, tracebacks
+from fxdebug.blame.metrics import metrics_on_tape
 from fxdebug.blame.output import bad_results, judge
 from fxdebug.capture import context, stacks
 from fxdebug.capture.recorder import SCOPE_CODE
@@ -83,7 +84,7 @@ class _WatchRecorder(BlockRecorder):
             raise error
 
     def after_call(self, result: Any) -> Any:
-        self._returned += filter(None, map(self.values.known, outputs_of(result)))
+        self._returned.append(list(filter(None, map(self.values.known, outputs_of(result)))))
         return result
 
     def cut(self) -> None:
@@ -122,7 +123,7 @@ class _WatchRecorder(BlockRecorder):
         has_ops = not hasattr(self, "tape") or self._calls or self.reporter.has_run_backward
         check = self._ledger.open_check(next(self._ledger.calls[""]) if has_ops else self.reporter.check.step)
         check.name_inputs = self._name_inputs
-        self._returned: list[Value] = []
+        self._returned: list[list[Value]] = []  # each call's results
         # A block is a call of nothing, made by the line on which it now stands.
         invocation = Invocation(lambda: None, None, (), {}, stacks.nearest_user_frame(self._frame))
         tape = self._open(Reporter(check), invocation)
@@ -133,8 +134,18 @@ class _WatchRecorder(BlockRecorder):
         uses = (op for op in tape.ops if op.spec.name in ops.TO_NUMPY or any(v.is_floating for v in op.outputs))
         used = {value for op in uses for value in op.inputs}
         made = [v for op in tape.ops[first:] if op.scope is tape.root and op.inputs for v in op.outputs]
-        made = made + self._returned if tape.is_screened else self._returned
-        return [v for v in made if v.taint and v not in used and (v.faults or v.requires_grad) and not v.is_stale]
+        returned = [value for results in self._returned for value in results]
+        made = made + returned if tape.is_screened else returned
+        ends = [v for v in made if v not in used and not v.is_stale]
+        return [v for v in self._without_metrics(ends) if v.taint and (v.faults or v.requires_grad)]
+
+    def _without_metrics(self, ends: list[Value]) -> list[Value]:
+        """Leave out the block's own metrics, those of its calls, and what it made of them, such as a running total."""
+        of_calls = {value for results in self._returned for value in metrics_on_tape(self.tape, results)}
+        harmful = {fault for results in self._returned for v in results if v not in of_calls for fault in v.faults}
+        metrics = [*of_calls, *metrics_on_tape(self.tape, ends)]
+        harmless = {fault for value in metrics for fault in value.faults} - harmful
+        return [v for v in ends if v.requires_grad or not v.faults or not harmless.issuperset(v.faults)]
 
     def _name_inputs(self) -> None:
         """The block's variables that hold a tensor from outside it are its inputs."""

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import fxdebug
 from fxdebug.capture.context import is_replay
-from fxdebug.checking import trace_mode
+from fxdebug.checking.guard import forward
 from tests.checking.job.jobs import checking, every_way
 from tests.support import failure_of, loaded, red
 
@@ -98,7 +98,7 @@ def test_training_is_neither_stopped_nor_replayed(way, metric, reports):
     assert not REPLAYS
 
 
-@pytest.mark.parametrize("way", ["auto", "trace", "guard", "run", "run auto", "run guard"])
+@pytest.mark.parametrize("way", ["auto", "trace", "guard", "watch", "run", "run auto", "run guard"])
 @pytest.mark.parametrize("metric", RATIOS)
 def test_nor_is_validation_stopped_before_or_after_it(way, metric, reports):
     model = Classifier(metric)
@@ -117,11 +117,23 @@ def test_training_shows_which_results_are_metrics():
     validate(model)
 
 
-def test_a_metric_does_not_keep_its_model_traced(monkeypatch):
-    model = fxdebug.checked(Classifier(precision))
-    train(model, 13)
-    monkeypatch.setattr(trace_mode, "run", lambda *args: pytest.fail("the call was traced"))
-    train(model, 1)
+@pytest.mark.parametrize("way", ["auto", "guard", "run", "run auto", "run guard"])
+def test_validation_after_training_needs_no_replay(way, reports):
+    model = Classifier(log_margin)
+    with checking(way, model, on_nonfinite="raise"):
+        train(model, 11)
+        validate(model)
+    assert not reports.exists()
+    assert not REPLAYS
+
+
+@pytest.mark.parametrize("way", ["auto", "run auto"])
+def test_a_metric_does_not_keep_its_model_traced(way, monkeypatch):
+    model, guarded, run = Classifier(precision), [], forward.run
+    monkeypatch.setattr(forward, "run", lambda check, *args: guarded.append(check.step) or run(check, *args))
+    with checking(way, model):
+        train(model, 13)
+    assert 13 in guarded
 
 
 @dataclasses.dataclass
@@ -162,8 +174,19 @@ def test_a_checked_step_may_return_its_metric(mode, reports):
         yield step()[1]
 
     assert fxdebug.checked(step, mode=mode)()[1].isnan()
+    assert fxdebug.checked(lambda: step()[1], mode=mode)().isnan()
     assert len(list(fxdebug.checked(steps, mode=mode)())) == 2
     assert not reports.exists()
+
+
+def test_a_watched_block_may_compute_the_metric_itself():
+    layer = nn.Linear(4, 3)
+    with fxdebug.watch(), torch.no_grad():
+        losses = cross_entropy(layer(X), Y, reduction="none")
+        assert losses.mean().item() > 0
+        assert math.isnan(losses[Y == 2].mean().item())
+    with pytest.raises(fxdebug.NonFiniteError), fxdebug.watch(max_reports=0), torch.no_grad():
+        spoiled(cross_entropy(layer(X), Y)).item()
 
 
 def spoiled(logits):
@@ -198,7 +221,7 @@ def test_a_returned_weight_is_no_loss(mode):
         assert red(failure_of(fxdebug.checked(model, mode=mode, max_reports=0), X, Y)).function == "sqrt"
 
 
-@pytest.mark.parametrize("way", ["trace", "guard", "run", "run auto", "run guard"])
+@every_way
 def test_a_bad_loss_in_validation_is_found_after_training(way, reports):
     model = Classifier(class_loss_without_grad)
     with checking(way, model):

@@ -13,6 +13,7 @@ from fxdebug.blame.behind import faulty_behind
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import failed_kernel
 from fxdebug.blame.exception import causes, is_failure, is_out_of_memory, was_raised_by_hand
+from fxdebug.blame.metrics import metric_slots
 from fxdebug.blame.output import bad_results, judge, read_results
 from fxdebug.capture import context, specs
 from fxdebug.capture.context import thread
@@ -223,10 +224,12 @@ class ProgramRecorder(BlockRecorder):
         if guest is not None and check.call is not None:
             check.call.start.wait()
             guest.keep(check.call)
-        if not any(value.taint for value in results):
+        metrics = metric_slots(tensors, check.ledger)
+        judged = [value for slot, value in enumerate(results) if slot not in metrics]
+        if not any(value.taint for value in judged):
             return None
         output = self._bad_output(results, tensors, guest if check.call is not None else None)
-        check.ledger.pace.note_output(results, are_meant=output is None)
+        check.ledger.pace.note_output(judged, are_meant=output is None)
         if output is None:
             return None
         if self._ledger.options.on_nonfinite == "raise" or reporter.check.presumed:
@@ -238,7 +241,8 @@ class ProgramRecorder(BlockRecorder):
         """Some +inf in a node's result would pass for written, so that gets its replay at once."""
         if guest is not None:
             found = {slot: value.taint.bounds for slot, value in enumerate(results) if isinstance(value.taint, Taint)}
-            guest.looks = [look for look in looks_of(tensors, found) if look not in guest.check.ledger.guard.meant]
+            ledger = guest.check.ledger
+            guest.looks = [look for look in looks_of(tensors, found, ledger) if look not in ledger.guard.meant]
             if not guest.looks:
                 return None
             if any(look.flag == "inf" for look in guest.looks) and self._are_meant(results, guest):

@@ -93,10 +93,8 @@ def finish(run: Run, tape: Tape, paths: "Paths") -> Report:
     """Add the hints, the rank and the time, and make it the latest report."""
     from fxdebug.analysis.diagnose import diagnose
 
-    # An optimiser's exception has its hints already, from the live optimiser.
-    if run.failure is None or (run.failure.kind, run.failure.phase) != ("exception", "update"):
-        with faults.contained("work out the hints"):
-            run = diagnose(_with_like_shapes(run, paths), has_every_op=not (tape.is_of_a_program or tape.is_partial))
+    with faults.contained("work out the hints"):
+        run = diagnose(_with_like_shapes(run, paths), has_every_op=not (tape.is_of_a_program or tape.is_partial))
     rank, world_size = ranks.place()
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     report = as_report(dataclasses.replace(run, rank=rank, world_size=world_size, time=now))
