@@ -19,8 +19,8 @@ SOURCES = {module: path.read_text(encoding="utf-8") for module, path in FILES.it
 TREES = {module: ast.parse(source) for module, source in SOURCES.items()}
 
 GROUND = {
-    "console", "device_errors", "faults", "files", "gc_pause", "interrupts", "text", "tracebacks", "warning_places",
-    "weak",
+    "console", "device_errors", "faults", "files", "gc_pause", "interrupts", "recursion_limit", "text", "tracebacks",
+    "warning_places", "weak",
 }  # fmt: skip
 TENSORS = GROUND | {"schema", "compat", "tensors"}
 CHECKING = TENSORS | {"analysis", "render", "report", "capture", "blame", "reproducer", "training", "checking"}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fxdebug import compat, faults, tracebacks, warning_places
+from fxdebug import compat, faults, recursion_limit, tracebacks, warning_places
 from fxdebug.capture import batches, context, custom_functions, specs
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.updates import note_step
@@ -211,6 +211,7 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(*compat.NEXT_BATCH, _next_batch),
     Patch(*compat.NEXT_INDICES, _next_indices),
     Patch(torch.utils, "weakref", _weak_references),
+    Change(recursion_limit.put_in, recursion_limit.take_out),
     Change(warning_places.put_in, warning_places.take_out),
 )
 for _entry in warning_places.ENTRIES:
