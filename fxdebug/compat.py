@@ -91,6 +91,12 @@ def has_mode(mode: object) -> bool:
     return id(mode) in map(id, map(_mode_at, range(function_mode_count())))
 
 
+def active_modes_and_hooks() -> list[Any]:
+    """What this thread's ops pass through: its function and dispatch modes, and its hooks for saved tensors."""
+    modes = [*map(_mode_at, range(function_mode_count())), *_python_dispatch._get_current_dispatch_mode_stack()]
+    return [*modes, _C._autograd._top_saved_tensors_default_hooks(True)]
+
+
 def remove_mode(mode: object) -> None:
     """Take a mode off this thread's stack, wherever it stands."""
     if has_mode(mode):
@@ -222,7 +228,8 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 def global_hooks() -> tuple[dict[int, Any], ...]:
     """The tables of the hooks that run for every module."""
-    return _GLOBAL_HOOKS, _GLOBAL_PRE_HOOKS, nn.modules.module._global_backward_hooks
+    home = nn.modules.module
+    return _GLOBAL_HOOKS, _GLOBAL_PRE_HOOKS, home._global_backward_hooks, home._global_backward_pre_hooks
 
 
 def registries_of(module: nn.Module) -> list[dict[Any, Any]]:

@@ -122,6 +122,8 @@ def _choose(check: Check, invocation: Invocation) -> None:
     way = check.ledger.pace.choose(check.step, kind, size)
     if check.reads_at_once and way in (Way.GUARDED, Way.SAMPLED):  # there has just been a failure
         way = Way.CLOSELY
+    elif compat.dispatch_mode_count() and way in (Way.GUARDED, Way.SAMPLED):  # it would count a replay's ops too
+        way = Way.TRACED
     check.may_be_traced, check.is_guarded = True, way in (Way.GUARDED, Way.SAMPLED)
     check.is_studied = way in (Way.STUDIED, Way.SAMPLED)
     check.reads_at_once |= way in (Way.STUDIED, Way.CLOSELY)

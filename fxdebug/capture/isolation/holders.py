@@ -39,6 +39,8 @@ class Variables(Holder):
     Only those that the code assigns to are put back. If any other changes, another thread has done that.
     """
 
+    are_all_assigned = False  # for all that is known
+
     def __init__(self, item: Any, names: Names, is_wanted: Callable[[Any], bool] | None = None) -> None:
         super().__init__(item)
         self.names = names
@@ -64,7 +66,9 @@ class Variables(Holder):
 
     def _changed(self) -> list[str]:
         now, before = _variables_of(self.item), self._before
-        names = [name for name in now | before if name in self.names.assigned or name in self._replaced]
+        names = list(now | before)
+        if not self.are_all_assigned:
+            names = [name for name in names if name in self.names.assigned or name in self._replaced]
         return [name for name in names if not _is_the_same(now.get(name, _ABSENT), before.get(name, _ABSENT))]
 
 

@@ -53,6 +53,12 @@ def origin_of(item: Any) -> Origin:
     return _origin_of_class(kind)
 
 
+def is_of_a_library(kind: type) -> bool:
+    """Whether it has methods from a trusted package outside the standard library, other than those of any module."""
+    packages = {package_of(module_name(base)) for base in kind.__mro__ if base is not nn.Module}
+    return bool((packages & _TRUSTED) - sys.stdlib_module_names)
+
+
 def module_name(item: Any) -> str:
     """The name of the module that defines it. A decorator's wrapper belongs to the decorator."""
     kind = type(item)

@@ -21,15 +21,17 @@ from torch import Tensor, nn
 from fxdebug import compat
 from fxdebug.capture.isolation.holders import Array, Container, Globals, Holder, Stream, Variables
 from fxdebug.capture.isolation.names import Names, read_names
-from fxdebug.capture.isolation.origins import Origin, module_name, origin_of, package_of
+from fxdebug.capture.isolation.origins import Origin, is_of_a_library, module_name, origin_of, package_of
+from fxdebug.capture.snapshot import BOOKKEEPING
 from fxdebug.tensors.containers import ATOMS
 
-_MAX_OBJECTS = 100_000
-_MAX_ARRAY = 64 << 20  # bytes
+_MAX_ITEMS = 500_000  # in all the containers together
+_BYTES_PER_ITEM = 128  # of an array
 _CALLED_BY_TORCH = ("forward", "backward", "setup_context")
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _WRAPPERS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, nn.Module)
 _PLAIN_CONTAINERS = (list, tuple, dict, set, deque, OrderedDict)
+_NOT_OPENED = ("logging", "torch._dynamo", "fxdebug.capture", "fxdebug.checking")  # a replay mutes or passes by these
 _IN_A_CELL = "cell_contents"
 _STREAMS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # A replay gets private copies of these through their modules, but not through a method that was imported from one.
@@ -50,15 +52,19 @@ class Reach:
         self._unnamed: dict[str, list[Any]] = defaultdict(list)  # what attributes hold that none has mentioned yet
         self._globals: dict[int, Globals] = {}
         self._classes: set[type] = set()
-        self._queue = deque([*roots, compat.global_hooks()])
+        self._room = _MAX_ITEMS
+        self._queue = deque([*roots, compat.global_hooks(), compat.active_modes_and_hooks()])
         seen: dict[int, Any] = {}
-        while self._queue and len(seen) < _MAX_OBJECTS:
+        while self._queue:
             item = self._queue.popleft()
-            if type(item) not in ATOMS and id(item) not in seen:
-                seen[id(item)] = item
-                self._open(item)
-        if self._queue:
-            self.is_whole, self.obstacle = False, f"it refers to more than {_MAX_OBJECTS:,} objects"
+            if type(item) in ATOMS or id(item) in seen:
+                continue
+            seen[id(item)] = item
+            self._room -= _size_of(item)
+            if self._room < 0:
+                self.is_whole, self.obstacle = False, "it refers to more data than can be copied"
+                return
+            self._open(item)
 
     def _open(self, item: Any) -> None:
         kind = type(item)
@@ -67,6 +73,8 @@ class Reach:
         elif issubclass(kind, Tensor):
             self.tensors.append(item)
             self._queue += compat.gradient_hooks(item)
+            if kind not in (Tensor, nn.Parameter):
+                self._open_object(item)
         elif issubclass(kind, np.ndarray):
             self.holders.append(Array(item))
         elif issubclass(kind, _STREAMS):
@@ -145,10 +153,15 @@ class Reach:
         elif issubclass(kind, nn.Module):
             self.modules.append(item)
             self._queue += compat.registries_of(item)
-        if kind not in _PLAIN_CONTAINERS:
-            self._open_class(kind)
-            held = self._open_attributes(item).held
-            self._mention(name for name in held if _may_be_called_unnamed(held[name]))
+        if kind in _PLAIN_CONTAINERS or module_name(kind).startswith(_NOT_OPENED):
+            return
+        self._open_class(kind)
+        variables = self._open_attributes(item)
+        self._mention(name for name, held in variables.held.items() if _may_be_called_unnamed(held))
+        if is_of_a_library(kind):  # as a key-value cache is, whose own code uses and assigns what it likes
+            variables.are_all_assigned = True
+            own = (held for name, held in variables.held.items() if name not in BOOKKEEPING)
+            self._queue += [held for held in own if not is_outside(held)]
 
     def _open_attributes(self, item: Any, is_wanted: Callable[[Any], bool] | None = None) -> Variables:
         variables = Variables(item, self._attributes, is_wanted)
@@ -176,9 +189,15 @@ def is_outside(item: Any) -> bool:
     if _is_a_method(item):
         owner = item.__self__
         return is_outside(owner) or any(owner is stream for stream in _GLOBAL_STREAMS)
-    if issubclass(kind, np.ndarray):
-        return item.nbytes > _MAX_ARRAY or kind is np.memmap
-    return kind is random.SystemRandom or origin_of(item) is Origin.OUTSIDE
+    return kind in (random.SystemRandom, np.memmap) or origin_of(item) is Origin.OUTSIDE
+
+
+def _size_of(item: Any) -> int:
+    """What it takes to copy it, in items."""
+    kind = type(item)
+    if issubclass(kind, np.ndarray) and kind is not np.memmap:
+        return 1 + item.nbytes // _BYTES_PER_ITEM
+    return 1 + len(item) if kind in _PLAIN_CONTAINERS else 1
 
 
 def _is_a_method(item: Any) -> bool:

@@ -25,7 +25,7 @@ def replaying(
     with context.replaying(), dry_run(invocation, make_recorder, streams=streams, has_tensors=has_tensors) as run:
         start.rewind(run.preserved, has_tensors=has_tensors)
         args, kwargs = list(invocation.args), dict(invocation.kwargs)  # which may be given stand-ins too
-        with compat.unobserved():
+        with compat.no_torch_function():
             reach = Reach(invocation.callee, args, kwargs)
         if not reach.is_whole:
             yield None

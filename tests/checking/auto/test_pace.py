@@ -101,6 +101,7 @@ STAY_TRACED = {
     "may write a file": lambda: Doing(lambda self, x: len(x) > 9 and open("never").close()),
     "may use a queue": lambda: Doing(lambda self, x: len(x) > 9 and self.queue.put(x), queue=queue.Queue()),
     "may save a tensor": lambda: Doing(lambda self, x: len(x) > 9 and torch.save(x, "never")),
+    "refers to a data set": lambda: Doing(lambda self, x: self.rows[0], rows=[0] * 500_000),
     "reads the clock": lambda: Doing(lambda self, x: time.time()),
     "may use an outside leaf": lambda: Doing(lambda self, x: x * LEAF if len(x) > 9 else x),
     "calls an outside module": lambda: Doing(lambda self, x: SHARED(x)),

@@ -20,6 +20,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fxdebug
 from tests.support import Apply, assert_identical, failure_of, red, said
@@ -140,6 +141,12 @@ def counts_in_a_counter(folder):
     return lambda: seen.update(["call"]), lambda: seen["call"]
 
 
+def steps_a_schedule(folder):
+    schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1, requires_grad=True)], 1), 9)
+    schedule.optimizer.step()
+    return schedule.step, lambda: schedule.last_epoch
+
+
 def tells_a_tracker(folder):
     (folder / "site-packages").mkdir()
     (folder / "site-packages" / "tracker.py").write_text("rows = []\ndef log(row): rows.append(row)\n")
@@ -154,6 +161,7 @@ EFFECTS = [
     *(logs, prints, appends_to_a_file, writes_to_an_open_file, saves_a_tensor, fills_a_queue, steps_an_iterator),
     *(counts_in_a_global, counts_in_a_closure, counts_in_a_module, counts_in_a_slot, counts_in_a_class),
     *(counts_in_an_array, counts_in_a_c_object, counts_in_a_tensor, counts_in_a_counter, tells_a_tracker),
+    steps_a_schedule,
 ]
 
 
@@ -208,6 +216,27 @@ def test_a_weights_new_hook_sees_one_gradient():
     model, seen = fxdebug.checked(nn.Sequential(nn.Linear(4, 4), Apply(lambda x: (x * 0).sqrt())), mode="guard"), []
     model[0].weight.register_hook(seen.append)
     assert (red(failure_of(model(X).sum().backward)).function, len(seen)) == ("sqrt", 1)
+
+
+def test_a_counter_of_ops_counts_the_call_once():
+    model = fxdebug.checked(nn.Sequential(nn.Linear(4, 4), Apply(torch.tanh)))
+    for _ in range(HEALTHY_CALLS):
+        model(X)
+    with FlopCounterMode(display=False) as counter:
+        failure_of(model, X * torch.nan)
+    assert counter.get_total_flops() == 2 * X.numel() * 4
+
+
+def test_a_function_mode_sees_each_op_once():
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    seen = []
+    with Noting():
+        failure_of(fxdebug.checked(lambda x: torch.log(x), mode="guard"), -X)
+    assert seen.count(torch.log) == 1
 
 
 def test_code_that_no_stand_in_can_reach_is_not_replayed(tmp_path):
