@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import signal
+import threading
 import weakref
 from bdb import BdbQuit
 from collections.abc import Callable, Generator
@@ -148,3 +149,16 @@ def ensuring(undo: Callable[[], object]) -> Steps[None]:
     except BaseException:
         undo()
         raise
+
+
+@switch
+def holding(lock: "threading.RLock") -> Steps[None]:
+    """`with lock`, which on Python 3.14 keeps the lock for good if an interrupt lands just as it is taken."""
+    try:
+        lock.acquire()
+        yield
+    finally:
+        try:
+            lock.release()
+        except RuntimeError as error:  # the interrupt came while it waited for the lock
+            let_through(error)

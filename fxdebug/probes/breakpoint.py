@@ -11,6 +11,7 @@ from fxdebug.capture.context import is_replay, unrecorded
 from fxdebug.compat import in_backward, module_versions
 from fxdebug.console import floor, say
 from fxdebug.faults import contained
+from fxdebug.interrupts import holding
 from fxdebug.probes.compiling import eager, is_exporting
 from fxdebug.probes.gradient_hooks import on_gradient
 from fxdebug.tensors.arrays import flag_of
@@ -116,14 +117,14 @@ class Breakpoint(nn.Module):
 
 
 def _stop_before_forward(module: nn.Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    with floor():
+    with holding(floor()):
         say(f"fxdebug: stopped before {visible(type(module).__name__)}; see inputs, kwargs and module")
         breakpoint()
         return  # `c` runs the module; `up` leads to its caller
 
 
 def _stop_before_backward(module: nn.Module, of: str, gradient: torch.Tensor) -> None:
-    with floor():
+    with holding(floor()):
         place = visible(f"{type(module).__name__}'s {of}")
         say(f"fxdebug: stopped in backward at {place}; see gradient and module")
         breakpoint()

@@ -11,6 +11,7 @@ import torch
 from fxdebug.capture.context import is_replay, unrecorded
 from fxdebug.console import floor, say
 from fxdebug.files import create_first, file_stem
+from fxdebug.interrupts import holding
 from fxdebug.probes.checkers import Checker, matches
 from fxdebug.probes.listing import describe, list_values
 from fxdebug.probes.prompt import Commands, converse
@@ -21,7 +22,7 @@ from fxdebug.text import visible
 # An inspector usually lives for one line, so what outlasts a visit belongs to the process.
 _visits: Counter[tuple[str, str]] = Counter()
 _skipped: set[str] = set()
-_counting = threading.Lock()
+_counting = threading.RLock()
 
 
 class TensorInspector:
@@ -41,7 +42,7 @@ class TensorInspector:
     def print_string(self) -> None:
         """Print `to_string()`."""
         if not is_replay():
-            with floor():
+            with holding(floor()):
                 say(self.to_string())
 
     def check_value(self, checker: Checker, interactive: bool = False, tag: str = "") -> list[tuple[int, ...]]:
@@ -79,7 +80,7 @@ class TensorInspector:
     def _stop(self, kind: str, tag: str, findings: list[str], commands: Commands) -> None:
         if is_replay():
             return
-        with floor(), unrecorded():
+        with holding(floor()), unrecorded():
             visit = _visit(kind, tag)
             if kind in _skipped:
                 return
@@ -93,6 +94,6 @@ class TensorInspector:
 
 
 def _visit(kind: str, tag: str) -> int:
-    with _counting:
+    with holding(_counting):
         _visits[kind, tag] += 1
         return _visits[kind, tag]

@@ -3,7 +3,6 @@
 import io
 import math
 import threading
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +15,12 @@ from matplotlib.ticker import MaxNLocator
 
 from fxdebug.console import say
 from fxdebug.files import create_first, file_stem, numbered
+from fxdebug.interrupts import holding
 from fxdebug.probes.checkers import CHECKERS
 from fxdebug.render.display import in_notebook
 from fxdebug.tensors.arrays import has_values, short_form, to_array
 from fxdebug.text import visible
+from fxdebug.warning_places import ignoring_warnings
 
 MAX_ITEMS = 16  # images for one visit of one tensor
 MAX_CELLS = 360  # along a side, so that each cell gets at least a pixel
@@ -32,7 +33,7 @@ SPECIALS = (
     ("NaN", "nan", "#ff0000"),
 )
 
-_drawing = threading.Lock()  # matplotlib's fonts and the warning filters are shared
+_drawing = threading.RLock()  # matplotlib's fonts are shared
 
 
 def plot(tensor: torch.Tensor, name: str, direction: str, step: int, folder: Path) -> None:
@@ -71,8 +72,7 @@ def _publish(png: bytes, folder: Path, stem: str) -> None:
 
 
 def _picture(values: np.ndarray, scale: Normalize, title: str) -> bytes:
-    with _drawing, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with holding(_drawing), ignoring_warnings():  # of glyphs that the font lacks
         figure = Figure(figsize=(7, 3.5 if values.ndim < 2 else 5.5), layout="compressed")
         axes = figure.add_subplot()
         axes.set_title(title, parse_math=False, usetex=False, fontsize=11)

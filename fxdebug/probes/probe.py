@@ -16,6 +16,7 @@ from fxdebug.compat import in_backward
 from fxdebug.console import say
 from fxdebug.faults import contained, warn
 from fxdebug.files import report_folder
+from fxdebug.interrupts import holding
 from fxdebug.probes.compiling import eager, is_exporting
 from fxdebug.probes.gradient_hooks import on_gradient
 from fxdebug.probes.listing import list_values
@@ -26,7 +27,7 @@ from fxdebug.text import visible
 
 Value = TypeVar("Value")
 
-_counting = threading.Lock()
+_counting = threading.RLock()
 
 
 class Probe(nn.Module):
@@ -82,7 +83,7 @@ class Probe(nn.Module):
             return
         # A reentrant checkpoint builds its graph only in the second run, so that run is hooked too.
         first_run = not in_backward()
-        with _counting:
+        with holding(_counting):
             step = self._step = self._step + first_run
         folder = report_folder(thread.out_dir)
         for path, leaf in leaves_and_held_tensors(value):
