@@ -127,12 +127,13 @@ def _is_from_counts(tape: Tape, value: Value) -> bool:
 
 
 def holds_counts(outsider: Value) -> bool:
-    """Whether a floating input, buffer or attribute holds only whole numbers from 0 up, as labels and totals do."""
+    """Whether a floating tensor holds an input's labels of 0 and 1, or a model's totals. Pixels are whole too."""
     if outsider.is_parameter or outsider.requires_grad or isinstance(outsider.taint, Taint):
         return False
     with compat.unobserved():
         data = reading.real(outsider.tensor())
-        return data is not None and bool(((data >= 0) & (data.frac() == 0)).all())
+        largest = math.inf if outsider.path is None else 1
+        return data is not None and bool(((data >= 0) & (data <= largest) & (data.frac() == 0)).all())
 
 
 def _is_an_old_total(op: Op | None, operand: Value) -> bool:

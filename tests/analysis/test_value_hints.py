@@ -89,7 +89,7 @@ FORWARD = {
         (x(2, 1, 2), values([0, 1]), x(2, 2).triu(1)),
     ),
     "all masked": Twins(lambda a: masked(a).amax(), (values(-1, -1),), "left every element -inf", (values(-1, 1),)),
-    "mean": Twins(lambda a: a[a > 1].mean(), (x(2),), "a mean of nothing", (values(1, 2),)),
+    "mean": Twins(lambda a: a[a > 9].mean(), (values(1, 2),), "a mean of nothing", (values(1, 20),)),
     "std": Twins(
         lambda a: a.std(0), (x(1, 3),), "std of 1 element",
         (x(1, 3),), None, lambda a: a.std(0, correction=0),
