@@ -26,7 +26,16 @@ _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _version_of = operator.attrgetter("_version")
 _module_code = nn.Module._wrapped_call_impl.__code__
 
-no_torch_function = _C.DisableTorchFunction
+
+@switch
+def _no_torch_function() -> Steps[None]:
+    """From Python 3.14, an interrupt right after a C `__enter__` skips its `__exit__`."""
+    with _C._EnableTorchFunction():  # which also puts the state back when it is freed
+        _C.DisableTorchFunction().__enter__()
+        yield
+
+
+no_torch_function: Any = _C.DisableTorchFunction if sys.version_info < (3, 14) else _no_torch_function
 with_torch_function = _C._EnableTorchFunction
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -40,7 +49,6 @@ are_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled  # an
 accelerator: Callable[[], torch.device | None] = _C._accelerator_getAccelerator
 pop_mode = _C._pop_torch_function_stack
 push_mode = _C._push_on_torch_function_stack
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
 CAN_READ_SAVED_TENSORS = hasattr(_C._autograd.SavedTensor, "unpack_hook")  # to see that no hook would run
 AccumulateGrad = _C._functions.AccumulateGrad
 OpOverload = torch._ops.OpOverload
@@ -93,7 +101,7 @@ def has_mode(mode: object) -> bool:
 
 def active_modes_and_hooks() -> list[Any]:
     """What this thread's ops pass through: its function and dispatch modes, and its hooks for saved tensors."""
-    modes = [*map(_mode_at, range(function_mode_count())), *_python_dispatch._get_current_dispatch_mode_stack()]
+    modes = [*map(_mode_at, range(function_mode_count())), *_dispatch_modes()]
     return [*modes, _C._autograd._top_saved_tensors_default_hooks(True)]
 
 
@@ -141,9 +149,37 @@ def without_mode(mode: object) -> Steps[None]:
 
 
 @switch
+def with_dispatch_mode(mode: object) -> Steps[None]:
+    """`with mode`, which an interrupt could leave on for good."""
+    outer = _dispatch_modes()
+    with ensuring(lambda: _set_dispatch_modes(outer)):
+        _C._push_on_torch_dispatch_stack(mode)
+        yield
+
+
+@switch
+def _without_dispatch_modes() -> Steps[None]:
+    outer = _dispatch_modes()
+    with ensuring(lambda: _set_dispatch_modes(outer)):
+        _set_dispatch_modes([])
+        yield
+
+
+def _dispatch_modes() -> list[Any]:
+    return list(map(_C._get_dispatch_stack_at, range(dispatch_mode_count())))
+
+
+def _set_dispatch_modes(modes: list[Any]) -> None:
+    while dispatch_mode_count():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+@switch
 def unobserved() -> Steps[None]:
     """Hide the block's ops from autograd and every mode and transform. Selective checkpointing counts what it sees."""
-    modes = _python_dispatch._disable_current_modes() if dispatch_mode_count() else contextlib.nullcontext()
+    modes = _without_dispatch_modes() if dispatch_mode_count() else contextlib.nullcontext()
     had_grad = torch.is_grad_enabled()
     with no_torch_function(), modes, _C._DisableFuncTorch():
         try:
@@ -287,7 +323,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return data
 
 
-class EagerDispatchMode(TorchDispatchMode):
+class EagerDispatchMode(_python_dispatch.TorchDispatchMode):
     """One under which nothing is compiled, so that it needn't import Dynamo."""
 
     @classmethod

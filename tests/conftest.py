@@ -28,6 +28,7 @@ def strict_and_tidy(monkeypatch, tmp_path):
     monkeypatch.setattr(exit_summary, "_incidents", [])
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # an error that is left unsaved wraps it
     latest_step().is_over = True  # so that this test's job begins a new one
+    torch.distributions.Distribution.set_default_validate_args(True)  # which `torch.compile` switches off for good
     torch.manual_seed(0)
 
 

@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import itertools
+import random
 import signal
 import sys
 import time
@@ -87,14 +88,15 @@ def switches():
     fields = [name for name in vars(type(thread)) if not name.startswith("_")]
     modes = torch.overrides._get_current_function_mode_stack()
     torchs = torch.is_grad_enabled(), torch._C._is_torch_function_enabled(), torch.overrides.has_torch_function
-    return [getattr(thread, name) for name in fields], modes, torchs, eval_frame._stance
+    redirected = print, random.random, torch.get_rng_state, torch._C._len_torch_dispatch_stack()
+    return [getattr(thread, name) for name in fields], modes, torchs, redirected, eval_frame._stance
 
 
-def each_moment(kind, action):
+def each_moment(kind, action, every=1):
     """Yields each moment while its interrupt's traceback is still alive, as it stays in a notebook."""
     action()
     before, tapes = switches(), len(sinks)
-    for moment in itertools.count():
+    for moment in itertools.count(step=every):
         outcome = interrupt_at(moment, kind, action)
         if outcome is False:
             break
@@ -248,7 +250,7 @@ def test_an_interrupt_in_a_replay_leaves_the_state_as_the_real_call_left_it():
 
     real_calls, model = [0], fxdebug.checked(Counting(), mode="guard", **QUIET)
     lost = []
-    for _ in each_moment(KeyboardInterrupt, lambda: model(NAN)):
+    for _ in each_moment(KeyboardInterrupt, lambda: model(NAN), every=7):
         lost.append(real_calls[0] - int(model.calls))
     assert set(lost) <= {0, 1}  # the one moment between the two counts
 

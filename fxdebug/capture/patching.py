@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from fxdebug.interrupts import holding
+
 _ABSENT = object()
 _lock = threading.RLock()
 
@@ -21,7 +23,7 @@ class Patch:
         self._is_in = False
 
     def hold(self, holder: object) -> None:
-        with _lock:
+        with holding(_lock):
             self.holders.add(holder)
             if not self._is_in:
                 self._own = vars(self._owner).get(self._name, _ABSENT)
@@ -31,7 +33,7 @@ class Patch:
                 setattr(self._owner, self._name, self._replacement)
 
     def release(self, holder: object) -> None:
-        with _lock:
+        with holding(_lock):
             self.holders.discard(holder)
             # If another library has since patched over ours, it still calls ours, which must then stay.
             if not self.holders and vars(self._owner).get(self._name, _ABSENT) is self._replacement:
@@ -51,12 +53,12 @@ class Hook:
         self._handle: Any = None
 
     def hold(self, holder: object) -> None:
-        with _lock:
+        with holding(_lock):
             self._holders.add(holder)
             self._handle = self._handle or self._register(self._hook)
 
     def release(self, holder: object) -> None:
-        with _lock:
+        with holding(_lock):
             self._holders.discard(holder)
             if not self._holders and self._handle is not None:
                 self._handle.remove()
@@ -71,12 +73,12 @@ class Change:
         self._put_in, self._take_out = put_in, take_out
 
     def hold(self, holder: object) -> None:
-        with _lock:
+        with holding(_lock):
             self._holders.add(holder)
             self._put_in()
 
     def release(self, holder: object) -> None:
-        with _lock:
+        with holding(_lock):
             self._holders.discard(holder)
             if not self._holders:
                 self._take_out()

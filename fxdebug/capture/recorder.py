@@ -10,6 +10,7 @@ Two things here lean on Python's frames, because they have to cost a healthy cal
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
 from sys import _getframe
@@ -33,7 +34,7 @@ from fxdebug.interrupts import is_interrupt
 from fxdebug.tensors.containers import find_tensors, outputs_of
 from fxdebug.tensors.devices import join_streams
 
-_SHARDING_FOLDER = stacks.TORCH_FOLDER + "distributed/fsdp"
+_SHARDING_FOLDER = os.path.join(stacks.TORCH_FOLDER, "distributed", "fsdp")
 
 
 class Recorder(TorchFunctionMode):

@@ -111,21 +111,14 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-class NoCollectives(compat.TorchDispatchMode):
+class NoCollectives(compat.EagerDispatchMode):
     """Stops a replay at its first collective, which no other rank would answer."""
 
+    supports_higher_order_operators = True
     was_hit = False
 
-    def __enter__(self) -> "NoCollectives":
-        self._is_on = has_peers()
-        return super().__enter__() if self._is_on else self
-
-    def __exit__(self, *details: Any) -> None:
-        if self._is_on:
-            super().__exit__(*details)
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
+        if "c10d" in func.namespace and has_peers():
             self.was_hit = True
             raise RuntimeError(f"a replay may not run the collective {func}")
         return func(*args, **(kwargs or {}))

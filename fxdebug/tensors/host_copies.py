@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
+from fxdebug.interrupts import holding
 from fxdebug.tensors import devices
 
 BUDGET = 8 << 20  # bytes that one owner may ask for between two reads of the device
@@ -15,7 +16,7 @@ BUDGET = 8 << 20  # bytes that one owner may ask for between two reads of the de
 _RING = 4 * BUDGET
 _BLANK = 0xA5  # each byte of a copy that is still on its way
 _WHOLE = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool})
-_lock = threading.Lock()
+_lock = threading.RLock()
 _end = 0
 
 
@@ -34,7 +35,7 @@ def start(tensor: Tensor) -> Tensor | None:
     if not devices.is_accelerator(tensor.device) or devices.is_mps(tensor.device) or not is_small_and_whole(tensor):
         return None
     devices.note_stream(tensor.device)
-    with _lock:
+    with holding(_lock):
         first = _end if _end + tensor.nbytes <= _RING else 0
         _end = first + -(-tensor.nbytes // 8) * 8
     with compat.unobserved():

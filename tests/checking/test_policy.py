@@ -35,6 +35,8 @@ def no_sync(monkeypatch):
     """Pretend to be one of two ranks. Gives the context in which gradients aren't reduced."""
     monkeypatch.setattr(ranks, "has_peers", lambda: True)
     monkeypatch.setattr(ranks, "place", lambda: (0, 2))
+    monkeypatch.setattr(ranks, "is_replicated", lambda modules: True)
+    monkeypatch.setattr(ranks, "will_all_raise", lambda modules: not modules[0].weight.grad.isfinite().all())
 
     @contextlib.contextmanager
     def unreduced():

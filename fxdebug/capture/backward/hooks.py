@@ -15,6 +15,7 @@ from fxdebug.capture.backward.owners import Ownership
 from fxdebug.capture.backward.scale import Scale, has_a_bad_slope, multipliers_of, scale_by_hand, scale_of
 from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape
 from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
+from fxdebug.interrupts import holding
 from fxdebug.tensors import screen
 from fxdebug.tensors.screen import are_gradients_surely_finite
 from fxdebug.weak import WeakTable
@@ -159,7 +160,7 @@ class BackwardPass:
                 with no_torch_function():
                     self.flow.measure(node, incoming)
             if self._is_close or self.is_deferred or not are_gradients_surely_finite(produced or incoming):
-                with no_torch_function(), self._lock:
+                with no_torch_function(), holding(self._lock):
                     self._examine(node, produced, incoming)
         except Exception as fault:
             self.is_silent = True

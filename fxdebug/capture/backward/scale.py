@@ -63,7 +63,7 @@ def has_a_bad_slope(node: Any, incoming: Sequence[Tensor | None]) -> bool | None
             return None
         zeros = [None if gradient is None else torch.zeros_like(gradient) for gradient in incoming]
         try:
-            with _OnlyArithmetic():
+            with compat.with_dispatch_mode(_OnlyArithmetic()):
                 results = node(*zeros)
         except RuntimeError as error:
             let_through(error)

@@ -39,7 +39,7 @@ class Tensors:
         self._ops_left -= 1
         if self._ops_left < 0 or any(self.of(operand) is None for operand in op.inputs):
             return None
-        with suppress(RuntimeError, ValueError, TypeError, IndexError, Warning):  # an argument wasn't kept
+        with suppress(RuntimeError, ValueError, TypeError, IndexError):  # an argument wasn't kept
             with rerunning_an_op() as draws:
                 result = self._run(op)[op.outputs.index(value)]
             is_same = not draws.has_drawn and (result.shape, result.dtype) == (value.shape, value.dtype)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.capture.isolation.redirects import Substitutes, muted, redirected
+from fxdebug.capture.isolation.redirects import Substitutes, redirected
 from fxdebug.capture.random_state import CPU, RandomState, get_stream, set_stream
 from fxdebug.interrupts import Steps, Switch, ensuring, switch
 from fxdebug.tensors import devices
 from fxdebug.tensors.containers import find_tensors
+from fxdebug.warning_places import ignoring_warnings
 
 _TORCHS_OWN = ("aten", "prim", "profiler")  # the ops of any other namespace may draw without saying so
 
@@ -29,14 +30,15 @@ def private_streams(start: RandomState, *, of_devices: bool) -> Steps[None]:
     if numpy_state["bit_generator"] == "MT19937":
         numpy.set_state(numpy_state)
     substitutes = draws.substitutes() | _methods_of(python, random) | _methods_of(numpy, np.random)
-    with redirected(substitutes), draws:
+    with redirected(substitutes), compat.with_dispatch_mode(draws):
         yield
 
 
 @switch
 def rerunning_an_op() -> Steps["PrivateDraws"]:
     """For running one of torch's ops again, on a call that may be healthy. It touches no device's stream."""
-    with muted(), PrivateDraws(torch.default_generator, {}) as draws:
+    draws = PrivateDraws(torch.default_generator, {})
+    with ignoring_warnings(), compat.with_dispatch_mode(draws):
         yield draws
 
 
@@ -66,7 +68,7 @@ class PrivateDraws(compat.EagerDispatchMode):
             return func(*args, **kwargs)
         if device == CPU and "generator" in _parameters(func.overloadpacket):
             return func.overloadpacket(*args, **kwargs | {"generator": self._cpu})
-        with self:  # in inference mode, an op such as `dropout` arrives whole
+        with compat.with_dispatch_mode(self):  # in inference mode, an op such as `dropout` arrives whole
             result = func.decompose(*args, **kwargs)
         if result is not NotImplemented:
             return result

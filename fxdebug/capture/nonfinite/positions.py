@@ -59,7 +59,7 @@ def split(
             if explained.any() and not inherited:
                 return None  # only the origins together make it bad
             return Split(inherited, result.detach().masked_fill(explained, 0))
-    except (RuntimeError, ValueError, IndexError, Warning) as error:  # it rejects the stand-ins, or changes shape
+    except (RuntimeError, ValueError, IndexError) as error:  # the op rejects the stand-ins, or gives another shape
         let_through(error)
         return None
 

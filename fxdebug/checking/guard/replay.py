@@ -170,12 +170,13 @@ def _replay(
         return Outcome("The call was not replayed: it has collectives in it, and the other ranks would not join them")
     if needs_same_values and (what := start.overwritten()):
         return Outcome(f"The call could not be replayed: {what} was overwritten in place")
+    barrier = ranks.NoCollectives()
     try:
         with replaying(start, RestoringRecorder) as run:
             if run is None:
                 return Outcome(_NOT_ISOLATED)
             run.options, run.backwards_left, run.host = start.check.ledger.options, start.backwards, host
-            with _modes(start, saves), ranks.NoCollectives() as barrier:
+            with _modes(start, saves), compat.with_dispatch_mode(barrier):
                 result, blame = go(run)
             obstacle = _what_it_wrote(start, run)
     except Exception as error:

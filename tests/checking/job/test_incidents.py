@@ -80,7 +80,7 @@ def test_a_failure_in_every_step_is_seldom_traced_to_its_origin(way):
     def count(steps):
         with (
             mock.patch.object(Tracker, "_examine", autospec=True, side_effect=Tracker._examine) as examined,
-            mock.patch.object(replay, "dry_run", side_effect=replay.dry_run) as replayed,
+            mock.patch.object(replay, "replaying", side_effect=replay.replaying) as replayed,
             checking(way, model := mlp()),
         ):
             train(model, {1}, steps)
