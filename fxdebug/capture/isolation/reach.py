@@ -41,8 +41,9 @@ _GLOBAL_STREAMS = (inspect.unwrap(random.random).__self__, inspect.unwrap(np.ran
 class Reach:
     """What the roots lead to, as it is now."""
 
-    is_whole = True  # False if the search gave up, or met something outside that no stand-in can replace
+    is_whole = True  # False if the search gave up
     obstacle = ""  # the first thing that a replay could not use as the call did
+    _takes_any_name = False  # some of the code calls `getattr`, perhaps with a name that it puts together
 
     def __init__(self, *roots: Any) -> None:
         self.holders: list[Holder] = []  # all that the call could change
@@ -50,6 +51,7 @@ class Reach:
         self.tensors: list[Tensor] = []
         self._attributes = Names(set(_CALLED_BY_TORCH))  # that any of the code mentions, on whichever object
         self._unnamed: dict[str, list[Any]] = defaultdict(list)  # what attributes hold that none has mentioned yet
+        self._own_names: set[str] = set()  # of the attributes of all but trusted classes and modules
         self._globals: dict[int, Globals] = {}
         self._classes: set[type] = set()
         self._room = _MAX_ITEMS
@@ -65,6 +67,10 @@ class Reach:
                 self.is_whole, self.obstacle = False, "it refers to more data than can be copied"
                 return
             self._open(item)
+
+    def has_read(self, variables: dict[str, Any] | None) -> bool:
+        """Whether these are the globals of a function whose code was followed."""
+        return id(variables) in self._globals
 
     def _open(self, item: Any) -> None:
         kind = type(item)
@@ -104,9 +110,10 @@ class Reach:
         self._add(Variables(function, Names({"__defaults__", "__kwdefaults__"})))
         self._open_globals(function.__globals__, code.variables)
         self._open_attributes(vars(function))
-        for module in filter(None, map(sys.modules.get, code.imports)):
-            self.is_whole &= not is_outside(module)
-            self._queue.append(module)
+        self._queue += map(sys.modules.get, code.imports)
+        if "getattr" in code.variables.used:
+            self._takes_any_name = True
+            self._mention(self._own_names)
         self._attributes.assigned |= code.attributes.assigned
         self._mention(code.attributes.used)
 
@@ -165,6 +172,10 @@ class Reach:
 
     def _open_attributes(self, item: Any, is_wanted: Callable[[Any], bool] | None = None) -> Variables:
         variables = Variables(item, self._attributes, is_wanted)
+        if is_wanted is None:
+            own = {name for name in variables.held if not (name.startswith("__") or name in BOOKKEEPING)}
+            self._own_names |= own
+            self._mention(own if self._takes_any_name else ())
         self._add(variables)
         for name, held in variables.held.items():
             if name not in self._attributes.used:

@@ -1,5 +1,6 @@
 """Keeping a replay away from files, queues and all else outside, and undoing what it does to plain data."""
 
+import builtins
 import functools
 import operator
 import os
@@ -8,7 +9,7 @@ from typing import Any
 
 from fxdebug.capture.context import is_replay
 from fxdebug.capture.isolation.reach import Reach, is_outside
-from fxdebug.capture.isolation.redirects import muted
+from fxdebug.capture.isolation.redirects import muted, redirected
 from fxdebug.interrupts import Steps, ensuring, switch
 
 
@@ -20,7 +21,12 @@ def isolated(reach: Reach) -> Steps[None]:
         for holder in reversed(reach.holders):
             holder.restore()
 
-    with ensuring(restore), muted():
+    def import_module(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """An `import` statement passes its function's globals second."""
+        module = real(*args, **kwargs)
+        return _with_stand_ins(module) if len(args) > 1 and reach.has_read(args[1]) else module
+
+    with ensuring(restore), muted(), redirected({(builtins, "__import__"): import_module}):
         for holder in reach.holders:
             holder.replace(_with_stand_ins)
         yield

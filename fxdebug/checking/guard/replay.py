@@ -39,7 +39,7 @@ _NOT_REPEATED = (
     "A replay from the same inputs and state did not fail in the same way. That points at a kernel that isn't"
     " deterministic, at the hardware, or at state outside the model that has changed."
 )
-_NOT_ISOLATED = "The call was not replayed: its code may do something a second time that can't be hidden from the job"
+_NOT_ISOLATED = "The call was not replayed: its code refers to more data than could be put back afterwards"
 _WOULD_NOT_FIT = "A replay did not fit in the memory that was left"
 
 

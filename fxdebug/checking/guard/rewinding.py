@@ -19,7 +19,7 @@ from fxdebug.interrupts import Steps, switch
 def replaying(
     start: StartingPoint, make_recorder: Callable[[Preserved], AnyRecorder], *, has_tensors: bool = True
 ) -> Steps[DryRun[AnyRecorder] | None]:
-    """A dry run of the call, from where it began. None if the call's code can't be kept from the world outside."""
+    """A dry run of the call, from where it began. None if its code can reach too much data to put back."""
     invocation = ranks.without_wrappers(start.invocation)
     streams = private_streams(start.random, of_devices=has_tensors)
     with context.replaying(), dry_run(invocation, make_recorder, streams=streams, has_tensors=has_tensors) as run:

@@ -141,6 +141,27 @@ def counts_in_a_counter(folder):
     return lambda: seen.update(["call"]), lambda: seen["call"]
 
 
+def imports_what_it_writes_with(folder):
+    def effect():
+        import tempfile
+
+        tempfile.mkdtemp(dir=path)
+
+    path = str(folder)
+    return effect, lambda: len(list(folder.iterdir()))
+
+
+def puts_a_methods_name_together(folder):
+    class Writer:
+        stream, kind = io.StringIO(), "row"
+
+        def write_row(self):
+            self.stream.write("x")
+
+    writer = Writer()
+    return lambda: getattr(writer, f"write_{writer.kind}")(), lambda: len(Writer.stream.getvalue())
+
+
 def steps_a_schedule(folder):
     schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1, requires_grad=True)], 1), 9)
     schedule.optimizer.step()
@@ -161,7 +182,7 @@ EFFECTS = [
     *(logs, prints, appends_to_a_file, writes_to_an_open_file, saves_a_tensor, fills_a_queue, steps_an_iterator),
     *(counts_in_a_global, counts_in_a_closure, counts_in_a_module, counts_in_a_slot, counts_in_a_class),
     *(counts_in_an_array, counts_in_a_c_object, counts_in_a_tensor, counts_in_a_counter, tells_a_tracker),
-    steps_a_schedule,
+    *(steps_a_schedule, imports_what_it_writes_with, puts_a_methods_name_together),
 ]
 
 
@@ -239,14 +260,10 @@ def test_a_function_mode_sees_each_op_once():
     assert seen.count(torch.log) == 1
 
 
-def test_code_that_no_stand_in_can_reach_is_not_replayed(tmp_path):
-    def effect():
-        import os
-
-        os.mkdir(tmp_path / "once")
-
-    report = failure_of(fxdebug.checked(Doing(effect), mode="guard"), -X)
-    assert (report.failure.node, "was not replayed" in said(report)) == (None, True)
+def test_a_call_that_can_reach_too_much_to_put_back_is_not_replayed():
+    rows = [0] * 500_000
+    report = failure_of(fxdebug.checked(Doing(lambda: rows.append(1)), mode="guard"), -X)
+    assert (report.failure.node, "was not replayed" in said(report), len(rows)) == (None, True, 500_001)
 
 
 def meanwhile(monkeypatch, action):
