@@ -77,6 +77,7 @@ FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd
 PASSAGES = frozenset({"handle_torch_function", "wrapped", "fn", "_fn", "__call__", "_wrapped_call_impl", "apply"})
 COMPILE_WRAPPER_KEY = "dynamo_ctx"  # in the `__dict__` of the module that `torch.compile` returns
 NEEDS_SAVED_TENSORS = "saved tensor hooks"  # in the errors of code that can't run under `saving_nothing`
+DYNAMO = "torch._dynamo"
 COMPILED_CHILD = "_orig_mod"  # the name under which that module holds the original
 
 _STOCK_MODULES = frozenset(cls for cls in vars(nn).values() if isinstance(cls, type) and cls is not nn.Module)
@@ -506,6 +507,11 @@ def saved_tensor_names(node: Any) -> list[str]:
                 if getattr(getattr(node, raw), "unpack_hook", True) is None:
                     names.append(raw.removeprefix("_raw_saved_"))
     return names
+
+
+def saved_tensor_has_hook(node: Any, name: str) -> bool:
+    """Whether to read it would run a hook, as under checkpointing. A saved number has none."""
+    return getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None
 
 
 def saved_tensor(node: Any, name: str) -> Any:

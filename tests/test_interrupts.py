@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import inspect
 import itertools
 import random
 import signal
@@ -43,6 +42,11 @@ def as_for_users(monkeypatch):
     fxdebug.set_debug(False)
 
 
+def describe(unraisable):
+    """From Python 3.14 the message names the object."""
+    return f"{unraisable.err_msg} {unraisable.object!r} {getattr(unraisable.object, '__module__', '')}"
+
+
 def interrupt_at(moment, kind, action):
     """Run the action with an interrupt at its nth moment. Returns what came out, or False if it has fewer."""
     moments, raised, discarded = itertools.count(), [], []
@@ -56,7 +60,7 @@ def interrupt_at(moment, kind, action):
         if event in ("call", "c_return") and frame.f_code is not interrupt_at.__code__ and next(moments) == moment:
             handler(int(signal.SIGINT), sys._getframe())
 
-    hook, sys.unraisablehook = sys.unraisablehook, lambda lost: discarded.append(lost.object)
+    hook, sys.unraisablehook = sys.unraisablehook, lambda lost: discarded.append(describe(lost))
     gc.disable()  # the collector would run the finalisers of other tests' objects
     try:
         sys.setprofile(deliver)
@@ -70,7 +74,7 @@ def interrupt_at(moment, kind, action):
         gc.enable()
     # Dropping an unfinished generator counts as a call for the profiler, but is no such moment.
     # And once anything was compiled, torch has a finaliser of its own on each module.
-    is_excused = any(inspect.isgenerator(lost) or lost.__module__ == "torch._dynamo.utils" for lost in discarded)
+    is_excused = any("generator object" in lost or "torch._dynamo.utils" in lost for lost in discarded)
     assert not raised or is_excused, f"swallowed at {raised[0].__traceback__.tb_frame}"
     return bool(raised)
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -89,13 +89,16 @@ class Contents:
         """The containers, objects and generators that `restore` puts back in full."""
         return [*(holder for holder, _ in self.copies), *self._objects, *(item for item, _ in self._generators)]
 
-    def restore(self) -> None:
+    def restore(self, but: Collection[int] = ()) -> None:
+        """`but` has the ids of those that are to stay as they are."""
         for generator, state in self._generators:
-            generator.set_state(state)
+            if id(generator) not in but:
+                generator.set_state(state)
         for holder, copy in list(self.changed()):
-            refill(holder, copy)
+            if id(holder) not in but:
+                refill(holder, copy)
         for holder, length in self._lengths:
-            if len(holder) > length and not isinstance(holder, set):  # so the call has appended to it
+            if len(holder) > length and not isinstance(holder, set) and id(holder) not in but:  # it has appended
                 first = itertools.islice(holder.items() if isinstance(holder, dict) else holder, length)
                 refill(holder, dict(first) if isinstance(holder, dict) else list(first))
 
@@ -170,6 +173,8 @@ def write_back(tensor: Tensor, copy: Tensor, version: int) -> None:
 class Preserved:
     """Leaves a run without a mark. The recorder tells it of each module and each write as they come."""
 
+    shared: Collection[int] = ()  # the ids of the containers that other threads use, which are left alone
+
     def __init__(self, arguments: Iterable[Any], *, has_tensors: bool = True) -> None:
         """Without `has_tensors` the run touches no real tensor, and neither does this."""
         self._has_tensors = has_tensors
@@ -218,6 +223,6 @@ class Preserved:
 
     def restore(self) -> None:
         self._copies.restore()
-        self.contents.restore()
+        self.contents.restore(but=self.shared)
         for leaf, gradient in self._gradients.values():
             leaf.grad = gradient

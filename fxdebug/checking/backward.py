@@ -55,6 +55,8 @@ def _run(call: EngineCall) -> Any:
     step = _recorded_step(call)
     try:
         passed = _note_training(watched, guards)
+        if not call.accumulates and watched.outer is None and thread.preserved is None:
+            latest_step().has_overflowed_in_grad = False
         if call.creates_graph:
             _keep_traced(watched, guards)
         if step is not None:
@@ -62,10 +64,8 @@ def _run(call: EngineCall) -> Any:
         if guards is not None and guards.has_a_step:
             guards.judge_loss(_unscaled_losses(watched))
         is_known = any(check.failed or check.presumed for check, _, _ in passed) and not ranks.has_peers()
-        watched.follows = not (is_known or latest_step().has_overflowed)
+        watched.follows = not (is_known or latest_step().has_overflowed_in_grad)
         result, error = _run_and_judge(watched, guards)
-        if passed:
-            latest_step().has_overflowed = False
         if passed and step is None and not any(check.failed for check, _, _ in passed):
             _judge_unrecorded_loss()
         _let_go(watched, guards)

@@ -44,6 +44,7 @@ class DryRun(Sink, Generic[AnyRecorder]):
     options = Options()
     backwards_left: int | None = None  # the call is cut short after so many of its own backward passes
     host: Recorder | None = None  # on whose tape the call goes, in place of a tape of its own
+    obstacle = ""  # why it proves nothing
     _tape: Tape | None = None
 
     def __init__(self, invocation: Invocation, recorder: AnyRecorder) -> None:

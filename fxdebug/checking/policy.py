@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.output import is_from_a_backward
+from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.backward.scale import Scale
 from fxdebug.capture.tape import Value
 from fxdebug.checking import ranks
@@ -29,6 +30,7 @@ class Ending:
 
     is_finite = True
     scale: Scale | None = None  # of the loss, if a gradient isn't finite
+    may_be_scaled = False  # on this rank or another, whose multiplier may differ
     blamed: Blamed | None = None
     explain: Callable[[], Blamed | None] | None = None  # replays an overflow, should that turn out to be a failure
 
@@ -38,6 +40,10 @@ class Ending:
         self.has_peers = ranks.has_peers()
         syncs = self.has_peers and accumulates and all(check.syncs_gradients for check in checks)
         self.is_reduced = syncs and ranks.reduce_gradients(modules)
+
+    def note_nonfinite(self, watched: BackwardPass) -> None:
+        self.is_finite, self.scale = False, watched.scale
+        self.may_be_scaled = self.scale is not None or watched.has_float16
 
     @property
     def is_news(self) -> bool:
@@ -63,7 +69,7 @@ _warned = _Warned()
 def end_forward(check: Check, blame: Blame, results: Any) -> BaseException | None:
     """Report a value that escaped from a forward pass into these results, and return what to raise at once."""
     ledger = check.ledger
-    if latest_step().has_overflowed and is_from_a_backward(blame):  # as a gradient penalty is
+    if latest_step().has_overflowed_in_grad and is_from_a_backward(blame):  # as a gradient penalty is
         return None
     if check.failed or _is_handed_on(blame, ledger):
         check.failed = True
@@ -91,7 +97,7 @@ def end_backward(ending: Ending) -> BaseException | None:
         check, blame = ending.blamed
         is_own_echo = blame.received and (ending.has_unsynced_failure or check.ledger.gradients_are_bad)
         if ending.is_news and not is_own_echo:
-            may_raise = not ending.has_peers or ranks.is_replicated(ending.modules)
+            may_raise = not ending.has_peers or (ranks.is_replicated(ending.modules) and not ending.may_be_scaled)
             error = publish.report_nonfinite(check, blame, may_raise=may_raise)
         if ending.has_peers:
             _postpone(check.ledger, error)
@@ -109,7 +115,7 @@ def raises(checks: Sequence[Check]) -> bool:
 def _end_under_a_scale(ending: Ending, scale: Scale) -> None:
     """The step is to be skipped, so nothing is raised, and only what no scale would cure is reported."""
     step, blamed = latest_step(), ending.blamed
-    if not ending.is_news or step.has_overflowed:
+    if not ending.is_news or step.has_overflowed_in_grad:
         return
     if blamed is not None and not blamed[1].received and (blamed[1].is_incurable or scale.value <= 1):
         publish.report_nonfinite(*blamed, may_raise=False)
@@ -118,7 +124,7 @@ def _end_under_a_scale(ending: Ending, scale: Scale) -> None:
         for pace in (check.ledger.pace, *check.inlined):
             pace.note_overflow()
     if not ending.accumulates:
-        step.has_overflowed = True
+        step.has_overflowed_in_grad = True
     elif not scale.is_a_scalers and step.report_overflow is None:
         step.report_overflow = functools.partial(_report_overflow, ending)
 
@@ -133,7 +139,7 @@ def _report_overflow(ending: Ending) -> None:
 def _raised_by_every_rank(ending: Ending) -> BaseException | None:
     """The gradients have been reduced. A rank that raised alone would leave the others waiting."""
     postponed = _take_postponed(ending.checks)
-    if ending.is_finite or ending.scale is not None or not raises(ending.checks):
+    if ending.is_finite or ending.may_be_scaled or not raises(ending.checks):
         return None
     if not ranks.will_all_raise(ending.modules):
         return None

@@ -66,8 +66,8 @@ class Reporter(Sink):
         is_in_a_parameter = blame is not None and blame.leaf is not None and blame.leaf.is_parameter
         if ending.is_reduced and not is_in_a_parameter:
             _look_for_received(ending, checks, modules)
-        if ending.blamed is not None or watched.is_silent or watched.has_overflowed:
-            ending.is_finite, ending.scale = False, watched.scale
+        if ending.blamed is not None or watched.is_silent or watched.is_routine:
+            ending.note_nonfinite(watched)
         return ending
 
     def _retire_old_tapes(self, just_spent: Sequence[Tape]) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
+from fxdebug.capture.backward.scale import Multiplier, is_a_usual_scale
 from fxdebug.capture.tape import RawStack
 from fxdebug.tensors import screen
 from fxdebug.tensors.fetching import Later
@@ -19,7 +20,6 @@ from fxdebug.training.inputs import Outlier, Usual, is_mask
 from fxdebug.weak import Ref
 
 _LARGEST_LOSS = torch.finfo(torch.float16).max  # that a healthy job may have
-_LEAST_SCALE = 16  # A loss scale is a power of two. A smaller one is more likely a weight of the loss.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Step:
     _latest_loss = 0.0
     _is_scaled = False
     closure_passes: int | None = None  # an optimiser such as LBFGS runs many, and only the first gives the loss
-    has_overflowed = False  # a scaled `grad` has, and so will the loss of the `backward` that follows it
+    has_overflowed_in_grad = False  # the latest `grad` has, under a scale, and a penalty on its results is NaN
     report_overflow: Callable[[], None] | None = None  # for one under a scale by hand, if the step isn't skipped
     has_raised = False  # so the job may have ended in the middle of it
     is_over = False  # a second optimiser may still be updating from the same loss
@@ -52,16 +52,16 @@ class Step:
         self._series: dict[str, float] = {}
         self._waiting: list[tuple[Later, Callable[..., None]]] = []  # each with what takes its numbers in
 
-    def add_loss(self, loss: Tensor, scale: Later | None, multipliers: Sequence[Tensor]) -> None:
+    def add_loss(self, loss: Tensor, scale: Later | None, multipliers: Sequence[Multiplier]) -> None:
         """The gradients of several passes add up, and so do their losses. A multiplier may be a scale by hand."""
         self._latest_loss, self._is_scaled, self.gradients = 0.0, scale is not None, None
         if self.closure_passes is not None:
             self.closure_passes += 1
         if scale is not None:
             self._await(scale, functools.partial(self._series.__setitem__, "loss_scale"))
-        elif multipliers:
-            scale = Later(multipliers[0])
-        data = compat.plain_data(loss) if (self.closure_passes or 0) <= 1 and not self.has_overflowed else None
+        elif by_hand := [multiplier.constant for multiplier in multipliers if not multiplier.divides]:
+            scale = Later(by_hand[0])
+        data = compat.plain_data(loss) if (self.closure_passes or 0) <= 1 and not self.has_overflowed_in_grad else None
         if data is not None and data.numel() == 1 and data.is_floating_point():
             self._await(Later(data), functools.partial(self._take_loss, scale, self._is_scaled, data.dtype))
 
@@ -105,7 +105,7 @@ class Step:
         factor = 1 if scale is None else scale.get()[0]
         if math.isinf(loss) and factor * _LARGEST_LOSS > torch.finfo(dtype).max:  # perhaps through the scale alone
             return
-        is_a_scale = is_a_scalers or (factor >= _LEAST_SCALE and math.log2(factor).is_integer())
+        is_a_scale = is_a_scalers or is_a_usual_scale(factor)
         self._latest_loss = loss / factor if is_a_scale and factor else loss
         self._series["loss"] = self._series.get("loss", 0) + self._latest_loss
 

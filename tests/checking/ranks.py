@@ -117,12 +117,21 @@ def replicated_over_one_rank(check):
         dist.barrier()
 
 
+def weighted_in_float16(check):
+    """One rank's weight may pass for a loss scale."""
+    model = wrap("ddp", check)
+    for shift in shifts():
+        with torch.autocast("cpu", torch.float16):
+            loss = model(torch.randn(3, 4), shift).float().mean()
+        (loss * (0.5 + dist.get_rank())).backward()
+
+
 def shifts():
     return [-1.0 if (step, dist.get_rank()) == (FAULTY_STEP, 1) else 1.0 for step in range(1, STEPS + 1)]
 
 
-# Rank 0 would not raise in these, so an error on rank 1 would leave it waiting.
-UNSURE = [evaluated, reduced_by_hand, replicated_over_one_rank, checked_on_one_rank]
+# In each of these, one rank would raise alone and leave the other waiting.
+UNSURE = [evaluated, reduced_by_hand, weighted_in_float16, replicated_over_one_rank, checked_on_one_rank]
 
 
 def overflow_in_one_shard(folder):

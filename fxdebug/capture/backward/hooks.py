@@ -1,6 +1,7 @@
 """Watching one backward pass. Hooks go on when it starts, so a forward that gets none pays nothing."""
 
 import functools
+import math
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from fxdebug.capture.backward import formulas
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.flow import Flow
 from fxdebug.capture.backward.owners import Ownership
-from fxdebug.capture.backward.scale import Scale, has_a_bad_slope, multipliers_of, scale_by_hand, scale_of
+from fxdebug.capture.backward.scale import Multiplier, Scale, has_a_bad_slope, has_float16, multipliers_of, scale_of
 from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape
 from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
 from fxdebug.interrupts import holding
@@ -49,7 +50,7 @@ class BackwardPass:
     """Screens the gradients of one pass, and follows them closely once one is non-finite."""
 
     is_silent = False  # non-finite gradients were seen and not followed: they are routine, or no news
-    has_overflowed = False  # as is routine under its loss scale
+    is_routine = False  # a gradient has overflowed, and a GradScaler will deal with that
     follows = True  # False if whatever it could find is known already
     _is_close = False  # every node has a hook, and `flow` hears of every non-finite gradient
     _owners: Ownership | None = None
@@ -86,11 +87,17 @@ class BackwardPass:
     @functools.cached_property
     def scale(self) -> Scale | None:
         """Asking reads the device, so it is for a pass in which something is not finite."""
-        if (scale := scale_of(self.nodes)) is not None:
+        if (scale := scale_of(self.nodes, self.call.gradients)) is not None:
             return Scale(scale.get()[0], is_a_scalers=True)
-        given = [gradient for gradient in self.call.gradients if type(gradient) is Tensor]
         with compat.unobserved():
-            return scale_by_hand([*self.multipliers, *given], walk(self.roots))
+            given = [g for g in self.call.gradients if type(g) is Tensor and g.numel() == 1 and not g.is_complex()]
+            multipliers = [*self.multipliers, *(Multiplier(g, divides=False, is_of_a_scalar=True) for g in given)]
+            value = math.prod(multiplier.read() for multiplier in multipliers)
+        return Scale(value, is_a_scalers=False) if value > 1 and self.has_float16 else None
+
+    @functools.cached_property
+    def has_float16(self) -> bool:
+        return has_float16(walk(self.roots))
 
     @functools.cached_property
     def leaves(self) -> dict[int, Any]:
@@ -142,7 +149,7 @@ class BackwardPass:
         for (node, is_result, slot), bounds in self._queue.settle():
             if bounds.flag:
                 bad.setdefault(node, ({}, {}))[is_result][slot] = bounds
-        if bad and self._is_routine(is_incurable=None):
+        if bad and self._is_left_to_the_scaler(is_incurable=None):
             self.is_silent = True
         elif bad:
             for node in self.owners.order:
@@ -188,10 +195,10 @@ class BackwardPass:
         if not (made or arrived):
             return
         is_incurable = None
-        if self.follows and not (self.flow.births or self.has_overflowed) and self.scale is not None:
+        if self.follows and not (self.flow.births or self.is_routine) and self.scale is not None:
             is_incurable = None if arrived else has_a_bad_slope(node, incoming)
-            self.has_overflowed = self._is_routine(is_incurable)
-        if self.has_overflowed or not self.follows:
+            self.is_routine = self._is_left_to_the_scaler(is_incurable)
+        if self.is_routine or not self.follows:
             self.is_silent = not self.call.creates_graph  # or else its new nodes still have to be pinned
             return
         self._look_closely()
@@ -200,7 +207,7 @@ class BackwardPass:
         if is_incurable and self.flow.births:
             self.flow.births[0].is_incurable = True
 
-    def _is_routine(self, is_incurable: bool | None) -> bool:
+    def _is_left_to_the_scaler(self, is_incurable: bool | None) -> bool:
         """Whether a GradScaler will deal with it. Where the cause is unknown, it has failed to once its scale is 1."""
         if self.scale is None or not self.scale.is_a_scalers:
             return False

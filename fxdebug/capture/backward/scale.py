@@ -12,12 +12,16 @@ from fxdebug.capture.backward import formulas
 from fxdebug.interrupts import let_through, suppress
 from fxdebug.tensors import screen
 from fxdebug.tensors.fetching import Later
+from fxdebug.weak import WeakTable
 
 SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
 
-_BESIDE_A_SCALE = ("Add", "Sub", "Div", "Neg", "ToCopy", "Mean", "Sum", "View", "Squeeze")
+_BESIDE_A_SCALE = ("Add", "Sub", "Neg", "ToCopy", "Mean", "Sum", "View", "Squeeze")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _MAX_NODES = 16  # between the root and the loss
+_LEAST_USUAL_SCALE = 16
+
+scaled_tensors: WeakTable[Tensor, Later] = WeakTable()  # without a graph, such as a gradient for `backward`
 
 
 class Scale(NamedTuple):
@@ -25,33 +29,50 @@ class Scale(NamedTuple):
     is_a_scalers: bool  # so the step is sure to be skipped if a gradient overflows
 
 
-def scale_of(nodes: Iterable[Any]) -> Later | None:
-    """What a GradScaler multiplied the loss by, if one did."""
-    return next((node.metadata[SCALE] for node in nodes if SCALE in node.metadata), None)
+class Multiplier(NamedTuple):
+    """A constant by which the root of a pass was multiplied or divided."""
+
+    constant: Tensor
+    divides: bool
+    is_of_a_scalar: bool  # the finished loss, and not its terms before their mean
+
+    def read(self) -> float:
+        """Its size, or 1 if it is no loss scale. Call it inside `compat.unobserved`."""
+        value = abs(float(self.constant))
+        value = 1 / value if self.divides and value else value
+        return value if 1 < value < math.inf and (self.is_of_a_scalar or is_a_usual_scale(value)) else 1
 
 
-def multipliers_of(roots: Sequence[Any]) -> list[Tensor]:
-    """The constants that the finished loss was multiplied by. Ask before the pass, which frees them."""
+def is_a_usual_scale(value: float) -> bool:
+    """Whether it is a large power of two. Any other number is as likely to be a weight of the loss."""
+    return value >= _LEAST_USUAL_SCALE and math.log2(value).is_integer()
+
+
+def scale_of(nodes: Iterable[Any], gradients: Iterable[Any] = ()) -> Later | None:
+    """What a GradScaler multiplied the loss by, or the gradients that the pass starts with, if one did."""
+    of_gradients = next(filter(None, map(scaled_tensors.get, gradients)), None)
+    return of_gradients or next((node.metadata[SCALE] for node in nodes if SCALE in node.metadata), None)
+
+
+def multipliers_of(roots: Sequence[Any]) -> list[Multiplier]:
+    """Those that came last on the way to the roots. Ask before the pass, which frees them."""
     found, nodes = [], list(roots)
     for node in nodes:
         formula = formulas.formula_of(node)
-        if formula not in ("Mul", *_BESIDE_A_SCALE) or math.prod(compat.gradient_shape(node, 0)) != 1:
+        if formula not in ("Mul", "Div", *_BESIDE_A_SCALE):
             continue
         children = [child for child, _ in node.next_functions]
-        if formula == "Mul" and None in children:
-            with suppress(RuntimeError):  # an earlier pass has freed it
-                found += _constant_of(node, "self" if children[0] is None else "other")
+        if formula == "Mul" and children[0] is None:
+            found += _multiplier_in(node, "self", divides=False)
+        elif formula in ("Mul", "Div") and not any(children[1:]):
+            found += _multiplier_in(node, "other", divides=formula == "Div")
         nodes += [child for child in children if child is not None and len(nodes) < _MAX_NODES]
     return found
 
 
-def scale_by_hand(multipliers: Sequence[Tensor], nodes: Iterable[Any]) -> Scale | None:
+def has_float16(nodes: Iterable[Any]) -> bool:
     """Only float16 needs a scale. In any other pass, a large multiplier is a weight of the loss."""
-    bounds = [screen.read(tensor.cpu().double()) for tensor in multipliers if tensor.numel() == 1]
-    value = math.prod(max(found.largest, 1) for found in bounds if found is not None)
-    if value > 1 and any(torch.float16 in compat.gradient_dtypes(node) for node in nodes):
-        return Scale(value, is_a_scalers=False)
-    return None
+    return any(torch.float16 in compat.gradient_dtypes(node) for node in nodes)
 
 
 def has_a_bad_slope(node: Any, incoming: Sequence[Tensor | None]) -> bool | None:
@@ -80,10 +101,12 @@ class _OnlyArithmetic(compat.EagerDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _constant_of(product: Any, side: str) -> list[Tensor]:
-    if compat.CAN_READ_SAVED_TENSORS and compat.has_unpack_hooks(product):
+def _multiplier_in(node: Any, side: str, *, divides: bool) -> list[Multiplier]:
+    if compat.CAN_READ_SAVED_TENSORS and compat.saved_tensor_has_hook(node, side):
         return []
-    constant = compat.saved_tensor(product, side)
-    constant = constant if isinstance(constant, Tensor) else torch.tensor(constant, device="cpu")
-    data = compat.plain_data(constant)
-    return [] if data is None or data.is_complex() else [data]
+    with suppress(RuntimeError):  # an earlier pass has freed it
+        constant = compat.saved_tensor(node, side)
+        data = compat.plain_data(constant if isinstance(constant, Tensor) else torch.tensor(constant, device="cpu"))
+        if data is not None and data.numel() == 1 and not data.is_complex():
+            return [Multiplier(data, divides, is_of_a_scalar=math.prod(compat.gradient_shape(node, 0)) == 1)]
+    return []

@@ -29,8 +29,8 @@ class Holder(abc.ABC):
     @abc.abstractmethod
     def restore(self) -> None: ...
 
-    def replace(self, change: Callable[[Any], Any]) -> None:  # noqa: B027 - an array holds no objects
-        """Put `change(x)` in the place of each object `x` that it holds."""
+    def isolate(self, change: Callable[[Any], Any]) -> None:  # noqa: B027 - a generator holds no objects
+        """Make it ready for a replay: put `change(x)` in the place of each object `x` that it holds."""
 
 
 class Variables(Holder):
@@ -39,7 +39,7 @@ class Variables(Holder):
     Only those that the code assigns to are put back. If any other changes, another thread has done that.
     """
 
-    are_all_assigned = False  # for all that is known
+    is_of_a_library = False  # whose code, which is not read, may assign to any of them
 
     def __init__(self, item: Any, names: Names, is_wanted: Callable[[Any], bool] | None = None) -> None:
         super().__init__(item)
@@ -47,6 +47,7 @@ class Variables(Holder):
         self._before = _variables_of(item)
         self._replaced: set[str] = set()
         self.held = {name: held for name, held in self._before.items() if is_wanted is None or is_wanted(held)}
+        self._is_filtered = is_wanted is not None
 
     def values(self) -> list[Any]:
         return [held for name, held in self.held.items() if name in self.names.used]
@@ -58,7 +59,7 @@ class Variables(Holder):
         for name in self._changed():
             _assign(self.item, name, self._before.get(name, _ABSENT))
 
-    def replace(self, change: Callable[[Any], Any]) -> None:
+    def isolate(self, change: Callable[[Any], Any]) -> None:
         for name, held in self.held.items():
             if name in self.names.used and (new := change(held)) is not held:
                 self._replaced.add(name)
@@ -67,7 +68,7 @@ class Variables(Holder):
     def _changed(self) -> list[str]:
         now, before = _variables_of(self.item), self._before
         names = list(now | before)
-        if not self.are_all_assigned:
+        if not (self.is_of_a_library or (self.names.may_assign_any and not self._is_filtered)):
             names = [name for name in names if name in self.names.assigned or name in self._replaced]
         return [name for name in names if not _is_the_same(now.get(name, _ABSENT), before.get(name, _ABSENT))]
 
@@ -98,7 +99,7 @@ class Container(Holder):
         if self.has_changed():
             refill(self.item, self._before)
 
-    def replace(self, change: Callable[[Any], Any]) -> None:
+    def isolate(self, change: Callable[[Any], Any]) -> None:
         new = list(map(change, self.values()))
         if not all(map(_is_the_same, new, self.values())):
             refill(self.item, dict(zip(self._before, new, strict=True)) if isinstance(self._before, dict) else new)
@@ -115,6 +116,19 @@ class Array(Holder):
     def restore(self) -> None:
         if self.has_changed():
             self.item[...] = self._before
+
+
+class LargeArray(Holder):
+    """One that is too large to copy, and is read-only during a replay."""
+
+    def has_changed(self) -> bool:
+        return True  # for all that is known
+
+    def restore(self) -> None:
+        self.item.flags.writeable = True
+
+    def isolate(self, change: Callable[[Any], Any]) -> None:
+        self.item.flags.writeable = False
 
 
 class Stream(Holder):

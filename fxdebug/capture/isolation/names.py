@@ -5,11 +5,14 @@ import functools
 from dataclasses import dataclass, field
 from types import CodeType
 
+_ASSIGN_BY_NAME = frozenset({"setattr", "delattr", "vars", "__dict__", "__setattr__"})
+
 
 @dataclass
 class Names:
     used: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)  # or deleted
+    may_assign_any: bool = False  # by a name that is put together at run time
 
     def add(self, name: str, *, is_assigned: bool) -> None:
         self.used.add(name)
@@ -28,6 +31,11 @@ class CodeNames:
     assigned_cells: set[str] = field(default_factory=set)  # with `nonlocal`
     imports: set[str] = field(default_factory=set)
 
+    @property
+    def may_compute_names(self) -> bool:
+        """Whether it can get at an attribute whose name is in no bytecode."""
+        return "getattr" in self.variables.used or self.attributes.may_assign_any
+
 
 @functools.lru_cache(maxsize=4096)
 def read_names(code: CodeType) -> CodeNames:
@@ -37,10 +45,11 @@ def read_names(code: CodeType) -> CodeNames:
         for constant in inner.co_consts:
             if isinstance(constant, CodeType):
                 codes.append(constant)
-            elif type(constant) is str and constant.isidentifier():  # it may be for `getattr` or `setattr`
-                names.attributes.add(constant, is_assigned=True)
+            elif type(constant) is str and constant.isidentifier():  # as for `attrgetter` or `hasattr`
+                names.attributes.add(constant, is_assigned=False)
         for instruction in dis.get_instructions(inner):
             _note(instruction, names)
+    names.attributes.may_assign_any = not _ASSIGN_BY_NAME.isdisjoint(names.variables.used | names.attributes.used)
     return names
 
 

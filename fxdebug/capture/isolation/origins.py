@@ -28,6 +28,7 @@ _TRUSTED = words("""
     accelerate diffusers einops flash_attn fxdebug numpy peft scipy timm torch torchaudio torchvision transformers
     triton xformers
 """)
+_OF_BARE_CLASSES = words("abc argparse builtins enum types typing typing_extensions")
 _UNREPEATABLE = words("datetime secrets time uuid")
 # The parts of trusted packages that do more than compute.
 _OUTSIDE_PARTS = ("torch.hub", "torch.multiprocessing", "torch.serialization", "torch.utils.tensorboard")
@@ -54,9 +55,9 @@ def origin_of(item: Any) -> Origin:
 
 
 def is_of_a_library(kind: type) -> bool:
-    """Whether it has methods from a trusted package outside the standard library, other than those of any module."""
+    """Whether trusted code manages its attributes, as that of a `UserDict` or a key-value cache does."""
     packages = {package_of(module_name(base)) for base in kind.__mro__ if base is not nn.Module}
-    return bool((packages & _TRUSTED) - sys.stdlib_module_names)
+    return bool((packages & _TRUSTED) - _OF_BARE_CLASSES)
 
 
 def module_name(item: Any) -> str:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdebug import compat
-from fxdebug.capture.isolation.holders import Array, Container, Globals, Holder, Stream, Variables
+from fxdebug.capture.isolation.holders import Array, Container, Globals, Holder, LargeArray, Stream, Variables
 from fxdebug.capture.isolation.names import Names, read_names
 from fxdebug.capture.isolation.origins import Origin, is_of_a_library, module_name, origin_of, package_of
 from fxdebug.capture.snapshot import BOOKKEEPING
@@ -31,42 +31,55 @@ _CALLED_BY_TORCH = ("forward", "backward", "setup_context")
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _WRAPPERS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, nn.Module)
 _PLAIN_CONTAINERS = (list, tuple, dict, set, deque, OrderedDict)
-_NOT_OPENED = ("logging", "torch._dynamo", "fxdebug.capture", "fxdebug.checking")  # a replay mutes or passes by these
+_NOT_OPENED = ("logging", compat.DYNAMO, "fxdebug.capture", "fxdebug.checking")  # a replay mutes or passes by these
 _IN_A_CELL = "cell_contents"
 _STREAMS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-# A replay gets private copies of these through their modules, but not through a method that was imported from one.
+# A replay gets private copies of these.
 _GLOBAL_STREAMS = (inspect.unwrap(random.random).__self__, inspect.unwrap(np.random.random).__self__)
 
 
 class Reach:
     """What the roots lead to, as it is now."""
 
-    is_whole = True  # False if the search gave up
+    is_whole = True  # False if something was too large to follow
     obstacle = ""  # the first thing that a replay could not use as the call did
-    _takes_any_name = False  # some of the code calls `getattr`, perhaps with a name that it puts together
+    _takes_any_name = False  # some of the code may put an attribute's name together, as for `getattr`
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: Any, is_of_a_model: bool = True) -> None:
+        """The code of a model runs under torch, which calls its `forward` and its hooks."""
         self.holders: list[Holder] = []  # all that the call could change
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
-        self._attributes = Names(set(_CALLED_BY_TORCH))  # that any of the code mentions, on whichever object
+        self._attributes = Names()  # that any of the code mentions, on whichever object
         self._unnamed: dict[str, list[Any]] = defaultdict(list)  # what attributes hold that none has mentioned yet
         self._own_names: set[str] = set()  # of the attributes of all but trusted classes and modules
         self._globals: dict[int, Globals] = {}
         self._classes: set[type] = set()
         self._room = _MAX_ITEMS
-        self._queue = deque([*roots, compat.global_hooks(), compat.active_modes_and_hooks()])
+        self._queue = deque(roots)
+        if is_of_a_model:
+            self._mention(_CALLED_BY_TORCH)
+            self._queue += compat.global_hooks(), compat.active_modes_and_hooks()
         seen: dict[int, Any] = {}
         while self._queue:
             item = self._queue.popleft()
             if type(item) in ATOMS or id(item) in seen:
                 continue
             seen[id(item)] = item
-            self._room -= _size_of(item)
-            if self._room < 0:
-                self.is_whole, self.obstacle = False, "it refers to more data than can be copied"
-                return
-            self._open(item)
+            if self._has_room(1 + len(item) if type(item) in _PLAIN_CONTAINERS else 1):
+                self._open(item)
+            else:
+                self._give_up()
+
+    def _give_up(self) -> None:
+        self.is_whole, self.obstacle = False, "it refers to more data than can be copied"
+
+    def _has_room(self, items: int) -> bool:
+        """Take the room for a copy of so many items, if there is that much."""
+        if items > self._room:
+            return False
+        self._room -= items
+        return True
 
     def has_read(self, variables: dict[str, Any] | None) -> bool:
         """Whether these are the globals of a function whose code was followed."""
@@ -82,9 +95,10 @@ class Reach:
             if kind not in (Tensor, nn.Parameter):
                 self._open_object(item)
         elif issubclass(kind, np.ndarray):
-            self.holders.append(Array(item))
+            self._open_array(item)
         elif issubclass(kind, _STREAMS):
-            self.holders.append(Stream(item))
+            if not any(item is stream for stream in _GLOBAL_STREAMS):
+                self.holders.append(Stream(item))
         elif kind is types.FunctionType:
             self._open_function(item)
         elif issubclass(kind, types.ModuleType):
@@ -97,10 +111,21 @@ class Reach:
         else:
             self._open_object(item)
 
+    def _open_array(self, array: np.ndarray) -> None:
+        if not array.flags.writeable:
+            return
+        if self._has_room(array.nbytes // _BYTES_PER_ITEM):
+            self.holders.append(Array(array))
+        elif array.flags.owndata:  # any other might not become writeable again
+            self.holders.append(LargeArray(array))
+        else:
+            self._give_up()
+
     def _open_function(self, function: types.FunctionType) -> None:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if origin_of(function) is Origin.TRUSTED:  # it may be a decorator around the user's code
-            enclosed = (cell.cell_contents for cell in cells.values() if cell != types.CellType())
+            enclosed = [cell.cell_contents for cell in cells.values() if cell != types.CellType()]
+            enclosed += [item for table in enclosed if type(table) is dict for item in table.values()]
             self._queue += [item for item in enclosed if issubclass(type(item), _WRAPPERS) and not is_outside(item)]
             return
         code = read_names(function.__code__)
@@ -111,7 +136,8 @@ class Reach:
         self._open_globals(function.__globals__, code.variables)
         self._open_attributes(vars(function))
         self._queue += map(sys.modules.get, code.imports)
-        if "getattr" in code.variables.used:
+        self._attributes.may_assign_any |= code.attributes.may_assign_any
+        if code.may_compute_names:
             self._takes_any_name = True
             self._mention(self._own_names)
         self._attributes.assigned |= code.attributes.assigned
@@ -165,8 +191,8 @@ class Reach:
         self._open_class(kind)
         variables = self._open_attributes(item)
         self._mention(name for name, held in variables.held.items() if _may_be_called_unnamed(held))
-        if is_of_a_library(kind):  # as a key-value cache is, whose own code uses and assigns what it likes
-            variables.are_all_assigned = True
+        if is_of_a_library(kind):
+            variables.is_of_a_library = True
             own = (held for name, held in variables.held.items() if name not in BOOKKEEPING)
             self._queue += [held for held in own if not is_outside(held)]
 
@@ -198,17 +224,8 @@ def is_outside(item: Any) -> bool:
     if kind in ATOMS:
         return False
     if _is_a_method(item):
-        owner = item.__self__
-        return is_outside(owner) or any(owner is stream for stream in _GLOBAL_STREAMS)
+        return is_outside(item.__self__)
     return kind in (random.SystemRandom, np.memmap) or origin_of(item) is Origin.OUTSIDE
-
-
-def _size_of(item: Any) -> int:
-    """What it takes to copy it, in items."""
-    kind = type(item)
-    if issubclass(kind, np.ndarray) and kind is not np.memmap:
-        return 1 + item.nbytes // _BYTES_PER_ITEM
-    return 1 + len(item) if kind in _PLAIN_CONTAINERS else 1
 
 
 def _is_a_method(item: Any) -> bool:

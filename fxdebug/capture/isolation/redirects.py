@@ -41,6 +41,15 @@ def redirected(substitutes: Substitutes) -> Steps[None]:
         yield
 
 
+def redirect_of(item: Any) -> Any:
+    """What now stands in this function's place, for code that imported it by name earlier. Else the item itself."""
+    if callable(item):
+        for owner, name in _local.substitutes:
+            if _patch(owner, name).original is item:
+                return getattr(owner, name)
+    return item
+
+
 def muted() -> Switch[None]:
     """Drop what this thread prints, logs and warns of within the block."""
     return redirected(

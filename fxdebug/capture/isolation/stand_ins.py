@@ -9,13 +9,23 @@ from typing import Any
 
 from fxdebug.capture.context import is_replay
 from fxdebug.capture.isolation.reach import Reach, is_outside
-from fxdebug.capture.isolation.redirects import muted, redirected
+from fxdebug.capture.isolation.redirects import muted, redirect_of, redirected
 from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.schema.ops import words
+from fxdebug.tensors.containers import ATOMS
+
+# Functions and methods of outside objects that only answer, so that a replay may really call them.
+_QUESTIONS = words("empty exists full getenv getpid is_dir is_file is_set isdir isfile qsize")
+_UNKNOWN = object()  # what a call would have returned
 
 
 @switch
-def isolated(reach: Reach) -> Steps[None]:
-    """Run the block muted, with a stand-in for each outside object in reach. Afterwards all is as it was."""
+def isolated(reach: Reach, on_question: Callable[[], None]) -> Steps[None]:
+    """Run the block muted, with a stand-in for each outside object in reach. Afterwards all is as it was.
+
+    No answer is made up. Where the block needs one that only a real call would give, `on_question` raises.
+    """
+    with_stand_ins = functools.partial(_with_stand_ins, on_question=on_question)
 
     def restore() -> None:
         for holder in reversed(reach.holders):
@@ -24,67 +34,97 @@ def isolated(reach: Reach) -> Steps[None]:
     def import_module(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """An `import` statement passes its function's globals second."""
         module = real(*args, **kwargs)
-        return _with_stand_ins(module) if len(args) > 1 and reach.has_read(args[1]) else module
+        return with_stand_ins(module) if len(args) > 1 and reach.has_read(args[1]) else module
 
     with ensuring(restore), muted(), redirected({(builtins, "__import__"): import_module}):
         for holder in reach.holders:
-            holder.replace(_with_stand_ins)
+            holder.isolate(with_stand_ins)
         yield
 
 
-def _with_stand_ins(item: Any) -> Any:
+def _with_stand_ins(item: Any, on_question: Callable[[], None]) -> Any:
     """The same object, unless it is outside, or can't be changed and holds something that is."""
     if is_outside(item):
-        return _StandIn(item)
+        return _StandIn(item, on_question)
     if type(item) is tuple:
-        parts = tuple(map(_with_stand_ins, item))
+        parts = tuple(_with_stand_ins(part, on_question) for part in item)
         return item if all(map(operator.is_, parts, item)) else parts
     if type(item) is functools.partial:
-        parts = (item.func, *item.args)
-        new = _with_stand_ins(parts)
-        return item if new is parts else functools.partial(*new, **_keywords_of(item))
-    return item
-
-
-def _keywords_of(partial: functools.partial[Any]) -> dict[str, Any]:
-    return {name: _with_stand_ins(item) for name, item in partial.keywords.items()}
-
-
-def _passing_on(operation: Callable[..., Any], in_a_replay: Callable[[Any], Any]) -> Callable[..., Any]:
-    def method(self: "_StandIn", /, *args: Any, **kwargs: Any) -> Any:
-        if is_replay():
-            return in_a_replay(self)
-        return operation(object.__getattribute__(self, "real"), *args, **kwargs)
-
-    return method
-
-
-def _itself(stand_in: Any) -> Any:
-    return stand_in
-
-
-def _nothing(stand_in: Any) -> None:
-    return None
+        parts = (item.func, item.args, tuple(item.keywords.items()))
+        function, args, keywords = new = _with_stand_ins(parts, on_question)
+        return item if new is parts else functools.partial(function, *args, **dict(keywords))
+    return redirect_of(item)
 
 
 class _StandIn:
     """In a replay it takes any call and does nothing. To every other thread it is the real object."""
 
-    def __init__(self, real: Any) -> None:
-        object.__setattr__(self, "real", real)
+    __slots__ = ("parts",)
 
-    __getattribute__ = _passing_on(getattr, _itself)
-    __call__ = _passing_on(operator.call, _itself)
-    __getitem__ = _passing_on(operator.getitem, _itself)
-    __truediv__ = _passing_on(operator.truediv, _itself)  # as of a Path
-    __next__ = _passing_on(next, _itself)
-    __enter__ = _passing_on(lambda real: real.__enter__(), _itself)
-    __exit__ = _passing_on(lambda real, *details: real.__exit__(*details), _nothing)
-    __setattr__ = _passing_on(setattr, _nothing)
-    __setitem__ = _passing_on(operator.setitem, _nothing)
-    __bool__ = _passing_on(bool, lambda stand_in: True)
-    __len__ = _passing_on(len, lambda stand_in: 0)
-    __iter__ = _passing_on(iter, lambda stand_in: iter(()))
-    __str__ = _passing_on(str, lambda stand_in: "")
-    __fspath__ = _passing_on(os.fspath, lambda stand_in: os.devnull)
-    __add__ = _passing_on(operator.add, _itself)  # as in `shared.value += 1`
+    def __init__(self, real: Any, on_question: Callable[[], None]) -> None:
+        object.__setattr__(self, "parts", (real, on_question))
+
+    def __getattribute__(self, name: str) -> Any:
+        real, on_question = _parts(self)
+        if real is _UNKNOWN:
+            return self
+        held = getattr(real, name)
+        if not is_replay() or type(held) in ATOMS or name == "__class__":
+            return held
+        return dict(held) if held is os.environ else _StandIn(held, on_question)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        real, on_question = _parts(self)
+        if not is_replay() or getattr(real, "__name__", "") in _QUESTIONS:
+            return real(*args, **kwargs)
+        return _StandIn(_UNKNOWN, on_question)
+
+
+def _parts(stand_in: _StandIn) -> tuple[Any, Callable[[], None]]:
+    return object.__getattribute__(stand_in, "parts")
+
+
+def _add_method(name: str, in_a_replay: Callable[..., Any]) -> None:
+    def method(self: _StandIn, /, *args: Any) -> Any:
+        if is_replay():
+            return in_a_replay(name, *_parts(self), *args)
+        return _apply(name, _parts(self)[0], *args)
+
+    setattr(_StandIn, f"__{name}__", method)
+
+
+def _apply(name: str, real: Any, *args: Any) -> Any:
+    if name == "bool":
+        return bool(real)
+    return getattr(type(real), f"__{name}__")(real, *args)
+
+
+def _do_nothing(name: str, real: Any, on_question: Callable[[], None], *args: Any) -> None:
+    pass
+
+
+def _give_an_unknown(name: str, real: Any, on_question: Callable[[], None], *args: Any) -> _StandIn:
+    return _StandIn(_UNKNOWN, on_question)
+
+
+def _give_text(name: str, real: Any, on_question: Callable[[], None], *args: Any) -> str:
+    """It is for a message or a file's name, which go nowhere."""
+    return ""
+
+
+def _answer(name: str, real: Any, on_question: Callable[[], None], *args: Any) -> Any:
+    """Only to iterate could change the real object."""
+    if real is _UNKNOWN or name == "iter":
+        on_question()
+    return _apply(name, real, *args)
+
+
+_METHODS: dict[Callable[..., Any], str] = {
+    _do_nothing: "delitem exit setattr setitem",
+    _give_text: "format fspath repr str",
+    _answer: "bool contains eq float ge gt hash index int iter le len lt ne",
+    _give_an_unknown: "add enter floordiv getitem mod mul next radd rmul rsub rtruediv sub truediv",
+}
+for _in_a_replay, _names in _METHODS.items():
+    for _name in _names.split():
+        _add_method(_name, _in_a_replay)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fxdebug import compat, faults
 from fxdebug.capture import context, stacks
 from fxdebug.capture.isolation.reach import Reach
+from fxdebug.capture.isolation.threads import shared_with_other_threads
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import BOOKKEEPING, Contents, is_large
 from fxdebug.capture.tape import Op, Tape, Value
@@ -89,10 +90,11 @@ def _foreign_state(reach: Reach, invocation: Invocation) -> str:
 
 def _what_is_not_rewound(reach: Reach, start: StartingPoint) -> str:
     """A replay would find that as the call has left it, and not as the call found it."""
-    rewound = start.rewound()
-    for holder in reach.holders:
-        if id(holder.item) not in rewound and holder.has_changed():
-            return f"it changes a {type(holder.item).__name__} outside its own attributes"
+    changed = [holder.item for holder in reach.holders if holder.has_changed()]
+    rewound = start.rewound() - shared_with_other_threads() if changed else set()
+    for item in changed:
+        if id(item) not in rewound:
+            return f"it may change a {type(item).__name__} that can't be rewound"
     return ""
 
 

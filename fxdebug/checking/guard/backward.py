@@ -12,7 +12,7 @@ from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.blame.gradient import blame_received, fails_to_unpack
 from fxdebug.capture.backward.hooks import BackwardPass, walk
-from fxdebug.capture.backward.scale import Scale
+from fxdebug.capture.backward.scale import Scale, is_a_usual_scale
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW, Tape
 from fxdebug.checking import policy
@@ -140,13 +140,13 @@ class Guards:
         bad = self._first_bad_leaf() if ending.accumulates else _first_bad_result(results)
         if bad is None:
             return ending
-        ending.is_finite, ending.scale = False, self._watched.scale
+        ending.note_nonfinite(self._watched)
         if not ending.is_news:  # so it isn't worth a replay
             return ending
         if ending.scale is None:
             ending.blamed = self._explain_leaf(ending, *bad) if ending.accumulates else self._explain(bad[1])
         else:
-            ending.blamed = self._explain_a_falling_scale(ending.scale, bad[1])
+            ending.blamed = self._explain_under_a_scale(ending.scale, bad[1])
             ending.explain = functools.partial(self._explain, bad[1])
         return ending
 
@@ -248,11 +248,12 @@ class Guards:
         blamed[1].notes.append("It may also have come into `.grad` from other code that uses these weights.")
         return blamed
 
-    def _explain_a_falling_scale(self, scale: Scale, bounds: screen.Bounds) -> Blamed | None:
-        """For a call that can't be traced: once the scale keeps falling, a replay with small gradients tells why."""
+    def _explain_under_a_scale(self, scale: Scale, bounds: screen.Bounds) -> Blamed | None:
+        """A replay with small gradients finds one that no scale would cure. A routine overflow gets no replay."""
         first = next(iter(self._arrived))
-        follows_a_good_step = first.check.ledger.finite_step is not None
-        if first.check.may_be_traced or not first.memory.overflows.keep_falling(scale.value, follows_a_good_step):
+        may_be_a_weight = not (scale.is_a_scalers or is_a_usual_scale(scale.value))
+        keeps_falling = first.memory.overflows.keep_falling(scale.value, first.check.ledger.finite_step is not None)
+        if not (may_be_a_weight or (keeps_falling and not first.check.may_be_traced)):
             return None
         divisor = max(scale.value, _LEAST_DIVISOR)
         with compat.unobserved():

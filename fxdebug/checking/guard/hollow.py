@@ -45,7 +45,7 @@ def replay(start: StartingPoint, host: Recorder | None, *, is_device_lost: bool)
         return _HollowRecorder(preserved, mode, is_device_lost)
 
     with replaying(start, make_recorder, has_tensors=False) as run:
-        if run is None:
+        if run.obstacle:
             return start.bare_tape(), [], False
         run.host = host
         grad_mode = compat.grad_mode(has_grad=start.has_grad, is_inference=start.is_inference)

@@ -39,7 +39,6 @@ _NOT_REPEATED = (
     "A replay from the same inputs and state did not fail in the same way. That points at a kernel that isn't"
     " deterministic, at the hardware, or at state outside the model that has changed."
 )
-_NOT_ISOLATED = "The call was not replayed: its code refers to more data than could be put back afterwards"
 _WOULD_NOT_FIT = "A replay did not fit in the memory that was left"
 
 
@@ -173,12 +172,12 @@ def _replay(
     barrier = ranks.NoCollectives()
     try:
         with replaying(start, RestoringRecorder) as run:
-            if run is None:
-                return Outcome(_NOT_ISOLATED)
+            if run.obstacle:
+                return Outcome(run.obstacle)
             run.options, run.backwards_left, run.host = start.check.ledger.options, start.backwards, host
             with _modes(start, saves), compat.with_dispatch_mode(barrier):
                 result, blame = go(run)
-            obstacle = _what_it_wrote(start, run)
+            obstacle = run.obstacle or _what_it_wrote(start, run)
     except Exception as error:
         if not device_errors.is_out_of_memory(error):
             raise

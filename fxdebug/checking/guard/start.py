@@ -110,7 +110,7 @@ class StartingPoint:
         """Go back to it, for a dry run that undoes this afterwards."""
         for root in self.roots:
             preserved.module(root)
-        self._contents.restore()
+        self._contents.restore(but=preserved.shared)
         for modules, flags in self._training:
             for module, flag in zip(modules, flags, strict=True):
                 module.training = flag

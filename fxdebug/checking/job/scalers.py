@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from fxdebug import compat, faults
 from fxdebug.capture import context
-from fxdebug.capture.backward.scale import SCALE
+from fxdebug.capture.backward.scale import SCALE, scaled_tensors
 from fxdebug.capture.context import thread
 from fxdebug.capture.patching import Patch
 from fxdebug.checking.recording import judge_loss
@@ -73,6 +73,8 @@ def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
                 later = Later(factor)
                 for found in find_tensors(scaled):
                     compat.metadata(found.tensor)[SCALE] = later
+                    if not found.tensor.requires_grad:
+                        scaled_tensors[found.tensor] = later
         return scaled
 
     return scale

@@ -8,6 +8,7 @@ import importlib
 import io
 import itertools
 import logging
+import os
 import queue
 import random
 import sys
@@ -168,6 +169,16 @@ def steps_a_schedule(folder):
     return schedule.step, lambda: schedule.last_epoch
 
 
+def counts_under_a_computed_name(folder):
+    meter, name = types.SimpleNamespace(rows_sum=0), "rows"
+    return lambda: setattr(meter, f"{name}_sum", getattr(meter, f"{name}_sum") + 1), lambda: meter.rows_sum
+
+
+def counts_in_a_user_dict(folder):
+    seen = collections.UserDict(calls=0)
+    return lambda: seen.update(calls=seen["calls"] + 1), lambda: seen["calls"]
+
+
 def tells_a_tracker(folder):
     (folder / "site-packages").mkdir()
     (folder / "site-packages" / "tracker.py").write_text("rows = []\ndef log(row): rows.append(row)\n")
@@ -182,6 +193,7 @@ EFFECTS = [
     *(logs, prints, appends_to_a_file, writes_to_an_open_file, saves_a_tensor, fills_a_queue, steps_an_iterator),
     *(counts_in_a_global, counts_in_a_closure, counts_in_a_module, counts_in_a_slot, counts_in_a_class),
     *(counts_in_an_array, counts_in_a_c_object, counts_in_a_tensor, counts_in_a_counter, tells_a_tracker),
+    *(counts_under_a_computed_name, counts_in_a_user_dict),
     *(steps_a_schedule, imports_what_it_writes_with, puts_a_methods_name_together),
 ]
 
@@ -266,6 +278,33 @@ def test_a_call_that_can_reach_too_much_to_put_back_is_not_replayed():
     assert (report.failure.node, "was not replayed" in said(report), len(rows)) == (None, True, 500_001)
 
 
+def test_a_large_table_is_read_in_a_replay_and_writeable_afterwards():
+    table = np.zeros(9_000_000)
+    assert red(failure_of(fxdebug.checked(Doing(lambda: table[0]), mode="guard"), -X)).function == "sqrt"
+    assert table.flags.writeable
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lambda: os.getenv("FXDEBUG_UNSET"),
+        lambda: lambda: int(os.environ.get("FXDEBUG_UNSET", "0")),
+        lambda: threading.Event().is_set,
+        lambda items=queue.Queue(): lambda: items.qsize() > 9 or items.maxsize % 2,  # noqa: B008
+    ],
+)
+def test_a_replay_gets_the_real_answer_to_a_question(make):
+    is_on = make()
+    model = fxdebug.checked(lambda x: x.sqrt() if is_on() else x.log(), mode="guard")
+    assert red(failure_of(model, -X)).function == "log"
+
+
+def test_a_replay_makes_up_no_answer_and_blames_no_op_of_another_branch():
+    numbers = itertools.count()
+    report = failure_of(fxdebug.checked(lambda x: x.sqrt() if next(numbers) % 5 else x.log(), mode="guard"), -X)
+    assert (report.failure.node, "an answer from outside" in said(report), next(numbers)) == (None, True, 1)
+
+
 def meanwhile(monkeypatch, action):
     """Have another thread do this in the middle of the replay."""
     real = fxdebug.checking.dry_run.DryRun.call
@@ -293,6 +332,22 @@ def test_another_thread_goes_on_with_the_real_objects(monkeypatch, capsys):
     assert (list(shared.items.queue), shared.batches, capsys.readouterr().out) == ([0, "other"], 1, "other\n")
 
 
+@pytest.mark.parametrize("where", ["a closure", "an attribute"])
+def test_what_another_thread_does_to_data_that_it_shares_is_not_undone(where, monkeypatch):
+    memory, asked, done = [], threading.Event(), threading.Event()
+    model = fxdebug.checked(Doing((lambda: len(memory)) if where == "a closure" else None), mode="guard")
+    model.memory = memory if where == "an attribute" else None
+
+    def actor():
+        asked.wait(60)
+        memory.append("transition")
+        done.set()
+
+    threading.Thread(target=actor).start()
+    meanwhile(monkeypatch, lambda: (asked.set(), done.wait(60)))
+    assert (red(failure_of(model, -X)).function, memory) == ("sqrt", ["transition"])
+
+
 def draw():
     return torch.rand(()).item(), random.random(), np.random.rand()
 
@@ -309,6 +364,8 @@ DRAWS = {
     "every stream": lambda x: x * sum(draw()) * torch.rand_like(x),
     "a checkpoint": lambda x: checkpoint(nn.functional.dropout, x, use_reentrant=False),
     "an op with no generator": lambda x: torch.native_dropout(x, 0.5, True)[0],
+    "an imported function": lambda x, uniform=random.uniform: x * uniform(1, 2),
+    "an imported seed": lambda x, seed=torch.manual_seed: (seed(5), x * torch.rand(4))[1],
     "a seed": lambda x: x * torch.rand(4, generator=torch.manual_seed(5)),
 }
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import fxdebug
+from fxdebug.capture.context import is_replay
 from fxdebug.checking.guard import replay
 from tests import models
 from tests.support import Apply, Net, around, assert_identical, failure_of, line_of, red
@@ -97,16 +98,14 @@ def test_an_overwritten_input_is_not_replayed(context):
 
 
 def test_a_failure_that_does_not_repeat_blames_only_the_traceback():
-    outcomes = iter([False, True])
-
     def flaky(x):
-        assert next(outcomes), "first time unlucky"
+        assert is_replay(), "first time unlucky"
         return x
 
     report = failure_of(fxdebug.checked(around(flaky), mode="guard"), X, error=AssertionError)
     assert "did not fail in the same way" in report.failure.notes[0]
     assert (red(report).kind, red(report).module) == ("marker", "1")
-    assert line_of(red(report)).startswith("assert next(outcomes)")
+    assert line_of(red(report)).startswith("assert is_replay()")
 
 
 def test_a_written_infinity_is_cleared_by_the_replay_and_a_computed_one_is_not(reports):

@@ -40,9 +40,22 @@ def as_the_gradient(model, loss, scaler):
     loss.backward(scaler.scale(torch.ones(())))
 
 
+def before_the_mean(model, loss, scaler):
+    (loss.expand(2) * scaler.get_scale()).mean().backward()
+
+
+def as_a_divisor(model, loss, scaler):
+    (loss / (1 / scaler.get_scale())).backward()
+
+
+def as_a_whole_gradient(model, loss, scaler):
+    loss.expand(2).backward(scaler.scale(torch.ones(2)))
+
+
 def with_a_penalty(model, loss, scaler):
     scaled = torch.autograd.grad(scaler.scale(loss), list(model.parameters()), create_graph=True)
     penalty = sum((gradient / scaler.get_scale()).pow(2).sum() for gradient in scaled).sqrt()
+    scaler.scale(loss).backward(retain_graph=True)
     scaler.scale(loss + penalty).backward()
 
 
@@ -67,7 +80,19 @@ def train(model, scaler, steps, backward=by_the_scaler, before_step=lambda step:
 
 
 @every_way
-@pytest.mark.parametrize("backward", [by_the_scaler, as_a_number, in_float16, as_the_gradient, with_a_penalty])
+@pytest.mark.parametrize(
+    "backward",
+    [
+        by_the_scaler,
+        as_a_number,
+        in_float16,
+        before_the_mean,
+        as_a_divisor,
+        as_the_gradient,
+        as_a_whole_gradient,
+        with_a_penalty,
+    ],
+)
 def test_routine_overflows_are_silent(way, backward, reports):
     model, scaler = around(torch.tanh), torch.amp.GradScaler("cpu", 2.0**20, growth_interval=3)
     with checking(way, model, on_nonfinite="raise"):
@@ -159,6 +184,17 @@ def test_an_overflow_under_a_multiplier_is_reported_if_the_step_is_not_skipped(w
             optimiser.step()
     (report,) = loaded(reports)
     assert (red(report).module, report.failure.phase) == ("1", "backward")
+
+
+@needs_saved_tensors
+@pytest.mark.parametrize("way", ["auto", "run auto"])
+def test_one_late_fault_under_a_weight_of_the_loss_is_found(way, reports):
+    model = around(torch.tanh)
+    with checking(way, model):
+        for step in range(LATE + 1):
+            model[1].function = (lambda x: (x * 0).sqrt()) if step == LATE else torch.tanh
+            (2 * loss_of(model)).backward()
+    assert [red(report).function for report in loaded(reports)] == ["sqrt"]
 
 
 def test_in_float32_a_multiplier_is_no_scale():
