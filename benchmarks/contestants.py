@@ -11,7 +11,7 @@ from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import fxdebug
-from fxdebug.checking.job.program import checking_the_program
+from fxdebug.program.recorder import checking_the_program
 
 FIRST_STEPS = 12  # the default mode traces a model's first ten calls at most
 

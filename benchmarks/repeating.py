@@ -13,7 +13,7 @@ from unittest import mock
 
 from benchmarks import workloads
 from benchmarks.contestants import CONTESTANTS, FIRST_STEPS, checked
-from fxdebug.checking.reports import exit_summary
+from fxdebug.observers import exit_summary
 
 _STEPS, _ROUNDS = 500, 7
 _WAYS = {

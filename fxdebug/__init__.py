@@ -4,9 +4,9 @@ from importlib import import_module as _import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from fxdebug.calls.errors import NonFiniteError
     from fxdebug.capture.annotations import annotate, annotate_nodes
     from fxdebug.checking.checked import checked, set_debug, unchecked
-    from fxdebug.checking.errors import NonFiniteError
     from fxdebug.checking.interpreter import Interpreter
     from fxdebug.checking.record import record
     from fxdebug.checking.watch import watch
@@ -21,7 +21,7 @@ del TYPE_CHECKING
 _HOMES = {
     "Breakpoint": "probes.breakpoint",
     "Interpreter": "checking.interpreter",
-    "NonFiniteError": "checking.errors",
+    "NonFiniteError": "calls.errors",
     "Probe": "probes.probe",
     "Report": "report",
     "TensorInspector": "probes.inspector",
@@ -62,7 +62,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'fxdebug' has no attribute {name!r}")
-    if _HOMES[name] not in ("report", "checking.errors"):
+    if _HOMES[name] not in ("report", "calls.errors"):
         _import_module("torch")  # first, since under `fxdebug run` that import goes on to import our modules
     value = globals()[name] = getattr(_import_module(f"fxdebug.{_HOMES[name]}"), name)
     return value

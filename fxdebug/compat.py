@@ -18,7 +18,7 @@ from torch.fx import _pytree as fx_pytree
 from torch.utils import _python_dispatch, checkpoint
 from torch.utils.data import dataloader
 
-from fxdebug.interrupts import Steps, ensuring, let_through, suppress, switch
+from fxdebug.safety.interrupts import Steps, ensuring, let_through, suppress, switch
 
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 
-from fxdebug.interrupts import let_through
+from fxdebug.safety.interrupts import let_through
 
 _floor = threading.RLock()
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from fxdebug.interrupts import let_through, suppress
+from fxdebug.safety.interrupts import let_through, suppress
 
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _MAX_STEM_BYTES = 120  # leaves room for counters and suffixes within the usual 255

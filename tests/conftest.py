@@ -5,9 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fxdebug import faults
-from fxdebug.checking.reports import exit_summary
-from fxdebug.training.step import latest_step
+from fxdebug.job.step import latest_step
+from fxdebug.observers import exit_summary
+from fxdebug.safety import faults
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -10,7 +10,7 @@ from torch import nn
 
 import fxdebug
 from fxdebug import compat
-from fxdebug.checking.job.program import checking_the_program
+from fxdebug.program.recorder import checking_the_program
 from fxdebug.tensors.containers import find_tensors
 
 STORED = Path(__file__).parent / "samples"  # one file for each version of each format that users store

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import re
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -18,16 +19,20 @@ FILES = {
 SOURCES = {module: path.read_text(encoding="utf-8") for module, path in FILES.items()}
 TREES = {module: ast.parse(source) for module, source in SOURCES.items()}
 
-GROUND = {
-    "console", "device_errors", "faults", "files", "gc_pause", "interrupts", "recursion_limit", "text", "tracebacks",
-    "warning_places", "weak",
-}  # fmt: skip
-TENSORS = GROUND | {"schema", "compat", "tensors"}
-CHECKING = TENSORS | {"analysis", "render", "report", "capture", "blame", "reproducer", "training", "checking"}
+GROUND = {"safety", "console", "files", "text"}
+# The table in docs/internals.md. Each of these folders may import those before it.
+LAYERS = [
+    "tensors", "capture", "blame", "reproducer", "calls", "job", "reporting", "observers", "lint", "guard", "checking",
+    "program",
+]  # fmt: skip
+BELOW_THE_LAYERS = GROUND | {"schema", "compat"}
+TENSORS = BELOW_THE_LAYERS | {"tensors"}
+EVERY_LAYER = BELOW_THE_LAYERS | {"analysis", "render", "report", *LAYERS}
 RENDER = GROUND | {"schema", "render.wording", "render.view"}
-# The table in docs/internals.md. A file goes by the longest name here that holds it, and may import that too.
+# A file goes by the longest name here that holds it, and may import that too.
 MAY_IMPORT = {
     **dict.fromkeys(GROUND, GROUND),
+    "safety": set(),
     "schema": set(),
     "analysis": {"schema"},
     "render": GROUND | {"schema"},
@@ -36,21 +41,20 @@ MAY_IMPORT = {
     "render.viewer": RENDER,
     "report": GROUND | {"schema", "render"},
     "compat": GROUND,
-    "tensors": TENSORS,
-    "capture": TENSORS,
-    "blame": TENSORS | {"capture"},
-    "training": TENSORS | {"capture", "blame"},
+    **{layer: BELOW_THE_LAYERS | set(LAYERS[:at]) for at, layer in enumerate(LAYERS)},
     "reproducer": TENSORS | {"capture.context"},
     "probes": TENSORS | {"capture.context", "capture.annotations", "render.display"},
-    "checking": CHECKING,
-    "tracing": CHECKING,
-    "comparing": CHECKING,
-    "integrations": CHECKING,
-    "commands": CHECKING | {"probes", "tracing", "__init__"},
+    "tracing": EVERY_LAYER,
+    "comparing": EVERY_LAYER,
+    "integrations": EVERY_LAYER,
+    "commands": EVERY_LAYER | {"probes", "tracing", "__init__"},
     "cli": GROUND | {"commands"},
     "__main__": {"cli"},
-    "__init__": {"capture.annotations", "checking", "comparing", "probes", "report", "tracing"},
+    "__init__": {"calls.errors", "capture.annotations", "checking", "comparing", "probes", "report", "tracing"},
 }
+MAY_IMPORT["reporting"] |= {"analysis", "render", "report"}
+MAY_IMPORT["lint"] |= {"analysis"}
+MAY_IMPORT["checking"] |= {"report"}
 WITHOUT_TORCH = GROUND | {"schema", "analysis", "render", "report", "cli"}
 
 
@@ -98,9 +102,33 @@ def test_no_files_import_each_other_in_a_circle():
     assert order.index("capture.tape") < order.index("checking.checked")
 
 
-def test_no_folder_has_more_than_20_python_files():
-    folders = [path.parent for path in FILES.values()]
-    assert max(map(folders.count, folders)) <= 20
+def neighbours_imported(imports):
+    """What imports what among the entries of each folder, where a subfolder is one entry."""
+    graph = defaultdict(set)
+    for module, others in imports.items():
+        for other in others:
+            own, its = module.split("."), other.split(".")
+            depth = 1
+            while depth < len(own) and own[:depth] == its[:depth]:
+                depth += 1
+            graph[".".join(own[:depth])].add(".".join(its[:depth]))
+    return graph
+
+
+def test_no_folders_import_each_other_in_a_circle():
+    graph = neighbours_imported({module: files_imported_by(module) for module in FILES})
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("job") < order.index("reporting") < order.index("checking")
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [{"a.x": {"b.x"}, "b.y": {"a.y"}}, {"a.b.x": {"a.c.x"}, "a.c.y": {"a.b.y"}}, {"a.x": {"a.b.x"}, "a.b.y": {"a.x"}}],
+)
+def test_a_circle_between_folders_shows_though_their_files_form_none(imports):
+    graphlib.TopologicalSorter(imports).prepare()
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(neighbours_imported(imports)).prepare()
 
 
 @pytest.mark.parametrize(

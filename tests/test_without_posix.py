@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from fxdebug.tracebacks import OWN_FOLDER
+from fxdebug.safety.tracebacks import OWN_FOLDER
 from tests.support import saved
 
 PROGRAM = """

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from fxdebug import compat, faults
+from fxdebug import compat
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.output import explain_origin
 from fxdebug.capture import specs
@@ -14,6 +14,7 @@ from fxdebug.capture.evidence.checks import COMPARING_READS, Witness, witness_of
 from fxdebug.capture.evidence.recompute import Tensors
 from fxdebug.capture.nonfinite.taint import Tracker
 from fxdebug.capture.tape import OUTSIDE, Op, Taint, Tape, Value
+from fxdebug.safety import faults
 from fxdebug.schema import ops
 from fxdebug.schema.facts import Link, as_fact
 from fxdebug.schema.wording import OF_VALUES

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from fxdebug.blame.reads import Reads
 from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
-from fxdebug.interrupts import suppress
+from fxdebug.safety.interrupts import suppress
 from fxdebug.schema.data import BadValues, FailureKind, Phase
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.screen import Bounds

@@ -2,10 +2,10 @@
 
 from torch.utils import checkpoint
 
-from fxdebug import tracebacks
 from fxdebug.blame.blame import Blame
 from fxdebug.capture import specs, stacks
 from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Scope, Tape, Value
+from fxdebug.safety import tracebacks
 from fxdebug.schema import ops
 
 _CALL = specs.Spec("checkpoint", "torch.utils.checkpoint.checkpoint", role="opaque")

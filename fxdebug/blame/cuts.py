@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fxdebug import compat, faults
+from fxdebug import compat
 from fxdebug.blame import checkpoints
 from fxdebug.blame.blame import Blame
 from fxdebug.capture import source
 from fxdebug.capture.backward.hooks import root_nodes, walk
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
+from fxdebug.safety import faults
 from fxdebug.schema import ops
 from fxdebug.schema.facts import Cut
 from fxdebug.tensors.containers import find_tensors

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from fxdebug import device_errors
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.reads import Reads
 from fxdebug.capture.kernels.asserts import Launch
 from fxdebug.capture.tape import Op
+from fxdebug.safety import device_errors
 from fxdebug.schema import ops
 from fxdebug.tensors import devices
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxdebug import compat, device_errors, faults, tracebacks
+from fxdebug import compat
 from fxdebug.blame.behind import explain_values
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.cuts import explain_refusal
@@ -18,7 +18,8 @@ from fxdebug.blame.reads import header, reads_behind
 from fxdebug.capture import evidence, graph_modules, source, specs, stacks
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
 from fxdebug.capture.tape import Call, Op, Tape, Value
-from fxdebug.interrupts import is_interrupt
+from fxdebug.safety import device_errors, faults, tracebacks
+from fxdebug.safety.interrupts import is_interrupt
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import ATOMS, find_tensors
 

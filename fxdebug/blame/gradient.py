@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxdebug import compat, tracebacks
+from fxdebug import compat
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit, Gradients, error_text
 from fxdebug.blame.checkpoints import explain_recomputation
 from fxdebug.blame.exception import is_out_of_memory
@@ -16,7 +16,8 @@ from fxdebug.capture.backward.flow import Birth, Edge, Trail
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.context import is_replay
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-from fxdebug.interrupts import let_through
+from fxdebug.safety import tracebacks
+from fxdebug.safety.interrupts import let_through
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
 

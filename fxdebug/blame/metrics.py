@@ -11,8 +11,8 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.blame.meant import RANDOM, carriers_of, holds_counts, is_a_ratio, only_moves, operands_of
 from fxdebug.capture.tape import OUTSIDE, Tape, Value
+from fxdebug.safety.weak import WeakTable
 from fxdebug.schema import ops
-from fxdebug.weak import WeakTable
 
 _DETACHING = ops.words("detach data")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxdebug import compat, faults
+from fxdebug import compat
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit
 from fxdebug.blame.meant import is_meant, unmeant_faults
 from fxdebug.blame.metrics import metric_slots, metrics_on_tape
@@ -14,6 +14,7 @@ from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.evidence.magnitudes import way_of_the_largest
 from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value
+from fxdebug.safety import faults
 from fxdebug.schema import ops
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import reading, screen

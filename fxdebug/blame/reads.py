@@ -8,9 +8,9 @@ from types import CodeType, TracebackType
 
 from torch import Tensor
 
-from fxdebug import tracebacks
 from fxdebug.capture import source, stacks
 from fxdebug.capture.tape import Op, Tape
+from fxdebug.safety import tracebacks
 
 _MAX_READS = 16
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.For)

@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fxdebug import compat, tracebacks
+from fxdebug import compat
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import RawStack
+from fxdebug.safety import tracebacks
 from fxdebug.tensors.containers import ATOMS, Attribute, Path, children, find_tensors, spell
 
 _MAX_ITEMS = 64  # of one container

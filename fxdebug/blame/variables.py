@@ -2,10 +2,11 @@
 
 from types import CodeType
 
-from fxdebug import compat, tracebacks
+from fxdebug import compat
 from fxdebug.capture import stacks
 from fxdebug.capture.source import Sources
 from fxdebug.capture.tape import Op, RawStack, Tape, Value
+from fxdebug.safety import tracebacks
 
 
 def variable_names(tape: Tape, sources: Sources) -> dict[Value, str]:

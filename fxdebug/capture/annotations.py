@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fxdebug import compat, faults
+from fxdebug import compat
 from fxdebug.capture import specs
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import Note
+from fxdebug.safety import faults
+from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors.containers import find_tensors
-from fxdebug.weak import WeakTable
 
 Annotated = TypeVar("Annotated")
 

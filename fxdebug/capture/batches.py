@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from fxdebug import compat
+from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors.containers import Path, find_tensors
-from fxdebug.weak import WeakTable
 
 _MAX_TENSORS = 4096
 

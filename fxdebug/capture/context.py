@@ -15,7 +15,7 @@ from fxdebug import compat
 from fxdebug.capture.specs import Spec
 from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
-from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.tensors import devices
 
 

@@ -10,11 +10,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from fxdebug import compat, faults, tracebacks
+from fxdebug import compat
 from fxdebug.capture import context, specs, stacks
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.tape import PIN, Op, RawStack, Tape, Value
+from fxdebug.safety import faults, tracebacks
 from fxdebug.tensors.containers import find_tensors
 from fxdebug.tensors.screen import read_nonfinite
 

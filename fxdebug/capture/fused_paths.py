@@ -8,7 +8,7 @@ import torch
 from fxdebug import compat
 from fxdebug.capture.context import thread
 from fxdebug.capture.patching import Patch
-from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.safety.interrupts import Steps, ensuring, switch
 
 
 def _blind_to_the_recorder(original: Callable[..., bool]) -> Callable[..., bool]:

@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import fx
 
-from fxdebug import compat, tracebacks
+from fxdebug import compat
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.capture.graphs import generated, nodes
 from fxdebug.capture.tape import Op
-from fxdebug.interrupts import ensuring
+from fxdebug.safety import tracebacks
+from fxdebug.safety.interrupts import ensuring
 
 
 class RecordingInterpreter(fx.Interpreter):

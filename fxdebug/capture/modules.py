@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fxdebug import compat
-from fxdebug.weak import Ref, WeakTable
+from fxdebug.safety.weak import Ref, WeakTable
 
 # The key in a checked module's `__dict__`, and in each of its submodules'. The value is plain data: the
 # settings, which they all share, and the module's path under the checked one.

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fxdebug.interrupts import holding
+from fxdebug.safety.interrupts import holding
 
 _ABSENT = object()
 _lock = threading.RLock()

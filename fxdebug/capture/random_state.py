@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxdebug import compat
-from fxdebug.interrupts import Switch, ensuring
+from fxdebug.safety.interrupts import Switch, ensuring
 from fxdebug.tensors import devices
 
 CPU = torch.device("cpu")

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from fxdebug import compat, device_errors, faults
+from fxdebug import compat
 from fxdebug.capture import context, graph_modules, specs, stacks
 from fxdebug.capture.fused_paths import fused_paths_kept
 from fxdebug.capture.modules import Site, tree_of
@@ -30,7 +30,8 @@ from fxdebug.capture.stacks import walk
 from fxdebug.capture.tape import OUTSIDE, Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
 from fxdebug.compat import function_mode_count, next_sequence_nr, no_torch_function
-from fxdebug.interrupts import is_interrupt
+from fxdebug.safety import device_errors, faults
+from fxdebug.safety.interrupts import is_interrupt
 from fxdebug.tensors.containers import find_tensors, outputs_of
 from fxdebug.tensors.devices import join_streams
 

@@ -12,7 +12,7 @@ from typing import Any
 from fxdebug.capture import stacks
 from fxdebug.capture.edits.texts import is_untouched, text_of
 from fxdebug.capture.tape import RawStack
-from fxdebug.interrupts import let_through
+from fxdebug.safety.interrupts import let_through
 from fxdebug.schema.data import Frame
 
 _MAX_LINE = 400

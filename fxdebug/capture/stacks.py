@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fxdebug.capture.tape import RawStack
-from fxdebug.tracebacks import OWN_FOLDER
+from fxdebug.safety.tracebacks import OWN_FOLDER
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep

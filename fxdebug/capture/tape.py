@@ -15,13 +15,13 @@ from fxdebug import compat
 from fxdebug.capture.batches import Samples
 from fxdebug.capture.modules import Site, Tree
 from fxdebug.capture.specs import Spec
-from fxdebug.interrupts import let_through
+from fxdebug.safety.interrupts import let_through
+from fxdebug.safety.weak import Ref
 from fxdebug.schema.data import BadValues, Frame
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import Path
 from fxdebug.tensors.reading import shape_of
 from fxdebug.tensors.screen import Bounds, Started
-from fxdebug.weak import Ref
 
 RawStack = list[tuple[CodeType, int]]  # code objects and instruction offsets, the innermost first
 

@@ -1,1 +1,1 @@
-"""Where checking starts and ends, and what happens on a failure."""
+"""The ways in: `checked`, `watch`, `record`, and the patches to torch that they need."""

@@ -6,39 +6,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxdebug import compat, device_errors, faults
+from fxdebug import compat
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes, is_failure
 from fxdebug.blame.gradient import INNER, blame_backward_exception, blame_gradients
+from fxdebug.calls import ranks
+from fxdebug.calls.errors import is_reported
+from fxdebug.calls.recording import judge_loss, sinks
 from fxdebug.capture import context
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.backward.scale import scale_of
 from fxdebug.capture.context import ActiveRecorder, thread
-from fxdebug.checking import policy, ranks
-from fxdebug.checking.errors import is_reported
-from fxdebug.checking.guard.backward import Guards
-from fxdebug.checking.job import loss as unrecorded_loss
-from fxdebug.checking.job import refusals
-from fxdebug.checking.job.trained import Passed, note_backward, trained_in_this_step
-from fxdebug.checking.ledger import Check
-from fxdebug.checking.lint import window
-from fxdebug.checking.recording import judge_loss, sinks
-from fxdebug.checking.reporter import checks_of
-from fxdebug.checking.reports import publish
+from fxdebug.guard.backward import Guards
+from fxdebug.job.model import Check
+from fxdebug.job.step import latest_step
+from fxdebug.job.trained_models import Passed, note_backward, trained_in_this_step
+from fxdebug.lint import first_steps
+from fxdebug.reporting import policy, publish, refused_backward, unrecorded_loss
+from fxdebug.reporting.reporter import checks_of
+from fxdebug.safety import device_errors, faults
 from fxdebug.tensors import screen
-from fxdebug.training.step import latest_step
 
 
 def run(call: EngineCall) -> Any:
     try:
         result = _run(call)
     except RuntimeError as error:
-        refusals.report(call, error)
+        refused_backward.report(call, error)
         raise
     if call.accumulates:
-        refusals.calls.since_backward.keep_latest(0)
+        refused_backward.calls.since_backward.keep_latest(0)
     return result
 
 
@@ -95,7 +94,7 @@ def _note_training(watched: BackwardPass, guards: Guards | None) -> list[Passed]
         faults.contain(fault, "note the loss")
     if any(check.ledger.options.lint for check, _, _ in passed):
         with faults.contained("lint the loss"):
-            window.note_backward(watched, passed)
+            first_steps.note_backward(watched, passed)
     return passed
 
 
@@ -164,7 +163,7 @@ def _run_and_judge(watched: BackwardPass, guards: Guards | None) -> tuple[Any, B
                 result = watched.call.run()
         return result, _judge_gradients(watched, guards, result)
     except Exception as error:
-        if refusals.is_refusal(error):  # no node has failed
+        if refused_backward.is_refusal(error):  # no node has failed
             if guards is not None:
                 guards.uncount()
         elif is_failure(error) and not is_reported(error):

@@ -11,16 +11,17 @@ from typing import Any, TypeVar, overload
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fxdebug import compat, tracebacks
+from fxdebug import compat
+from fxdebug.calls import options as settings
+from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture.modules import MARK
-from fxdebug.checking import entry, patches, resumable
-from fxdebug.checking import options as settings
-from fxdebug.checking.guard import forward as guard
-from fxdebug.checking.invocation import Invocation, name_of
-from fxdebug.checking.ledger import Ledger, ledger_of_stored
-from fxdebug.checking.reports.publish import Unpublished, holding_back
-from fxdebug.interrupts import Steps, ensuring, switch
-from fxdebug.weak import WeakTable
+from fxdebug.checking import entry, generators, patches
+from fxdebug.guard import forward as guard
+from fxdebug.job.model import Ledger, ledger_of_stored
+from fxdebug.reporting.publish import Unpublished, holding_back
+from fxdebug.safety import tracebacks
+from fxdebug.safety.interrupts import Steps, ensuring, switch
+from fxdebug.safety.weak import WeakTable
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -188,7 +189,7 @@ def _check_function(function: Callable[..., Any], options: settings.Options) -> 
     if (earlier := _state_of(function)) is not None:
         function = earlier.function
     state = _Wrapped(function, Ledger(options, name_of(function)))
-    wrapper = resumable.wrapper_for(function, state.describe) or _plain_wrapper(function, state)
+    wrapper = generators.wrapper_for(function, state.describe) or _plain_wrapper(function, state)
     functools.update_wrapper(wrapper, function, updated=())
     if inspect.ismethod(function) or isinstance(function, functools.partial):
         method = _CheckedMethod(wrapper)

@@ -8,20 +8,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxdebug import compat, faults
+from fxdebug import compat
+from fxdebug.calls import ranks
+from fxdebug.calls.invocation import Invocation, name_of
+from fxdebug.calls.options import Options
 from fxdebug.capture import context, stacks
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
 from fxdebug.capture.recorder import CompiledCall
-from fxdebug.checking import ranks, trace_mode
-from fxdebug.checking.auto.pace import Way
-from fxdebug.checking.guard import forward as guard
-from fxdebug.checking.invocation import Invocation, name_of
-from fxdebug.checking.job.beginning import note_beginning
-from fxdebug.checking.ledger import Check, Ledger, ledger_of_stored
-from fxdebug.checking.options import Options
-from fxdebug.training.incidents import Incidents
-from fxdebug.weak import WeakTable
+from fxdebug.checking import trace_mode
+from fxdebug.checking.call_inputs import note_beginning
+from fxdebug.guard import forward as guard
+from fxdebug.job.incidents import Incidents
+from fxdebug.job.model import Check, Ledger, ledger_of_stored
+from fxdebug.job.schedule import Way
+from fxdebug.safety import faults
+from fxdebug.safety.weak import WeakTable
 
 
 class Debugging:

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxdebug import tracebacks
+from fxdebug.calls import options as settings
+from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture import graph_modules
 from fxdebug.checking import entry, patches
-from fxdebug.checking import options as settings
-from fxdebug.checking.invocation import Invocation, name_of
-from fxdebug.checking.ledger import Ledger
+from fxdebug.job.model import Ledger
+from fxdebug.safety import tracebacks
 
 
 class Interpreter(graph_modules.RecordingInterpreter):

@@ -11,22 +11,23 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fxdebug import compat, faults, recursion_limit, tracebacks, warning_places
+from fxdebug import compat
+from fxdebug.calls.recording import sinks
 from fxdebug.capture import batches, context, custom_functions, specs
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.updates import note_step
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
 from fxdebug.capture.patching import Change, Hook, Patch
-from fxdebug.checking import backward, entry
-from fxdebug.checking.guard.calls import awaiting
-from fxdebug.checking.job import optimisers, refusals, scalers
-from fxdebug.checking.lint import window
-from fxdebug.checking.recording import sinks
+from fxdebug.checking import backward, entry, grad_scalers, optimiser_hooks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
-from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.guard.calls import awaiting
+from fxdebug.lint import first_steps
+from fxdebug.reporting import refused_backward
+from fxdebug.safety import faults, recursion_limit, tracebacks, warning_places
+from fxdebug.safety.interrupts import Steps, ensuring, switch
+from fxdebug.safety.weak import Ref
 from fxdebug.tensors import devices
-from fxdebug.weak import Ref
 
 _PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 
@@ -99,11 +100,11 @@ def _mode_pop(original: Callable[[], Any]) -> Callable[[], Any]:
 def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = bool(awaiting or sinks or refusals.calls.since_backward) or thread.guarded is not None
+        is_ours = bool(awaiting or sinks or refused_backward.calls.since_backward) or thread.guarded is not None
         if thread.preserved is not None and kwargs.get("accumulate_grad"):
             thread.preserved.leaves_below(roots)
-        if window.current is not None and kwargs.get("accumulate_grad") and not torch.compiler.is_compiling():
-            window.before_any_backward()
+        if first_steps.current is not None and kwargs.get("accumulate_grad") and not torch.compiler.is_compiling():
+            first_steps.before_any_backward()
         if not is_ours or len(args) < 4 or torch.compiler.is_compiling() or devices.is_capturing():
             return original(roots, *args, **kwargs)
         try:
@@ -196,18 +197,18 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(torch.jit.ScriptFunction, "__call__", _script_call),
     Patch(nn.functional, "handle_torch_function", _python_dispatch),
     Patch(*compat.MODE_POP, _mode_pop),
-    Change(scalers.patch_all, scalers.unpatch_all),
-    Patch(torch.amp.GradScaler, "__init__", scalers.constructor),
-    Patch(torch.amp.GradScaler, "step", optimisers.scaler_step),
-    Patch(*compat.TOTAL_NORM, optimisers.total_norm),
-    Patch(*compat.CLIP_TO_NORM, optimisers.clip_to_norm),
-    Patch(nn.utils, "get_total_norm", optimisers.total_norm),
-    Patch(nn.utils, "clip_grads_with_norm_", optimisers.clip_to_norm),
-    Patch(torch.autograd.profiler.record_function, "__exit__", optimisers.profiled_exit),
-    Hook(register_optimizer_step_pre_hook, optimisers.before_step),
-    Hook(register_optimizer_step_post_hook, optimisers.after_step),
+    Change(grad_scalers.patch_all, grad_scalers.unpatch_all),
+    Patch(torch.amp.GradScaler, "__init__", grad_scalers.constructor),
+    Patch(torch.amp.GradScaler, "step", optimiser_hooks.scaler_step),
+    Patch(*compat.TOTAL_NORM, optimiser_hooks.total_norm),
+    Patch(*compat.CLIP_TO_NORM, optimiser_hooks.clip_to_norm),
+    Patch(nn.utils, "get_total_norm", optimiser_hooks.total_norm),
+    Patch(nn.utils, "clip_grads_with_norm_", optimiser_hooks.clip_to_norm),
+    Patch(torch.autograd.profiler.record_function, "__exit__", optimiser_hooks.profiled_exit),
+    Hook(register_optimizer_step_pre_hook, optimiser_hooks.before_step),
+    Hook(register_optimizer_step_post_hook, optimiser_hooks.after_step),
     Hook(register_optimizer_step_post_hook, note_step),
-    Hook(register_optimizer_step_pre_hook, scalers.before_step),
+    Hook(register_optimizer_step_pre_hook, grad_scalers.before_step),
     Patch(*compat.NEXT_BATCH, _next_batch),
     Patch(*compat.NEXT_INDICES, _next_indices),
     Patch(torch.utils, "weakref", _weak_references),

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fxdebug import compat
+from fxdebug.calls.dry_run import dry_run
+from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture import stacks
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.checking import patches
-from fxdebug.checking.dry_run import dry_run
-from fxdebug.checking.invocation import Invocation, name_of
-from fxdebug.checking.reports.describe import make_report
 from fxdebug.report import Report
+from fxdebug.reporting.describe import make_report
 from fxdebug.tensors.containers import outputs_of, replace
 
 

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from fxdebug import faults
 from fxdebug.blame.metrics import metric_slots
 from fxdebug.blame.output import close_output
+from fxdebug.calls.invocation import Invocation
+from fxdebug.calls.recording import close_recording, open_recording, sinks
 from fxdebug.capture import context
 from fxdebug.capture.recorder import Recorder
-from fxdebug.checking.auto.lessons import Lesson
-from fxdebug.checking.invocation import Invocation
-from fxdebug.checking.job import refusals
-from fxdebug.checking.job.steps import FunctionRecorder
-from fxdebug.checking.ledger import Check
-from fxdebug.checking.lint.calls import lint_tape
-from fxdebug.checking.recording import close_recording, open_recording, sinks
-from fxdebug.checking.reporter import Reporter, report_exception
-from fxdebug.interrupts import ensuring
+from fxdebug.checking.step_recorders import FunctionRecorder
+from fxdebug.guard.replay_check import Lesson
+from fxdebug.job.model import Check
+from fxdebug.lint.graphs import lint_tape
+from fxdebug.reporting import refused_backward
+from fxdebug.reporting.reporter import Reporter, report_exception
+from fxdebug.safety import faults
+from fxdebug.safety.interrupts import ensuring
 from fxdebug.tensors.containers import outputs_of
 
 
@@ -60,7 +60,7 @@ def _judge_output(recorder: Recorder, check: Check, invocation: Invocation, resu
             metrics = metric_slots(outputs_of(result), check.ledger)  # a guard can tell these without a trace
             others = [value for slot, value in enumerate(recorder.tape.output.inputs) if slot not in metrics]
             check.ledger.pace.note_output(others, are_meant=True)
-            refusals.note_return(check, invocation, recorder.tape.output.inputs, lambda: lambda: recorder.tape)
+            refused_backward.note_return(check, invocation, recorder.tape.output.inputs, lambda: lambda: recorder.tape)
         return None if blame is None else sinks[recorder.tape].take_nonfinite(blame, result)
     except Exception as fault:
         faults.contain(fault, "judge this call's output")

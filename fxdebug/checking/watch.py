@@ -7,19 +7,20 @@ from typing import Any
 
 from torch import nn
 
-from fxdebug import compat, faults, tracebacks
+from fxdebug import compat
 from fxdebug.blame.metrics import metrics_on_tape
 from fxdebug.blame.output import bad_results, judge
+from fxdebug.calls import options as settings
+from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context, stacks
 from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.tape import Value
 from fxdebug.checking import entry, patches
-from fxdebug.checking import options as settings
-from fxdebug.checking.invocation import Invocation
-from fxdebug.checking.job.steps import BlockRecorder
-from fxdebug.checking.ledger import Ledger
-from fxdebug.checking.reporter import Reporter, report_exception
-from fxdebug.interrupts import Steps, Switch, ensuring
+from fxdebug.checking.step_recorders import BlockRecorder
+from fxdebug.job.model import Ledger
+from fxdebug.reporting.reporter import Reporter, report_exception
+from fxdebug.safety import faults, tracebacks
+from fxdebug.safety.interrupts import Steps, Switch, ensuring
 from fxdebug.schema import ops
 from fxdebug.tensors.containers import outputs_of
 

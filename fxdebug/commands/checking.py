@@ -11,9 +11,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import fxdebug
-from fxdebug import warning_places
 from fxdebug.commands.importing import after_import
-from fxdebug.interrupts import Steps, switch
+from fxdebug.safety import warning_places
+from fxdebug.safety.interrupts import Steps, switch
 
 
 @switch
@@ -22,7 +22,7 @@ def checking_this_process(options: dict[str, Any]) -> Steps[None]:
     thread, program = threading.current_thread(), contextlib.ExitStack()
 
     def begin() -> None:
-        from fxdebug.checking.job.program import checking_the_program
+        from fxdebug.program.recorder import checking_the_program
 
         fxdebug.set_debug(True, **options)
         if threading.current_thread() is thread:
@@ -52,7 +52,7 @@ class _Worker:
             with checking_this_process(self._options):
                 self._process.run()
         finally:  # a worker runs no exit handlers
-            if (exit_summary := sys.modules.get("fxdebug.checking.reports.exit_summary")) is not None:
+            if (exit_summary := sys.modules.get("fxdebug.observers.exit_summary")) is not None:
                 exit_summary.tell()
 
 

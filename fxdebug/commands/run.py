@@ -4,11 +4,11 @@ import argparse
 import sys
 from typing import Any
 
-from fxdebug.checking.options import parse
+from fxdebug.calls.options import parse
 from fxdebug.commands.checking import checking_this_process
 from fxdebug.commands.errors import BadInput
 from fxdebug.commands.program import Program, find_module, find_script
-from fxdebug.tracebacks import drop_own_frames
+from fxdebug.safety.tracebacks import drop_own_frames
 
 SUMMARY = "Run a program, unchanged, and explain its first failure: in a model, the loss, the update or the data."
 

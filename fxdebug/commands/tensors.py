@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from fxdebug.commands.errors import BadInput, in_brief, unreadable
+from fxdebug.safety.warning_places import ignoring_warnings
 from fxdebug.tensors import tensorfile
-from fxdebug.warning_places import ignoring_warnings
 
 _NPY = b"\x93NUMPY"
 

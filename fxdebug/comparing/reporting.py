@@ -7,7 +7,6 @@ from fxdebug.analysis.graph import Graph
 from fxdebug.blame.blame import Blame, Culprit
 from fxdebug.blame.build import Builder
 from fxdebug.capture.tape import OUTSIDE
-from fxdebug.checking.reports.describe import finish
 from fxdebug.comparing.gradients import frozen_on_one_side
 from fxdebug.comparing.hints import Parting
 from fxdebug.comparing.jumps import Verdict
@@ -16,6 +15,7 @@ from fxdebug.comparing.rounds import Round
 from fxdebug.comparing.sides import Output, Ran
 from fxdebug.render.wording import error_line, headline
 from fxdebug.report import Report
+from fxdebug.reporting.describe import finish
 from fxdebug.schema.data import Comparison, Phase, Run
 from fxdebug.schema.facts import Number
 from fxdebug.schema.wording import count, listed, rough, sizes

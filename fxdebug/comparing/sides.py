@@ -13,18 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxdebug import compat, faults
+from fxdebug import compat
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.exception import is_failure
+from fxdebug.calls.dry_run import dry_run
+from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture import context, specs
 from fxdebug.capture.random_state import keeping_the_streams
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape, Value
-from fxdebug.checking.dry_run import dry_run
-from fxdebug.checking.invocation import Invocation, name_of
 from fxdebug.checking.record import invocation_of
-from fxdebug.interrupts import ensuring
+from fxdebug.safety import faults
+from fxdebug.safety.interrupts import ensuring
 from fxdebug.schema import ops
 from fxdebug.tensors import reading
 from fxdebug.tensors.containers import Path, find_tensors, leaves, replace

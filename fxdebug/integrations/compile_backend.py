@@ -6,11 +6,11 @@ from typing import Any
 from torch import fx
 
 from fxdebug import compat
+from fxdebug.calls import options as settings
+from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import graph_modules
 from fxdebug.checking import entry, patches
-from fxdebug.checking import options as settings
-from fxdebug.checking.invocation import Invocation
-from fxdebug.checking.ledger import Ledger
+from fxdebug.job.model import Ledger
 
 
 def backend(

@@ -45,7 +45,7 @@ class _Watcher:
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, Any, None]:
-        from fxdebug.checking.job.program import checking_the_program
+        from fxdebug.program.recorder import checking_the_program
 
         with contextlib.ExitStack() as program:
             program.enter_context(checking_the_program())

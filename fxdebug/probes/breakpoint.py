@@ -10,10 +10,10 @@ from torch import nn
 from fxdebug.capture.context import is_replay, unrecorded
 from fxdebug.compat import in_backward, module_versions
 from fxdebug.console import floor, say
-from fxdebug.faults import contained
-from fxdebug.interrupts import holding
 from fxdebug.probes.compiling import eager, is_exporting
 from fxdebug.probes.gradient_hooks import on_gradient
+from fxdebug.safety.faults import contained
+from fxdebug.safety.interrupts import holding
 from fxdebug.tensors.arrays import flag_of
 from fxdebug.tensors.containers import leaves
 from fxdebug.tensors.reading import local

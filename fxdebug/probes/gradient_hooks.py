@@ -12,8 +12,8 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from fxdebug.capture.context import is_replay, unrecorded
 from fxdebug.compat import base_of, in_backward
-from fxdebug.faults import contained
-from fxdebug.weak import WeakTable
+from fxdebug.safety.faults import contained
+from fxdebug.safety.weak import WeakTable
 
 Callback = Callable[[torch.Tensor], None]
 

@@ -11,10 +11,10 @@ import torch
 from fxdebug.capture.context import is_replay, unrecorded
 from fxdebug.console import floor, say
 from fxdebug.files import create_first, file_stem
-from fxdebug.interrupts import holding
 from fxdebug.probes.checkers import Checker, matches
 from fxdebug.probes.listing import describe, list_values
 from fxdebug.probes.prompt import Commands, converse
+from fxdebug.safety.interrupts import holding
 from fxdebug.tensors.arrays import to_array
 from fxdebug.tensors.reading import local
 from fxdebug.text import visible

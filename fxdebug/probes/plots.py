@@ -15,12 +15,12 @@ from matplotlib.ticker import MaxNLocator
 
 from fxdebug.console import say
 from fxdebug.files import create_first, file_stem, numbered
-from fxdebug.interrupts import holding
 from fxdebug.probes.checkers import CHECKERS
 from fxdebug.render.display import in_notebook
+from fxdebug.safety.interrupts import holding
+from fxdebug.safety.warning_places import ignoring_warnings
 from fxdebug.tensors.arrays import has_values, short_form, to_array
 from fxdebug.text import visible
-from fxdebug.warning_places import ignoring_warnings
 
 MAX_ITEMS = 16  # images for one visit of one tensor
 MAX_CELLS = 360  # along a side, so that each cell gets at least a pixel

@@ -14,12 +14,12 @@ from fxdebug.capture.annotations import mark_probe
 from fxdebug.capture.context import is_replay, thread, unrecorded
 from fxdebug.compat import in_backward
 from fxdebug.console import say
-from fxdebug.faults import contained, warn
 from fxdebug.files import report_folder
-from fxdebug.interrupts import holding
 from fxdebug.probes.compiling import eager, is_exporting
 from fxdebug.probes.gradient_hooks import on_gradient
 from fxdebug.probes.listing import list_values
+from fxdebug.safety.faults import contained, warn
+from fxdebug.safety.interrupts import holding
 from fxdebug.tensors.arrays import flag_of, has_values, short_form, statistics
 from fxdebug.tensors.containers import leaves_and_held_tensors
 from fxdebug.tensors.reading import local

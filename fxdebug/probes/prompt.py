@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 import torch
 
 from fxdebug.console import ask, say
-from fxdebug.interrupts import let_through
 from fxdebug.probes.listing import describe, list_values
+from fxdebug.safety.interrupts import let_through
 from fxdebug.tensors.arrays import SPARSE_LAYOUTS
 from fxdebug.tensors.reading import densify
 from fxdebug.text import visible

@@ -11,10 +11,10 @@ import webbrowser
 from pathlib import Path
 from typing import Any
 
-from fxdebug import faults
 from fxdebug.console import say
 from fxdebug.files import file_stem
 from fxdebug.render import wording
+from fxdebug.safety import faults
 from fxdebug.schema.data import Run
 
 # `webbrowser` falls back on these, and each would take over the terminal.

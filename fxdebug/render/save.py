@@ -9,10 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fxdebug import faults
 from fxdebug.files import claim_stem, file_stem, put, remove, suffixed
-from fxdebug.gc_pause import collector_paused
-from fxdebug.interrupts import let_through, suppress
 from fxdebug.render.picture.dot import to_dot
 from fxdebug.render.picture.drawing import Drawing
 from fxdebug.render.picture.run_graphviz import LayoutError
@@ -20,6 +17,9 @@ from fxdebug.render.picture.svg import svg_of, to_image, to_svg
 from fxdebug.render.view.build import build_view, views
 from fxdebug.render.view.tree import View
 from fxdebug.render.viewer.html import html_of, to_html
+from fxdebug.safety import faults
+from fxdebug.safety.gc_pause import collector_paused
+from fxdebug.safety.interrupts import let_through, suppress
 from fxdebug.schema import codec
 from fxdebug.schema.data import Run
 from fxdebug.text import clip, visible

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from fxdebug.capture.context import unrecorded
-from fxdebug.faults import warn
 from fxdebug.files import create_first, numbered
 from fxdebug.reproducer.arguments import Operands
 from fxdebug.reproducer.callables import constructor, function_name, parameter_names
+from fxdebug.safety.faults import warn
 from fxdebug.tensors import tensorfile
 from fxdebug.text import visible
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.interrupts import is_interrupt
+from fxdebug.safety.interrupts import is_interrupt
 
 _HOST = torch.device("cpu")
 _MPS = "mps"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.interrupts import holding
+from fxdebug.safety.interrupts import holding
 from fxdebug.tensors import devices
 
 BUDGET = 8 << 20  # bytes that one owner may ask for between two reads of the device

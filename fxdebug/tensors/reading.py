@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.interrupts import let_through
+from fxdebug.safety.interrupts import let_through
 from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Range, as_fact
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.compat import dispatch_mode_count, find_nonfinite, in_func_transform
-from fxdebug.interrupts import let_through
+from fxdebug.safety.interrupts import let_through
 from fxdebug.schema.data import Flag
 from fxdebug.tensors import devices, statistics
 from fxdebug.tensors.fetching import Later, fetch

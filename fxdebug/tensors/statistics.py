@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
+from fxdebug.safety.weak import Ref
 from fxdebug.tensors import devices
 from fxdebug.tensors.fetching import fetch, fetch_from_one_device
 from fxdebug.tensors.reading import elements
-from fxdebug.weak import Ref
 
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter})
 _WIDE = frozenset({torch.float32, torch.float64, torch.bfloat16})

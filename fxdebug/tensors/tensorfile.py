@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from fxdebug.interrupts import let_through
+from fxdebug.safety.interrupts import let_through
 
 SUFFIX = ".safetensors"
 VERSION = 2

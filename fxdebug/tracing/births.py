@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fxdebug.gc_pause import collector_paused
-from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.safety.gc_pause import collector_paused
+from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.tensors.containers import ATOMS
 
 _CODE = (type, types.ModuleType, types.CodeType)

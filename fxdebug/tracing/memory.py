@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.weak import WeakTable
+from fxdebug.safety.weak import WeakTable
 
 _WIDTH = 251  # words in a row of a fingerprint. A prime, so that a tensor's own rows don't fall into step with it.
 _SMALL = 1 << 20  # bytes

@@ -10,7 +10,7 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.capture.context import thread
 from fxdebug.capture.patching import Patch
-from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.tracing import runtime
 from fxdebug.tracing.recorder import TraceRecorder
 

@@ -19,7 +19,7 @@ from fxdebug.capture.recorder import SCOPE_CODE, BoundModule
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.snapshot import Preserved
 from fxdebug.capture.tape import Op, RawStack, Tape, Value
-from fxdebug.interrupts import ensuring, let_through
+from fxdebug.safety.interrupts import ensuring, let_through
 from fxdebug.schema import ops
 from fxdebug.tensors.containers import Path, find_tensors
 from fxdebug.tracing import runtime

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.fx.node import has_side_effect
 
 from fxdebug import compat
-from fxdebug.interrupts import suppress
+from fxdebug.safety.interrupts import suppress
 from fxdebug.tensors.containers import ATOMS, MAX_DEPTH, is_leaf, replace, spell, walk
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.ndarray)

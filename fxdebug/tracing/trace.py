@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxdebug import compat, tracebacks
+from fxdebug import compat
+from fxdebug.calls.dry_run import dry_run
+from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.tape import Tape, Value
 from fxdebug.checking import patches
-from fxdebug.checking.dry_run import dry_run
-from fxdebug.checking.invocation import Invocation, name_of
 from fxdebug.checking.record import invocation_of
+from fxdebug.safety import tracebacks
 from fxdebug.tensors.containers import holders_in, replace
 from fxdebug.tracing import births, effects, runtime
 from fxdebug.tracing import patches as own_patches

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.tracing.memory import Memory, Origin, storage_of
 from fxdebug.tracing.obstacles import THROUGH_A_STORAGE, UNSEEN_CODE, Obstacles, Place, here
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fxdebug
-from fxdebug import compat, faults
+from fxdebug import compat
+from fxdebug.safety import faults
 from tests.support import Apply, program
 
 

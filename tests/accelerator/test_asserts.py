@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fxdebug
-from fxdebug import faults
+from fxdebug.safety import faults
 from fxdebug.tensors import devices
 from tests.accelerator import doomed
 from tests.support import Apply, failure_of, line_of, loaded, program, red, related, said

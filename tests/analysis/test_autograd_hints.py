@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdebug
 from tests.analysis.asking import Holder, hints, leaf, related_lines, x
-from tests.checking.job.jobs import checking, every_way
+from tests.jobs import checking, every_way
 from tests.support import failure_of, line_of, loaded, red, related, said
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Converting a tensor")

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdebug
 from fxdebug import compat
-from fxdebug.checking.recording import sinks
+from fxdebug.calls.recording import sinks
 from tests.support import Apply, Net, around, failure_of, line_of, node_named, red, related, saved
 
 X = torch.linspace(-1, 1, 12).view(3, 4)

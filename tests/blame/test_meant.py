@@ -10,7 +10,7 @@ from torch import nn
 import fxdebug
 from fxdebug.capture.context import is_replay
 from tests.analysis.asking import Holder
-from tests.checking.job.jobs import checking, every_way
+from tests.jobs import checking, every_way
 from tests.support import failure_of, loaded, red, related, said
 
 NAN, INF = math.nan, math.inf

@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 
 import fxdebug
 from fxdebug.capture.context import is_replay
-from fxdebug.checking.guard import forward
-from tests.checking.job.jobs import checking, every_way
+from fxdebug.guard import forward
+from tests.jobs import checking, every_way
 from tests.support import failure_of, loaded, red
 
 X = torch.linspace(-1, 1, 16).view(4, 4)

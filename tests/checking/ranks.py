@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import fxdebug
-from fxdebug import faults
+from fxdebug.safety import faults
 from tests.support import program
 
 STEPS, FAULTY_STEP = 15, 13

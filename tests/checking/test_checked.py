@@ -19,11 +19,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdebug
-from fxdebug import faults
 from fxdebug.capture.values import Values
 from fxdebug.checking import patches
 from fxdebug.render import save
 from fxdebug.render.terminal import summary_text
+from fxdebug.safety import faults
 from tests.support import Apply, Net, around, assert_identical, failure_of, line_of, red, saved
 
 X = torch.ones(3, 4)

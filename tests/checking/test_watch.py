@@ -10,7 +10,7 @@ from torch import nn
 
 import fxdebug
 from fxdebug.capture.context import thread
-from fxdebug.checking.job import steps
+from fxdebug.checking import step_recorders
 from tests.support import Net, around, assert_identical, failure_of, line_of, red, saved
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
@@ -81,8 +81,8 @@ def test_training_in_one_long_block_is_identical_and_bounded(reports):
 
 @pytest.mark.parametrize("step", [Net(), torch.sin])
 def test_an_endless_block_without_a_backward_is_bounded(step, monkeypatch):
-    monkeypatch.setattr(steps, "_LONG", 50)
-    monkeypatch.setattr(steps.BlockRecorder, "longest", 100)
+    monkeypatch.setattr(step_recorders, "_LONG", 50)
+    monkeypatch.setattr(step_recorders.BlockRecorder, "longest", 100)
     with fxdebug.watch():
         total = torch.zeros(())
         for _ in range(400):

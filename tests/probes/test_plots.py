@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import fxdebug
-from fxdebug import Probe, faults
+from fxdebug import Probe
 from fxdebug.probes import plots
+from fxdebug.safety import faults
 
 NAN, INF = float("nan"), float("inf")
 RED, MAGENTA, CYAN = (255, 0, 0), (255, 0, 255), (0, 255, 255)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fxdebug
-from tests.checking.job.jobs import checking, set_rate
+from tests.jobs import checking, set_rate
 from tests.support import Apply
 
 

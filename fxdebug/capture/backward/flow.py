@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fxdebug import compat, faults
+from fxdebug import compat
 from fxdebug.capture import evidence
 from fxdebug.capture.backward import formulas
 from fxdebug.capture.nonfinite import positions
+from fxdebug.safety import faults
 from fxdebug.schema.data import BadValues, Flag
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors import screen

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxdebug import compat, faults
+from fxdebug import compat
 from fxdebug.capture.backward import formulas
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.flow import Flow
@@ -16,10 +16,11 @@ from fxdebug.capture.backward.owners import Ownership
 from fxdebug.capture.backward.scale import Multiplier, Scale, has_a_bad_slope, has_float16, multipliers_of, scale_of
 from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape
 from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
-from fxdebug.interrupts import holding
+from fxdebug.safety import faults
+from fxdebug.safety.interrupts import holding
+from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import screen
 from fxdebug.tensors.screen import are_gradients_surely_finite
-from fxdebug.weak import WeakTable
 
 
 def walk(roots: Sequence[Any], ends: Collection[Any] = ()) -> dict[Any, int]:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.capture.backward import formulas
-from fxdebug.interrupts import let_through, suppress
+from fxdebug.safety.interrupts import let_through, suppress
+from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import screen
 from fxdebug.tensors.fetching import Later
-from fxdebug.weak import WeakTable
 
 SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
 

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from fxdebug import compat
-from fxdebug.weak import WeakTable
+from fxdebug.safety.weak import WeakTable
 
 _latest: WeakTable[Optimizer, tuple[int, int]] = WeakTable()  # the thread, and the number of its next node
 

@@ -14,8 +14,8 @@ from typing import Any
 import executing
 
 from fxdebug.capture.edits.matching import is_compiled_from
-from fxdebug.interrupts import suppress
-from fxdebug.warning_places import ignoring_warnings
+from fxdebug.safety.interrupts import suppress
+from fxdebug.safety.warning_places import ignoring_warnings
 
 Lines = tuple[str, ...]
 

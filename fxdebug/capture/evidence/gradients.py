@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.capture.backward import formulas
-from fxdebug.interrupts import suppress
+from fxdebug.safety.interrupts import suppress
 from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Facts, as_fact
 from fxdebug.schema.wording import dtype_name, number

@@ -7,7 +7,7 @@ from torch import Tensor
 from fxdebug.capture import specs
 from fxdebug.capture.isolation.streams import rerunning_an_op
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-from fxdebug.interrupts import suppress
+from fxdebug.safety.interrupts import suppress
 from fxdebug.tensors import reading
 from fxdebug.tensors.containers import find_tensors, replace
 

@@ -21,9 +21,9 @@ from torch import fx
 from fxdebug.capture import stacks
 from fxdebug.capture.graphs import nodes
 from fxdebug.capture.graphs.nodes import RUNNING, Label, Running
-from fxdebug.interrupts import suppress
-from fxdebug.warning_places import ignoring_warnings
-from fxdebug.weak import WeakTable
+from fxdebug.safety.interrupts import suppress
+from fxdebug.safety.warning_places import ignoring_warnings
+from fxdebug.safety.weak import WeakTable
 
 _NODES = "_fxdebug_nodes"  # a keyword parameter of the copy, whose default is its `_Nodes`
 _copies: WeakTable[Any, FunctionType | None] = WeakTable()

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from fxdebug import compat, faults
+from fxdebug import compat
 from fxdebug.capture import source, specs
 from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.capture.tape import GraphNode, Op, Scope
+from fxdebug.safety import faults
 from fxdebug.schema.data import Frame, Kind
 
 RUNNING = "_fxdebug_running"  # the variable in which a frame holds its `Running`, to be found from a traceback

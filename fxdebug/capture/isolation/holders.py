@@ -13,7 +13,7 @@ import torch
 
 from fxdebug.capture.isolation.names import Names
 from fxdebug.capture.snapshot import refill
-from fxdebug.interrupts import suppress
+from fxdebug.safety.interrupts import suppress
 from fxdebug.tensors.containers import ATOMS
 
 _ABSENT = object()

@@ -31,7 +31,8 @@ _CALLED_BY_TORCH = ("forward", "backward", "setup_context")
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _WRAPPERS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, nn.Module)
 _PLAIN_CONTAINERS = (list, tuple, dict, set, deque, OrderedDict)
-_NOT_OPENED = ("logging", compat.DYNAMO, "fxdebug.capture", "fxdebug.checking")  # a replay mutes or passes by these
+_OUR_STATE = tuple(f"fxdebug.{folder}" for folder in ("capture", "calls", "job", "guard", "checking", "program"))
+_NOT_OPENED = ("logging", compat.DYNAMO, *_OUR_STATE)  # a replay mutes or passes by these
 _IN_A_CELL = "cell_contents"
 _STREAMS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # A replay gets private copies of these.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fxdebug.capture.patching import Patch
-from fxdebug.interrupts import Steps, Switch, ensuring, switch
+from fxdebug.safety.interrupts import Steps, Switch, ensuring, switch
 
 # By a function's owner and name: what to call in its place. That is handed the real function, then the arguments.
 Substitutes = dict[tuple[Any, str], Callable[..., Any]]

@@ -10,7 +10,7 @@ from typing import Any
 from fxdebug.capture.context import is_replay
 from fxdebug.capture.isolation.reach import Reach, is_outside
 from fxdebug.capture.isolation.redirects import muted, redirect_of, redirected
-from fxdebug.interrupts import Steps, ensuring, switch
+from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.schema.ops import words
 from fxdebug.tensors.containers import ATOMS
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.capture.isolation.redirects import Substitutes, redirected
 from fxdebug.capture.random_state import CPU, RandomState, get_stream, set_stream
-from fxdebug.interrupts import Steps, Switch, ensuring, switch
+from fxdebug.safety.interrupts import Steps, Switch, ensuring, switch
+from fxdebug.safety.warning_places import ignoring_warnings
 from fxdebug.tensors import devices
 from fxdebug.tensors.containers import find_tensors
-from fxdebug.warning_places import ignoring_warnings
 
 _TORCHS_OWN = ("aten", "prim", "profiler")  # the ops of any other namespace may draw without saying so
 

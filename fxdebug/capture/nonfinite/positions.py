@@ -14,7 +14,7 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.capture.isolation.streams import rerunning_an_op
 from fxdebug.capture.tape import Op
-from fxdebug.interrupts import let_through
+from fxdebug.safety.interrupts import let_through
 from fxdebug.tensors.containers import find_tensors, replace
 
 RealCall = tuple[Any, Any, Any]  # the function, its arguments and its keywords

@@ -8,19 +8,20 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from fxdebug import compat, faults
+from fxdebug import compat
 from fxdebug.capture import evidence
 from fxdebug.capture.evidence.magnitudes import way_of_the_largest
 from fxdebug.capture.nonfinite import masks, positions
 from fxdebug.capture.nonfinite.held import HeldCalls
 from fxdebug.capture.nonfinite.positions import RealCall
 from fxdebug.capture.tape import OUTSIDE, UNREAD, Call, Op, Pending, Taint, Tape, Unread, Value
+from fxdebug.safety import faults
+from fxdebug.safety.weak import WeakTable
 from fxdebug.schema import ops
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import replace
 from fxdebug.tensors.devices import is_accelerator
 from fxdebug.tensors.screen import Bounds, is_fresh_result_surely_finite, is_surely_finite
-from fxdebug.weak import WeakTable
 
 _MAX_FAULTS = 5
 _MAX_SAVED_CALLS = 16

@@ -21,7 +21,7 @@ from torch.export.pt2_archive import PT2ArchiveWriter
 
 from fxdebug.commands.errors import BadInput, in_brief, unreadable
 from fxdebug.commands.exported.graph import HoldsCode, checked_graph
-from fxdebug.warning_places import ignoring_warnings
+from fxdebug.safety.warning_places import ignoring_warnings
 
 _GRAPH = "models/model.json"
 _EXAMPLES = "data/sample_inputs/model.pt"

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fxdebug.interrupts import let_through, suppress
+from fxdebug.safety.interrupts import let_through, suppress
 from fxdebug.text import clip
 
 INSTALL = "install Graphviz (apt install graphviz, brew install graphviz or conda install graphviz)"

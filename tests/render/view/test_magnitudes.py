@@ -13,7 +13,7 @@ from fxdebug.render.terminal import summary_text
 from fxdebug.render.view.build import build_view
 from fxdebug.render.view.magnitudes import Magnitudes, Norms, together
 from fxdebug.schema.data import History, Ranges
-from tests.checking.job.jobs import every_way
+from tests.jobs import every_way
 from tests.render import failures
 from tests.render.builder import classifier
 from tests.render.pictures import Picture, text_of

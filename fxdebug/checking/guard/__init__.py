@@ -1,1 +1,0 @@
-"""Guarded calls: run natively, screen the results, and replay a call that failed."""

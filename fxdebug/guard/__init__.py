@@ -1,0 +1,1 @@
+"""Calls that run natively, and their replay after a failure."""

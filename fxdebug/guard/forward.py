@@ -1,0 +1,94 @@
+"""Guard mode's forward pass: run natively, screen the output, and keep what a replay would need."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxdebug import compat
+from fxdebug.blame.exception import is_failure
+from fxdebug.calls.errors import is_reported
+from fxdebug.calls.invocation import Invocation
+from fxdebug.capture import context
+from fxdebug.guard import replay, replay_check, sampling
+from fxdebug.guard.calls import GuardedCall
+from fxdebug.guard.doubtful_results import complaint, looks_of
+from fxdebug.job.model import Check
+from fxdebug.reporting import policy, publish, refused_backward
+from fxdebug.safety import faults
+from fxdebug.tensors import screen
+from fxdebug.tensors.containers import outputs_of
+
+
+def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
+    """`dynamo_callback` is that of a `torch.compile` around this call, switched off for our own code."""
+    call = None
+    try:
+        call = GuardedCall(check, invocation)
+    except Exception as fault:
+        faults.contain(fault, "prepare a replay")
+    if check.is_a_node:
+        check.call = call
+    collects_modules = call is not None and invocation.root is None
+    try:
+        with context.guarding(call, check.ledger.options.out_dir, collects_modules=collects_modules):
+            if call is not None and check.is_studied:
+                result = sampling.run(call)
+            else:
+                result = run_natively(
+                    invocation.call, invocation.module, invocation.args, invocation.kwargs, dynamo_callback
+                )
+        to_raise = None
+        try:
+            to_raise = None if call is None else _judge(call, result)
+        except Exception as fault:
+            faults.contain(fault, "judge this call's output")
+    except Exception as error:
+        if call is not None and not check.is_a_node and is_failure(error) and not is_reported(error):
+            with faults.contained("find the failing node"):
+                publish.report_failure(check, replay.explain_exception(call.start, error), error)
+        raise
+    if to_raise is not None:
+        raise to_raise
+    return result
+
+
+def run_natively(call: Any, module: nn.Module | None, args: Any, kwargs: Any, dynamo_callback: Any) -> Any:
+    """Make the call with Dynamo back on. It compiles each frame that starts then, so this one makes the call itself."""
+    try:
+        if dynamo_callback is not None:
+            compat.set_dynamo_callback(dynamo_callback)
+        return call(*args, **kwargs) if module is None else call(module, *args, **kwargs)
+    finally:
+        if dynamo_callback is not None:
+            compat.set_dynamo_callback(None)
+
+
+def _judge(call: GuardedCall, result: Any) -> BaseException | None:
+    check, start = call.check, call.start
+    tensors = [result] if type(result) is Tensor else outputs_of(result)
+    start.has_returned, start.end_node = True, compat.next_sequence_nr()
+    with compat.no_torch_function():
+        call.await_backward(tensors)
+        refused_backward.note_return(check, start.invocation, tensors, lambda: replay.on_demand(call))
+        if check.may_be_traced:
+            replay_check.after_a_guarded_call(start)
+    if check.is_a_node:
+        return None
+    found = screen.read_nonfinite(tensors)
+    start.wait()
+    looks = [look for look in looks_of(tensors, found, check.ledger) if look not in call.memory.meant]
+    if not looks or check.failed or check.ledger.options.on_nonfinite == "ignore":
+        return None
+    if start.backwards:  # its loss has been judged, and may be gone: a step often returns only metrics
+        looks = [look._replace(may_be_a_metric=tensors[look.slot].ndim <= 1) for look in looks]
+    blame = replay.explain_nonfinite(start, complaint(looks, "the output"), "forward")
+    if blame is None or blame.red is None:
+        check.ledger.pace.distrust_replays()
+    if blame is not None:
+        return policy.end_forward(check, blame, result)
+    if not check.may_be_traced:  # a model that means them has them in call after call
+        call.memory.meant.update(looks)
+    return None
+
+
+compat.hide_from_dynamo(run_natively, callees_too=False)

@@ -1,0 +1,70 @@
+"""A guarded call that is recorded as well, for the history and to learn from. A failure is still the guard's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fxdebug.blame.blame import Blame
+from fxdebug.blame.output import close_output
+from fxdebug.calls.options import Options
+from fxdebug.calls.recording import Sink, close_recording, open_recording, sinks
+from fxdebug.capture import context
+from fxdebug.capture.backward.engine import EngineCall
+from fxdebug.capture.backward.hooks import BackwardPass
+from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.tape import Tape
+from fxdebug.guard.calls import GuardedCall
+from fxdebug.guard.replay_check import Lesson
+from fxdebug.safety import faults
+from fxdebug.safety.interrupts import ensuring
+
+
+def run(call: GuardedCall) -> Any:
+    invocation, recorder = call.start.invocation, _SampleRecorder(call)
+    tape = open_recording(recorder, invocation, Options(), _Measuring())
+
+    def close() -> None:
+        close_recording(recorder)
+        sinks.pop(tape)
+
+    with ensuring(close):
+        lesson = Lesson(recorder, call.check, invocation)
+        with context.recording(recorder, context.thread.out_dir):
+            result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
+        lesson.learn(result)
+        with faults.contained("measure this call"):
+            close_output(recorder, result)
+            call.tape, call.memory.only_parameters_are_leaves = tape, False  # which its backward finds out anew
+    return result
+
+
+class _SampleRecorder(Recorder):
+    def __init__(self, call: GuardedCall) -> None:
+        self._call = call
+
+    def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
+        if module is not None and self._call.start.invocation.module is None:
+            with faults.contained("prepare a replay"), context.suspended():
+                self._call.add_module(module)
+        return super().run(call, module, args, kwargs)
+
+
+class _Measuring(Sink):
+    def prepare(self, tape: Tape) -> None:
+        tape.is_measured, tape.reads_at_once = True, False
+
+    def wants(self, blame: Blame) -> bool:
+        return False
+
+    def take_nonfinite(self, blame: Blame, results: Any) -> None:
+        pass
+
+    def take_exception(self, blame: Blame, error: BaseException) -> None:
+        pass
+
+    def end_backward(self, watched: BackwardPass, blame: Blame | None) -> None:
+        pass
+
+    def end_step(self, call: EngineCall) -> None:
+        pass

@@ -1,0 +1,147 @@
+"""The state in which a guarded call began, from which it can be replayed."""
+
+import operator
+
+import torch
+from torch import Tensor, nn
+
+from fxdebug import compat
+from fxdebug.calls.invocation import Invocation
+from fxdebug.calls.options import Options
+from fxdebug.calls.recording import open_recording
+from fxdebug.capture.nonfinite.taint import autocast_state
+from fxdebug.capture.random_state import RandomState
+from fxdebug.capture.recorder import Recorder
+from fxdebug.capture.snapshot import Contents, Preserved, write_back
+from fxdebug.capture.tape import Tape
+from fxdebug.job.model import Check
+from fxdebug.tensors import devices, host_copies
+
+_MAX_COPIED = 16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
+_is_training = operator.attrgetter("training")
+
+
+class StartingPoint:
+    """Taking it is the hot path of a guarded call."""
+
+    backwards = 0  # how many backward passes the call itself has run
+    has_returned = False
+    end_node = 0  # the sequence number of the first autograd node after the call
+
+    def __init__(self, check: Check, invocation: Invocation) -> None:
+        self.check = check
+        self.invocation = invocation
+        self.roots: list[nn.Module] = []
+        self.modules: set[nn.Module] = set()
+        self.hooked: list[nn.Module] = []
+        self.parameters: list[Tensor] = []
+        self.on_the_host: dict[int, Tensor] = {}  # copies of small integer tensors, by the id of each
+        self.autocast = autocast_state()
+        self.has_grad, self.is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self.random = RandomState()
+        self._contents = Contents(is_routine=True)
+        self._copies: list[tuple[Tensor, Tensor, int]] = []
+        self._parameter_versions: list[int] = []
+        self._host_bytes = 0
+        self._answers: dict[torch.device, int] = {}  # of the devices that those copies come from
+        self._training: list[tuple[list[nn.Module], list[bool]]] = []
+        with compat.no_torch_function():
+            for item in (*invocation.args, *invocation.kwargs.values()):
+                self._contents.add(item)
+            self.inputs = self._contents.tensors.copy()
+            self.uncopied = [(tensor, compat.version(tensor), "an input") for tensor in self.inputs]
+            self._copy_to_the_host(self.inputs)
+        if invocation.module is None:
+            self.random.add_others(quickly=True)
+        if (root := invocation.root) is not None:
+            self.add_module(root)
+        self.first_node = compat.next_sequence_nr()
+
+    def add_module(self, root: nn.Module) -> None:
+        """Take in a module's state, before its first call."""
+        if root in self.modules:
+            return
+        self.roots.append(root)
+        first = len(self._contents.tensors)
+        modules, custom, hooked, buffers, parameters = compat.survey(root)
+        self.modules.update(modules)
+        self._training.append((modules, list(map(_is_training, modules))))
+        self.hooked += hooked
+        self.parameters += parameters
+        with compat.no_torch_function():
+            self._parameter_versions += compat.versions(parameters)
+            for module in custom:
+                self._contents.add_module(module)
+        if custom:
+            self.random.add_others(quickly=True)
+        if state := buffers + self._contents.tensors[first:]:
+            self._keep(state)
+
+    def has_history(self) -> bool:
+        """Whether a gradient may flow on from the call into an input or an attribute."""
+        return any([tensor.requires_grad for tensor in self._contents.tensors])  # noqa: C419 - faster
+
+    def has_a_copy_of(self, tensor: Tensor) -> bool:
+        return any(kept is tensor for kept, _, _ in self._copies)
+
+    def rewound(self) -> set[int]:
+        """The ids of the objects that `rewind` takes back."""
+        return set(map(id, (*self._contents.restored(), *self.modules)))
+
+    def overwritten(self) -> str:
+        """What has been written in place since, of all that there is no copy of."""
+        with compat.no_torch_function():
+            if compat.versions(self.parameters) != self._parameter_versions:
+                return "a parameter"
+            return next((what for tensor, version, what in self.uncopied if compat.version(tensor) != version), "")
+
+    def holds_more_than(self, size: int) -> bool:
+        """Whether its inputs have more bytes, and their holders have let go of some, as a cache does when it grows."""
+        held = sum([tensor.numel() * tensor.itemsize for tensor in self.inputs])
+        return held > size and any(self._contents.changed())
+
+    def wait(self) -> None:
+        """Let an assert be raised while this call's own copies can explain it, if nothing has read the device since."""
+        for device, answers in self._answers.items():
+            if devices.answers[device] == answers:
+                devices.wait(device)
+
+    def rewind(self, preserved: Preserved, *, has_tensors: bool = True) -> None:
+        """Go back to it, for a dry run that undoes this afterwards."""
+        for root in self.roots:
+            preserved.module(root)
+        self._contents.restore(but=preserved.shared)
+        for modules, flags in self._training:
+            for module, flag in zip(modules, flags, strict=True):
+                module.training = flag
+        for tensor, copy, version in self._copies if has_tensors else ():
+            preserved.may_write(tensor)
+            write_back(tensor, copy, version)
+
+    def bare_tape(self) -> Tape:
+        """A tape that holds the call's inputs and nothing else."""
+        tape = open_recording(Recorder(), self.invocation, Options(), None, readable=False)
+        tape.is_partial = True
+        return tape
+
+    def _keep(self, tensors: list[Tensor]) -> None:
+        with compat.unobserved():
+            tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+            for tensor in tensors:
+                if tensor.numel() <= _MAX_COPIED and type(tensor) is Tensor and not tensor.requires_grad:
+                    self._copies.append((tensor, tensor.clone(), compat.version(tensor)))
+                else:
+                    self.uncopied.append((tensor, compat.version(tensor), "a large buffer"))
+            self._copy_to_the_host([tensor for tensor, _, _ in self._copies])
+
+    def _copy_to_the_host(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if devices.in_use() else ():
+            if id(tensor) in self.on_the_host or not host_copies.is_small_and_whole(tensor):
+                continue
+            if (
+                self._host_bytes + tensor.nbytes <= host_copies.BUDGET
+                and (copy := host_copies.start(tensor)) is not None
+            ):
+                self.on_the_host[id(tensor)] = copy
+                self._host_bytes += tensor.nbytes
+                self._answers[tensor.device] = devices.answers[tensor.device]

@@ -1,0 +1,113 @@
+"""Incidents: each cause gets one report, and its repeats and consequences are counted under it."""
+
+import itertools
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fxdebug import compat
+from fxdebug.blame.blame import Blame
+from fxdebug.capture.tape import Value
+from fxdebug.job.optimiser import Course
+from fxdebug.safety.weak import Ref
+from fxdebug.schema.wording import OF_VALUES
+from fxdebug.tensors import screen
+
+_MAX_INCIDENTS = 256
+_SPOILED = 1e6  # a weight so large is as good as infinite
+
+
+@dataclass(eq=False)
+class Incident:
+    """A failure that the job went on from."""
+
+    headline: str
+    course: Course | None  # None where nothing is trained, so that `first` and `last` count calls
+    first: int
+    last: int
+    picture: str = ""
+    count: int = 1
+    is_nonfinite: bool = False  # the job went on with a NaN or inf, which may have spoiled something
+    has_spread: bool = False  # the user has been told that it reached the weights
+    weights: list[Ref] = field(default_factory=list)  # of the models in which it last happened
+
+    def has_spoiled_weights(self) -> bool:
+        """One that is found moves to the front, so that asking again costs a single read."""
+        with compat.unobserved():
+            at = next((at for at, ref in enumerate(self.weights) if _is_spoiled(ref())), None)
+        if at:
+            self.weights.insert(0, self.weights.pop(at))
+        return at is not None
+
+    @property
+    def began(self) -> str:
+        return f"{'call' if self.course is None else 'training step'} {self.first:,}"
+
+    @property
+    def span(self) -> str:
+        """`training step 20, and 13 more up to 280`. An evaluation after the last step is no further step."""
+        is_past_the_end = self.course is not None and self.first <= self.course.steps == self.last - 1
+        is_next = is_past_the_end and self.last - self.first + 1 == self.count
+        count, last = self.count - is_next, self.last - is_past_the_end
+        if count == 1:
+            return self.began
+        more = f"{self.began}, and {count - 1:,} more"
+        return f"{more} up to {last:,}" if last > self.first else more
+
+
+class Incidents:
+    """Those of one checked object, or of all under one `set_debug`."""
+
+    def __init__(self) -> None:
+        self.reports = itertools.count(1)
+        self.told = self.counted = 0  # failures that were news, and those that weren't
+        self.turns = 0  # steps in which the gradients left their course
+        self.by_place: dict[Hashable, Incident] = {}
+        self.latest: Incident | None = None  # of those that may have spoiled something
+
+    def add(self, place: Hashable, blame: Blame, incident: Incident) -> bool:
+        """False if there are too many to remember."""
+        self.note(incident, blame)
+        if len(self.by_place) >= _MAX_INCIDENTS:
+            return False
+        self.by_place[place] = incident
+        return True
+
+    def note(self, incident: Incident, blame: Blame | None = None) -> None:
+        """It has just happened, for the first time or again."""
+        if incident.is_nonfinite:
+            self.latest = incident
+        if blame is not None:
+            known = {id(ref()): ref for ref in incident.weights if ref() is not None}
+            known |= {id(weight): Ref(weight) for weight in blame.tape.weights() if id(weight) not in known}
+            incident.weights = list(known.values())
+
+    def end_all(self) -> None:
+        """A step has gone well, so no later failure follows from an earlier one."""
+        if self.latest is not None:
+            self.latest.has_spread, self.latest = False, None
+
+    def behind(self, blame: Blame) -> Incident | None:
+        """The incident that left the model in the state which this failure comes from."""
+        latest, red = self.latest, blame.red
+        if latest is None or blame.kind == "divergence":
+            return None
+        is_of_values = "nonfinite_link" in blame.facts or OF_VALUES.search(blame.message)
+        if blame.kind == "exception" and not (blame.tape.readable and is_of_values):
+            return None
+        known = {id(ref()) for ref in latest.weights}
+        shared = [weight for weight in blame.tape.weights() if id(weight) in known]
+        is_a_buffer = isinstance(red, Value) and red.owner is not None and not red.is_parameter
+        is_spoiled = blame.phase != "update" and any(map(_is_spoiled, shared))
+        return latest if is_spoiled or (shared and is_a_buffer) else None
+
+
+def _is_spoiled(weight: Tensor | None) -> bool:
+    """Whether it is NaN, infinite or as good as that. A -inf, or a huge frozen weight, may be stored on purpose."""
+    bounds = None if weight is None else screen.read(weight)
+    if weight is None or bounds is None:
+        return False
+    limit = _SPOILED if weight.requires_grad else math.inf
+    return not (bounds.high < limit and (bounds.low > -limit or bounds.flag == "-inf"))

@@ -1,0 +1,168 @@
+"""Measuring an optimiser's step, and finding the weights or the state that it spoiled."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fxdebug import compat
+from fxdebug.job.optimiser import parameters_of
+from fxdebug.schema.data import BadValues
+from fxdebug.schema.facts import Facts, Number, as_fact
+from fxdebug.schema.wording import dtype_name
+from fxdebug.tensors import reading, statistics
+
+_STATE_EVERY = 64  # steps
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
+
+
+@dataclass
+class Spoiled:
+    """Weights that went non-finite in a step, or else whose optimiser's state did."""
+
+    weights: list[Tensor]
+    flag: str
+    state: str = ""
+    is_the_first = False  # weights that went bad, where none were before
+    bad_values: BadValues | None = None
+    facts: Facts = field(default_factory=Facts)
+
+
+class Update:
+    """The norms after one step. Make and use it inside `compat.unobserved`."""
+
+    def __init__(self, optimiser: Optimizer, known: statistics.Measured | None) -> None:
+        self.optimiser = optimiser
+        self.weights = [weight for weight in parameters_of(optimiser) if weight.grad is not None]
+        gradients: list[Any] = [weight.grad for weight in self.weights]
+        recalled = known.recall(gradients) if known is not None and gradients else None
+        norms = statistics.norms(self.weights + (gradients if recalled is None else [])) if gradients else []
+        self.weight_norms, self.grad_norms = norms[: len(gradients)], recalled or norms[len(gradients) :]
+        if recalled is not None and not math.isfinite(sum(norms)):  # perhaps after a write through `.data`
+            self.grad_norms = statistics.norms(gradients)
+        self.grad_norm = math.hypot(*self.grad_norms)
+
+    def rate(self) -> float | None:
+        """The highest learning rate of the groups."""
+        rates = [_setting(group.get("lr")) for group in self.optimiser.param_groups]
+        return max((rate for rate in rates if rate is not None), key=lambda r: (math.isnan(r), r), default=None)
+
+
+class Stock:
+    """The non-finite elements that an optimiser's weights are known to hold. A CRF stores -inf on purpose."""
+
+    _versions: list[int] | None = None
+    _has_bad_state = False
+    _is_fresh = False  # the counts were taken just before this step
+    _has_spoiled = False  # a step has, and nothing has mended the weights since
+
+    def __init__(self) -> None:
+        self._counts: dict[int, tuple[int, int, int]] = {}  # of NaN, inf and -inf, by the weight's id
+
+    def before_step(self, optimiser: Optimizer) -> None:
+        """Weights that were loaded or changed by hand since the last step are not this one's doing."""
+        weights = parameters_of(optimiser)
+        self._is_fresh = self._versions != compat.versions(weights)
+        if self._is_fresh:
+            with compat.unobserved():
+                norms = statistics.norms(weights) if weights else []
+                self._counts = {id(w): _count(w) for w, n in zip(weights, norms, strict=True) if not math.isfinite(n)}
+
+    def after_step(self, update: Update, step: int) -> Spoiled | None:
+        self._versions = compat.versions(parameters_of(update.optimiser))
+        held_nan = self.holds_nan
+        if math.isfinite(sum(update.weight_norms)):
+            self._counts, self._has_spoiled = {}, False
+        elif weights := self._newly_bad(update):
+            spoiled = _describe(update, weights, "")
+            spoiled.is_the_first, self._has_spoiled = not held_nan, True
+            return spoiled
+        return self._look_at_state(update) if _may_have_bad_state(update, step) and not self._counts else None
+
+    @property
+    def holds_nan(self) -> bool:
+        return self._has_spoiled or any(nan or high for nan, high, _ in self._counts.values())
+
+    def _newly_bad(self, update: Update) -> list[Tensor]:
+        found = []
+        for weight, norm, slope in zip(update.weights, update.weight_norms, update.grad_norms, strict=True):
+            before = self._counts.get(id(weight), (0, 0, 0))
+            if math.isfinite(norm) or before[0]:
+                continue
+            now = self._counts[id(weight)] = _count(weight)
+            # A write through `.data` leaves no trace, so -inf alone counts only if the step can have made it.
+            was_huge = not slope * (update.rate() or 1) < _LARGEST.get(weight.dtype, math.inf) / 4
+            is_likely = was_huge or self._is_fresh or weight.dtype is torch.float16
+            if now[0] or now[1] > before[1] or (now[2] > before[2] and is_likely):
+                found.append(weight)
+        return found
+
+    def _look_at_state(self, update: Update) -> Spoiled | None:
+        held = [(weight, *entry) for weight in update.weights for entry in _state(update.optimiser, weight).items()]
+        norms = statistics.norms([tensor for _, _, tensor in held]) if held else []
+        bad = [(weight, key) for (weight, key, _), norm in zip(held, norms, strict=True) if not math.isfinite(norm)]
+        had_bad_state, self._has_bad_state = self._has_bad_state, bool(bad)
+        if had_bad_state or not bad:
+            return None
+        return _describe(update, [weight for weight, key in bad if key == bad[0][1]], bad[0][1])
+
+
+def _may_have_bad_state(update: Update, step: int) -> bool:
+    """That of torch's own optimisers sums gradients and their squares, so it needs a look only if those are huge."""
+    if step % _STATE_EVERY == 1 or not type(update.optimiser).__module__.startswith("torch.optim."):
+        return True
+    squares = update.grad_norm * update.grad_norm * step
+    is_large = squares > _LARGEST[torch.float16] / 4
+    return is_large and any(squares > _LARGEST.get(weight.dtype, math.inf) / 4 for weight in update.weights)
+
+
+def _state(optimiser: Optimizer, weight: Tensor) -> dict[str, Tensor]:
+    """The tensors with an element for each of the weight's. A lone number, such as a best loss, may be inf."""
+    state = optimiser.state.get(weight)
+    entries = state.items() if isinstance(state, dict) else ()
+    return {str(k): t for k, t in entries if isinstance(t, Tensor) and t.is_floating_point() and t.ndim}
+
+
+def _count(weight: Tensor) -> tuple[int, int, int]:
+    data = reading.elements(weight)
+    assert data is not None
+    nan, high, low = torch.stack([data.isnan().sum(), data.isposinf().sum(), data.isneginf().sum()]).tolist()
+    return nan, high, low
+
+
+def _setting(item: Any) -> float | None:
+    is_number = isinstance(item, int | float) or (isinstance(item, Tensor) and item.numel() == 1)
+    return float(item) if is_number and not isinstance(item, bool) else None
+
+
+def _describe(update: Update, weights: list[Tensor], bad_state: str) -> Spoiled:
+    optimiser, first = update.optimiser, weights[0]
+    state = _state(optimiser, first)
+    bad = state[bad_state] if bad_state else first
+    group = next(group for group in optimiser.param_groups if any(weight is first for weight in group["params"]))
+    settings = {key: as_fact(number) for key, item in group.items() if (number := _setting(item)) is not None}
+    counts = [_count(tensor) for tensor in ([bad] if bad_state else weights)]
+    flags = ["NaN"] * any(nan for nan, _, _ in counts) + ["inf"] * any(high or low for _, high, low in counts)
+    spoiled = Spoiled(weights, " and ".join(flags), bad_state, bad_values=reading.bad_values(bad))
+    spoiled.facts = {
+        "optimiser": type(optimiser).__name__,
+        "weight_dtype": dtype_name(bad.dtype),
+        "settings": settings,
+        "gradient_norm": as_fact(next(n for w, n in zip(update.weights, update.grad_norms, strict=True) if w is first)),
+    }
+    if bad_state:
+        spoiled.facts["bad_state"] = bad_state
+    if spoiled.bad_values and spoiled.bad_values.coordinates:
+        place = spoiled.bad_values.coordinates[0]
+
+        def at_place(tensor: Tensor | None) -> Number:
+            return (
+                as_fact(reading.value_at(tensor, place)) if tensor is not None and tensor.shape == bad.shape else None
+            )
+
+        spoiled.facts |= {"made": at_place(bad), "gradient_at": at_place(first.grad)}
+        spoiled.facts["state_at"] = {key: at_place(tensor) for key, tensor in state.items()}
+    return spoiled

@@ -1,0 +1,1 @@
+"""What watches the whole job: its history, its updates and its end."""

@@ -1,0 +1,74 @@
+"""In a program, each function from `torch.compile` is a guarded call, as a compiled module is anywhere."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxdebug import compat
+from fxdebug.calls.invocation import Invocation
+from fxdebug.capture import specs, stacks
+from fxdebug.capture.context import thread
+from fxdebug.capture.patching import Patch
+from fxdebug.checking import entry
+from fxdebug.safety.interrupts import Steps, ensuring, switch
+from fxdebug.safety.weak import WeakTable
+
+_compiled: WeakTable[Callable[..., Any], Callable[..., Any]] = WeakTable()  # by our wrapper
+
+
+def _compile(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def compile(model: Any = None, **options: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(model, **options)
+        compiled = original(_compiled.get(model) or model, **options)
+        is_function = not isinstance(compiled, nn.Module | type) and compat.compiled_function_original(compiled)
+        return _as_one_node(compiled) if is_function and _is_the_users_call(sys._getframe(1)) else compiled
+
+    compat.hide_from_dynamo(compile, callees_too=False)
+    return compile
+
+
+def _is_the_users_call(frame: FrameType) -> bool:
+    """Torch compiles for its own ends too. As a decorator with options, `compile` calls itself."""
+    caller = frame.f_back if frame.f_code.co_filename == torch.__file__ else frame
+    return caller is not None and stacks.is_users(caller.f_code.co_filename)
+
+
+def _as_one_node(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo would otherwise find our mode on the stack, and compile again whenever that changes."""
+    name = getattr(compiled, "__name__", "compiled")
+    bound = getattr(compat.compiled_function_original(compiled), "__self__", None)
+
+    @functools.wraps(compiled)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return compiled(*args, **kwargs)
+        recorder = thread.recorder
+        if recorder is None or recorder.runs_eagerly or compat.dynamo_callback() is not None:
+            return compiled(*args, **kwargs)
+        if entry.debugging is None or not entry.is_outermost():
+            return recorder.run_opaque(specs.Spec(name, name, role="opaque"), compiled, args, kwargs)
+        invocation = Invocation(compiled, None, args, kwargs, entry.caller())
+        invocation.owner = bound if isinstance(bound, nn.Module) else None
+        return entry.start(entry.debugging.ledger(compiled), invocation, is_compiled=True)
+
+    compat.hide_from_dynamo(wrapper, callees_too=False)
+    _compiled[wrapper] = compiled
+    return wrapper
+
+
+_COMPILE = Patch(torch, "compile", _compile)
+
+
+@switch
+def checking_compiled_functions() -> Steps[None]:
+    block = object()
+    with ensuring(lambda: _COMPILE.release(block)):
+        _COMPILE.hold(block)
+        yield

@@ -1,0 +1,337 @@
+"""A whole program under `fxdebug run`, or a test under pytest: `set_debug`, and all that lies between the calls."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+
+from fxdebug import compat
+from fxdebug.blame.behind import faulty_behind
+from fxdebug.blame.blame import Blame, error_text
+from fxdebug.blame.device import failed_kernel
+from fxdebug.blame.exception import causes, is_failure, is_out_of_memory, was_raised_by_hand
+from fxdebug.blame.metrics import metric_slots
+from fxdebug.blame.output import bad_results, judge, read_results
+from fxdebug.calls.errors import is_reported
+from fxdebug.calls.invocation import Invocation
+from fxdebug.calls.recording import blame_for, sinks
+from fxdebug.capture import context, specs
+from fxdebug.capture.context import thread
+from fxdebug.capture.modules import tree_of
+from fxdebug.capture.recorder import GuestCall, Recorder
+from fxdebug.capture.tape import Op, Taint, Value
+from fxdebug.checking import entry, skipped_losses
+from fxdebug.checking.step_recorders import BlockRecorder
+from fxdebug.guard import replay
+from fxdebug.guard.doubtful_results import looks_of
+from fxdebug.guard.replay_check import Lesson
+from fxdebug.job.model import Check, Ledger
+from fxdebug.lint.graphs import Excerpt
+from fxdebug.program.bad_outputs import BadOutput, Verdict, bad_output
+from fxdebug.program.compiled import checking_compiled_functions
+from fxdebug.program.folded_calls import Guest, unfold, unfold_behind
+from fxdebug.program.step_reporter import StepReporter
+from fxdebug.reporting import publish, unsaved
+from fxdebug.reporting.reporter import Reporter, report_exception
+from fxdebug.safety import faults, tracebacks
+from fxdebug.safety.interrupts import Steps, ensuring, switch
+from fxdebug.schema.wording import OF_VALUES
+from fxdebug.tensors.containers import outputs_of
+
+_LAST_OPS = 64  # room for the logging between a look at the loss and the exit
+_OF_TENSORS = re.compile(r"\btensors?\b|torch\.Size", re.IGNORECASE)
+# A file, an import or a worker's death is the cause, whatever tensors the line names.
+_OF_SOMETHING_ELSE = (OSError, ImportError, ProcessExitedException, ProcessRaisedException)
+
+
+@switch
+def checking_the_program() -> Steps[None]:
+    """Check the block as a program, with the options of the `set_debug` that is on."""
+    if entry.debugging is None or thread.recorder is not None:
+        yield
+        return
+    recorder = ProgramRecorder(entry.debugging)
+    options = entry.debugging.options
+    with ensuring(recorder.close_tape):
+        recorder.open_tape()
+        if options.mode == "guard":
+            error = yield
+        else:
+            with checking_compiled_functions(), context.recording(recorder, options.out_dir):
+                error = yield
+        with faults.contained("judge the end of this program"):
+            recorder.end(error if entry.debugging is not None else None)
+
+
+class ProgramRecorder(BlockRecorder):
+    reporter: StepReporter
+    is_between_calls = True
+
+    def __init__(self, debugging: entry.Debugging) -> None:
+        super().__init__()
+        self._debugging = debugging
+        self._ledger = Ledger(debugging.options, "", debugging.incidents)
+        self._bad_outputs: list[BadOutput] = []
+
+    def take_call(self, check: Check, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
+        """Record an outermost call. `run_checked` makes it under `check`, as it would be without a program."""
+        if entry.debugging is not self._debugging and not self._follow_set_debug():
+            return run_checked()
+        is_ours = check.ledger.incidents is self._ledger.incidents
+        is_inline = is_ours and not (check.is_guarded and _is_worth_a_guard(check, invocation))
+        check.is_a_node = is_ours and not is_inline
+        self._before(check, invocation)
+        to_raise = None
+        try:
+            self.is_between_calls = False
+            result = self._run_inline(check, invocation) if is_inline else self._run_as_a_node(invocation, run_checked)
+            self.is_between_calls = True
+            with faults.contained("judge this call's output"), compat.no_torch_function():
+                to_raise = self._after(check, result, is_inline)
+        except Exception as error:
+            self._report_call(check, error)
+            raise
+        finally:
+            self.is_between_calls, check.call = True, None
+        if to_raise is not None:
+            raise to_raise
+        return result
+
+    def end(self, error: BaseException | None) -> None:
+        """The program has returned, or has raised this."""
+        if isinstance(error, SystemExit) and error.code not in (0, None):  # as a worker does after its exception
+            error = error.__context__
+            if error is None:
+                self._judge_last_read()
+        if error is None or not is_failure(error) or publish.has_report(error):
+            self._judge_the_rest()
+        else:
+            self._report_last_exception(error)
+        if error is not None:
+            unsaved.save(error)
+
+    def cut(self) -> None:
+        if self._bad_outputs and not self.reporter.has_run_backward:
+            self._judge_outputs(is_last_word=len(self.tape.ops) <= self.longest)
+        super().cut()
+
+    def note_read(self, read: Op) -> None:
+        """Replay a guarded call whose NaN loss is being tested now, before the loop changes what that call reads."""
+        super().note_read(read)
+        tested = skipped_losses.tested_losses(self.values.tracker, [read]) if self._bad_outputs else []
+        losses = [value for value in tested if not value.shape]
+        if not losses or not self.is_training():
+            return
+        self.reporter.check.is_abandoned = True
+        if all(output.leaves_nothing_to_train_on for output in self._bad_outputs):
+            unfold_behind(self, self.reporter.guests, losses)
+
+    def explain_skipped(self, blame: Blame) -> Blame | None:
+        guest = self.reporter.guest_behind(blame.red)
+        if guest is not None and guest.check.failed and not guest.check.is_a_node:
+            return None  # it has judged its own output
+        blame = self.reporter.explained(blame)
+        self._drop_outputs_from(blame.red)
+        return super().explain_skipped(blame)
+
+    def open_tape(self) -> None:
+        step = 1
+        if hasattr(self, "reporter"):  # a program without modules counts its backward passes
+            step = self.reporter.check.step + (self.reporter.has_run_backward and not self._calls)
+        check = self._ledger.open_check(step)
+        self._bad_outputs = []
+        tape = self._open(StepReporter(check, self), Invocation(lambda: None, None, (), {}, []))
+        tape.is_block = tape.is_of_a_program = True
+
+    def close_tape(self) -> None:
+        for guest in self.reporter.guests.values() if hasattr(self, "reporter") else ():
+            guest.let_go()
+        super().close_tape()
+
+    def _follow_set_debug(self) -> bool:
+        """The program has called `set_debug` itself. False if that has ended the recording."""
+        self._judge_the_rest()
+        if entry.debugging is None or entry.debugging.options.mode == "guard":
+            context.drop_recorder()
+            return False
+        self._debugging = entry.debugging
+        self._ledger = Ledger(entry.debugging.options, "", entry.debugging.incidents)
+        self.cut()
+        return True
+
+    def _before(self, check: Check, invocation: Invocation) -> None:
+        if self._bad_outputs:
+            with faults.contained("judge this call's output"):
+                self._judge_outputs(is_last_word=False)
+        if (model := invocation.module) is None:
+            self.resume()
+            return
+        self.before_call(model, invocation.args, invocation.kwargs)
+        self.reporter.check.steps[id(model)] = check.step
+        check.beginnings = self.reporter.check.beginnings if check.ledger.incidents is self._ledger.incidents else {}
+        if tree_of(model).has_weights:
+            self.reporter.check.step = check.step
+
+    def _run_inline(self, check: Check, invocation: Invocation) -> Any:
+        if check.reads_at_once and not self.tape.reads_at_once:
+            with faults.contained("start recording"), compat.no_torch_function():
+                self.values.tracker.settle()
+                self.tape.reads_at_once = True
+        self.reporter.check.inlined.add(check.ledger.pace)
+        lesson = Lesson(self, check, invocation) if check.is_studied and not check.is_guarded else None
+        model, args, kwargs = invocation.module, invocation.args, invocation.kwargs
+        excerpt = Excerpt.begin(check, self, model, args, kwargs) if check.ledger.options.lint else None
+        result = Recorder.run(self, invocation.call, model, args, kwargs)
+        if excerpt is not None:
+            excerpt.end(result)
+        if lesson is not None:
+            lesson.learn(result)
+        return result
+
+    def _run_as_a_node(self, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
+        call, args, kwargs = GuestCall(_run_apart, run_checked), invocation.args, invocation.kwargs
+        if invocation.module is not None:
+            return Recorder.run(self, call, invocation.module, args, kwargs)
+        name = getattr(invocation.call, "__name__", "function")
+        return self.run_opaque(specs.Spec(name, name, role="opaque", is_guest=True), call, args, kwargs)
+
+    def _report_call(self, check: Check, error: Exception) -> None:
+        if check.call is None or not is_failure(error) or is_reported(error):
+            report_exception(self, error)
+            return
+        with faults.contained("find the failing node"):
+            if check.call.start.has_returned and self.tape.ops[-1].spec.is_guest:  # the device's error, at our read
+                del self.tape.ops[-1]
+            if failed_kernel(causes(error)) is None and not is_out_of_memory(error):
+                with compat.no_torch_function():
+                    self.values.tracker.settle()
+                self.tape.reads_at_once = self.tape.is_measured = True
+            blame = replay.explain_exception(check.call.start, error, self)
+            self.reporter.take_exception(blame, error)
+
+    def _after(self, check: Check, result: Any, is_inline: bool) -> BaseException | None:
+        reporter, tensors, guest = self.reporter, outputs_of(result), None
+        if not is_inline and self.tape.ops:
+            guest = reporter.guests[self.tape.ops[-1]] = Guest(check, self.tape.ops[-1])
+            if not check.is_a_node:  # it has judged its own output
+                if check.ledger.options.on_nonfinite != "warn" and any(tensor.requires_grad for tensor in tensors):
+                    reporter.trained_guest = reporter.trained_guest or check
+                return None
+        results = read_results(self, tensors)
+        if guest is not None and check.call is not None:
+            check.call.start.wait()
+            guest.keep(check.call)
+        metrics = metric_slots(tensors, check.ledger)
+        judged = [value for slot, value in enumerate(results) if slot not in metrics]
+        if not any(value.taint for value in judged):
+            return None
+        output = self._bad_output(results, tensors, guest if check.call is not None else None)
+        check.ledger.pace.note_output(judged, are_meant=output is None)
+        if output is None:
+            return None
+        if self._ledger.options.on_nonfinite == "raise" or reporter.check.presumed:
+            return self._report(output, result)
+        self._bad_outputs.append(output)
+        return None
+
+    def _bad_output(self, results: list[Value], tensors: list[Tensor], guest: Guest | None) -> BadOutput | None:
+        """Some +inf in a node's result would pass for written, so that gets its replay at once."""
+        if guest is not None:
+            found = {slot: value.taint.bounds for slot, value in enumerate(results) if isinstance(value.taint, Taint)}
+            ledger = guest.check.ledger
+            guest.looks = [look for look in looks_of(tensors, found, ledger) if look not in ledger.guard.meant]
+            if not guest.looks:
+                return None
+            if any(look.flag == "inf" for look in guest.looks) and self._are_meant(results, guest):
+                return None
+        return bad_output(self.tape, results)
+
+    def _are_meant(self, results: Sequence[Value], guest: Guest | None) -> bool:
+        """Whether the replay of the node that gave these results finds no failure in them."""
+        if guest is None or self.reporter.check.presumed or self.reporter.check.failed or not unfold(self, guest):
+            return False
+        if bad_results(self.tape, results):
+            return False
+        guest.check.ledger.pace.distrust_replays()
+        if not guest.check.may_be_traced:
+            guest.check.ledger.guard.meant.update(guest.looks)
+        return True
+
+    def _drop_outputs_from(self, origin: Op | Value | None) -> None:
+        """Another report explains the bad outputs that have this origin."""
+        self._bad_outputs = [o for o in self._bad_outputs if not any(origin in v.faults for v in o.bad)]
+
+    def _judge_the_rest(self) -> None:
+        """Nothing more will be recorded that could mask an output, or start from a loss."""
+        if self.tape.readable:
+            self._judge_outputs(is_last_word=True)
+            self.report_skipped_losses()
+
+    def _judge_outputs(self, *, is_last_word: bool) -> None:
+        """After a backward pass, the loss has had the last word."""
+        outputs, self._bad_outputs = self._bad_outputs, []
+        with compat.no_torch_function():
+            self.values.tracker.settle()
+            for output in () if self.reporter.has_run_backward else outputs:
+                verdict = output.verdict(is_last_word=is_last_word)
+                if verdict is Verdict.OPEN:
+                    self._bad_outputs.append(output)
+                elif verdict is Verdict.COUNTS:
+                    self._report(output, None)
+
+    def _report(self, output: BadOutput, result: Any) -> BaseException | None:
+        if self._are_meant(output.results, self.reporter.guest_behind(output.bad[0])):
+            return None
+        blame = judge(self.tape, output.bad, "the model's output", None)
+        return None if blame is None else self.reporter.take_nonfinite(blame, result)
+
+    def _judge_last_read(self) -> None:
+        """Many a loop stops itself when its loss isn't finite, and so never comes to the backward pass."""
+        self.values.tracker.settle()
+        reads = [op for op in self.tape.ops[-_LAST_OPS:] if op.spec.role == "read" and op.scope is self.tape.root]
+        faulty = filter(None, (faulty_behind(self.tape, read) for read in reads))
+        losses = [value for value in faulty if value.requires_grad and not value.shape]
+        if (blame := judge(self.tape, losses, "the program stopped after reading a number that", None)) is not None:
+            self.reporter.take_nonfinite(blame, None)
+
+    def _report_last_exception(self, error: BaseException) -> None:
+        blame = blame_for(self, error)
+        if not _involves_tensors(blame, error):
+            self.tape.ops.remove(blame.red)  # type: ignore[arg-type]
+            if was_raised_by_hand(error) or OF_VALUES.search(blame.message):
+                self._judge_last_read()
+            self._judge_the_rest()
+            return
+        self.reporter.look_behind(blame)
+        origin = blame.facts.get("nonfinite_operand_born_in")
+        if origin is not None and self.reporter.guest_behind(origin) is None:  # this report explains that value
+            self._drop_outputs_from(origin)
+            self.reporter.check.explained.add(id(origin))
+        if blame.tape.readable:
+            self._judge_the_rest()
+        sink = sinks[blame.tape]
+        assert isinstance(sink, Reporter)
+        publish.report_failure(sink.check, blame, error)
+
+
+def _is_worth_a_guard(check: Check, invocation: Invocation) -> bool:
+    """A module without weights is a part of the loss, which is recorded op by op."""
+    return check.is_compiled or invocation.module is None or tree_of(invocation.module).has_weights
+
+
+def _run_apart(run_checked: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    with context.apart():
+        return run_checked()
+
+
+def _involves_tensors(blame: Blame, error: BaseException) -> bool:
+    red = blame.red
+    if not isinstance(red, Op) or red.spec is not specs.MARKER:
+        return True
+    files = [entry.tb_frame.f_code.co_filename for entry in tracebacks.entries(error.__traceback__)]
+    if isinstance(error, _OF_SOMETHING_ELSE) or torch.serialization.__file__ in files:
+        return False
+    return bool(red.inputs) or bool(_OF_TENSORS.search(error_text(error)))

@@ -1,0 +1,1 @@
+"""From a blame to a report that is printed, saved and perhaps raised."""

@@ -1,0 +1,191 @@
+"""Building a report from a tape, with the place that it has in the training job.
+
+The modules that build one are imported on the first failure, so a healthy run never loads them.
+"""
+
+import dataclasses
+import datetime
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fxdebug import compat
+from fxdebug.blame.blame import Blame, Gradients
+from fxdebug.blame.surroundings import Surroundings
+from fxdebug.calls import ranks
+from fxdebug.calls.invocation import name_of
+from fxdebug.capture import stacks
+from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape, Value
+from fxdebug.job import history
+from fxdebug.job.model import Check
+from fxdebug.job.optimiser import Course, course_training, parameters_of
+from fxdebug.job.step import latest_step
+from fxdebug.report import Report, as_report, remember
+from fxdebug.reporting import bad_samples, unrecorded_loss
+from fxdebug.safety import faults
+from fxdebug.schema.data import History, Run
+
+if TYPE_CHECKING:
+    from fxdebug.capture.module_paths import Paths
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A training step of one optimiser."""
+
+    course: Course
+    step: int
+
+
+def moment_of(check: Check, tape: Tape) -> Moment | None:
+    """The step that is under way, if anything is trained."""
+    course = course_training(set(map(id, tape.weights()))) or check.ledger.course
+    return None if course is None else Moment(course, course.under_way)
+
+
+def make_report(tape: Tape, name: str, blame: Blame | None, gradients: Gradients) -> Report:
+    """The report of a run that is no part of a job."""
+    from fxdebug.blame.build import Builder
+
+    builder = Builder(tape, blame, gradients, {})
+    return finish(builder.build(name), tape, builder.paths)
+
+
+def describe(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None) -> tuple[Report, int]:
+    """A failure's report, and the id of the model that it is about."""
+    from fxdebug.blame.build import Builder
+    from fxdebug.blame.parts import parts_of
+
+    surroundings = Surroundings(error)
+    if not blame.tape.readable:
+        latest_step().abandon_unread()
+    if check.name_inputs is not None:
+        check.name_inputs()
+    with faults.contained("look around the failure"):
+        _add_circumstances(check, blame, surroundings, moment)
+    names = surroundings.model_names()
+    builder = Builder(blame.tape, blame, blame.gradients, names)
+    model = builder.paths.main and builder.paths.main.root()
+    own_line = builder.sources.frames(_script_line(blame, surroundings))
+    subject = model if builder.paths.is_main_the_subject else None  # of several, an innocent one isn't named
+    script = os.path.splitext(os.path.basename(own_line[0].file))[0] if own_line else "program"
+    run = builder.build(check.ledger.name or (script if subject is None else name_of(subject)))
+    run = dataclasses.replace(
+        run,
+        step=check.steps.get(id(model), check.step),
+        variable="" if check.ledger.options.name else names.get(id(subject), ""),
+        script_line=own_line[0] if own_line else None,
+    )
+    if moment is not None or blame.tape.losses:
+        run = dataclasses.replace(run, parts=parts_of(blame.tape, builder.names, run.nodes))
+    if moment is not None:
+        with faults.contained("read the history"):
+            run = dataclasses.replace(run, training_step=moment.step, history=_history(builder, moment))
+    report = finish(run, blame.tape, builder.paths)
+    if error is not None and blame.kind == "nonfinite" and report.failure is not None:
+        from fxdebug.render.wording import headline
+
+        error.args = (f"{headline(report)}: {report.failure.message}",)
+    return report, id(model)
+
+
+def finish(run: Run, tape: Tape, paths: "Paths") -> Report:
+    """Add the hints, the rank and the time, and make it the latest report."""
+    from fxdebug.analysis.diagnose import diagnose
+
+    with faults.contained("work out the hints"):
+        run = diagnose(_with_like_shapes(run, paths), has_every_op=not (tape.is_of_a_program or tape.is_partial))
+    rank, world_size = ranks.place()
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    report = as_report(dataclasses.replace(run, rank=rank, world_size=world_size, time=now))
+    remember(report)
+    return report
+
+
+def _with_like_shapes(run: Run, paths: "Paths") -> Run:
+    """An exception cuts the graph short, so its node gets the shapes of the weights that had yet to run."""
+    failure = run.failure
+    if failure is None or (failure.kind, failure.phase) != ("exception", "forward"):
+        return run
+    ran = {node.target for node in run.nodes if node.kind == "parameter"}
+    with compat.unobserved():
+        shapes = {path: shape for path, shape in paths.parameter_shapes().items() if path not in ran}
+    nodes = (
+        dataclasses.replace(node, facts=node.facts | {"like_shapes": shapes}) if node.name == failure.node else node
+        for node in run.nodes
+    )
+    return dataclasses.replace(run, nodes=tuple(nodes)) if shapes else run
+
+
+def _history(builder: Any, moment: Moment) -> History | None:
+    from fxdebug.analysis.trends import find_onset
+
+    step, optimiser = latest_step(), moment.course.optimiser()
+    unfinished = None if step.is_over else history.Row(moment.step, step.series())
+    weights = {id(w): builder.paths.of_parameter(id(w)) for w in (parameters_of(optimiser) if optimiser else ())}
+    nodes = {key: builder.names.get(value, "") for key, value in history.places(builder.tape)}
+    found = moment.course.log.history(unfinished, weights, nodes)
+    return dataclasses.replace(found, onset=find_onset(found)) if found.steps else None
+
+
+def _script_line(blame: Blame, surroundings: Surroundings) -> RawStack:
+    """The last line of the user's own script on the way to the red node. A call's own stack may show it already."""
+    red = blame.red
+    op = red if not isinstance(red, Value) else _op_at(blame.tape, red)
+    stack = [*op.stack, *(p for scope in op.scope.outwards() for p in scope.stack)] if isinstance(op, Op) else []
+    visible = [place for place in (*stack, *blame.tape.caller) if stacks.is_users(place[0].co_filename)]
+    own = [place for place in visible if stacks.is_own_script(place[0].co_filename)]
+    if own and own[0] is visible[0] and not blame.tape.is_of_a_program:
+        return []
+    return own[:1] or surroundings.script_line()
+
+
+def _op_at(tape: Tape, value: Value) -> Op | None:
+    """The op that made a value, or else the first that used it."""
+    return tape.ops[value.op] if value.op != OUTSIDE else next((op for op in tape.ops if value in op.inputs), None)
+
+
+def _name_outsiders(tape: Tape, surroundings: Surroundings) -> None:
+    """In a program, a tensor from before the step goes by the user's variable."""
+    names = {id(tensor): name for name, tensor in reversed(list(surroundings.tensors(of_the_script=True)))}
+    for value in tape.outsiders:
+        if not (value.is_parameter or value.owner):
+            value.variable = names.get(id(value.tensor()), "")
+
+
+def _add_circumstances(check: Check, blame: Blame, surroundings: Surroundings, moment: Moment | None) -> None:
+    """What the tape can't know."""
+    red = blame.red
+    if blame.tape.is_of_a_program:
+        _name_outsiders(blame.tape, surroundings)
+    if blame.is_in_the_loss:
+        unrecorded_loss.explain(blame, surroundings)
+    elif isinstance(red, Value) and blame.phase == "forward" and red.path and red.gradient_slot:
+        blame.hints.append("this input was computed by code that isn't checked, and was already bad when it came in")
+        list(unrecorded_loss.suspects(blame, surroundings))
+    elif isinstance(red, Value) and blame.phase == "forward" and red.is_parameter:
+        blame.hints += _when_it_went_bad(check, red, moment)
+    if moment is not None and blame.phase != "forward":
+        unrecorded_loss.stand_in(blame)
+    if blame.is_incurable:
+        blame.hints.append("no loss scale cures this, so GradScaler skips each such step, and keeps lowering its scale")
+    with compat.unobserved():
+        blame.hints += bad_samples.hints(blame, moment.course if moment else None, moment.step if moment else 0)
+    if isinstance(red, Value) and red.op == OUTSIDE and blame.hints and moment is not None:
+        blame.facts["source_is_known"] = True
+
+
+def _when_it_went_bad(check: Check, weight: Value, moment: Moment | None) -> list[str]:
+    last = check.ledger.finite_step
+    if last is None or last >= check.step:
+        return []
+    if moment is None or not moment.course.time or moment.course.has_bad_weights:
+        return [
+            f"the gradients of step {last} were finite, so this parameter went bad between steps {last} and"
+            f" {check.step}: look at the code that updates it, or at a checkpoint that was loaded in between"
+        ]
+    return [
+        f"the gradients and the optimiser's update of step {moment.step - 1} were finite, so this parameter went bad"
+        f" between steps {moment.step - 1} and {moment.step}: look at code that changes it by hand, or at a"
+        " checkpoint that was loaded in between"
+    ]

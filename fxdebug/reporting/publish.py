@@ -1,0 +1,211 @@
+"""What happens on a failure: it is counted under its incident, or its report is saved, printed and logged."""
+
+import dataclasses
+import logging
+import sys
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from torch import Tensor
+
+from fxdebug.blame.blame import Blame
+from fxdebug.blame.exception import causes
+from fxdebug.calls import ranks
+from fxdebug.calls.errors import NOTE_PREFIX, NonFiniteError, is_reported
+from fxdebug.calls.options import Options
+from fxdebug.capture.context import unrecorded
+from fxdebug.capture.isolation.streams import private_python_stream
+from fxdebug.capture.tape import Call
+from fxdebug.job.failure_keys import place_of
+from fxdebug.job.incidents import Incident
+from fxdebug.job.model import Check
+from fxdebug.job.step import latest_step
+from fxdebug.observers import exit_summary
+from fxdebug.report import Report
+from fxdebug.reporting import unsaved
+from fxdebug.reporting.describe import Moment, describe, moment_of
+from fxdebug.safety import faults
+from fxdebug.safety.gc_pause import collector_paused
+from fxdebug.safety.interrupts import Steps, switch
+from fxdebug.text import visible
+
+_logger = logging.getLogger("fxdebug")
+_logger.addHandler(logging.NullHandler())
+
+
+@dataclasses.dataclass(frozen=True)
+class Unpublished:
+    """A failure's report, and all else that it takes to tell of it."""
+
+    report: Report
+    call: Call | None  # of the red op, for `save_tensors`
+    error: BaseException | None  # None if the failure is only warned of
+    options: Options
+    beginning: dict[str, Tensor]  # the call's inputs and random state, for `save_tensors`
+
+    def publish(self, stream: TextIO) -> str:
+        """Print the summary, save the files and add the note, each even if another fails. Returns the picture."""
+        from fxdebug.render import terminal
+
+        # Drawing takes a while, and NCCL's watchdog may end the process before it is done.
+        with faults.contained("print the summary"):
+            terminal.print_summary(self.report, file=stream)
+        from fxdebug.render import display, save
+
+        saved = save.save_all(self.report, self.options.folder)
+        extras: Sequence[Path] = ()
+        if self.options.save_tensors and saved.stem is not None:
+            with faults.contained("save the tensors"):
+                extras = self._save_tensors(saved.stem)
+        if self.error is not None:
+            _add_note(self.error, f"see {saved.paths[0]}" if saved.paths else "the report could not be saved")
+        with faults.contained("print the summary"):
+            terminal.print_saved((*saved.paths, *extras), stream)
+        picture = str(saved.paths[0]) if saved.paths else ""
+        with faults.contained("log the report"):
+            _log(self.report, picture)
+        display.show_failure(self.report)
+        return picture
+
+    def _save_tensors(self, stem: Path) -> Sequence[Path]:
+        from fxdebug.reproducer.script import save_beginning, save_reproducer
+
+        call, beginning = self.call, save_beginning(stem, self.beginning)
+        if call is None:
+            return beginning
+        raised = self.error if self.report.failure and self.report.failure.kind == "exception" else None
+        modes = {"autocast": call.autocast, "grad_enabled": call.grad_enabled}
+        return (*save_reproducer(stem, call.func, call.args, call.kwargs, error=raised, **modes), *beginning)  # type: ignore[arg-type]
+
+
+_held_back: list[Unpublished] | None = None
+
+
+@switch
+def holding_back(reports: list[Unpublished]) -> Steps[None]:
+    """Collect the block's reports instead of publishing them, but for checks whose user chose a folder."""
+    global _held_back
+    outer = _held_back
+    try:
+        _held_back = reports
+        yield
+    finally:
+        _held_back = outer
+
+
+def report_nonfinite(check: Check, blame: Blame, *, may_raise: bool = True) -> NonFiniteError | None:
+    """Report an escaped value as the options say. Returns the error to raise, if they say so."""
+    choice = check.ledger.options.on_nonfinite
+    if choice == "ignore":
+        return None
+    if check.presumed is not None:
+        check.count_under(check.presumed)
+        return None
+    error = NonFiniteError(blame.sentence()) if choice == "raise" and may_raise else None
+    report_failure(check, blame, error)
+    return error
+
+
+def report_failure(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None = None) -> None:
+    """Report a failure, or count it under its incident. `error` is what the caller gets, if anything."""
+    incidents = check.ledger.incidents
+    check.is_abandoned |= error is not None
+    check.explained.add(id(blame.facts.get("nonfinite_operand_born_in", blame.red)))
+    with faults.contained("report this failure"), unrecorded(), collector_paused():
+        cause, place = incidents.behind(blame), place_of(blame, is_raised=error is not None)
+        known = (cause or incidents.by_place.get(place)) if error is None else None
+        if known is not None:
+            check.count_under(known, blame, moment.step if moment else None)
+        else:
+            if cause is not None:
+                blame.hints.insert(0, f"this follows from the failure in {cause.began}: {cause.headline}")
+            with private_python_stream():
+                _tell(check, blame, error, moment or moment_of(check, blame.tape), place)
+    check.failed, check.ledger.finite_step = blame.phase != "update", None
+
+
+def mention_spread(check: Check, moment: Moment) -> None:
+    """An update has put a failure that has its report into the weights. A checkpoint may be saved next."""
+    incident, (rank, _) = check.ledger.incidents.latest, ranks.place()
+    if _held_back is not None or (incident is not None and incident.has_spread):
+        return
+    if incident is not None:
+        incident.has_spread = True
+    where = "" if rank is None else f" on rank {rank}"
+    print(f"fxdebug: the update of training step {moment.step:,} spread this to the weights{where}", file=sys.stderr)
+
+
+def has_report(error: BaseException) -> bool:
+    """Whether this exception, or one that it re-raises, has a report: given out, or held back."""
+    held = [unpublished.error for unpublished in _held_back or ()]
+    return any(is_reported(cause) or any(cause is other for other in held) for cause in causes(error))
+
+
+def _tell(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None, place: Hashable) -> None:
+    """Build the report. An error that repeats gets one too, for `last_report` and in case it ends the job."""
+    from fxdebug.render.wording import headline
+
+    incidents, options = check.ledger.incidents, check.ledger.options
+    incidents.told += 1
+    held_back = _held_back if options.out_dir is None else None
+    report, model = describe(check, blame, error, moment)
+    latest_step().has_raised |= error is not None
+    beginning = check.beginnings.get(model) or next(reversed(check.beginnings.values()), {})
+    unpublished = Unpublished(report, blame.call, error, options, beginning)
+    picture = ""
+    if held_back is not None:
+        held_back.append(unpublished)
+        if error is not None:
+            return  # whoever holds it back picks the one that was not caught
+    elif (first := incidents.by_place.get(place)) is not None:
+        check.add_repeat(first, moment.step if moment else None)
+        exit_summary.add(first)
+        where = f"see {first.picture}" if first.picture else "no picture of it was saved"
+        _leave_unsaved(unpublished, f"this repeats the failure in {first.began}; {where}")
+        return
+    elif next(incidents.reports) <= options.max_reports:
+        picture = unpublished.publish(sys.stderr)
+    else:
+        limit = f"max_reports={options.max_reports}"
+        _leave_unsaved(unpublished, f"no picture saved, since {limit} was reached")
+        print(f"fxdebug: {visible(headline(report))}; not saved ({limit})", file=sys.stderr)
+    step = moment.step if moment else report.step or 1
+    incident = Incident(headline(report), moment.course if moment else None, step, step, picture)
+    incident.is_nonfinite = blame.kind == "nonfinite" and error is None
+    # Only its repeat shows that the job went on from an error.
+    if incidents.add(place, blame, incident) and held_back is None and error is None:
+        exit_summary.add(incident)
+
+
+def _leave_unsaved(unpublished: Unpublished, text: str) -> None:
+    """Give an error this note in place of files, which it gets only if it turns out to end the job."""
+    if unpublished.error is None:
+        return
+    note = _add_note(unpublished.error, text)
+    if unpublished.options.max_reports:
+        bare = dataclasses.replace(unpublished, error=None, call=None, beginning={})  # these would keep tensors
+        unsaved.keep(note, lambda error: dataclasses.replace(bare, error=error).publish(sys.stderr))
+
+
+def _add_note(error: BaseException, text: str) -> str:
+    note = NOTE_PREFIX + text
+    try:
+        error.add_note(note)
+    except (AttributeError, TypeError):  # a frozen dataclass, or a `__notes__` of the user's own
+        return ""
+    return note
+
+
+def _log(report: Report, picture: str) -> None:
+    """The summary has just been printed, so a handler of the root's that prints there too leaves this out."""
+    from fxdebug.render.wording import headline
+
+    for handler in logging.root.handlers:
+        if getattr(handler, "stream", None) is sys.stderr:
+            handler.addFilter(_is_of_another_logger)
+    _logger.error("%s%s", headline(report), f"; see {picture}" * bool(picture), extra={"report": report})
+
+
+def _is_of_another_logger(record: logging.LogRecord) -> bool:
+    return record.name != _logger.name

@@ -1,0 +1,1 @@
+"""What keeps fxdebug from harming the user's run. It imports only the standard library."""

@@ -1,0 +1,52 @@
+import math
+import random
+
+import pytest
+
+from fxdebug.observers.divergence import Watcher
+
+
+def alarms(losses):
+    watcher = Watcher()
+    return [step for step, loss in enumerate(losses, 1) if watcher.has_just_diverged(loss)]
+
+
+def noisy(levels, seed=0):
+    generator = random.Random(seed)
+    return [level * generator.lognormvariate(0, 0.4) for level in levels]
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [2.0] * 50 + [1e6] * 200,
+        [2.0] * 50 + [2 * 1.6**n for n in range(100)],
+        [2.0] + [1e9] * 60,
+        [2.0] * 50 + [math.nan] + [1e6] * 60,
+    ],
+    ids=["a jump", "a runaway", "from the second step", "past a NaN"],
+)
+def test_a_loss_that_shoots_up_and_stays_is_reported_once(losses):
+    assert len(alarms(noisy(losses))) == 1
+
+
+def test_a_second_divergence_after_a_recovery_is_another():
+    assert len(alarms(([2.0] * 50 + [1e6] * 50) * 2)) == 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [2.0] * 50 + [1e6] + [2.0] * 50,
+        [2.0] * 50 + [2 + 1e8 * 0.7**n for n in range(100)],
+        [30 * math.sin(n / 9) + 0.001 for n in range(500)],
+        [0.5 + (n / 5) ** 2 for n in range(2000)],
+        [1.003**n for n in range(4000)],
+        [1e-6] * 50 + [1e-2] * 50,
+        [-(1.5**n) for n in range(60)],
+    ],
+    ids=["a spike", "a slow recovery", "swings", "growing returns", "smooth growth", "tiny", "falling"],
+)
+def test_a_healthy_loss_is_not(losses, seed):
+    assert not alarms(noisy(losses, seed))
