@@ -1,3 +1,4 @@
+import gc
 import sys
 import tempfile
 
@@ -17,6 +18,23 @@ torch.set_num_threads(1)  # the threads of two workers wait for each other, whic
 def pytest_addoption(parser):
     parser.addoption("--device", default="sim", help="for tests/accelerator: sim, the stand-in, or cuda")
     parser.addoption("--firefox", help="run the browser tests in the Firefox at this path, and not in Chromium")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries make a million objects that last, which the collector would go through again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Hide from the collector what is older than this file's tests, so that a search of the heap is quick."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

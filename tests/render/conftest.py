@@ -1,17 +1,22 @@
 import pytest
 
+from tests.render.viewer.browser import launched, reset, watched
+
 
 @pytest.fixture(scope="module")
-def browser(request):
-    from tests.render.viewer.browser import launched  # only the viewer's tests need Playwright
-
+def shared_page(request):
+    """A new page costs five times as much as loading a file into this one."""
     with launched(request.config.getoption("firefox")) as browser:
-        yield browser
+        yield browser.new_page()
 
 
 @pytest.fixture
-def viewer(browser, tmp_path):
-    from tests.render.viewer.browser import watched
+def page(shared_page):
+    reset(shared_page)
+    return shared_page
 
-    with watched(browser, tmp_path) as viewer:
+
+@pytest.fixture
+def viewer(page, tmp_path):
+    with watched(page, tmp_path) as viewer:
         yield viewer

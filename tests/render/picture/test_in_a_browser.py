@@ -14,17 +14,14 @@ def long_headline():
 
 
 @pytest.fixture
-def shown(browser, tmp_path):
-    page = browser.new_page()
-
+def shown(page, tmp_path):
     def show(svg, width=1440, height=900):
         (path := tmp_path / "picture.svg").write_text(svg, encoding="utf-8")
         page.set_viewport_size({"width": width, "height": height})
         page.goto(path.as_uri())
         return page
 
-    yield show
-    page.close()
+    return show
 
 
 def is_inside(box, width, height):

@@ -9,6 +9,7 @@ import pytest
 from fxdebug.render.viewer.html import to_html
 
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
+_WINDOW = {"width": 1280, "height": 800}
 _FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -35,18 +36,32 @@ def launched(firefox=None):
         browser.close()
 
 
+def reset(page):
+    """Undo what a test may have set, and what outlasts the loading of another file."""
+    page.keyboard.up("Control")
+    page.mouse.move(0, 0)
+    page.emulate_media(color_scheme="light")
+    page.set_viewport_size(_WINDOW)
+
+
 @contextlib.contextmanager
-def watched(browser, folder):
+def watched(page, folder):
     """A viewer that must log no error and request nothing but its own file."""
-    viewer = Viewer(browser.new_page(viewport={"width": 1280, "height": 800}), folder / "report.html")
-    complaints, requests = [], []
-    viewer.page.on("console", lambda message: complaints.append(message.text))
-    viewer.page.on("pageerror", lambda error: complaints.append(error.stack))
-    viewer.page.on("request", lambda request: requests.append(request.url))
+    viewer, complaints, requests = Viewer(page, folder / "report.html"), [], []
+    listeners = {
+        "console": lambda message: complaints.append(message.text),
+        "pageerror": lambda error: complaints.append(error.stack),
+        "request": lambda request: requests.append(request.url),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
     yield viewer
-    viewer.page.close()
+    viewer.settle()  # so that what the last action logs is heard by this test
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert complaints == []
-    unseen = {viewer.path.as_uri()} if browser.browser_type.name == "firefox" else set()  # it tells of no local file
+    is_firefox = page.context.browser.browser_type.name == "firefox"
+    unseen = {viewer.path.as_uri()} if is_firefox else set()  # it tells of no local file
     assert {url for url in requests if not url.startswith("data:")} | unseen == {viewer.path.as_uri()}
 
 
