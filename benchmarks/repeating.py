@@ -13,7 +13,7 @@ from unittest import mock
 
 from benchmarks import workloads
 from benchmarks.contestants import CONTESTANTS, FIRST_STEPS, checked
-from fxdebug.observers import exit_summary
+from fxdebug.job.job import Job
 
 _STEPS, _ROUNDS = 500, 7
 _WAYS = {
@@ -51,5 +51,5 @@ def table() -> Iterator[Sequence[str]]:
     quiet = contextlib.redirect_stderr(io.StringIO())
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FXDEBUG_DIR=folder), quiet:
         found = [_summary(way) for way in _WAYS]
-        exit_summary.tell()
+        Job.current.end()
     yield [f"{_STEPS} steps", *found]

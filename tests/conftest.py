@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fxdebug.job.step import latest_step
-from fxdebug.observers import exit_summary
+from fxdebug.checking import jobs
+from fxdebug.job.job import Job
 from fxdebug.safety import faults
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -43,9 +43,8 @@ def strict_and_tidy(monkeypatch, tmp_path):
     monkeypatch.setattr(faults, "strict", True)
     monkeypatch.setenv("FXDEBUG_DIR", str(tmp_path / "reports"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(exit_summary, "_incidents", [])
+    monkeypatch.setattr(Job, "current", jobs.new_job(), raising=False)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # an error that is left unsaved wraps it
-    latest_step().is_over = True  # so that this test's job begins a new one
     torch.distributions.Distribution.set_default_validate_args(True)  # which `torch.compile` switches off for good
     torch.manual_seed(0)
 

@@ -136,12 +136,28 @@ def test_a_circle_between_folders_shows_though_their_files_form_none(imports):
     [
         (r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]", ["compat"]),
         (r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]", ["compat"]),
+        (r"\bhints ?(=|\+=|\.(append|extend|insert)\()(?!\(\))", ["analysis.diagnose"]),
         (r"\b_is_impure\b", ["compat", "tracing.runtime"]),
         (r"[gs]et_rng_state|random\.[gs]etstate", ["capture.isolation.streams", "capture.random_state"]),
     ],
 )
 def test_a_name_stays_in_its_home(pattern, homes):
     assert [module for module, source in SOURCES.items() if re.search(pattern, source)] == homes
+
+
+def test_nothing_is_multiplied_by_a_condition():
+    def is_a_condition(node):
+        is_a_test = isinstance(node, ast.Call) and re.fullmatch(r"bool|any|all|isinstance", ast.unparse(node.func))
+        is_negated = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+        is_a_flag = re.fullmatch(r"([\w.]+\.)?_?(is|has|was|are)_\w+", ast.unparse(node))
+        return is_a_test or is_negated or is_a_flag or isinstance(node, ast.Compare | ast.BoolOp)
+
+    def is_such_a_product(node):
+        is_a_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+        return is_a_product and is_a_condition(node.right)
+
+    assert is_such_a_product(ast.parse('"s" * (count > 1)', mode="eval").body)
+    assert [(m, node.lineno) for m, tree in TREES.items() for node in ast.walk(tree) if is_such_a_product(node)] == []
 
 
 def test_only_context_assigns_to_the_threads_state():

@@ -10,6 +10,7 @@ from fxdebug.analysis.hints import (
     arithmetic,
     autograd,
     broadcasting,
+    circumstances,
     degenerate,
     dtypes,
     gradients,
@@ -49,6 +50,8 @@ _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
 def diagnose(run: Run, *, has_every_op: bool = True) -> Run:
     """The run with whatever its recorded facts prove. Only a whole graph can show what went unused."""
     graph, failure = Graph(run), run.failure
+    if failure and run.circumstances:
+        failure = dataclasses.replace(failure, hints=tuple(circumstances.hints(run.circumstances)))
     if failure and (red := graph.by_name.get(failure.node or "")):
         failure = _explained(red, failure)
     if failure:

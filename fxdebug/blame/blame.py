@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fxdebug.blame.reads import Reads
 from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
 from fxdebug.safety.interrupts import suppress
+from fxdebug.schema.circumstances import Circumstances
 from fxdebug.schema.data import BadValues, FailureKind, Phase
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.screen import Bounds
@@ -29,7 +30,7 @@ class Blame:
     candidates: list[Culprit] = field(default_factory=list)
     sequel: list[Op] = field(default_factory=list)  # nodes for what came after the tape: the loss, the update
     reads: Reads = field(default_factory=Reads)  # of values that led to the exception
-    hints: list[str] = field(default_factory=list)
+    circumstances: Circumstances = field(default_factory=Circumstances)
     notes: list[str] = field(default_factory=list)
     facts: Facts = field(default_factory=Facts)  # for the red node; values and ops become names
     bad_values: BadValues | None = None

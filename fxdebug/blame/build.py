@@ -1,6 +1,7 @@
 """Turning a tape into a report's nodes. None of this runs on a healthy call."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +19,7 @@ from fxdebug.capture.stacks import is_own_script, is_users
 from fxdebug.capture.tape import OUTSIDE, Note, Op, RawStack, Scope, Taint, Tape, Value
 from fxdebug.capture.values import Unheld
 from fxdebug.schema import facts
+from fxdebug.schema.circumstances import Circumstances
 from fxdebug.schema.data import Failure, Flag, Frame, Node, Run, TensorInfo
 from fxdebug.schema.wording import dtype_name
 from fxdebug.tensors.containers import spell
@@ -25,12 +27,12 @@ from fxdebug.tensors.reading import known_sizes
 
 _MAX_RELATED = 5
 _NO_NOTE = Note()
-_ORDINARY = ("Tensor", "Parameter", "FakeTensor")  # the last stands in for any in a hollow replay
+_ORDINARY = ("Tensor", "Parameter", "FakeTensor")  # the last stands in for any in a replay on meta tensors
 
 
 class Builder:
     def __init__(self, tape: Tape, blame: Blame | None, gradients: Gradients, model_names: dict[int, str]) -> None:
-        """`model_names` are as `Paths` takes them."""
+        """Choose the ops that the report shows. `model_names` are as `Paths` takes them."""
         self.tape = tape
         self.nodes: dict[str, Node] = {}
         self.names: dict[Culprit, str] = {}
@@ -63,16 +65,22 @@ class Builder:
             failure = self._failure(self._blame) if self._blame else None
             ranges = ranges_of(self.tape, self.names, self._blame, self._gradients)
         nodes = tuple(self.nodes.values())
-        return Run(name, failure, nodes, self.paths.modules({node.module for node in nodes}), ranges=ranges)
+        modules = self.paths.modules({node.module for node in nodes})
+        return Run(name, failure, nodes, modules, ranges=ranges, circumstances=self._circumstances())
+
+    def _circumstances(self) -> Circumstances | None:
+        """The blame's, with lists for tuples, so that a report equals its saved copy."""
+        if self._blame is None or not self._blame.circumstances:
+            return None
+        return json.loads(json.dumps(self._blame.circumstances))
 
     def _add_all(self) -> None:
         used = {value for op in self.ops for value in op.inputs}
         for value in self.tape.inputs:
             if not value.state_path and (value in used or not self.tape.is_of_a_program):
                 self._add_input(value)
-        for (
-            value
-        ) in self.tape.outsiders:  # a batch's labels stand with its inputs, though the loss is first to use them
+        # A batch's labels stand with its inputs, though the loss is first to use them.
+        for value in self.tape.outsiders:
             if value.samples is not None and value in used:
                 self._add_outsider(value, "", self._stack(next(op for op in self.ops if value in op.inputs)))
         for op in self.ops:
@@ -99,7 +107,7 @@ class Builder:
             message = blame.sentence(leaf.target if leaf.op == "get_attr" else leaf.label or leaf.name)
         return Failure(
             blame.kind, blame.phase, red, tuple(related[:_MAX_RELATED]), blame.error_type, message,
-            hints=tuple(blame.hints),
+            hints=(),
             bad_values=blame.bad_values,
             path=path,
             candidates=self._names(map(self._maker, blame.candidates)),

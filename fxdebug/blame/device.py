@@ -1,6 +1,7 @@
 """An error of the device: it comes late, from whichever call next waits, and nothing can be read after it."""
 
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.reads import Reads
@@ -62,13 +63,13 @@ def blame_kernel(blame: Blame, error: BaseException, launches: Sequence[Launch],
 
 
 def _blame_suspects(blame: Blame, suspects: list[Op], has_unseen_code: bool) -> None:
-    """No index proves which op has asserted, so one is red only if nothing else can have."""
+    """Where no index proves which op has asserted, blame one only if nothing else can have."""
     if not suspects:
         blame.notes.append("No recorded op is at fault, so the assert came from a kernel that was not recorded.")
     elif len(suspects) == 1 and not has_unseen_code:
         blame.red, blame.facts = suspects[0], {"asserted": True}
         blame.tape.end_at(suspects[0])
-        blame.hints.append(f"{_why_suspect(suspects[0])}, and no other recorded op can have failed")
+        blame.circumstances["only_suspect"] = suspects[0].spec.name, _what_can_fail(suspects[0])
     else:
         blame.related = [*suspects[:_MAX_CANDIDATES]]
         blame.notes.append(
@@ -78,9 +79,7 @@ def _blame_suspects(blame: Blame, suspects: list[Op], has_unseen_code: bool) -> 
             blame.notes.append("So can a raw kernel or a custom Function that has no node.")
 
 
-def _why_suspect(op: Op) -> str:
+def _what_can_fail(op: Op) -> Literal["kernels", "values", "indices"]:
     if op.spec.hides_kernels:
-        return f"{op.spec.name} runs kernels that fxdebug can't see into"
-    if op.spec.name in ops.ASSERT_ON_VALUES:
-        return f"{op.spec.name} asserts on its operands' values"
-    return f"{op.spec.name} asserts on its indices"
+        return "kernels"
+    return "values" if op.spec.name in ops.ASSERT_ON_VALUES else "indices"

@@ -75,15 +75,16 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
         blame_history(blame, node)
     if tape is None:
         blame.red, blame.is_in_the_loss = blame.tape.output, blame.tape.output is not None
-        blame.hints.append(f"{node.name()} failed, outside the checked model")
+        blame.circumstances["failed_outside"] = node.name()
     blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
     blame.tape.readable = not is_out_of_memory(error)
     blame.facts["autograd_node"] = node.name()
     if is_out_of_memory(error):
         blame.facts["out_of_memory"] = True
-    for birth in watched.flow.births[:1]:
-        if birth.node is node:
-            blame.bad_values, blame.facts = birth.bad_values, blame.facts | birth.facts
+    births = watched.flow.births
+    if births and births[0].node is node:
+        blame.bad_values = births[0].bad_values
+        blame.facts |= births[0].facts
     explain_spoiled(blame, node)
     explain_recomputation(blame, error)
     blame.gradients = gradients_of(watched, blame.tape, until=node)
@@ -91,8 +92,9 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
 
 
 def blame_history(blame: Blame, node: Any) -> None:
+    """Blame the input whose history holds this failed autograd node."""
     blame.red = _input_above(blame.tape, node)
-    blame.hints.append(f"{node.name()} failed in the history of a tensor that was made before this call")
+    blame.circumstances["failed_in_history"] = node.name()
 
 
 def blame_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> Blame:
@@ -101,7 +103,7 @@ def blame_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> Blam
     message = f"holds {flag_name(bounds.flag)} after the reduction across ranks"
     blame = Blame(tape, "nonfinite", "backward", value, message, leaf=value, received=True)
     blame.gradients = {value: bounds}
-    blame.hints.append("this rank's own pass was finite; `fxdebug show FOLDER` names the rank where it was born")
+    blame.circumstances["was_received"] = True
     return blame
 
 

@@ -15,7 +15,7 @@ from fxdebug.blame.gradient import gradients_of
 from fxdebug.blame.output import close_output
 from fxdebug.calls.invocation import Invocation
 from fxdebug.calls.options import Options
-from fxdebug.calls.recording import Sink, blame_for, close_recording, open_recording, sinks
+from fxdebug.calls.recording import FailureHandler, blame_for, close_recording, handlers, open_recording
 from fxdebug.capture import context
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass, root_nodes, walk
@@ -38,8 +38,8 @@ class _StepOver(BaseException):
     """Ends the replay of a whole training step before it reaches the optimiser."""
 
 
-class DryRun(Sink, Generic[AnyRecorder]):
-    """Makes one call, and is the sink of its tape. The first blame stays in `held`."""
+class DryRun(FailureHandler, Generic[AnyRecorder]):
+    """Makes one call, and is the handler of its tape. The first blame stays in `held`."""
 
     options = Options()
     backwards_left: int | None = None  # the call is cut short after so many of its own backward passes
@@ -85,7 +85,7 @@ class DryRun(Sink, Generic[AnyRecorder]):
     def close(self) -> None:
         if self._tape is not None:
             close_recording(self.recorder)
-            sinks.pop(self._tape)  # this sink holds the tape, so the entry would never go by itself
+            handlers.pop(self._tape)  # this handler holds the tape, so the entry would never go by itself
 
     def prepare(self, tape: Tape) -> None:
         tape.is_measured = True
@@ -153,7 +153,8 @@ class DryRun(Sink, Generic[AnyRecorder]):
         except Exception as error:  # the model's own
             let_through(error)
             blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
-            blame.facts |= {"out_of_memory": True} if is_out_of_memory(error) else {}
+            if is_out_of_memory(error):
+                blame.facts["out_of_memory"] = True
             self.hold(blame)
 
 
@@ -185,7 +186,7 @@ def dry_run(
 
 @switch
 def _keeping_only_flags(leaves: Sequence[Tensor]) -> Steps[None]:
-    """The real gradients are still there, and a second set of them might not fit."""
+    """Shrink each leaf's gradient to its worst element, since a second set beside the real ones might not fit."""
 
     def shrink(gradient: Tensor | None) -> Tensor | None:
         if gradient is None or reading.real(gradient) is None or (bounds := screen.read(gradient)) is None:

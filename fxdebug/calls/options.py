@@ -58,12 +58,12 @@ def parse(given: dict[str, Any], **defaults: Any) -> Options:
 
 
 def traced_by_default(options: Options) -> Options:
-    """For what runs a graph node by node in any case, so that a guard would save nothing."""
+    """Turn the default mode into "trace", for a graph that is run node by node in any case."""
     return dataclasses.replace(options, mode="trace") if options.mode == "auto" else options
 
 
 def store(options: Options, model_name: str) -> OrderedDict[str, Any]:
-    """Plain data, so that a pickled model loads without fxdebug. Unlike a dict it can be weakly referenced."""
+    """The options as plain data, so that a pickled model loads without fxdebug. A dict takes no weak reference."""
     return OrderedDict(version=STORED_VERSION, model=model_name, options=dataclasses.asdict(options))
 
 
@@ -72,7 +72,7 @@ def is_stored(item: object) -> bool:
 
 
 def restore(stored: dict[str, Any]) -> Options:
-    """Options that a later release added are passed over, so that its pickles still run."""
+    """The stored options. Those that a later release added are passed over, so that its pickles still run."""
     return Options(**{name: value for name, value in stored["options"].items() if name in _NAMES})
 
 

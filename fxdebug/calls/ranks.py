@@ -30,6 +30,11 @@ def place() -> tuple[int, int] | tuple[None, None]:
     return (dist.get_rank(), dist.get_world_size()) if has_peers() else (None, None)
 
 
+def on_rank(rank: int | None) -> str:
+    """What a message adds to name its rank, if it has one."""
+    return "" if rank is None else f" on rank {rank}"
+
+
 def syncs_gradients(module: nn.Module | None) -> bool:
     """False within the `no_sync` of the DDP that this module is, or that is calling it."""
     ddp = module if isinstance(module, DistributedDataParallel) else compat.running_ddp()

@@ -1,4 +1,4 @@
-"""Opening and closing a recording, and the sink that takes the blames of its tape."""
+"""Opening and closing a recording, and the handler that takes the blames of its tape."""
 
 import abc
 from collections.abc import Sequence
@@ -23,8 +23,8 @@ from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors.containers import find_arguments
 
 
-class Sink(abc.ABC):
-    """What becomes of one tape's blames: a check reports them, and a dry run keeps the first."""
+class FailureHandler(abc.ABC):
+    """Takes one tape's blames. That of a check reports them, and that of a dry run keeps the first."""
 
     # A blame that isn't passed on yet. A check holds one only from a backward pass inside the recorded code,
     # which may yet catch the error or mask the value. It holds its tape, so closing the recording drops it.
@@ -40,19 +40,19 @@ class Sink(abc.ABC):
 
     @abc.abstractmethod
     def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
-        """A value escaped from the forward pass into these results. Returns what to raise."""
+        """Take a value that escaped from the forward pass into these results. Returns what to raise."""
 
     @abc.abstractmethod
     def take_exception(self, blame: Blame, error: BaseException) -> None:
-        """This exception is on its way to the caller."""
+        """Take an exception that is on its way to the caller."""
 
     @abc.abstractmethod
     def end_backward(self, watched: BackwardPass, blame: Blame | None) -> BaseException | None:
-        """A backward pass has returned that came to this tape before any other. Returns what to raise."""
+        """Take the end of a backward pass that came to this tape before any other. Returns what to raise."""
 
     @abc.abstractmethod
     def end_step(self, call: EngineCall) -> None:
-        """The recorded code is about to go on from its backward pass to the optimiser."""
+        """Note that the recorded code is about to go on from its backward pass to the optimiser."""
 
     def hold(self, blame: Blame) -> None:
         """Keep a blame for later, unless there is an earlier one."""
@@ -63,17 +63,22 @@ class Sink(abc.ABC):
         return self.held if self.held is not None and is_from_a_backward(blame) else blame
 
 
-sinks: WeakTable[Tape, Sink] = WeakTable()  # of the tapes that a backward pass is watched for
+handlers: WeakTable[Tape, FailureHandler] = WeakTable()  # of the tapes that a backward pass is watched for
 
 
 def open_recording(
-    recorder: Recorder, invocation: Invocation, options: Options, sink: Sink | None, *, readable: bool = True
+    recorder: Recorder,
+    invocation: Invocation,
+    options: Options,
+    handler: FailureHandler | None,
+    *,
+    readable: bool = True,
 ) -> Tape:
-    """Give the recorder a new tape that holds the call's inputs. Without a sink, no backward is watched for it."""
+    """Give the recorder a new tape that holds the call's inputs. Without a handler, no backward is watched for it."""
     tape = _blank_tape(invocation)
     tape.readable = readable
-    if sink is not None:
-        sink.prepare(tape)
+    if handler is not None:
+        handler.prepare(tape)
     recorder.load(tape, saves_calls=options.save_tensors)
     if options.verbose:
         from fxdebug.calls.verbose import print_op  # which loads the reading of source files
@@ -81,31 +86,38 @@ def open_recording(
         recorder.on_op = print_op
     with compat.no_torch_function():
         recorder.values.add_inputs(find_arguments(invocation.args, invocation.kwargs))
-    if sink is not None:
-        sinks[tape] = sink
+    if handler is not None:
+        handlers[tape] = handler
+    return tape
+
+
+def inputs_only(invocation: Invocation) -> Tape:
+    """A tape that holds the call's inputs and nothing else, for a failure that no recording explains."""
+    tape = open_recording(Recorder(), invocation, Options(), None, readable=False)
+    tape.is_partial = True
     return tape
 
 
 def close_recording(recorder: Recorder) -> None:
-    if (sink := sinks.get(recorder.tape)) is not None:
-        sink.held = None
+    if (handler := handlers.get(recorder.tape)) is not None:
+        handler.held = None
     recorder.values.close()
 
 
 def judge_loss(recorder: ActiveRecorder, losses: Sequence[Tensor]) -> None:
-    """In a recorded step, the loss is the forward pass's output."""
-    sink, error = sinks[recorder.tape], None
+    """Report a recorded step's loss if it isn't finite, and raise if the options say so."""
+    handler, error = handlers[recorder.tape], None
     with faults.contained("judge the loss"):
         if (blame := close_loss(recorder, losses)) is not None:
-            error = sink.take_nonfinite(blame, losses)
-    sink.has_run_backward = True
+            error = handler.take_nonfinite(blame, losses)
+    handler.has_run_backward = True
     if error is not None:
         raise error
 
 
 def blame_for(recorder: Recorder, error: BaseException) -> Blame:
     """The blame for an exception that ended a recording, be it from the forward or from a backward within it."""
-    held = sinks[recorder.tape].held
+    held = handlers[recorder.tape].held
     if held is not None and any(id(cause) == held.error_id for cause in causes(error)):
         return held
     return blame_exception(recorder, error)

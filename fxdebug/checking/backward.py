@@ -1,6 +1,8 @@
 """A backward pass through checked calls: running it watched, and handing on what each mode saw."""
 
+import functools
 import math
+import sys
 from typing import Any
 
 import torch
@@ -13,31 +15,35 @@ from fxdebug.blame.exception import causes, is_failure
 from fxdebug.blame.gradient import INNER, blame_backward_exception, blame_gradients
 from fxdebug.calls import ranks
 from fxdebug.calls.errors import is_reported
-from fxdebug.calls.recording import judge_loss, sinks
-from fxdebug.capture import context
+from fxdebug.calls.recording import handlers, judge_loss
+from fxdebug.capture import context, stacks
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.backward.scale import scale_of
 from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.guard.backward import Guards
-from fxdebug.job.model import Check
-from fxdebug.job.step import latest_step
-from fxdebug.job.trained_models import Passed, note_backward, trained_in_this_step
-from fxdebug.lint import first_steps
+from fxdebug.job import history
+from fxdebug.job.check import Check
+from fxdebug.job.job import Job, latest_step, open_step
+from fxdebug.job.observer import Backward
+from fxdebug.job.trained_models import PassedCall
 from fxdebug.reporting import policy, publish, refused_backward, unrecorded_loss
 from fxdebug.reporting.reporter import checks_of
 from fxdebug.safety import device_errors, faults
 from fxdebug.tensors import screen
 
+Outcome = tuple[Any, BaseException | None]  # the engine's result, and what to raise
+
 
 def run(call: EngineCall) -> Any:
+    """Run a `backward` or `grad`, and report what goes wrong in it."""
     try:
         result = _run(call)
     except RuntimeError as error:
         refused_backward.report(call, error)
         raise
     if call.accumulates:
-        refused_backward.calls.since_backward.keep_latest(0)
+        Job.current.loop.calls_since_backward.keep_latest(0)
     return result
 
 
@@ -46,66 +52,87 @@ def _run(call: EngineCall) -> Any:
     try:
         watched = BackwardPass(call)
         guards = Guards.find(watched)
-        watched.find_tapes(sinks, guards.ends if guards else ())
+        watched.find_tapes(handlers, guards.ends if guards else ())
     except Exception as fault:
         faults.contain(fault, "watch this backward pass")
     if watched is None or not (watched.tapes or guards):
         return call.run()
-    step = _recorded_step(call)
+    recorder = _recorder_of_the_step(call)
     try:
-        passed = _note_training(watched, guards)
-        if not call.accumulates and watched.outer is None and thread.preserved is None:
-            latest_step().has_overflowed_in_grad = False
-        if call.creates_graph:
-            _keep_traced(watched, guards)
-        if step is not None:
-            _judge_recorded_loss(step, watched)
-        if guards is not None and guards.has_a_step:
-            guards.judge_loss(_unscaled_losses(watched))
-        is_known = any(check.failed or check.presumed for check, _, _ in passed) and not ranks.has_peers()
-        watched.follows = not (is_known or latest_step().has_overflowed_in_grad)
-        result, error = _run_and_judge(watched, guards)
-        if passed and step is None and not any(check.failed for check, _, _ in passed):
-            _judge_unrecorded_loss()
+        result, error = _run_observed(watched, guards, recorder)
         _let_go(watched, guards)
     except BaseException:  # as in `ensuring`
         _let_go(watched, guards)
         raise
-    if step is not None:
-        sinks[step.tape].end_step(call)
+    if recorder is not None:
+        handlers[recorder.tape].end_step(call)
     if error is not None:
         raise error
     return result
 
 
-def _note_training(watched: BackwardPass, guards: Guards | None) -> list[Passed]:
-    """If this is a `backward` of the job itself, the checks that it runs through."""
-    if not watched.call.accumulates or watched.outer is not None or thread.preserved is not None:
-        return []
-    passed: list[Passed] = []
+def _run_observed(watched: BackwardPass, guards: Guards | None, recorder: ActiveRecorder | None) -> Outcome:
+    """Judge the loss, run the pass and judge the gradients. If the pass trains, tell the job's observers."""
+    call = watched.call
+    is_the_jobs_own = watched.outer is None and thread.preserved is None  # not nested, nor in a dry run
+    passed = _note_training(watched, guards) if is_the_jobs_own and call.accumulates else []
+    if is_the_jobs_own and not call.accumulates:
+        latest_step().has_overflowed_in_grad = False
+    if call.creates_graph:
+        _keep_traced(watched, guards)
     try:
-        passed += [(check, tape.models(), tape) for tape, check in checks_of(watched.tapes).items()]
-        passed += guards.passed() if guards is not None else ()
+        if recorder is not None:
+            _judge_recorded_loss(recorder, watched)
+        if guards is not None and guards.has_a_step:
+            guards.judge_loss(_unscaled_losses(watched))
+        is_known = any(one.check.failed or one.check.presumed_repeat for one in passed) and not ranks.has_peers()
+        watched.follows = not (is_known or latest_step().has_overflowed_in_grad)
+        outcome = _run_and_judge(watched, guards)
+        if passed and recorder is None and not any(one.check.failed for one in passed):
+            _judge_unrecorded_loss()
+        return outcome
+    finally:
         if passed:
-            note_backward(watched, passed)
-        if ranks.has_peers() and policy.raises([check for check, _, _ in passed]):
-            ranks.say_that_it_raises([model for _, models, _ in passed for model in models])
+            Job.current.observers.backward_ended(Backward(passed, call, watched.roots))
+
+
+def _note_training(watched: BackwardPass, guards: Guards | None) -> list[PassedCall]:
+    """Add the pass's losses and calls to the training step. Returns those calls."""
+    passed = []
+    try:
+        passed += [PassedCall(check, tape.models(), tape) for tape, check in checks_of(watched.tapes).items()]
+        if guards is not None:
+            passed += guards.passed()
+        if passed:
+            _add_to_the_step(watched, passed)
+        if ranks.has_peers() and policy.raises([call.check for call in passed]):
+            ranks.say_that_it_raises([module for call in passed for module in call.modules])
     except Exception as fault:
         faults.contain(fault, "note the loss")
-    if any(check.ledger.options.lint for check, _, _ in passed):
-        with faults.contained("lint the loss"):
-            first_steps.note_backward(watched, passed)
     return passed
 
 
-def _judge_recorded_loss(step: ActiveRecorder, watched: BackwardPass) -> None:
+def _add_to_the_step(watched: BackwardPass, passed: list[PassedCall]) -> None:
+    step = open_step()
+    step.backward_line = stacks.nearest_user_frame(sys._getframe())
+    with compat.no_torch_function():
+        scale = scale_of(watched.roots)
+        for loss in watched.call.losses:
+            step.add_loss(loss, scale, watched.multipliers)
+    step.trained.add(passed, Job.current.latest_tapes)
+    for call in reversed(passed):
+        if call.tape is not None and call.tape.is_measured:
+            step.peaks |= history.peaks_of(call.tape)
+
+
+def _judge_recorded_loss(recorder: ActiveRecorder, watched: BackwardPass) -> None:
     if losses := _unscaled_losses(watched):
-        judge_loss(step, losses)
-    sinks[step.tape].has_run_backward = True
+        judge_loss(recorder, losses)
+    handlers[recorder.tape].has_run_backward = True
 
 
 def _unscaled_losses(watched: BackwardPass) -> list[Tensor]:
-    """A GradScaler's loss was judged before it was scaled. A float16 one may overflow through a scale by hand."""
+    """The losses to judge. A GradScaler's was judged before, and a scale by hand may overflow a float16 one."""
     if scale_of(watched.nodes) is not None:
         return []
     with compat.no_torch_function():
@@ -116,28 +143,32 @@ def _unscaled_losses(watched: BackwardPass) -> list[Tensor]:
 
 
 def _keep_traced(watched: BackwardPass, guards: Guards | None) -> None:
-    """A replay repeats one backward pass, and not a second one through the first."""
+    """Stop guarding the pass's models, since a replay can't repeat a second backward pass through the first."""
     for check in _checks(watched, guards):
-        for pace in (check.ledger.pace, *check.inlined):
-            pace.obstacle = "its gradients are differentiated again"
+        for schedule in check.schedules():
+            schedule.keep_traced("its gradients are differentiated again")
 
 
 def _checks(watched: BackwardPass, guards: Guards | None) -> list[Check]:
-    return [*checks_of(watched.tapes).values(), *(check for check, _, _ in (guards.passed() if guards else ()))]
+    checks = list(checks_of(watched.tapes).values())
+    if guards is not None:
+        checks += [call.check for call in guards.passed()]
+    return checks
 
 
 def _judge_unrecorded_loss() -> None:
-    """A job survives a non-finite loss whose gradients are finite, or skipped by a scaler, so that never raises."""
+    """Report a non-finite loss whose gradients were finite or will be skipped. A job survives it, so none raises."""
     loss = latest_step().latest_loss()
     if math.isfinite(loss):
         return
     with faults.contained("judge the loss"):
-        trained, message = trained_in_this_step()[0], f"the loss is {'NaN' if math.isnan(loss) else loss}"
+        trained = latest_step().trained.latest_first()[0]
+        message = f"the loss is {'NaN' if math.isnan(loss) else loss}"
         blame = Blame(trained.tape(), "nonfinite", "forward", None, message, is_in_the_loss=True)
         publish.report_nonfinite(trained.check, blame, may_raise=False)
 
 
-def _recorded_step(call: EngineCall) -> ActiveRecorder | None:
+def _recorder_of_the_step(call: EngineCall) -> ActiveRecorder | None:
     """The running recorder, if this pass ends a step of its code. Inside a forward, `grad` is an op like any other."""
     recorder = thread.recorder
     if recorder is None:
@@ -146,8 +177,8 @@ def _recorded_step(call: EngineCall) -> ActiveRecorder | None:
     return recorder if call.accumulates or is_in_the_block_itself else None
 
 
-def _run_and_judge(watched: BackwardPass, guards: Guards | None) -> tuple[Any, BaseException | None]:
-    """The engine's result, and what to raise. The device's own error may come from the engine or from our read."""
+def _run_and_judge(watched: BackwardPass, guards: Guards | None) -> Outcome:
+    """Run the engine with our hooks on. The device's own error may come from the engine or from our read."""
     try:
         if watched.tapes:
             watched.attach()
@@ -180,7 +211,7 @@ def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception
     blame = _if_wanted(blame_backward_exception(watched, error)) if watched.tapes else None
     if (blame is None or blame.is_in_the_loss) and guards is not None and watched.outer is None:
         blamed = guards.explain_exception(error)
-        if blamed is not None and (blame is None or blamed[1].red is not None):
+        if blamed is not None and (blame is None or blamed.blame.red is not None):
             publish.report_failure(*blamed, error)
             return
     if blame is None:
@@ -189,57 +220,70 @@ def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception
     if watched.outer is not None:
         watched.outer.metadata[INNER] = blame
     elif thread.recorder is not None and not thread.recorder.is_between_calls:
-        sinks[thread.recorder.tape].held = blame
+        handlers[thread.recorder.tape].held = blame
     else:
-        sinks[blame.tape].take_exception(blame, error)
+        handlers[blame.tape].take_exception(blame, error)
 
 
 def _on_failed_kernel(watched: BackwardPass, guards: Guards | None, error: Exception, lost: BaseException) -> None:
-    """Each recorded or guarded forward pass has ended in a read, so the kernel came after those."""
-    traced = [(check, tape) for tape, check in checks_of(watched.tapes).items()]
-    if not traced and guards is None:
+    """Report a kernel that failed after the forward passes, each of which has ended in a read."""
+    if traced := checks_of(watched.tapes):
+        tape, check = next(iter(traced.items()))
+    elif guards is not None:
+        check, tape = guards.bare()
+    else:
         return
-    check, tape = traced[0] if traced or guards is None else guards.bare()
     blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
     blame_kernel(blame, lost, ())
     if not tape.losses and device_errors.is_assert(lost):
-        inside = guards.is_inside if guards is not None else lambda node: False
-        unrecorded_loss.suspect_labels(
-            blame, [n for n in watched.nodes if n not in watched.owners.of and not inside(n)]
-        )
+        unrecorded = [node for node in watched.nodes if node not in watched.owners.of]
+        of_the_loss = [node for node in unrecorded if guards is None or not guards.is_inside(node)]
+        unrecorded_loss.suspect_labels(blame, of_the_loss)
     publish.report_failure(check, blame, error)
 
 
 def _judge_gradients(watched: BackwardPass, guards: Guards | None, result: Any) -> BaseException | None:
-    """A pass may run through traced and guarded calls both. One that can't place a failure lets the other go first."""
-    errors: list[BaseException | None] = []
+    """Report a bad gradient, and return what to raise."""
     try:
         blame = _if_wanted(blame_gradients(watched, result)) if watched.tapes else None
-        judges = [lambda: _end_traced(watched, blame)] if watched.tapes else []
-        if guards is not None and watched.outer is None:
-            is_placed = blame is not None and not (blame.is_in_the_loss or blame.facts.get("on_arrival"))
-            judges.insert(int(is_placed), lambda: _end_guarded(guards, result, blame))
-        for judge in judges:
-            if guards is not None and watched.tapes:
-                _share_failure(_checks(watched, guards))
-            errors.append(judge())
+        if guards is None:
+            return _end_traced(watched, blame)
+        if not watched.tapes:
+            return None if watched.outer is not None else _end_guarded(guards, result, None)
+        return _end_both(watched, guards, result, blame)
     except Exception as fault:
         faults.contain(fault, "judge the gradients")
-    return next(filter(None, errors), None)
+        return None
 
 
-def _end_guarded(guards: Guards, result: Any, traced: Blame | None) -> BaseException | None:
-    ending = guards.ending(result)
-    if traced is not None and ending.blamed is not None:
-        blame = ending.blamed[1]
-        ending.blamed = None if blame.is_in_the_loss or blame.replayed else ending.blamed  # it wasn't born in them
-    return policy.end_backward(ending)
+def _end_both(watched: BackwardPass, guards: Guards, result: Any, blame: Blame | None) -> BaseException | None:
+    """End a pass through traced and guarded calls. Unless a tape has placed the failure, the guards go first."""
+    judges = [functools.partial(_end_traced, watched, blame)]
+    if watched.outer is None:
+        judges.append(functools.partial(_end_guarded, guards, result, blame))
+    if blame is None or blame.is_in_the_loss or blame.facts.get("on_arrival"):
+        judges.reverse()
+    first_error = None
+    for judge in judges:
+        _share_failure(_checks(watched, guards))
+        error = judge()
+        first_error = first_error or error
+    return first_error
+
+
+def _end_guarded(guards: Guards, returned: Any, traced: Blame | None) -> BaseException | None:
+    result = guards.result(returned)
+    if traced is not None and result.blamed is not None:
+        blame = result.blamed.blame
+        if blame.is_in_the_loss or blame.replayed:  # it wasn't born in the guarded calls
+            result.blamed = None
+    return policy.end_backward(result)
 
 
 def _share_failure(checks: list[Check]) -> None:
     if any(check.failed for check in checks):
         for check in checks:
-            check.failed = True
+            check.mark_failed()
 
 
 def _end_traced(watched: BackwardPass, blame: Blame | None) -> BaseException | None:
@@ -247,17 +291,17 @@ def _end_traced(watched: BackwardPass, blame: Blame | None) -> BaseException | N
         if blame is not None:
             watched.outer.metadata[INNER] = blame
         return None
-    is_an_op = thread.recorder is not None and _recorded_step(watched.call) is None
+    is_an_op = thread.recorder is not None and _recorder_of_the_step(watched.call) is None
     if blame is not None and is_an_op:
         if blame.tape.is_recording:
-            sinks[blame.tape].hold(blame)
+            handlers[blame.tape].hold(blame)
         blame = None
-    return sinks[watched.tapes[0]].end_backward(watched, blame)
+    return handlers[watched.tapes[0]].end_backward(watched, blame)
 
 
 def _if_wanted(blame: Blame | None) -> Blame | None:
-    """A graph may reach into that of a dry run which is long over."""
-    return blame if blame is not None and blame.tape in sinks and sinks[blame.tape].wants(blame) else None
+    """The blame, unless nothing takes its tape's any more. A graph may reach into that of an old dry run."""
+    return blame if blame is not None and blame.tape in handlers and handlers[blame.tape].wants(blame) else None
 
 
 def _let_go(watched: BackwardPass, guards: Guards | None) -> None:

@@ -15,10 +15,11 @@ from fxdebug import compat
 from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture.modules import MARK
-from fxdebug.checking import entry, generators, patches
+from fxdebug.checking import entry, generators, jobs, patches
 from fxdebug.guard import forward as guard
-from fxdebug.job.model import Ledger, ledger_of_stored
-from fxdebug.reporting.publish import Unpublished, holding_back
+from fxdebug.job.job import DebugMode, Job
+from fxdebug.job.model import CheckedModel
+from fxdebug.reporting.publish import Unpublished
 from fxdebug.safety import tracebacks
 from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.safety.weak import WeakTable
@@ -28,40 +29,43 @@ Target = TypeVar("Target", bound=Callable[..., Any])
 
 @dataclasses.dataclass
 class _Wrapped:
+    """A checked function, with what is known of it."""
+
     function: Any
-    ledger: Ledger | None  # None once it is unchecked
+    model: CheckedModel | None  # None once it is unchecked
 
     def __post_init__(self) -> None:
         self._name = getattr(self.function, "__name__", "")
         original = compat.compiled_function_original(self.function)
-        self.is_compiled, self._bound = original is not None, getattr(original or self.function, "__self__", None)
+        self.is_compiled = original is not None
+        self._bound = getattr(original or self.function, "__self__", None)
 
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Ledger, Invocation] | None:
-        if self.ledger is None:
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[CheckedModel, Invocation] | None:
+        if self.model is None:
             return None
         method = getattr(type(args[0]), self._name, None) if args else None
         owner = args[0] if getattr(method, "__wrapped__", None) is self.function else self._bound
         invocation = Invocation(self.function, None, args, kwargs, entry.caller())
         invocation.owner = owner if isinstance(owner, nn.Module) else None
-        return self.ledger, invocation
+        return self.model, invocation
 
 
 class _CheckedMethod(functools.partial):
-    """A function would be shared by the copies of its object. A copy of this is bound to the object's copy."""
+    """A checked method. Unlike a function, its copy is bound to the copy of its object."""
 
     def __getattr__(self, name: str) -> Any:
-        """Such as `__code__`, which a method has too."""
+        """Hand on what a method has too, such as `__code__`."""
         return getattr(self.func, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = _state_of(self)
         assert state is not None
-        stored = None if state.ledger is None else settings.store(state.ledger.options, state.ledger.name)
+        stored = None if state.model is None else settings.store(state.model.options, state.model.name)
         return _load_method, (state.function, stored)
 
 
 def _load_method(function: Callable[..., Any], stored: dict[str, Any] | None) -> Callable[..., Any]:
-    """Pickles name this function."""
+    """Unpickle a checked method. Pickles name this function."""
     return function if stored is None else _check_function(function, settings.restore(stored))
 
 
@@ -85,11 +89,10 @@ def checked(model: Any = None, **options: Any) -> Any:
     parsed = settings.parse(options)
     if model is None:
         return functools.partial(checked, **options)
-    if isinstance(model, type) or not callable(model):
-        kind = (
-            f"the class {model.__name__}; make an instance first" if isinstance(model, type) else type(model).__name__
-        )
-        raise TypeError(f"checked takes a module or a function, not {kind}")
+    if isinstance(model, type):
+        raise TypeError(f"checked takes a module or a function, not the class {model.__name__}; make an instance first")
+    if not callable(model):
+        raise TypeError(f"checked takes a module or a function, not {type(model).__name__}")
     if not isinstance(model, nn.Module):
         return _check_function(model, parsed)
     stored = settings.store(parsed, name_of(model))
@@ -112,14 +115,15 @@ def unchecked(model: Target) -> Target:
             for module in model.modules():
                 if module.__dict__.get(MARK, (None,))[0] is mark[0]:
                     del module.__dict__[MARK]
-            memory = ledger_of_stored(mark[0]).guard
-            for calls in (memory.awaiting_backward, memory.spent):
+            jobs.ensure_started()  # an unpickled model may be the first that fxdebug meets
+            memory = Job.current.model_of(mark[0]).guard
+            for calls in (memory.awaiting_backward, memory.after_backward):
                 calls.keep_latest(0)
             _hold_for_copies(mark[0])
             _let_go(mark[0])
         return model
     if (state := _state_of(model)) is not None:
-        state.ledger = None
+        state.model = None
         _let_go(model)
         return state.function
     if not callable(model):
@@ -135,28 +139,26 @@ def set_debug(enabled: bool = True, **options: Any) -> None:
     if not isinstance(enabled, bool | int):
         raise TypeError(f"set_debug takes True or False, not {type(enabled).__name__}; for one model use checked")
     parsed = settings.parse(options, on_nonfinite="warn")
-    _set_debugging(entry.Debugging(parsed) if enabled else None)
+    jobs.ensure_started()
+    job = Job.current
+    if enabled:
+        patches.hold(job)
+        job.debug_mode = DebugMode(parsed)
+    else:
+        job.debug_mode = None
+        patches.release(job)
 
 
 @switch
-def debugging_quietly(reports: list[Unpublished]) -> Steps[None]:
-    """`set_debug(True)` for a block, whose reports are collected for the caller to publish or drop."""
-    outer = entry.debugging
-    with ensuring(lambda: _set_debugging(outer)), holding_back(reports):
+def checking_a_test(reports: list[Unpublished]) -> Steps[None]:
+    """Run the block as a job of its own under `set_debug(True)`, and collect its reports for the caller."""
+    with jobs.separate_job(reports), ensuring(lambda: set_debug(False)):
         set_debug(True)
         yield
 
 
-def _set_debugging(debugging: entry.Debugging | None) -> None:
-    if debugging is None:
-        patches.release(set_debug)
-    else:
-        patches.hold(set_debug)
-    entry.debugging = debugging
-
-
 def _hold(holder: object) -> None:
-    """Only `unchecked` lets the patches go: a copy of a model, or a backward pass, may outlive the original."""
+    """Keep the patches in until `unchecked`, since a copy of a model or a backward pass may outlive the original."""
     global _holds
     patches.hold(checked)
     _holders[holder] = None
@@ -164,7 +166,7 @@ def _hold(holder: object) -> None:
 
 
 def _hold_for_copies(leaving: dict[str, Any]) -> None:
-    """A copy of a checked model can't announce itself, so before the patches go, look for one."""
+    """Before the patches go, look for a copy of a checked model, which can't announce itself."""
     if _holds == 1 and leaving in _holders and patches.is_held_only_by(checked):
         for item in gc.get_objects():
             if item is not leaving and settings.is_stored(item):
@@ -188,7 +190,7 @@ def _state_of(wrapper: Callable[..., Any]) -> _Wrapped | None:
 def _check_function(function: Callable[..., Any], options: settings.Options) -> Callable[..., Any]:
     if (earlier := _state_of(function)) is not None:
         function = earlier.function
-    state = _Wrapped(function, Ledger(options, name_of(function)))
+    state = _Wrapped(function, CheckedModel(options, name_of(function)))
     wrapper = generators.wrapper_for(function, state.describe) or _plain_wrapper(function, state)
     functools.update_wrapper(wrapper, function, updated=())
     if inspect.ismethod(function) or isinstance(function, functools.partial):

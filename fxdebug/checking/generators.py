@@ -18,14 +18,17 @@ from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context
 from fxdebug.capture.context import thread
 from fxdebug.checking import entry
-from fxdebug.checking.step_recorders import ResumableRecorder
-from fxdebug.job.model import Ledger
+from fxdebug.checking.call_inputs import note_inputs
+from fxdebug.checking.step_recorders import GeneratorRecorder
+from fxdebug.job.job import Job
+from fxdebug.job.model import CheckedModel
+from fxdebug.job.observer import Call
 from fxdebug.reporting.reporter import report_exception
 from fxdebug.safety import faults, tracebacks
 from fxdebug.safety.interrupts import ensuring
 
-# From a call's arguments: its ledger and the call as data, or None if the function is no longer checked.
-Describe = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Ledger, Invocation] | None]
+# From a call's arguments: its model and the call as data, or None if the function is no longer checked.
+Describe = Callable[[tuple[Any, ...], dict[str, Any]], tuple[CheckedModel, Invocation] | None]
 
 
 class _Call:
@@ -33,7 +36,7 @@ class _Call:
 
     def __init__(self, describe: Describe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._describe = functools.partial(describe, args, kwargs)
-        self._recorder: ResumableRecorder | None = None
+        self._recorder: GeneratorRecorder | None = None
         self._modes: list[Any] = []  # that it has entered and not yet left, as `with torch.device(...)` does
         self._end: Exception | None = None
 
@@ -45,6 +48,7 @@ class _Call:
         run = functools.partial(self._record, recorder, advance, thrown, yields_results)
         program = thread.recorder
         yielded = run() if program is None else program.take_call(recorder.reporter.check, described[1], run)
+        Job.current.observers.call_ended(Call(recorder.reporter.check, described[1].root))
         try:
             if self._end is not None:
                 raise self._end
@@ -56,21 +60,22 @@ class _Call:
         if self._recorder is not None:
             self._recorder.close_tape()
 
-    def _take_up(self, ledger: Ledger, invocation: Invocation) -> ResumableRecorder | None:
+    def _take_up(self, model: CheckedModel, invocation: Invocation) -> GeneratorRecorder | None:
         with faults.contained("start recording"):
             if self._recorder is None:
-                check = entry.open_check(ledger, invocation)
-                entry.note_inputs(check, invocation)
-                self._recorder = ResumableRecorder(check, invocation)
+                plan = model.schedule.plan_trace("a generator or a coroutine can't be replayed")
+                check = entry.open_check(model, invocation, model.count_call(), plan)
+                note_inputs(check, invocation.root, invocation.args, invocation.kwargs)
+                self._recorder = GeneratorRecorder(check, invocation)
             self._recorder.take_up()
             return self._recorder
         return None
 
     def _record(
-        self, recorder: ResumableRecorder, advance: Callable[[], Any], thrown: Any, yields_results: bool
+        self, recorder: GeneratorRecorder, advance: Callable[[], Any], thrown: Any, yields_results: bool
     ) -> Any:
         try:
-            with context.recording(recorder, recorder.reporter.check.ledger.options.out_dir):
+            with context.recording(recorder, recorder.reporter.check.options.out_dir):
                 value = recorder.run(self._advance, None, (recorder, advance), {})
         except BaseException as error:
             with ensuring(recorder.close_tape):
@@ -81,8 +86,8 @@ class _Call:
             raise failure
         return value
 
-    def _advance(self, recorder: ResumableRecorder, advance: Callable[[], Any]) -> Any:
-        """Its own modes go above the recorder again, since each pops whatever is on top when it ends."""
+    def _advance(self, recorder: GeneratorRecorder, advance: Callable[[], Any]) -> Any:
+        """Run a stretch with its own modes above the recorder again, since each pops whatever is on top at its end."""
         for mode in filter(compat.has_mode, self._modes):
             compat.remove_mode(mode)
             compat.push_mode(mode)
@@ -115,13 +120,13 @@ class _Stretches:
         return self._resume(functools.partial(self._inner.send, item), self._thrown)
 
     def throw(self, *error: Any) -> Any:
-        """It takes what a generator's does: an exception, or the class and the value of one."""
+        """Throw in an exception, or the class and the value of one, as with a generator."""
         given = [item for item in error if isinstance(item, BaseException)]
         thrown = given[0] if given else error[0](*error[1:2])
         return self._resume(functools.partial(self._inner.throw, thrown), thrown)
 
     def close(self) -> None:
-        """This is not recorded, since the garbage collector may call it in the middle of anything."""
+        """Close it unrecorded, since the garbage collector may call this in the middle of anything."""
         self._inner.close()
 
 
@@ -208,7 +213,7 @@ def _async_generator(function: Callable[..., Any], describe: Describe) -> Callab
 
 
 def _first_step(inner: AsyncGenerator[Any, Any]) -> Any:
-    """The event loop must know only of the wrapper, or at its end it would close both at once."""
+    """Start it unseen by the event loop, which at its end would close it and the wrapper at once."""
     hooks = sys.get_asyncgen_hooks()
     try:
         sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda generator: None)
@@ -217,7 +222,7 @@ def _first_step(inner: AsyncGenerator[Any, Any]) -> Any:
         sys.set_asyncgen_hooks(*hooks)
 
 
-def _judge(recorder: ResumableRecorder, result: Any) -> BaseException | None:
+def _judge(recorder: GeneratorRecorder, result: Any) -> BaseException | None:
     """End the graph at a value that is handed out. Returns what to raise."""
     failure = None
     with faults.contained("judge this call's output"):

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from fxdebug import compat
@@ -15,8 +14,8 @@ from fxdebug.capture import context
 from fxdebug.capture.backward.scale import SCALE, scaled_tensors
 from fxdebug.capture.context import thread
 from fxdebug.capture.patching import Patch
-from fxdebug.job.optimiser import parameters_of
-from fxdebug.job.step import latest_step
+from fxdebug.job.job import latest_step
+from fxdebug.job.torch_optimisers import is_torchs_own, parameters_of
 from fxdebug.safety import faults
 from fxdebug.tensors import screen
 from fxdebug.tensors.containers import find_tensors
@@ -40,7 +39,7 @@ def unpatch_all() -> None:
 
 
 def constructor(original: Callable[..., None]) -> Callable[..., None]:
-    """A subclass may be imported after checking has begun."""
+    """Patch again whenever a scaler is made, since its subclass may be imported after checking has begun."""
 
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -50,14 +49,15 @@ def constructor(original: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-def before_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
-    """Torch's hook. An overflow under a scale by hand is a failure after all if the step takes it into the weights."""
-    if is_dynamo_compiling() or (report := latest_step().report_overflow) is None:
+def report_unskipped_overflow(optimiser: Optimizer) -> None:
+    """Report an overflow under a scale by hand after all, if this step is about to take it into the weights."""
+    step = latest_step()
+    report = step.report_overflow
+    if report is None or not is_torchs_own(optimiser) or hasattr(optimiser, "found_inf"):  # those may skip it
         return
-    may_skip = not type(optimiser).__module__.startswith("torch.optim.") or hasattr(optimiser, "found_inf")
     with faults.contained("judge the gradients"):
-        if not may_skip and screen.read_gradients(parameters_of(optimiser))[1] is not None:
-            latest_step().report_overflow = None
+        if screen.read_gradients(parameters_of(optimiser))[1] is not None:
+            step.report_overflow = None
             report()
 
 
@@ -79,6 +79,3 @@ def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
         return scaled
 
     return scale
-
-
-compat.hide_from_dynamo(before_step, callees_too=True)

@@ -9,7 +9,7 @@ from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture import graph_modules
 from fxdebug.checking import entry, patches
-from fxdebug.job.model import Ledger
+from fxdebug.job.model import CheckedModel
 from fxdebug.safety import tracebacks
 
 
@@ -32,7 +32,7 @@ class Interpreter(graph_modules.RecordingInterpreter):
             kind = type(module).__name__
             raise TypeError(f"Interpreter takes a torch.fx.GraphModule, not {kind}; use checked or trace for that")
         super().__init__(module, garbage_collect_values, graph)
-        self._ledger = Ledger(settings.traced_by_default(settings.parse(options)), name_of(module))
+        self._model = CheckedModel(settings.traced_by_default(settings.parse(options)), name_of(module))
         patches.hold_for_good()  # the backward may come at any time
 
     def run(
@@ -55,7 +55,7 @@ class Interpreter(graph_modules.RecordingInterpreter):
         if not entry.is_outermost():
             return forward(*args, **kwargs)
         try:
-            return entry.start(self._ledger, Invocation(forward, None, args, kwargs, entry.caller(), self.module))
+            return entry.start(self._model, Invocation(forward, None, args, kwargs, entry.caller(), self.module))
         except Exception as error:
             tracebacks.drop_own_frames(error)
             raise

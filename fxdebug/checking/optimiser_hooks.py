@@ -1,9 +1,8 @@
-"""Following every optimiser's steps: each is a row of the history, and may be a failure of its own."""
+"""The hooks around every optimiser's step. They measure the update, and tell the job's observers of it."""
 
 import functools
 import math
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,38 +17,35 @@ from fxdebug.blame.exception import causes, is_failure
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.calls.errors import is_reported
 from fxdebug.capture import context
+from fxdebug.capture.backward.updates import note_step
 from fxdebug.capture.context import ActiveRecorder, is_standing_back, thread
-from fxdebug.job.history import Row
-from fxdebug.job.optimiser import Course, courses, parameters_of
-from fxdebug.job.step import Clipping, latest_step, open_step
-from fxdebug.job.trained_models import Trained, trained_in_this_step
-from fxdebug.job.update import Stock, Update
-from fxdebug.lint import first_steps
-from fxdebug.observers import bad_updates
+from fxdebug.checking.grad_scalers import report_unskipped_overflow
+from fxdebug.job.job import Job, latest_step, open_step
+from fxdebug.job.observer import Update
+from fxdebug.job.optimiser import TrackedOptimiser
+from fxdebug.job.step import Clipping, Step
+from fxdebug.job.torch_optimisers import parameters_of
+from fxdebug.job.trained_models import TrainedModel
+from fxdebug.job.update_norms import UpdateNorms
 from fxdebug.reporting import publish, update_errors
 from fxdebug.reporting.describe import Moment
 from fxdebug.reporting.reporter import checks_of
 from fxdebug.safety import faults, tracebacks
-from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors.fetching import Later
 
 
-class _Latest(threading.local):
-    course: Course | None = None  # that took a step
-
-
-_latest = _Latest()
-_stocks: WeakTable[Optimizer, Stock | None] = WeakTable()  # None for one that trains nothing which is checked
-
-
 def before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Torch's hook. The update is one node of the step, so none of its ops are recorded."""
-    if is_dynamo_compiling() or not _is_a_step_of_the_job():
+    """Torch's hook before a step. The update is one node, so none of its ops are recorded but its closure's."""
+    if is_dynamo_compiling():
+        return None
+    report_unskipped_overflow(optimiser)
+    if not _is_a_step_of_the_job():
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     with faults.contained("follow the optimiser"), compat.no_torch_function():
-        if (stock := _stock_of(optimiser)) is not None:
-            stock.before_step(optimiser)
+        tracked = Job.current.optimisers.track(optimiser)
+        if not tracked.is_ignored:
+            tracked.weight_check.before_step(optimiser)
         if callable(closure):
             open_step().closure_passes = 0
     if thread.recorder is not None:
@@ -57,19 +53,21 @@ def before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     if not callable(closure):
         return None
     recorded = functools.partial(_call_closure, thread.recorder, closure)
-    return ((args[0], recorded, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": recorded})
+    if len(args) > 1:
+        return (args[0], recorded, *args[2:]), kwargs
+    return args, kwargs | {"closure": recorded}
 
 
 def after_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
-    """Torch's hook."""
-    if is_dynamo_compiling() or not _is_a_step_of_the_job():
+    """Torch's hook after a step."""
+    if is_dynamo_compiling():
         return
-    if thread.recorder is not None:
-        thread.recorder.resume(has_updated=True)
-    with faults.contained("judge the update"), compat.unobserved():
-        _end_step(optimiser, is_skipped=False)
-    if first_steps.current is not None:
-        first_steps.after_step(optimiser)
+    if _is_a_step_of_the_job():
+        if thread.recorder is not None:
+            thread.recorder.resume(has_updated=True)
+        with faults.contained("judge the update"), compat.unobserved():
+            _end_step(optimiser, is_skipped=False)
+    note_step(optimiser, args, kwargs)
 
 
 def profiled_exit(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +90,7 @@ def profiled_exit(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A step that `GradScaler` skips passes no hook, and is a training step all the same."""
+    """Count a step that `GradScaler` skips, which passes no hook."""
 
     @functools.wraps(original)
     def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +99,6 @@ def scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
         result = original(self, optimizer, *args, **kwargs)
         with faults.contained("count a skipped step"), compat.unobserved():
             if isinstance(optimizer, Optimizer) and _was_skipped(self, optimizer) and thread.preserved is None:
-                _stock_of(optimizer)
                 _end_step(optimizer, is_skipped=True)
         return result
 
@@ -110,7 +107,7 @@ def scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def total_norm(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The first half of `clip_grad_norm_`. The clipping is one node, so its ops are not recorded."""
+    """Keep the first half of `clip_grad_norm_` off the tape, since the clipping is one node."""
 
     @functools.wraps(original)
     def measure(*args: Any, **kwargs: Any) -> Any:
@@ -124,7 +121,7 @@ def total_norm(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The second half. An infinite limit is a way to measure the norm, and no clipping."""
+    """Note the norm in the second half. An infinite limit is a way to measure the norm, and no clipping."""
 
     @functools.wraps(original)
     def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +139,7 @@ def clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _was_skipped(scaler: Any, optimiser: Optimizer) -> bool:
-    """A fused optimiser is called in any case, and skips the step by itself."""
+    """Whether the scaler left the step out. A fused optimiser is called in any case, and skips it by itself."""
     return not compat.skips_by_itself(optimiser) and compat.found_overflow(scaler, optimiser)
 
 
@@ -170,24 +167,25 @@ def _after_exception(optimiser: Optimizer, error: BaseException) -> None:
     if recorder is not None and failed_kernel(causes(error)) is not None:
         return  # the kernel may be an earlier op's, which the recorder knows
     with compat.unobserved():
-        trained, course = _whose(optimiser) or _recorded(recorder), courses.get(optimiser)
+        tracked = Job.current.optimisers.track(optimiser)
+        trained = _trained_by(optimiser, tracked) or _recorded(recorder)
         if trained is None:
             return
         blame = update_errors.blame_exception(trained, optimiser, error)
-        moment = None if course is None else Moment(course, course.under_way)
+        moment = None if tracked.is_ignored else Moment(tracked, tracked.under_way)
         publish.report_failure(trained.check, blame, error, moment)
         if blame.tape.readable:
             _end_step(optimiser, is_skipped=True)
 
 
-def _recorded(recorder: ActiveRecorder | None) -> Trained | None:
+def _recorded(recorder: ActiveRecorder | None) -> TrainedModel | None:
     """The check of the code that is being recorded, for a step that follows no backward pass."""
     checks = {} if recorder is None else checks_of([recorder.tape])
-    return next((Trained(check, [], weakref.ref(tape)) for tape, check in checks.items()), None)
+    return next((TrainedModel(check, [], weakref.ref(tape)) for tape, check in checks.items()), None)
 
 
 def _is_a_step_of_the_job() -> bool:
-    """It isn't in a dry run or a backward pass, nor called by another optimiser's `step`, as by a wrapper's."""
+    """False for a step in a dry run or a backward pass, or inside another optimiser's, such as a wrapper's."""
     if thread.preserved is not None or compat.in_backward() or is_standing_back():
         return False
     wrapper = sys._getframe(2)  # frame 1 is the hook, which torch's wrapper of `step` calls
@@ -197,56 +195,60 @@ def _is_a_step_of_the_job() -> bool:
     return frame is None
 
 
-def _stock_of(optimiser: Optimizer) -> Stock | None:
-    if optimiser not in _stocks:
-        _stocks[optimiser], courses[optimiser] = Stock(), Course(optimiser)
-    return _stocks[optimiser]
-
-
-def _whose(optimiser: Optimizer) -> Trained | None:
-    course, trained = courses.get(optimiser), trained_in_this_step()
-    known = next((one for one in trained if course is not None and one.check.ledger.course is course), None)
-    return known or next((one for one in trained if one.holds_any(parameters_of(optimiser))), None)
+def _trained_by(optimiser: Optimizer, tracked: TrackedOptimiser) -> TrainedModel | None:
+    """The model that this step has run backward through, and that the optimiser updates."""
+    models = latest_step().trained.latest_first()
+    known = next((one for one in models if one.check.model.optimiser is tracked), None)
+    return known or next((one for one in models if one.holds_any(parameters_of(optimiser))), None)
 
 
 def _end_step(optimiser: Optimizer, *, is_skipped: bool) -> None:
-    trained, stock, step = _whose(optimiser), _stocks.get(optimiser), latest_step()
-    if stock is None:
-        if trained is not None:  # so follow it from its next step on
-            _stocks.pop(optimiser)
+    job = Job.current
+    tracked = job.optimisers.track(optimiser)
+    trained = _trained_by(optimiser, tracked)
+    if trained is None and not tracked.stepped_at:
+        tracked.is_ignored = True
+    if not tracked.is_ignored:
+        update = _measure(optimiser, tracked, trained, is_skipped)
+        job.observers.update_ended(update)
+        update.step.clipping = None
         return
-    course = courses[optimiser]
-    if trained is None and not course.time:
-        _stocks[optimiser] = None
-        courses.pop(optimiser)
-        return
-    number = course.count_step(_latest.course)
-    _latest.course, step.is_over = course, True
-    update = None if is_skipped else Update(optimiser, step.known_gradients())
-    row = _row(number, update)
-    course.log.add(row, step.peaks)
-    if step.outlier is not None:
-        course.outlier, step.outlier.step = step.outlier, number
-    spoiled = None if update is None else stock.after_step(update, number)
-    course.has_bad_weights = stock.holds_nan
+    job.observers.update_ended(Update(optimiser, tracked, is_skipped, latest_step()))
+    if trained is not None:  # so track it from its next step on
+        job.optimisers.forget(optimiser)
+
+
+def _measure(optimiser: Optimizer, tracked: TrackedOptimiser, trained: TrainedModel | None, is_skipped: bool) -> Update:
+    """Count the step, and read all that the observers want to know of it."""
+    job, step = Job.current, latest_step()
+    number = tracked.count_step(job.loop.optimiser)
+    tracked.stepped_at = next(job.optimisers.clock)
+    job.loop.optimiser = tracked
+    step.is_over = True
     if trained is not None:
-        trained.check.ledger.course = course
-        bad_updates.judge(trained, Moment(course, number), row, update, spoiled)
-    step.clipping = None
+        trained.check.model.optimiser = tracked
+        trained.check.model.schedule.is_trained = True
+    norms = spoiled = None
+    if not is_skipped:
+        norms = UpdateNorms(optimiser, step.known_gradients())
+        spoiled = tracked.weight_check.after_step(norms, number)
+    tracked.has_bad_weights = tracked.weight_check.holds_nan
+    has_failed = any(one.has_failed for one in step.trained.latest_first())
+    series = _series(step, norms)
+    return Update(optimiser, tracked, is_skipped, step, number, series, norms, spoiled, trained, has_failed)
 
 
-def _row(number: int, update: Update | None) -> Row:
-    step = latest_step()
+def _series(step: Step, norms: UpdateNorms | None) -> dict[str, float]:
     series = step.series()
-    if update is None:
-        return Row(number, series)
-    series["grad_norm"] = update.grad_norm
-    if (rate := update.rate()) is not None:
+    if norms is None:
+        return series
+    series["grad_norm"] = norms.grad_norm
+    if (rate := norms.rate()) is not None:
         series["lr"] = rate
     if step.clipping is not None:
-        series["grad_norm"] = max(*step.clipping.norm.get(), update.grad_norm)  # it may have clipped only some weights
+        series["grad_norm"] = max(*step.clipping.norm.get(), norms.grad_norm)  # it may have clipped only some weights
         series["max_norm"] = step.clipping.max_norm
-    return Row(number, series, list(map(id, update.weights)), update.weight_norms, update.grad_norms)
+    return series
 
 
 compat.hide_from_dynamo(before_step, callees_too=True)

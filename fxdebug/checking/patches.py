@@ -12,18 +12,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fxdebug import compat
-from fxdebug.calls.recording import sinks
+from fxdebug.calls.recording import handlers
 from fxdebug.capture import batches, context, custom_functions, specs
 from fxdebug.capture.backward.engine import EngineCall
-from fxdebug.capture.backward.updates import note_step
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
 from fxdebug.capture.patching import Change, Hook, Patch
-from fxdebug.checking import backward, entry, grad_scalers, optimiser_hooks
+from fxdebug.checking import backward, entry, grad_scalers, jobs, optimiser_hooks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.guard.calls import awaiting
-from fxdebug.lint import first_steps
-from fxdebug.reporting import refused_backward
+from fxdebug.job.job import Job
 from fxdebug.safety import faults, recursion_limit, tracebacks, warning_places
 from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.safety.weak import Ref
@@ -47,7 +45,7 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
             return thread.function.call_layer(_call_impl, self, args, kwargs)
         try:
             is_marked = MARK in self.__dict__ or COMPILE_WRAPPER_KEY in self.__dict__
-            if not (is_marked or recorder or entry.debugging or thread.native):
+            if not (is_marked or recorder or Job.current.debug_mode or thread.native):
                 return original(self, *args, **kwargs)
             try:
                 if callback is not None:
@@ -66,7 +64,7 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Torch's way from `F.relu` and its like to a mode costs more than recording the op does."""
+    """A short cut from `F.relu` and its like to the recorder. Torch's own way costs more than recording does."""
 
     @functools.wraps(original)
     def handle_torch_function(function: Any, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +84,7 @@ def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _mode_pop(original: Callable[[], Any]) -> Callable[[], Any]:
-    """After an interrupt, torch's own may lose our mode, or put it back when the recording is long over."""
+    """Pop a mode safely. After an interrupt, torch's own may lose ours, or put it back long after the recording."""
 
     def pop_mode_temporarily() -> Any:
         if is_dynamo_compiling() or dynamo_callback() is not None:
@@ -100,11 +98,13 @@ def _mode_pop(original: Callable[[], Any]) -> Callable[[], Any]:
 def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = bool(awaiting or sinks or refused_backward.calls.since_backward) or thread.guarded is not None
-        if thread.preserved is not None and kwargs.get("accumulate_grad"):
-            thread.preserved.leaves_below(roots)
-        if first_steps.current is not None and kwargs.get("accumulate_grad") and not torch.compiler.is_compiling():
-            first_steps.before_any_backward()
+        job = Job.current
+        is_ours = bool(awaiting or handlers or job.loop.calls_since_backward) or thread.guarded is not None
+        if kwargs.get("accumulate_grad"):
+            if thread.preserved is not None:
+                thread.preserved.leaves_below(roots)
+            elif not (torch.compiler.is_compiling() or compat.in_backward()):
+                job.observers.backward_begins()
         if not is_ours or len(args) < 4 or torch.compiler.is_compiling() or devices.is_capturing():
             return original(roots, *args, **kwargs)
         try:
@@ -142,7 +142,7 @@ compat.hide_from_dynamo(_FunctionApply.__get__, callees_too=True)
 
 
 def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
-    """No mode sees inside TorchScript, so without this a scripted function's result would come from nowhere."""
+    """Make a scripted function's call a node, since no mode sees inside TorchScript."""
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = thread.recorder
@@ -155,7 +155,7 @@ def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _next_batch(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The batch is one node of a step, so the ops that load and collate it are not recorded."""
+    """Note a batch's samples, and keep the ops that load and collate it off the tape."""
 
     @functools.wraps(original)
     def __next__(self: Any) -> Any:
@@ -181,7 +181,7 @@ def _next_indices(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _weak_references(original: Any) -> Any:
-    """`swap_tensors`, with which a module may be converted, refuses a tensor that has any. Ours can bear it."""
+    """Hide our weak references from `swap_tensors`, which converts modules and refuses a tensor that has any."""
 
     def getweakrefs(item: Any) -> list[Any]:
         return [ref for ref in weakref.getweakrefs(item) if type(ref) is not Ref]
@@ -207,8 +207,6 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(torch.autograd.profiler.record_function, "__exit__", optimiser_hooks.profiled_exit),
     Hook(register_optimizer_step_pre_hook, optimiser_hooks.before_step),
     Hook(register_optimizer_step_post_hook, optimiser_hooks.after_step),
-    Hook(register_optimizer_step_post_hook, note_step),
-    Hook(register_optimizer_step_pre_hook, grad_scalers.before_step),
     Patch(*compat.NEXT_BATCH, _next_batch),
     Patch(*compat.NEXT_INDICES, _next_indices),
     Patch(torch.utils, "weakref", _weak_references),
@@ -220,6 +218,8 @@ for _entry in warning_places.ENTRIES:
 
 
 def hold(holder: object) -> None:
+    """Put the patches in, until every holder has released them."""
+    jobs.ensure_started()
     for patch in _STANDING:
         patch.hold(holder)
 

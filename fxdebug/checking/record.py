@@ -65,7 +65,7 @@ def invocation_of(model: Any, args: Any, kwargs: Any) -> Invocation:
 
 
 def with_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """For a model with no weights to differentiate: the same inputs, of which the floating ones take a gradient."""
+    """The same inputs, of which the floating ones take a gradient. This is for a model with no weights."""
 
     def differentiable(tensor: Tensor) -> Tensor:
         if not (tensor.is_floating_point() or tensor.is_complex()):

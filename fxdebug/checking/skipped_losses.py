@@ -74,7 +74,8 @@ def _graph_of(tape: Tape, roots: Sequence[Value]) -> set[Value]:
         is_a_leaf = value.op == OUTSIDE and not value.gradient_slot
         if value.requires_grad and not is_a_leaf and value not in found:
             found.add(value)
-            waiting += [] if value.op == OUTSIDE else tape.ops[value.op].inputs
+            if value.op != OUTSIDE:
+                waiting += tape.ops[value.op].inputs
     return found
 
 

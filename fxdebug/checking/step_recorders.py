@@ -13,6 +13,7 @@ from fxdebug import compat
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.output import judge
 from fxdebug.calls import ranks
+from fxdebug.calls.excerpt import Excerpt
 from fxdebug.calls.invocation import Invocation
 from fxdebug.calls.recording import close_recording, open_recording
 from fxdebug.capture import context, specs, stacks
@@ -21,9 +22,10 @@ from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.capture.values import Carried
 from fxdebug.checking import skipped_losses
-from fxdebug.checking.call_inputs import note_beginning
-from fxdebug.job.model import Check
-from fxdebug.lint.graphs import Excerpt
+from fxdebug.checking.call_inputs import note_inputs
+from fxdebug.job.check import Check
+from fxdebug.job.job import Job
+from fxdebug.job.observer import Call
 from fxdebug.reporting import publish
 from fxdebug.reporting.reporter import Reporter
 from fxdebug.safety import faults
@@ -37,7 +39,7 @@ _MAX_CARRIED = 16  # faulty tensors, each of which keeps the tape that it was bo
 
 
 class StepRecorder(Recorder, abc.ABC):
-    """An old tape lives on for as long as its graph does, or a NaN that was born on it."""
+    """Records one tape after another. An old one lives for as long as its graph does, or a NaN that was born on it."""
 
     longest: int  # ops, after which a tape ends wherever the code stands
     reporter: Reporter
@@ -71,18 +73,30 @@ class StepRecorder(Recorder, abc.ABC):
             return call(module, *args, **kwargs)
         self.before_call(module, args, kwargs)
         check = self.reporter.check
-        excerpt = Excerpt.begin(check, self, module, args, kwargs) if check.ledger.options.lint else None
+        excerpt = self._begin_excerpt(check, module, args, kwargs)
         result = Recorder.run(self, call, module, args, kwargs)
-        if excerpt is not None:
-            excerpt.end(result)
+        self._end_call(check, module, excerpt, result)
         return self.after_call(result)
+
+    def _begin_excerpt(self, check: Check, module: nn.Module | None, args: Any, kwargs: Any) -> Excerpt | None:
+        """Mark where a model's call begins, if the lints will want it apart from the code around it."""
+        if check.options.lint and module is not None and self.tape.main is None:
+            with faults.contained("lint this call"):
+                return Excerpt(self, module, args, kwargs) if tree_of(module).has_weights else None
+        return None
+
+    def _end_call(self, check: Check, module: nn.Module | None, excerpt: Excerpt | None, result: Any) -> None:
+        if excerpt is not None:
+            with faults.contained("lint this call"):
+                excerpt.end(result)
+        Job.current.observers.call_ended(Call(check, module, excerpt=excerpt))
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
         if self.scope is not self.tape.root:
             return Recorder.begin(self, spec, args, kwargs, stack)
         if context.is_standing_back():
             return None
-        if spec.name != "backward" or self.reporter.is_spent:
+        if spec.name != "backward" or self.reporter.has_freed_its_graph:
             self.turn_page()
         if spec.name in ("backward", "grad"):
             self._before_backward(args[0] if args else kwargs, is_training=spec.name == "backward")
@@ -102,7 +116,7 @@ class StepRecorder(Recorder, abc.ABC):
             if ranks.has_peers():
                 self.reporter.check.syncs_gradients &= ranks.syncs_gradients(module)
             if self.tape.is_block:
-                note_beginning(self.reporter.check, module, args, kwargs)
+                note_inputs(self.reporter.check, module, args, kwargs)
 
     def after_call(self, result: Any) -> Any:
         return result
@@ -125,7 +139,7 @@ class StepRecorder(Recorder, abc.ABC):
             self._paused_over = None
 
     def note_read(self, read: Op) -> None:
-        """The code is about to take a value out to Python, outside every module."""
+        """Note that the code is about to take a value out to Python, outside every module."""
         self._reads.append(read)
 
     def report_skipped_losses(self) -> None:
@@ -169,7 +183,7 @@ class StepRecorder(Recorder, abc.ABC):
             self.values.tracker.settle()
             carried = self._live_faults()
         with ensuring(lambda: self._change_tapes(carried)):
-            pass
+            pass  # so that an interrupt can't leave it between two tapes
 
     def _change_tapes(self, carried: Carried) -> None:
         self.close_tape()
@@ -177,14 +191,17 @@ class StepRecorder(Recorder, abc.ABC):
         self.values.carried = carried
 
     def _open(self, reporter: Reporter, invocation: Invocation) -> Tape:
-        self.reporter, self._calls, self._has_updated = reporter, 0, False
-        self._reads, self._roots = [], []
-        tape = open_recording(self, invocation, reporter.check.ledger.options, reporter)
+        self.reporter = reporter
+        self._calls = 0
+        self._has_updated = False
+        self._reads = []
+        self._roots = []
+        tape = open_recording(self, invocation, reporter.check.options, reporter)
         self.values.is_lazy_with_parameters = False  # or this tape would keep a deleted model's memory
         return tape
 
     def _is_too_long(self) -> bool:
-        """Clean-up code may be running while an exception that this tape explains is on its way out."""
+        """Whether the tape must end. It may run on while an exception that it explains is on its way out."""
         length = len(self.tape.ops)
         return length > self.longest and (sys.exception() is None or length > 2 * self.longest)
 
@@ -201,17 +218,19 @@ class StepRecorder(Recorder, abc.ABC):
             if origin.earlier is not None:
                 found[key] = (value, *origin.earlier)
             elif origin.op != OUTSIDE and self.tape.is_screened and not isinstance(value.ref(), nn.Parameter):
-                found[key], self.tape.is_cited = (value, self.tape, value), True
+                found[key] = (value, self.tape, value)
+                self.tape.is_cited = True
         entries = list(found.items())
         del entries[_MAX_CARRIED // 2 : -_MAX_CARRIED // 2]
         return dict(entries)
 
     def _forget_state(self, module: nn.Module) -> None:
-        """A model's weights and buffers enter the graph as what they are, whatever ops made or changed them."""
+        """Let a model's weights and buffers enter the graph as what they are, whatever ops made or changed them."""
         tree = tree_of(module)
         if tree in self._met and not self._has_written:
             return
-        self._met[tree], self._has_written = None, False
+        self._met[tree] = None
+        self._has_written = False
         for tensor in itertools.chain(module.parameters(), module.buffers()):
             value = self.values.known(tensor)
             if value is not None and (value.op != OUTSIDE or value.is_stale) and not compat.gradient_slot(tensor):
@@ -231,16 +250,16 @@ class FunctionRecorder(StepRecorder):
 
     def open_tape(self) -> None:
         before = self.reporter.check
-        check = before.ledger.open_check(before.step)
-        check.beginnings = before.beginnings
+        check = Check.begin(before.model, before.number, before.model.schedule.plan_trace(before.plan.reason))
+        check.saved_inputs = before.saved_inputs
         self._open(Reporter(check), self._invocation)
 
     def _is_step_over(self, module: nn.Module | None) -> bool:
-        is_long = self.reporter.is_spent and len(self.tape.ops) > _LONG
+        is_long = self.reporter.has_freed_its_graph and len(self.tape.ops) > _LONG
         return is_long or (module is not None and self._has_updated)
 
 
-class ResumableRecorder(FunctionRecorder):
+class GeneratorRecorder(FunctionRecorder):
     """A generator has a tape for each value that it hands out."""
 
     _carried: Carried | None = None  # between two of them
@@ -265,9 +284,9 @@ class BlockRecorder(StepRecorder):
     def _is_step_over(self, module: nn.Module | None) -> bool:
         reporter, check = self.reporter, self.reporter.check
         if module is None or reporter.has_run_backward or self.tape.broken:
-            return reporter.is_spent or module is not None
-        if check.presumed is not None and not check.presumed.has_spoiled_weights():
+            return reporter.has_freed_its_graph or module is not None
+        if check.presumed_repeat is not None and not check.presumed_repeat.has_spoiled_weights():
             return True  # the job has gone back to a checkpoint
-        if (check.failed or check.presumed) and tree_of(module) in self.tape.trees:
+        if (check.failed or check.presumed_repeat) and tree_of(module) in self.tape.trees:
             return True
         return self._calls >= _MANY_CALLS and len(self.tape.ops) > _LONG

@@ -5,13 +5,14 @@ from typing import Any
 from fxdebug.blame.metrics import metric_slots
 from fxdebug.blame.output import close_output
 from fxdebug.calls.invocation import Invocation
-from fxdebug.calls.recording import close_recording, open_recording, sinks
+from fxdebug.calls.recording import close_recording, handlers, open_recording
 from fxdebug.capture import context
 from fxdebug.capture.recorder import Recorder
 from fxdebug.checking.step_recorders import FunctionRecorder
-from fxdebug.guard.replay_check import Lesson
-from fxdebug.job.model import Check
-from fxdebug.lint.graphs import lint_tape
+from fxdebug.guard.replay_check import ReplayCheck
+from fxdebug.job.check import Check
+from fxdebug.job.job import Job
+from fxdebug.job.observer import Call
 from fxdebug.reporting import refused_backward
 from fxdebug.reporting.reporter import Reporter, report_exception
 from fxdebug.safety import faults
@@ -20,20 +21,20 @@ from fxdebug.tensors.containers import outputs_of
 
 
 def run(check: Check, invocation: Invocation) -> Any:
+    """Make a traced call. This is its whole life, from the new tape to what is raised."""
     try:
         recorder = _open(check, invocation)
     except Exception as fault:
         faults.contain(fault, "start recording")
         return invocation.run()
     try:
-        lesson = Lesson(recorder, check, invocation) if check.is_studied else None
-        with context.recording(recorder, check.ledger.options.out_dir):
+        replay_check = ReplayCheck(recorder, check, invocation) if check.plan.checks_replay else None
+        with context.recording(recorder, check.options.out_dir):
             result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
         to_raise = _judge_output(recorder, check, invocation, result)
-        if lesson is not None:
-            lesson.learn(result)
-        if check.ledger.options.lint and not check.failed:
-            lint_tape(check, recorder.tape)
+        if replay_check is not None:
+            replay_check.finish(result)
+        Job.current.observers.call_ended(Call(check, invocation.root, recorder.tape))
         close_recording(recorder)
     except BaseException as error:
         with ensuring(lambda: close_recording(recorder)):
@@ -45,23 +46,23 @@ def run(check: Check, invocation: Invocation) -> Any:
 
 
 def _open(check: Check, invocation: Invocation) -> Recorder:
-    """A function may hold a whole training loop."""
-    if invocation.module is None:
+    if invocation.module is None:  # a function may hold a whole training loop
         return FunctionRecorder(check, invocation)
     recorder = Recorder()
-    open_recording(recorder, invocation, check.ledger.options, Reporter(check))
+    open_recording(recorder, invocation, check.options, Reporter(check))
     return recorder
 
 
 def _judge_output(recorder: Recorder, check: Check, invocation: Invocation, result: Any) -> BaseException | None:
+    """Report a non-finite output that is a failure. Returns what to raise."""
     try:
-        blame = close_output(recorder, result, check.ledger)
+        blame = close_output(recorder, result, check.model)
         if blame is None and recorder.tape.output is not None:
-            metrics = metric_slots(outputs_of(result), check.ledger)  # a guard can tell these without a trace
+            metrics = metric_slots(outputs_of(result), check.model)  # a guard can tell these without a trace
             others = [value for slot, value in enumerate(recorder.tape.output.inputs) if slot not in metrics]
-            check.ledger.pace.note_output(others, are_meant=True)
+            check.model.schedule.note_output(others, are_meant=True)
             refused_backward.note_return(check, invocation, recorder.tape.output.inputs, lambda: lambda: recorder.tape)
-        return None if blame is None else sinks[recorder.tape].take_nonfinite(blame, result)
+        return None if blame is None else handlers[recorder.tape].take_nonfinite(blame, result)
     except Exception as fault:
         faults.contain(fault, "judge this call's output")
         return None

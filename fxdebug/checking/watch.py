@@ -17,7 +17,8 @@ from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.tape import Value
 from fxdebug.checking import entry, patches
 from fxdebug.checking.step_recorders import BlockRecorder
-from fxdebug.job.model import Ledger
+from fxdebug.job.check import Check
+from fxdebug.job.model import CheckedModel
 from fxdebug.reporting.reporter import Reporter, report_exception
 from fxdebug.safety import faults, tracebacks
 from fxdebug.safety.interrupts import Steps, Switch, ensuring
@@ -32,7 +33,7 @@ class watch(Switch[None]):
         parsed = settings.parse(options)
         if parsed.mode == "guard":
             raise ValueError("watch can't use mode=\"guard\": a block can't be replayed; use checked on a function")
-        self._ledger = Ledger(parsed, "watch")
+        self._model = CheckedModel(parsed, "watch")
         super().__init__(self._check_block)
 
     def _check_block(self) -> Steps[None]:
@@ -41,10 +42,10 @@ class watch(Switch[None]):
             return
         patches.hold_for_good()  # the backward may come after the block
         # Frame 1 is `__enter__`, so frame 2 has entered the block.
-        recorder = _WatchRecorder(self, self._ledger, _holder(sys._getframe(2)))
+        recorder = _WatchRecorder(self, self._model, _holder(sys._getframe(2)))
         with context.suspended(), ensuring(recorder.close_tape):  # a program's recorder stands back
             recorder.open_tape()
-            with context.recording(recorder, self._ledger.options.out_dir):
+            with context.recording(recorder, self._model.options.out_dir):
                 error = yield
             if error is not None:
                 report_exception(recorder, error)
@@ -71,10 +72,10 @@ class _WatchRecorder(BlockRecorder):
     _postponed: BaseException | None = None  # from the end of a tape, to be raised at the next module call
     _first_judged: int | None = 0  # None after a backward pass, until a module is called: those ops are the update's
 
-    def __init__(self, block: watch, ledger: Ledger, frame: FrameType) -> None:
+    def __init__(self, block: watch, model: CheckedModel, frame: FrameType) -> None:
         super().__init__()
         self._block = block  # nothing else may hold one that was entered by hand, and it ends when it is freed
-        self._ledger = ledger
+        self._model = model
         self._frame = frame
 
     def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -89,7 +90,7 @@ class _WatchRecorder(BlockRecorder):
         return result
 
     def cut(self) -> None:
-        """A tensor that is still alive may yet be masked, so only the others are judged here."""
+        """Judge the results that are gone, and begin a new tape. One that is still alive may yet be masked."""
         error = self.judge_loose_ends(has_more_to_come=not self.reporter.has_run_backward)
         self._postponed = self._postponed or error
         is_in_an_update = self.reporter.has_run_backward or self._first_judged is None
@@ -97,7 +98,7 @@ class _WatchRecorder(BlockRecorder):
         super().cut()
 
     def judge_loose_ends(self, has_more_to_come: bool = False) -> BaseException | None:
-        """Without a backward there is no loss to judge, so the results that nothing went on to use are."""
+        """Judge the results that nothing went on to use, if no backward has named a loss. Returns what to raise."""
         if self.reporter.has_run_backward or self._first_judged is None:
             return None
         with faults.contained("judge this block's results"), compat.no_torch_function():
@@ -121,14 +122,16 @@ class _WatchRecorder(BlockRecorder):
         super().close_tape()
 
     def open_tape(self) -> None:
-        has_ops = not hasattr(self, "tape") or self._calls or self.reporter.has_run_backward
-        check = self._ledger.open_check(next(self._ledger.calls[""]) if has_ops else self.reporter.check.step)
+        is_a_new_step = not hasattr(self, "tape") or self._calls or self.reporter.has_run_backward
+        number = self._model.count_call() if is_a_new_step else self.reporter.check.number
+        check = Check.begin(self._model, number, self._model.schedule.plan_trace("a block can't be replayed"))
         check.name_inputs = self._name_inputs
         self._returned: list[list[Value]] = []  # each call's results
         # A block is a call of nothing, made by the line on which it now stands.
         invocation = Invocation(lambda: None, None, (), {}, stacks.nearest_user_frame(self._frame))
         tape = self._open(Reporter(check), invocation)
-        tape.outer_frames, tape.is_block = len(stacks.walk(self._frame.f_back, SCOPE_CODE)), True
+        tape.outer_frames = len(stacks.walk(self._frame.f_back, SCOPE_CODE))
+        tape.is_block = True
 
     def _loose_ends(self, first: int) -> list[Value]:
         tape = self.tape
@@ -136,8 +139,8 @@ class _WatchRecorder(BlockRecorder):
         used = {value for op in uses for value in op.inputs}
         made = [v for op in tape.ops[first:] if op.scope is tape.root and op.inputs for v in op.outputs]
         returned = [value for results in self._returned for value in results]
-        made = made + returned if tape.is_screened else returned
-        ends = [v for v in made if v not in used and not v.is_stale]
+        results = made + returned if tape.is_screened else returned
+        ends = [v for v in results if v not in used and not v.is_stale]
         return [v for v in self._without_metrics(ends) if v.taint and (v.faults or v.requires_grad)]
 
     def _without_metrics(self, ends: list[Value]) -> list[Value]:
@@ -149,7 +152,7 @@ class _WatchRecorder(BlockRecorder):
         return [v for v in ends if v.requires_grad or not v.faults or not harmless.issuperset(v.faults)]
 
     def _name_inputs(self) -> None:
-        """The block's variables that hold a tensor from outside it are its inputs."""
+        """Make an input of each tensor from outside the block that one of its variables holds."""
         for name, item in stacks.variables_of(self._frame).items():
             value = self.values.known(item)
             if value is not None and value in self.tape.outsiders and not value.is_parameter and not value.owner:

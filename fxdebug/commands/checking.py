@@ -18,7 +18,7 @@ from fxdebug.safety.interrupts import Steps, switch
 
 @switch
 def checking_this_process(options: dict[str, Any]) -> Steps[None]:
-    """Checking begins once the block has imported torch."""
+    """Check the block, from the moment that it has imported torch."""
     thread, program = threading.current_thread(), contextlib.ExitStack()
 
     def begin() -> None:
@@ -52,12 +52,14 @@ class _Worker:
             with checking_this_process(self._options):
                 self._process.run()
         finally:  # a worker runs no exit handlers
-            if (exit_summary := sys.modules.get("fxdebug.observers.exit_summary")) is not None:
-                exit_summary.tell()
+            if "fxdebug.checking.checked" in sys.modules:
+                from fxdebug.job.job import Job
+
+                Job.current.end()
 
 
 def _forget_the_parent() -> None:
-    """A forked process is born in the middle of its parent's recording."""
+    """Stop the recording in whose middle a forked process is born."""
     if "fxdebug.checking.checked" in sys.modules:
         from fxdebug.capture.context import drop_recorder
 
@@ -87,7 +89,7 @@ def _starting_checked(original: Callable[..., None], options: dict[str, Any]) ->
 
 
 def _launching_checked(original: Callable[..., None], options: dict[str, Any]) -> Callable[..., None]:
-    """Lightning and torchrun start each rank as a command of its own, and tell it so by LOCAL_RANK."""
+    """Check the ranks that Lightning and torchrun start as commands of their own, each with its LOCAL_RANK."""
 
     @functools.wraps(original)
     def __init__(self: Any, args: Any, *more: Any, **kwargs: Any) -> None:

@@ -1,11 +1,10 @@
 """Guard mode's backward pass: screen the leaves' gradients, and replay the call if one isn't finite."""
 
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.blame.blame import Blame, error_text
@@ -16,12 +15,13 @@ from fxdebug.capture.backward.scale import Scale, is_a_usual_scale
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW, Tape
 from fxdebug.guard import replay, replay_check
-from fxdebug.guard.calls import TICKETS, GuardedCall, awaiting
-from fxdebug.guard.doubtful_results import complaint, looks_of
-from fxdebug.job.model import Check
-from fxdebug.job.step import latest_step
+from fxdebug.guard.calls import TAGS, GuardedCall, awaiting
+from fxdebug.guard.doubtful_results import complaint, doubtful_results
+from fxdebug.job.check import Check
+from fxdebug.job.job import latest_step
+from fxdebug.job.trained_models import PassedCall
 from fxdebug.reporting import policy
-from fxdebug.reporting.policy import Blamed, Ending
+from fxdebug.reporting.policy import BackwardResult, Blamed
 from fxdebug.safety import faults
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
@@ -51,14 +51,14 @@ class Guards:
 
     @classmethod
     def find(cls, watched: BackwardPass) -> "Guards | None":
-        has_tickets = bool(awaiting)
-        if thread.guarded is None and not has_tickets:
+        has_tags = bool(awaiting)
+        if thread.guarded is None and not has_tags:
             return None
         guards = cls(watched)
         if isinstance(thread.guarded, GuardedCall) and watched.call.accumulates and not compat.in_backward():
             guards._add_step(thread.guarded)
-        if has_tickets:
-            guards._find_tickets()
+        if has_tags:
+            guards._find_tags()
         return guards if guards._arrived else None
 
     @property
@@ -66,7 +66,7 @@ class Guards:
         return self._step is not None
 
     def watch_the_loss(self) -> None:
-        """For a loss that nothing has recorded."""
+        """Screen the gradients in the first nodes of a loss that nothing has recorded."""
         first = min(call.start.first_node for call in self._arrived)
         of_the_loss = [node for node in self._nearest if compat.sequence_nr(node) >= first and not self.is_inside(node)]
         self._hooks += [node.register_hook(self._screen_in_the_loss) for node in of_the_loss]
@@ -80,21 +80,20 @@ class Guards:
         return next((call for call in self._arrived if call.start.first_node <= number < call.start.end_node), None)
 
     def judge_loss(self, losses: Sequence[Tensor]) -> None:
-        """For a backward inside a guarded step: now, while the weights are still those that made the loss."""
+        """Judge the loss of a backward inside a guarded step, while the weights are still those that made it."""
         step, error = self._step, None
         if step is None:
             return
         with faults.contained("judge the loss"):
-            message = complaint(looks_of(losses, screen.read_nonfinite(losses)), "the loss")
+            message = complaint(doubtful_results(losses, screen.read_nonfinite(losses)), "the loss")
             if message:
                 blame = replay.explain_nonfinite(step.start, message, "forward")
                 error = None if blame is None else policy.end_forward(step.check, blame, losses)
         if error is not None:
             raise error
 
-    def passed(self) -> list[tuple[Check, list[nn.Module], Tape | None]]:
-        """Each call's check and models, and its tape if it was a sample."""
-        return [(call.check, call.start.roots, call.tape) for call in self._arrived]
+    def passed(self) -> list[PassedCall]:
+        return [PassedCall(call.check, call.start.roots, call.tape) for call in self._arrived]
 
     def bare(self) -> tuple[Check, Tape]:
         """The call that is nearest to the loss, for a failure that no replay can explain."""
@@ -108,50 +107,53 @@ class Guards:
         blamed = _best(
             (call, replay.explain_backward_exception(call.start, error, got)) for call, got in reached.items()
         )
-        return blamed if blamed is not None and blamed[1].red is not None else self._explain_node(error) or blamed
+        if blamed is not None and blamed.blame.red is not None:
+            return blamed
+        return self._explain_node(error) or blamed
 
     def _blame_the_loss(self, error: Exception) -> Blamed:
         check, tape = self.bare()
         blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__, is_in_the_loss=True)
         tape.readable = not is_out_of_memory(error)
-        for node in itertools.islice((node for node in self._nearest if fails_to_unpack(node, error)), 1):
-            blame.hints.append(f"{node.name()} failed, outside the checked model")
-        return check, blame
+        failed = next((node for node in self._nearest if fails_to_unpack(node, error)), None)
+        if failed is not None:
+            blame.circumstances["failed_outside"] = failed.name()
+        return Blamed(check, blame)
 
     def _explain_node(self, error: Exception) -> Blamed | None:
-        """A saved tensor that the caller has overwritten or freed is in no replay, but the graph shows it."""
+        """Blame the node whose saved tensor the caller has overwritten or freed, which no replay would show."""
         oldest = min(self._arrived, key=lambda call: call.start.first_node)
         for node in self._watched.owners.order:
             maker = self._maker(node)
             call = maker or (oldest if compat.sequence_nr(node) < oldest.start.first_node else None)
-            is_freed_by_this_pass = maker is not None and not maker.is_spent and _FREED in error_text(error)
+            is_freed_by_this_pass = maker is not None and not maker.is_finished and _FREED in error_text(error)
             if call is not None and not is_freed_by_this_pass and fails_to_unpack(node, error):
                 blame = replay.explain_node(call.start, error, node)
-                return None if blame is None else (call.check, blame)
+                return None if blame is None else Blamed(call.check, blame)
         return None
 
-    def ending(self, results: Any) -> Ending:
-        """`results` is what the engine returned."""
+    def result(self, results: Any) -> BackwardResult:
+        """Screen the leaves' gradients, or the `results` of `grad`, and explain one that isn't finite."""
         modules = [root for call in self._arrived for root in call.start.roots]
         for call in self._arrived:
-            if call.check.may_be_traced and not call.is_spent:
+            if call.check.plan.is_automatic and not call.is_finished:
                 replay_check.after_a_backward(call.start)
-        ending = Ending([call.check for call in self._arrived], modules, self._call.accumulates)
-        bad = self._first_bad_leaf() if ending.accumulates else _first_bad_result(results)
+        result = BackwardResult([call.check for call in self._arrived], modules, self._call.accumulates)
+        bad = self._first_bad_leaf() if result.accumulates else _first_bad_result(results)
         if bad is None:
-            return ending
-        ending.note_nonfinite(self._watched)
-        if not ending.is_news:  # so it isn't worth a replay
-            return ending
-        if ending.scale is None:
-            ending.blamed = self._explain_leaf(ending, *bad) if ending.accumulates else self._explain(bad[1])
+            return result
+        result.note_nonfinite(self._watched)
+        if not result.is_news:  # so it isn't worth a replay
+            return result
+        if result.scale is None:
+            result.blamed = self._explain_leaf(result, *bad) if result.accumulates else self._explain(bad[1])
         else:
-            ending.blamed = self._explain_under_a_scale(ending.scale, bad[1])
-            ending.explain = functools.partial(self._explain, bad[1])
-        return ending
+            result.blamed = self._explain_under_a_scale(result.scale, bad[1])
+            result.explain = functools.partial(self._explain, bad[1])
+        return result
 
     def uncount(self) -> None:
-        """Autograd has refused the pass, so a step that started it can still be replayed."""
+        """Forget a pass that autograd has refused, so that the step which started it can still be replayed."""
         if self._step is not None:
             self._step.start.backwards -= 1
 
@@ -164,14 +166,16 @@ class Guards:
 
     def _add_step(self, step: GuardedCall) -> None:
         step.start.backwards += 1
-        self._step, self._arrived[step] = step, {}
-        self._outputs, self._is_whole = list(self._watched.roots), False
+        self._step = step
+        self._arrived[step] = {}
+        self._outputs = list(self._watched.roots)
+        self._is_whole = False
 
-    def _find_tickets(self) -> None:
+    def _find_tags(self) -> None:
         nodes = list(self._watched.roots)
         seen = set(nodes)
         for node in nodes:
-            if TICKETS in node.metadata and self._await(node):
+            if TAGS in node.metadata and self._await(node):
                 self.ends.add(node)
                 continue
             below = dict.fromkeys(child for child, _ in node.next_functions if child is not None and child not in seen)
@@ -182,7 +186,7 @@ class Guards:
         self._nearest = nodes[:SHALLOW]
 
     def _screen_in_the_loss(self, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
-        """No replay repeats the loss, so the node in which a gradient goes bad there is noted at once."""
+        """Note the loss's node in which a gradient goes bad, since no replay repeats the loss."""
         if self._born_in or screen.are_gradients_surely_finite(produced):
             return
         with faults.contained("screen a gradient"), compat.no_torch_function():
@@ -196,8 +200,8 @@ class Guards:
     def _await(self, node: Any) -> bool:
         """Keep the gradient that reaches an output. True if nothing below it needs to be looked at."""
         is_whole = False
-        for ticket, index, slot in node.metadata[TICKETS]:
-            if (call := ticket.call()) is not None:
+        for tag, index, slot in node.metadata[TAGS]:
+            if (call := tag.call()) is not None:
                 keep = functools.partial(_keep, self._arrived.setdefault(call, {}), index, slot)
                 self._hooks.append(node.register_prehook(keep))
                 self._outputs.append(node)
@@ -211,7 +215,7 @@ class Guards:
         return bad
 
     def _leaves(self) -> list[Tensor]:
-        """The graph shows neither the parameters inside a reentrant checkpoint nor FSDP's shards."""
+        """The calls' parameters and the graph's leaves. The graph lacks FSDP's shards and a reentrant checkpoint's."""
         parameters = [p for call in self._arrived for p in call.start.parameters]
         if self._is_whole and len(self._arrived) == 1:
             return parameters
@@ -228,53 +232,58 @@ class Guards:
         """The call whose parameter this is. Those come first among the leaves."""
         return next((call for call in self._arrived if any(p is leaf for p in call.start.parameters)), None)
 
-    def _explain_leaf(self, ending: Ending, leaf: Tensor, bounds: screen.Bounds) -> Blamed | None:
-        """A bad `.grad` need not be from this pass, from these calls, or even from this rank."""
-        if ending.has_unsynced_failure:
+    def _explain_leaf(self, result: BackwardResult, leaf: Tensor, bounds: screen.Bounds) -> Blamed | None:
+        """Blame a bad `.grad`, which need not be from this pass, from these calls, or even from this rank."""
+        if result.has_unsynced_failure or (blamed := self._explain(bounds)) is None:
             return None
-        blamed = self._explain(bounds)
-        if blamed is None or blamed[1].red is not None or blamed[1].is_in_the_loss:
+        check, blame = blamed
+        if blame.red is not None or blame.is_in_the_loss:
             return blamed
-        if any(check.ledger.gradients_are_bad for check in ending.checks):
+        if any(other.model.gradients_are_bad for other in result.checks):
             return None  # an earlier backward left it there
-        if not blamed[1].replayed:
+        if not blame.replayed:
             return blamed
         owner = self._owner(leaf)
         if owner is None and any(call.start.has_history() for call in self._arrived):
             return None  # it was born in the code before the call
-        if owner is not None and ending.has_peers:
-            return owner.check, blame_received(owner.start.bare_tape(), leaf, bounds)
-        blamed[0].ledger.pace.distrust_replays()
-        blamed[1].notes.append("It may also have come into `.grad` from other code that uses these weights.")
+        if owner is not None and result.has_peers:
+            return Blamed(owner.check, blame_received(owner.start.bare_tape(), leaf, bounds))
+        check.model.schedule.trace_for_a_while()
+        blame.notes.append("It may also have come into `.grad` from other code that uses these weights.")
         return blamed
 
     def _explain_under_a_scale(self, scale: Scale, bounds: screen.Bounds) -> Blamed | None:
-        """A replay with small gradients finds one that no scale would cure. A routine overflow gets no replay."""
+        """Replay with small gradients, to find one that no scale would cure. A routine overflow gets no replay."""
         first = next(iter(self._arrived))
         may_be_a_weight = not (scale.is_a_scalers or is_a_usual_scale(scale.value))
-        keeps_falling = first.memory.overflows.keep_falling(scale.value, first.check.ledger.finite_step is not None)
-        if not (may_be_a_weight or (keeps_falling and not first.check.may_be_traced)):
+        keeps_falling = first.memory.overflows.keep_falling(scale.value, first.check.model.finite_call is not None)
+        if not (may_be_a_weight or (keeps_falling and not first.check.plan.is_automatic)):
             return None
         divisor = max(scale.value, _LEAST_DIVISOR)
         with compat.unobserved():
             shrunk = {call: {at: g / divisor for at, g in got.items()} for call, got in self._arrived.items()}
         blamed = self._explain(bounds, shrunk)
-        if blamed is None or blamed[1].red is None or blamed[1].is_in_the_loss:
+        if blamed is None or blamed.blame.red is None or blamed.blame.is_in_the_loss:
             return None
-        blamed[1].is_incurable |= self._step is None  # a step scales its own loss in the replay too
+        blamed.blame.is_incurable |= self._step is None  # a step scales its own loss in the replay too
         return blamed
 
     def _explain(self, bounds: screen.Bounds, gradients: Arrived | None = None) -> Blamed | None:
-        if all(call.check.ledger.options.on_nonfinite == "ignore" for call in self._arrived):
+        if all(call.check.options.on_nonfinite == "ignore" for call in self._arrived):
             return None
         message = f"a leaf's gradient holds {flag_name(bounds.flag)}"
         calls = (gradients or self._arrived).items()
         blamed = _best((call, replay.explain_nonfinite(call.start, message, "backward", got)) for call, got in calls)
         born_in = next((name for name, bounds in self._loss_screens.settle() if bounds.flag), self._born_in)
-        if blamed is not None and born_in and blamed[1].replayed:  # in a term of the loss that uses the weights
-            blamed[1].is_in_the_loss, blamed[1].notes = True, []
-        if blamed is not None and blamed[1].is_in_the_loss:  # the replay knows only its own first node
-            blamed[1].facts, blamed[1].bad_values = {"autograd_node": born_in}, None
+        if blamed is None:
+            return None
+        blame = blamed.blame
+        if born_in and blame.replayed:  # in a term of the loss that uses the weights
+            blame.is_in_the_loss = True
+            blame.notes = []
+        if blame.is_in_the_loss:  # the replay knows only its own first node
+            blame.facts = {"autograd_node": born_in}
+            blame.bad_values = None
         return blamed
 
 
@@ -294,6 +303,6 @@ def _best(replays: Iterable[tuple[GuardedCall, Blame | None]]) -> Blamed | None:
         if blame is None:
             continue
         if blame.red is not None and blame.red is not blame.tape.output:
-            return call.check, blame
-        weaker.append((call.check, blame))
-    return min(weaker, key=lambda blamed: (blamed[1].replayed, blamed[1].red is not None), default=None)
+            return Blamed(call.check, blame)
+        weaker.append(Blamed(call.check, blame))
+    return min(weaker, key=lambda blamed: (blamed.blame.replayed, blamed.blame.red is not None), default=None)

@@ -11,8 +11,11 @@ from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context
 from fxdebug.guard import replay, replay_check, sampling
 from fxdebug.guard.calls import GuardedCall
-from fxdebug.guard.doubtful_results import complaint, looks_of
-from fxdebug.job.model import Check
+from fxdebug.guard.doubtful_results import complaint, doubtful_results
+from fxdebug.job.check import Check
+from fxdebug.job.job import Job
+from fxdebug.job.observer import Call
+from fxdebug.job.schedule import Way
 from fxdebug.reporting import policy, publish, refused_backward
 from fxdebug.safety import faults
 from fxdebug.tensors import screen
@@ -20,18 +23,12 @@ from fxdebug.tensors.containers import outputs_of
 
 
 def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
-    """`dynamo_callback` is that of a `torch.compile` around this call, switched off for our own code."""
-    call = None
-    try:
-        call = GuardedCall(check, invocation)
-    except Exception as fault:
-        faults.contain(fault, "prepare a replay")
-    if check.is_a_node:
-        check.call = call
+    """Make a guarded call. `dynamo_callback` is that of a `torch.compile` around it, switched off for our own code."""
+    call = _prepare(check, invocation)
     collects_modules = call is not None and invocation.root is None
     try:
-        with context.guarding(call, check.ledger.options.out_dir, collects_modules=collects_modules):
-            if call is not None and check.is_studied:
+        with context.guarding(call, check.options.out_dir, collects_modules=collects_modules):
+            if call is not None and check.plan.way is Way.SAMPLED:
                 result = sampling.run(call)
             else:
                 result = run_natively(
@@ -43,13 +40,26 @@ def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
         except Exception as fault:
             faults.contain(fault, "judge this call's output")
     except Exception as error:
-        if call is not None and not check.is_a_node and is_failure(error) and not is_reported(error):
+        if call is not None and not check.is_folded and is_failure(error) and not is_reported(error):
             with faults.contained("find the failing node"):
                 publish.report_failure(check, replay.explain_exception(call.start, error), error)
         raise
+    Job.current.observers.call_ended(Call(check, invocation.root))
     if to_raise is not None:
         raise to_raise
     return result
+
+
+def _prepare(check: Check, invocation: Invocation) -> GuardedCall | None:
+    """Keep what a replay would need. None after a fault of ours."""
+    try:
+        call = GuardedCall(check, invocation)
+    except Exception as fault:
+        faults.contain(fault, "prepare a replay")
+        return None
+    if check.is_folded:
+        check.guarded_call = call
+    return call
 
 
 def run_natively(call: Any, module: nn.Module | None, args: Any, kwargs: Any, dynamo_callback: Any) -> Any:
@@ -64,30 +74,32 @@ def run_natively(call: Any, module: nn.Module | None, args: Any, kwargs: Any, dy
 
 
 def _judge(call: GuardedCall, result: Any) -> BaseException | None:
+    """Screen the call's results, and replay it if one may be a failure. Returns what to raise."""
     check, start = call.check, call.start
     tensors = [result] if type(result) is Tensor else outputs_of(result)
-    start.has_returned, start.end_node = True, compat.next_sequence_nr()
+    start.has_returned = True
+    start.end_node = compat.next_sequence_nr()
     with compat.no_torch_function():
         call.await_backward(tensors)
         refused_backward.note_return(check, start.invocation, tensors, lambda: replay.on_demand(call))
-        if check.may_be_traced:
+        if check.plan.is_automatic:
             replay_check.after_a_guarded_call(start)
-    if check.is_a_node:
+    if check.is_folded:
         return None
     found = screen.read_nonfinite(tensors)
     start.wait()
-    looks = [look for look in looks_of(tensors, found, check.ledger) if look not in call.memory.meant]
-    if not looks or check.failed or check.ledger.options.on_nonfinite == "ignore":
+    doubtful = [one for one in doubtful_results(tensors, found, check.model) if one not in call.memory.meant]
+    if not doubtful or check.failed or check.options.on_nonfinite == "ignore":
         return None
     if start.backwards:  # its loss has been judged, and may be gone: a step often returns only metrics
-        looks = [look._replace(may_be_a_metric=tensors[look.slot].ndim <= 1) for look in looks]
-    blame = replay.explain_nonfinite(start, complaint(looks, "the output"), "forward")
+        doubtful = [one._replace(may_be_a_metric=tensors[one.slot].ndim <= 1) for one in doubtful]
+    blame = replay.explain_nonfinite(start, complaint(doubtful, "the output"), "forward")
     if blame is None or blame.red is None:
-        check.ledger.pace.distrust_replays()
+        check.model.schedule.trace_for_a_while()
     if blame is not None:
         return policy.end_forward(check, blame, result)
-    if not check.may_be_traced:  # a model that means them has them in call after call
-        call.memory.meant.update(looks)
+    if not check.plan.is_automatic:  # a model that means them has them in call after call
+        call.memory.meant.update(doubtful)
     return None
 
 

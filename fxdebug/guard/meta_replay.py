@@ -1,4 +1,4 @@
-"""Replaying a call on the host with tensors that hold no data, when the device is lost or the memory full.
+"""Replaying a call on the host with meta tensors, which hold no data, when the device is lost or the memory full.
 
 Small tensors that follow from the integer inputs alone are real, so every index among them can be checked.
 """
@@ -39,10 +39,10 @@ def replay(start: StartingPoint, host: Recorder | None, *, is_device_lost: bool)
 
     After an assert it guesses its way past a branch or a selection on values, to reach the indices behind that.
     """
-    mode = _Hollowing(start, _MAX_GUESSES * is_device_lost)
+    mode = _MetaMode(start, _MAX_GUESSES if is_device_lost else 0)
 
-    def make_recorder(preserved: Preserved) -> _HollowRecorder:
-        return _HollowRecorder(preserved, mode, is_device_lost)
+    def make_recorder(preserved: Preserved) -> _MetaRecorder:
+        return _MetaRecorder(preserved, mode, is_device_lost)
 
     with replaying(start, make_recorder, has_tensors=False) as run:
         if run.obstacle:
@@ -59,7 +59,7 @@ def replay(start: StartingPoint, host: Recorder | None, *, is_device_lost: bool)
     return tape, run.recorder.values.launches.open(), stopped is None and not mode.has_guessed
 
 
-class _Hollowing(TorchFunctionMode):
+class _MetaMode(TorchFunctionMode):
     """Lies below the recorder, and hands torch a stand-in for each real tensor."""
 
     has_guessed = False
@@ -86,7 +86,7 @@ class _Hollowing(TorchFunctionMode):
     def stand_in(self, tensor: Tensor) -> Tensor:
         if tensor not in self._stand_ins:
             real = tensor if self._is_at_hand(tensor) else self._start.on_the_host.get(id(tensor))
-            self._stand_ins[tensor] = _hollow(tensor) if real is None else real.to("cpu", copy=True)
+            self._stand_ins[tensor] = _as_meta(tensor) if real is None else real.to("cpu", copy=True)
         known = self._stand_ins[tensor]
         return tensor if known is None else known
 
@@ -107,31 +107,31 @@ class _Hollowing(TorchFunctionMode):
             return False
 
         def on(device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return func(
-                *args, **kwargs | ({"device": device} if "device" in kwargs or spec.name in ops.FACTORIES else {})
-            )
+            if "device" in kwargs or spec.name in ops.FACTORIES:
+                kwargs = kwargs | {"device": device}
+            return func(*args, **kwargs)
 
         narrow = self._start.autocast.get(self.device.type) if spec.name in _AUTOCAST_NARROWS else None
-        hollowed = replace((args, kwargs), Tensor, lambda tensor: _hollow(tensor, narrow))
+        meta_operands = replace((args, kwargs), Tensor, lambda tensor: _as_meta(tensor, narrow))
         is_known = not any(found.tensor.is_meta for found in find_tensors((args, kwargs)))
         if is_known and spec.name not in _RANDOM and spec.role != "empty":
             size = 0
             with suppress(RuntimeError, TypeError, ValueError, IndexError):  # its size may depend on the values
-                size = sum(found.tensor.nbytes for found in find_tensors(on("meta", *hollowed)))
+                size = sum(found.tensor.nbytes for found in find_tensors(on("meta", *meta_operands)))
             if size <= host_copies.BUDGET:
                 return on("cpu", args, kwargs)
         self.has_guessed |= spec.name in ops.SIZED_BY_VALUES or (spec.name == "where" and len(args) == 1)
         if spec.inplace and isinstance(args[0], Tensor) and not args[0].is_meta:
             if not args[0].is_floating_point():
                 raise RuntimeError(f"{spec.name} would leave indices that never were")
-            self._stand_ins[args[0]] = hollowed[0][0]
-        return on("meta", *hollowed)
+            self._stand_ins[args[0]] = meta_operands[0][0]
+        return on("meta", *meta_operands)
 
 
-class _HollowRecorder(RestoringRecorder):
+class _MetaRecorder(RestoringRecorder):
     first = 0  # the index of its first op
 
-    def __init__(self, preserved: Preserved, mode: _Hollowing, is_device_lost: bool) -> None:
+    def __init__(self, preserved: Preserved, mode: _MetaMode, is_device_lost: bool) -> None:
         super().__init__(preserved)
         self._mode, self._is_device_lost = mode, is_device_lost
 
@@ -142,7 +142,7 @@ class _HollowRecorder(RestoringRecorder):
         self.values.launches = Launches(self._to_host)
 
     def run_opaque(self, spec: specs.Spec, *args: Any, **kwargs: Any) -> Any:
-        """Raw kernels hide in there. While the device still works, one could do harm with a tensor of no data."""
+        """Refuse a node that may hide raw kernels, since on a device that works one could do harm with no data."""
         if not self._is_device_lost:
             raise RuntimeError(f"{spec.name} needs real data")
         return super().run_opaque(spec, *args, **kwargs)
@@ -152,8 +152,8 @@ class _HollowRecorder(RestoringRecorder):
         return None if stand_in.is_meta else stand_in.clone()
 
 
-def _hollow(tensor: Tensor, narrow: torch.dtype | None = None) -> Tensor:
-    """With `narrow`, as autocast would hand it on."""
+def _as_meta(tensor: Tensor, narrow: torch.dtype | None = None) -> Tensor:
+    """A meta tensor like this one. With `narrow`, it is cast as autocast would."""
     if not tensor.is_meta:
         sizes = tensor.shape, tensor.stride()
         tensor = torch.empty_strided(*sizes, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)

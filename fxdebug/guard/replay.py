@@ -54,7 +54,7 @@ class Outcome:
 
 
 def explain_exception(start: StartingPoint, error: Exception, host: Recorder | None = None) -> Blame:
-    """For one from the call itself. With a host, the replay goes on that one's tape."""
+    """Blame an exception from the call itself. With a host, the replay goes on that one's tape."""
     lost = failed_kernel(causes(error))
     if lost is not None or is_out_of_memory(error):
         return _explain_without_data(start, error, lost, host)
@@ -71,14 +71,15 @@ def explain_backward_exception(start: StartingPoint, error: Exception, gradients
 
 
 def explain_node(start: StartingPoint, error: Exception, node: Any) -> Blame | None:
-    """For an autograd node that can't have its saved tensor. A replay makes the call's nodes in the same order."""
+    """Blame an autograd node that can't have its saved tensor. A replay makes the call's nodes in the same order."""
     outcome = _replay(start, Run.attempt, needs_same_values=False)
     if outcome.obstacle or outcome.recorder is None:
         return None
     tape, number = outcome.recorder.tape, compat.sequence_nr(node) - start.first_node
     ops = [op for op in tape.ops if op.end_node > op.first_node]
     blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
-    blame.frames, blame.facts["autograd_node"] = stacks.raw(tracebacks.entries(error.__traceback__)), node.name()
+    blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
+    blame.facts["autograd_node"] = node.name()
     tape.is_partial = True  # it has no output
     if number < 0:
         blame_history(blame, node)
@@ -91,9 +92,9 @@ def explain_node(start: StartingPoint, error: Exception, node: Any) -> Blame | N
 def explain_nonfinite(
     start: StartingPoint, message: str, phase: Phase, gradients: dict[int, Tensor] | None = None
 ) -> Blame | None:
-    """With no message the value may be harmless, and only a replay that fails makes it a failure."""
+    """Blame a NaN or inf. With no message it may be harmless, and only a replay that fails makes it a failure."""
     outcome = Outcome("The call was taken for a repeat")
-    if start.check.presumed is None:
+    if start.check.presumed_repeat is None:
         outcome = _find_failure(start, gradients, is_in_a_backward=True)
     if outcome.blame is not None and outcome.blame.kind == "nonfinite":
         return outcome.blame
@@ -119,9 +120,13 @@ def on_demand(call: GuardedCall) -> Callable[[], Tape | None]:
 
     def tape() -> Tape | None:
         again = revive()
-        outcome = Outcome() if again is None else _find_failure(again.start, None)
-        recorded = outcome.recorder.tape if outcome.recorder and outcome.blame is None else None
-        results = recorded.output.inputs if recorded and recorded.output else []
+        if again is None:
+            return None
+        outcome = _find_failure(again.start, None)
+        if outcome.recorder is None or outcome.blame is not None:
+            return None
+        recorded = outcome.recorder.tape
+        results = recorded.output.inputs if recorded.output else []
         return None if any(value.requires_grad for value in results) else recorded
 
     return tape
@@ -134,21 +139,23 @@ def attempt(start: StartingPoint, host: Recorder) -> Outcome:
 
 def not_repeated(start: StartingPoint) -> str:
     """What it means that a replay went well."""
-    if obstacle := start.check.ledger.pace.obstacle:
+    if obstacle := start.check.model.schedule.obstacle:
         return f"A replay did not fail in the same way. This model can't be replayed faithfully: {obstacle}."
     return "An eager replay did not fail in the same way as the compiled call." if is_compiled(start) else _NOT_REPEATED
 
 
 def is_compiled(start: StartingPoint) -> bool:
     wrapped = any(compat.compiled_original(m) or compat.is_compiled_in_place(m) for m in start.modules)
-    return wrapped or start.check.is_compiled
+    return wrapped or start.check.plan.is_compiled
 
 
 def _find_failure(
     start: StartingPoint, gradients: dict[int, Tensor] | None, *, is_in_a_backward: bool = False
 ) -> Outcome:
-    # The backward pass that is under way within the call is counted already.
-    if start.backwards > int(is_in_a_backward and not start.has_returned):
+    finished_backwards = start.backwards
+    if is_in_a_backward and not start.has_returned:
+        finished_backwards -= 1  # the one that is under way within the call is counted already
+    if finished_backwards > 0:
         return Outcome("The call was not replayed: it had finished a backward pass, and may have updated its weights")
     seeds = _seeds(gradients) if gradients else None
     outcome = _replay(start, lambda run: (None, run.find_failure(seeds)), saves=bool(gradients or start.backwards))
@@ -165,7 +172,7 @@ def _replay(
     saves: bool = False,
     needs_same_values: bool = True,
 ) -> Outcome:
-    """Unless it `saves` tensors for a backward pass, it takes little memory beside the real call's."""
+    """Replay the call with `go`. Unless it `saves` tensors for a backward pass, that takes little memory."""
     if any(map(ranks.communicates, start.modules)):
         return Outcome("The call was not replayed: it has collectives in it, and the other ranks would not join them")
     if needs_same_values and (what := start.overwritten()):
@@ -175,7 +182,9 @@ def _replay(
         with replaying(start, RestoringRecorder) as run:
             if run.obstacle:
                 return Outcome(run.obstacle)
-            run.options, run.backwards_left, run.host = start.check.ledger.options, start.backwards, host
+            run.options = start.check.options
+            run.backwards_left = start.backwards
+            run.host = host
             with _modes(start, saves), compat.with_dispatch_mode(barrier):
                 result, blame = go(run)
             obstacle = run.obstacle or _what_it_wrote(start, run)
@@ -193,7 +202,7 @@ def _replay(
 
 
 def _what_it_wrote(start: StartingPoint, run: Run) -> str:
-    """Neither an inference tensor nor `.data` counts its writes."""
+    """The obstacle, if the replay wrote what the call must have too. Inference tensors and `.data` count no writes."""
     was_written = run.preserved.was_written
     if any(was_written(tensor) for tensor, _, _ in start.uncopied):
         return "The call could not be replayed: it overwrites an input or a large buffer in place"
@@ -203,6 +212,7 @@ def _what_it_wrote(start: StartingPoint, run: Run) -> str:
 
 
 def _if_the_same(start: StartingPoint, outcome: Outcome, error: Exception) -> Blame | None:
+    """The replay's blame, if the replay failed as the call did."""
     replayed, kind = outcome.blame, type(error).__name__
     if replayed is None or replayed.kind != "exception":
         return None
@@ -218,7 +228,7 @@ def _if_the_same(start: StartingPoint, outcome: Outcome, error: Exception) -> Bl
 
 
 def _why_not(start: StartingPoint, outcome: Outcome) -> str:
-    start.check.ledger.pace.distrust_replays()
+    start.check.model.schedule.trace_for_a_while()
     return f"{outcome.obstacle}, so this shows only the traceback." if outcome.obstacle else not_repeated(start)
 
 
@@ -231,7 +241,8 @@ def _explain_without_data(
     if lost is not None:
         blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
     if lost is not None and not all(map(host_copies.has_arrived, start.on_the_host.values())):
-        blame.tape = blame.tape if host is None else host.tape
+        if host is not None:
+            blame.tape = host.tape
         blame_kernel(blame, lost, earlier, "" if earlier else "The kernel was launched before this call.")
         return blame
     tape, launches, is_whole = meta_replay.replay(start, host, is_device_lost=lost is not None)
@@ -247,12 +258,13 @@ def _explain_without_data(
     if (red := next((op for op in inside if op.scope.is_stock or _has_line(op, line)), None)) is None:
         return _by_traceback(start, error, "forward", "No replay fits in the memory, so this shows only the traceback.")
     tape.end_at(red)
-    blame.red, blame.facts["out_of_memory"] = red, True
+    blame.red = red
+    blame.facts["out_of_memory"] = True
     return blame
 
 
 def _running_modules(error: BaseException) -> list[nn.Module]:
-    """The innermost comes first."""
+    """The modules whose calls the traceback passes through, the innermost first."""
     selves = (entry.tb_frame.f_locals.get("self") for entry in reversed(tracebacks.entries(error.__traceback__)))
     return [item for item in selves if isinstance(item, nn.Module)]
 
@@ -279,6 +291,7 @@ def _has_line(op: Any, line: TracebackType | None) -> bool:
 
 
 def _by_traceback(start: StartingPoint, error: Exception, phase: Phase, why: str) -> Blame:
+    """The blame that the traceback alone proves."""
     tape: Tape = start.bare_tape()
     blame = Blame(tape, "exception", phase, None, error_text(error), type(error).__name__, notes=[why])
     found = stacks.raw(tracebacks.entries(error.__traceback__))

@@ -1,4 +1,4 @@
-"""Learning from a model's calls whether a replay of one would be faithful, and go unnoticed."""
+"""Checking, from a model's calls, whether a replay of one would be faithful, and go unnoticed."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,60 +17,77 @@ from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import BOOKKEEPING, Contents, is_large
 from fxdebug.capture.tape import Op, Tape, Value
 from fxdebug.guard.starting_point import StartingPoint
+from fxdebug.job.check import Check
 from fxdebug.job.guard_memory import MAX_AWAITING
-from fxdebug.job.model import Check
 from fxdebug.safety import faults
 from fxdebug.tensors.containers import outputs_of
 
 _LARGEST_CACHE = 1 << 30  # bytes. A call that replaces a cache's tensors can't free them while they are held.
 _TORCHS_TOOLS = stacks.TORCH_FOLDER + os.path.join("nn", "utils")
 _OF_NO_USER = ("torch.", "fxdebug.")  # the homes of hooks that keep no books
+_OVERWRITES = "it overwrites its state or an input"
 
 
-class Lesson:
-    """One recorded call. The very first may set things up, as no later one does, so it teaches nothing."""
+class ReplayCheck:
+    """Searches one recorded call for an obstacle to replays. Make it as the call begins, and `finish` it after."""
 
     _reach: Reach | None = None  # as it was before the call
     _foreign = ""
 
     def __init__(self, recorder: Recorder, check: Check, invocation: Invocation) -> None:
-        self._recorder, self._check, self._invocation = recorder, check, invocation
-        self._tape, self._first = recorder.tape, len(recorder.tape.ops)
-        self._is_wanted = check.is_studied and check.step > 1 and not check.ledger.pace.obstacle
-        if self._is_wanted and not check.ledger.pace.is_routine:  # such a sample can't afford it
+        self._recorder = recorder
+        self._check = check
+        self._invocation = invocation
+        self._tape = recorder.tape
+        self._first = len(recorder.tape.ops)
+        schedule = check.model.schedule
+        # The very first call may set things up, as no later one does.
+        self._is_wanted = check.number > 1 and not schedule.obstacle
+        if self._is_wanted and not schedule.is_routine_sample:  # such a sample can't afford it
             with faults.contained("study the model"), context.unrecorded():
                 self._reach = Reach(invocation.callee, invocation.args, invocation.kwargs)
                 self._foreign = _foreign_state(self._reach, invocation)
 
-    def learn(self, result: Any) -> None:
-        """The call has returned this."""
-        if self._is_wanted:
-            pace = self._check.ledger.pace
-            pace.obstacle, earlier = "it could not be studied", pace.obstacle
-            with faults.contained("study the model"), context.unrecorded():
-                pace.obstacle = earlier or next(filter(None, self._obstacles(result)), "")
+    def finish(self, result: Any) -> None:
+        """Keep the model traced if the call, which has returned this, showed an obstacle."""
+        if not self._is_wanted:
+            return
+        obstacle = "it could not be studied"
+        with faults.contained("study the model"), context.unrecorded():
+            obstacle = next(filter(None, self._obstacles(result)), "")
+        self._check.model.schedule.keep_traced(obstacle)
 
     def _obstacles(self, result: Any) -> Iterator[str]:
-        tape = self._tape
-        yield "it holds a whole training loop" * (self._recorder.tape is not tape or tape.broken)
-        roots = [self._invocation.root] if self._invocation.module is not None else tape.models()
-        parts = (part for root in roots if root is not None for part in root.modules())
-        yield "TorchScript holds its state" * any(isinstance(part, torch.jit.ScriptModule) for part in parts)
-        ops, start = tape.ops[self._first :], StartingPoint(self._check, self._invocation)
-        for model in tape.models() if self._invocation.module is None else ():
-            start.add_module(model)
-        yield "it runs a backward pass" * any(op.spec.name == "backward" for op in ops)
+        """Each obstacle in words, the cheapest to find first. Some of the strings are empty."""
+        tape, invocation = self._tape, self._invocation
+        if self._recorder.tape is not tape or tape.broken:
+            yield "it holds a whole training loop"
+        roots = tape.models() if invocation.module is None else [invocation.module]
+        if any(isinstance(part, torch.jit.ScriptModule) for root in roots for part in root.modules()):
+            yield "TorchScript holds its state"
+        ops = tape.ops[self._first :]
+        start = StartingPoint(self._check, invocation)
+        for root in roots:
+            start.add_module(root)
+        if any(op.spec.name == "backward" for op in ops):
+            yield "it runs a backward pass"
         yield _hooks_on(start.modules)
         yield _cudnn_dropout(start.modules)
-        yield "a weight has a hook" * any(map(compat.has_gradient_hooks, start.parameters))
-        yield "it has collectives" * (ranks.has_peers() and _communicates(start, ops))
-        yield "it overwrites its state or an input" * any(_overwrites(start, tape, self._first, op) for op in ops)
-        yield "it hands out results that it doesn't return" * any(map(self._is_a_result, _left_behind(start, result)))
+        if any(map(compat.has_gradient_hooks, start.parameters)):
+            yield "a weight has a hook"
+        if ranks.has_peers() and _communicates(start, ops):
+            yield "it has collectives"
+        if any(_overwrites(start, tape, self._first, op) for op in ops):
+            yield _OVERWRITES
+        if any(map(self._is_a_result, _left_behind(start, result))):
+            yield "it hands out results that it doesn't return"
         if self._reach is not None:
-            yield self._reach.obstacle or self._foreign or _what_is_not_rewound(self._reach, start)
+            yield self._reach.obstacle
+            yield self._foreign
+            yield _what_is_not_rewound(self._reach, start)
 
     def _is_a_result(self, tensor: Tensor) -> bool:
-        """As an auxiliary loss is, and the weight that torch's own `weight_norm` computes is not."""
+        """Whether the call computed it for the loss, as an auxiliary one is and `weight_norm`'s weight is not."""
         value = self._recorder.values.known(tensor)
         if value is None or value.op < self._first or not value.requires_grad:
             return False
@@ -78,7 +95,7 @@ class Lesson:
 
 
 def _foreign_state(reach: Reach, invocation: Invocation) -> str:
-    """A guard screens the gradients of the model's own parameters alone. A function's are all that it calls."""
+    """The obstacle, if the call may train what isn't the model's own, whose gradients no guard would screen."""
     own = set(reach.modules if invocation.module is None else invocation.module.modules())
     if any(compat.own_parameters(other) or compat.own_buffers(other) for other in reach.modules if other not in own):
         return "it may call a module that is no part of it"
@@ -90,7 +107,7 @@ def _foreign_state(reach: Reach, invocation: Invocation) -> str:
 
 
 def _what_is_not_rewound(reach: Reach, start: StartingPoint) -> str:
-    """A replay would find that as the call has left it, and not as the call found it."""
+    """The obstacle, if the call has changed an object that a replay couldn't take back first."""
     changed = [holder.item for holder in reach.holders if holder.has_changed()]
     rewound = start.rewound() - shared_with_other_threads() if changed else set()
     for item in changed:
@@ -115,21 +132,24 @@ def _tensors_held(invocation: Invocation, modules: Iterable[nn.Module]) -> list[
 
 def after_a_backward(start: StartingPoint) -> None:
     if start.overwritten():
-        start.check.ledger.pace.obstacle = "its inputs or weights are overwritten before its backward"
+        start.check.model.schedule.keep_traced("its inputs or weights are overwritten before its backward")
 
 
 def after_a_guarded_call(start: StartingPoint) -> None:
-    """What shows without a tape, in case the model has changed its ways. Call it with torch functions disabled."""
-    ledger = start.check.ledger
-    if obstacle := _hooks_on(start.hooked) or "it overwrites its state or an input" * bool(start.overwritten()):
-        ledger.pace.obstacle = obstacle
-    is_crowded = len(ledger.guard.awaiting_backward) >= MAX_AWAITING
-    if is_crowded or start.holds_more_than(_LARGEST_CACHE):
-        ledger.pace.distrust_replays()
+    """Look for the obstacles that show without a tape. Call this with torch functions disabled."""
+    model = start.check.model
+    if start.hooked:
+        model.schedule.keep_traced(_hooks_on(start.hooked))
+    if start.overwritten():
+        model.schedule.keep_traced(_OVERWRITES)
+    if len(model.guard.awaiting_backward) >= MAX_AWAITING:
+        model.schedule.trace_for_a_while(f"{MAX_AWAITING} of its calls have waited for one backward pass")
+    elif start.holds_more_than(_LARGEST_CACHE):
+        model.schedule.trace_for_a_while("it has replaced a cache that is too large to keep for a replay")
 
 
 def _cudnn_dropout(modules: Iterable[nn.Module]) -> str:
-    """cuDNN draws an RNN's dropout from a stream of its own, which a replay would move on."""
+    """The obstacle, if cuDNN draws an RNN's dropout. It has a stream of its own, which a replay would move on."""
     layers = (module for module in modules if isinstance(module, nn.RNNBase))
     if any(layer.dropout and layer.training and next(layer.parameters()).is_cuda for layer in layers):
         return "it has an RNN with dropout"
@@ -138,7 +158,8 @@ def _cudnn_dropout(modules: Iterable[nn.Module]) -> str:
 
 def _hooks_on(modules: Iterable[nn.Module]) -> str:
     hooks = (hook for module in modules for hook in compat.hooks_of(module))
-    return "it has a hook" * any(not _home(hook).startswith(_OF_NO_USER) for hook in hooks)
+    has_a_users_hook = any(not _home(hook).startswith(_OF_NO_USER) for hook in hooks)
+    return "it has a hook" if has_a_users_hook else ""
 
 
 def _home(hook: Any) -> str:
@@ -146,7 +167,7 @@ def _home(hook: Any) -> str:
 
 
 def _communicates(start: StartingPoint, ops: Sequence[Op]) -> bool:
-    """A custom Function may hide a collective, as SyncBatchNorm's and those of tensor parallelism do."""
+    """Whether the call may have run a collective. A custom Function can hide one, as SyncBatchNorm's does."""
     has_shards = any(type(parameter) is not nn.Parameter for parameter in start.parameters)
     doubtful = (
         op for op in ops if op.spec.role == "opaque" or "c10d" in op.spec.target or "distributed" in op.spec.target
@@ -157,8 +178,11 @@ def _communicates(start: StartingPoint, ops: Sequence[Op]) -> bool:
 
 
 def _overwrites(start: StartingPoint, tape: Tape, first: int, op: Op) -> bool:
+    """Whether the op wrote to a tensor from before the call, of which there is no copy."""
     is_a_norm = op.spec.hidden_writes is not None and op.spec.hidden_writes.reason == "statistics"
-    written = [*(() if op.spec.role == "view" else op.targets), *(u.old for u in op.updates if not is_a_norm)]
+    written = [] if op.spec.role == "view" else list(op.targets)
+    if not is_a_norm:
+        written += [update.old for update in op.updates]
     bases = [_base(tape, first, value) for value in written]
     outside = [tensor for base in bases if base.op < first and (tensor := base.tensor()) is not None]
     return any(not start.has_a_copy_of(tensor) and not _counts_batches(op, tensor) for tensor in outside)

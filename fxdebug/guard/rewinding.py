@@ -39,8 +39,7 @@ def replaying(
         with compat.no_torch_function():
             reach = Reach(invocation.callee, args, kwargs)
         reach.holders = [holder for holder in reach.holders if id(holder.item) not in shared]
-        pace = start.check.ledger.pace
-        pace.obstacle = pace.obstacle or reach.obstacle
+        start.check.model.schedule.keep_traced(reach.obstacle)
         run.obstacle = "" if reach.is_whole else _TOO_LARGE
         with isolated(reach, stop):
             run.invocation = dataclasses.replace(invocation, args=tuple(args), kwargs=dict(kwargs))

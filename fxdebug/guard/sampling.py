@@ -1,4 +1,4 @@
-"""A guarded call that is recorded as well, for the history and to learn from. A failure is still the guard's."""
+"""A guarded call that is recorded as well, for the history and the replay check. A failure is still the guard's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,14 @@ from torch import nn
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.output import close_output
 from fxdebug.calls.options import Options
-from fxdebug.calls.recording import Sink, close_recording, open_recording, sinks
+from fxdebug.calls.recording import FailureHandler, close_recording, handlers, open_recording
 from fxdebug.capture import context
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import Tape
 from fxdebug.guard.calls import GuardedCall
-from fxdebug.guard.replay_check import Lesson
+from fxdebug.guard.replay_check import ReplayCheck
 from fxdebug.safety import faults
 from fxdebug.safety.interrupts import ensuring
 
@@ -26,20 +26,23 @@ def run(call: GuardedCall) -> Any:
 
     def close() -> None:
         close_recording(recorder)
-        sinks.pop(tape)
+        handlers.pop(tape)
 
     with ensuring(close):
-        lesson = Lesson(recorder, call.check, invocation)
+        replay_check = ReplayCheck(recorder, call.check, invocation)
         with context.recording(recorder, context.thread.out_dir):
             result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
-        lesson.learn(result)
+        replay_check.finish(result)
         with faults.contained("measure this call"):
             close_output(recorder, result)
-            call.tape, call.memory.only_parameters_are_leaves = tape, False  # which its backward finds out anew
+            call.tape = tape
+            call.memory.only_parameters_are_leaves = False  # which its backward finds out anew
     return result
 
 
 class _SampleRecorder(Recorder):
+    """Also tells a function's guard of the modules that the function calls."""
+
     def __init__(self, call: GuardedCall) -> None:
         self._call = call
 
@@ -50,7 +53,9 @@ class _SampleRecorder(Recorder):
         return super().run(call, module, args, kwargs)
 
 
-class _Measuring(Sink):
+class _Measuring(FailureHandler):
+    """Has the tape measured, and leaves every failure to the guard."""
+
     def prepare(self, tape: Tape) -> None:
         tape.is_measured, tape.reads_at_once = True, False
 

@@ -7,14 +7,12 @@ from torch import Tensor, nn
 
 from fxdebug import compat
 from fxdebug.calls.invocation import Invocation
-from fxdebug.calls.options import Options
-from fxdebug.calls.recording import open_recording
+from fxdebug.calls.recording import inputs_only
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.random_state import RandomState
-from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import Contents, Preserved, write_back
 from fxdebug.capture.tape import Tape
-from fxdebug.job.model import Check
+from fxdebug.job.check import Check
 from fxdebug.tensors import devices, host_copies
 
 _MAX_COPIED = 16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
@@ -22,7 +20,7 @@ _is_training = operator.attrgetter("training")
 
 
 class StartingPoint:
-    """Taking it is the hot path of a guarded call."""
+    """A call's inputs, modules, small buffers and random state. Taking these is the hot path of a guarded call."""
 
     backwards = 0  # how many backward passes the call itself has run
     has_returned = False
@@ -114,15 +112,15 @@ class StartingPoint:
         for modules, flags in self._training:
             for module, flag in zip(modules, flags, strict=True):
                 module.training = flag
-        for tensor, copy, version in self._copies if has_tensors else ():
+        if not has_tensors:
+            return
+        for tensor, copy, version in self._copies:
             preserved.may_write(tensor)
             write_back(tensor, copy, version)
 
     def bare_tape(self) -> Tape:
         """A tape that holds the call's inputs and nothing else."""
-        tape = open_recording(Recorder(), self.invocation, Options(), None, readable=False)
-        tape.is_partial = True
-        return tape
+        return inputs_only(self.invocation)
 
     def _keep(self, tensors: list[Tensor]) -> None:
         with compat.unobserved():
@@ -135,13 +133,13 @@ class StartingPoint:
             self._copy_to_the_host([tensor for tensor, _, _ in self._copies])
 
     def _copy_to_the_host(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if devices.in_use() else ():
+        if not devices.in_use():
+            return
+        for tensor in tensors:
             if id(tensor) in self.on_the_host or not host_copies.is_small_and_whole(tensor):
                 continue
-            if (
-                self._host_bytes + tensor.nbytes <= host_copies.BUDGET
-                and (copy := host_copies.start(tensor)) is not None
-            ):
+            has_room = self._host_bytes + tensor.nbytes <= host_copies.BUDGET
+            if has_room and (copy := host_copies.start(tensor)) is not None:
                 self.on_the_host[id(tensor)] = copy
                 self._host_bytes += tensor.nbytes
                 self._answers[tensor.device] = devices.answers[tensor.device]

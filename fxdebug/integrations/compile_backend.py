@@ -10,7 +10,7 @@ from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import graph_modules
 from fxdebug.checking import entry, patches
-from fxdebug.job.model import Ledger
+from fxdebug.job.model import CheckedModel
 
 
 def backend(
@@ -18,7 +18,7 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` are those of `checked`. A graph is only part of a model, so `on_nonfinite` defaults to "warn"."""
     parsed = settings.traced_by_default(settings.parse(options or {}, on_nonfinite="warn"))
-    ledger = Ledger(parsed, compat.name_being_compiled())
+    model = CheckedModel(parsed, compat.name_being_compiled())
     graph_modules.remember_parameters(graph)
     patches.hold_for_good()
 
@@ -28,6 +28,6 @@ def backend(
     def run(*args: Any) -> Any:
         if not entry.is_outermost():
             return interpret(*args)
-        return entry.start(ledger, Invocation(interpret, None, args, {}, entry.caller(), graph))
+        return entry.start(model, Invocation(interpret, None, args, {}, entry.caller(), graph))
 
     return run

@@ -35,10 +35,10 @@ class _Watcher:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, None]:
-        from fxdebug.checking.checked import debugging_quietly
+        from fxdebug.checking.checked import checking_a_test
 
         try:
-            with debugging_quietly(self._failures):
+            with checking_a_test(self._failures):
                 yield
         finally:
             self._failures.clear()

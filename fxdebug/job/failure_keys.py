@@ -14,12 +14,16 @@ _PARTICULARS = re.compile(r"""-?\d[\d.]*(e[-+]?\d+)?|'[^']*'|"[^"]*\"""")  # num
 _END_OF_A_SENTENCE = re.compile(r"\. |\n")
 
 
-def place_of(blame: Blame, *, is_raised: bool) -> Hashable:
+def key_of(blame: Blame, *, is_raised: bool) -> Hashable:
     """The model, the module's path, the line or the input, and for an exception what it says."""
     red, tape = blame.red, blame.tape
     if isinstance(red, Value) and red.op != OUTSIDE:
         red = tape.ops[red.op]
-    where = _of_op(red) if isinstance(red, Op) else None if red is None else _of_outsider(red, tape)
+    where = None
+    if isinstance(red, Op):
+        where = _of_op(red)
+    elif red is not None:
+        where = _of_outsider(red, tape)
     # A program's tape has no main model, and that of a guarded call in the same program has.
     is_in_a_module = isinstance(red, Op) and red.scope.site is not None
     model = None if blame.phase == "update" or is_in_a_module or tape.main is None else _of_model(tape.main)
@@ -44,7 +48,7 @@ def _of_op(op: Op) -> Hashable:
 
 
 def _of_outsider(value: Value, tape: Tape) -> Hashable:
-    """A tensor that no recorded op made. One without a name is known by its first use."""
+    """The key of a tensor that no recorded op made. One without a name is known by its first use."""
     if value.samples is not None:
         return value.samples.path
     if value.path is not None:
@@ -62,5 +66,5 @@ def _of_site(site: Site) -> Hashable:
 
 
 def _of_model(tree: Tree) -> Hashable:
-    """A module without weights goes by its class, since a loss module may be made anew for each step."""
+    """A model's key. One without weights goes by its class, since a loss module may be made anew for each step."""
     return weakref.ref(tree) if tree.has_weights else tree.top.type

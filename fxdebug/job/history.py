@@ -67,9 +67,10 @@ class Log:
             self.peaks.append((row.step, peaks))
 
     def history(self, unfinished: Row | None, parameters: dict[int, str], nodes: dict[Hashable, str]) -> History:
-        """As a report has it, but for the onset. `parameters` names them by id, and `nodes` by `places`."""
+        """The history as a report has it, but for the onset. `nodes` are named by their `places`."""
         rows = self.rows.entries()
-        rows += [unfinished] if unfinished and unfinished.series and unfinished.step > _last_step(rows) else []
+        if unfinished is not None and unfinished.series and unfinished.step > _last_step(rows):
+            rows.append(unfinished)
         names = {name: name for row in rows for name in row.series}
         peaks = self.peaks.entries()
         return dataclasses.replace(
@@ -96,7 +97,7 @@ def peaks_of(tape: Tape) -> dict[Hashable, float]:
 
 
 def _place(op: Op) -> Hashable:
-    """With its own line in it, a loop that turns more often moves no other op's key."""
+    """An op's name, module and line. With the line in it, a loop that turns more often moves no other op's key."""
     line = next((place for place in op.stack if is_users(place[0].co_filename)), None)
     return op.spec.name, id(op.scope.site), line
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.blame.blame import Blame
 from fxdebug.capture.tape import Value
-from fxdebug.job.optimiser import Course
+from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.safety.weak import Ref
 from fxdebug.schema.wording import OF_VALUES
 from fxdebug.tensors import screen
@@ -24,17 +24,18 @@ class Incident:
     """A failure that the job went on from."""
 
     headline: str
-    course: Course | None  # None where nothing is trained, so that `first` and `last` count calls
+    optimiser: TrackedOptimiser | None  # None where nothing is trained, so that `first` and `last` count calls
     first: int
     last: int
     picture: str = ""
+    rank: int | None = None
     count: int = 1
     is_nonfinite: bool = False  # the job went on with a NaN or inf, which may have spoiled something
     has_spread: bool = False  # the user has been told that it reached the weights
     weights: list[Ref] = field(default_factory=list)  # of the models in which it last happened
 
     def has_spoiled_weights(self) -> bool:
-        """One that is found moves to the front, so that asking again costs a single read."""
+        """Whether one of its weights is spoiled. That one moves to the front, so that asking again is one read."""
         with compat.unobserved():
             at = next((at for at, ref in enumerate(self.weights) if _is_spoiled(ref())), None)
         if at:
@@ -43,14 +44,16 @@ class Incident:
 
     @property
     def began(self) -> str:
-        return f"{'call' if self.course is None else 'training step'} {self.first:,}"
+        return f"{'call' if self.optimiser is None else 'training step'} {self.first:,}"
 
     @property
     def span(self) -> str:
         """`training step 20, and 13 more up to 280`. An evaluation after the last step is no further step."""
-        is_past_the_end = self.course is not None and self.first <= self.course.steps == self.last - 1
-        is_next = is_past_the_end and self.last - self.first + 1 == self.count
-        count, last = self.count - is_next, self.last - is_past_the_end
+        count, last = self.count, self.last
+        if self.optimiser is not None and self.first <= self.optimiser.steps == last - 1:
+            if last - self.first + 1 == count:
+                count -= 1
+            last -= 1
         if count == 1:
             return self.began
         more = f"{self.began}, and {count - 1:,} more"
@@ -61,22 +64,23 @@ class Incidents:
     """Those of one checked object, or of all under one `set_debug`."""
 
     def __init__(self) -> None:
-        self.reports = itertools.count(1)
-        self.told = self.counted = 0  # failures that were news, and those that weren't
-        self.turns = 0  # steps in which the gradients left their course
-        self.by_place: dict[Hashable, Incident] = {}
+        self.saved = itertools.count(1)  # against `max_reports`
+        self.reports = 0  # failures for which one was built
+        self.repeats = 0  # failures that were only counted
+        self.gradient_jumps = 0  # steps in which the gradients' norm was far above its recent level
+        self.by_key: dict[Hashable, Incident] = {}
         self.latest: Incident | None = None  # of those that may have spoiled something
 
-    def add(self, place: Hashable, blame: Blame, incident: Incident) -> bool:
-        """False if there are too many to remember."""
+    def add(self, key: Hashable, blame: Blame, incident: Incident) -> bool:
+        """Remember a new incident. False if there are too many already."""
         self.note(incident, blame)
-        if len(self.by_place) >= _MAX_INCIDENTS:
+        if len(self.by_key) >= _MAX_INCIDENTS:
             return False
-        self.by_place[place] = incident
+        self.by_key[key] = incident
         return True
 
     def note(self, incident: Incident, blame: Blame | None = None) -> None:
-        """It has just happened, for the first time or again."""
+        """Note that it has just happened, for the first time or again."""
         if incident.is_nonfinite:
             self.latest = incident
         if blame is not None:
@@ -85,9 +89,10 @@ class Incidents:
             incident.weights = list(known.values())
 
     def end_all(self) -> None:
-        """A step has gone well, so no later failure follows from an earlier one."""
+        """Note that a step has gone well, so that no later failure follows from an earlier one."""
         if self.latest is not None:
-            self.latest.has_spread, self.latest = False, None
+            self.latest.has_spread = False
+            self.latest = None
 
     def behind(self, blame: Blame) -> Incident | None:
         """The incident that left the model in the state which this failure comes from."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.capture.batches import samples_in
-from fxdebug.job.sample_names import name_sample
-from fxdebug.schema.wording import rough, sizes
+from fxdebug.job.sample_names import find_sample
+from fxdebug.schema.circumstances import OutlierFacts
 from fxdebug.tensors import reading
 from fxdebug.tensors.screen import Bounds
 
@@ -23,18 +23,18 @@ _MAX_INPUTS = 256
 class Outlier:
     """A finite value that is far outside what its input had held."""
 
-    sentence: str
-    names_a_sample: bool
+    facts: OutlierFacts
     step: int = 0
 
 
-class Usual:
+class InputRanges:
     """The largest magnitude that each input has had."""
 
     def __init__(self) -> None:
         self._largest: dict[Hashable, float] = {}
 
     def take_in(self, key: Hashable, name: str, bounds: Bounds, tensor: Tensor | None) -> Outlier | None:
+        """Widen an input's range, unless it holds an outlier, which is returned."""
         largest, usual = bounds.largest, self._largest.get(key)
         is_far = largest > (_FAR_WITHIN if usual is None else _FAR * max(usual, 1))
         outlier = _describe(name, tensor, usual) if is_far and tensor is not None else None
@@ -51,7 +51,7 @@ def is_mask(bounds: Bounds, dtype: torch.dtype) -> bool:
 def _describe(name: str, tensor: Tensor, usual: float | None) -> Outlier | None:
     with compat.unobserved():
         data = reading.real(tensor)
-        if data is None:
+        if data is None or not data.isfinite().all():  # it may have been overwritten since it was measured
             return None
         magnitudes = data.abs()
         place = reading.places(magnitudes == magnitudes.max())[0]
@@ -59,9 +59,6 @@ def _describe(name: str, tensor: Tensor, usual: float | None) -> Outlier | None:
         typical = magnitudes.median().item()
         if usual is None and abs(value) < _FAR_WITHIN * max(typical, 1):
             return None
-        sample = name_sample(samples_in(tensor), data.shape, place, value)
-    course = f"half of its values are within {rough(typical)}"
-    course = course if usual is None else f"it had stayed within {rough(usual)}"
-    where = f" at {sizes(place)}" * bool(place)
-    sentence = f"{name} held {rough(value)}{where}, though {course}"
-    return Outlier(f"{sentence}; {sample}" if sample else sentence, bool(sample))
+        sample = find_sample(samples_in(tensor), data.shape, place, value)
+    facts = OutlierFacts(name=name, value=value, place=list(place), median=typical, usual=usual, sample=sample)
+    return Outlier(facts)

@@ -1,4 +1,4 @@
-"""Naming the sample that an element of a batch came from, or else saying no more than is certain."""
+"""Finding the sample that an element of a batch came from, or else those that it may have."""
 
 import cmath
 import operator
@@ -10,6 +10,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from fxdebug import compat
 from fxdebug.capture.batches import Samples
+from fxdebug.schema.circumstances import Sample
 from fxdebug.tensors.containers import find_tensors
 from fxdebug.tensors.reading import Place
 from fxdebug.text import clip
@@ -17,29 +18,30 @@ from fxdebug.text import clip
 _MAX_LISTED = 32
 
 
-def name_sample(samples: Samples | None, shape: Sequence[int], place: Place, value: complex | None) -> str:
-    """`row 3 of the batch is sample 417 of the data set`, or nothing for a tensor from no DataLoader."""
+def find_sample(samples: Samples | None, shape: Sequence[int], place: Place, value: complex | None) -> Sample | None:
+    """The sample that holds this element of a batch, or None for a tensor from no DataLoader."""
     if samples is None:
-        return ""
+        return None
     loader = samples.loader()
     data = None if loader is None else compat.source_of(loader)[0]
     indices = samples.indices
     if len(indices) == 1:
-        return f"the batch is {_sample(data, indices[0])}"
+        return _sample(data, indices[0], Sample(found_by="size"))
     if samples.keeps_order and shape and shape[0] == len(indices):
-        return f"row {place[0]} of the batch is {_sample(data, indices[place[0]])}"
+        return _sample(data, indices[place[0]], Sample(found_by="row", row=place[0]))
     holders = [index for index in indices if value is not None and _holds(_stored(data, index), value)]
     if len(holders) == 1:
-        return f"that value is in {_sample(data, holders[0])}"
-    listed = ", ".join(map(_index, indices[:_MAX_LISTED])) + ", …" * (len(indices) > _MAX_LISTED)
-    return f"the batch was made from samples {listed} of the data set, which its collate_fn may have reordered"
+        return _sample(data, holders[0], Sample(found_by="value"))
+    return Sample(among=list(map(_index, indices[:_MAX_LISTED])), batch_size=len(indices))
 
 
-def _sample(data: Any, index: Any) -> str:
+def _sample(data: Any, index: Any, sample: Sample) -> Sample:
+    """The sample with its index in the data set added, and in its Subset if it is in one."""
     whole, inner = _behind_subsets(data, index)
-    if whole is data:
-        return f"sample {_index(index)} of the data set"
-    return f"sample {_index(inner)} of the data set, which is item {_index(index)} of its Subset"
+    sample["index"] = _index(inner)
+    if whole is not data:
+        sample["index_in_subset"] = _index(index)
+    return sample
 
 
 def _behind_subsets(data: Any, index: Any) -> tuple[Any, Any]:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import CodeType
@@ -13,7 +12,8 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.capture.backward.scale import Multiplier, is_a_usual_scale
 from fxdebug.capture.tape import RawStack
-from fxdebug.job.input_ranges import Outlier, Usual, is_mask
+from fxdebug.job.input_ranges import InputRanges, Outlier, is_mask
+from fxdebug.job.trained_models import TrainedModels
 from fxdebug.safety.weak import Ref
 from fxdebug.tensors import screen
 from fxdebug.tensors.fetching import Later
@@ -33,7 +33,7 @@ class Clipping:
 
 
 class Step:
-    """On an accelerator its numbers wait for a read that has to be made anyway."""
+    """One training step. On an accelerator its numbers wait for a read that has to be made anyway."""
 
     clipping: Clipping | None = None
     outlier: Outlier | None = None
@@ -48,34 +48,39 @@ class Step:
     is_over = False  # a second optimiser may still be updating from the same loss
 
     def __init__(self) -> None:
+        self.trained = TrainedModels()
         self.peaks: dict[Hashable, float] = {}
         self._series: dict[str, float] = {}
         self._waiting: list[tuple[Later, Callable[..., None]]] = []  # each with what takes its numbers in
 
     def add_loss(self, loss: Tensor, scale: Later | None, multipliers: Sequence[Multiplier]) -> None:
-        """The gradients of several passes add up, and so do their losses. A multiplier may be a scale by hand."""
-        self._latest_loss, self._is_scaled, self.gradients = 0.0, scale is not None, None
+        """Add a backward pass's loss to the step's, as its gradients are added. A multiplier may be a scale by hand."""
+        self._latest_loss = 0.0
+        self._is_scaled = scale is not None
+        self.gradients = None
         if self.closure_passes is not None:
             self.closure_passes += 1
         if scale is not None:
             self._await(scale, functools.partial(self._series.__setitem__, "loss_scale"))
         elif by_hand := [multiplier.constant for multiplier in multipliers if not multiplier.divides]:
             scale = Later(by_hand[0])
-        data = compat.plain_data(loss) if (self.closure_passes or 0) <= 1 and not self.has_overflowed_in_grad else None
+        if (self.closure_passes or 0) > 1 or self.has_overflowed_in_grad:
+            return
+        data = compat.plain_data(loss)
         if data is not None and data.numel() == 1 and data.is_floating_point():
             self._await(Later(data), functools.partial(self._take_loss, scale, self._is_scaled, data.dtype))
 
-    def add_input(self, usual: Usual, key: Hashable, name: str, tensor: Tensor) -> None:
-        """Only what is trained on goes into the series, but any input can be an outlier."""
+    def add_input(self, ranges: InputRanges, key: Hashable, name: str, tensor: Tensor) -> None:
+        """Measure a model's input. Only what is trained on goes into the series, but any can be an outlier."""
         is_training = torch.is_grad_enabled()
         if is_training:
             self._series["input_elements"] = max(self._series.get("input_elements", 0), tensor.numel())
         if tensor.is_floating_point() and (bounds := screen.read_later(tensor)) is not None:
-            take = functools.partial(self._take_input, usual, key, name, tensor.dtype, Ref(tensor), is_training)
+            take = functools.partial(self._take_input, ranges, key, name, tensor.dtype, Ref(tensor), is_training)
             self._await(bounds, take)
 
     def known_gradients(self) -> Measured | None:
-        """A GradScaler divides them with no trace."""
+        """The gradients' norms as a guard read them, unless a GradScaler may have divided them since."""
         return None if self._is_scaled else self.gradients
 
     def latest_loss(self) -> float:
@@ -94,7 +99,7 @@ class Step:
             take(*later.get())
 
     def abandon_unread(self) -> None:
-        """The device can't be read."""
+        """Give up the numbers that are still on a device which can't be read."""
         self._waiting = []
 
     def _await(self, later: Later, take: Callable[..., None]) -> None:
@@ -110,30 +115,18 @@ class Step:
         self._series["loss"] = self._series.get("loss", 0) + self._latest_loss
 
     def _take_input(
-        self, usual: Usual, key: Hashable, name: str, dtype: torch.dtype, ref: Ref, is_training: bool, *ends: float
+        self,
+        ranges: InputRanges,
+        key: Hashable,
+        name: str,
+        dtype: torch.dtype,
+        ref: Ref,
+        is_training: bool,
+        *ends: float,
     ) -> None:
         bounds = screen.Bounds(*ends)
         if bounds.flag or is_mask(bounds, dtype):
             return
-        self.outlier = usual.take_in(key, name, bounds, ref()) or self.outlier
+        self.outlier = ranges.take_in(key, name, bounds, ref()) or self.outlier
         if is_training:
             self._series["input_max"] = max(self._series.get("input_max", 0), bounds.largest)
-
-
-class _Current(threading.local):
-    def __init__(self) -> None:
-        self.step = Step()
-
-
-_current = _Current()
-
-
-def latest_step() -> Step:
-    return _current.step
-
-
-def open_step() -> Step:
-    """The step that is under way, which is a new one after an update."""
-    if _current.step.is_over:
-        _current.step = Step()
-    return _current.step

@@ -1,96 +1,103 @@
-"""The checks that the backward passes of the current step went through. Its update is judged under them."""
+"""The checks that a training step's backward passes went through. Its update is judged under them."""
 
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fxdebug import compat
-from fxdebug.capture import stacks
-from fxdebug.capture.backward.hooks import BackwardPass
-from fxdebug.capture.backward.scale import scale_of
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.tape import Scope, Tape
-from fxdebug.job import history
-from fxdebug.job.model import Check, Ledger
-from fxdebug.job.step import Step, latest_step, open_step
+from fxdebug.job.check import Check
+from fxdebug.job.model import CheckedModel
 from fxdebug.safety.weak import WeakTable
 
-_MAX_LEDGERS = 16
+_MAX_MODELS = 16  # a job that never updates may make a new module for each call
 
-Passed = tuple[Check, list[nn.Module], Tape | None]  # a check with its models, and its tape unless it is guarded
+
+class PassedCall(NamedTuple):
+    """A call that a backward pass goes through."""
+
+    check: Check
+    modules: list[nn.Module]  # the outermost ones
+    tape: Tape | None  # None if it was guarded, and no sample
 
 
 @dataclass
-class Trained:
-    """A ledger's latest call that got a backward pass."""
+class TrainedModel:
+    """A model's latest call that got a backward pass."""
 
     check: Check
-    models: list[weakref.ref[nn.Module]]
-    recorded: Callable[[], Tape | None]  # a weak reference; a guarded call has no tape
-    stand_in: Callable[[], Tape | None] = lambda: None  # of an earlier call, if the step's largest model was guarded
-    others: list[Check] = field(default_factory=list)  # the ledger's other calls in that pass, and earlier failed ones
+    modules: list[weakref.ref[nn.Module]]
+    recorded: Callable[[], Tape | None] = lambda: None  # a weak reference to the call's tape
+    stand_in: Callable[[], Tape | None] = lambda: None  # an earlier call's, if the step's largest model was guarded
+    others: list[Check] = field(default_factory=list)  # the model's other calls in that pass, and earlier failed ones
 
     @property
     def has_failed(self) -> bool:
         return any(check.failed for check in (self.check, *self.others))
 
-    def live_models(self) -> list[nn.Module]:
-        return [model for ref in self.models if (model := ref()) is not None]
+    def live_modules(self) -> list[nn.Module]:
+        return [module for ref in self.modules if (module := ref()) is not None]
+
+    def weight_names(self) -> dict[int, str]:
+        """The path of each weight, by its id."""
+        return {id(weight): name for module in self.live_modules() for name, weight in module.named_parameters()}
 
     def tape(self) -> Tape:
         """Its graph, or else a tape that can do no more than name its weights."""
-        if (tape := self.stand_in() or self.recorded()) is not None and not tape.broken:
+        tape = self.stand_in() or self.recorded()
+        if tape is not None and not tape.broken:
             return tape
         tape = Tape(Scope(None, None, []), [])
-        tape.main = max(map(tree_of, self.live_models()), key=lambda tree: len(tree.sites), default=None)
+        tape.main = max(map(tree_of, self.live_modules()), key=lambda tree: len(tree.sites), default=None)
         return tape
 
     def holds_any(self, weights: Sequence[Tensor]) -> bool:
+        """Whether its modules hold any of these weights, or its call used one."""
         wanted = set(map(id, weights))
+        if any(id(parameter) in wanted for module in self.live_modules() for parameter in module.parameters()):
+            return True
         tape = self.recorded()
-        used = (value.tensor() for value in (*tape.outsiders, *tape.inputs)) if tape and not tape.broken else ()
-        held = (parameter for model in self.live_models() for parameter in model.parameters())
-        return not (wanted.isdisjoint(map(id, held)) and wanted.isdisjoint(map(id, used)))
+        if tape is None or tape.broken:
+            return False
+        return any(id(value.tensor()) in wanted for value in (*tape.outsiders, *tape.inputs))
 
 
-_of_step: WeakTable[Step, dict[Ledger, Trained]] = WeakTable()
-# An update's report shows the step's graph, which autograd has let go by then. A module's tape holds its weights,
-# so it is kept only for as long as that module lives.
-_kept: WeakTable[nn.Module | Trained, Tape] = WeakTable()
+class TrainedModels:
+    """Those of one training step."""
 
+    def __init__(self) -> None:
+        self._by_model: dict[CheckedModel, TrainedModel] = {}
 
-def note_backward(watched: BackwardPass, passed: Sequence[Passed]) -> None:
-    """A `backward` is about to run through these checks."""
-    step = open_step()
-    step.backward_line = stacks.nearest_user_frame(sys._getframe())
-    with compat.no_torch_function():
-        scale = scale_of(watched.roots)
-        for loss in watched.call.losses:
-            step.add_loss(loss, scale, watched.multipliers)
-    known = _of_step.get(step) or _of_step.setdefault(step, {})
-    for earlier in known.values():
-        earlier.others = [check for check in earlier.others if check.failed][:1]
-    guarded = [model for check, models, _ in passed if check.is_guarded for model in models if model in _kept]
-    for check, models, tape in reversed(passed):
-        before = known.pop(check.ledger, None)
-        recorded = weakref.ref(tape) if tape else lambda: None
-        trained = known[check.ledger] = Trained(check, list(map(weakref.ref, models)), recorded)
+    def latest_first(self) -> list[TrainedModel]:
+        """All of them. The one nearest to the latest loss comes first."""
+        return list(reversed(self._by_model.values()))
+
+    def add(self, calls: Sequence[PassedCall], latest_tapes: WeakTable[nn.Module | TrainedModel, Tape]) -> None:
+        """Take in the calls of one backward pass, and keep their tapes in `latest_tapes`."""
+        for earlier in self._by_model.values():
+            earlier.others = [check for check in earlier.others if check.failed][:1]
+        guarded = [m for call in calls if call.check.plan.is_guarded for m in call.modules if m in latest_tapes]
+        for call in reversed(calls):
+            trained, tape = self._replace(call), call.tape
+            if tape is not None:
+                trained.recorded = weakref.ref(tape)
+                main = None if tape.main is None else tape.main.root()
+                latest_tapes[trained if main is None else main] = tape
+            if guarded and (tape is None or tape.is_of_a_program):
+                largest = max(guarded, key=lambda module: len(tree_of(module).sites))
+                trained.stand_in = weakref.ref(latest_tapes[largest])
+
+    def _replace(self, call: PassedCall) -> TrainedModel:
+        """Make this its model's latest call."""
+        before = self._by_model.pop(call.check.model, None)
+        trained = self._by_model[call.check.model] = TrainedModel(call.check, list(map(weakref.ref, call.modules)))
         if before is not None:
             trained.others = before.others
             trained.others.append(before.check)
-            trained.models += [ref for ref in before.models if ref() is not None and ref not in trained.models]
-        if len(known) > _MAX_LEDGERS:  # a job that never updates may make a new module for each call
-            del known[next(iter(known))]
-        if tape is not None:
-            _kept[(tape.main and tape.main.root()) or trained] = tape
-            step.peaks |= history.peaks_of(tape) if tape.is_measured else {}
-        if guarded and (tape is None or tape.is_of_a_program):
-            trained.stand_in = weakref.ref(_kept[max(guarded, key=lambda model: len(tree_of(model).sites))])
-
-
-def trained_in_this_step() -> list[Trained]:
-    """The one nearest to the latest loss comes first."""
-    return list((_of_step.get(latest_step()) or {}).values())[::-1]
+            trained.modules += [ref for ref in before.modules if ref() is not None and ref not in trained.modules]
+        if len(self._by_model) > _MAX_MODELS:
+            del self._by_model[next(iter(self._by_model))]
+        return trained

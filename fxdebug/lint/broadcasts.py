@@ -23,14 +23,16 @@ def message(what: str, n: int) -> str:
 
 
 def recorded_broadcasts(tape: Tape, losses: Sequence[Tensor]) -> Iterator[Finding]:
-    """Only where the square is then summed up into the loss. One that feeds a layer is a matrix of features."""
+    """The broadcasts to a square that is then summed into the loss. One that feeds a layer is a matrix of features."""
     ends = [value for op in tape.ops for value in op.outputs if any(value.ref() is loss for loss in losses)]
     wanted = {value for value in (*ends, *(tape.output.inputs if tape.output else ())) if math.prod(value.shape) == 1}
     for op in reversed(tape.ops):
         if wanted.isdisjoint(op.outputs) or op.spec.name not in _SUMMING_UP:
             continue
         wanted.update(op.inputs)
-        for column in op.inputs if op.spec.name in _PAIRING else ():
+        if op.spec.name not in _PAIRING:
+            continue
+        for column in op.inputs:
             n = column.shape[0] if len(column.shape) == 2 and column.shape[1] == 1 else 0
             row = next((value for value in op.inputs if n > 1 and value.shape == (n,)), None)
             if row is not None and (op.spec.name in ops.PAIR_LOSSES or not _is_meant(tape, op, column, row)):
@@ -55,19 +57,20 @@ def _forms(tape: Tape, value: Value, through: frozenset[str], *, any_shape: bool
         inputs = maker.inputs if maker is not None and maker.spec.name in through else []
         inputs = [other for other in inputs if any_shape or other.shape == one.shape]
         met += [other for other in inputs if other not in met]
-        origins += [] if inputs else [one]
+        if not inputs:
+            origins.append(one)
     return origins
 
 
 def _is_of_no_sample(tape: Tape, value: Value) -> bool:
-    """A weight or a grid, whose length is the batch's by chance."""
+    """Whether it is a weight or a grid, whose length is the batch's by chance."""
     if value.op == OUTSIDE:
         return value.is_parameter or value.owner is not None
     return tape.ops[value.op].spec.name in ("arange", "linspace", "logspace")
 
 
 def _was_made_a_column(tape: Tape, user: Op, value: Value) -> bool:
-    """By `None`, `unsqueeze`, `view` or `keepdim`, and not by a model that has returned since."""
+    """Whether the user made it one with `None`, `unsqueeze`, `view` or `keepdim`, outside the model."""
     if value.op == OUTSIDE:
         tensor = value.tensor()
         base = None if tensor is None else compat.base_of(tensor)

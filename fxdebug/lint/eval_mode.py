@@ -3,30 +3,41 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fxdebug.calls.invocation import name_of
+from fxdebug.job.observer import Call, Update
+from fxdebug.lint.first_steps import FirstSteps, Lint, weights_with_gradients
 from fxdebug.safety.weak import WeakTable
 
-_trained: WeakTable[nn.Module, None] = WeakTable()  # called in training mode since their latest update
+
+class EvalInTraining(Lint):
+    def __init__(self, first_steps: FirstSteps) -> None:
+        super().__init__(first_steps)
+        self._called_in_training: WeakTable[nn.Module, None] = WeakTable()  # since their latest update
+
+    def call_ended(self, call: Call) -> None:
+        """Note the call's mode, since a validation may come between it and the update."""
+        if call.model is not None and call.model.training and torch.is_grad_enabled():
+            self._called_in_training[call.model] = None
+
+    def update_ended(self, update: Update) -> None:
+        updated = set(map(id, weights_with_gradients(update.optimiser)))
+        models = [model for model, _ in self.first_steps.models.items() if _holds_any(model, updated)]
+        in_eval = [model for model in models if self._is_in_eval(model)]
+        for model in models:
+            self._called_in_training.pop(model)
+        is_all_in_eval = updated <= {id(weight) for model in in_eval for weight in model.parameters()}
+        if is_all_in_eval and (message := _message(in_eval, updated)):
+            self.first_steps.tell_here("eval-in-training", message)
+
+    def _is_in_eval(self, model: nn.Module) -> bool:
+        return model not in self._called_in_training and not any(module.training for module in model.modules())
 
 
-def note_call(model: nn.Module) -> None:
-    """The mode that counts is that of the call. A validation may come between it and the update."""
-    if model.training and torch.is_grad_enabled():
-        _trained[model] = None
-
-
-def updated_in_eval(models: Sequence[nn.Module], weights: Sequence[Tensor]) -> str:
-    """The message, if all these weights belong to models that are wholly in `eval()`."""
-    updated = set(map(id, weights))
-    models = [model for model in models if _holds_any(model, updated)]
-    asleep = [model for model in models if model not in _trained and not any(m.training for m in model.modules())]
+def _message(models: Sequence[nn.Module], updated: set[int]) -> str:
+    """Name the first layer that is updated and that `eval()` changes, if there is one."""
     for model in models:
-        _trained.pop(model)
-    if not updated <= {id(weight) for model in asleep for weight in model.parameters()}:
-        return ""
-    for model in asleep:
         for path, layer in model.named_modules():
             # A layer without weights is as frozen as the module around it.
             part = layer if list(layer.parameters()) else model.get_submodule(path.rpartition(".")[0])

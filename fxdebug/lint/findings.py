@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fxdebug.calls import ranks
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import Op, RawStack, Tape
-from fxdebug.job.model import Check
+from fxdebug.job.check import Check
 from fxdebug.safety.weak import WeakTable
 from fxdebug.schema.data import Frame
 from fxdebug.text import clip, clip_middle
@@ -34,20 +34,24 @@ class Memory:
     models: int = 0  # that this check has met
 
 
-_memories: WeakTable[object, Memory] = WeakTable()
+class Memories:
+    """What a job's lints remember, for as long as each model or check lives."""
 
+    def __init__(self) -> None:
+        self._memories: WeakTable[object, Memory] = WeakTable()
 
-def memory_of(owner: object) -> Memory:
-    return _memories.get(owner) or _memories.setdefault(owner, Memory())
+    def of_check(self, check: Check) -> Memory:
+        """The memory that all calls under the same `checked`, `watch` or `set_debug` share."""
+        return self._memories.setdefault(check.incidents, Memory())
 
-
-def memory_under(model: object, check: Check) -> Memory:
-    """A model's, which is over from the start if the check has met too many."""
-    if model not in _memories:
-        job = memory_of(check.ledger.incidents)
-        job.models += 1
-        _memories[model] = Memory() if job.models <= _MAX_MODELS else Memory(calls={False, True}, is_done=True)
-    return _memories[model]
+    def of_model(self, model: object, check: Check) -> Memory:
+        """A model's memory. Its first steps are over from the start if the check has met too many models."""
+        if model not in self._memories:
+            of_check = self.of_check(check)
+            of_check.models += 1
+            is_too_many = of_check.models > _MAX_MODELS
+            self._memories[model] = Memory(calls={False, True}, is_done=True) if is_too_many else Memory()
+        return self._memories[model]
 
 
 def tell(findings: Iterable[Finding], memories: Sequence[Memory]) -> None:
@@ -58,9 +62,8 @@ def tell(findings: Iterable[Finding], memories: Sequence[Memory]) -> None:
         for memory in memories:
             memory.told |= {key, finding.kind}
         if not is_known and sys.stderr is not None:
-            rank, _ = ranks.place()
-            where = f" at {clip_middle(finding.place, 200)}" * bool(finding.place)
-            where += "" if rank is None else f" on rank {rank}"
+            where = f" at {clip_middle(finding.place, 200)}" if finding.place else ""
+            where += ranks.on_rank(ranks.place()[0])
             sys.stderr.write(f"fxdebug: {finding.kind}{where}: {clip(finding.message, 400)}\n")
 
 

@@ -6,93 +6,71 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fxdebug import compat
-from fxdebug.capture import specs, stacks
-from fxdebug.capture.modules import tree_of
-from fxdebug.capture.recorder import Recorder
-from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-from fxdebug.job.model import Check
-from fxdebug.job.optimiser import all_optimisers, parameters_of
-from fxdebug.lint import first_steps
-from fxdebug.lint.findings import Finding, memory_of, memory_under, spelled, stack_of, tell
-from fxdebug.safety import faults
-from fxdebug.tensors.containers import find_arguments, outputs_of
+from fxdebug.capture import stacks
+from fxdebug.capture.tape import Tape, Value
+from fxdebug.job.check import Check
+from fxdebug.job.observer import Call, Update
+from fxdebug.job.optimiser import updates_any
+from fxdebug.job.torch_optimisers import all_optimisers, parameters_of
+from fxdebug.lint.findings import Finding, spelled, stack_of, tell
+from fxdebug.lint.first_steps import PATIENCE, FirstSteps, Lint
+from fxdebug.safety.weak import WeakTable
 
 
-def lint_tape(check: Check, tape: Tape) -> None:
-    """For a checked call that has returned. If it is a function that calls models, those have had their turn."""
-    with faults.contained("lint this call"), compat.no_torch_function():
-        owner = tape.main.root() if tape.main else check.ledger
-        if (tape.main or not tape.trees) and _is_first(owner, check):
-            _lint(check, owner, copy.copy(tape), {}, False)
+class GraphLints(Lint):
+    def __init__(self, first_steps: FirstSteps) -> None:
+        super().__init__(first_steps)
+        # The weights that a first call gave no gradient. In a training job, another call may yet give them one.
+        self._waiting: WeakTable[Tensor, Finding] = WeakTable()
+
+    def call_ended(self, call: Call) -> None:
+        check, tape, excerpt = call.check, call.tape, call.excerpt
+        if excerpt is not None:  # the code around the call computes much for nothing, such as metrics
+            if self._is_first(call.model, check):
+                self._lint(check, call.model, excerpt.as_tape(), excerpt.arguments, excerpt.whole.is_of_a_program)
+        elif tape is not None and not check.failed:
+            owner = tape.main.root() if tape.main else check.model
+            calls_models = tape.main is None and bool(tape.trees)  # a function, whose models have had their turn
+            if not calls_models and self._is_first(owner, check):
+                self._lint(check, owner, copy.copy(tape), {}, False)
+
+    def update_ended(self, update: Update) -> None:
+        is_patience_over = self.first_steps.steps[update.optimiser] >= PATIENCE
+        for weight in parameters_of(update.optimiser):
+            if weight.grad is not None or weight in self.first_steps.last_reached:
+                self._waiting.pop(weight)
+            elif is_patience_over and weight.requires_grad and (finding := self._waiting.pop(weight)) is not None:
+                self.first_steps.tell([finding])
+
+    def _is_first(self, owner: object, check: Check) -> bool:
+        calls = self.first_steps.memories.of_model(owner, check).calls
+        is_first = torch.is_grad_enabled() not in calls
+        calls.add(torch.is_grad_enabled())
+        return is_first
+
+    def _lint(self, check: Check, owner: object, tape: Tape, arguments: dict[Value, Any], in_a_program: bool) -> None:
+        if tape.broken or tape.is_partial:
+            return
+        found = list(_findings(tape, arguments))
+        is_about_weights = any(weight is not None for _, weight, _ in found)
+        is_training = is_about_weights and (in_a_program or _has_an_optimiser(tape))
+        memory = self.first_steps.memories.of_model(owner, check)
+        for finding, weight, is_frozen in found:
+            if weight is None or not is_training:
+                tell([finding], [memory, self.first_steps.memories.of_check(check)])
+            elif not is_frozen and self.first_steps.join([memory]):
+                self._waiting[weight] = finding
 
 
-class Excerpt:
-    """A model's call on a tape that holds more. The code around it computes much for nothing, such as metrics."""
-
-    @classmethod
-    def begin(
-        cls, check: Check, recorder: Recorder, model: nn.Module | None, args: Any, kwargs: Any
-    ) -> "Excerpt | None":
-        with faults.contained("lint this call"), compat.no_torch_function():
-            if (
-                model is not None
-                and recorder.tape.main is None
-                and tree_of(model).has_weights
-                and _is_first(model, check)
-            ):
-                return cls(check, recorder, model, args, kwargs)
-        return None
-
-    def __init__(self, check: Check, recorder: Recorder, model: nn.Module, args: Any, kwargs: Any) -> None:
-        self._check, self._recorder, self._model = check, recorder, model
-        self._arguments = {recorder.value_of(found.tensor): found for found in find_arguments(args, kwargs)}
-        self._first_op, self._first_scope = len(recorder.tape.ops), len(recorder.tape.scopes)
-
-    def end(self, result: Any) -> None:
-        with faults.contained("lint this call"), compat.no_torch_function():
-            tape, tree = copy.copy(self._recorder.tape), tree_of(self._model)
-            tape.output = Op(specs.OUTPUT, tape.root, [])
-            tape.output.inputs = list(map(self._recorder.value_of, outputs_of(result)))
-            tape.ops, tape.scopes = tape.ops[self._first_op :], tape.scopes[self._first_scope :]
-            tape.main, tape.signature, tape.is_of_a_program = tree, tree.signature, False
-            tape.caller = tape.scopes[-1].stack
-            used = dict.fromkeys(value for op in (*tape.ops, tape.output) for value in op.inputs)
-            tape.outsiders, tape.inputs = [value for value in used if value.op == OUTSIDE], []
-            for value, (path, tensor, _) in self._arguments.items():
-                if value not in used and not value.kept:
-                    tape.inputs.append(twin := Value(tensor, OUTSIDE))
-                    twin.path = path
-            _lint(self._check, self._model, tape, self._arguments, self._recorder.tape.is_of_a_program)
-
-
-def _is_first(owner: object, check: Check) -> bool:
-    calls, has_grad = memory_under(owner, check).calls, torch.is_grad_enabled()
-    is_first = has_grad not in calls
-    calls.add(has_grad)
-    return is_first
-
-
-def _lint(check: Check, owner: object, tape: Tape, arguments: dict[Value, Any], is_of_a_program: bool) -> None:
-    """A weight may get its gradient in another call, so in a training job that finding waits for the first steps."""
-    if tape.broken or tape.is_partial:
-        return
-    found, weights = list(_findings(tape, arguments)), set(map(id, tape.weights()))
-    waits = any(weight is not None for _, weight, _ in found) and (
-        is_of_a_program
-        or any(id(weight) in weights for optimiser in all_optimisers() for weight in parameters_of(optimiser))
-    )
-    for finding, weight, is_frozen in found:
-        if weight is None or not waits:
-            tell([finding], [memory_of(owner), memory_of(check.ledger.incidents)])
-        elif not is_frozen and (window := first_steps.join([memory_of(owner)])) is not None:
-            window.updates.starved[weight] = finding
+def _has_an_optimiser(tape: Tape) -> bool:
+    weights = set(map(id, tape.weights()))
+    return any(updates_any(optimiser, weights) for optimiser in all_optimisers())
 
 
 def _findings(tape: Tape, arguments: dict[Value, Any]) -> Iterator[tuple[Finding, Tensor | None, bool]]:
-    """Those in the user's own code, each with the weight that it is about, and whether `no_grad` freezes that."""
+    """The findings in the user's own code, each with its weight, if any, and whether `no_grad` freezes that."""
     from fxdebug.analysis.graph import Graph
     from fxdebug.analysis.lints import find_lints
     from fxdebug.blame.build import Builder
@@ -117,6 +95,6 @@ def _findings(tape: Tape, arguments: dict[Value, Any]) -> Iterator[tuple[Finding
         node, is_a_weight = nodes[lint.node], lint.kind == "no-gradient"
         cause = nodes[lint.related[0]] if is_a_weight and lint.related else node
         if cause.stack and cause.stack[-1].file in own and inner.isdisjoint((lint.node, *lint.related)):
-            key = lint.related or node.target.partition(".")[0] if is_a_weight else lint.message
+            key = (lint.related or node.target.partition(".")[0]) if is_a_weight else lint.message
             weight = weights.get(node.target) if is_a_weight else None
             yield Finding(lint.kind, spelled(cause.stack), lint.message, key), weight, "no_grad" in lint.message

@@ -5,12 +5,17 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from fxdebug import compat
+from fxdebug.blame.surroundings import Surroundings
+from fxdebug.capture.backward.hooks import walk
 from fxdebug.capture.backward.owners import Ownership
 from fxdebug.capture.tape import Op, RawStack
+from fxdebug.job.observer import Backward
 from fxdebug.lint import broadcasts
 from fxdebug.lint.findings import Finding, place_of, stack_of
+from fxdebug.lint.first_steps import Lint
 from fxdebug.schema.ops import words
 
+_LOSSES = 32  # how many are looked at
 _SAME_VALUES = words("""
     View UnsafeView ReshapeAlias Squeeze Unsqueeze Permute Transpose T Clone ToCopy Alias Slice Select Index
     IndexSelect Cat Stack
@@ -30,7 +35,22 @@ _TAKES = {
 _DISTANCES = {"MseLoss": "mse_loss", "SmoothL1Loss": "smooth_l1_loss", "HuberLoss": "huber_loss", "Abs": "l1_loss"}
 
 
-class Loss:
+class LossLints(Lint):
+    """`softmax-twice` and `loss-broadcast`."""
+
+    def backward_ended(self, backward: Backward) -> None:
+        if self.first_steps.losses > _LOSSES:
+            return
+        losses = backward.engine_call.losses
+        for call in backward.calls:
+            if call.tape is not None and not call.tape.broken:
+                self.first_steps.tell(broadcasts.recorded_broadcasts(call.tape, losses))
+        self.first_steps.tell(_Graph(backward.roots, walk(backward.roots), Surroundings().stack()).findings())
+
+
+class _Graph:
+    """The autograd graph of one loss."""
+
     def __init__(self, roots: Sequence[Any], nodes: Collection[Any], backward_line: RawStack) -> None:
         self._kinds = {node: _kind(node) for node in nodes}
         self._owners = Ownership(roots, nodes).of
@@ -53,7 +73,7 @@ class Loss:
             source = source.next_functions[0][0]
         if (given := wrong.get(self._kinds.get(source, ""))) is not None:
             op, place = self._op(node), self._place(source)
-            origin = f" at {place}" * (place not in ("", self._place(node)))
+            origin = "" if place in ("", self._place(node)) else f" at {place}"
             message = f"{op.spec.name if op else loss} takes {wanted}, and gets {given}{origin}"
             yield self._finding("softmax-twice", node, message)
 
@@ -61,18 +81,20 @@ class Loss:
         return len({self._kinds.get(child) for child, _ in node.next_functions}) == 1
 
     def _only_picks(self, node: Any) -> bool:
-        """`nll_loss` also serves to pick each label's score, for a loss that is written out around it."""
+        """Whether this is an `nll_loss` that only picks each label's score, for a loss written out around it."""
         if not self._kinds[node].startswith("NllLoss"):
             return False
         return not compat.saved_tensor(node, "reduction") or "Logsumexp" in self._kinds.values()
 
     def _broadcast(self, node: Any, kind: str) -> Iterator[Finding]:
-        """These losses expand their operands first. Plain arithmetic leaves no trace of an operand without gradient."""
+        """Find a column that was expanded against a row. Plain arithmetic would leave no trace of that here."""
         difference = node.next_functions[0][0] if kind == "Abs" else node
         if kind == "Abs" and self._kinds.get(difference) != "Sub":
             return
         operands = [child for child, _ in difference.next_functions if child is not None]
-        for expand in operands if all(self._kinds[child] == "Expand" for child in operands) else ():
+        if not all(self._kinds[child] == "Expand" for child in operands):
+            return
+        for expand in operands:
             source, slot = expand.next_functions[0]
             shape, square = compat.gradient_shape(source, slot), compat.gradient_shape(expand, 0)
             n = max(square, default=0)

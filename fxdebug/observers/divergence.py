@@ -4,14 +4,50 @@ import math
 from collections import deque
 from statistics import median
 
+from fxdebug.blame.blame import Blame
+from fxdebug.job.observer import Observer, Update
+from fxdebug.job.optimiser import TrackedOptimiser
+from fxdebug.reporting import publish
+from fxdebug.reporting.describe import Moment
+from fxdebug.reporting.update_nodes import step_node
+from fxdebug.safety.weak import WeakTable
+from fxdebug.schema.wording import rough
+
 _FAR = 100  # times
 _STAYS = 20  # steps
-_TURN, _MEMORY = 10, 50  # times, and steps
+_JUMP = 10  # times the gradients' recent norm
+_MEMORY = 50  # steps, over which that is averaged
 _BLOCK = 5  # steps, whose median is proof against a noisy one
 
 
-class Watcher:
-    """Three things must hold, and each rules out a healthy look-alike.
+class Divergence(Observer):
+    """Reports a divergence, which is never raised. When the gradients jump, it has more calls measured."""
+
+    def __init__(self) -> None:
+        self._trends: WeakTable[TrackedOptimiser, LossTrend] = WeakTable()
+
+    def update_ended(self, update: Update) -> None:
+        if update.trained is None:
+            return
+        check = update.trained.check
+        trend = self._trends.get(update.tracked) or self._trends.setdefault(update.tracked, LossTrend())
+        if not update.is_skipped and trend.has_gradient_jumped(update.series["grad_norm"]):
+            check.incidents.gradient_jumps += 1
+        if check.options.on_nonfinite == "ignore" or update.is_explained or update.spoiled or update.is_zeroed:
+            return
+        loss = update.series.get("loss", math.nan)
+        if trend.has_just_diverged(loss):
+            tape = update.trained.tape()
+            course = f"it began at {rough(trend.first or 0)}, and is now {rough(loss)}"
+            blame = Blame(tape, "divergence", "update", None, f"the loss shot up and has stayed there: {course}")
+            blame.error_type = "Divergence"
+            if not update.is_skipped:
+                blame.sequel = [step_node(tape, update.optimiser, ())]
+            publish.report_failure(check, blame, None, Moment(update.tracked, update.number))
+
+
+class LossTrend:
+    """One optimiser's recent losses. For a divergence three things must hold, each against a healthy look-alike.
 
     The loss is far above its first value, which a GAN's swings are not. It got there quickly, which a value loss
     that grows with its returns does not. And it is not on its way back down, as it is after a spike.
@@ -26,12 +62,12 @@ class Watcher:
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=2 * _STAYS)
 
-    def is_turning(self, grad_norm: float) -> bool:
+    def has_gradient_jumped(self, grad_norm: float) -> bool:
         """Take in a step's gradient norm. True if it is far above its recent level, and so worth a closer look."""
         usual = self._usual_norm or grad_norm
         if math.isfinite(grad_norm):
             self._usual_norm = usual + (grad_norm - usual) / _MEMORY
-        return grad_norm > _TURN * usual
+        return grad_norm > _JUMP * usual
 
     def has_just_diverged(self, loss: float) -> bool:
         """Take in a step's loss. True once for each divergence."""
@@ -56,7 +92,7 @@ class Watcher:
         return (self._has_shot_up or self._has_told) and max(list(self._recent)[-_BLOCK:]) <= _FAR * began / 10
 
     def _is_shooting_up(self, recent: list[float]) -> bool:
-        """A loss that starts near 0 may leave it steeply, so early on only a high jump within three steps counts."""
+        """Whether it rose fast. A loss may leave 0 steeply, so early on only a high jump within three steps counts."""
         if len(recent) > 1.5 * _STAYS:
             return recent[-1] > _FAR * max(*recent[:-_STAYS], self._floor)
         return recent[-1] > _FAR * max(*recent[:-3], recent[0], 1)

@@ -15,6 +15,7 @@ from fxdebug.capture import specs, stacks
 from fxdebug.capture.context import thread
 from fxdebug.capture.patching import Patch
 from fxdebug.checking import entry
+from fxdebug.job.job import Job
 from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.safety.weak import WeakTable
 
@@ -35,13 +36,13 @@ def _compile(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_the_users_call(frame: FrameType) -> bool:
-    """Torch compiles for its own ends too. As a decorator with options, `compile` calls itself."""
+    """False where torch compiles for its own ends. As a decorator with options, `compile` calls itself."""
     caller = frame.f_back if frame.f_code.co_filename == torch.__file__ else frame
     return caller is not None and stacks.is_users(caller.f_code.co_filename)
 
 
 def _as_one_node(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo would otherwise find our mode on the stack, and compile again whenever that changes."""
+    """Call it without our mode, or Dynamo would find that on the stack and compile again whenever it changes."""
     name = getattr(compiled, "__name__", "compiled")
     bound = getattr(compat.compiled_function_original(compiled), "__self__", None)
 
@@ -52,11 +53,11 @@ def _as_one_node(compiled: Callable[..., Any]) -> Callable[..., Any]:
         recorder = thread.recorder
         if recorder is None or recorder.runs_eagerly or compat.dynamo_callback() is not None:
             return compiled(*args, **kwargs)
-        if entry.debugging is None or not entry.is_outermost():
+        if Job.current.debug_mode is None or not entry.is_outermost():
             return recorder.run_opaque(specs.Spec(name, name, role="opaque"), compiled, args, kwargs)
         invocation = Invocation(compiled, None, args, kwargs, entry.caller())
         invocation.owner = bound if isinstance(bound, nn.Module) else None
-        return entry.start(entry.debugging.ledger(compiled), invocation, is_compiled=True)
+        return entry.start(Job.current.debug_mode.model_of(compiled), invocation, is_compiled=True)
 
     compat.hide_from_dynamo(wrapper, callees_too=False)
     _compiled[wrapper] = compiled

@@ -9,8 +9,8 @@ from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import Op, Taint, Value
 from fxdebug.guard import replay
 from fxdebug.guard.calls import GuardedCall
-from fxdebug.guard.doubtful_results import Look
-from fxdebug.job.model import Check
+from fxdebug.guard.doubtful_results import DoubtfulResult
+from fxdebug.job.check import Check
 from fxdebug.safety.interrupts import ensuring
 from fxdebug.tensors import screen
 from fxdebug.tensors.containers import outputs_of
@@ -19,15 +19,17 @@ _MAX_UNFOLDED = 8  # for one failure
 
 
 @dataclass(eq=False)
-class Guest:
+class FoldedCall:
+    """A guarded or separately checked call, which the step's tape has as a single node."""
+
     check: Check
     op: Op
     call: Callable[[], GuardedCall | None] = lambda: None  # for as long as it can be replayed
     why_folded: str = ""
-    looks: Sequence[Look] = ()  # of its doubtful results
+    doubtful: Sequence[DoubtfulResult] = ()
 
     def keep(self, call: GuardedCall) -> None:
-        """A call holds its inputs. Unless its output is bad or has lost its graph, it lasts only until its backward."""
+        """Keep the call for a replay. It holds its inputs, so only one with a bad output outlasts its backward."""
         is_bad = any(isinstance(value.taint, Taint) for value in self.op.outputs)
         is_bad |= call.start.has_grad and not any(value.requires_grad for value in self.op.outputs)
         self.call = (lambda: call) if is_bad else weakref.ref(call)
@@ -36,29 +38,33 @@ class Guest:
         self.call = lambda: None
 
 
-def unfold_behind(host: Recorder, guests: dict[Op, Guest], failed: Sequence[Value]) -> bool:
-    """Unfold the guests that these values come from. A compiled one stays a node unless it has handed on the fault."""
-    ops, wanted, found = host.tape.ops, set(failed), []
-    for op in reversed(ops):
+def unfold_behind(host: Recorder, folded: dict[Op, FoldedCall], failed: Sequence[Value]) -> bool:
+    """Unfold the calls that these values come from. A compiled one stays a node unless it has handed on the fault."""
+    wanted, found = set(failed), []  # the latest call first
+    for op in reversed(host.tape.ops):
         if not wanted.isdisjoint(op.outputs):
             wanted.update(op.inputs)
-            found += [guests[op]] if op in guests and guests[op].call() is not None else []
-    tainted = [guest for guest in found if any(isinstance(value.taint, Taint) for value in guest.op.outputs)]
-    chosen = [*reversed(tainted), *(guest for guest in found if guest not in tainted and not guest.check.is_compiled)]
-    return any([unfold(host, guest) for guest in sorted(chosen[:_MAX_UNFOLDED], key=found.index, reverse=True)])  # noqa: C419
+            if op in folded and folded[op].call() is not None:
+                found.append(folded[op])
+    tainted = [one for one in found if any(isinstance(value.taint, Taint) for value in one.op.outputs)]
+    others = [one for one in found if one not in tainted and not one.check.plan.is_compiled]
+    chosen = [*reversed(tainted), *others][:_MAX_UNFOLDED]
+    unfolded = [unfold(host, one) for one in reversed(found) if one in chosen]
+    return any(unfolded)
 
 
-def unfold(host: Recorder, guest: Guest) -> bool:
-    """False if it stays a node, since no replay gave the same results."""
-    call, tape, node = guest.call(), host.tape, guest.op
-    guest.let_go()
+def unfold(host: Recorder, folded: FoldedCall) -> bool:
+    """Put a replay's ops in the place of the call's node. False if no replay gave the same results."""
+    call, tape, node = folded.call(), host.tape, folded.op
+    folded.let_go()
     if call is None:
         return False
     at, was = tape.ops.index(node), (tape.reads_at_once, tape.is_measured)
     later, twins = tape.ops[at + 1 :], list[Value]()
 
     def mend() -> None:
-        tape.ops[at:] = [op for op in tape.ops[at:] if op not in done] + later if twins else [node, *later]
+        replayed = [op for op in tape.ops[at:] if op not in done]
+        tape.ops[at:] = [*replayed, *later] if twins else [node, *later]
         tape.reads_at_once, tape.is_measured = was
         for index, op in enumerate(tape.ops[at:], at):
             for value in op.outputs:
@@ -73,10 +79,11 @@ def unfold(host: Recorder, guest: Guest) -> bool:
             twins = _twins(outcome, node)
         end = len(tape.ops)
     if not twins:
-        guest.why_folded = (
-            f"{outcome.obstacle}, so it is one node." if outcome.obstacle else replay.not_repeated(call.start)
-        )
-        guest.check.ledger.pace.distrust_replays()
+        if outcome.obstacle:
+            folded.why_folded = f"{outcome.obstacle}, so it is one node."
+        else:
+            folded.why_folded = replay.not_repeated(call.start)
+        folded.check.model.schedule.trace_for_a_while()
         return False
     _take_over(node, tape.ops[at:end])
     _hand_on(host, node, twins, later)
@@ -91,10 +98,10 @@ def _twins(outcome: replay.Outcome, node: Op) -> list[Value]:
     twins, found = list(map(outcome.recorder.value_of, tensors)), screen.read_nonfinite(tensors)
     for index, bounds in found.items():
         outcome.recorder.values.tracker.recheck(twins[index], tensors[index], bounds)
-    return twins if list(map(_looks, twins)) == list(map(_looks, node.outputs)) else []
+    return twins if list(map(_shape_and_flag, twins)) == list(map(_shape_and_flag, node.outputs)) else []
 
 
-def _looks(value: Value) -> tuple[object, ...]:
+def _shape_and_flag(value: Value) -> tuple[object, ...]:
     return tuple(value.shape), value.taint.bounds.flag if isinstance(value.taint, Taint) else None
 
 
@@ -102,7 +109,7 @@ def _take_over(node: Op, ops: Sequence[Op]) -> None:
     """Give the replay's ops the call's own line, and its last op the call's autograd nodes."""
     for op in ops:
         op.first_node = op.end_node = 0
-        *_, outermost, _ = op.scope, *op.scope.outwards()
+        outermost = [op.scope, *op.scope.outwards()][-2]  # the last is the tape's root
         if outermost.site is not None and node.scope.site is not None:
             outermost.stack = node.scope.stack
     if ops:
@@ -110,9 +117,12 @@ def _take_over(node: Op, ops: Sequence[Op]) -> None:
 
 
 def _hand_on(host: Recorder, node: Op, twins: Sequence[Value], later: Sequence[Op]) -> None:
-    """The node's results now stand for their twins, and what was made from them has the twins' origins."""
+    """Let the node's results stand for their twins, and give what was made from them the twins' origins."""
     for value, twin in zip(node.outputs, twins, strict=True):
-        value.op, value.taint, value.bounds, value.same_as = twin.op, twin.taint, twin.bounds, twin
+        value.op = twin.op
+        value.taint = twin.taint
+        value.bounds = twin.bounds
+        value.same_as = twin
     changed = {value for value in node.outputs if isinstance(value.taint, Taint)}
     for op in later:
         if not changed.isdisjoint(op.inputs):

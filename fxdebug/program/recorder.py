@@ -17,22 +17,23 @@ from fxdebug.blame.metrics import metric_slots
 from fxdebug.blame.output import bad_results, judge, read_results
 from fxdebug.calls.errors import is_reported
 from fxdebug.calls.invocation import Invocation
-from fxdebug.calls.recording import blame_for, sinks
+from fxdebug.calls.recording import blame_for, handlers
 from fxdebug.capture import context, specs
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.recorder import GuestCall, Recorder
 from fxdebug.capture.tape import Op, Taint, Value
-from fxdebug.checking import entry, skipped_losses
+from fxdebug.checking import skipped_losses
 from fxdebug.checking.step_recorders import BlockRecorder
 from fxdebug.guard import replay
-from fxdebug.guard.doubtful_results import looks_of
-from fxdebug.guard.replay_check import Lesson
-from fxdebug.job.model import Check, Ledger
-from fxdebug.lint.graphs import Excerpt
+from fxdebug.guard.doubtful_results import doubtful_results
+from fxdebug.guard.replay_check import ReplayCheck
+from fxdebug.job.check import Check
+from fxdebug.job.job import DebugMode, Job
+from fxdebug.job.model import CheckedModel
 from fxdebug.program.bad_outputs import BadOutput, Verdict, bad_output
 from fxdebug.program.compiled import checking_compiled_functions
-from fxdebug.program.folded_calls import Guest, unfold, unfold_behind
+from fxdebug.program.folded_calls import FoldedCall, unfold, unfold_behind
 from fxdebug.program.step_reporter import StepReporter
 from fxdebug.reporting import publish, unsaved
 from fxdebug.reporting.reporter import Reporter, report_exception
@@ -50,11 +51,11 @@ _OF_SOMETHING_ELSE = (OSError, ImportError, ProcessExitedException, ProcessRaise
 @switch
 def checking_the_program() -> Steps[None]:
     """Check the block as a program, with the options of the `set_debug` that is on."""
-    if entry.debugging is None or thread.recorder is not None:
+    if Job.current.debug_mode is None or thread.recorder is not None:
         yield
         return
-    recorder = ProgramRecorder(entry.debugging)
-    options = entry.debugging.options
+    recorder = ProgramRecorder(Job.current.debug_mode)
+    options = Job.current.debug_mode.options
     with ensuring(recorder.close_tape):
         recorder.open_tape()
         if options.mode == "guard":
@@ -63,45 +64,48 @@ def checking_the_program() -> Steps[None]:
             with checking_compiled_functions(), context.recording(recorder, options.out_dir):
                 error = yield
         with faults.contained("judge the end of this program"):
-            recorder.end(error if entry.debugging is not None else None)
+            recorder.end(error if Job.current.debug_mode is not None else None)
 
 
 class ProgramRecorder(BlockRecorder):
+    """Records each step of a program. A traced call goes onto the step's tape, and any other is folded to a node."""
+
     reporter: StepReporter
     is_between_calls = True
 
-    def __init__(self, debugging: entry.Debugging) -> None:
+    def __init__(self, debug_mode: DebugMode) -> None:
         super().__init__()
-        self._debugging = debugging
-        self._ledger = Ledger(debugging.options, "", debugging.incidents)
+        self._debug_mode = debug_mode
+        self._model = CheckedModel(debug_mode.options, "", debug_mode.incidents)
         self._bad_outputs: list[BadOutput] = []
 
     def take_call(self, check: Check, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
         """Record an outermost call. `run_checked` makes it under `check`, as it would be without a program."""
-        if entry.debugging is not self._debugging and not self._follow_set_debug():
+        if Job.current.debug_mode is not self._debug_mode and not self._follow_set_debug():
             return run_checked()
-        is_ours = check.ledger.incidents is self._ledger.incidents
-        is_inline = is_ours and not (check.is_guarded and _is_worth_a_guard(check, invocation))
-        check.is_a_node = is_ours and not is_inline
-        self._before(check, invocation)
+        is_ours = check.incidents is self._model.incidents
+        is_inline = is_ours and not (check.plan.is_guarded and _is_worth_a_guard(check, invocation))
+        check.is_folded = is_ours and not is_inline
+        self._prepare_call(check, invocation)
         to_raise = None
         try:
             self.is_between_calls = False
-            result = self._run_inline(check, invocation) if is_inline else self._run_as_a_node(invocation, run_checked)
+            result = self._run_inline(check, invocation) if is_inline else self._run_folded(invocation, run_checked)
             self.is_between_calls = True
             with faults.contained("judge this call's output"), compat.no_torch_function():
-                to_raise = self._after(check, result, is_inline)
+                to_raise = self._judge_call(check, result, is_inline)
         except Exception as error:
             self._report_call(check, error)
             raise
         finally:
-            self.is_between_calls, check.call = True, None
+            self.is_between_calls = True
+            check.guarded_call = None
         if to_raise is not None:
             raise to_raise
         return result
 
     def end(self, error: BaseException | None) -> None:
-        """The program has returned, or has raised this."""
+        """Judge what is left now that the program has returned, or has raised this."""
         if isinstance(error, SystemExit) and error.code not in (0, None):  # as a worker does after its exception
             error = error.__context__
             if error is None:
@@ -127,42 +131,45 @@ class ProgramRecorder(BlockRecorder):
             return
         self.reporter.check.is_abandoned = True
         if all(output.leaves_nothing_to_train_on for output in self._bad_outputs):
-            unfold_behind(self, self.reporter.guests, losses)
+            unfold_behind(self, self.reporter.folded, losses)
 
     def explain_skipped(self, blame: Blame) -> Blame | None:
-        guest = self.reporter.guest_behind(blame.red)
-        if guest is not None and guest.check.failed and not guest.check.is_a_node:
+        folded = self.reporter.folded_behind(blame.red)
+        if folded is not None and folded.check.failed and not folded.check.is_folded:
             return None  # it has judged its own output
         blame = self.reporter.explained(blame)
         self._drop_outputs_from(blame.red)
         return super().explain_skipped(blame)
 
     def open_tape(self) -> None:
-        step = 1
-        if hasattr(self, "reporter"):  # a program without modules counts its backward passes
-            step = self.reporter.check.step + (self.reporter.has_run_backward and not self._calls)
-        check = self._ledger.open_check(step)
+        number = 1
+        if hasattr(self, "reporter"):
+            number = self.reporter.check.number
+            if self.reporter.has_run_backward and not self._calls:  # a program without modules counts its passes
+                number += 1
+        check = Check.begin(self._model, number, self._model.schedule.plan_trace("no replay repeats a whole program"))
         self._bad_outputs = []
         tape = self._open(StepReporter(check, self), Invocation(lambda: None, None, (), {}, []))
         tape.is_block = tape.is_of_a_program = True
 
     def close_tape(self) -> None:
-        for guest in self.reporter.guests.values() if hasattr(self, "reporter") else ():
-            guest.let_go()
+        if hasattr(self, "reporter"):
+            for folded in self.reporter.folded.values():
+                folded.let_go()
         super().close_tape()
 
     def _follow_set_debug(self) -> bool:
-        """The program has called `set_debug` itself. False if that has ended the recording."""
+        """Take on the options of the program's own call of `set_debug`. False if that has ended the recording."""
         self._judge_the_rest()
-        if entry.debugging is None or entry.debugging.options.mode == "guard":
+        if Job.current.debug_mode is None or Job.current.debug_mode.options.mode == "guard":
             context.drop_recorder()
             return False
-        self._debugging = entry.debugging
-        self._ledger = Ledger(entry.debugging.options, "", entry.debugging.incidents)
+        self._debug_mode = Job.current.debug_mode
+        self._model = CheckedModel(Job.current.debug_mode.options, "", Job.current.debug_mode.incidents)
         self.cut()
         return True
 
-    def _before(self, check: Check, invocation: Invocation) -> None:
+    def _prepare_call(self, check: Check, invocation: Invocation) -> None:
         if self._bad_outputs:
             with faults.contained("judge this call's output"):
                 self._judge_outputs(is_last_word=False)
@@ -170,28 +177,29 @@ class ProgramRecorder(BlockRecorder):
             self.resume()
             return
         self.before_call(model, invocation.args, invocation.kwargs)
-        self.reporter.check.steps[id(model)] = check.step
-        check.beginnings = self.reporter.check.beginnings if check.ledger.incidents is self._ledger.incidents else {}
+        self.reporter.check.calls[id(model)] = check.number, check.plan
+        if check.incidents is self._model.incidents:
+            check.saved_inputs = self.reporter.check.saved_inputs
         if tree_of(model).has_weights:
-            self.reporter.check.step = check.step
+            self.reporter.check.number = check.number
 
     def _run_inline(self, check: Check, invocation: Invocation) -> Any:
-        if check.reads_at_once and not self.tape.reads_at_once:
+        if check.plan.reads_at_once and not self.tape.reads_at_once:
             with faults.contained("start recording"), compat.no_torch_function():
                 self.values.tracker.settle()
                 self.tape.reads_at_once = True
-        self.reporter.check.inlined.add(check.ledger.pace)
-        lesson = Lesson(self, check, invocation) if check.is_studied and not check.is_guarded else None
+        self.reporter.check.traced_schedules.add(check.model.schedule)
+        checks_replay = check.plan.checks_replay and not check.plan.is_guarded
+        replay_check = ReplayCheck(self, check, invocation) if checks_replay else None
         model, args, kwargs = invocation.module, invocation.args, invocation.kwargs
-        excerpt = Excerpt.begin(check, self, model, args, kwargs) if check.ledger.options.lint else None
+        excerpt = self._begin_excerpt(check, model, args, kwargs)
         result = Recorder.run(self, invocation.call, model, args, kwargs)
-        if excerpt is not None:
-            excerpt.end(result)
-        if lesson is not None:
-            lesson.learn(result)
+        self._end_call(check, model, excerpt, result)
+        if replay_check is not None:
+            replay_check.finish(result)
         return result
 
-    def _run_as_a_node(self, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
+    def _run_folded(self, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
         call, args, kwargs = GuestCall(_run_apart, run_checked), invocation.args, invocation.kwargs
         if invocation.module is not None:
             return Recorder.run(self, call, invocation.module, args, kwargs)
@@ -199,83 +207,93 @@ class ProgramRecorder(BlockRecorder):
         return self.run_opaque(specs.Spec(name, name, role="opaque", is_guest=True), call, args, kwargs)
 
     def _report_call(self, check: Check, error: Exception) -> None:
-        if check.call is None or not is_failure(error) or is_reported(error):
+        if check.guarded_call is None or not is_failure(error) or is_reported(error):
             report_exception(self, error)
             return
         with faults.contained("find the failing node"):
-            if check.call.start.has_returned and self.tape.ops[-1].spec.is_guest:  # the device's error, at our read
+            if (
+                check.guarded_call.start.has_returned and self.tape.ops[-1].spec.is_guest
+            ):  # the device's error, at our read
                 del self.tape.ops[-1]
             if failed_kernel(causes(error)) is None and not is_out_of_memory(error):
                 with compat.no_torch_function():
                     self.values.tracker.settle()
                 self.tape.reads_at_once = self.tape.is_measured = True
-            blame = replay.explain_exception(check.call.start, error, self)
+            blame = replay.explain_exception(check.guarded_call.start, error, self)
             self.reporter.take_exception(blame, error)
 
-    def _after(self, check: Check, result: Any, is_inline: bool) -> BaseException | None:
-        reporter, tensors, guest = self.reporter, outputs_of(result), None
+    def _judge_call(self, check: Check, result: Any, is_inline: bool) -> BaseException | None:
+        """Screen the call's output. Returns what to raise."""
+        reporter, tensors, folded = self.reporter, outputs_of(result), None
         if not is_inline and self.tape.ops:
-            guest = reporter.guests[self.tape.ops[-1]] = Guest(check, self.tape.ops[-1])
-            if not check.is_a_node:  # it has judged its own output
-                if check.ledger.options.on_nonfinite != "warn" and any(tensor.requires_grad for tensor in tensors):
-                    reporter.trained_guest = reporter.trained_guest or check
+            folded = reporter.folded[self.tape.ops[-1]] = FoldedCall(check, self.tape.ops[-1])
+            if not check.is_folded:  # it has judged its own output
+                if check.options.on_nonfinite != "warn" and any(tensor.requires_grad for tensor in tensors):
+                    reporter.separate_check = reporter.separate_check or check
                 return None
         results = read_results(self, tensors)
-        if guest is not None and check.call is not None:
-            check.call.start.wait()
-            guest.keep(check.call)
-        metrics = metric_slots(tensors, check.ledger)
+        if folded is not None and check.guarded_call is not None:
+            check.guarded_call.start.wait()
+            folded.keep(check.guarded_call)
+        metrics = metric_slots(tensors, check.model)
         judged = [value for slot, value in enumerate(results) if slot not in metrics]
         if not any(value.taint for value in judged):
             return None
-        output = self._bad_output(results, tensors, guest if check.call is not None else None)
-        check.ledger.pace.note_output(judged, are_meant=output is None)
+        output = self._bad_output(results, tensors, folded if check.guarded_call is not None else None)
+        check.model.schedule.note_output(judged, are_meant=output is None)
         if output is None:
             return None
-        if self._ledger.options.on_nonfinite == "raise" or reporter.check.presumed:
+        if self._model.options.on_nonfinite == "raise" or reporter.check.presumed_repeat:
             return self._report(output, result)
         self._bad_outputs.append(output)
         return None
 
-    def _bad_output(self, results: list[Value], tensors: list[Tensor], guest: Guest | None) -> BadOutput | None:
-        """Some +inf in a node's result would pass for written, so that gets its replay at once."""
-        if guest is not None:
+    def _bad_output(self, results: list[Value], tensors: list[Tensor], folded: FoldedCall | None) -> BadOutput | None:
+        """The output, if it may be a failure. A folded call with +inf is replayed at once, to see if that is a mask."""
+        if folded is not None:
             found = {slot: value.taint.bounds for slot, value in enumerate(results) if isinstance(value.taint, Taint)}
-            ledger = guest.check.ledger
-            guest.looks = [look for look in looks_of(tensors, found, ledger) if look not in ledger.guard.meant]
-            if not guest.looks:
+            model = folded.check.model
+            folded.doubtful = [one for one in doubtful_results(tensors, found, model) if one not in model.guard.meant]
+            if not folded.doubtful:
                 return None
-            if any(look.flag == "inf" for look in guest.looks) and self._are_meant(results, guest):
+            if any(one.flag == "inf" for one in folded.doubtful) and self._are_meant(results, folded):
                 return None
         return bad_output(self.tape, results)
 
-    def _are_meant(self, results: Sequence[Value], guest: Guest | None) -> bool:
+    def _are_meant(self, results: Sequence[Value], folded: FoldedCall | None) -> bool:
         """Whether the replay of the node that gave these results finds no failure in them."""
-        if guest is None or self.reporter.check.presumed or self.reporter.check.failed or not unfold(self, guest):
+        if (
+            folded is None
+            or self.reporter.check.presumed_repeat
+            or self.reporter.check.failed
+            or not unfold(self, folded)
+        ):
             return False
         if bad_results(self.tape, results):
             return False
-        guest.check.ledger.pace.distrust_replays()
-        if not guest.check.may_be_traced:
-            guest.check.ledger.guard.meant.update(guest.looks)
+        folded.check.model.schedule.trace_for_a_while("its output has held a harmless NaN or inf")
+        if not folded.check.plan.is_automatic:
+            folded.check.model.guard.meant.update(folded.doubtful)
         return True
 
     def _drop_outputs_from(self, origin: Op | Value | None) -> None:
-        """Another report explains the bad outputs that have this origin."""
+        """Forget the bad outputs with this origin, which another report explains."""
         self._bad_outputs = [o for o in self._bad_outputs if not any(origin in v.faults for v in o.bad)]
 
     def _judge_the_rest(self) -> None:
-        """Nothing more will be recorded that could mask an output, or start from a loss."""
+        """Judge the open outputs and the skipped losses, since nothing more will be recorded."""
         if self.tape.readable:
             self._judge_outputs(is_last_word=True)
             self.report_skipped_losses()
 
     def _judge_outputs(self, *, is_last_word: bool) -> None:
-        """After a backward pass, the loss has had the last word."""
+        """Report the bad outputs that count by now, and keep those that the caller may yet mask."""
         outputs, self._bad_outputs = self._bad_outputs, []
         with compat.no_torch_function():
             self.values.tracker.settle()
-            for output in () if self.reporter.has_run_backward else outputs:
+            if self.reporter.has_run_backward:  # the loss has had the last word
+                return
+            for output in outputs:
                 verdict = output.verdict(is_last_word=is_last_word)
                 if verdict is Verdict.OPEN:
                     self._bad_outputs.append(output)
@@ -283,13 +301,13 @@ class ProgramRecorder(BlockRecorder):
                     self._report(output, None)
 
     def _report(self, output: BadOutput, result: Any) -> BaseException | None:
-        if self._are_meant(output.results, self.reporter.guest_behind(output.bad[0])):
+        if self._are_meant(output.results, self.reporter.folded_behind(output.bad[0])):
             return None
         blame = judge(self.tape, output.bad, "the model's output", None)
         return None if blame is None else self.reporter.take_nonfinite(blame, result)
 
     def _judge_last_read(self) -> None:
-        """Many a loop stops itself when its loss isn't finite, and so never comes to the backward pass."""
+        """Report a non-finite loss that the program read just before it stopped itself, short of the backward pass."""
         self.values.tracker.settle()
         reads = [op for op in self.tape.ops[-_LAST_OPS:] if op.spec.role == "read" and op.scope is self.tape.root]
         faulty = filter(None, (faulty_behind(self.tape, read) for read in reads))
@@ -307,19 +325,19 @@ class ProgramRecorder(BlockRecorder):
             return
         self.reporter.look_behind(blame)
         origin = blame.facts.get("nonfinite_operand_born_in")
-        if origin is not None and self.reporter.guest_behind(origin) is None:  # this report explains that value
+        if origin is not None and self.reporter.folded_behind(origin) is None:  # this report explains that value
             self._drop_outputs_from(origin)
             self.reporter.check.explained.add(id(origin))
         if blame.tape.readable:
             self._judge_the_rest()
-        sink = sinks[blame.tape]
-        assert isinstance(sink, Reporter)
-        publish.report_failure(sink.check, blame, error)
+        handler = handlers[blame.tape]
+        assert isinstance(handler, Reporter)
+        publish.report_failure(handler.check, blame, error)
 
 
 def _is_worth_a_guard(check: Check, invocation: Invocation) -> bool:
-    """A module without weights is a part of the loss, which is recorded op by op."""
-    return check.is_compiled or invocation.module is None or tree_of(invocation.module).has_weights
+    """False for a module without weights. That is a part of the loss, which is recorded op by op."""
+    return check.plan.is_compiled or invocation.module is None or tree_of(invocation.module).has_weights
 
 
 def _run_apart(run_checked: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:

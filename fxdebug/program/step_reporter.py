@@ -1,4 +1,4 @@
-"""The sink of a program's step, in which each guarded or separately checked call is one node."""
+"""The handler of a program's step, in which each guarded or separately checked call is one node."""
 
 import weakref
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ from fxdebug.blame.behind import explain_values
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.cuts import explain_refusal
 from fxdebug.blame.output import judge
-from fxdebug.calls.recording import sinks
+from fxdebug.calls.recording import handlers
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import OUTSIDE, Op, Value
-from fxdebug.job.model import Check
-from fxdebug.program.folded_calls import Guest, unfold_behind
-from fxdebug.reporting.policy import Ending
+from fxdebug.job.check import Check
+from fxdebug.program.folded_calls import FoldedCall, unfold_behind
+from fxdebug.reporting.policy import BackwardResult, Blamed
 from fxdebug.reporting.reporter import Reporter
 
 
@@ -23,13 +23,14 @@ class StepReporter(Reporter):
 
     def __init__(self, check: Check, recorder: Recorder) -> None:
         super().__init__(check)
-        self.guests: dict[Op, Guest] = {}
-        self.trained_guest: Check | None = None  # one with the user's own options, whose result has a gradient
+        self.folded: dict[Op, FoldedCall] = {}
+        self.separate_check: Check | None = None  # one with the user's own options, whose result has a gradient
         self._recorder = weakref.ref(recorder)  # which holds the tape
 
     def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
-        self.check.failed |= any(guest.check.failed for guest in self.guests.values())
-        if results is not None and self.trained_guest is not None and not self.check.failed:
+        if any(folded.check.failed for folded in self.folded.values()):
+            self.check.mark_failed()
+        if results is not None and self.separate_check is not None and not self.check.failed:
             self._bad_loss = self.explained(blame)  # whether that check raises depends on the gradients
             return None
         error = super().take_nonfinite(blame if self.check.failed else self.explained(blame), results)
@@ -41,7 +42,7 @@ class StepReporter(Reporter):
         super().take_exception(blame, error)
 
     def look_behind(self, blame: Blame) -> None:
-        """For an exception: put the replays of the guests that led to it in their places."""
+        """Put the replays of the folded calls that led to an exception in their places."""
         readers = [op for op in (blame.red, *blame.reads.ops) if isinstance(op, Op)]
         operands = [value for op in readers for value in op.inputs]
         if blame.phase == "forward" and blame.tape.readable and self._unfold(blame, operands):
@@ -49,46 +50,51 @@ class StepReporter(Reporter):
             explain_refusal(blame)
 
     def wants(self, blame: Blame) -> bool:
-        """A guarded call's own replay says more than its node does."""
-        return not (isinstance(blame.red, Op) and blame.red in self.guests)
+        """False for the node of a guarded call, whose own replay says more."""
+        return not (isinstance(blame.red, Op) and blame.red in self.folded)
 
     def end_backward(self, watched: BackwardPass, blame: Blame | None) -> BaseException | None:
         error = super().end_backward(watched, blame)
         bad_loss, self._bad_loss = self._bad_loss, None
-        if bad_loss is not None and not (self.trained_guest and self.trained_guest.failed):
+        if bad_loss is not None and not (self.separate_check and self.separate_check.failed):
             error = super().take_nonfinite(bad_loss, None) or error
         self._share_failure()
         return error
 
-    def guest_behind(self, origin: Op | Value | None) -> Guest | None:
+    def folded_behind(self, origin: Op | Value | None) -> FoldedCall | None:
+        """The folded call that returned this value, if one did."""
         recorder = self._recorder()
         if recorder is None or not isinstance(origin, Value) or not OUTSIDE < origin.op < len(recorder.tape.ops):
             return None
-        return self.guests.get(recorder.tape.ops[origin.op])
+        return self.folded.get(recorder.tape.ops[origin.op])
 
-    def _ending(self, watched: BackwardPass, blame: Blame | None) -> Ending:
-        ending = super()._ending(watched, blame)
-        if self.trained_guest is not None and ending.blamed is not None:
-            check, blame = ending.blamed
-            ending.blamed = self.trained_guest if check is self.check else check, self._bad_loss or blame
-        return ending
+    def _backward_result(self, watched: BackwardPass, blame: Blame | None) -> BackwardResult:
+        result = super()._backward_result(watched, blame)
+        if self.separate_check is not None and result.blamed is not None:
+            check, blame = result.blamed
+            if check is self.check:
+                check = self.separate_check
+            result.blamed = Blamed(check, self._bad_loss or blame)
+        return result
 
     def explained(self, blame: Blame) -> Blame:
-        """The blame for a value, once the guests that it came from have been replayed."""
+        """The blame for a value, once the folded calls that it came from have been replayed."""
         escaped = [stop for stop in blame.path[-1:] if isinstance(stop, Value)]
-        if self.check.presumed is None and self._unfold(blame, escaped):
-            message, blame = blame.message, judge(blame.tape, escaped, "", None) or blame
+        if self.check.presumed_repeat is None and self._unfold(blame, escaped):
+            message = blame.message
+            blame = judge(blame.tape, escaped, "", None) or blame
             blame.message = message
-        if sinks.get(blame.tape) is self and (guest := self.guest_behind(blame.red)) and guest.why_folded:
-            blame.notes.append(guest.why_folded)
+        if handlers.get(blame.tape) is self and (folded := self.folded_behind(blame.red)) and folded.why_folded:
+            blame.notes.append(folded.why_folded)
         return blame
 
     def _unfold(self, blame: Blame, values: Sequence[Value]) -> bool:
         recorder = self._recorder()
-        if recorder is None or recorder.tape is not blame.tape or not self.guests:
+        if recorder is None or recorder.tape is not blame.tape or not self.folded:
             return False
-        return unfold_behind(recorder, self.guests, values)
+        return unfold_behind(recorder, self.folded, values)
 
     def _share_failure(self) -> None:
-        for guest in self.guests.values() if self.check.failed else ():
-            guest.check.failed |= guest.check.is_a_node
+        for folded in self.folded.values():
+            if self.check.failed and folded.check.is_folded:
+                folded.check.mark_failed()

@@ -1,52 +1,56 @@
-"""Hints that lead from a failure to the sample behind it."""
+"""Following a failure back to the sample behind it."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from fxdebug.blame.blame import Blame
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-from fxdebug.job.input_ranges import Usual, is_mask
-from fxdebug.job.optimiser import Course
-from fxdebug.job.sample_names import name_sample
-from fxdebug.job.step import latest_step
+from fxdebug.job.input_ranges import InputRanges, Outlier, is_mask
+from fxdebug.job.job import latest_step
+from fxdebug.job.optimiser import TrackedOptimiser
+from fxdebug.job.sample_names import find_sample
 from fxdebug.schema import ops
-from fxdebug.schema.wording import flag_name, sizes
+from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import spell
 
 _RECENT = 25  # steps. It takes a divergence nearly so many to be reported.
 
 
-def hints(blame: Blame, course: Course | None, step: int) -> Iterator[str]:
-    """Call this inside `compat.unobserved`."""
-    red = blame.red
+def add_sample(blame: Blame, optimiser: TrackedOptimiser | None, step: int) -> None:
+    """Note the sample or the outlier behind a failure, if there is one. Call this inside `compat.unobserved`."""
+    origin = blame.red
     if blame.kind == "exception":
-        yield from _bad_index(blame.tape, red) if isinstance(red, Op) else ()
-        red = blame.facts.get("nonfinite_operand_born_in")
-        if red is None:
+        if isinstance(origin, Op):
+            _add_bad_index(blame, origin)
+        origin = blame.facts.get("nonfinite_operand_born_in")
+        if origin is None:
             return
-    if isinstance(red, Value) and red.op == OUTSIDE and red.faults and not red.is_parameter:
-        yield from _came_in(red)
+    if isinstance(origin, Value) and origin.op == OUTSIDE and origin.faults and not origin.is_parameter:
+        _add_bad_value(blame, origin)
     elif blame.tape.readable:
-        yield from _outlier(blame.tape, course, step)
+        earlier = None if optimiser is None else optimiser.outlier
+        if (outlier := _outlier_of_this_step(blame.tape)) is not None:
+            blame.circumstances["outlier"] = outlier.facts, None
+        elif earlier is not None and step - earlier.step <= _RECENT:
+            blame.circumstances["outlier"] = earlier.facts, earlier.step
 
 
-def _came_in(value: Value) -> Iterator[str]:
+def _add_bad_value(blame: Blame, value: Value) -> None:
     tensor, bad = value.tensor(), value.bad_values
     if bad is None or not bad.coordinates or value.samples is None:
         return
     place = bad.coordinates[0]
     held = None if tensor is None or value.is_stale else reading.value_at(tensor, place)
-    if sample := name_sample(value.samples, value.shape, place, held):
+    if (sample := find_sample(value.samples, value.shape, place, held)) is not None:
         flag = flag_name(value.taint.bounds.flag)  # type: ignore[union-attr]
-        yield f"the {flag} at {sizes(place)} came in with the data: {sample}"
+        blame.circumstances["bad_value_from"] = flag, list(place), sample
 
 
-def _bad_index(tape: Tape, op: Op) -> Iterator[str]:
-    """Its row is known only if nothing but a change of device, type or shape lies between it and the batch."""
-    facts = op.facts or {}
+def _add_bad_index(blame: Blame, op: Op) -> None:
+    """Note the sample of a bad index, if only changes of device, type or shape lie between it and the batch."""
+    tape, facts = blame.tape, op.facts or {}
     indices = [value for value in op.inputs if not value.is_floating]
     if "bad_index_at" not in facts or len(indices) != 1:
         return
@@ -57,23 +61,22 @@ def _bad_index(tape: Tape, op: Op) -> Iterator[str]:
         return
     position = np.ravel_multi_index(facts["bad_index_at"], indices[0].shape) if indices[0].shape else 0
     place = tuple(map(int, np.unravel_index(position, value.shape)))
-    if sample := name_sample(value.samples, value.shape, place, None):
-        yield f"the {facts['bad_index']} came in with the data: {sample}"
+    if (sample := find_sample(value.samples, value.shape, place, None)) is not None:
+        blame.circumstances["bad_index_from"] = facts["bad_index"], sample
 
 
-def _outlier(tape: Tape, course: Course | None, step: int) -> Iterator[str]:
-    """A tensor from a DataLoader can name its sample, which the model's input that was made from it can't."""
-    current = latest_step()
-    current.catch_up()
-    known = current.outlier if not current.is_over else None
-    if known is None or not known.names_a_sample:
-        for value in (*tape.inputs, *tape.outsiders):
-            tensor = value.tensor() if value.samples is not None and not value.is_stale else None
-            bounds = None if tensor is None else screen.read(tensor)
-            if value.samples is not None and bounds and not bounds.flag and not is_mask(bounds, value.dtype):
-                name = value.variable or f"batch{spell(value.samples.path)}"
-                known = Usual().take_in(0, name, bounds, tensor) or known
-    if known is not None:
-        yield known.sentence
-    elif course is not None and course.outlier is not None and step - course.outlier.step <= _RECENT:
-        yield f"in step {course.outlier.step:,}, {course.outlier.sentence}"
+def _outlier_of_this_step(tape: Tape) -> Outlier | None:
+    """An outlier in the step's inputs. One in a DataLoader's own tensor is preferred, since it names its sample."""
+    step = latest_step()
+    step.catch_up()
+    outlier = None if step.is_over else step.outlier
+    if outlier is not None and outlier.facts["sample"] is not None:
+        return outlier
+    for value in (*tape.inputs, *tape.outsiders):
+        if value.samples is None or value.is_stale or (tensor := value.tensor()) is None:
+            continue
+        bounds = screen.read(tensor)
+        if bounds and not bounds.flag and not is_mask(bounds, value.dtype):
+            name = value.variable or f"batch{spell(value.samples.path)}"
+            outlier = InputRanges().take_in(0, name, bounds, tensor) or outlier
+    return outlier

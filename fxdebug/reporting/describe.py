@@ -17,9 +17,10 @@ from fxdebug.calls.invocation import name_of
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape, Value
 from fxdebug.job import history
-from fxdebug.job.model import Check
-from fxdebug.job.optimiser import Course, course_training, parameters_of
-from fxdebug.job.step import latest_step
+from fxdebug.job.check import Check
+from fxdebug.job.job import Job, latest_step
+from fxdebug.job.optimiser import TrackedOptimiser
+from fxdebug.job.torch_optimisers import parameters_of
 from fxdebug.report import Report, as_report, remember
 from fxdebug.reporting import bad_samples, unrecorded_loss
 from fxdebug.safety import faults
@@ -33,14 +34,14 @@ if TYPE_CHECKING:
 class Moment:
     """A training step of one optimiser."""
 
-    course: Course
+    optimiser: TrackedOptimiser
     step: int
 
 
 def moment_of(check: Check, tape: Tape) -> Moment | None:
     """The step that is under way, if anything is trained."""
-    course = course_training(set(map(id, tape.weights()))) or check.ledger.course
-    return None if course is None else Moment(course, course.under_way)
+    optimiser = Job.current.optimisers.whose_turn(set(map(id, tape.weights()))) or check.model.optimiser
+    return None if optimiser is None else Moment(optimiser, optimiser.under_way)
 
 
 def make_report(tape: Tape, name: str, blame: Blame | None, gradients: Gradients) -> Report:
@@ -69,11 +70,13 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     own_line = builder.sources.frames(_script_line(blame, surroundings))
     subject = model if builder.paths.is_main_the_subject else None  # of several, an innocent one isn't named
     script = os.path.splitext(os.path.basename(own_line[0].file))[0] if own_line else "program"
-    run = builder.build(check.ledger.name or (script if subject is None else name_of(subject)))
+    run = builder.build(check.model.name or (script if subject is None else name_of(subject)))
+    number, plan = check.calls.get(id(model), (check.number, check.plan))
     run = dataclasses.replace(
         run,
-        step=check.steps.get(id(model), check.step),
-        variable="" if check.ledger.options.name else names.get(id(subject), ""),
+        step=number,
+        plan=str(plan),
+        variable="" if check.options.name else names.get(id(subject), ""),
         script_line=own_line[0] if own_line else None,
     )
     if moment is not None or blame.tape.losses:
@@ -103,7 +106,7 @@ def finish(run: Run, tape: Tape, paths: "Paths") -> Report:
 
 
 def _with_like_shapes(run: Run, paths: "Paths") -> Run:
-    """An exception cuts the graph short, so its node gets the shapes of the weights that had yet to run."""
+    """Give an exception's node the shapes of the weights that had yet to run, which its graph lacks."""
     failure = run.failure
     if failure is None or (failure.kind, failure.phase) != ("exception", "forward"):
         return run
@@ -120,11 +123,12 @@ def _with_like_shapes(run: Run, paths: "Paths") -> Run:
 def _history(builder: Any, moment: Moment) -> History | None:
     from fxdebug.analysis.trends import find_onset
 
-    step, optimiser = latest_step(), moment.course.optimiser()
+    step, optimiser = latest_step(), moment.optimiser.ref()
     unfinished = None if step.is_over else history.Row(moment.step, step.series())
-    weights = {id(w): builder.paths.of_parameter(id(w)) for w in (parameters_of(optimiser) if optimiser else ())}
+    parameters = [] if optimiser is None else parameters_of(optimiser)
+    weights = {id(weight): builder.paths.of_parameter(id(weight)) for weight in parameters}
     nodes = {key: builder.names.get(value, "") for key, value in history.places(builder.tape)}
-    found = moment.course.log.history(unfinished, weights, nodes)
+    found = moment.optimiser.log.history(unfinished, weights, nodes)
     return dataclasses.replace(found, onset=find_onset(found)) if found.steps else None
 
 
@@ -146,7 +150,7 @@ def _op_at(tape: Tape, value: Value) -> Op | None:
 
 
 def _name_outsiders(tape: Tape, surroundings: Surroundings) -> None:
-    """In a program, a tensor from before the step goes by the user's variable."""
+    """Name each tensor from before a program's step after the user's variable."""
     names = {id(tensor): name for name, tensor in reversed(list(surroundings.tensors(of_the_script=True)))}
     for value in tape.outsiders:
         if not (value.is_parameter or value.owner):
@@ -154,38 +158,33 @@ def _name_outsiders(tape: Tape, surroundings: Surroundings) -> None:
 
 
 def _add_circumstances(check: Check, blame: Blame, surroundings: Surroundings, moment: Moment | None) -> None:
-    """What the tape can't know."""
+    """Add to the blame what the tape can't know."""
     red = blame.red
     if blame.tape.is_of_a_program:
         _name_outsiders(blame.tape, surroundings)
     if blame.is_in_the_loss:
         unrecorded_loss.explain(blame, surroundings)
     elif isinstance(red, Value) and blame.phase == "forward" and red.path and red.gradient_slot:
-        blame.hints.append("this input was computed by code that isn't checked, and was already bad when it came in")
-        list(unrecorded_loss.suspects(blame, surroundings))
+        blame.circumstances["input_is_unchecked"] = True
+        unrecorded_loss.add_bad_variables(blame, surroundings)
     elif isinstance(red, Value) and blame.phase == "forward" and red.is_parameter:
-        blame.hints += _when_it_went_bad(check, red, moment)
+        _add_when_it_was_finite(check, blame, moment)
     if moment is not None and blame.phase != "forward":
-        unrecorded_loss.stand_in(blame)
+        unrecorded_loss.add_stand_in(blame)
     if blame.is_incurable:
-        blame.hints.append("no loss scale cures this, so GradScaler skips each such step, and keeps lowering its scale")
+        blame.circumstances["is_incurable"] = True
     with compat.unobserved():
-        blame.hints += bad_samples.hints(blame, moment.course if moment else None, moment.step if moment else 0)
-    if isinstance(red, Value) and red.op == OUTSIDE and blame.hints and moment is not None:
+        bad_samples.add_sample(blame, moment.optimiser if moment else None, moment.step if moment else 0)
+    if isinstance(red, Value) and red.op == OUTSIDE and blame.circumstances and moment is not None:
         blame.facts["source_is_known"] = True
 
 
-def _when_it_went_bad(check: Check, weight: Value, moment: Moment | None) -> list[str]:
-    last = check.ledger.finite_step
-    if last is None or last >= check.step:
-        return []
-    if moment is None or not moment.course.time or moment.course.has_bad_weights:
-        return [
-            f"the gradients of step {last} were finite, so this parameter went bad between steps {last} and"
-            f" {check.step}: look at the code that updates it, or at a checkpoint that was loaded in between"
-        ]
-    return [
-        f"the gradients and the optimiser's update of step {moment.step - 1} were finite, so this parameter went bad"
-        f" between steps {moment.step - 1} and {moment.step}: look at code that changes it by hand, or at a"
-        " checkpoint that was loaded in between"
-    ]
+def _add_when_it_was_finite(check: Check, blame: Blame, moment: Moment | None) -> None:
+    """For a bad weight, note the last time that it is known to have been sound."""
+    finite_call = check.model.finite_call
+    if finite_call is None or finite_call >= check.number:
+        return
+    if moment is None or not moment.optimiser.stepped_at or moment.optimiser.has_bad_weights:
+        blame.circumstances["finite_after_call"] = finite_call, check.number
+    else:
+        blame.circumstances["finite_after_update"] = moment.step - 1

@@ -17,17 +17,15 @@ from fxdebug.calls.options import Options
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.isolation.streams import private_python_stream
 from fxdebug.capture.tape import Call
-from fxdebug.job.failure_keys import place_of
+from fxdebug.job.check import Check
+from fxdebug.job.failure_keys import key_of
 from fxdebug.job.incidents import Incident
-from fxdebug.job.model import Check
-from fxdebug.job.step import latest_step
-from fxdebug.observers import exit_summary
+from fxdebug.job.job import Job, latest_step
 from fxdebug.report import Report
 from fxdebug.reporting import unsaved
 from fxdebug.reporting.describe import Moment, describe, moment_of
 from fxdebug.safety import faults
 from fxdebug.safety.gc_pause import collector_paused
-from fxdebug.safety.interrupts import Steps, switch
 from fxdebug.text import visible
 
 _logger = logging.getLogger("fxdebug")
@@ -42,7 +40,7 @@ class Unpublished:
     call: Call | None  # of the red op, for `save_tensors`
     error: BaseException | None  # None if the failure is only warned of
     options: Options
-    beginning: dict[str, Tensor]  # the call's inputs and random state, for `save_tensors`
+    inputs: dict[str, Tensor]  # the call's inputs and random state, for `save_tensors`
 
     def publish(self, stream: TextIO) -> str:
         """Print the summary, save the files and add the note, each even if another fails. Returns the picture."""
@@ -71,36 +69,22 @@ class Unpublished:
     def _save_tensors(self, stem: Path) -> Sequence[Path]:
         from fxdebug.reproducer.script import save_beginning, save_reproducer
 
-        call, beginning = self.call, save_beginning(stem, self.beginning)
+        call = self.call
+        input_files = save_beginning(stem, self.inputs)
         if call is None:
-            return beginning
+            return input_files
         raised = self.error if self.report.failure and self.report.failure.kind == "exception" else None
         modes = {"autocast": call.autocast, "grad_enabled": call.grad_enabled}
-        return (*save_reproducer(stem, call.func, call.args, call.kwargs, error=raised, **modes), *beginning)  # type: ignore[arg-type]
-
-
-_held_back: list[Unpublished] | None = None
-
-
-@switch
-def holding_back(reports: list[Unpublished]) -> Steps[None]:
-    """Collect the block's reports instead of publishing them, but for checks whose user chose a folder."""
-    global _held_back
-    outer = _held_back
-    try:
-        _held_back = reports
-        yield
-    finally:
-        _held_back = outer
+        return (*save_reproducer(stem, call.func, call.args, call.kwargs, error=raised, **modes), *input_files)  # type: ignore[arg-type]
 
 
 def report_nonfinite(check: Check, blame: Blame, *, may_raise: bool = True) -> NonFiniteError | None:
     """Report an escaped value as the options say. Returns the error to raise, if they say so."""
-    choice = check.ledger.options.on_nonfinite
+    choice = check.options.on_nonfinite
     if choice == "ignore":
         return None
-    if check.presumed is not None:
-        check.count_under(check.presumed)
+    if check.presumed_repeat is not None:
+        check.count_repeat(check.presumed_repeat)
         return None
     error = NonFiniteError(blame.sentence()) if choice == "raise" and may_raise else None
     report_failure(check, blame, error)
@@ -109,73 +93,79 @@ def report_nonfinite(check: Check, blame: Blame, *, may_raise: bool = True) -> N
 
 def report_failure(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None = None) -> None:
     """Report a failure, or count it under its incident. `error` is what the caller gets, if anything."""
-    incidents = check.ledger.incidents
-    check.is_abandoned |= error is not None
+    if error is not None:
+        check.is_abandoned = True
     check.explained.add(id(blame.facts.get("nonfinite_operand_born_in", blame.red)))
     with faults.contained("report this failure"), unrecorded(), collector_paused():
-        cause, place = incidents.behind(blame), place_of(blame, is_raised=error is not None)
-        known = (cause or incidents.by_place.get(place)) if error is None else None
-        if known is not None:
-            check.count_under(known, blame, moment.step if moment else None)
-        else:
+        cause = check.incidents.behind(blame)
+        key = key_of(blame, is_raised=error is not None)
+        known = cause or check.incidents.by_key.get(key)
+        if known is not None and error is None:
+            check.count_repeat(known, blame, moment.step if moment else None)
+        else:  # an error that repeats gets a report too, for `last_report` and in case it ends the job
             if cause is not None:
-                blame.hints.insert(0, f"this follows from the failure in {cause.began}: {cause.headline}")
+                blame.circumstances["follows_from"] = cause.began, cause.headline
             with private_python_stream():
-                _tell(check, blame, error, moment or moment_of(check, blame.tape), place)
-    check.failed, check.ledger.finite_step = blame.phase != "update", None
+                _report(check, blame, error, moment or moment_of(check, blame.tape), key)
+    check.model.finite_call = None
+    if blame.phase != "update":
+        check.mark_failed()
 
 
-def mention_spread(check: Check, moment: Moment) -> None:
-    """An update has put a failure that has its report into the weights. A checkpoint may be saved next."""
-    incident, (rank, _) = check.ledger.incidents.latest, ranks.place()
-    if _held_back is not None or (incident is not None and incident.has_spread):
+def mention_spread(check: Check, step: int) -> None:
+    """Say that an update has put a reported failure into the weights, since a checkpoint may be saved next."""
+    incident = check.incidents.latest
+    if Job.current.held_back is not None or (incident is not None and incident.has_spread):
         return
     if incident is not None:
         incident.has_spread = True
-    where = "" if rank is None else f" on rank {rank}"
-    print(f"fxdebug: the update of training step {moment.step:,} spread this to the weights{where}", file=sys.stderr)
+    where = ranks.on_rank(ranks.place()[0])
+    print(f"fxdebug: the update of training step {step:,} spread this to the weights{where}", file=sys.stderr)
 
 
 def has_report(error: BaseException) -> bool:
     """Whether this exception, or one that it re-raises, has a report: given out, or held back."""
-    held = [unpublished.error for unpublished in _held_back or ()]
+    held = [unpublished.error for unpublished in Job.current.held_back or ()]
     return any(is_reported(cause) or any(cause is other for other in held) for cause in causes(error))
 
 
-def _tell(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None, place: Hashable) -> None:
-    """Build the report. An error that repeats gets one too, for `last_report` and in case it ends the job."""
+def _report(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None, key: Hashable) -> None:
+    """Build the report, publish it or hold it back, and make it an incident."""
     from fxdebug.render.wording import headline
 
-    incidents, options = check.ledger.incidents, check.ledger.options
-    incidents.told += 1
-    held_back = _held_back if options.out_dir is None else None
-    report, model = describe(check, blame, error, moment)
-    latest_step().has_raised |= error is not None
-    beginning = check.beginnings.get(model) or next(reversed(check.beginnings.values()), {})
-    unpublished = Unpublished(report, blame.call, error, options, beginning)
+    job, incidents = Job.current, check.incidents
+    incidents.reports += 1
+    report, model_id = describe(check, blame, error, moment)
+    if error is not None:
+        latest_step().has_raised = True
+    inputs = check.saved_inputs.get(model_id) or next(reversed(check.saved_inputs.values()), {})
+    unpublished = Unpublished(report, blame.call, error, check.options, inputs)
+
     picture = ""
+    held_back = job.held_back if check.options.out_dir is None else None  # who chose a folder wants the files
     if held_back is not None:
         held_back.append(unpublished)
         if error is not None:
             return  # whoever holds it back picks the one that was not caught
-    elif (first := incidents.by_place.get(place)) is not None:
-        check.add_repeat(first, moment.step if moment else None)
-        exit_summary.add(first)
+    elif (first := incidents.by_key.get(key)) is not None:
+        check.add_to_steps_of(first, moment.step if moment else None)
+        job.add_survived(first)
         where = f"see {first.picture}" if first.picture else "no picture of it was saved"
         _leave_unsaved(unpublished, f"this repeats the failure in {first.began}; {where}")
         return
-    elif next(incidents.reports) <= options.max_reports:
+    elif next(incidents.saved) <= check.options.max_reports:
         picture = unpublished.publish(sys.stderr)
     else:
-        limit = f"max_reports={options.max_reports}"
+        limit = f"max_reports={check.options.max_reports}"
         _leave_unsaved(unpublished, f"no picture saved, since {limit} was reached")
         print(f"fxdebug: {visible(headline(report))}; not saved ({limit})", file=sys.stderr)
+
     step = moment.step if moment else report.step or 1
-    incident = Incident(headline(report), moment.course if moment else None, step, step, picture)
+    incident = Incident(headline(report), moment.optimiser if moment else None, step, step, picture, report.rank)
     incident.is_nonfinite = blame.kind == "nonfinite" and error is None
     # Only its repeat shows that the job went on from an error.
-    if incidents.add(place, blame, incident) and held_back is None and error is None:
-        exit_summary.add(incident)
+    if incidents.add(key, blame, incident) and held_back is None and error is None:
+        job.add_survived(incident)
 
 
 def _leave_unsaved(unpublished: Unpublished, text: str) -> None:
@@ -184,7 +174,7 @@ def _leave_unsaved(unpublished: Unpublished, text: str) -> None:
         return
     note = _add_note(unpublished.error, text)
     if unpublished.options.max_reports:
-        bare = dataclasses.replace(unpublished, error=None, call=None, beginning={})  # these would keep tensors
+        bare = dataclasses.replace(unpublished, error=None, call=None, inputs={})  # these would keep tensors
         unsaved.keep(note, lambda error: dataclasses.replace(bare, error=error).publish(sys.stderr))
 
 
@@ -198,13 +188,14 @@ def _add_note(error: BaseException, text: str) -> str:
 
 
 def _log(report: Report, picture: str) -> None:
-    """The summary has just been printed, so a handler of the root's that prints there too leaves this out."""
+    """Log the headline. A root handler that writes to stderr leaves it out, since the summary is there already."""
     from fxdebug.render.wording import headline
 
     for handler in logging.root.handlers:
         if getattr(handler, "stream", None) is sys.stderr:
             handler.addFilter(_is_of_another_logger)
-    _logger.error("%s%s", headline(report), f"; see {picture}" * bool(picture), extra={"report": report})
+    where = f"; see {picture}" if picture else ""
+    _logger.error("%s%s", headline(report), where, extra={"report": report})
 
 
 def _is_of_another_logger(record: logging.LogRecord) -> bool:

@@ -2,25 +2,22 @@
 
 import functools
 import sys
-from collections import deque
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 from fxdebug.blame.exception import causes
 from fxdebug.capture.context import unrecorded
+from fxdebug.job.job import Job
 from fxdebug.safety import faults
 
-Publish = Callable[[BaseException], object]
 
-# An error is known by its note, since the error itself would keep its frames and their tensors alive.
-# Clean-up code may catch a few more while the fatal one is on its way out.
-_latest: deque[tuple[str, Publish]] = deque(maxlen=8)
+def keep(note: str, publish: Callable[[BaseException], object]) -> None:
+    """Have `publish` called with the error that bears this note, should nothing catch it.
 
-
-def keep(note: str, publish: Publish) -> None:
-    """Have `publish` called with the error that bears this note, should nothing catch it."""
-    _latest.append((note, publish))
+    The error itself is not kept, since it would keep its frames and their tensors alive.
+    """
+    Job.current.unsaved_errors.append((note, publish))
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     shell = None if get_ipython is None else get_ipython()
     if shell is not None:
@@ -34,7 +31,7 @@ def save(error: BaseException) -> None:
     with faults.contained("save the report"):
         for cause in causes(error):
             notes = getattr(cause, "__notes__", [])
-            for note, publish in list(_latest):
+            for note, publish in list(Job.current.unsaved_errors):
                 if any(entry is note for entry in notes):
                     notes.remove(note)
                     with unrecorded():

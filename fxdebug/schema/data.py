@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fxdebug.schema.circumstances import Circumstances
 from fxdebug.schema.facts import Argument, Curve, Facts, Number
 
 Flag = Literal["nan", "inf", "-inf"]
@@ -216,6 +217,8 @@ class Run:
     ranges: Ranges | None = None
     parts: tuple[Part, ...] = ()
     comparison: Comparison | None = None  # in a report from `compare`
+    circumstances: Circumstances | None = None  # of the failure
+    plan: str = ""  # how the model's call was checked, such as "traced, because it has a hook"
 
 
 def short_dtype(dtype: str) -> str:

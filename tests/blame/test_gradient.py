@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxdebug
 from fxdebug import compat
-from fxdebug.calls.recording import sinks
+from fxdebug.calls.recording import handlers
 from tests.support import Apply, Net, around, failure_of, line_of, node_named, red, related, saved
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
@@ -192,14 +192,14 @@ def test_a_step_with_its_backward_inside_is_one_checked_call(mode, reports):
 @both_modes
 def test_a_forward_without_a_backward_leaks_nothing(mode):
     gc.collect()
-    model, x, tapes = fxdebug.checked(Net(), mode=mode), X.clone(), sinks.items()
+    model, x, tapes = fxdebug.checked(Net(), mode=mode), X.clone(), handlers.items()
     alive = weakref.ref(x)
     gc.disable()
     try:
         output = model(x)
         del output, x
         assert alive() is None
-        assert sinks.items() == tapes
+        assert handlers.items() == tapes
     finally:
         gc.enable()
 
@@ -258,12 +258,12 @@ def test_an_output_that_is_a_view_may_be_written_in_place(mode):
 
 def test_a_running_total_of_losses_keeps_only_the_last_few_tapes():
     gc.collect()
-    model, total, before = fxdebug.checked(Net()), 0, len(sinks)
+    model, total, before = fxdebug.checked(Net()), 0, len(handlers)
     for _ in range(30):
         loss = model(X).sum()
         loss.backward()
         total = total + loss
-    assert 0 < len(sinks) - before <= 8
+    assert 0 < len(handlers) - before <= 8
 
 
 def test_deleting_a_model_frees_its_parameters_at_once():

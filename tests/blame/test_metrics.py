@@ -130,7 +130,7 @@ def test_validation_after_training_needs_no_replay(way, reports):
 @pytest.mark.parametrize("way", ["auto", "run auto"])
 def test_a_metric_does_not_keep_its_model_traced(way, monkeypatch):
     model, guarded, run = Classifier(precision), [], forward.run
-    monkeypatch.setattr(forward, "run", lambda check, *args: guarded.append(check.step) or run(check, *args))
+    monkeypatch.setattr(forward, "run", lambda check, *args: guarded.append(check.number) or run(check, *args))
     with checking(way, model):
         train(model, 13)
     assert 13 in guarded

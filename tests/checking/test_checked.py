@@ -279,7 +279,9 @@ def test_a_failure_keeps_no_tensor_alive(mode):
 
 def test_verbose_prints_each_node_as_it_runs(capsys):
     fxdebug.checked(Net(), verbose=True)(X)
-    lines = [line.split()[1:4] for line in capsys.readouterr().err.splitlines()]
+    plan, *ops = capsys.readouterr().err.splitlines()
+    assert plan == "fxdebug: call 1 of Net is traced, because its first 10 calls always are"
+    lines = [line.split()[1:4] for line in ops]
     assert lines == [["fc1", "linear", "f32[3,8]"], ["-", "relu", "f32[3,8]"], ["fc2", "linear", "f32[3,2]"]]
 
 

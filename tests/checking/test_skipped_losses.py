@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxdebug
-from fxdebug.observers import exit_summary
+from fxdebug.job.job import Job
 from tests.jobs import checking
 from tests.support import around, assert_identical, loaded, program, red
 
@@ -66,7 +66,7 @@ def test_skipped_steps_get_one_report_and_are_counted(test, born_in, culprit, wa
     assert_identical(train(way, *job), train(None, *job))
     (report,) = loaded(reports)
     assert (red(report).function, report.training_step) == (culprit, first)
-    exit_summary.tell()
+    Job.current.end()
     assert f"training step {first}, and 2 more up to {first + 2}:" in capsys.readouterr().err
 
 
@@ -79,7 +79,7 @@ def test_so_does_a_loop_that_stops(born_in, culprit, way, step, reports):
 
 def test_a_job_that_skips_every_step_gets_one_report(reports, capsys):
     train("run auto", TESTS["isfinite"], "loss", range(99), 5)
-    exit_summary.tell()
+    Job.current.end()
     assert len(loaded(reports)) == 1 and "training step 1, and 4 more:" in capsys.readouterr().err
 
 
@@ -88,7 +88,7 @@ def test_each_step_that_spoiled_weights_have_skipped_is_counted(reports, capsys)
     with program():
         for _ in range(20):
             assert model(torch.ones(4)).sum().isnan()
-    exit_summary.tell()
+    Job.current.end()
     assert len(loaded(reports)) == 1 and "and 19 more" in capsys.readouterr().err
 
 
@@ -102,7 +102,7 @@ def test_a_closure_that_skips_its_loss_is_reported_in_its_own_step(reports, caps
     with program():
         for step in range(1, 6):  # noqa: B007 - the closure reads it
             optimiser.step(closure)
-    exit_summary.tell()
+    Job.current.end()
     assert [report.training_step for report in loaded(reports)] == [3] and "more" not in capsys.readouterr().err
 
 

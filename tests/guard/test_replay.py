@@ -221,6 +221,6 @@ def test_a_guarded_function_that_is_dropped_before_its_backward_frees_its_model(
     fxdebug.checked(model.forward, mode="guard")(X)
     alive = weakref.ref(model)
     del model
-    for _ in range(2):  # the wrapper goes first, and its ledger only then
+    for _ in range(2):  # the wrapper goes first, and what is known of it only then
         gc.collect()
     assert alive() is None

@@ -14,7 +14,7 @@ from torch import nn
 import fxdebug
 from fxdebug.capture.nonfinite.taint import Tracker
 from fxdebug.guard import replay
-from fxdebug.observers import exit_summary
+from fxdebug.job.job import Job
 from tests.jobs import checking, every_way, mlp
 from tests.support import Apply, failure_of, loaded, program, red, said, saved
 
@@ -31,7 +31,7 @@ def train(model, bad_steps, steps, updates_then=True):
 
 def last_words(capsys):
     capsys.readouterr()
-    exit_summary.tell()
+    Job.current.end()
     return capsys.readouterr().err.splitlines()
 
 
@@ -118,7 +118,7 @@ def test_one_cause_in_each_model_of_a_sweep_is_one_incident(reports, capsys):
         for bad_steps in ({3}, {3}, {3}, ()):
             train(mlp(), bad_steps, 6)
     lines = last_words(capsys)
-    assert len(saved(reports)) == 1 and "were finite" in lines[-1]
+    assert len(saved(reports)) == 1 and "held NaN or inf" in lines[-1]
 
 
 def test_a_loop_with_no_module_and_no_optimiser_gets_one_report(reports):

@@ -3,21 +3,21 @@ import itertools
 import pytest
 import torch
 
-from fxdebug.job.optimiser import Course
+from fxdebug.job.optimiser import TrackedOptimiser
 
 
-def course():
-    return Course(torch.optim.SGD([torch.zeros(1, requires_grad=True)]))
+def tracked():
+    return TrackedOptimiser(torch.optim.SGD([torch.zeros(1, requires_grad=True)]))
 
 
 def numbers(turns, before=None):
     """The step that is under way as each turn begins. A letter is an optimiser."""
-    courses = {name: course() for name in turns}
+    optimisers = {name: tracked() for name in turns}
     found = []
     for name in turns:
-        found.append(courses[name].under_way)
-        courses[name].count_step(before)
-        before = courses[name]
+        found.append(optimisers[name].under_way)
+        optimisers[name].count_step(before)
+        before = optimisers[name]
     return found
 
 
@@ -39,7 +39,7 @@ def test_one_that_takes_every_third_turn_goes_by_its_leaders_count():
 
 
 def test_an_earlier_job_does_not_shift_the_count():
-    earlier = course()
+    earlier = tracked()
     for _ in range(50):
         earlier.count_step(earlier)
     assert numbers("ab" * 6, earlier)[6:] == list(itertools.chain(*zip(range(4, 7), range(4, 7), strict=True)))

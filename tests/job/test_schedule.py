@@ -30,7 +30,7 @@ def guarded(monkeypatch):
     calls, run = {}, forward.run
 
     def note(check, *args):
-        calls[check.step] = check.is_studied
+        calls[check.number] = check.plan.checks_replay
         return run(check, *args)
 
     monkeypatch.setattr(forward, "run", note)

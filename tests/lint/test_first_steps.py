@@ -11,16 +11,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import fxdebug
+from fxdebug.job.job import Job
+from fxdebug.job.observer import Observers
 from fxdebug.lint import findings, first_steps
+from fxdebug.lint.linter import Linter
 from tests.support import assert_identical, program
 
 N = 6
 WAYS = ["auto", "trace", "guard", "watch", "run", "run-guard"]
-
-
-@pytest.fixture(autouse=True)
-def no_window(monkeypatch):
-    monkeypatch.setattr(first_steps, "current", None)
 
 
 @pytest.fixture
@@ -141,15 +139,19 @@ def test_a_healthy_job_is_silent_and_unchanged(linted, way):
     assert_identical(models[1].state_dict(), models[0].state_dict())
 
 
-def test_nothing_is_linted_by_default_or_after_the_first_steps(linted, capsys):
+def test_nothing_is_linted_by_default_or_after_the_first_steps(linted, capsys, monkeypatch):
+    linter = Linter()
+    monkeypatch.setattr(Job.current, "observers", Observers([linter]))
     never_zeroed(fxdebug.checked)
-    assert first_steps.current is None
+    assert not linter.first_steps.has_begun
 
     def late(check):
         model = check(mlp(nn.Dropout()))
+        train(model, steps=1)
+        assert linter.first_steps.has_begun
         train(model, steps=first_steps.STEPS)
         train(model.eval())
-        assert first_steps.current is None
+        assert not linter.first_steps.has_begun
 
     assert linted(late, "guard") == []
 

@@ -3,12 +3,12 @@ import random
 
 import pytest
 
-from fxdebug.observers.divergence import Watcher
+from fxdebug.observers.divergence import LossTrend
 
 
 def alarms(losses):
-    watcher = Watcher()
-    return [step for step, loss in enumerate(losses, 1) if watcher.has_just_diverged(loss)]
+    trend = LossTrend()
+    return [step for step, loss in enumerate(losses, 1) if trend.has_just_diverged(loss)]
 
 
 def noisy(levels, seed=0):

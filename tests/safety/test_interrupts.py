@@ -18,7 +18,7 @@ from torch._dynamo import eval_frame
 from torch.utils.checkpoint import checkpoint
 
 import fxdebug
-from fxdebug.calls.recording import sinks
+from fxdebug.calls.recording import handlers
 from fxdebug.capture.context import thread
 from fxdebug.job.incidents import Incidents
 from fxdebug.safety import faults, interrupts
@@ -99,7 +99,7 @@ def switches():
 def each_moment(kind, action, every=1):
     """Yields each moment while its interrupt's traceback is still alive, as it stays in a notebook."""
     action()
-    before, tapes = switches(), len(sinks)
+    before, tapes = switches(), len(handlers)
     for moment in itertools.count(step=every):
         outcome = interrupt_at(moment, kind, action)
         if outcome is False:
@@ -110,7 +110,7 @@ def each_moment(kind, action, every=1):
         assert switches() == before, f"changed once the traceback of moment {moment} had gone"
     assert moment > 50
     gc.collect()
-    assert len(sinks) <= tapes, "tapes were left behind"
+    assert len(handlers) <= tapes, "tapes were left behind"
 
 
 def small():

@@ -1,7 +1,7 @@
 // The header, which says what failed, where and why, and the legend.
 
 function showHeader() {
-  const { failure, headline, context, lints } = report;
+  const { failure, headline, context, lints, plan } = report;
   const row = (name, ...content) => [html("dt", { class: `is-${name}` }, name), html("dd", {}, content)];
   const lineRow = (name, frame) => row(name, muted(frame.briefly), sourceLine(frame));
   const lintRow = ({ node, message }) => html("div", {}, node ? link(message, () => goToNode(node)) : message);
@@ -17,6 +17,7 @@ function showHeader() {
       failure && row("error", failure.error),
       failure?.hints.map((hint) => row("hint", hint)),
       report.notes.map((note) => row("note", note)),
+      plan && row("checked", muted(plan)),
       lints.length > 0 && row("warning", listing(lints, lintRow)),
     ),
   );

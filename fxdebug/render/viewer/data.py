@@ -66,6 +66,7 @@ class _Packer:
             "heading": {
                 "headline": wording.headline(run),
                 "context": wording.rank_of(run),
+                "plan": clip(run.plan, _LINE),
                 "backward": self.view.backward,
                 "chart": _chart_row(chart.of_the_job(run)),
                 "farMark": "differs" if is_a_comparison(run) else "far too large",
@@ -84,7 +85,7 @@ class _Packer:
         return [self.places[name] for name in names if name in self.places]
 
     def _stack(self, stack: tuple[Frame, ...]) -> int:
-        """Nodes often share one tuple, and hashing every frame of it again is the slowest step."""
+        """A stack's row. Nodes often share one tuple, and hashing every frame of it again is the slowest step."""
         if id(stack) not in self._stack_ids:
             self._stack_ids[id(stack)] = self.stacks[stack]
         return self._stack_ids[id(stack)]
@@ -128,8 +129,7 @@ class _Packer:
             "linted": bool(item.lints),
             "magnitude": _magnitude_row(item.magnitude),
             "gradientMagnitude": _magnitude_row(item.gradient_magnitude),
-            "growth": item.norms.growth
-            and {"text": wording.growth(item.norms.growth), "tint": _tint(item.norms.growth)},
+            "growth": _growth_row(item.norms.growth),
         }
         details |= {name: state for name, state in states.items() if state}
         node = self.places[item.node.name] if isinstance(item, Leaf) else _NOWHERE
@@ -195,7 +195,8 @@ class _Packer:
 
 def _text(text: str) -> str:
     """Text that may have several lines."""
-    return "\n".join(lines_of(text[:_PARAGRAPH])) + "…" * (len(text) > _PARAGRAPH)
+    ellipsis = "…" if len(text) > _PARAGRAPH else ""
+    return "\n".join(lines_of(text[:_PARAGRAPH])) + ellipsis
 
 
 def _own_words(attributes: Mapping[str, str]) -> dict[str, str]:
@@ -227,9 +228,11 @@ def _chart_row(found: chart.Chart | None) -> dict[str, Any] | None:
     return {**vars(found), "plots": list(map(vars, found.plots))} if found else None
 
 
-def _tint(growth: float) -> int:
-    """From 1 to 4, one for each hundredfold."""
-    return min(math.ceil(math.log(min(growth, 1e9), 100)), 4)
+def _growth_row(growth: float | None) -> dict[str, Any] | None:
+    if not growth:
+        return None
+    tint = min(math.ceil(math.log(min(growth, 1e9), 100)), 4)  # from 1 to 4, one for each hundredfold
+    return {"text": wording.growth(growth), "tint": tint}
 
 
 def _frame_row(frame: Frame) -> list[Any]:

@@ -110,7 +110,9 @@ def _phrase(fact: Any, places: Mapping[str, int], between: str) -> Phrase:
             return [f"at {sizes(fact)}"] if fact else []
         case list() | tuple():
             parts = [part for item in fact[:_MAX_ITEMS] for part in (between, *_phrase(item, places, " "))]
-            return [*parts[1:], *[f"{between}…"] * (len(fact) > _MAX_ITEMS)]
+            if len(fact) > _MAX_ITEMS:
+                parts.append(f"{between}…")
+            return parts[1:]
         case float() | None:
             return [number(fact)]
     return [str(fact)]

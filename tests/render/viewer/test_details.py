@@ -32,6 +32,11 @@ def test_header_says_what_failed_where_and_why(viewer):
     assert viewer.selected() == "relu"
 
 
+def test_header_says_how_the_call_was_checked(viewer):
+    viewer.open(replace(classifier(), plan="traced, because it has a <hook>"))
+    assert viewer.text("#header .is-checked + dd") == "traced, because it has a <hook>"
+
+
 def test_click_shows_a_nodes_tensors_gradients_parameters_stack_and_source(viewer):
     net = Builder()
     stack = (

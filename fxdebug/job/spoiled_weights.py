@@ -1,15 +1,16 @@
-"""Measuring an optimiser's step, and finding the weights or the state that it spoiled."""
+"""Finding the weights, or the optimiser's state, that a step has made non-finite."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fxdebug import compat
-from fxdebug.job.optimiser import parameters_of
+from fxdebug.job.torch_optimisers import is_torchs_own, parameters_of
+from fxdebug.job.update_norms import UpdateNorms, as_number
 from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Facts, Number, as_fact
 from fxdebug.schema.wording import dtype_name
@@ -31,28 +32,14 @@ class Spoiled:
     facts: Facts = field(default_factory=Facts)
 
 
-class Update:
-    """The norms after one step. Make and use it inside `compat.unobserved`."""
-
-    def __init__(self, optimiser: Optimizer, known: statistics.Measured | None) -> None:
-        self.optimiser = optimiser
-        self.weights = [weight for weight in parameters_of(optimiser) if weight.grad is not None]
-        gradients: list[Any] = [weight.grad for weight in self.weights]
-        recalled = known.recall(gradients) if known is not None and gradients else None
-        norms = statistics.norms(self.weights + (gradients if recalled is None else [])) if gradients else []
-        self.weight_norms, self.grad_norms = norms[: len(gradients)], recalled or norms[len(gradients) :]
-        if recalled is not None and not math.isfinite(sum(norms)):  # perhaps after a write through `.data`
-            self.grad_norms = statistics.norms(gradients)
-        self.grad_norm = math.hypot(*self.grad_norms)
-
-    def rate(self) -> float | None:
-        """The highest learning rate of the groups."""
-        rates = [_setting(group.get("lr")) for group in self.optimiser.param_groups]
-        return max((rate for rate in rates if rate is not None), key=lambda r: (math.isnan(r), r), default=None)
+class _Count(NamedTuple):
+    nan: int
+    inf: int
+    minus_inf: int
 
 
-class Stock:
-    """The non-finite elements that an optimiser's weights are known to hold. A CRF stores -inf on purpose."""
+class WeightCheck:
+    """Counts the non-finite elements of an optimiser's weights. Only new ones matter: a CRF stores -inf."""
 
     _versions: list[int] | None = None
     _has_bad_state = False
@@ -60,10 +47,10 @@ class Stock:
     _has_spoiled = False  # a step has, and nothing has mended the weights since
 
     def __init__(self) -> None:
-        self._counts: dict[int, tuple[int, int, int]] = {}  # of NaN, inf and -inf, by the weight's id
+        self._counts: dict[int, _Count] = {}  # by the weight's id
 
     def before_step(self, optimiser: Optimizer) -> None:
-        """Weights that were loaded or changed by hand since the last step are not this one's doing."""
+        """Count anew if the weights were loaded or changed by hand, since that is not this step's doing."""
         weights = parameters_of(optimiser)
         self._is_fresh = self._versions != compat.versions(weights)
         if self._is_fresh:
@@ -71,7 +58,7 @@ class Stock:
                 norms = statistics.norms(weights) if weights else []
                 self._counts = {id(w): _count(w) for w, n in zip(weights, norms, strict=True) if not math.isfinite(n)}
 
-    def after_step(self, update: Update, step: int) -> Spoiled | None:
+    def after_step(self, update: UpdateNorms, step: int) -> Spoiled | None:
         self._versions = compat.versions(parameters_of(update.optimiser))
         held_nan = self.holds_nan
         if math.isfinite(sum(update.weight_norms)):
@@ -80,27 +67,29 @@ class Stock:
             spoiled = _describe(update, weights, "")
             spoiled.is_the_first, self._has_spoiled = not held_nan, True
             return spoiled
-        return self._look_at_state(update) if _may_have_bad_state(update, step) and not self._counts else None
+        if _may_have_bad_state(update, step) and not self._counts:
+            return self._look_at_state(update)
+        return None
 
     @property
     def holds_nan(self) -> bool:
-        return self._has_spoiled or any(nan or high for nan, high, _ in self._counts.values())
+        return self._has_spoiled or any(count.nan or count.inf for count in self._counts.values())
 
-    def _newly_bad(self, update: Update) -> list[Tensor]:
+    def _newly_bad(self, update: UpdateNorms) -> list[Tensor]:
         found = []
         for weight, norm, slope in zip(update.weights, update.weight_norms, update.grad_norms, strict=True):
-            before = self._counts.get(id(weight), (0, 0, 0))
-            if math.isfinite(norm) or before[0]:
+            before = self._counts.get(id(weight), _Count(0, 0, 0))
+            if math.isfinite(norm) or before.nan:
                 continue
             now = self._counts[id(weight)] = _count(weight)
             # A write through `.data` leaves no trace, so -inf alone counts only if the step can have made it.
             was_huge = not slope * (update.rate() or 1) < _LARGEST.get(weight.dtype, math.inf) / 4
             is_likely = was_huge or self._is_fresh or weight.dtype is torch.float16
-            if now[0] or now[1] > before[1] or (now[2] > before[2] and is_likely):
+            if now.nan or now.inf > before.inf or (now.minus_inf > before.minus_inf and is_likely):
                 found.append(weight)
         return found
 
-    def _look_at_state(self, update: Update) -> Spoiled | None:
+    def _look_at_state(self, update: UpdateNorms) -> Spoiled | None:
         held = [(weight, *entry) for weight in update.weights for entry in _state(update.optimiser, weight).items()]
         norms = statistics.norms([tensor for _, _, tensor in held]) if held else []
         bad = [(weight, key) for (weight, key, _), norm in zip(held, norms, strict=True) if not math.isfinite(norm)]
@@ -110,9 +99,9 @@ class Stock:
         return _describe(update, [weight for weight, key in bad if key == bad[0][1]], bad[0][1])
 
 
-def _may_have_bad_state(update: Update, step: int) -> bool:
-    """That of torch's own optimisers sums gradients and their squares, so it needs a look only if those are huge."""
-    if step % _STATE_EVERY == 1 or not type(update.optimiser).__module__.startswith("torch.optim."):
+def _may_have_bad_state(update: UpdateNorms, step: int) -> bool:
+    """Whether the state needs a look. Torch's own sum gradients and their squares, so only huge ones can spoil it."""
+    if step % _STATE_EVERY == 1 or not is_torchs_own(update.optimiser):
         return True
     squares = update.grad_norm * update.grad_norm * step
     is_large = squares > _LARGEST[torch.float16] / 4
@@ -126,26 +115,24 @@ def _state(optimiser: Optimizer, weight: Tensor) -> dict[str, Tensor]:
     return {str(k): t for k, t in entries if isinstance(t, Tensor) and t.is_floating_point() and t.ndim}
 
 
-def _count(weight: Tensor) -> tuple[int, int, int]:
+def _count(weight: Tensor) -> _Count:
     data = reading.elements(weight)
     assert data is not None
-    nan, high, low = torch.stack([data.isnan().sum(), data.isposinf().sum(), data.isneginf().sum()]).tolist()
-    return nan, high, low
+    return _Count(*torch.stack([data.isnan().sum(), data.isposinf().sum(), data.isneginf().sum()]).tolist())
 
 
-def _setting(item: Any) -> float | None:
-    is_number = isinstance(item, int | float) or (isinstance(item, Tensor) and item.numel() == 1)
-    return float(item) if is_number and not isinstance(item, bool) else None
-
-
-def _describe(update: Update, weights: list[Tensor], bad_state: str) -> Spoiled:
+def _describe(update: UpdateNorms, weights: list[Tensor], bad_state: str) -> Spoiled:
     optimiser, first = update.optimiser, weights[0]
     state = _state(optimiser, first)
     bad = state[bad_state] if bad_state else first
     group = next(group for group in optimiser.param_groups if any(weight is first for weight in group["params"]))
-    settings = {key: as_fact(number) for key, item in group.items() if (number := _setting(item)) is not None}
+    settings = {key: as_fact(number) for key, item in group.items() if (number := as_number(item)) is not None}
     counts = [_count(tensor) for tensor in ([bad] if bad_state else weights)]
-    flags = ["NaN"] * any(nan for nan, _, _ in counts) + ["inf"] * any(high or low for _, high, low in counts)
+    flags = []
+    if any(count.nan for count in counts):
+        flags.append("NaN")
+    if any(count.inf or count.minus_inf for count in counts):
+        flags.append("inf")
     spoiled = Spoiled(weights, " and ".join(flags), bad_state, bad_values=reading.bad_values(bad))
     spoiled.facts = {
         "optimiser": type(optimiser).__name__,
@@ -159,9 +146,9 @@ def _describe(update: Update, weights: list[Tensor], bad_state: str) -> Spoiled:
         place = spoiled.bad_values.coordinates[0]
 
         def at_place(tensor: Tensor | None) -> Number:
-            return (
-                as_fact(reading.value_at(tensor, place)) if tensor is not None and tensor.shape == bad.shape else None
-            )
+            if tensor is None or tensor.shape != bad.shape:
+                return None
+            return as_fact(reading.value_at(tensor, place))
 
         spoiled.facts |= {"made": at_place(bad), "gradient_at": at_place(first.grad)}
         spoiled.facts["state_at"] = {key: at_place(tensor) for key, tensor in state.items()}

@@ -1,0 +1,50 @@
+"""Starting and ending a job, and the table of the observers that each job has."""
+
+import atexit
+import os
+from typing import Any
+
+from fxdebug.job.job import Job
+from fxdebug.lint.linter import Linter
+from fxdebug.observers.bad_updates import BadUpdates
+from fxdebug.observers.divergence import Divergence
+from fxdebug.observers.exit_summary import ExitSummary
+from fxdebug.observers.history import History
+from fxdebug.safety.interrupts import Steps, switch
+
+# They hear of each event in this order. A report shows the history, so that comes first.
+OBSERVERS = (
+    History,
+    BadUpdates,
+    Divergence,
+    Linter,
+    ExitSummary,
+)
+
+
+def new_job() -> Job:
+    return Job([observer() for observer in OBSERVERS])
+
+
+def ensure_started() -> None:
+    """Start the process's job, unless it has one. It ends when the process does."""
+    if hasattr(Job, "current"):
+        return
+    Job.current = new_job()
+    atexit.register(lambda: Job.current.end())
+    if hasattr(os, "register_at_fork"):  # a child doesn't tell of its parent's incidents
+        os.register_at_fork(after_in_child=lambda: Job.current.survived.clear())
+
+
+@switch
+def separate_job(held_back: list[Any]) -> Steps[None]:
+    """Run the block as a job of its own, whose reports are collected for the caller to publish or drop."""
+    ensure_started()
+    outer, job = Job.current, new_job()
+    job.held_back = held_back
+    try:
+        Job.current = job
+        yield
+    finally:
+        Job.current = outer
+        outer.survived += job.survived

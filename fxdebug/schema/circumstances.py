@@ -1,0 +1,97 @@
+"""Facts about a failure that belong to no node: what the job did before it, and what lay around it.
+
+Each one that is present becomes a hint in analysis/hints/circumstances.py.
+"""
+
+from typing import Literal, TypedDict
+
+
+class Sample(TypedDict, total=False):
+    """The sample of a data set that holds some element of a batch. An index is text, since it may be any key."""
+
+    found_by: Literal["size", "row", "value"]  # a batch of one, the element's row, or a search for its value
+    index: str
+    index_in_subset: str
+    row: int
+    among: list[str]  # if it wasn't found: the first of the batch's indices
+    batch_size: int
+
+
+class OutlierFacts(TypedDict):
+    """A finite element that is far outside what its input had held."""
+
+    name: str
+    value: float
+    place: list[int]
+    median: float  # of the tensor's magnitudes
+    usual: float | None  # the largest magnitude before, if there was a before
+    sample: Sample | None
+
+
+class BadVariable(TypedDict):
+    """A non-finite tensor in the caller's frame."""
+
+    name: str
+    flag: str
+    place: list[int]
+    autograd_node: str  # that made it, if any did
+    sample: Sample | None
+
+
+class LatestCall(TypedDict):
+    """How a model's latest call ended, before a `backward` that found no graph."""
+
+    model: str
+    ended: Literal["with_graph", "under_no_grad", "frozen", "without_graph"]
+    variables_with_graph: list[str]
+
+
+class Unreached(TypedDict):
+    """A tensor whose gradient was asked for, and that no graph leads to."""
+
+    name: str
+    requires_grad: bool
+    offshoot_of: str  # the autograd node that made it from a tensor which the result does depend on
+
+
+class Misfit(TypedDict):
+    """A weight whose optimiser state differs from it."""
+
+    weight: str
+    state: str
+    trait: Literal["shape", "dtype", "device"]
+    own: str
+    held: str
+
+
+class Circumstances(TypedDict, total=False):
+    follows_from: tuple[str, str]  # when an earlier incident began, and its headline
+
+    # The backward pass
+    failed_outside: str  # an autograd node that raised, and is no part of a checked call
+    failed_in_history: str  # one that is older than the call
+    was_received: bool  # the gradient was finite until it was reduced across ranks
+    latest_call: LatestCall
+    unreached: Unreached
+    is_incurable: bool  # by any loss scale
+
+    # A device-side assert
+    only_suspect: tuple[str, Literal["kernels", "values", "indices"]]  # the op, and what in it can have failed
+    classes_in_loss: int  # of a cross_entropy whose labels were never seen
+
+    # A loss that nothing recorded
+    output_flag: str  # what the model's output held; empty if it was finite
+    gradient_in_loss: tuple[str, bool]  # the autograd node, and whether the gradient was bad on reaching it
+    input_is_unchecked: bool  # it was computed by code that isn't checked
+    bad_variables: list[BadVariable]
+
+    # The weights and the optimiser
+    finite_after_call: tuple[int, int]  # the last call with finite gradients, and the failed one
+    finite_after_update: int  # the last training step after which the weights were finite
+    unusable_rates: list[tuple[Literal["complex", "string", "none"], str]]  # each with its value
+    misfit: Misfit
+
+    # The data
+    bad_index_from: tuple[int, Sample]
+    bad_value_from: tuple[str, list[int], Sample]  # the flag and its place
+    outlier: tuple[OutlierFacts, int | None]  # with its training step, if that is an earlier one
