@@ -27,8 +27,44 @@ INFINITIES = ({"text": "inf"}, {"text": "-inf"})
 _MAX_TEXT = 200
 
 
+class Mismatch(TypedDict, total=False):
+    """What `compare` measured at the red node. The reference's nodes aren't in the report, so text names them."""
+
+    factor: float  # by which the weight, the result or the operand's gradient is a multiple of the reference's
+
+    # A weight
+    their_weight: str
+    is_transposed: bool
+    is_used_transposed: bool  # by one side's op, as `linear` does
+    equal_weight: str  # another of the reference's, whose values it holds
+    differing: list[int]  # how many elements, and of how many
+    first_difference: list[Any]  # its place, and the Number on each side
+    is_reordered: bool
+    filled_with: float | str
+    is_unrelated: bool
+
+    # An op, or the output
+    their_result: str
+    their_settings: dict[str, Argument]  # if the reference has the same op on the same operands
+    variance: str  # inside the reference's fused norm, which the op adds to
+    their_eps: Argument
+    is_extra_op: bool
+    their_op: str  # which takes the same operands
+    has_lone_bias: bool  # only one side's op has a bias
+    other_operands: list[list[str]]  # each the tensor that it takes, and the one that the reference's op takes
+    coarse_dtype: str  # if the two sides compute it in different ones
+    cancellation: list[float | str]  # the size of the numbers that it subtracts, and of what is left
+    their_output: str
+    is_from_compiling: bool
+
+    # An op that sends a wrong gradient back
+    gradient_of: Argument
+    they_have_no_gradient: bool
+    is_at_a_kink: bool  # it chooses between elements, as `relu` does, and its operand differs by rounding
+
+
 class Facts(TypedDict, total=False):
-    """Read off the real tensors for the hints. A report from a later release may have more keys."""
+    """What was read off the real tensors for the hints. A report from a later release may have more keys."""
 
     # An op that made NaN or inf
     made: Number  # its first bad element
@@ -116,6 +152,9 @@ class Facts(TypedDict, total=False):
     bad_state: str  # the one of them that isn't finite, if the weights still are
     clipped_norm: Number
 
+    # The op or weight at which two models first differ
+    mismatch: Mismatch
+
 
 NodeFact = Literal[
     "masks",
@@ -133,7 +172,7 @@ NodeFact = Literal[
 
 
 def as_fact(number: float | complex | None) -> Any:
-    """A `Number`. A complex one counts as unknown."""
+    """The number as a `Number`. A complex one counts as unknown."""
     if number is None or isinstance(number, complex):
         return None
     return number if isinstance(number, int) or math.isfinite(number) else str(number)

@@ -1,0 +1,179 @@
+"""Why a candidate differs from its reference, from what `compare` measured at the red node."""
+
+from typing import Any
+
+from fxdebug.analysis import words
+from fxdebug.analysis.finding import Finding, Findings, Table
+from fxdebug.analysis.graph import Vertex
+from fxdebug.schema import ops
+from fxdebug.schema.data import Failure
+from fxdebug.schema.facts import Argument, Mismatch, part
+from fxdebug.schema.wording import number, rough, sizes
+
+_CANCELS = 8  # times, by which an op's operands are larger than what is left of them
+_RANDOM = ops.DROPOUTS | ops.words("rand randn rand_like randn_like randint bernoulli multinomial normal uniform")
+_NO_SETTINGS = ops.words("dtype device inplace requires_grad _stacklevel out")
+
+
+def wrong_weight(red: Vertex, failure: Failure) -> Findings:
+    facts = _facts(red)
+    if "their_weight" not in facts:
+        return
+    name, theirs = words.name(red), f"the reference's {facts['their_weight']}"
+    if facts.get("is_transposed"):
+        hint = f"{name} is transposed: it would stand for {theirs} if it were turned"
+        if facts["is_used_transposed"]:
+            hint += "; linear takes the transpose of what a matrix product takes"
+        yield Finding(hint)
+    elif "factor" in facts:
+        yield Finding(f"{name} is {number(facts['factor'])} times {theirs}")
+    elif "equal_weight" in facts:
+        yield Finding(f"{name} holds the reference's {facts['equal_weight']}, and stands in the place of {theirs}")
+    elif "differing" in facts:
+        count, total = facts["differing"]
+        place, here, there = facts["first_difference"]
+        first = f"at {sizes(place)}, {number(float(here))} against {number(float(there))}"
+        yield Finding(f"{name} differs from {theirs} in {count:,} of {total:,} elements: {first}")
+    elif facts.get("is_reordered"):
+        yield Finding(f"{name} holds the numbers of {theirs} in another order")
+    elif "filled_with" in facts:
+        fill = number(float(facts["filled_with"]))
+        yield Finding(f"{name} is all {fill}, unlike {theirs}, as if it had never been loaded")
+    elif facts.get("is_unrelated"):
+        yield Finding(f"{name} has nothing in common with {theirs}, as if it had never been loaded")
+
+
+def other_eps(red: Vertex, failure: Failure) -> Findings:
+    facts, added = _facts(red), settings_of(red).get("the operand")
+    if "variance" in facts and type(added) is float and added != facts["their_eps"]:
+        eps = _spelled(facts["their_eps"])
+        yield Finding(f"this adds {_spelled(added)} to {facts['variance']}, where the reference has eps {eps}")
+
+
+def other_arguments(red: Vertex, failure: Failure) -> Findings:
+    mine, theirs = settings_of(red), _facts(red).get("their_settings")
+    if theirs is None:
+        return
+    for name in mine | theirs:
+        if mine.get(name) != theirs.get(name):
+            here, there = _spelled(mine.get(name)), _spelled(theirs.get(name))
+            yield Finding(f"{words.subject(red)} has {name} {here}, where the reference has {there}")
+
+
+def other_op(red: Vertex, failure: Failure) -> Findings:
+    facts, operation = _facts(red), words.operation(red)
+    if facts.get("is_extra_op"):
+        yield Finding(f"the reference has no {operation} here that changes {facts['their_result']} like this")
+    if "their_op" in facts:
+        yield Finding(f"the reference has {facts['their_op']} where this has {operation}")
+    if facts.get("has_lone_bias"):
+        has, lacks = ("this", "the reference's") if red.tensor("bias") else ("the reference's", "this")
+        yield Finding(f"{has} {operation} has a bias, and {lacks} has none")
+    for got, wanted in facts.get("other_operands", []):
+        yield Finding(f"in the reference this op takes {wanted}, and not {got}")
+
+
+def constant_factor(red: Vertex, failure: Failure) -> Findings:
+    facts = _facts(red)
+    if "factor" in facts and "their_result" in facts:
+        yield Finding(f"this is {number(facts['factor'])} times {facts['their_result']} in the reference")
+
+
+def random_draws(red: Vertex, failure: Failure) -> Findings:
+    if "factor" in _facts(red):
+        return
+    hint = f"{words.subject(red)} draws random numbers, which are the same only for one dtype, device and order"
+    if red.function in ops.DROPOUTS:
+        hint += "; call eval() on both"
+    yield Finding(hint)
+
+
+def rounding(red: Vertex, failure: Failure) -> Findings:
+    """Blames the coarser dtype where nothing else explains the difference."""
+    facts = _facts(red)
+    if "coarse_dtype" not in facts or red.function in _RANDOM:
+        return
+    if any(any(rule(red, failure)) for rule in (other_eps, other_arguments, constant_factor)):
+        return
+    coarse = facts["coarse_dtype"]
+    size, left = map(float, facts["cancellation"])
+    if size > _CANCELS * left:
+        lost = f"numbers of about {rough(size)} leave only {rough(left)}, and {coarse} has too few digits for that"
+        hint = f"cancellation: {lost}; compute this, and what leads to it, in a wider dtype"
+    elif "float" not in red.node.outputs[-1].dtype:
+        hint = f"the rounding of {coarse} is enough to tip near ties in {words.subject(red)}"
+    else:
+        hint = f"the op and its arguments are the reference's, so this is what it makes of the rounding of {coarse}"
+    yield Finding(hint)
+
+
+def wrong_output(red: Vertex, failure: Failure) -> Findings:
+    facts = _facts(red)
+    if "their_output" in facts:
+        yield Finding(f"the reference has this as {facts['their_result']}, but it returns {facts['their_output']}")
+    elif facts.get("is_from_compiling"):
+        yield Finding("run eagerly the two agree, so the difference comes from compiling")
+
+
+def wrong_gradient(red: Vertex, failure: Failure) -> Findings:
+    facts = _facts(red)
+    operand = red.graph.referred(facts.get("gradient_of"))
+    if operand is None:
+        return
+    name, source = words.name(operand), words.source(red)
+    if not any(result.requires_grad for result in red.node.outputs):
+        yield Finding(f"{source} gives a result without a graph, so no gradient goes back through it to {name}")
+        return
+    if facts.get("they_have_no_gradient"):
+        advice = "look for a detach or a no_grad that is missing here"
+        yield Finding(f"in the reference no gradient reaches {name}; {advice}")
+        return
+    if facts.get("is_at_a_kink") and not any(other_arguments(red, failure)):
+        yield Finding(f"{words.subject(red)} chooses between its elements, and the rounding of {name} has tipped some")
+    if "factor" in facts:
+        yield Finding(f"the gradient of {name} is {number(facts['factor'])} times the reference's")
+    if red.node.target.endswith(".apply") and not failure.candidates:
+        yield Finding(f"the error in the gradient of {name} begins in {red.function}.backward; its forward agrees")
+
+
+def settings_of(op: Vertex) -> dict[str, Argument]:
+    """The op's arguments that are no tensors, by name. A dim counts from the front."""
+    names = ops.parameters_of(op.node)
+    given = {names[at] if at < len(names) else f"argument {at + 1}": item for at, item in enumerate(op.node.args)}
+    found = {}
+    for name, item in (given | op.node.kwargs).items():
+        is_a_type = str(part(item, "text", "")).startswith("torch.")
+        if item is None or name in _NO_SETTINGS or is_a_type or any(op.graph.tensors_in(item)):
+            continue
+        if name == "dim" and type(item) is int and op.operands and op.operands[0].rank:
+            new_dims = 1 if op.function in ("unsqueeze", "stack") else 0
+            item %= op.operands[0].rank + new_dims
+        found["the operand" if name == "other" else name] = item
+    return found
+
+
+def _facts(red: Vertex) -> Mismatch:
+    return red.node.facts.get("mismatch", {})
+
+
+def _spelled(item: Any) -> str:
+    if isinstance(item, list | tuple):
+        return f"[{', '.join(map(_spelled, item))}]"
+    if (bounds := part(item, "slice")) is not None:
+        return ":".join("" if bound is None else _spelled(bound) for bound in bounds).removesuffix(":")
+    if item is None:
+        return "its default"
+    return f"{item:.9g}" if type(item) is float else str(part(item, "text", repr(item)))
+
+
+RULES: Table = [
+    (None, wrong_weight),
+    ({"add"}, other_eps),
+    (None, other_arguments),
+    (None, other_op),
+    (None, constant_factor),
+    (_RANDOM, random_draws),
+    (None, rounding),
+    (None, wrong_output),
+]
+GRADIENT_RULES: Table = [(None, wrong_gradient)]
