@@ -17,6 +17,7 @@ from fxdebug.analysis.hints import (
     indices,
     layers,
     losses,
+    mismatches,
     outliers,
     products,
     python,
@@ -42,8 +43,8 @@ _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
     ("nonfinite", "forward"): ([*arithmetic.RULES, *degenerate.RULES], degenerate.suspects),
     ("nonfinite", "backward"): (gradients.RULES, gradients.suspects),
     ("nonfinite", "update"): (updates.RULES, None),
-    ("mismatch", "forward"): ([], None),  # its hints need the tensors of both sides
-    ("mismatch", "backward"): ([], None),
+    ("mismatch", "forward"): (mismatches.RULES, None),
+    ("mismatch", "backward"): (mismatches.GRADIENT_RULES, None),
 }
 
 
@@ -98,8 +99,9 @@ def _findings(red: Vertex, failure: Failure) -> list[Finding]:
         return list(refusals.out_of_memory(red, failure))
     if refused := list(apply(autograd.REFUSAL_RULES, red, failure)):
         return refused
-    if red.node.op == "output" or red.function == "backward" or failure.received:
-        return []  # the cause lies outside this graph
+    is_from_outside = red.node.op == "output" or red.function == "backward" or failure.received
+    if is_from_outside and failure.kind != "mismatch":
+        return []
     table, fallback = _RULES[failure.kind, failure.phase]
     if failure.kind == "exception" and any(size < 0 for tensor in red.operands for size in tensor.shape):
         table = _RAISED  # ragged sizes prove nothing
