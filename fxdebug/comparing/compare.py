@@ -7,8 +7,8 @@ from typing import Any
 from fxdebug.capture.context import unrecorded
 from fxdebug.checking import patches
 from fxdebug.checking.record import with_gradients
+from fxdebug.comparing.paired_runs import PairedRuns
 from fxdebug.comparing.reporting import report_of
-from fxdebug.comparing.rounds import Round
 from fxdebug.comparing.sides import side_of
 from fxdebug.report import Report
 
@@ -30,17 +30,16 @@ def compare(
         raise TypeError(f"tolerance must be a number, not {type(tolerance).__name__}")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a finite number of 0 or more, not {tolerance}")
-    theirs, mine = (side_of(model, args, kwargs) for model in (reference, candidate))
+    theirs, mine = side_of(reference, args, kwargs), side_of(candidate, args, kwargs)
     with patches.installed():
-        done = Round(theirs, mine, tolerance)
-        if backward and done.values is not None and done.values.red is None:
-            # Only now is it known which outputs both have. The first round's tensors go before the second's come.
-            paths = done.paths_to_differentiate()
-            del done
+        runs = PairedRuns(theirs, mine, tolerance)
+        if backward and runs.values is not None and runs.values.red is None:
+            # Only now is it known which outputs both have. The first runs' tensors go before the next ones' come.
+            paths = runs.paths_to_differentiate()
+            del runs
             if not (theirs.has_weights_to_train or mine.has_weights_to_train):
-                theirs, mine = (
-                    side_of(model, *with_gradients(tuple(args), dict(kwargs or {}))) for model in (reference, candidate)
-                )
-            done = Round(theirs, mine, tolerance, paths)
+                theirs = side_of(reference, *with_gradients(tuple(args), dict(kwargs or {})))
+                mine = side_of(candidate, *with_gradients(tuple(args), dict(kwargs or {})))
+            runs = PairedRuns(theirs, mine, tolerance, paths)
         with unrecorded():
-            return report_of(done)
+            return report_of(runs)

@@ -23,6 +23,10 @@ def precision_of(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0
 
 
+def coarser_precision(mine: Tensor, theirs: Tensor) -> float:
+    return max(precision_of(mine.dtype), precision_of(theirs.dtype))
+
+
 def error(mine: Tensor, theirs: Tensor, least: float = 0) -> float:
     """The norm of the difference over the larger of the two norms, or for whole numbers the share that differ.
 
@@ -32,9 +36,11 @@ def error(mine: Tensor, theirs: Tensor, least: float = 0) -> float:
         return 0
     if not (mine.is_floating_point() or theirs.is_floating_point()):
         return int((mine != theirs).count_nonzero()) / mine.numel()
-    pieces = zip(_in_pieces(mine), _in_pieces(theirs), strict=True)
-    gap, *sizes = (math.hypot(*norms) for norms in zip(*itertools.starmap(_norms, pieces), strict=True))
-    return gap and (gap / max(*sizes, least * math.sqrt(mine.numel())) if math.isfinite(gap) else 1)
+    norms = map(_norms, _in_pieces(mine), _in_pieces(theirs))
+    gap, my_size, their_size = (math.hypot(*of_the_pieces) for of_the_pieces in zip(*norms, strict=True))
+    if not math.isfinite(gap):
+        return 1
+    return gap / max(my_size, their_size, least * math.sqrt(mine.numel())) if gap else 0.0
 
 
 def without_masks(mine: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,8 +61,8 @@ def factor_between(mine: Tensor, theirs: Tensor, found: float) -> float | None:
     if not b.any() or b.min() == b.max():
         return None
     factor = float((a * b).sum() / (b * b).sum())
-    rounding = 2 * max(precision_of(mine.dtype), precision_of(theirs.dtype))
-    return factor if factor and error(a, b * factor) < min(max(found / 30, rounding), found / 3) else None
+    limit = min(max(found / 30, 2 * coarser_precision(mine, theirs)), found / 3)
+    return factor if factor and error(a, b * factor) < limit else None
 
 
 class Fingerprint(NamedTuple):
@@ -70,7 +76,7 @@ class Fingerprint(NamedTuple):
     def distance(self, other: "Fingerprint") -> float:
         ends = (abs(self.low - other.low) + abs(self.high - other.high)) / 4
         gap = ends + abs(self.mean - other.mean) + abs(self.size - other.size)
-        return gap and gap / (max(self.size, other.size) or 1)
+        return gap / (max(self.size, other.size) or 1)
 
 
 def fingerprint(data: Tensor) -> Fingerprint:
@@ -89,9 +95,10 @@ def as_shaped(shape: torch.Size) -> Layout:
 
 
 def layouts(mine: torch.Size, theirs: torch.Size) -> Iterator[Layout]:
-    """The same order of elements first, and then the orders of the dimensions that give my sizes."""
+    """The ways to give theirs my shape: by reshaping first, and then by each order of the dimensions that fits."""
     yield as_shaped(mine)
-    wanted, given = ([size for size in shape if size != 1] for shape in (mine, theirs))
+    wanted = [size for size in mine if size != 1]
+    given = [size for size in theirs if size != 1]
     if sorted(wanted) == sorted(given) and len(given) <= 5:
         orders = itertools.islice(itertools.permutations(range(len(given))), 1, None)
         fitting = (order for order in orders if [given[dim] for dim in order] == wanted)
@@ -100,17 +107,18 @@ def layouts(mine: torch.Size, theirs: torch.Size) -> Iterator[Layout]:
 
 
 def _masked(data: Tensor) -> Tensor:
-    """A mask stands far apart from the other elements. Among numbers of its own size it is a number."""
+    """Which elements are a mask. One stands far apart from the others, and among its own size it is a number."""
     if not data.is_floating_point():
         return torch.zeros_like(data, dtype=torch.bool)
     least = torch.finfo(data.dtype).min
-    low = data <= (limit := max(_MASKED, least / 2))
+    limit = max(_MASKED, least / 2)
+    low = data <= limit
     is_apart = not low.all() and not (data.masked_fill(low, 0).abs() > -limit / 10).any()
     return low if is_apart else data <= 0.99 * least
 
 
 def _in_pieces(data: Tensor) -> tuple[Tensor, ...]:
-    """So that a large table's difference never takes as much memory again."""
+    """Split a large tensor, so that its difference never takes as much memory again."""
     if data.numel() <= _PIECE:
         return (data,)
     longest = max(range(data.ndim), key=data.shape.__getitem__)
@@ -118,7 +126,7 @@ def _in_pieces(data: Tensor) -> tuple[Tensor, ...]:
 
 
 def _norms(mine: Tensor, theirs: Tensor) -> tuple[float, float, float]:
-    """Of their difference, and of each."""
+    """The norm of their difference, and that of each."""
     wide = torch.float64 if torch.float64 in (mine.dtype, theirs.dtype) else torch.float32
     a, b = mine.to(wide), theirs.to(wide)
     sizes = _norm(a), _norm(b)

@@ -19,11 +19,14 @@ class Pair(NamedTuple):
 
 
 def pair_outputs(mine: Sequence[Output], theirs: Sequence[Output]) -> list[Pair]:
-    """By their places in the results where those are the same, and otherwise by shape and value."""
-    by_path, own_paths = {output.path: output for output in theirs}, {output.path for output in mine}
+    """Pair them by their places in the results where those are the same, and otherwise by shape and value."""
+    by_path = {output.path: output for output in theirs}
+    own_paths = {output.path for output in mine}
     left = [output for output in theirs if output.path not in own_paths]
     pairs = [_pair(own, by_path[own.path]) for own in mine if own.path in by_path]
-    for own in (output for output in mine if output.path not in by_path):
+    for own in mine:
+        if own.path in by_path:
+            continue
         if alike := [_pair(own, other) for other in left if other.data.shape == own.data.shape]:
             pairs.append(min(alike, key=lambda pair: pair.error))
             left.remove(pairs[-1].theirs)

@@ -13,10 +13,8 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
-from fxdebug.comparing.attention import FUSED, Attention, unfused
-from fxdebug.comparing.fused import arguments_of
-from fxdebug.comparing.norms import VARIANCE, norm_steps
-from fxdebug.comparing.sides import Observer, on_the_host, only_passes_on, operands_of, path_of
+from fxdebug.comparing.fused_ops import ATTENTIONS, VARIANCE, Attention, arguments_of, attention_steps, norm_steps
+from fxdebug.comparing.sides import Listener, on_the_host, only_passes_on, operands_of, path_of
 from fxdebug.schema import ops
 from fxdebug.tensors.containers import replace
 
@@ -29,6 +27,8 @@ _Inside = TypeVar("_Inside")
 
 @dataclass(eq=False)
 class Entry:
+    """One of the reference's tensors."""
+
     source: Tensor | Callable[[], Tensor]  # a weight stays where it is, and a stage is computed on demand
     value: Value
     op: Op  # that made it, or else its first user
@@ -47,27 +47,32 @@ class Entry:
     def is_outsider(self) -> bool:
         return self.value.op == OUTSIDE
 
+    @property
+    def unreshaped(self) -> "Entry":
+        return self.base or self
+
     @functools.cached_property
     def fingerprint(self) -> distance.Fingerprint:
         return distance.fingerprint(self.data.cpu())
 
 
-class Reference(Observer):
+class Reference(Listener):
     def __init__(self) -> None:
         self.entries: dict[Value, Entry] = {}
         self.inputs: dict[Hashable, Entry] = {}  # by their places among the arguments
         self._lists: dict[Hashable, deque[Entry]] = defaultdict(deque)
         self._by_size: dict[int, list[Entry]] = defaultdict(list)
-        self._fused: list[Entry] = []
-        self._attention, self._norm = _opener(unfused), _opener(norm_steps)
+        self._attentions: list[Entry] = []
+        self._attention_steps = _from_an_entry(attention_steps)
+        self._norm_steps = _from_an_entry(norm_steps)
         self._stages: dict[Entry, dict[str, Entry]] = defaultdict(dict)
 
-    def met(self, value: Value, data: Tensor, user: Op) -> None:
+    def on_outsider(self, value: Value, data: Tensor, user: Op) -> None:
         entry = self._add(data if value.is_parameter else on_the_host(data), value, user)
         if value.path is not None:
             self.inputs[value.path] = entry
 
-    def made(self, value: Value, data: Tensor, op: Op) -> None:
+    def on_result(self, value: Value, data: Tensor, op: Op) -> None:
         operands = list(map(self.entries.get, operands_of(op)))
         first = operands[0] if operands else None
         if first is not None and only_passes_on(op, value):
@@ -77,12 +82,12 @@ class Reference(Observer):
         entry.operands = operands
         self._lists[path_of(op), op.spec.name].append(entry)
         if first is not None and op.spec.name in ops.RESHAPES:
-            entry.base = first.base or first
+            entry.base = first.unreshaped
         for operand in filter(None, dict.fromkeys(operands)):
             self._lists[operand, op.spec.name].append(entry)
-            self._lists[(operand, _VIEWS) if op.spec.role == "view" else operand.base or operand].append(entry)
+            self._lists[(operand, _VIEWS) if op.spec.role == "view" else operand.unreshaped].append(entry)
 
-    def got(self, value: Value, gradient: Tensor) -> None:
+    def on_gradient(self, value: Value, gradient: Tensor) -> None:
         if (entry := self.entries.get(value)) is not None and entry.value is value:
             entry.gradient = on_the_host(gradient)
 
@@ -92,7 +97,7 @@ class Reference(Observer):
 
     def users_of(self, operand: Entry, name: str = "") -> list[Entry]:
         """The next results that this op made from it. With no name, those that any op computed from it."""
-        return self._free((operand, name) if name else operand.base or operand)
+        return self._free((operand, name) if name else operand.unreshaped)
 
     def views_of(self, operand: Entry) -> list[Entry]:
         return self._free((operand, _VIEWS))
@@ -102,7 +107,9 @@ class Reference(Observer):
         alike = self._by_size[data.numel()]
         at = bisect.bisect_left(alike, position, key=lambda entry: entry.position)
         nearby = [*alike[max(at - _WINDOW, 0) : at + _WINDOW], *more]
-        own = distance.fingerprint(data) if nearby else distance.Fingerprint(0, 0, 0, 0)
+        if not nearby:
+            return []
+        own = distance.fingerprint(data)
 
         def rank(entry: Entry) -> tuple[float, bool, int]:
             return own.distance(entry.fingerprint), entry.data.shape != data.shape, abs(entry.position - position)
@@ -111,9 +118,9 @@ class Reference(Observer):
 
     def stages_before(self, position: int, data: Tensor) -> list[Entry]:
         """What the next fused attention has computed inside that has this tensor's size."""
-        start = bisect.bisect_left(self._fused, position - _WINDOW, key=lambda entry: entry.position)
-        fused = next((entry for entry in self._fused[start : start + _FEW] if not entry.is_taken), None)
-        attention = self._attention  # a stage that held `self` would keep every tensor alive in a cycle
+        start = bisect.bisect_left(self._attentions, position - _WINDOW, key=lambda entry: entry.position)
+        fused = next((entry for entry in self._attentions[start : start + _FEW] if not entry.is_taken), None)
+        attention = self._attention_steps  # a stage that held `self` would keep every tensor alive in a cycle
         if fused is None or None in fused.operands or (inside := attention(fused)) is None:
             return []
         self._add_stages(fused, lambda: cast(Attention, attention(fused)).around)
@@ -122,25 +129,27 @@ class Reference(Observer):
         return self._stages_like(fused, data)
 
     def stages_after(self, operand: Entry, data: Tensor) -> list[Entry]:
-        """The same for a fused norm that takes this operand, or has it as a step."""
+        """The steps of this tensor's size inside a fused norm that takes the operand, or has it as a step."""
         users = (user for name in VARIANCE for user in self.users_of(operand, name) if user.operands[0] is operand)
         fused = self.entries[operand.value] if operand.stage else next(users, None)
         if fused is None or None in fused.operands or fused.op.spec.name not in VARIANCE:
             return []
-        self._add_stages(fused, functools.partial(self._norm, fused))
+        self._add_stages(fused, functools.partial(self._norm_steps, fused))
         return self._stages_like(fused, data)
 
     def _add(self, data: Tensor, value: Value, op: Op) -> Entry:
         entry = self.entries[value] = Entry(data, value, op, len(self.entries))
         self._by_size[data.numel()].append(entry)
-        if op.spec.name in FUSED and value.op != OUTSIDE and value is op.outputs[0]:
-            self._fused.append(entry)
+        if op.spec.name in ATTENTIONS and value.op != OUTSIDE and value is op.outputs[0]:
+            self._attentions.append(entry)
         return entry
 
     def _kept(self, data: Tensor, op: Op, base: Entry | None) -> Tensor:
-        """A view is made again from the copy of what it views, and so costs no memory."""
-        viewed = op.inputs[0].tensor() if op.spec.role == "view" and op.spec.kind != "rewritten" and base else None
-        if base is None or viewed is None or not compat.shares_memory(viewed, data):
+        """The data on the host. A view is made again from the copy of what it views, and so costs no memory."""
+        if base is None or op.spec.role != "view" or op.spec.kind == "rewritten":
+            return on_the_host(data)
+        viewed = op.inputs[0].tensor()
+        if viewed is None or not compat.shares_memory(viewed, data):
             return on_the_host(data)
         if (base.data.dtype, base.data.stride()) != (data.dtype, viewed.stride()) or op.spec.name == "as_strided":
             return on_the_host(data)
@@ -154,7 +163,7 @@ class Reference(Observer):
         return [entry for entry in itertools.islice(waiting, _FEW * _FEW) if not entry.is_taken][:_FEW]
 
     def _add_stages(self, fused: Entry, steps: Callable[[], dict[str, Tensor]], *, is_a_chain: bool = False) -> None:
-        """In a chain, each is the user of the one before."""
+        """Give each step of a fused op an entry. In a chain, each is the user of the one before."""
         stages, before = self._stages[fused], None
         for stage in [name for name in steps() if name not in stages]:
             source = functools.partial(lambda name: steps()[name], stage)
@@ -167,8 +176,8 @@ class Reference(Observer):
         return [entry for entry in self._stages[fused].values() if entry.data.numel() == data.numel()]
 
 
-def _opener(compute: Callable[[str, dict[str, Any]], _Inside]) -> Callable[[Entry], _Inside]:
-    """It keeps the inside of the latest fused op alone, as those of all layers would outweigh the rest."""
+def _from_an_entry(compute: Callable[[str, dict[str, Any]], _Inside]) -> Callable[[Entry], _Inside]:
+    """Make `compute` take a fused op's entry. Only the latest result is kept, as all would outweigh the rest."""
 
     @functools.lru_cache(maxsize=1)
     def inside(fused: Entry) -> _Inside:

@@ -1,12 +1,11 @@
-"""Running one side of a comparison, with each tensor shown to an observer as it comes."""
+"""Running one side of a comparison, with each tensor shown to a listener as it comes."""
 
 import abc
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,18 +32,18 @@ from fxdebug.tensors.containers import Path, find_tensors, leaves, replace
 _SEED = 60_221  # with a common one, a gradient could be the very input, along which a norm has no slope
 
 
-class Observer(abc.ABC):
-    """It is handed detached tensors that live only for the call, and on any device."""
+class Listener(abc.ABC):
+    """Is shown a run's tensors. They are detached, live only for the call, and may be on any device."""
 
     @abc.abstractmethod
-    def met(self, value: Value, data: Tensor, user: Op) -> None:
-        """An input, a weight or a constant, before its first use."""
+    def on_outsider(self, value: Value, data: Tensor, user: Op) -> None:
+        """Take an input, a weight or a constant, before its first use."""
 
     @abc.abstractmethod
-    def made(self, value: Value, data: Tensor, op: Op) -> None: ...
+    def on_result(self, value: Value, data: Tensor, op: Op) -> None: ...
 
     @abc.abstractmethod
-    def got(self, value: Value, gradient: Tensor) -> None: ...
+    def on_gradient(self, value: Value, gradient: Tensor) -> None: ...
 
 
 @dataclass(eq=False)
@@ -56,7 +55,7 @@ class Output:
 
 
 @dataclass
-class Ran:
+class SideRun:
     tape: Tape
     blame: Blame | None  # if it failed on its own
     outputs: list[Output]
@@ -65,6 +64,8 @@ class Ran:
 
 @dataclass
 class Side:
+    """The reference or the candidate, with its inputs."""
+
     model: Any
     invocation: Invocation
 
@@ -84,8 +85,8 @@ class Side:
         is_wrapped = any(compat.compiled_original(part) or compat.is_compiled_in_place(part) for part in parts)
         return is_wrapped or compat.compiled_function_original(self.model) is not None
 
-    def run(self, observer: Observer, paths: Sequence[Path]) -> Ran:
-        """The outputs at these paths are differentiated."""
+    def run(self, listener: Listener, paths: Sequence[Path]) -> SideRun:
+        """Run the model and leave no mark. The outputs at `paths` are differentiated."""
         found: list[Output] = []
         numbers: list[object] = []
 
@@ -94,30 +95,32 @@ class Side:
             numbers.extend(leaf for _, leaf in leaves(result) if type(leaf) in (int, float, complex))
             with compat.unobserved():
                 values = {path: run.recorder.value_of(tensor) for path, tensor in outputs.items()}
-                run.recorder.show_operands(list(values.values()), Op(specs.OUTPUT, run.recorder.scope, []))
+                run.recorder.show(list(values.values()), Op(specs.OUTPUT, run.recorder.scope, []))
                 found.extend(Output(path, values[path], data) for path, data in _on_the_host(outputs).items())
                 return [(outputs[path], _seed(at, outputs[path])) for at, path in enumerate(paths) if path in outputs]
 
         hooks: list[Any] = []
-        recorder = functools.partial(_ShowingRecorder, observer, hooks if paths else None)
+        recorder = functools.partial(_ShowingRecorder, listener, hooks if paths else None)
         mode = compat.grad_mode(has_grad=True, is_inference=False) if paths else contextlib.nullcontext()
         with dry_run(self.invocation, recorder) as run, mode, ensuring(lambda: [hook.remove() for hook in hooks]):
             blame = run.find_failure(take)
-        tape, real = run.recorder.tape, {}
+        tape = run.recorder.tape
+        compiled: dict[Path, Tensor] = {}
         if blame is None and self.is_compiled and not paths:
             try:
-                real = self._compiled_outputs()
+                compiled = self._compiled_outputs()
             except Exception as error:  # the model's own, or the compiler's
                 if not is_failure(error):
                     raise
                 blame = Blame(tape, "exception", "forward", None, error_text(error), type(error).__name__)
                 blame.notes.append("It fails only when it is compiled, and the inside of compiled code can't be seen.")
         for output in found:
-            output.data, output.is_compiled = real.get(output.path, output.data), output.path in real
-        return Ran(tape, blame, found, bool(numbers))
+            if output.path in compiled:
+                output.data, output.is_compiled = compiled[output.path], True
+        return SideRun(tape, blame, found, bool(numbers))
 
     def _compiled_outputs(self) -> dict[Path, Tensor]:
-        """A dry run is eager, and would miss what the compiler gets wrong."""
+        """Run the compiled code itself. A dry run is eager, and would miss what the compiler gets wrong."""
         call = self.invocation
         args, kwargs = replace((call.args, call.kwargs), Tensor, Tensor.clone)
         preserved = Preserved((args, kwargs))
@@ -130,9 +133,11 @@ class Side:
 
 
 def side_of(model: Any, args: Any, kwargs: Any) -> Side:
-    """The inputs go to the device of its weights, and to their dtype unless one of them has that already."""
+    """The model, with its inputs on its weights' device, and in their dtype unless one input has that already."""
     call = invocation_of(model, args, kwargs)
-    state: list[Tensor] = [] if call.root is None else [*call.root.parameters()] or [*call.root.buffers()]
+    if call.root is None:
+        return Side(model, call)
+    state: list[Tensor] = [*call.root.parameters()] or [*call.root.buffers()]
     sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
     for tensor in state:
         if tensor.is_floating_point() and tensor.element_size() > 1 and not nn.parameter.is_lazy(tensor):
@@ -156,13 +161,15 @@ def on_the_host(data: Tensor) -> Tensor:
 
 
 def only_passes_on(op: Op, result: Value) -> bool:
-    """One side may have such an op where the other has none."""
-    is_a_cast = op.spec.name in ops.CASTS and result.is_floating and bool(op.inputs) and op.inputs[0].is_floating
-    return is_a_cast or (op.spec.name in ops.COPIES and op.spec.kind != "rewritten" and bool(op.inputs))
+    """Whether the op is a copy or a floating cast, which one side may have where the other has none."""
+    if not op.inputs:
+        return False
+    is_a_cast = op.spec.name in ops.CASTS and result.is_floating and op.inputs[0].is_floating
+    return is_a_cast or (op.spec.name in ops.COPIES and op.spec.kind != "rewritten")
 
 
 def operands_of(op: Op) -> list[Value]:
-    """Without those that lend only a size or a dtype."""
+    """The op's inputs, without those that lend only a size or a dtype."""
     return op.inputs[: ops.count_operands(op.spec.name)]
 
 
@@ -172,66 +179,68 @@ def path_of(op: Op) -> str:
 
 def _seed(number: int, output: Tensor) -> Tensor:
     """The gradient that an output starts with. It is random, as the sum of a norm's result has no slope."""
+    if not output.ndim:
+        return torch.ones((), device=output.device, dtype=output.dtype)
     drawn = torch.randn(output.shape, generator=torch.Generator().manual_seed(_SEED + number), device="cpu")
-    return (drawn if output.ndim else drawn.new_ones(())).to(output.device, output.dtype)
+    return drawn.to(output.device, output.dtype)
 
 
 def _outputs(result: Any) -> dict[Path, Tensor]:
-    """Those inside an object, such as a cache, count if there are no others."""
+    """The result's tensors by path. Those inside an object, such as a cache, count if there are no others."""
     found = find_tensors(result, enters_objects=False) or find_tensors(result)
     return {item.path: item.tensor for item in found}
 
 
 def _on_the_host(outputs: dict[Path, Tensor]) -> dict[Path, Tensor]:
-    """One that an op made is no copy, as nothing else holds it."""
-    found = {path: (_data(tensor), compat.is_op_result(tensor)) for path, tensor in outputs.items()}
-    return {path: data.to("cpu", copy=not is_fresh) for path, (data, is_fresh) in found.items() if data is not None}
+    """The outputs' data on the host. One that an op made needs no copy, as nothing else holds it."""
+    found = {}
+    for path, tensor in outputs.items():
+        if (data := _data(tensor)) is not None:
+            found[path] = data.to("cpu", copy=not compat.is_op_result(tensor))
+    return found
 
 
-def _data(tensor: Tensor | None) -> Tensor | None:
+def _data(tensor: Tensor) -> Tensor | None:
     data = reading.dense(tensor)
     return torch.view_as_real(data.resolve_conj()) if data is not None and data.is_complex() else data
 
 
 class _ShowingRecorder(RestoringRecorder):
-    def __init__(self, observer: Observer, hooks: list[Any] | None, preserved: Preserved) -> None:
-        """With a list for its hooks, it shows the gradients too."""
+    """Shows each tensor to the listener. Given a list for its hooks, it shows the gradients too."""
+
+    def __init__(self, listener: Listener, hooks: list[Any] | None, preserved: Preserved) -> None:
         super().__init__(preserved)
-        self._observer, self._hooks, self._shown = observer, hooks, set[Value]()
-        self.on_op = lambda _, op: self._show(op.outputs, lambda value, data: observer.made(value, data, op))
+        self._listener, self._hooks = listener, hooks
+        self._shown: set[Value] = set()
+        self.on_op = lambda _, op: self.show(op.outputs, op)
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
         op = super().begin(spec, args, kwargs, stack)
         if op is not None:
-            self.show_operands(op.inputs, op)
+            self.show(op.inputs, op)
         return op
 
-    def show_operands(self, operands: Sequence[Value], user: Op) -> None:
-        """Those that no op of the user's has made: they come from outside, or were written through a view."""
-
-        def tell(value: Value, data: Tensor) -> None:
-            if value.op == OUTSIDE:
-                self._observer.met(value, data, user)
-            else:
-                self._observer.made(value, data, self.tape.ops[value.op])
-
-        self._show(operands, tell)
-
-    def _show(self, values: Sequence[Value], tell: Callable[[Value, Tensor], None]) -> None:
-        for value in itertools.filterfalse(self._shown.__contains__, values):
+    def show(self, values: Sequence[Value], op: Op) -> None:
+        """Show those of an op's operands or results that are new."""
+        for value in values:
+            if value in self._shown:
+                continue
             self._shown.add(value)
             with compat.unobserved(), torch.autocast("cpu", enabled=False):
                 tensor = value.tensor()
                 if tensor is None or (data := _data(tensor)) is None:
                     continue
-                tell(value, data)
+                if value.op == OUTSIDE:
+                    self._listener.on_outsider(value, data, op)
+                else:  # a result, or an operand that was written through a view
+                    self._listener.on_result(value, data, self.tape.ops[value.op])
                 if self._hooks is not None and tensor.requires_grad:
                     self._hooks.append(tensor.register_hook(functools.partial(self._show_gradient, value)))
 
     def _show_gradient(self, value: Value, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
         with faults.contained("compare a gradient"), compat.unobserved():
-            if (
-                gradient is not None
-                and (data := _data(gradient.to_dense() if gradient.is_sparse else gradient)) is not None
-            ):
-                self._observer.got(value, data)
+            data = _data(gradient.to_dense() if gradient.is_sparse else gradient)
+            if data is not None:
+                self._listener.on_gradient(value, data)

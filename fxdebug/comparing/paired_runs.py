@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from fxdebug.capture.context import unrecorded
+from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.gradients import judge_gradients
-from fxdebug.comparing.jumps import Verdict
 from fxdebug.comparing.matching import Matcher
 from fxdebug.comparing.outputs import pair_outputs
 from fxdebug.comparing.reference import Reference
@@ -15,7 +15,7 @@ from fxdebug.tensors.containers import Path
 Paths = Sequence[tuple[Path, Path]]  # of outputs: the reference's, and the candidate's
 
 
-class Round:
+class PairedRuns:
     values: Verdict | None = None  # None if there is nothing to compare
     gradients: Verdict | None = None
 
@@ -35,6 +35,6 @@ class Round:
                 self.gradients = judge_gradients(self.mine.tape, self.matcher, ends, self.values)
 
     def paths_to_differentiate(self) -> Paths:
-        """The loss if both have one, and otherwise all the outputs that both have."""
+        """The paths of the loss if both have one, and otherwise of all the outputs that both have."""
         pairs = [pair for pair in self.pairs if pair.theirs.path == ("loss",)] or self.pairs
         return [(pair.theirs.path, pair.mine.path) for pair in pairs]

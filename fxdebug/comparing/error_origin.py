@@ -30,29 +30,33 @@ class Jump(NamedTuple):
 
 @dataclass
 class Verdict:
-    """That on the values, or on the gradients."""
+    """Whether the two sides' values agree, or their gradients, and what is to blame if not."""
 
     limits: Limits
     errors: dict[Value, float]
     error: float  # the largest of the outputs', or of the leaves'
     jump: Jump | None = None  # None if they agree
     red: Culprit | None = None
-    rivals: list[Op] = field(default_factory=list)  # that may be to blame instead
+    other_suspects: list[Op] = field(default_factory=list)  # that may be to blame instead
 
 
 def find_jump(
     order: Sequence[Culprit], before: Before, errors: Mapping[Culprit, float], ends: Sequence[Culprit], limits: Limits
 ) -> Jump | None:
-    """`ends` are beyond the tolerance. A difference behind a tensor that agrees has been made up for."""
+    """Where the error of `ends`, which are beyond the tolerance, first jumps. None if it is only rounding.
+
+    The search stops at a tensor that agrees, since any difference behind it has been made up for.
+    """
     worst = max(errors[end] for end in ends)
     agrees = max(2 * limits.precision, min(limits.tolerance, worst / 30))
     suspects = reached(ends, before, lambda item: errors.get(item, math.inf) > agrees)
-    given: dict[Culprit, float] = {}
-    for item in filter(suspects.__contains__, order):
-        given[item] = max((errors.get(other, given.get(other, 0)) for other in before(item)), default=0)
+    given: dict[Culprit, float] = {}  # the largest error that goes into each suspect
+    for item in order:
+        if item in suspects:
+            given[item] = max((errors.get(other, given.get(other, 0)) for other in before(item)), default=0)
     growth = {item: errors[item] / max(given[item], limits.precision) for item in given if item in errors}
-    plain = (item for item, times in growth.items() if times > (JUMP if errors[item] > limits.tolerance else _SHARP))
-    at = next(plain, None) or max(growth, key=growth.__getitem__)
+    jumps = [item for item in growth if growth[item] > (JUMP if errors[item] > limits.tolerance else _SHARP)]
+    at = jumps[0] if jumps else max(growth, key=growth.__getitem__)
     is_gradual = growth[at] <= JUMP
     if is_gradual and not limits.is_given and worst <= _GRADUAL * limits.tolerance:
         return None
@@ -61,7 +65,7 @@ def find_jump(
 
 
 def leading_to(tape: Tape, ends: Sequence[Value]) -> list[Value]:
-    """Each value after its operands, and a weight just before its first user."""
+    """The values that `ends` are made from: each after its operands, and a weight just before its first user."""
     wanted = set(ends)
     for op in reversed(tape.ops):
         if not wanted.isdisjoint(op.outputs):
