@@ -11,7 +11,7 @@ KEYWORD = "keyword"  # in a placeholder's meta: the model's name for it, where t
 
 
 class TracedModule(fx.GraphModule):
-    """Pickled node by node. A stock GraphModule is traced again on loading, which would freeze its guards."""
+    """A GraphModule that is pickled node by node. A stock one is traced again on loading, which freezes its guards."""
 
     def __init__(self, root: Any, graph: fx.Graph, class_name: str = "GraphModule") -> None:
         super().__init__(root, graph, class_name)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.capture.context import thread
@@ -22,7 +21,7 @@ def _step(stand_in: Callable[..., Any], pick: Callable[..., tuple[Any, ...]]) ->
         @functools.wraps(original)
         def step(*args: Any) -> Any:
             recorder = thread.recorder
-            if not isinstance(recorder, TraceRecorder) or recorder.watch.is_aside:
+            if not isinstance(recorder, TraceRecorder) or recorder.monitor.is_paused:
                 return original(*args)
             return recorder.run_as(stand_in, pick(*args), functools.partial(original, *args))
 
@@ -31,16 +30,8 @@ def _step(stand_in: Callable[..., Any], pick: Callable[..., tuple[Any, ...]]) ->
     return patch
 
 
-def _tensor_and_last(tensor: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return tensor, rest[-1]
-
-
-def _tensor_and_first(tensor: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return tensor, rest[0]
-
-
 def _seeding(original: Callable[[int], None]) -> Callable[[int], None]:
-    """`torch.manual_seed` calls this under whatever name it was imported. It may leave the stream as it stood."""
+    """Notice seeding, even where it leaves the stream as it stood. `torch.manual_seed` always calls this."""
 
     @functools.wraps(original)
     def manual_seed_all(seed: int) -> None:
@@ -53,8 +44,8 @@ def _seeding(original: Callable[[int], None]) -> Callable[[int], None]:
 
 _PATCHES = (
     Patch(*compat.VMAP_ENTER, _step(runtime.enter_vmap, lambda *args: args)),
-    Patch(*compat.VMAP_BATCH, _step(runtime.batched, _tensor_and_first)),
-    Patch(*compat.VMAP_UNBATCH, _step(runtime.unbatched, _tensor_and_last)),
+    Patch(*compat.VMAP_BATCH, _step(runtime.batched, lambda tensor, dim, level: (tensor, dim))),
+    Patch(*compat.VMAP_UNBATCH, _step(runtime.unbatched, lambda tensor, level, size, dim: (tensor, dim))),
     Patch(*compat.VMAP_LEAVE, _step(runtime.leave_vmap, lambda: ())),
     Patch(torch.cuda, "manual_seed_all", _seeding),
 )

@@ -62,7 +62,7 @@ class Opaque(Step):
 
 
 def applier(function: Any) -> Any:
-    """A custom Function's own `apply`, for the C++ one."""
+    """The function to call for an opaque op: a custom Function's own `apply` in the place of the C++ one."""
     return getattr(getattr(function, "__self__", None), "apply", function)
 
 
@@ -145,7 +145,7 @@ def outline(item: Any) -> dict[str, Any]:
 
 
 def sealed(item: Any) -> dict[str, bytes]:
-    """The same for what an outline can't look into: an object with slots, a range, a deque."""
+    """The pickled form of each part of an argument that `outline` can't look into: slots, a range, a deque."""
     inside = walk(item, enters_objects=True, depth=MAX_DEPTH // 2)
     ends = ((path, leaf) for path, leaf, _ in inside if is_leaf(leaf) and _identity(leaf) is not leaf)
     return {spell(path): _pickled(leaf) for path, leaf in ends if not isinstance(leaf, _FOLLOWED)}
@@ -211,7 +211,7 @@ def leave_vmap() -> None:
 
 
 def leave_all(graph: nn.Module, args: Any, result: Any) -> None:
-    """A graph's last hook, so that an exception doesn't leave grad mode, autocast or a `vmap` switched."""
+    """Undo the grad mode, autocast or `vmap` that an exception has left switched. It is a graph's last hook."""
     if result is None:
         leave_context()
         while _contexts.vmaps:
@@ -234,13 +234,16 @@ def _pickled(item: Any) -> bytes:
 
 
 def _identity(item: Any) -> Any:
+    """What a guard compares of a leaf: the item itself if that can be compared, and otherwise its kind."""
     if isinstance(item, Tensor):
         return "a tensor"
     if isinstance(item, np.ndarray):
         return np.copy(item)
     is_plain = type(item) in ATOMS or isinstance(item, np.generic | torch.dtype | torch.device)
     is_empty = isinstance(item, tuple | list | dict | set)
-    return item if is_plain or is_empty or callable(item) or hasattr(item, "_value_") else type(item).__name__
+    if is_plain or is_empty or callable(item) or hasattr(item, "_value_"):  # the last for an enum
+        return item
+    return type(item).__name__
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -254,5 +257,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _brief(item: Any) -> str:
-    text = " ".join(repr(item[""] if isinstance(item, dict) and item.keys() == {""} else item).split())
+    if isinstance(item, dict) and item.keys() == {""}:  # the outline of a lone value
+        item = item[""]
+    text = " ".join(repr(item).split())
     return text if len(text) <= 120 else text[:117] + "..."

@@ -16,11 +16,11 @@ from fxdebug.checking import patches
 from fxdebug.checking.record import invocation_of
 from fxdebug.safety import tracebacks
 from fxdebug.tensors.containers import holders_in, replace
-from fxdebug.tracing import births, effects, runtime
+from fxdebug.tracing import new_objects, runtime, side_effects
 from fxdebug.tracing import patches as own_patches
 from fxdebug.tracing.module import TracedModule
 from fxdebug.tracing.recorder import TraceRecorder
-from fxdebug.tracing.unseen import watching
+from fxdebug.tracing.unrecorded_ops import monitoring
 from fxdebug.tracing.writer import GraphWriter, template_of
 
 
@@ -35,12 +35,13 @@ def trace(
     invocation = _with_distinct_inputs(invocation_of(model, args, kwargs))
     with patches.installed(), own_patches.installed(), dry_run(invocation, TraceRecorder) as run:
         run.open()
-        recorder, arguments = run.recorder, _Arguments(invocation)
+        recorder = run.recorder
+        arguments = _Arguments(invocation)
         recorder.obstacles.passed = arguments.object_ids
         context = torch.is_grad_enabled(), autocast_state()
-        with births.noting(recorder.births):
+        with new_objects.tracking(recorder.new_objects):
             try:
-                with watching(recorder.watch):
+                with monitoring(recorder.monitor):
                     result = run.call()
             except Exception as error:
                 tracebacks.drop_own_frames(error)
@@ -65,14 +66,14 @@ class _Arguments:
         self.expected = [(key, runtime.outline, runtime.outline(item)) for key, item in others.items()]
         self.expected += [(key, runtime.sealed, found) for key, found in self.sealed.items()]
         self.holders = {key: path for name, item in others.items() for key, path in holders_in(item, (name,))}
-        self.inside = list(births.reachable(others, lambda item: not callable(item)))
+        self.inside = list(new_objects.reachable(others, lambda item: not callable(item)))
         self.object_ids = {id(item) for item in self.inside if _has_state(item)}
 
 
 def _has_state(item: Any) -> bool:
-    return isinstance(item, torch.Generator) or (
-        hasattr(item, "__dict__") and not (callable(item) or isinstance(item, Tensor))
-    )
+    if isinstance(item, torch.Generator):
+        return True
+    return hasattr(item, "__dict__") and not callable(item) and not isinstance(item, Tensor)
 
 
 def _write(
@@ -81,14 +82,14 @@ def _write(
     def split(item: Any) -> tuple[Any, list[Value]]:
         template, tensors = template_of(item)
         values = [recorder.value_of(tensor) for tensor in tensors]
-        recorder.watch.before(tensors, [])
+        recorder.monitor.before(tensors, [])
         recorder.obstacles.check_results(template)
         return template, values
 
     # Finding a tensor's value may add a last node to the tape, so all of that comes first.
-    changes, rebound = effects.find(recorder.preserved.contents, arguments.holders)
+    changes, rebound = side_effects.find(recorder.preserved.contents, arguments.holders)
     updates = [(change, *split(change.entries)) for change in changes]
-    read = {id(tensor): value for value, tensor in recorder.values.held.items()}
+    read = {id(tensor): value for value, tensor in recorder.values.outside_tensors.items()}
     stores = [(read[id(old)], *split(new)[1]) for old, new in rebound if id(old) in read]
     template, outputs = split(result)
     _require_whole(recorder, arguments)
@@ -105,7 +106,7 @@ def _write(
 
 
 def _with_distinct_inputs(invocation: Invocation) -> Invocation:
-    """One tensor passed twice would become one placeholder, and a re-run would ignore the other."""
+    """Pass a view for each repeat of a tensor. Otherwise both would be one placeholder, and a re-run ignore one."""
     seen: set[int] = set()
 
     def distinct(tensor: Tensor) -> Tensor:
@@ -123,12 +124,13 @@ def _names(tape: Tape, arguments: dict[int | str, Any]) -> dict[int | str, str]:
 
 
 def _require_whole(recorder: TraceRecorder, arguments: _Arguments) -> None:
-    """What the tracer didn't see would be left out of the graph, or frozen into it as a constant."""
+    """Raise if the tracer missed anything, which would be left out of the graph or frozen into it as a constant."""
     if recorder.tape.broken:
         raise RuntimeError("trace could not record this model; the warning above says why")
-    obstacles, tensors = recorder.obstacles, [item for item in arguments.inside if isinstance(item, Tensor)]
+    obstacles = recorder.obstacles
+    tensors = [item for item in arguments.inside if isinstance(item, Tensor)]
     obstacles.check_outsiders(tensors, recorder.tape.models())
-    recorder.watch.before(recorder.values.memory.lent_tensors(), [])
+    recorder.monitor.before(recorder.values.memory.exposed_tensors(), [])
     for key, before in arguments.sealed.items():
         if runtime.sealed(arguments.items[key]) != before:
             obstacles.add("it changes an argument that has slots, or a deque, a set or an iterator in one", [])

@@ -30,11 +30,11 @@ class TraceValues(Values):
     def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
         super().__init__(tape, saves_calls=saves_calls)
         self.memory = Memory()
-        self.held: dict[Value, Tensor] = {}  # each outside tensor
-        self.met_by: dict[Value, Op] = {}
-        self.as_met: dict[Value, Tensor] = {}  # the contents of those that the run made from plain data
-        self.blanks: set[Value] = set()  # those of them that were only allocated
-        self.twins: dict[Value, Value] = {}  # those that are another value in a new wrapper, as by Variable(x)
+        self.outside_tensors: dict[Value, Tensor] = {}
+        self.first_users: dict[Value, Op] = {}
+        self.first_contents: dict[Value, Tensor] = {}  # the contents of those that the run made from plain data
+        self.uninitialised: set[Value] = set()  # those of them that were only allocated
+        self.rewrapped: dict[Value, Value] = {}  # those that are another value in a new wrapper, as by Variable(x)
         self.objects: list[Any] = []  # what the latest op holds besides
         self._blocks: dict[Value, int] = {}  # the id of each one's storage
         self._by_memory: dict[tuple[Any, ...], tuple[Callable[[], Any], Value]] = {}
@@ -64,32 +64,42 @@ class TraceValues(Values):
         """Whether its tensor has other memory than when this was last asked."""
         if value not in self._blocks:
             return False
-        before, self._blocks[value] = self._blocks[value], id(storage_of(value.ref()))
+        before = self._blocks[value]
+        self._blocks[value] = id(storage_of(value.ref()))
         return before != self._blocks[value]
 
     def _meet(self, tensor: Tensor, op: Op) -> Value:
         value = super()._meet(tensor, op)
-        self.held[value], self.met_by[value] = tensor, op
-        block, key = self.memory.block_of(tensor), _memory_key(tensor)
-        storage, twin = self._by_memory.get(key or (), (lambda: None, value))
-        if storage() is not None and _is_only_a_wrapper(value, twin):
-            self.twins[value] = twin
-        elif block is not None and block.origin in (Origin.DATA, Origin.BLANK):
-            self.as_met[value] = tensor.detach().clone().requires_grad_(value.requires_grad)
-            self.blanks.update([value] if block.origin is Origin.BLANK else [])
+        self.outside_tensors[value] = tensor
+        self.first_users[value] = op
+        block, original = self.memory.block_of(tensor), self._with_the_same_memory(tensor)
+        if original is not None and _is_only_a_wrapper(value, original):
+            self.rewrapped[value] = original
+        elif block is not None and block.origin in (Origin.DATA, Origin.UNINITIALISED):
+            self.first_contents[value] = tensor.detach().clone().requires_grad_(value.requires_grad)
+            if block.origin is Origin.UNINITIALISED:
+                self.uninitialised.add(value)
             block.origin = Origin.RUN
             self.note_memory(value)
         else:
             self.memory.add(tensor, Origin.OUTSIDE, is_older=True)
         return value
 
+    def _with_the_same_memory(self, tensor: Tensor) -> Value | None:
+        key = _memory_key(tensor)
+        if key not in self._by_memory:
+            return None
+        storage, value = self._by_memory[key]
+        return value if storage() is not None else None
 
-def _is_only_a_wrapper(value: Value, twin: Value) -> bool:
-    """Whether `detach` makes it from its twin, or `as_subclass` does."""
+
+def _is_only_a_wrapper(value: Value, original: Value) -> bool:
+    """Whether `detach` makes it from the original, or `as_subclass` does."""
     tensor = value.ref()
+    has_a_graph = value.gradient_slot is not None
     if type(tensor) in (Tensor, nn.Parameter):
-        return value.gradient_slot is None
-    return not vars(tensor) and (value.gradient_slot is not None) == (twin.requires_grad and torch.is_grad_enabled())
+        return not has_a_graph
+    return not vars(tensor) and has_a_graph == (original.requires_grad and torch.is_grad_enabled())
 
 
 def _memory_key(tensor: Tensor) -> tuple[Any, ...] | None:

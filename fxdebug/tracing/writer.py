@@ -39,7 +39,7 @@ class GraphWriter:
         self._placeholders: dict[int | str, fx.Node] = {}
 
     def inputs(self, names: dict[int | str, str], expected: Sequence[tuple[int | str, Any, Any]]) -> None:
-        """`expected` has an argument's key, a function of that argument, and what it gave."""
+        """Add the placeholders and their guards. Each guard is an argument's key, a function of it, and its result."""
         self._names = names
         for key, name in names.items():
             node = self._placeholders[key] = self.graph.placeholder(name if _is_parameter_name(name) else "argument")
@@ -63,11 +63,11 @@ class GraphWriter:
         if op in recorder.numbers:
             what = f"what {op.spec.name} gave {self._place(op)}"
             self._step(runtime.Expect(recorder.numbers[op], what), self._call(runtime.numbers, node))
-        if op in recorder.readings.of:
+        if op in recorder.reads.of:
             self._guard(op, node)
         elif op.targets:
+            is_returned = not op.several and op.spec.target.endswith("_") and not op.spec.target.endswith("__")
             for old, new in zip(op.targets, op.outputs, strict=True):
-                is_returned = not op.several and op.spec.target.endswith("_") and not op.spec.target.endswith("__")
                 self._nodes[new] = node if is_returned else self._call(runtime.rewritten, self._node(old), node)
         elif op.several:
             self._pieces(op, node)
@@ -85,19 +85,20 @@ class GraphWriter:
         self._meta = {}
         self._switch(self._outer_context)
         # Last, so that on an input of the wrong size the op that can't take it fails first.
-        for value, label in self._labels.items():
-            if self._recorder.has_read_a_size and -1 not in value.shape:
-                shape = self._call(getattr, self._nodes[value], "shape")
-                self._step(runtime.Expect(value.shape, f"the shape of {label}"), shape)
+        if self._recorder.has_read_a_size:
+            self._guard_inputs("shape", [value for value in self._labels if -1 not in value.shape])
         if self._recorder.has_read_a_dtype:
-            for value, label in self._labels.items():
-                dtype = self._call(getattr, self._nodes[value], "dtype")
-                self._step(runtime.Expect(value.dtype, f"the dtype of {label}"), dtype)
+            self._guard_inputs("dtype", list(self._labels))
         self.graph.output(self._result(template, [self._node(value) for value in values]))
         self._name_parameters()
 
+    def _guard_inputs(self, attribute: str, inputs: Sequence[Value]) -> None:
+        for value in inputs:
+            found = self._call(getattr, self._nodes[value], attribute)
+            self._step(runtime.Expect(getattr(value, attribute), f"the {attribute} of {self._labels[value]}"), found)
+
     def _name_parameters(self) -> None:
-        """Each gets the model's name for it, unless that would hide one that the generated code uses."""
+        """Give each parameter the model's name for it, unless that would hide one that the generated code uses."""
         code = ast.parse(self.graph.python_code("self").src)
         taken = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
         taken |= {node.name for node in self._placeholders.values()}
@@ -121,11 +122,13 @@ class GraphWriter:
 
     def _invoke(self, op: Op, func: Any) -> fx.Node:
         args, kwargs = self._argument(tuple(op.args)), self._argument(op.kwargs or {})
-        name = next((value.note.name for value in op.outputs[:1] if value.note and not op.several), "")
+        note = op.outputs[0].note if op.outputs and not op.several else None
+        name = note.name if note else ""
         if isinstance(func, BoundModule):
             site, path = op.scope.site, self._paths.of_site(op.scope.site)
             has_own_path = _is_free(path) and site is not None and site.tree.find(func.module) is site
-            path = path if has_own_path else self._register("module", func.module)
+            if not has_own_path:
+                path = self._register("module", func.module)
             self.attributes[path] = func.module
             return self._add("call_module", path, args, kwargs, name)
         if isinstance(func, runtime.Step):
@@ -155,24 +158,27 @@ class GraphWriter:
         return node
 
     def _guard(self, op: Op, node: fx.Node) -> None:
-        reading = self._recorder.readings.of[op]
-        if reading.comparison is not None:
-            compare, number, is_second = reading.comparison
+        read = self._recorder.reads.of[op]
+        if read.comparison is not None:
+            compare, number, is_second = read.comparison
             node = self._call(compare, number, node) if is_second else self._call(compare, node, number)
-        kind = "the condition" if isinstance(reading.outcome, bool) else f"the value read by {op.spec.name}"
-        self._step(runtime.Expect(reading.outcome, f"{kind} {self._place(op)}"), node)
+        kind = "the condition" if isinstance(read.outcome, bool) else f"the value read by {op.spec.name}"
+        self._step(runtime.Expect(read.outcome, f"{kind} {self._place(op)}"), node)
 
     def _switch(self, context: tuple[bool, dict[str, Any]]) -> None:
-        """Only what the model itself changed is set, so the caller's own grad mode and autocast still apply."""
+        """Enter an op's grad mode and autocast. Only what the model changed is set, so the caller's still apply."""
         if context == self._context:
             return
         if self._context != self._outer_context:
             self._call(runtime.leave_context)
-        self._context, (outer_grad, outer_autocast) = context, self._outer_context
-        if context != self._outer_context:
-            devices = [d for d in {**outer_autocast, **context[1]} if outer_autocast.get(d) != context[1].get(d)]
-            grad = None if context[0] == outer_grad else context[0]
-            self._call(runtime.enter_context, grad, {device: context[1].get(device) for device in devices})
+        self._context = context
+        if context == self._outer_context:
+            return
+        grad, autocast = context
+        outer_grad, outer_autocast = self._outer_context
+        devices = [device for device in outer_autocast | autocast if outer_autocast.get(device) != autocast.get(device)]
+        changed = {device: autocast.get(device) for device in devices}
+        self._call(runtime.enter_context, None if grad == outer_grad else grad, changed)
 
     def _argument(self, item: Any) -> Any:
         if isinstance(item, Value | Op):
@@ -182,7 +188,8 @@ class GraphWriter:
         if isinstance(item, Held):
             return self._step(runtime.Constant(item.item))
         if isinstance(item, tuple | list):
-            return (list if isinstance(item, list) else tuple)(map(self._argument, item))
+            items = [self._argument(entry) for entry in item]
+            return items if isinstance(item, list) else tuple(items)
         if isinstance(item, dict):
             return {key: self._argument(entry) for key, entry in item.items()}
         if isinstance(item, slice):
@@ -202,16 +209,16 @@ class GraphWriter:
 
     def _outsider(self, value: Value) -> fx.Node:
         values = self._recorder.values
-        tensor = values.held[value]
-        if value in values.twins and type(tensor) not in (Tensor, nn.Parameter):
+        tensor = values.outside_tensors[value]
+        if value in values.rewrapped and type(tensor) not in (Tensor, nn.Parameter):
             subclass = self._step(runtime.Constant(type(tensor)))
-            return self._add("call_method", "as_subclass", (self._node(values.twins[value]), subclass), {})
-        if value in values.twins:
-            detached = self._add("call_method", "detach", (self._node(values.twins[value]),), {})
-            return self._add("call_method", "requires_grad_", (detached, value.requires_grad), {})
-        if value in values.as_met:
-            made = self._add("get_attr", self._register("constant", values.as_met[value]), (), {})
-            return self._add("call_method", "clone", (made,), {})
+            return self._method("as_subclass", self._node(values.rewrapped[value]), subclass)
+        if value in values.rewrapped:
+            detached = self._method("detach", self._node(values.rewrapped[value]))
+            return self._method("requires_grad_", detached, value.requires_grad)
+        if value in values.first_contents:
+            made = self._add("get_attr", self._register("constant", values.first_contents[value]), (), {})
+            return self._method("clone", made)
         path, kind = self._paths.of_state(value)
         if _is_free(path) and kind != "constant" and self.attributes.setdefault(path, tensor) is tensor:
             return self._add("get_attr", path, (), {})
@@ -228,6 +235,9 @@ class GraphWriter:
     def _call(self, function: Any, *args: Any) -> fx.Node:
         return self._add("call_function", function, args, {})
 
+    def _method(self, name: str, *args: Any) -> fx.Node:
+        return self._add("call_method", name, args, {})
+
     def _add(self, opcode: str, target: Any, args: Any, kwargs: Any, name: str = "") -> fx.Node:
         node = self.graph.create_node(opcode, target, args, kwargs, name or None)
         node.meta.update(self._meta)
@@ -239,12 +249,16 @@ class GraphWriter:
         return {path: (path, kind) for path, kind in paths.items() if path}
 
     def _stack_trace(self, op: Op) -> str:
-        lines = [(frame.file, frame) for frame in op.graph_stack or ()]
-        own = lines_of(self._recorder.tape, op)
-        frames = self._sources.frames(own[::-1])
+        if op.graph_stack:
+            frames = op.graph_stack
+            files = [frame.file for frame in frames]
+        else:
+            lines = lines_of(self._recorder.tape, op)
+            frames = self._sources.frames(lines[::-1])
+            files = [code.co_filename for code, _ in lines]
         return "".join(
             f'  File "{file}", line {frame.line}, in {frame.function}\n    {frame.code}\n'
-            for file, frame in lines or zip((code.co_filename for code, _ in own), frames, strict=False)
+            for file, frame in zip(files, frames, strict=False)
         )
 
     def _place(self, op: Op) -> str:
@@ -259,7 +273,8 @@ def template_of(result: Any) -> tuple[Any, list[Tensor]]:
         tensors.append(tensor)
         return runtime.Slot(len(tensors) - 1)
 
-    return replace(result, Tensor, slot) if find_tensors(result) else result, tensors
+    template = replace(result, Tensor, slot) if find_tensors(result) else result
+    return template, tensors
 
 
 def _is_free(path: str) -> bool:

@@ -14,15 +14,14 @@ from fxdebug.tensors.containers import ATOMS
 _CODE = (type, types.ModuleType, types.CodeType)
 
 
-class Births:
-    """While the garbage collector is paused, its youngest generation holds all that is new."""
+class NewObjects:
+    """Knows which objects are new. While the garbage collector is paused, its youngest generation holds them all."""
 
     def __init__(self) -> None:
         self._old: dict[int, Any] = {}  # held, so that no new object takes their ids
         self._aged: set[int] = set()  # the new ones that a collection has moved on
 
-    def adopt(self, items: Iterable[Any]) -> None:
-        """Count these as having been there before."""
+    def count_as_old(self, items: Iterable[Any]) -> None:
         self._old.update((id(item), item) for item in items)
 
     def so_far(self) -> set[int]:
@@ -35,14 +34,14 @@ class Births:
 
 
 @switch
-def noting(births: Births) -> Steps[None]:
+def tracking(new_objects: NewObjects) -> Steps[None]:
     def stop() -> None:
-        if births.before_collection in gc.callbacks:
-            gc.callbacks.remove(births.before_collection)
+        if new_objects.before_collection in gc.callbacks:
+            gc.callbacks.remove(new_objects.before_collection)
 
     with collector_paused(), ensuring(stop):
-        births.adopt(gc.get_objects(0))
-        gc.callbacks.append(births.before_collection)  # the model may collect by hand
+        new_objects.count_as_old(gc.get_objects(0))
+        gc.callbacks.append(new_objects.before_collection)  # the model may collect by hand
         yield
 
 
@@ -60,7 +59,7 @@ def reachable(item: Any, enters: Callable[[Any], bool]) -> Iterator[Any]:
 
 
 def _parts(holder: Any) -> list[Any]:
-    """A function's globals are no part of it."""
+    """What the object holds. A function's globals are no part of it."""
     if isinstance(holder, types.FunctionType):
         return [*(holder.__closure__ or ()), holder.__defaults__, holder.__kwdefaults__]
     return gc.get_referents(holder)

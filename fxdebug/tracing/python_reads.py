@@ -22,7 +22,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 @dataclass
-class Reading:
+class PythonRead:
     """What the model learnt from a value that it took out to Python."""
 
     outcome: Any
@@ -30,49 +30,57 @@ class Reading:
     comparison: tuple[Callable[[Any, Any], Any], float, bool] | None = None
 
 
-class Readings:
+class PythonReads:
     def __init__(self) -> None:
-        self.of: dict[Op, Reading] = {}
+        self.of: dict[Op, PythonRead] = {}
         self._passed_on: tuple[Op, ast.AST] | None = None  # a float just read, and the expression that takes it
 
     def note(self, op: Op, result: Any) -> None:
+        """Keep what the op read, unless the model only prints or logs it."""
         place = _user_place(op.stack)
         node = source.expression(*place) if place else None
         if op.spec.name == "format" and node is None and place:  # an f-string's parts have no place of their own
             node = getattr(source.statement(*place), "value", None)
-        parent = getattr(node, "parent", None) if _is_the_read_itself(node) else None
+        parent = _parent(node) if _is_the_read_itself(node) else None
         if _is_only_shown(node if op.spec.name == "format" else parent):
             return
-        reading = self.of[op] = Reading(result if type(result) is float else copy.deepcopy(result))
-        if isinstance(parent, ast.Compare) and len(parent.ops) == 1 and type(parent.ops[0]) in _COMPARISONS:
+        read = self.of[op] = PythonRead(result if type(result) is float else copy.deepcopy(result))
+        if place and isinstance(parent, ast.Compare) and len(parent.ops) == 1 and type(parent.ops[0]) in _COMPARISONS:
             is_second = parent.left is not node
-            number = _number(parent.left if is_second else parent.comparators[0], place[0])  # type: ignore[index]
+            number = _number(parent.left if is_second else parent.comparators[0], place[0])
             if number is not None:
                 compare = _COMPARISONS[type(parent.ops[0])]
-                reading.comparison = (compare, number, is_second)
-                reading.outcome = compare(number, result) if is_second else compare(result, number)
+                read.comparison = (compare, number, is_second)
+                read.outcome = compare(number, result) if is_second else compare(result, number)
         elif isinstance(parent, ast.BinOp | ast.Call | ast.keyword) and type(result) is float:
-            self._passed_on = (op, parent.parent if isinstance(parent, ast.keyword) else parent)  # type: ignore[attr-defined]
+            self._passed_on = (op, _parent(parent) if isinstance(parent, ast.keyword) else parent)
 
     def connect_float(self, op: Op) -> None:
-        """In `x / y.item()` the number goes straight into the next op, so it steers nothing and needs no guard."""
-        passed_on, self._passed_on = self._passed_on, None
-        place = _user_place(op.stack)
-        if passed_on is None or place is None or source.expression(*place) is not passed_on[1]:
+        """Make a float that was just read an operand of this op. In `x / y.item()` it then needs no guard."""
+        if self._passed_on is None:
             return
-        read, number = passed_on[0], self.of[passed_on[0]].outcome
+        read, expression = self._passed_on
+        self._passed_on = None
+        place = _user_place(op.stack)
+        if place is None or source.expression(*place) is not expression:
+            return
+        number = self.of[read].outcome
         if any(item is number for item in (*op.args, *(op.kwargs or {}).values())):
             op.args = [read if item is number else item for item in op.args]
             op.kwargs = {key: read if item is number else item for key, item in (op.kwargs or {}).items()}
             del self.of[read]
             if op.spec.name in ops.SIZED_BY_VALUES or op.spec.name == "interpolate":
-                self.of[read] = Reading(number)
+                self.of[read] = PythonRead(number)
 
 
 def _user_place(stack: RawStack) -> tuple[CodeType, int] | None:
     """The user's instruction, if it made the call itself."""
     inner = stacks.from_the_caller(stack)
     return inner[0] if inner and stacks.is_users(inner[0][0].co_filename) else None
+
+
+def _parent(node: ast.AST | None) -> Any:
+    return getattr(node, "parent", None)
 
 
 def _is_the_read_itself(node: ast.AST | None) -> bool:
@@ -83,17 +91,16 @@ def _is_the_read_itself(node: ast.AST | None) -> bool:
 def _is_only_shown(node: Any) -> bool:
     """Whether the expression is, or is formatted into, a statement that prints or logs."""
     while isinstance(node, ast.FormattedValue | ast.JoinedStr):
-        node = node.parent  # type: ignore[union-attr]
+        node = _parent(node)
     if not isinstance(node, ast.Call):
         return False
-    name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
-    return name == "print" or (name in _SHOWING and isinstance(getattr(node, "parent", None), ast.Expr))
+    name = node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", None)
+    return name == "print" or (name in _SHOWING and isinstance(_parent(node), ast.Expr))
 
 
 def _number(node: ast.expr, code: CodeType) -> float | None:
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
+    """The number that a literal or a variable of the running code stands for."""
+    frame = next((frame for frame in stacks.frames_above(sys._getframe()) if frame.f_code is code), None)
     try:
         found = ast.literal_eval(node)
     except ValueError:

@@ -24,7 +24,7 @@ def find(contents: Contents, holders: dict[int, Path]) -> tuple[list[Change], li
     for holder, copy in contents.changed():
         if not isinstance(holder, list | dict):
             continue
-        now, then = (dict(enumerate(x)) if isinstance(x, list) else dict(x) for x in (holder, copy))
+        now, then = _entries(holder), _entries(copy)
         entries = {key: item for key, item in now.items() if key not in then or then[key] is not item}
         if id(holder) in holders:
             changes.append(Change(holders[id(holder)], entries, [key for key in then if key not in now]))
@@ -32,3 +32,7 @@ def find(contents: Contents, holders: dict[int, Path]) -> tuple[list[Change], li
             pairs = ((then.get(key), item) for key, item in entries.items())
             rebound += [(old, new) for old, new in pairs if isinstance(old, Tensor) and isinstance(new, Tensor)]
     return changes, rebound
+
+
+def _entries(holder: Any) -> dict[Any, Any]:
+    return dict(enumerate(holder)) if isinstance(holder, list) else dict(holder)
