@@ -36,7 +36,9 @@ def matches(tensor: torch.Tensor, checker: Checker) -> list[tuple[int, ...]]:
     else:
         with np.errstate(invalid="ignore"):  # ordering a complex NaN
             found = _named_matches(tensor, CHECKERS[checker])
-    return list(zip(*found.T.tolist(), strict=True)) if found.shape[1] else [()] * len(found)
+    if not found.shape[1]:  # of a scalar
+        return [() for _ in found]
+    return list(zip(*found.T.tolist(), strict=True))
 
 
 def _named_matches(tensor: torch.Tensor, check: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

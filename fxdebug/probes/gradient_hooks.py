@@ -44,7 +44,7 @@ def on_gradient(tensor: torch.Tensor, owner: object, callback: Callback) -> None
 
 
 def _claim(tensor: torch.Tensor, owner: object) -> bool:
-    """False where a recomputation meets a tensor from outside its region, which is hooked already."""
+    """Mark the tensor as hooked. False where a recomputation meets one from outside its region, which already is."""
     node: Any = tensor.grad_fn
     marks, mark = node.metadata, ("fxdebug.probes", id(owner))
     if in_backward():
@@ -78,7 +78,7 @@ def _writable_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _hook_view(view: torch.Tensor, base: torch.Tensor, deliver: Callback) -> None:
-    """Writing to a view takes its node out of the graph, so its part of the base's gradient stands in."""
+    """Hook a view and its base. A write takes the view's node out of the graph, and the base's gradient stands in."""
     with unrecorded():
         whole = base.shape, base.stride()
         part = view.shape, view.stride(), view.storage_offset() - base.storage_offset()

@@ -15,6 +15,7 @@ from fxdebug.probes.checkers import Checker, matches
 from fxdebug.probes.listing import describe, list_values
 from fxdebug.probes.prompt import Commands, converse
 from fxdebug.safety.interrupts import holding
+from fxdebug.schema.wording import count
 from fxdebug.tensors.arrays import to_array
 from fxdebug.tensors.reading import local
 from fxdebug.text import visible
@@ -56,8 +57,7 @@ class TensorInspector:
             found = matches(self._tensor, checker)
         if interactive:
             listing = ("print the coordinates", lambda: "\n".join(map(str, found)) or "none")
-            count = f"{len(found)} matching value{'' if len(found) == 1 else 's'}"
-            self._stop("check", str(tag), [count], {"p": listing})
+            self._stop("check", str(tag), [count(len(found), "matching value")], {"p": listing})
         return found
 
     def interactive_print(self, tag: str = "") -> None:

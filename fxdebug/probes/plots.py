@@ -38,13 +38,17 @@ _drawing = threading.RLock()  # matplotlib's fonts are shared
 
 def plot(tensor: torch.Tensor, name: str, direction: str, step: int, folder: Path) -> None:
     """Save one picture, or from four dimensions up one for each batch item."""
-    if not has_values(tensor) or not (values := to_array(tensor)).size:
+    if not has_values(tensor):
+        return
+    values = to_array(tensor)
+    if not values.size:
         return
     values = (np.abs(values) if tensor.is_complex() else values).astype(np.float64)
     finite = values[np.isfinite(values)]
     scale = Normalize(finite.min(), finite.max()) if finite.size else Normalize(0, 1)
     title = f"{visible(name)[:60]} {direction} {short_form(tensor)}, step {step}"
-    title += ", magnitude" if tensor.is_complex() else ""
+    if tensor.is_complex():
+        title += ", magnitude"
     stem = f"{file_stem(name, 'probe')}-{direction}-step{step}"
     if values.ndim < 4:
         _publish(_picture(values, scale, title), folder, stem)
@@ -108,7 +112,7 @@ def _draw_cells(figure: Figure, axes: Axes, values: np.ndarray, scale: Normalize
         axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     height, width = grid.shape
     extent = (-0.5, width - 0.5, height - 0.5, -0.5)
-    aspect = 1.0 if values.ndim == 3 and 1 / 3 < height / width < 3 else None
+    has_square_cells = values.ndim == 3 and 1 / 3 < height / width < 3
     block = (math.ceil(height / MAX_CELLS), math.ceil(width / MAX_CELLS))
     # Thinning may drop a finite value, but never a lone NaN: those go on top, a block at a time.
     thinned = grid[:: block[0], :: block[1]]
@@ -117,7 +121,7 @@ def _draw_cells(figure: Figure, axes: Axes, values: np.ndarray, scale: Normalize
         rows, cells = np.nonzero(CHECKERS[check](grid.filled(0)))
         marks[rows // block[0], cells // block[1]] = to_rgba(colour)
     image = axes.imshow(thinned, "cividis", scale, extent=extent, interpolation="nearest", origin="upper")
-    axes.imshow(marks, extent=extent, interpolation="nearest", origin="upper", aspect=aspect or "auto")
+    axes.imshow(marks, extent=extent, interpolation="nearest", origin="upper", aspect=1 if has_square_cells else "auto")
     axes.set_frame_on(False)  # it would cover the outermost cells
     figure.colorbar(image, ax=axes)
 

@@ -71,7 +71,7 @@ class Probe(nn.Module):
         return repr(self.name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Probe":
-        """A copy reports to the same logger, which may hold an open file."""
+        """Copy all but the logger, which may hold an open file."""
         twin = memo[id(self)] = type(self).__new__(type(self))
         state = copy.deepcopy(self.__dict__ | {"_log": None}, memo)
         twin.__setstate__(state | {"_log": self._log})
@@ -84,7 +84,9 @@ class Probe(nn.Module):
         # A reentrant checkpoint builds its graph only in the second run, so that run is hooked too.
         first_run = not in_backward()
         with holding(_counting):
-            step = self._step = self._step + first_run
+            if first_run:
+                self._step += 1
+            step = self._step
         folder = report_folder(thread.out_dir)
         for path, leaf in leaves_and_held_tensors(value):
             report = functools.partial(self._report, self.name + path, step, folder)
@@ -109,7 +111,8 @@ class Probe(nn.Module):
                 measured = None if self._log is None else statistics(tensor)
                 flag = (flag_of(tensor) or "finite") if has_values(tensor) else "meta"
                 line = f"{head} {short_form(tensor)} {flag}, step {step}"
-                line += f", value {_brief(chosen['value'])}" if chosen else ""
+                if chosen:
+                    line += f", value {_brief(chosen['value'])}"
                 say(f"{line}\n{list_values(tensor)}" if self._print else line)
             if self._plot:
                 with contained("plot a probe's tensor"):

@@ -49,10 +49,11 @@ def _look_up(tensor: torch.Tensor, line: str) -> str:
         if isinstance(index, slice):
             part = _slice(part, axis, index)
             axis += 1
-        elif not -(size := part.size(axis)) <= index < size:
+            continue
+        size = part.size(axis)
+        if not -size <= index < size:
             raise IndexError(f"bad index: {index} is out of range for dimension {dimension}, of size {size}")
-        else:
-            part = part.unbind()[index] if part.is_nested else _indexable(part).select(axis, index)
+        part = part.unbind()[index] if part.is_nested else _indexable(part).select(axis, index)
     return f"{list_values(part)}\n{describe(part)}" if part.ndim else list_values(part)
 
 

@@ -13,25 +13,16 @@ from torch import nn
 
 from fxdebug.compat import base_of
 from fxdebug.reproducer.callables import constructor, function_name
+from fxdebug.schema.ops import words
 from fxdebug.tensors.arrays import SPARSE_LAYOUTS, has_values, short_form
 from fxdebug.tensors.containers import leaves
 from fxdebug.tensors.reading import densify, local
 from fxdebug.tensors.tensorfile import CODES
 
-_SCRIPT_NAMES = {
-    "torch",
-    "json",
-    "operator",
-    "Path",
-    "load",
-    "fill",
-    "module",
-    "result",
-    "type",
-    "float",
-    "slice",
-}
-_SCRIPT_NAMES |= {"int", "bytearray", "tuple", "list", "range", "complex", "print", "isinstance", "sum"}
+_SCRIPT_NAMES = words("""
+    torch json operator Path load fill module result type float slice int bytearray tuple list range complex print
+    isinstance sum
+""")
 
 
 class Operands:
@@ -49,7 +40,11 @@ class Operands:
         tensors = {id(leaf): leaf for _, leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)}
         self._shared = Counter(filter(None, (_memory_of(local(t)) for t in tensors.values())))
         # Small tensors go first: indices, masks and targets are what most errors hang on.
-        self._fits = {key for key in sorted(tensors, key=lambda k: _size(tensors[k])) if self._take(tensors[key])}
+        self._fits: set[int] = set()
+        for tensor in sorted(tensors.values(), key=_size):
+            if _size(tensor) <= self._room:
+                self._room -= _size(tensor)
+                self._fits.add(id(tensor))
 
     def spell(self, value: Any, role: str = "value") -> str:
         """An expression for the value. `role` names the variable if it needs one."""
@@ -79,16 +74,13 @@ class Operands:
         self.saved |= state
         return bool(state)
 
-    def _take(self, tensor: torch.Tensor) -> bool:
-        if fits := _size(tensor) <= self._room:
-            self._room -= _size(tensor)
-        return fits
-
     def _sequence(self, items: list[Any] | tuple[Any, ...], role: str) -> str:
         inside = ", ".join(self.spell(item, f"{role}_{index}") for index, item in enumerate(items))
         if isinstance(items, nn.utils.rnn.PackedSequence):
             return f"torch.nn.utils.rnn.PackedSequence({inside})"
-        return f"[{inside}]" if isinstance(items, list) else f"({inside}{',' * (len(items) == 1)})"
+        if isinstance(items, list):
+            return f"[{inside}]"
+        return f"({inside},)" if len(items) == 1 else f"({inside})"
 
     def _stand_in(self, value: object) -> str:
         """An empty object of the same type name, which is all that torch's argument errors quote."""
@@ -98,8 +90,9 @@ class Operands:
 
     def _fresh(self, role: str) -> str:
         stem = re.sub(r"[^0-9A-Za-z]+", "_", role).strip("_")[:40]
-        name = stem = stem if stem.isidentifier() and not keyword.iskeyword(stem) else f"arg_{stem}"
-        number = 1
+        if not stem.isidentifier() or keyword.iskeyword(stem):
+            stem = f"arg_{stem}"
+        name, number = stem, 1
         while name in self._taken:
             number += 1
             name = f"{stem}_{number}"
@@ -138,7 +131,7 @@ class Operands:
         return f"fill({empty}, {values})"
 
     def _buffer(self, tensor: torch.Tensor, memory: tuple[int, torch.dtype]) -> str:
-        """Operands that share memory share it in the script too: torch refuses some overlaps."""
+        """The variable for memory that several operands share. It stays shared, since torch refuses some overlaps."""
         if memory not in self._buffers:
             name = self._buffers[memory] = self._fresh("memory")
             count = tensor.untyped_storage().nbytes() // tensor.element_size()
@@ -167,7 +160,7 @@ class Operands:
 
 
 def _with_autograd_role(tensor: torch.Tensor, source: str) -> str:
-    """A leaf, a view of one and an op's result each answer an in-place op differently."""
+    """Make the source a leaf, a view of one or an op's result, as the tensor was. In-place ops tell them apart."""
     if isinstance(tensor, nn.Parameter):
         return f"torch.nn.Parameter({source}{'' if tensor.requires_grad else ', requires_grad=False'})"
     if not tensor.requires_grad:
@@ -197,16 +190,8 @@ def _sparse_parts(tensor: torch.Tensor) -> Mapping[str, torch.Tensor]:
         tensor = tensor.coalesce()
         return {"indices": tensor.indices(), "values": tensor.values()}
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return {
-            "crow_indices": tensor.crow_indices(),
-            "col_indices": tensor.col_indices(),
-            "values": tensor.values(),
-        }
-    return {
-        "ccol_indices": tensor.ccol_indices(),
-        "row_indices": tensor.row_indices(),
-        "values": tensor.values(),
-    }
+        return {"crow_indices": tensor.crow_indices(), "col_indices": tensor.col_indices(), "values": tensor.values()}
+    return {"ccol_indices": tensor.ccol_indices(), "row_indices": tensor.row_indices(), "values": tensor.values()}
 
 
 def _size(tensor: torch.Tensor) -> int:

@@ -27,9 +27,12 @@ def function_name(func: Any) -> str | None:
     home = getattr(func, "__module__", None) or ""
     bare = name.removeprefix("_").split("_", 1)[-1]  # linalg_cholesky is torch.linalg.cholesky
     guesses = [f"{space}.{word}" for word in (name, bare) for space in _NAMESPACES]
-    guesses += [f"{home}.{name}"] if home.partition(".")[0] == "torch" else []
-    found = next((guess for guess in guesses if _look_up(guess) is func), None)
-    return found or (torch.overrides.resolve_name(func) if name else None)
+    if home.partition(".")[0] == "torch":
+        guesses.append(f"{home}.{name}")
+    for guess in guesses:
+        if _look_up(guess) is func:
+            return guess
+    return torch.overrides.resolve_name(func) if name else None
 
 
 def _look_up(dotted: str) -> object:
@@ -55,7 +58,7 @@ def parameter_names(func: Any) -> list[str]:
 def constructor(module: nn.Module, spell: Callable[[Any], str]) -> str | None:
     """An expression that builds a stock module afresh, or None if no faithful one is found."""
     try:
-        if repr(_twin(module)) != repr(module):
+        if repr(_rebuilt(module)) != repr(module):
             return None
     except (AttributeError, LookupError, TypeError, ValueError, AssertionError):
         return None
@@ -64,8 +67,8 @@ def constructor(module: nn.Module, spell: Callable[[Any], str]) -> str | None:
     return f"torch.nn.{type(module).__name__}({', '.join(words)})"
 
 
-def _twin(value: Any) -> Any:
-    """Try the constructor on the meta device, where it takes no memory and draws no random numbers."""
+def _rebuilt(value: Any) -> Any:
+    """A module built afresh on the meta device, where it takes no memory and draws no random numbers."""
     if not isinstance(value, nn.Module):
         return value
     cls = type(value)
@@ -73,7 +76,7 @@ def _twin(value: Any) -> Any:
         raise TypeError(f"{cls.__name__} is not one of torch.nn's modules")
     args, kwargs = _arguments(value)
     device = {"device": "meta"} if "device" in _parameters(value) else {}
-    return cls(*map(_twin, args), **{key: _twin(item) for key, item in kwargs.items()}, **device)
+    return cls(*map(_rebuilt, args), **{key: _rebuilt(item) for key, item in kwargs.items()}, **device)
 
 
 def _parameters(module: nn.Module) -> dict[str, inspect.Parameter]:
@@ -84,7 +87,7 @@ def _parameters(module: nn.Module) -> dict[str, inspect.Parameter]:
 
 
 def _arguments(module: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Most modules keep each argument under its own name; `_KEPT_ELSEWHERE` knows the rest."""
+    """The constructor's arguments. Most modules keep each under its own name; `_KEPT_ELSEWHERE` knows the rest."""
     if isinstance(module, nn.Sequential):
         return list(module), {}
     defaults = {name: parameter.default for name, parameter in _parameters(module).items()}
@@ -92,7 +95,8 @@ def _arguments(module: Any) -> tuple[list[Any], dict[str, Any]]:
     if "bias" in given:
         given["bias"] = given["bias"] is not None and given["bias"] is not False
     for kinds, rule in _KEPT_ELSEWHERE:
-        given |= rule(module) if isinstance(module, kinds) else {}
+        if isinstance(module, kinds):
+            given |= rule(module)
     return [], {name: value for name, value in given.items() if value != defaults.get(name)}
 
 

@@ -49,11 +49,7 @@ for part in result if isinstance(result, (tuple, list)) else [result]:
 
 def save_beginning(stem: Path, tensors: Mapping[str, torch.Tensor]) -> tuple[Path, ...]:
     """Write `STEM-call.safetensors`, with a call's inputs and the random state in which it began."""
-    if not tensors:
-        return ()
-    with create_first(numbered(stem.parent, f"{stem.name}-call", tensorfile.SUFFIX)) as (path, file):
-        tensorfile.write(file, tensors)
-    return (path,)
+    return _save_tensors(stem, "call", tensors)
 
 
 def save_reproducer(
@@ -71,28 +67,29 @@ def save_reproducer(
     `error` is None where the op made a NaN or an infinity. The hyphen keeps the script from being imported
     in place of a module.
     """
-    saved: list[Path] = []
     with unrecorded():
         operands = Operands((args, kwargs), MAX_BYTES)
         call = _call(func, args, kwargs, operands)
         stem.parent.mkdir(parents=True, exist_ok=True)
-        if operands.saved:
-            with create_first(numbered(stem.parent, f"{stem.name}-inputs", tensorfile.SUFFIX)) as (
-                path,
-                file,
-            ):
-                tensorfile.write(file, operands.saved)
-            saved.append(path)
+        saved = _save_tensors(stem, "inputs", operands.saved)
     if operands.left_out:
         lack = f"did not save {', '.join(operands.left_out)}: past the cap of {MAX_BYTES / 2**20:g} MiB"
         operands.caveats.append(f"fxdebug {lack}. Made-up values stand in.")
         warn(lack)
-    if call is not None:
-        script = _script(operands, saved, error, _in_context(call, error, autocast, grad_enabled))
-        with create_first(numbered(stem.parent, f"{stem.name}-repro", ".py")) as (path, file):
-            file.write(script.encode())
-        saved.append(path)
-    return tuple(saved)
+    if call is None:
+        return saved
+    script = _script(operands, saved, error, _in_context(call, error, autocast, grad_enabled))
+    with create_first(numbered(stem.parent, f"{stem.name}-repro", ".py")) as (path, file):
+        file.write(script.encode())
+    return (*saved, path)
+
+
+def _save_tensors(stem: Path, kind: str, tensors: Mapping[str, torch.Tensor]) -> tuple[Path, ...]:
+    if not tensors:
+        return ()
+    with create_first(numbered(stem.parent, f"{stem.name}-{kind}", tensorfile.SUFFIX)) as (path, file):
+        tensorfile.write(file, tensors)
+    return (path,)
 
 
 def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], operands: Operands) -> str | None:
@@ -132,27 +129,28 @@ def _rebuild(module: nn.Module, operands: Operands) -> str | None:
 
 def _in_context(call: str, error: BaseException | None, autocast: dict[str, torch.dtype], grad: bool) -> str:
     contexts = [f"torch.autocast({device!r}, {dtype})" for device, dtype in autocast.items()]
-    contexts += [] if grad else ["torch.no_grad()"]
+    if not grad:
+        contexts.append("torch.no_grad()")
     statement = f"with {', '.join(contexts)}:\n    result = {call}" if contexts else f"result = {call}"
     return statement + ("\n" + _JUDGE if error is None else "\n")
 
 
-def _script(operands: Operands, data: list[Path], error: BaseException | None, ending: str) -> str:
+def _script(operands: Operands, data: Sequence[Path], error: BaseException | None, ending: str) -> str:
     # The user's text starts on the third line: on the first two, a comment can set the file's encoding.
-    comments = [
-        f"Repeats a failure seen with torch {torch.__version__}. Saved by fxdebug; needs only torch.",
-        "",
-    ]
+    comments = [f"Repeats a failure seen with torch {torch.__version__}. Saved by fxdebug; needs only torch.", ""]
     comments += _outcome(error) + list(dict.fromkeys(operands.caveats))
     setup = list(operands.statements)
     if torch.get_default_dtype() != torch.float32:
         setup.insert(0, f"torch.set_default_dtype({torch.get_default_dtype()})")
     body = "\n".join([*setup, "", ending]).lstrip()
-    imports = ["import json"] * bool(data) + ["import operator"] * ("operator." in body)
-    imports += ["from pathlib import Path"] * bool(data)
+    imports = ["import operator"] if "operator." in body else []
+    if data:
+        imports = ["import json", *imports, "from pathlib import Path"]
     header = "\n".join(f"# {visible(line)}".rstrip() for line in comments)
     parts = ["\n\n".join(filter(None, [header, "\n".join(imports), "import torch"]))]
-    parts += [_LOAD.format(file=path.name).strip() for path in data] + [_FILL.strip()] * ("fill(" in body)
+    parts += [_LOAD.format(file=path.name).strip() for path in data]
+    if "fill(" in body:
+        parts.append(_FILL.strip())
     return "\n\n\n".join([*parts, body])
 
 
