@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _execute_quietly(command: Any, options: argparse.Namespace) -> int:
-    """Ctrl-C, and a reader such as `head` that has seen enough, deserve no traceback."""
+    """Run the command, with no traceback for Ctrl-C or for a reader such as `head` that has seen enough."""
     try:
         status: int = command.execute(options)
         print(end="", flush=True)

@@ -1,4 +1,4 @@
-"""`fxdebug compare`: run two models on the same inputs, and show where they part."""
+"""`fxdebug compare`: run two models on the same inputs, and show where they first differ."""
 
 import argparse
 import math
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    """1 unless they agree. Two that do get a picture only if one is asked for."""
+    """Compare them, and return 1 unless they agree. Two that do get a picture only if one is asked for."""
     render.check_output(options.output)
     from fxdebug.commands.models import compare_sources
     from fxdebug.render.terminal import print_summary

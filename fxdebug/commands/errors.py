@@ -10,14 +10,15 @@ class BadInput(Exception):
 
 
 def complain(problem: object) -> None:
-    """One line on stderr."""
+    """Print one line on stderr."""
     print(f"fxdebug: {visible(str(problem))}", file=sys.stderr)
 
 
 def in_brief(error: BaseException) -> str:
     """Someone else's exception as part of one line."""
     message = " ".join(str(error).split())
-    message = message if len(message) <= 300 else f"{message[:300]}..."
+    if len(message) > 300:
+        message = f"{message[:300]}..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

@@ -39,7 +39,8 @@ def _parse(text: str) -> tuple[str | None, torch.dtype, list[int]]:
     keyword, dtype, inside = match.groups()
     if dtype.lower() not in _DTYPES:
         raise BadInput(f"--input {text!r}: unknown dtype {dtype!r}; try f32, f16, bf16, f64, i64, u8 or bool")
-    sizes = [size.strip() for size in inside.strip().removesuffix(",").split(",")] if inside.strip() else []
+    inside = inside.strip()
+    sizes = [size.strip() for size in inside.removesuffix(",").split(",")] if inside else []
     if bad := [size for size in sizes if not re.fullmatch("[0-9]{1,18}", size)]:
         raise BadInput(f"--input {text!r}: size {bad[0]!r} is not a whole number from 0 to 10^18")
     return keyword, _DTYPES[dtype.lower()], [int(size) for size in sizes]

@@ -2,14 +2,8 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fxdebug.commands.errors import BadInput
-from fxdebug.console import say
-from fxdebug.text import visible
-
-if TYPE_CHECKING:
-    import torch
 
 SUMMARY = "Look into saved tensors."
 
@@ -26,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from fxdebug.commands.tensors import read_tensors
+    from fxdebug.commands.tensors import browse, print_matches, read_tensors  # which imports torch
     from fxdebug.probes.checkers import CHECKERS
 
     if options.check is not None and options.check not in CHECKERS:
@@ -38,29 +32,7 @@ def execute(options: argparse.Namespace) -> int:
             raise BadInput(f"{options.file}: holds no tensor {options.tensor!r}, only {held}")
         tensors = {options.tensor: tensors[options.tensor]}
     if options.check is None:
-        _browse(tensors)
+        browse(tensors)
     else:
-        _check(tensors, options.check)
+        print_matches(tensors, options.check)
     return 0
-
-
-def _browse(tensors: "dict[str, torch.Tensor]") -> None:
-    from fxdebug.probes.inspector import TensorInspector
-    from fxdebug.tensors.arrays import flag_of, short_form
-
-    if len(tensors) > 1:
-        for name, tensor in tensors.items():
-            say(f"{visible(name)}  {short_form(tensor)} {flag_of(tensor) or 'finite'}")
-        say("")
-    for name, tensor in tensors.items():
-        TensorInspector(tensor).interactive_print(name)
-
-
-def _check(tensors: "dict[str, torch.Tensor]", checker: str) -> None:
-    from fxdebug.probes.inspector import TensorInspector
-    from fxdebug.tensors.arrays import short_form
-
-    for name, tensor in tensors.items():
-        found = TensorInspector(tensor).check_value(checker)
-        count = f"{visible(name)} {short_form(tensor)}: {len(found)} of {tensor.numel()} {checker}"
-        say("\n".join([count, *(f"  {coordinates}" for coordinates in found)]))

@@ -25,6 +25,7 @@ from fxdebug.commands.exported.archive import read_examples, read_program
 from fxdebug.commands.inputs import make_inputs
 from fxdebug.commands.sources import is_exported, named_model
 from fxdebug.schema.data import Run
+from fxdebug.schema.wording import count
 
 
 class Call(NamedTuple):
@@ -47,7 +48,7 @@ def record_source(source: str, inputs: Sequence[str], backward: bool) -> Run:
 
 
 def compare_sources(reference: str, candidate: str, inputs: Sequence[str], backward: bool, limit: float | None) -> Run:
-    """Without --input, both get the reference's own inputs, or else the candidate's."""
+    """Compare two models. Without --input, both get the reference's own inputs, or else the candidate's."""
     theirs, mine = _find(reference, inputs), _find(candidate, inputs)
     given = theirs if theirs.args or theirs.kwargs else mine
     for source, call in ((reference, theirs), (candidate, mine)):
@@ -59,11 +60,12 @@ def compare_sources(reference: str, candidate: str, inputs: Sequence[str], backw
 
 
 def _find(source: str, inputs: Sequence[str]) -> Call:
-    """A `.pt2`, or a module, class, function or factory. Its inputs are the given ones, or else its own."""
+    """Load a `.pt2`, or a module, class, function or factory. Its inputs are the given ones, or else its own."""
     args, kwargs = make_inputs(inputs)
     if (named := named_model(source)) is not None:
         torch.manual_seed(0)  # the same weights, and so the same picture, on every run
-        call = _build(_attribute(_import(named[0]), *named), source, bool(inputs))
+        place, name = named
+        call = _build(_attribute(_import(place), place, name), source, bool(inputs))
     elif is_exported(source):
         path = Path(source)
         program = read_program(path)
@@ -81,15 +83,17 @@ def _check_inputs(source: str, call: Call, inputs: Sequence[str]) -> None:
         if wanted and not given:
             raise BadInput(f"{source}: holds no example inputs; give them with --input 'f32[2,3]'")
         if inputs and given != wanted:
-            raise BadInput(f"{source}: takes {wanted} input{'s' * (wanted != 1)}, but --input gives {given}")
-    elif (inputs or not given) and (mismatch := _mismatch(call.model, call.args, call.kwargs)) is not None:
-        advice = "doesn't fit --input" if inputs else "needs inputs, such as --input 'f32[2,3]'"
-        raise BadInput(f"{source}: {advice} ({mismatch})")
+            raise BadInput(f"{source}: takes {count(wanted, 'input')}, but --input gives {given}")
+    elif inputs or not given:
+        mismatch = _mismatch(call.model, call.args, call.kwargs)
+        if mismatch is not None:
+            advice = "doesn't fit --input" if inputs else "needs inputs, such as --input 'f32[2,3]'"
+            raise BadInput(f"{source}: {advice} ({mismatch})")
 
 
 @contextlib.contextmanager
 def _users_code(failure: str) -> Iterator[None]:
-    """Whatever the user's own code raises, or exits with, is bad input. `failure` opens the message."""
+    """Turn whatever the user's own code raises, or exits with, into bad input. `failure` opens the message."""
     try:
         yield
     except BadInput:
@@ -155,9 +159,15 @@ def _build(found: Any, source: str, has_inputs: bool) -> Call:
         return Call(found, (), {})
     with _users_code(f"{source}: failed to build the model"):
         made = found()
-    parts: list[Any] = list(made) if isinstance(made, tuple) and 1 <= len(made) <= 3 else [made]
-    model, args, kwargs = parts + [None, (), {}][len(parts) :]
-    args = (args,) if isinstance(args, torch.Tensor) else args
+    match made:
+        case tuple((model, args, kwargs)):
+            pass
+        case tuple((model, args)):
+            kwargs = None
+        case tuple((model,)) | model:
+            args, kwargs = (), None
+    if isinstance(args, torch.Tensor):
+        args = (args,)
     is_model = callable(model) or isinstance(model, torch.export.ExportedProgram)
     if not (is_model and isinstance(args, tuple | list) and isinstance(kwargs, Mapping | None)):
         raise BadInput(f"{source}: its result is {_a(made)}, not a model, (model, args) or (model, args, kwargs)")
@@ -172,6 +182,7 @@ def _signature(model: Any) -> inspect.Signature | None:
 
 
 def _mismatch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """Why the model can't be called with these arguments, or None if it can."""
     try:
         if (signature := _signature(model)) is not None:
             signature.bind(*args, **kwargs)

@@ -32,7 +32,7 @@ class Program:
     def run(self, arguments: list[str]) -> None:
         main = importlib.util.module_from_spec(self.spec) if self.spec else ModuleType("__main__")
         vars(main).update(__name__="__main__", __file__=self.file, __loader__=self.loader)
-        vars(main).update(__builtins__=builtins, __cached__=self.spec and self.spec.cached)
+        vars(main).update(__builtins__=builtins, __cached__=self.spec.cached if self.spec else None)
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main
         sys.argv[:] = [self.argv0, *arguments]
         if self.first_path is not None:

@@ -49,7 +49,7 @@ def _is_nonfinite(run: Run) -> bool:
 
 
 def _part(run: Run) -> Literal["made", "received", "undecided"]:
-    """Without a replay, a guarded rank can't tell a bad gradient of its own from one that the reduction brought."""
+    """The rank's part in the failure. Without a replay, a guarded one can't tell whose a bad gradient is."""
     failure = run.failure
     if failure is None or failure.kind != "nonfinite":
         return "made"
@@ -76,8 +76,11 @@ def tell_origin(group: list[Saved]) -> tuple[list[str], list[Saved]]:
     for reports, verb in ((undecided, "may have made it or received it"), (receivers, "only received it")):
         if reports:
             step = reports[0].run.step
-            lines.append(f"  {_ranks(reports)} {verb}{f', at step {step}' * (step != run.step)}")
-    return lines, [alike[0] for alike in origins.values()] or [*undecided, *receivers][:1]
+            when = "" if step == run.step else f", at step {step}"
+            lines.append(f"  {_ranks(reports)} {verb}{when}")
+    if origins:
+        return lines, [alike[0] for alike in origins.values()]
+    return lines, [*undecided, *receivers][:1]
 
 
 def _place(run: Run) -> str:

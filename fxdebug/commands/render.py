@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 from fxdebug.commands.errors import BadInput
-from fxdebug.commands.sources import is_exported, named_model
+from fxdebug.commands.sources import is_exported, named_model, read_report
 from fxdebug.console import say
 from fxdebug.files import create_first, file_stem, numbered
-from fxdebug.schema import codec
 from fxdebug.schema.data import Run
 from fxdebug.text import visible
 
@@ -25,13 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_picture_arguments(parser: argparse.ArgumentParser, backward: str) -> None:
     add = parser.add_argument
-    add(
-        "-o",
-        "--output",
-        metavar="FILE",
-        type=Path,
-        help=f"ends in {', '.join(_SUFFIXES)} (default: NAME.svg)",
-    )
+    add("-o", "--output", metavar="FILE", type=Path, help=f"ends in {', '.join(_SUFFIXES)} (default: NAME.svg)")
     add(
         "--input",
         metavar="SPEC",
@@ -49,16 +42,23 @@ def execute(options: argparse.Namespace) -> int:
     from fxdebug.render.terminal import print_summary
 
     check_output(options.output)
-    run, is_live = _obtain(options.source, options.input, options.backward)
-    # The summary comes first, so that a picture that can't be written doesn't take the finding with it.
-    if is_live and run.failure is not None:
-        print_summary(run, file=sys.stdout)
+    if named_model(options.source) or is_exported(options.source):
+        from fxdebug.commands.models import record_source  # which imports torch
+
+        run = record_source(options.source, options.input, options.backward)
+        # The summary comes first, so that a picture that can't be written doesn't take the finding with it.
+        if run.failure is not None:
+            print_summary(run, file=sys.stdout)
+    else:
+        run = read_report(options.source)
+        if options.input:
+            raise BadInput(f"{options.source}: is a saved report, which can't be run on --input")
     write_picture(run, options)
     return 0
 
 
 def write_picture(run: Run, options: argparse.Namespace) -> None:
-    """And print its path."""
+    """Write the picture, and print its path."""
     if options.output is not None:
         path = _write(run, options.output, options)
     else:
@@ -73,28 +73,13 @@ def _depth(text: str) -> int:
 
 
 def check_output(path: Path | None) -> None:
-    """A typo here is best found before a large model has been built and run."""
+    """Refuse a bad output path, before a large model has been built and run."""
     if path is None:
         return
     if path.suffix.lower() not in _SUFFIXES:
         raise BadInput(f"{path}: the suffix must be one of {', '.join(_SUFFIXES)}")
     if os.path.isdir(path):
         raise BadInput(f"{path}: is a folder")
-
-
-def _obtain(source: str, inputs: list[str], backward: bool) -> tuple[Run, bool]:
-    """The run to draw, and whether it was made just now. Only then is torch imported."""
-    if named_model(source) or is_exported(source):
-        from fxdebug.commands.models import record_source
-
-        return record_source(source, inputs, backward), True
-    try:
-        run = codec.read(source)
-    except codec.ReportError as error:
-        raise BadInput(str(error)) from None
-    if inputs:
-        raise BadInput(f"{source}: is a saved report, which can't be run on --input")
-    return run, False
 
 
 def _write_beside_others(run: Run, options: argparse.Namespace) -> Path:

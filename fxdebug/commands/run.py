@@ -48,7 +48,8 @@ def _run(script: Program | None, target: str, arguments: list[str], options: dic
     try:
         with checking_this_process(options):
             # Finding a module imports its packages, which are the user's code too.
-            (script or find_module(target, arguments)).run(arguments)
+            program = script or find_module(target, arguments)
+            program.run(arguments)
     except (SystemExit, BadInput):
         raise
     except BaseException as error:

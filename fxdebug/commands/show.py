@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fxdebug.commands.errors import BadInput, complain, unreadable
 from fxdebug.commands.ranks import Saved, tell_origin, with_late_receivers
+from fxdebug.commands.sources import read_report
 from fxdebug.console import say
-from fxdebug.schema import codec
 from fxdebug.text import visible
 
 SUMMARY = "Print the summary of a report, or of a folder of them."
@@ -26,12 +26,8 @@ def execute(options: argparse.Namespace) -> int:
             if number:
                 say("")
             _show_group(group)
-        return 0
-    try:
-        run = codec.read(path)
-    except codec.ReportError as error:
-        raise BadInput(str(error)) from None
-    _show_summary(Saved(path, run))
+    else:
+        _show_summary(Saved(path, read_report(path)))
     return 0
 
 
@@ -43,8 +39,8 @@ def _read_folder(folder: Path) -> list[Saved]:
     found, problems = [], []
     for path in paths:
         try:
-            found.append(Saved(path, codec.read(path)))
-        except codec.ReportError as error:
+            found.append(Saved(path, read_report(path)))
+        except BadInput as error:
             problems.append(error)
     if not found:
         more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
@@ -56,7 +52,7 @@ def _read_folder(folder: Path) -> list[Saved]:
 
 
 def _failures(reports: list[Saved]) -> list[list[Saved]]:
-    """Oldest first, with the ranks' reports of one step together."""
+    """Group the reports, oldest first, with the ranks' reports of one step together."""
     groups: list[list[Saved]] = []
     latest: dict[object, list[Saved]] = {}
     for saved in sorted(reports, key=_age):
@@ -74,7 +70,7 @@ def _failures(reports: list[Saved]) -> list[list[Saved]]:
 
 
 def _age(saved: Saved) -> tuple[object, ...]:
-    """Where the times are equal, `Net`, `Net-2` and `Net-10` stand in that order."""
+    """The key that sorts reports by time. Where that is equal, `Net`, `Net-2` and `Net-10` stand in that order."""
     natural = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), saved.path.stem)
     return saved.run.time, saved.run.step or 0, natural
 

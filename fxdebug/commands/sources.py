@@ -1,8 +1,10 @@
-"""Telling what a command's argument names, before torch is imported."""
+"""Telling what a command's argument names, and reading it if it is a report. None of this imports torch."""
 
 import os
 
 from fxdebug.commands.errors import BadInput
+from fxdebug.schema import codec
+from fxdebug.schema.data import Run
 
 
 def named_model(source: str) -> tuple[str, str] | None:
@@ -18,3 +20,10 @@ def named_model(source: str) -> tuple[str, str] | None:
 
 def is_exported(source: str) -> bool:
     return source.lower().endswith(".pt2")
+
+
+def read_report(path: str | os.PathLike[str]) -> Run:
+    try:
+        return codec.read(path)
+    except codec.ReportError as error:
+        raise BadInput(str(error)) from None

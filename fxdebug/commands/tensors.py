@@ -1,4 +1,4 @@
-"""Open a file of tensors, whichever of the two formats its first bytes show."""
+"""Open a file of tensors, whichever of the two formats its first bytes show, and look into them."""
 
 import tokenize
 from pathlib import Path
@@ -7,8 +7,12 @@ import numpy as np
 import torch
 
 from fxdebug.commands.errors import BadInput, in_brief, unreadable
+from fxdebug.console import say
+from fxdebug.probes.inspector import TensorInspector
 from fxdebug.safety.warning_places import ignoring_warnings
 from fxdebug.tensors import tensorfile
+from fxdebug.tensors.arrays import flag_of, short_form
+from fxdebug.text import visible
 
 _NPY = b"\x93NUMPY"
 
@@ -29,6 +33,22 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
     except ValueError as error:
         raise BadInput(f"{path}: {error}") from None
     return tensors
+
+
+def browse(tensors: dict[str, torch.Tensor]) -> None:
+    if len(tensors) > 1:
+        for name, tensor in tensors.items():
+            say(f"{visible(name)}  {short_form(tensor)} {flag_of(tensor) or 'finite'}")
+        say("")
+    for name, tensor in tensors.items():
+        TensorInspector(tensor).interactive_print(name)
+
+
+def print_matches(tensors: dict[str, torch.Tensor], checker: str) -> None:
+    for name, tensor in tensors.items():
+        found = TensorInspector(tensor).check_value(checker)
+        count = f"{visible(name)} {short_form(tensor)}: {len(found)} of {tensor.numel()} {checker}"
+        say("\n".join([count, *(f"  {coordinates}" for coordinates in found)]))
 
 
 def _what_it_is_instead(start: bytes) -> str:

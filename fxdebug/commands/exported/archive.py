@@ -46,7 +46,7 @@ class _Archive:
         return self._file.read(self.members[member])
 
     def unpickle(self, member: str) -> Any:
-        """Tensors, numbers, text and Python's containers. Anything else is refused, and an empty member is None."""
+        """Load tensors, numbers, text and Python's containers, and refuse anything else. An empty member is None."""
         if not (data := self.read(member)):
             return None
         try:
@@ -106,7 +106,7 @@ def _tensor_files(archive: _Archive, kind: str) -> Iterator[tuple[str, bytes]]:
 
 @contextlib.contextmanager
 def _opened(path: Path, advice: str) -> Iterator[_Archive]:
-    """Whatever goes wrong in the block is bad input. `advice` is for a file that holds code."""
+    """Open the archive, and turn whatever goes wrong in the block into bad input. `advice` is for one with code."""
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):

@@ -105,12 +105,12 @@ def _is_arithmetic(expression: str) -> bool:
 
 
 def _is_a_path(path: str) -> bool:
-    """Such as `layers.0.weight`. The generated code puts its parts between double quotes, as they are."""
+    """Whether it is a plain path, such as `layers.0.weight`. The generated code quotes its parts as they are."""
     return path.isprintable() and not re.search(r'["\\]|(^|\.)__\w+__($|\.)', path)
 
 
 def _imports_nothing(tree: str) -> bool:
-    """A tree names a module for each enum among its keys, and for the factory of each `defaultdict`."""
+    """Whether the tree names no module, as it does for an enum among its keys or for a `defaultdict`'s factory."""
     pending = [json.loads(tree)[1]]
     while pending:
         branch = pending.pop()
@@ -133,7 +133,7 @@ def _holds_an_enum(context: Any) -> bool:
 
 
 def _is_a_tree_of_inputs(tree: str) -> bool:
-    """Its keywords become the parameters of `forward`."""
+    """Whether the tree imports nothing, and its keywords are fit to be the parameters of `forward`."""
     keywords = [branch for branch in json.loads(tree)[1]["children_spec"] if branch["type"] == "builtins.dict"]
     names = [name for branch in keywords for name in json.loads(branch["context"])]
     return all(str(name).isidentifier() for name in names) and _imports_nothing(tree)
