@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.safety.interrupts import Steps, ensuring, switch
+from fxdebug.tensors.containers import walk
 from fxdebug.tracing.memory import Memory, Origin, storage_of
 from fxdebug.tracing.obstacles import THROUGH_A_STORAGE, UNSEEN_CODE, Obstacles, Place, here
 
@@ -35,7 +36,8 @@ class Monitor(compat.EagerDispatchMode):
         with compat.no_torch_function():  # or the recorder would take this for a call of the model's
             result = func(*args, **(kwargs or {}))
             if not self.is_paused:
-                self._note_kernel(func, _operands([*args, *(kwargs or {}).values()]), result)
+                operands = [item for _, item, is_end in walk((args, kwargs), enters_objects=False) if is_end]
+                self._note_kernel(func, operands, result)
         return result
 
     def before(self, operands: Iterable[Tensor], place: Place) -> None:
@@ -119,10 +121,3 @@ def inside_an_opaque_call(monitor: Monitor, operands: Iterable[Tensor]) -> Steps
         yield
     finally:
         monitor.passed_blocks = outer
-
-
-def _operands(items: Iterable[Any]) -> list[Any]:
-    flat: list[Any] = []
-    for item in items:
-        flat += item if isinstance(item, list | tuple) else [item]
-    return flat

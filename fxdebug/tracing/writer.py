@@ -121,7 +121,7 @@ class GraphWriter:
         return self._step(runtime.Rebuild(template), *nodes)
 
     def _invoke(self, op: Op, func: Any) -> fx.Node:
-        args, kwargs = self._argument(tuple(op.args)), self._argument(op.kwargs or {})
+        args, kwargs = fx.node.map_aggregate((tuple(op.args), op.kwargs or {}), self._argument)
         note = op.outputs[0].note if op.outputs and not op.several else None
         name = note.name if note else ""
         if isinstance(func, BoundModule):
@@ -187,13 +187,6 @@ class GraphWriter:
             return self._follow(self._placeholders[path[0]], path[1:])
         if isinstance(item, Held):
             return self._step(runtime.Constant(item.item))
-        if isinstance(item, tuple | list):
-            items = [self._argument(entry) for entry in item]
-            return items if isinstance(item, list) else tuple(items)
-        if isinstance(item, dict):
-            return {key: self._argument(entry) for key, entry in item.items()}
-        if isinstance(item, slice):
-            return slice(*map(self._argument, (item.start, item.stop, item.step)))
         return item
 
     def _key(self, step: Any) -> Any:
