@@ -26,6 +26,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_observer_that_is_shown_is_the_real_one():
+    (shown,) = re.findall(r"```python\n(.*?)```", (PROJECT / "docs" / "internals.md").read_text("utf-8"), re.DOTALL)
+    assert (PROJECT / "fxdebug" / "observers" / "history.py").read_text("utf-8").endswith(shown)
+
+
 def test_the_files_that_the_way_in_names_exist():
     named = re.findall(r"`([\w/]+\.py)`", (PROJECT / "docs" / "internals.md").read_text("utf-8"))
     assert len(named) > 30

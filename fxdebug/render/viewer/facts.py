@@ -28,6 +28,7 @@ TITLES = {
     "frames": "Frames that it has",
     "frames_needed": "Frames that it needs",
     "source_is_known": "",
+    "mismatch": "",  # the hints say what was measured
     "tensor_type": "Class of the tensor",
     "like_shapes": "",
     "own_error": "The op's own error",
