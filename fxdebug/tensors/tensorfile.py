@@ -1,74 +1,48 @@
-"""Write and read named tensors without pickle, in the safetensors layout.
-
-A file is the length of its header (eight bytes, little-endian), the header as JSON, and then each
-tensor's elements in row-major order. The header's `__metadata__` gives this format's version.
+"""Write and read named tensors without pickle, as safetensors. The file's metadata gives this format's version.
 
 Safetensors has no complex32 or complex128. Version 1 wrote them under codes of its own, which no other
-reader takes. Version 2 writes pairs of reals along a last axis, and lists those tensors in `__metadata__`.
+reader takes. Version 2 writes pairs of reals along a last axis, and lists those tensors in the metadata.
 """
 
 import json
-import math
-import mmap
+import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+import safetensors.torch
 import torch
 
 from fxdebug.safety.interrupts import let_through
+from fxdebug.text import clip
 
 SUFFIX = ".safetensors"
 VERSION = 2
 MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors itself
 
-DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C32": torch.complex32,
-    "C64": torch.complex64,
-    "C128": torch.complex128,
-}
-CODES = {dtype: code for code, dtype in DTYPES.items()}
-_HALVES = {torch.complex32: torch.float16, torch.complex128: torch.float64}
-_PAIRS = "fxdebug-complex"  # the metadata key of the list, which is JSON within a string
+DTYPES = (
+    torch.bool,
+    torch.uint8, torch.uint16, torch.uint32, torch.uint64,
+    torch.int8, torch.int16, torch.int32, torch.int64,
+    torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float8_e8m0fnu,
+    torch.float16, torch.bfloat16, torch.float32, torch.float64,
+    torch.complex32, torch.complex64, torch.complex128,
+)  # fmt: skip
+CODES = DTYPES
+_SAVED_AS_PAIRS = (torch.complex32, torch.complex128)
+_VERSION_1_CODES = {"C32": "F16", "C128": "F64"}  # each with the code of its real and imaginary parts
+# Keys of the metadata. The last two hold a list of names, as JSON within a string.
+_VERSION, _PAIRS, _ORDER = "fxdebug-tensors", "fxdebug-complex", "fxdebug-order"
 
 
 def write(file: BinaryIO, tensors: Mapping[str, torch.Tensor]) -> None:
     """Save detached, strided tensors."""
-    paired = [name for name, tensor in tensors.items() if tensor.dtype in _HALVES]
-    header: dict[str, Any] = {"__metadata__": {"fxdebug-tensors": str(VERSION), _PAIRS: json.dumps(paired)}}
-    end = 0
-    for name, tensor in tensors.items():
-        start, end = end, end + tensor.nbytes
-        dtype, shape = tensor.dtype, [*tensor.shape]
-        if dtype in _HALVES:
-            dtype, shape = _HALVES[dtype], [*shape, 2]
-        header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for tensor in tensors.values():
-        packed = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-        packed.view(tensor.shape).copy_(tensor)
-        if tensor.numel():
-            file.write(packed.view(torch.uint8).numpy().data)
+    # The library takes only contiguous tensors that share no memory, and ignores a lazy `conj` or `neg`.
+    copies = {name: torch.empty(t.shape, dtype=t.dtype, device="cpu").copy_(t) for name, t in tensors.items()}
+    pairs = {name: torch.view_as_real(t) for name, t in copies.items() if t.dtype in _SAVED_AS_PAIRS}
+    metadata = {_VERSION: str(VERSION), _PAIRS: json.dumps(list(pairs)), _ORDER: json.dumps(list(tensors))}
+    file.write(safetensors.torch.save(copies | pairs, metadata))
 
 
 def recognises(start: bytes) -> bool:
@@ -78,52 +52,69 @@ def recognises(start: bytes) -> bool:
 
 def read(path: Path) -> dict[str, torch.Tensor]:
     """Open a file that `recognises` accepts. A ValueError's message follows on from the file's name."""
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    start = 8 + int.from_bytes(data[:8], "little")
-    if start > len(data):
-        raise ValueError("is truncated: it ends inside its header")
     try:
-        header = json.loads(data[8:start])
-    except (ValueError, RecursionError):
-        raise ValueError("is damaged: its header isn't JSON") from None
-    metadata = header.pop("__metadata__", None)
-    metadata = metadata if isinstance(metadata, dict) else {}
-    _check_version(metadata.get("fxdebug-tensors", "1"))
-    tensors = {name: _tensor(name, entry, data, start) for name, entry in header.items()}
-    return tensors | _joined_pairs(tensors, metadata.get(_PAIRS, "[]"))
-
-
-def _joined_pairs(tensors: Mapping[str, torch.Tensor], listed: Any) -> dict[str, torch.Tensor]:
-    try:
-        return {name: torch.view_as_complex(tensors[name]) for name in json.loads(listed)}
-    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        with safetensors.safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            _check_version(metadata.get(_VERSION, "1"))
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+    except (safetensors.SafetensorError, TypeError, RuntimeError) as error:  # the last two: a shape that torch refuses
         let_through(error)
-        raise ValueError("is damaged: its list of complex tensors doesn't match the tensors") from None
+        if re.search(r"header: unknown variant `(C32|C128)`, expected", str(error)):
+            return _read_complex_of_version_1(path)
+        raise ValueError(_refusal(str(error))) from None
+    for name, tensor in tensors.items():
+        if tensor.dtype not in DTYPES:
+            raise ValueError(f"holds tensor {name[:80]!r} in the unknown dtype {tensor.dtype}")
+        if tensor.data_ptr() % tensor.itemsize:  # earlier releases didn't align the tensors, and kernels expect it
+            tensors[name] = tensor.clone()
+    return _as_they_were_given(tensors, metadata)
 
 
-def _check_version(version: object) -> None:
+def _check_version(version: str) -> None:
     if version not in [str(known) for known in range(1, VERSION + 1)]:
         raise ValueError(f"has format version {version}, newer than this fxdebug reads ({VERSION}); upgrade it")
 
 
-def _tensor(name: str, entry: object, data: mmap.mmap, start: int) -> torch.Tensor:
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if all(
-            type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end)
-        ):
-            pass
-        case _:
-            raise ValueError(f"is damaged: tensor {name[:80]!r} lacks a valid dtype, shape or place")
-    if code not in DTYPES:
-        raise ValueError(f"holds tensor {name[:80]!r} in the unknown dtype {code[:20]!r}")
-    dtype, count = DTYPES[code], math.prod(shape)
-    if end - begin != count * dtype.itemsize or math.prod(filter(None, shape)) >= 2**63:
-        raise ValueError(f"is damaged: the shape of tensor {name[:80]!r} doesn't match its bytes")
-    if start + end > len(data):
-        raise ValueError(f"is truncated: it ends before tensor {name[:80]!r} does")
-    if not count:
-        return torch.empty(shape, dtype=dtype)
-    raw = torch.frombuffer(data, dtype=torch.uint8, count=end - begin, offset=start + begin)
-    aligned = raw.clone() if (start + begin) % dtype.itemsize else raw
-    return aligned.view(dtype).reshape(shape)
+def _refusal(complaint: str) -> str:
+    """The library's error, in words that name the cause."""
+    if "invalid header length" in complaint:
+        return "is truncated: it ends inside its header"
+    if "not fully covered" in complaint:
+        return "is truncated or damaged: it is not as long as its header says"
+    if dtype := re.search(r"(?:unknown variant `|Dtype not understood: )(\w+)", complaint):
+        return f"holds a tensor in the unknown dtype {dtype[1][:20]!r}"
+    reason = complaint.removeprefix("Error while deserializing header: ").partition("\n")[0]
+    return f"can't be opened as safetensors: {clip(reason, 160)}"
+
+
+def _as_they_were_given(tensors: dict[str, torch.Tensor], metadata: Mapping[str, str]) -> dict[str, torch.Tensor]:
+    """Join the pairs of reals, and undo the library's sorting by dtype and name."""
+    try:
+        for name in json.loads(metadata.get(_PAIRS, "[]")):
+            tensors[name] = torch.view_as_complex(tensors[name].clone())  # the file aligns only the reals
+        ordered = {name: tensors[name] for name in json.loads(metadata.get(_ORDER, "[]"))}
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        let_through(error)
+        raise ValueError("is damaged: its list of complex tensors or its order doesn't match the tensors") from None
+    return ordered | tensors
+
+
+def _read_complex_of_version_1(path: Path) -> dict[str, torch.Tensor]:
+    """Read a copy of the file whose header describes the same bytes as version 2 would."""
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    try:
+        header = json.loads(data[8:start])
+        header.pop("__metadata__", None)
+        pairs = [name for name, entry in header.items() if entry["dtype"] in _VERSION_1_CODES]
+        for name in pairs:
+            header[name]["dtype"] = _VERSION_1_CODES[header[name]["dtype"]]
+            header[name]["shape"] += [2]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise ValueError("is damaged: its header doesn't give each tensor a dtype and a shape") from None
+    header["__metadata__"] = {_PAIRS: json.dumps(pairs)}
+    text = json.dumps(header).encode()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        copy = Path(folder, path.name)
+        copy.write_bytes(len(text).to_bytes(8, "little") + text + data[start:])
+        return {name: tensor.clone() for name, tensor in read(copy).items()}
