@@ -90,19 +90,15 @@ def _refuse_constant(word: str) -> None:
 
 def _parse(raw: bytes) -> Any:
     try:
-        text = raw.decode(json.detect_encoding(raw)).lstrip("\ufeff")
+        return json.loads(raw, parse_constant=_refuse_constant)
     except UnicodeDecodeError as error:
-        if error.end == len(raw) and b"{" in raw[:8]:
-            raise ReportError("is truncated: it ends in the middle of a character") from None
-        raise ReportError("is not an fxdebug report: it isn't UTF-8 or UTF-16 text") from None
-    if not text.strip():
-        raise ReportError("is empty")
-    try:
-        return json.loads(text, parse_constant=_refuse_constant)
+        raise ReportError(f"isn't UTF-8 or UTF-16 text: {error.reason} at byte {error.start:,}") from None
     except RecursionError:
         raise ReportError(f"is nested deeper than the limit of {MAX_DEPTH} levels") from None
     except json.JSONDecodeError as error:
-        if not text.lstrip().startswith("{"):
+        if not error.doc.strip():
+            raise ReportError("is empty") from None
+        if not error.doc.lstrip().startswith("{"):
             raise ReportError("is not an fxdebug report: it isn't JSON") from None
         raise ReportError(f"is truncated or damaged: {error}") from None
     except ReportError:

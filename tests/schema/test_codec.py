@@ -88,6 +88,7 @@ def test_any_text_survives(tmp_path_factory, odd, text):
         ("", "is empty"),
         (TEXT[:500], "truncated"),
         (TEXT.encode("utf-16")[:501], "truncated"),
+        ('{"name": "é'.encode()[:-1], "unexpected end of data"),
         ("<svg/>", "isn't JSON"),
         (b"\x89PNG\r\n\x1a\n\xff\xfe", "isn't UTF-8"),
         ('{"name": "mine"}', "not an fxdebug report"),
