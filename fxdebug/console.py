@@ -6,12 +6,12 @@ import threading
 
 from fxdebug.safety.interrupts import let_through
 
-_floor = threading.RLock()
+_lock = threading.RLock()
 
 
 def floor() -> threading.RLock:
-    """The lock that a thread holds for as long as it converses."""
-    return _floor
+    """The lock that a thread holds for as long as it uses the prompt."""
+    return _lock
 
 
 def say(text: str) -> None:
@@ -31,11 +31,11 @@ def ask(prompt: str) -> str | None:
         return None
 
 
-def _free_the_floor() -> None:
-    """A fork leaves behind the thread that held the lock."""
-    global _floor
-    _floor = threading.RLock()
+def _renew_lock() -> None:
+    """Give a forked child a lock of its own, since the thread that held the old one stayed in the parent."""
+    global _lock
+    _lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_the_floor)
+    os.register_at_fork(after_in_child=_renew_lock)

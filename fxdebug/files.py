@@ -52,8 +52,7 @@ def file_stem(name: str, otherwise: str = "model") -> str:
 def claim_stem(folder: Path, name: str, suffixes: Sequence[str]) -> Path:
     """Take the first free stem by making its file of the first suffix, which only one thread or process can do."""
     folder.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        stem = folder / (name if number == 1 else f"{name}-{number}")
+    for stem in numbered(folder, name, ""):
         if not any(os.path.lexists(suffixed(stem, suffix)) for suffix in suffixes):
             with contextlib.suppress(FileExistsError):
                 suffixed(stem, suffixes[0]).touch(exist_ok=False)

@@ -27,7 +27,7 @@ def clip(text: str, limit: int) -> str:
 
 
 def clip_middle(text: str, limit: int) -> str:
-    """The same for a name or a path, whose end matters most."""
+    """One visible line that loses its middle if it is too long, for a name or a path, whose end matters most."""
     text = visible(text)
     head = limit // 3
     return text if len(text) <= limit else f"{text[:head]}…{text[head + 1 - limit :]}"
@@ -38,7 +38,8 @@ def wrap(text: str, width: int, limit: int) -> list[str]:
     kept = text[: 2 * width * limit]
     lines = [part for line in lines_of(kept) for part in textwrap.wrap(line, width, break_on_hyphens=False)]
     if lines and (len(lines) > limit or len(kept) < len(text)):
-        return [*lines[:limit][:-1], lines[:limit][-1][: width - 2] + " …"]
+        lines = lines[:limit]
+        lines[-1] = lines[-1][: width - 2] + " …"
     return lines
 
 

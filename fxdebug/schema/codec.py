@@ -56,16 +56,17 @@ def read(path: str | os.PathLike[str]) -> Run:
 
 
 @functools.cache
-def _defaults(cls: type) -> tuple[tuple[str, object], ...]:
-    return tuple(
-        (f.name, f.default if f.default_factory is dataclasses.MISSING else f.default_factory())
-        for f in dataclasses.fields(cls)
-    )
+def _defaults(cls: type) -> dict[str, object]:
+    """Each field's default, which is `MISSING` for a required one."""
+    return {
+        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        for field in dataclasses.fields(cls)
+    }
 
 
 def _to_json(item: Any) -> dict[str, Any]:
     cls: type = type(item)
-    return {name: value for name, default in _defaults(cls) if (value := getattr(item, name)) != default}
+    return {name: value for name, default in _defaults(cls).items() if (value := getattr(item, name)) != default}
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -128,7 +129,7 @@ def _to_run(data: Any) -> Run:
 
 
 def _check_names(run: Run) -> None:
-    """Readers look nodes up by name and rely on their order, so every name must resolve."""
+    """Check that each name is that of one node, and each input an earlier one. Readers rely on both."""
     known: set[str] = set()
     for node in run.nodes:
         if node.name in known:
@@ -140,7 +141,8 @@ def _check_names(run: Run) -> None:
     named += [name for part in run.parts for name in part.nodes]
     if failure := run.failure:
         named += [*failure.related, *failure.path, *failure.candidates, *(o.node for o in failure.operands)]
-        named += [failure.node] if failure.node is not None else []
+        if failure.node is not None:
+            named.append(failure.node)
     if missing := [name for name in named if name not in known]:
         raise ReportError(f"is damaged: it names a node {missing[0][:80]!r} that it doesn't hold")
 
@@ -155,7 +157,7 @@ def _check_lengths(history: History) -> None:
 
 def _check_ranges(ranges: Ranges) -> None:
     for name, ends in (*ranges.values.items(), *ranges.gradients.items()):
-        if [type(end) in (int, float) for end in ends] != [True, True]:
+        if len(ends) != 2 or not all(type(end) in (int, float) for end in ends):
             raise ReportError(f"is damaged: the range of {name[:80]!r} is not two finite numbers")
 
 
@@ -185,19 +187,17 @@ def _decoder(hint: Any) -> Decoder:
 
 
 def _record_decoder(cls: Any) -> Decoder:
-    fields = [
-        (f.name, _decoder(typing.cast(Any, f.type)), default is dataclasses.MISSING)
-        for f, (_, default) in zip(dataclasses.fields(cls), _defaults(cls), strict=True)
-    ]
+    decoders = {name: _decoder(hint) for name, hint in typing.get_type_hints(cls).items()}
+    defaults = _defaults(cls)
 
     def decode(value: Any) -> Any:
         _exactly(dict, value)
         given = {}
-        for name, decoder, required in fields:
+        for name, decoder in decoders.items():
             try:
                 if name in value:
                     given[name] = decoder(value[name])
-                elif required:
+                elif defaults[name] is dataclasses.MISSING:
                     raise _BadField("is missing")
             except _BadField as bad:
                 raise bad.inside(f".{name}") from None
@@ -242,7 +242,8 @@ def _free_form(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | dict):
         if depth >= MAX_DEPTH:
             raise ReportError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             _free_form(item, depth + 1)
     elif value in (float("inf"), float("-inf")):  # 1e999 parses, but couldn't be written again
         raise _BadField("holds a number that is out of range")

@@ -13,7 +13,7 @@ def known(steps: Sequence[int], curve: Curve) -> Points:
 
 
 def points(steps: Sequence[int], curve: Curve) -> Points:
-    """The steps in which it is finite, with its magnitudes."""
+    """The steps in which a curve is finite, each with its absolute value."""
     pairs = zip(steps, curve, strict=False)
     return [(step, abs(value)) for step, value in pairs if isinstance(value, int | float)]
 

@@ -39,12 +39,16 @@ def product(factors: Iterable[int]) -> str:
 
 def count(number: int, noun: str) -> str:
     """`1 channel`, `3 channels`."""
-    return f"{number} {noun}{('es' if noun.endswith('s') else 's') * (number != 1)}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}es" if noun.endswith("s") else f"{number} {noun}s"
 
 
 def listed(items: Sequence[str]) -> str:
     """`a, b and c`."""
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"
 
 
 def file_name(frame: Frame) -> str:
@@ -53,12 +57,12 @@ def file_name(frame: Frame) -> str:
 
 
 def is_stored(node: Node) -> bool:
-    """A parameter, a buffer or a constant."""
+    """Whether the node is a parameter, a buffer or a constant."""
     return node.op == "get_attr" and not node.inputs
 
 
 def is_a_comparison(run: Run) -> bool:
-    """Not so if the candidate failed on its own."""
+    """Whether the run was compared with a reference. It wasn't if it failed on its own."""
     return run.comparison is not None and (run.failure is None or run.failure.kind == "mismatch")
 
 
@@ -69,13 +73,15 @@ def function_of(node: Node) -> str:
 
 def name_of(node: Node) -> str:
     """What the user calls the node."""
+    if node.label:
+        return node.label
     if node.kind == "marker":
-        return node.label or "Python code"
-    return node.label or (node.target if node.op == "get_attr" else "") or node.name
+        return "Python code"
+    return node.target if node.op == "get_attr" and node.target else node.name
 
 
 def title_of(node: Node, nodes: dict[str, Node]) -> str:
-    """The same, with an unnamed piece as `chunk[1]`."""
+    """The node's name, with an unnamed piece as `chunk[1]`."""
     if node.kind == "piece" and node.inputs and not node.label:
         return f"{name_of(nodes[node.inputs[0]])}[{node.piece}]"
     return name_of(node)
