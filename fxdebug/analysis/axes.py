@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis.graph import Axis, Vertex, as_list
 from fxdebug.schema import ops
 from fxdebug.schema.facts import ELLIPSIS
 
@@ -33,6 +33,7 @@ _REVERSIBLE = ops.TRANSPOSES | ops.RESHAPES | {"getitem"}
 
 
 def history(axis: Axis) -> History:
+    """Follow a dimension back to the op that set its size."""
     moves: dict[tuple[int, int], Vertex] = {}  # by the position and the rank in which each left it
     is_settled = False
     while not (last := step(axis)).sets:
@@ -48,7 +49,7 @@ def history(axis: Axis) -> History:
 
 
 def origin(axis: Axis, known: dict[Axis, Axis]) -> Axis:
-    """The origin alone, for asking of many dimensions. `known` keeps the ways that were walked."""
+    """The `origin` of a dimension's history. `known` caches the answers, for asking about many dimensions."""
     way = []
     while axis not in known and not (last := step(axis)).sets:
         way.append(axis)
@@ -61,7 +62,8 @@ def origin(axis: Axis, known: dict[Axis, Axis]) -> Axis:
 def resizings(axis: Axis) -> Iterator[History]:
     """Each op that changed a dimension's size, the latest first, for as long as it had one source."""
     while True:
-        yield (found := history(axis))
+        found = history(axis)
+        yield found
         if len(found.sources) != 1:
             return
         axis = found.sources[0]
@@ -70,50 +72,53 @@ def resizings(axis: Axis) -> Iterator[History]:
 def reduced_dims(op: Vertex, rank: int) -> list[int]:
     """The dimensions of its operand that a reduction removes."""
     given = op.argument("dim", op.argument("axis"))
-    dims = [dim for dim in (given if isinstance(given, list) else [given]) if type(dim) is int]
+    dims = [dim for dim in as_list(given) if type(dim) is int]
     return sorted(dim % rank for dim in dims) if dims and rank else list(range(rank))
 
 
 def factors_of(op: Vertex) -> tuple[Vertex, Vertex] | None:
     """The two sides of a matrix product."""
-    pair = op.operands[-2:] if len(op.inputs) == len(op.operands) else op.inputs[-2:]
     left, right = op.tensor("input"), op.tensor("other")
-    return (left, right) if left and right else (pair[0], pair[1]) if len(pair) == 2 else None
+    if left and right:
+        return left, right
+    return (op.inputs[-2], op.inputs[-1]) if len(op.inputs) >= 2 else None
 
 
-def subscripts(op: Vertex) -> tuple[list[tuple[Vertex, str]], str] | None:
-    """An einsum's operands, each with its letters, and the result's letters."""
+def subscripts(op: Vertex) -> tuple[list[tuple[Vertex, str]], str]:
+    """An einsum's operands, each with its letters, and the result's letters. Both are empty if unknown."""
     equation = op.node.args[0] if op.node.args else None
     if not isinstance(equation, str):
-        return None
+        return [], ""
     given, _, result = equation.replace(" ", "").partition("->")
     operands = [vertex for _, vertex in op.graph.tensors_in(op.node.args[1:])]
     terms = given.split(",")
-    return (list(zip(operands, terms, strict=True)), result) if len(terms) == len(operands) else None
+    if len(terms) != len(operands):
+        return [], ""
+    return list(zip(operands, terms, strict=True)), result
 
 
 def letters(term: str, rank: int) -> str:
     """One character for each dimension, with a digit for each under an ellipsis, from the right."""
-    return term.replace("...", "9876543210"[max(10 - (rank - len(term) + 3), 0) :])
+    covered = rank - (len(term) - len("..."))
+    return term.replace("...", "9876543210"[max(10 - covered, 0) :])
 
 
 def indexed_dims(index: Any, tensor: Vertex) -> list[tuple[Any, int]]:
     """Each item of a subscript, with the first dimension of `tensor` that it applies to."""
-    items = index if isinstance(index, list) else [index]
+    items = as_list(index)
 
     def width(item: Any) -> int:
+        if item is None or item == ELLIPSIS:
+            return 0
         mask = tensor.graph.referred(item)
-        return mask.rank if mask and mask.dtype == "bool" else int(item is not None and not is_ellipsis(item))
+        return mask.rank if mask and mask.dtype == "bool" else 1
 
-    spare, dim, placed = max(tensor.rank - sum(map(width, items)), 0), 0, []
+    under_ellipsis = max(tensor.rank - sum(map(width, items)), 0)
+    dim, placed = 0, []
     for item in items:
         placed.append((item, dim))
-        dim += spare if is_ellipsis(item) else width(item)
+        dim += under_ellipsis if item == ELLIPSIS else width(item)
     return placed
-
-
-def is_ellipsis(item: Any) -> bool:
-    return bool(item == ELLIPSIS)
 
 
 def is_weight(tensor: Vertex) -> bool:
@@ -125,11 +130,13 @@ def is_weight(tensor: Vertex) -> bool:
 
 
 def step(axis: Axis) -> Step:
+    """Follow a dimension back through the one op that made its tensor."""
     op = axis.tensor.maker
     if not op.operands or op.function in ops.FACTORIES:
         return _SET
-    is_reduction = op.function in ops.REDUCTIONS and len(op.operands) == 1
-    return (_reduced if is_reduction else _STEPS.get(op.function, _by_position))(op, axis)
+    if op.function in ops.REDUCTIONS and len(op.operands) == 1:
+        return _reduced(op, axis)
+    return _STEPS.get(op.function, _by_position)(op, axis)
 
 
 def _from(tensor: Vertex, dim: int, axis: Axis) -> Step:
@@ -147,7 +154,7 @@ def _outgrows_operands(op: Vertex) -> bool:
 
 
 def _by_position(op: Vertex, axis: Axis) -> Step:
-    """For pointwise ops, pools, pads and whatever is unknown: trust only an operand that lines up."""
+    """Take the same dimension of an operand that lines up, as for pointwise ops, pools, pads and unknown ops."""
     first, result = op.operands[0], axis.tensor
     if first.rank == result.rank or first.shape[: axis.dim + 1] == result.shape[: axis.dim + 1]:
         return _from(first, axis.dim, axis)
@@ -184,7 +191,7 @@ def _transposed(op: Vertex, axis: Axis) -> Step:
 
 
 def _reshaped(op: Vertex, axis: Axis) -> Step:
-    """The old dimensions are those that cover the same stretch of the flattened tensor."""
+    """Take the old dimensions that cover the same stretch of the flattened tensor."""
     tensor = op.operands[0]
     start = math.prod(axis.tensor.shape[: axis.dim])
     end, before, covered = start * axis.size, 1, []
@@ -208,32 +215,37 @@ def _reduced(op: Vertex, axis: Axis) -> Step:
 
 
 def _indexed(op: Vertex, axis: Axis) -> Step:
-    tensor, made = op.operands[0], list[int]()
+    tensor = op.operands[0]
     placed = indexed_dims(op.argument("index"), tensor)
-    if len(op.operands) > 1 or not placed:
+    if not placed:
+        return _SET
+    starts = [dim for _, dim in placed]
+    if len(op.operands) > 1:
         # Index tensors put their own dimensions in; only those at the end are sure to be the old ones.
-        is_behind = placed and axis.dim + tensor.rank - axis.tensor.rank > placed[-1][1]
+        is_behind = axis.dim + tensor.rank - axis.tensor.rank > starts[-1]
         return _expanded(op, axis) if is_behind else _SET
-    for (item, dim), (_, after) in zip(placed, [*placed[1:], (None, tensor.rank)], strict=True):
-        made += [-1] if item is None else []
-        made += range(dim + (type(item) is int), after)
-    return _from(tensor, made[axis.dim], axis) if len(made) == axis.tensor.rank else _SET
+    old_dims = []  # one for each dimension of the result; -1 for a new one
+    for (item, start), stop in zip(placed, [*starts[1:], tensor.rank], strict=True):
+        if item is None:
+            old_dims.append(-1)
+        old_dims += range(start + 1 if type(item) is int else start, stop)
+    return _from(tensor, old_dims[axis.dim], axis) if len(old_dims) == axis.tensor.rank else _SET
 
 
 def _joined(op: Vertex, axis: Axis) -> Step:
     along = op.number("dim", op.number("axis", 0)) % axis.tensor.rank
-    parts = [part for part in op.operands if part.rank == axis.tensor.rank - (op.function == "stack")]
+    added = 1 if op.function == "stack" else 0  # dimensions
+    parts = [part for part in op.inputs if part.is_tensor and part.rank == axis.tensor.rank - added]
     if axis.dim != along and parts:
         part = min(parts, key=lambda part: part.is_outsider)  # new keys tell more than those of a cache
-        return _from(part, axis.dim - (op.function == "stack" and axis.dim > along), axis)
+        return _from(part, axis.dim - added if axis.dim > along else axis.dim, axis)
     if op.function == "stack":
         return _SET
-    given = [part for part in op.inputs if part.rank == axis.tensor.rank]
-    return Step([Axis(part, along) for part in given], len(given) != 1)
+    return Step([Axis(part, along) for part in parts], len(parts) != 1)
 
 
 def _projected(op: Vertex, axis: Axis) -> Step:
-    """The weight sets the last dimension, even where that leaves its size as it was."""
+    """Take the input's dimension, except for the last: the weight sets that, even to the size that it had."""
     tensor = op.tensor("input")
     return _SET if tensor is None or axis.dim == axis.tensor.rank - 1 else _from(tensor, axis.dim, axis)
 
@@ -252,13 +264,13 @@ def _multiplied(op: Vertex, axis: Axis) -> Step:
     pair, back = factors_of(op), axis.tensor.rank - axis.dim
     if pair is None or min(pair[0].rank, pair[1].rank) < 2:
         return _by_position(op, axis)
-    sides = [pair[1]] if back == 1 else [pair[0]] if back == 2 else pair
+    sides = {1: pair[1:], 2: pair[:1]}.get(back, pair)  # the columns, the rows, or a batch dimension
     steps = (_from(side, side.rank - back, axis) for side in sides if not is_weight(side))
     return _first_that_hands_on(steps)
 
 
 def _contracted(op: Vertex, axis: Axis) -> Step:
-    terms, result = subscripts(op) or ([], "")
+    terms, result = subscripts(op)
     letter = letters(result, axis.tensor.rank)[axis.dim : axis.dim + 1]
     steps = (
         _from(operand, letters(term, operand.rank).find(letter), axis)

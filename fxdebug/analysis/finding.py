@@ -3,11 +3,14 @@
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fxdebug.analysis import axes, lineage, widths, words
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.schema.data import Failure
 from fxdebug.schema.ops import BROADCASTING
+
+_RANK_CHANGES = {1: "added an axis", -1: "dropped an axis"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Finding:
     axes: Sequence[Axis] = ()
 
 
+Item = TypeVar("Item")
 Findings = Iterator[Finding]
 Rule = Callable[[Vertex, Failure], Findings]
 Table = Sequence[tuple[Container[str] | None, Rule]]  # each rule with its functions; None stands for all
@@ -36,41 +40,41 @@ def clash(hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[
     traced = [(side, axes.history(side)) for side in sides if not axes.is_weight(side.tensor)]
     suspects = interleaved([*(_suspects(side, past) for side, past in traced), then])
     suspects += [side.tensor.maker for side in sides if not side.tensor.is_outsider]
-    # A line of the model tells more than the input that a size came in with.
-    yield Finding(hint, [*first, *sorted(suspects, key=lambda vertex: vertex.is_outsider)], sides)
-    told: dict[tuple[int, str], None] = {}
+    yield Finding(hint, [*first, *ops_first(suspects)], sides)
+    origins = []
     for side, past in traced:
         if side.tensor.is_outsider or past.setter in first:
             continue
         if past.sources and (projection := widths.projection(side)):
             yield Finding(words.descent(projection))
         else:
-            told[side.size, _provenance(past)] = None
-    if told:
-        (size, setter), *others = told
+            origins.append((side.size, _provenance(past)))
+    if origins:
+        (size, setter), *others = dict.fromkeys(origins)
         yield Finding(f"the {size} comes from {setter}" + "".join(f", the {n} from {s}" for n, s in others))
 
 
 def _provenance(past: axes.History) -> str:
-    """An input's size is seldom the mistake, so say what put it in this place."""
-    movers = past.movers[:1] if past.setter.is_outsider else []
-    return " by way of ".join(map(words.source, [past.setter, *movers]))
+    """What set a size. An input's size is seldom the mistake, so for that it adds the op that moved it here."""
+    if past.setter.is_outsider and past.movers:
+        return f"{words.source(past.setter)} by way of {words.source(past.movers[0])}"
+    return words.source(past.setter)
 
 
 def wrong_rank(hint: str, *tensors: Vertex) -> Findings:
     """Tensors with the wrong number of dimensions, and the op that last changed it."""
-    suspects = interleaved(map(rank_suspects, tensors))
+    suspects = interleaved(map(_rank_suspects, tensors))
     yield Finding(hint, [suspect for suspect in suspects if suspect.node.kind != "parameter"])
     for tensor in tensors:
         result, before = next(lineage.rank_changes(tensor), (tensor, None))
         if before is not None and not axes.is_weight(tensor):
-            verb = "added an axis" if result.rank == before.rank + 1 else "changed the rank"
-            verb = "dropped an axis" if result.rank == before.rank - 1 else verb
-            how = " by broadcasting" * (result.function in BROADCASTING and result.rank > before.rank)
-            yield Finding(f"{words.source(result)} {verb}{how}: {before.info} → {result.info}")
+            change = _RANK_CHANGES.get(result.rank - before.rank, "changed the rank")
+            if result.function in BROADCASTING and result.rank > before.rank:
+                change += " by broadcasting"
+            yield Finding(f"{words.source(result)} {change}: {before.info} → {result.info}")
 
 
-def rank_suspects(tensor: Vertex) -> list[Vertex]:
+def _rank_suspects(tensor: Vertex) -> list[Vertex]:
     """The ops that last changed the rank, and those after which an axis may have been forgotten."""
     changers = lineage.rank_changers(tensor, 3)
     return [*changers[:2], lineage.value_maker(tensor).maker, *changers[2:], tensor.maker]
@@ -78,7 +82,22 @@ def rank_suspects(tensor: Vertex) -> list[Vertex]:
 
 def interleaved(lists: Iterable[Sequence[Vertex]]) -> list[Vertex]:
     """The first of each list, then the second of each, and so on."""
-    return [vertex for row in itertools.zip_longest(*lists) for vertex in row if vertex]
+    return present(*itertools.chain(*itertools.zip_longest(*lists)))
+
+
+def present(*items: Item | None) -> list[Item]:
+    """The items that aren't None."""
+    return [item for item in items if item is not None]
+
+
+def ops_first(suspects: Iterable[Vertex]) -> list[Vertex]:
+    """The suspects with inputs and weights last, since a line of the model tells more than they do."""
+    return sorted(suspects, key=lambda vertex: vertex.is_outsider)
+
+
+def makers_of(tensors: Iterable[Vertex]) -> list[Vertex]:
+    """The nearest ops that computed those of the tensors that aren't weights."""
+    return interleaved(lineage.value_makers(tensor, 2) for tensor in tensors if not axes.is_weight(tensor))
 
 
 def _suspects(side: Axis, past: axes.History) -> list[Vertex]:
@@ -86,16 +105,11 @@ def _suspects(side: Axis, past: axes.History) -> list[Vertex]:
     earlier = _latest_first(past.sources)
     earliest = _latest_first([source for before in earlier for source in before.sources])
     setters = list(dict.fromkeys(before.setter for before in (*earlier, *earliest[:1])))
-    projection = widths.projection(side) if past.sources else None
-    found = [
-        past.setter,
-        *filter(None, [projection and projection.layer]),
-        *past.movers[:1],
-        *setters[:2],
-        lineage.value_maker(side.tensor).maker,
-        *setters[2:3],
-    ]
-    return sorted(dict.fromkeys(found), key=lambda vertex: vertex.is_outsider)
+    found = [past.setter]
+    if past.sources and (projection := widths.projection(side)):
+        found += present(projection.layer)
+    found += [*past.movers[:1], *setters[:2], lineage.value_maker(side.tensor).maker, *setters[2:3]]
+    return ops_first(dict.fromkeys(found))
 
 
 def _latest_first(sources: Sequence[Axis]) -> list[axes.History]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Node, Run, TensorInfo
@@ -11,7 +11,19 @@ from fxdebug.schema.facts import NodeFact, part
 _NO_TENSOR = TensorInfo((), "", "", None)
 
 
+def are_sizes(argument: object) -> TypeGuard[list[int]]:
+    """Whether a recorded argument is a list of whole numbers."""
+    return isinstance(argument, list) and all(type(size) is int for size in argument)
+
+
+def as_list(argument: Any) -> list[Any]:
+    """The items of an argument that may be one thing or several, such as `dim` or a subscript."""
+    return argument if isinstance(argument, list) else [argument]
+
+
 class Graph:
+    """A run's nodes as vertices, in the order in which they ran."""
+
     def __init__(self, run: Run) -> None:
         self.name = run.name
         self.module_types = {module.path: module.type for module in run.modules}
@@ -58,7 +70,7 @@ class Vertex:
 
     @property
     def is_stored(self) -> bool:
-        """A parameter, a buffer or a constant."""
+        """Whether it is a parameter, a buffer or a constant."""
         return wording.is_stored(self.node)
 
     @property
@@ -96,6 +108,16 @@ class Vertex:
         """The tensors that went into the op, each once."""
         return [vertex for vertex in dict.fromkeys(self.inputs) if vertex.is_tensor]
 
+    @property
+    def code(self) -> str:
+        """The source line that ran it, or nothing."""
+        return self.node.stack[-1].code if self.node.stack else ""
+
+    @property
+    def arguments(self) -> list[Any]:
+        """Every recorded argument, the positional ones first."""
+        return [*self.node.args, *self.node.kwargs.values()]
+
     def axis(self, dim: int) -> "Axis":
         return Axis(self, dim % self.rank)
 
@@ -119,13 +141,13 @@ class Vertex:
     def trailing_sizes(self) -> list[int] | None:
         """The integers after the first argument, passed one by one or as a sequence, as `view` takes them."""
         given = list(self.node.args[1:]) or list(self.node.kwargs.values())[:1]
-        given = given[0] if len(given) == 1 and isinstance(given[0], list) else given
-        return given if given and all(type(size) is int for size in given) else None
+        if len(given) == 1 and isinstance(given[0], list):
+            given = given[0]
+        return given if given and are_sizes(given) else None
 
     def facts(self, name: NodeFact) -> list["Vertex"]:
         """The nodes that a fact names."""
-        fact = self.node.facts.get(name)
-        found = map(self.graph.referred, fact if isinstance(fact, list) else [fact])
+        found = map(self.graph.referred, as_list(self.node.facts.get(name)))
         return [vertex for vertex in found if vertex]
 
     def roles(self) -> Iterator[tuple[str, "Vertex"]]:

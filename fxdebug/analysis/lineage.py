@@ -5,19 +5,16 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from fxdebug.analysis.axes import is_weight
-from fxdebug.analysis.graph import Vertex
+from fxdebug.analysis.graph import Vertex, as_list
 from fxdebug.schema import ops
 from fxdebug.schema.facts import ELLIPSIS, WHOLE_SLICE, part
 
 _KEEP_VALUES = ops.TRANSPOSES | ops.RESHAPES | ops.SPLITS | ops.COPIES | ops.CASTS | {"expand", "expand_as"}
 _KEEP_STRIDES = ops.BROADCASTING | ops.ACTIVATIONS | ops.CASTS | (ops.COPIES - {"contiguous"}) | ops.RESHAPES
 _MAKE_STRIDES = ops.TRANSPOSES | ops.SPLITS | ops.words("getitem slice select narrow expand expand_as unfold")
-
-_VIEWS = (_MAKE_STRIDES | ops.RESHAPES | ops.COPIES | ops.words("diagonal as_strided real imag broadcast_to")) - {
-    "getitem",
-    "clone",
-    "contiguous",
-}
+_MAY_COPY = ops.words("getitem clone contiguous")
+_RARER_VIEWS = ops.words("diagonal as_strided real imag broadcast_to")
+_VIEWS = (_MAKE_STRIDES | ops.RESHAPES | ops.COPIES | _RARER_VIEWS) - _MAY_COPY
 _MAX_SEARCHED = 48
 
 Change = tuple[Vertex, Vertex | None]  # a result, and the operand that had another rank
@@ -116,26 +113,31 @@ def stride_changer(tensor: Vertex) -> Vertex | None:
 
 
 def _takes_whole_rows(op: Vertex) -> bool:
-    """Whether a subscript cuts nothing but the first dimension, which can't break contiguity."""
-    index = op.argument("index")
-    items = index if isinstance(index, list) else [index]
-    whole = (None, WHOLE_SLICE, ELLIPSIS)
+    """Whether it is a subscript that cuts nothing but the first dimension, which can't break contiguity."""
+    if op.function != "getitem":
+        return False
+    items = as_list(op.argument("index"))
     has_step = bool(items) and part(items[0], "slice", [None])[-1] not in (None, 1)
-    return op.function == "getitem" and not has_step and all(item in whole for item in items[1:])
+    return not has_step and all(item in (None, WHOLE_SLICE, ELLIPSIS) for item in items[1:])
 
 
 def is_view(tensor: Vertex) -> bool:
     """Whether the tensor may share its operand's memory."""
     op = tensor.maker
-    return (op.function in _VIEWS and bool(op.operands)) or (op.function == "getitem" and len(op.operands) == 1)
+    return _is_plain_subscript(op) or (op.function in _VIEWS and bool(op.operands))
+
+
+def _is_plain_subscript(op: Vertex) -> bool:
+    """Whether it indexes with numbers and slices, and not with a tensor."""
+    return op.function == "getitem" and len(op.operands) == 1
 
 
 def value_maker(tensor: Vertex) -> Vertex:
     """The tensor as it was computed, before any views, copies and casts."""
-    while (op := tensor.maker).operands and (
-        op.function in _KEEP_VALUES or (op.function == "getitem" and len(op.operands) == 1)
-    ):
+    op = tensor.maker
+    while op.operands and (op.function in _KEEP_VALUES or _is_plain_subscript(op)):
         tensor = op.operands[-1 if op.function == "rewritten" else 0]
+        op = tensor.maker
     return tensor
 
 
@@ -149,9 +151,8 @@ def value_makers(tensor: Vertex, limit: int = 3) -> list[Vertex]:
             by_line.setdefault(line_of(op), op)
         if len(by_line) == limit:
             break
-        if op.function not in ops.FACTORIES and not (
-            op.function in ops.WITH_WEIGHTS and any(map(is_weight, op.operands))
-        ):
+        is_layer = op.function in ops.WITH_WEIGHTS and any(map(is_weight, op.operands))
+        if not is_layer and op.function not in ops.FACTORIES:
             operands = op.operands[::-1] if op.function in ("copy", "setitem") else op.operands
             waiting += sorted(operands, key=lambda v: v.dtype == "bool")[: _MAX_SEARCHED - len(waiting)]
     return list(by_line.values())
@@ -173,7 +174,7 @@ def first_flagged(tensor: Vertex) -> Vertex:
 
 
 def line_of(vertex: Vertex) -> Hashable:
-    """The same for the ops of one line of one module. Whatever has no line of its own stands alone."""
+    """A key that the ops of one line of one module share. Whatever has no line is its own key."""
     if vertex.is_outsider or not vertex.node.stack:
         return vertex
     return vertex.node.module, vertex.node.stack[-1].file, vertex.node.stack[-1].line

@@ -18,7 +18,7 @@ _DETACHING = {"detach": "detach", "data": ".data"}
 
 
 def find_lints(graph: Graph) -> tuple[Lint, ...]:
-    """Nothing for a run that stopped early, where any result may have been about to be used."""
+    """The run's lints. One that stopped early has none, since any result may have been about to be used."""
     if not any(map(_is_end, graph.vertices)):
         return ()
     causes: dict[Hashable, list[Lint]] = defaultdict(list)
@@ -29,16 +29,14 @@ def find_lints(graph: Graph) -> tuple[Lint, ...]:
 
 
 def _abridged(alike: list[Lint]) -> list[Lint]:
-    *shown, last = alike[: _MAX_PER_CAUSE.get(alike[0].kind, 1)]
-    more = len(alike) - len(shown) - 1
-    return [
-        *shown,
-        dataclasses.replace(last, message=last.message + f" (and {more} more like it)" * bool(more)),
-    ]
+    shown = alike[: _MAX_PER_CAUSE.get(alike[0].kind, 1)]
+    if more := len(alike) - len(shown):
+        shown[-1] = dataclasses.replace(shown[-1], message=f"{shown[-1].message} (and {more} more like it)")
+    return shown
 
 
 def _is_end(vertex: Vertex) -> bool:
-    """The output, or where a watched block's backward began. One that failed has left no node of its own."""
+    """Whether it is the output, or where a backward pass began. One that failed has left no node of its own."""
     node = vertex.node
     is_loss = node.gradients and node.kind == "op" and not any(user.node.gradients for user in vertex.users)
     return node.ran and (node.op == "output" or vertex.function == "backward" or bool(is_loss))
@@ -70,15 +68,14 @@ def unused_inputs(graph: Graph) -> Found:
     for vertex in graph.vertices:
         if vertex.node.kind == "input" and _is_unused(vertex) and is_seen(vertex):
             name = words.name(vertex)
-            yield (
-                re.sub(r"\[\d+\]", "", name),
-                Lint("unused-input", vertex.node.name, f"the input {name} is never used"),
-            )
+            key = re.sub(r"\[\d+\]", "", name)  # the items of one list
+            yield key, Lint("unused-input", vertex.node.name, f"the input {name} is never used")
 
 
 def dead_ends(graph: Graph) -> Found:
     """The last op of each chain that leads nowhere. A constant that was made in case is no such chain."""
-    is_seen, shared, from_data = _seen_throughout(graph), _shared_memory(graph), set[Vertex]()
+    is_seen, shared = _seen_throughout(graph), _shared_memory(graph)
+    from_data: set[Vertex] = set()
     for vertex in graph.vertices:
         node = vertex.node
         is_derived = vertex.function not in ops.FACTORIES and not from_data.isdisjoint(vertex.inputs)
@@ -122,13 +119,15 @@ def unused_pieces(graph: Graph) -> Found:
             continue
         pieces = [user for user in split.users if user.node.kind == "piece"]
         unused = [piece for piece in pieces if _is_unused(piece) and piece.numel]
-        code = split.node.stack[-1].code if split.node.stack else ""
+        if len(unused) == len(pieces):
+            continue  # that is a dead end
         # `_` says that it is meant, and a loop over a tensor unbinds rows that it may never reach.
-        is_meant = _DISCARD.search(code) or (split.function == "unbind" and "unbind" not in code)
-        for piece in unused if len(unused) < len(pieces) else ():
+        is_meant = _DISCARD.search(split.code) or (split.function == "unbind" and "unbind" not in split.code)
+        for piece in unused:
             if piece.node.label or not is_meant:
                 which = f"piece {piece.node.piece} of the {len(pieces)} from {split.function}"
-                which = f"{piece.node.label}, {which}," if piece.node.label else which
+                if piece.node.label:
+                    which = f"{piece.node.label}, {which},"
                 key = (split.node.stack, piece.node.piece if len(unused) <= 3 else None)
                 yield key, Lint("unused-piece", piece.node.name, f"{which} is never used", (split.node.name,))
 
@@ -146,15 +145,15 @@ def parameters_without_gradient(graph: Graph) -> Found:
     trained, cuts = _gradient_flow(graph)
     is_seen = _seen_throughout(graph)
     for vertex in graph.vertices[:end]:
-        if vertex.node.kind != "parameter" or not _needs_gradient(vertex) or vertex in trained:
+        if vertex.node.kind != "parameter" or not _needs_gradient(vertex) or vertex in trained or not is_seen(vertex):
             continue
-        name, cut = words.name(vertex), cuts.get(vertex)
-        if is_seen(vertex):
-            idle = "what it feeds reaches no output" if vertex.users else "it is not used"
-            why = _why_cut(cut) if cut else idle
-            related = (cut.node.name,) if cut else ()
-            lint = Lint("no-gradient", vertex.node.name, f"{name} gets no gradient: {why}", related)
-            yield (cut.node.stack if cut else name.partition(".")[0], why), lint
+        name, node = words.name(vertex), vertex.node.name
+        if cut := cuts.get(vertex):
+            why = _why_cut(cut)
+            yield (cut.node.stack, why), Lint("no-gradient", node, f"{name} gets no gradient: {why}", (cut.node.name,))
+        else:
+            why = "what it feeds reaches no output" if vertex.users else "it is not used"
+            yield (name.partition(".")[0], why), Lint("no-gradient", node, f"{name} gets no gradient: {why}")
 
 
 def _gradient_flow(graph: Graph) -> tuple[set[Vertex], dict[Vertex, Vertex]]:

@@ -20,7 +20,7 @@ class Oddity(NamedTuple):
     is_first: bool  # of those and itself
     is_last: bool
     is_alone: bool  # the rest of its block has the usual sizes, as far as those in dispute go
-    witnesses: int  # if so, how many of the matrices there are just as usual
+    usual_matrices: int  # if so, how many of the matrices there have just the usual shape
     extra_sizes: set[int]  # those of the layers that only its block has, such as a shortcut to another width
 
 
@@ -39,7 +39,7 @@ class Weights:
                 self._families[pattern][number] = path
 
     def oddities(self, path: str) -> Iterator[Oddity]:
-        """One for each number in the path, such as a layer's and an expert's, along which it stands out."""
+        """How a weight differs from its peers, once for each number in its path, such as a layer's and an expert's."""
         shape = self.shapes[path]
         for pattern, number in _numbers(path):
             family = {n: other for n, other in self._families[pattern].items() if len(self.shapes[other]) == len(shape)}
@@ -47,7 +47,7 @@ class Weights:
             if any(self.shapes[other] != shape for other in family.values()):
                 yield from self._among(family, number, block)
 
-    def is_stranger(self, size: int, path: str, oddity: Oddity | None) -> bool:
+    def is_unique_size(self, size: int, path: str, oddity: Oddity | None) -> bool:
         """Whether no other layer is built for this size. Those that differ along with it, in its block, don't count."""
         own = {other for other in self.shapes if layer_of(other) == layer_of(path)}
         if oddity is not None:
@@ -63,8 +63,9 @@ class Weights:
         shared = {name: ours for name, ours in rest.items() if name in theirs}
         disputed = {size for pair in zip(shape, usual, strict=True) if pair[0] != pair[1] for size in pair}
         is_alone = not any(_differs_in(disputed, ours, theirs[name]) for name, ours in shared.items())
-        witnesses = sum(len(ours) > 1 and ours == theirs[name] for name, ours in shared.items()) if is_alone else 0
-        if witnesses < 2 and any(self.shapes[other] == shape for n, other in family.items() if n != number):
+        alike = [name for name, ours in shared.items() if len(ours) > 1 and ours == theirs[name]]
+        usual_matrices = len(alike) if is_alone else 0
+        if usual_matrices < 2 and any(self.shapes[other] == shape for n, other in family.items() if n != number):
             return  # it may as well be of that other's kind, and the one layer beside it be wrong
         yield Oddity(
             block,
@@ -73,12 +74,12 @@ class Weights:
             is_first=number < peers[0],
             is_last=number > peers[-1],
             is_alone=is_alone,
-            witnesses=witnesses,
+            usual_matrices=usual_matrices,
             extra_sizes={size for name in rest if name not in theirs for size in rest[name][:2]},
         )
 
     def _majority(self, family: dict[int, str], number: int, block: str) -> list[int]:
-        """Those that agree on another shape. Only the blocks most like its own vote, as in one stage of a ResNet."""
+        """The peers that agree on another shape. Only the blocks most like its own vote, as in a stage of a ResNet."""
         rest = self._around(family[number], block)
         gaps = {n: _gap(rest, self._around(other, block)) for n, other in sorted(family.items()) if n != number}
         least = min(gaps.values())

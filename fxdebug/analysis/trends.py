@@ -1,4 +1,4 @@
-"""Reading a history: since when the numbers have been off their course, what grew first, and what changed then."""
+"""Reading a history: since when the numbers have been unusual, what grew first, and what changed then."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from fxdebug.schema.curves import Points, points
 from fxdebug.schema.data import History, Run
 from fxdebug.schema.wording import OF_VALUES, rough
 
-_LOOK_BACK = 20  # points: the stretch that counts as the course before a step
+_LOOK_BACK = 20  # points: the stretch that gives the usual level before a step
 _LASTS = 3  # points. A shorter rise came suddenly.
 _RISES = {"loss": 10, "grad_norm": 100}  # times the earlier level; the first series that has risen gives the onset
 _GROWN = 3  # times
@@ -18,16 +18,19 @@ _FAR = 10  # times the first value
 
 def find_onset(history: History) -> int | None:
     """The step at which a rise began that lasts to the history's end."""
-    onsets = (_start_of_rise(_to_its_end(history, name), by) for name, by in _RISES.items())
+    onsets = (_start_of_rise(_curve_of(history, name), by) for name, by in _RISES.items())
     return next(filter(None, onsets), None)
 
 
-def _to_its_end(history: History, name: str) -> Points:
-    """A curve that shoots up and then overflows has stayed high in that step too."""
+def _curve_of(history: History, name: str) -> Points:
+    """A series' finite points. If it shoots up and then overflows, that last step counts as high too."""
     curve = history.series.get(name, ())
     finite = points(history.steps, curve)
-    has_overflowed = len(finite) > 1 and isinstance(curve[-1], str) and finite[-1][1] > _FAR * finite[-2][1]
-    return [*finite, (history.steps[-1], finite[-1][1])] if has_overflowed else finite
+    if len(finite) > 1 and isinstance(curve[-1], str):
+        (_, before), (_, last) = finite[-2:]
+        if last > _FAR * before:
+            finite.append((history.steps[-1], last))
+    return finite
 
 
 def _start_of_rise(curve: Points, factor: float) -> int | None:
@@ -70,9 +73,11 @@ def hints(run: Run) -> list[str]:
     is_of_values = OF_VALUES.search(run.failure.message) or any("nonfinite_link" in node.facts for node in run.nodes)
     if run.failure.kind == "exception" and not is_of_values:
         return []
-    changes = [*_rate_change(history, history.onset), *_input_change(history, history.onset)]
-    growth = [*_first_to_grow(history, history.onset), *_red_nodes_growth(run, history, history.onset)]
-    return (changes or list(_nothing_changed(history, history.onset))) + growth
+    onset = history.onset
+    changes = [*_rate_change(history, onset), *_input_change(history, onset)]
+    if not changes:
+        changes = list(_nothing_changed(history, onset))
+    return [*changes, *_first_to_grow(history, onset), *_red_nodes_growth(run, history, onset)]
 
 
 def first_weight_to_grow(history: History) -> str | None:
@@ -121,7 +126,7 @@ def _input_change(history: History, onset: int) -> Iterator[str]:
 def _nothing_changed(history: History, onset: int) -> Iterator[str]:
     before, after = _series_around(history, "lr", onset)
     if rates := [*before, *after[:1]]:
-        inputs = ", and the inputs had not grown" * ("input_max" in history.series)
+        inputs = ", and the inputs had not grown" if "input_max" in history.series else ""
         yield f"the learning rate stood at {rough(rates[-1])} when the numbers turned{inputs}{_unclipped(history)}"
 
 
@@ -136,9 +141,11 @@ def _first_to_grow(history: History, onset: int) -> Iterator[str]:
 
 
 def _red_nodes_growth(run: Run, history: History, onset: int) -> Iterator[str]:
-    name = run.failure.node if run.failure and run.failure.kind == "nonfinite" else None
+    if run.failure is None or run.failure.kind != "nonfinite" or run.failure.node is None:
+        return
+    name = run.failure.node
     flags = [tensor.flag for node in run.nodes if node.name == name for tensor in node.outputs]
-    before, after = _around(points(history.peak_steps, history.peaks.get(name or "", ())), onset)
+    before, after = _around(points(history.peak_steps, history.peaks.get(name, ())), onset)
     if before and after and after[-1] > _FAR * max(before[-1], 1) and flags in (["inf"], ["-inf"]):
         growth = f"from {rough(before[-1])} to {rough(after[-1])}"
         yield f"the red node is only where it ended: its values had grown {growth} in the steps before"

@@ -43,7 +43,9 @@ def parameters_behind(side: Axis) -> Iterator[Source]:
         axis, op = found.weight, found.weight.tensor.maker
         if op.node.kind == "parameter":
             yield found
-        steps = [found._replace(weight=made, layer=op) for made in _made_from(axis) if found.layer is None]
+        steps = []
+        if found.layer is None:
+            steps += [found._replace(weight=made, layer=op) for made in _made_from(axis)]
         for source in _contributors(axis):
             resizers = (axis, *found.resizers) if source.size != axis.size else found.resizers
             steps.append(found._replace(weight=source, resizers=resizers))
@@ -63,6 +65,10 @@ def features_taken(op: Vertex) -> Axis | None:
     return matrix.taken if matrix else None
 
 
+def is_transposed_convolution(op: Vertex) -> bool:
+    return "transpose" in op.function or op.argument("transposed") is True
+
+
 def _matrix(op: Vertex) -> _Matrix | None:
     tensor, weight = op.tensor("input"), op.tensor("weight")
     if op.function in ops.MATMULS and (pair := axes.factors_of(op)) and axes.is_weight(pair[1]):
@@ -72,8 +78,8 @@ def _matrix(op: Vertex) -> _Matrix | None:
     if op.function == "embedding":
         return _Matrix(None, weight.axis(1), 1)
     if op.function in ops.CONVOLUTIONS and tensor.rank >= weight.rank - 1:
-        is_transposed = "transpose" in op.function or op.argument("transposed") is True
-        return _Matrix(tensor.axis(1 - weight.rank), weight.axis(int(is_transposed)), weight.rank - 1)
+        made = weight.axis(1 if is_transposed_convolution(op) else 0)
+        return _Matrix(tensor.axis(1 - weight.rank), made, weight.rank - 1)
     if tensor.rank and (op.function == "linear" or op.function in ops.MATMULS):
         return _Matrix(tensor.axis(-1), weight.axis(0 if op.function == "linear" else -1), 1)
     return None
@@ -104,7 +110,10 @@ def _contributors(axis: Axis) -> list[Axis]:
 
 
 def _overlapping(axis: Axis, tensor: Vertex) -> list[Axis]:
-    """A dimension of size 1, such as a lone head, goes with the one that it was split off or is merged into."""
+    """The dimensions of `tensor` that a view made `axis` from.
+
+    One of size 1, such as a lone head, goes with the one that it was split off or is merged into.
+    """
     start = math.prod(axis.tensor.shape[: axis.dim])
     spans = [(math.prod(tensor.shape[:dim]), size) for dim, size in enumerate(tensor.shape)]
     if axis.size == 1 and (start, 1) in spans:
@@ -113,5 +122,6 @@ def _overlapping(axis: Axis, tensor: Vertex) -> list[Axis]:
     dims = [dim for dim, (at, size) in enumerate(spans) if at < end and start < max(at * size, at + 1)]
     is_inferred = (axis.tensor.trailing_sizes() or [])[axis.dim : axis.dim + 1] == [-1]
     is_askew = dims != [tensor.rank - 1] and not {start, end} <= {1, *(at * size for at, size in spans)}
-    # A -1 that cuts across the old dimensions makes up for a wrong size in any of them.
-    return [Axis(tensor, dim) for dim in (range(tensor.rank) if is_inferred and is_askew else dims)]
+    if is_inferred and is_askew:  # a -1 that cuts across the old dimensions makes up for a wrong size in any of them
+        dims = list(range(tensor.rank))
+    return [Axis(tensor, dim) for dim in dims]

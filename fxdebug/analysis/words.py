@@ -51,8 +51,12 @@ def is_layer(op: Vertex) -> bool:
 
 
 def operation(op: Vertex) -> str:
-    spelled = op.function + "_" * (op.node.inplace and not op.node.kwargs.get("inplace"))
-    return _OPERATIONS.get(op.function, spelled or op.node.target)
+    """The op as the user wrote it: `add_`, `relu` or `indexing`."""
+    if op.function in _OPERATIONS:
+        return _OPERATIONS[op.function]
+    if op.node.inplace and not op.node.kwargs.get("inplace"):
+        return f"{op.function}_"
+    return op.function or op.node.target
 
 
 def subject(op: Vertex) -> str:
@@ -80,21 +84,26 @@ def source(vertex: Vertex) -> str:
     if op.is_outsider and node.target != UNNAMED:
         return f"the plain attribute {node.target}"
     if op.is_outsider:
-        first_use = place(op) and f", first used{place(op)}"
+        first_use = f", first used{place(op)}" if node.stack else ""
         return f"{node.label or 'a tensor'} made outside the graph (NumPy, a global){first_use}"
     if is_layer(op):
-        kind = op.graph.module_types.get(node.module)
-        return f"{subject(op)}{f' ({kind})' if kind else ''}{place(op)}"
+        return with_class(subject(op), op.graph.module_types.get(node.module)) + place(op)
     return operation(op) + place(op)
+
+
+def with_class(path: str, kind: str | None) -> str:
+    """`proj (Linear)`, or the path alone if the module's class is unknown."""
+    return f"{path} ({kind})" if kind else path
 
 
 def descent(found: Source) -> str:
     """`the 3 comes from k_proj (Linear), whose 24 features become 3·8 in view at net.py:9`."""
     first, last = found.resizers[0], found.resizers[-1]
-    steps = [f"{wording.product(found.pieces or [first.size])} in {source(first.tensor)}"]
-    steps += [f"then {last.size} in {source(last.tensor)}"] * (last != first)
+    steps = f"{wording.product(found.pieces or [first.size])} in {source(first.tensor)}"
+    if last != first:
+        steps += f", then {last.size} in {source(last.tensor)}"
     layer = source(found.layer or found.weight.tensor)
-    return f"the {found.side.size} comes from {layer}, whose {found.weight.size} features become {', '.join(steps)}"
+    return f"the {found.side.size} comes from {layer}, whose {found.weight.size} features become {steps}"
 
 
 def flag(tensor: Vertex) -> str:

@@ -11,6 +11,7 @@ from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 LIMITS = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4028e38, "float64": 1.797e308}
+LEAST_HALF = 3e-8  # anything less rounds to 0 in float16
 SUMS = (
     ops.MATMULS
     | ops.CONVOLUTIONS
@@ -73,7 +74,9 @@ def outside_domain(red: Vertex, failure: Failure) -> Findings:
         hint = f"{red.function} needs values {domain}, and {operand.name} holds {wording.number(value)}"
         is_near = not math.isinf(value) and (holds(value + _ROUNDING) or holds(value - _ROUNDING))
         lost = list(lost_epsilon(operand.makers())) if value == 0 else []
-        yield Finding(hint + "; clamp it, or add an epsilon" * (is_near and not lost), operand.makers())
+        if is_near and not lost:
+            hint += "; clamp it, or add an epsilon"
+        yield Finding(hint, operand.makers())
         yield from lost
     elif value is None and has_finite_operands(red):
         yield Finding(f"{red.function} needs values {domain}, and {operand.name} holds others", operand.makers())
@@ -96,7 +99,7 @@ def division_by_zero(red: Vertex, failure: Failure) -> Findings:
     is_proven = bottom.value is None and made_nan(red) and has_finite_operands(red)
     if bottom.value != 0 and not is_proven:
         return
-    hint = f"{'0/0' if made_nan(red) and red.function in ('div', 'rdiv') else 'division by zero'}: "
+    hint = "0/0: " if made_nan(red) and red.function in ("div", "rdiv") else "division by zero: "
     hint += f"{bottom.name} holds 0" if bottom.tensor else "the divisor is 0"
     makers = bottom.makers()
     if makers and not makers[0].is_outsider:
@@ -108,7 +111,7 @@ def division_by_zero(red: Vertex, failure: Failure) -> Findings:
 def lost_epsilon(makers: list[Vertex]) -> Findings:
     """A guard against zero that half precision rounds to zero itself."""
     for op in makers[:2]:
-        tiny = [x for x in (*op.node.args, *op.node.kwargs.values()) if type(x) is float and 0 < x < 3e-8]
+        tiny = [x for x in op.arguments if type(x) is float and 0 < x < LEAST_HALF]
         if tiny and op.dtype == "float16" and op.function in ("add", "clamp", "clamp_min"):
             yield Finding(f"the epsilon {tiny[0]:g}{words.place(op)} rounds to 0 in float16", [op])
 
@@ -122,9 +125,11 @@ def infinities_met(red: Vertex, failure: Failure) -> Findings:
             if infinite.is_infinite and zero.value == 0:
                 hint = f"0 × inf: {infinite.name} holds {infinite.value}{_written(red)} where {zero.name} is 0"
                 behind = infinite.makers(2)
-                advice = "; xlogy gives 0 there" if behind and behind[0].function.startswith("log") else ""
-                advice = advice if behind and behind[0].function != "log_softmax" else ""
-                yield Finding(hint + (advice or "; mask with where, not a product"), [*behind, *zero.makers(2)])
+                if behind and behind[0].function.startswith("log") and behind[0].function != "log_softmax":
+                    hint += "; xlogy gives 0 there"
+                else:
+                    hint += "; mask with where, not a product"
+                yield Finding(hint, [*behind, *zero.makers(2)])
     elif left.is_infinite and right.is_infinite:
         form = "inf / inf" if "div" in red.function else "inf − inf"
         hint = f"{form}: {left.name} holds {left.value} where {right.name} holds {right.value}{_written(red)}"
@@ -132,7 +137,9 @@ def infinities_met(red: Vertex, failure: Failure) -> Findings:
 
 
 def _written(red: Vertex) -> str:
-    return "".join(f" (from {words.source(mask)})" for mask in red.facts("masks")[:1])
+    """` (from masked_fill at net.py:9)`, if the infinity was written on purpose."""
+    masks = red.facts("masks")
+    return f" (from {words.source(masks[0])})" if masks else ""
 
 
 def overflow(red: Vertex, failure: Failure) -> Findings:
@@ -143,12 +150,13 @@ def overflow(red: Vertex, failure: Failure) -> Findings:
     largest, size = _largest_operand(red)
     if red.function in ("exp", "expm1"):
         hint += f" = exp({math.log(limit):.1f})"
-    if red.function == "div" and (divisor := sides(red)[1]).tensor is None and abs(divisor.value or 1) < 1:
-        hint += f"; it divides by {wording.number(divisor.value or 0)}"
+    divisor = sides(red)[1]
+    if red.function == "div" and divisor.tensor is None and divisor.value and abs(divisor.value) < 1:
+        hint += f"; it divides by {wording.number(divisor.value)}"
     if largest and size is not None:
         verb = "reaches" if red.function in SUMS else "holds"
         hint += f"; {_name(largest)} {verb} {wording.number(size)}"
-    source = list(source_of_the_size(red))
+    source = list(_source_of_the_size(red))
     yield Finding(hint, lineage.value_makers(largest, 1 if source else 3) if largest else [])
     yield from source
     if red.dtype == "float16":
@@ -156,39 +164,40 @@ def overflow(red: Vertex, failure: Failure) -> Findings:
 
 
 def overflow_inside(red: Vertex, failure: Failure) -> Findings:
-    """An op that multiplies its operands with themselves, or with each other, on the way."""
-    way, limit = _way_of_the_largest(red), LIMITS.get(red.dtype, math.inf)
-    if way and has_finite_operands(red) and way[0].size ** 2 * way[0].tensor.numel > max(limit, LIMITS["float32"]):
-        hint = f"{_name(way[0].tensor)} reaches {wording.number(way[0].size)}, which is too large"
-        yield Finding(f"{hint} for the products inside {words.subject(red)}", lineage.value_makers(way[0].tensor, 2))
-        yield from source_of_the_size(red)
+    """An overflow inside an op that multiplies its operands with themselves or with each other."""
+    chain = _chain_of_largest(red)
+    if not (chain and has_finite_operands(red)):
+        return
+    tensor, size = chain[0]
+    if size**2 * tensor.numel > max(LIMITS.get(red.dtype, math.inf), LIMITS["float32"]):
+        hint = f"{_name(tensor)} reaches {wording.number(size)}, which is too large"
+        yield Finding(f"{hint} for the products inside {words.subject(red)}", lineage.value_makers(tensor, 2))
+        yield from _source_of_the_size(red)
 
 
 def _name(tensor: Vertex) -> str:
-    """A nameless view or cast goes by the name of what it shows."""
+    """The tensor's name, or for a nameless view or cast that of the tensor behind it."""
     shown = lineage.value_maker(tensor)
     return words.name(shown if words.is_named(shown) and not words.is_named(tensor) else tensor)
 
 
-class _Sized(NamedTuple):
-    tensor: Vertex
-    size: float
+def _chain_of_largest(red: Vertex) -> list[tuple[Vertex, float]]:
+    """The largest operand and the tensors that it owes its size to, each with its magnitude."""
+    chain = ((red.graph.referred(item), size) for item, size in red.node.facts.get("largest", ()))
+    return [(tensor, size) for tensor, size in chain if tensor]
 
 
-def _way_of_the_largest(red: Vertex) -> list[_Sized]:
-    way = ((red.graph.referred(item), size) for item, size in red.node.facts.get("largest", ()))
-    return [_Sized(tensor, size) for tensor, size in way if tensor]
-
-
-def source_of_the_size(red: Vertex) -> Findings:
-    way = _way_of_the_largest(red)
-    if not way or lineage.value_maker(way[0].tensor) is lineage.value_maker(way[-1].tensor):
+def _source_of_the_size(red: Vertex) -> Findings:
+    chain = _chain_of_largest(red)
+    if not chain:
         return
-    tensor, size = way[-1]
-    hint = f"the size of {_name(way[0].tensor)} goes back to {words.source(tensor)}"
-    users = [step.tensor.maker for step in way[-2::-1] if not lineage.is_view(step.tensor)]
-    verb = "which holds" if tensor.is_outsider else "whose result reaches"
-    yield Finding(f"{hint}, {verb} {wording.number(size)}", [tensor.maker, *users[:1]])
+    (operand, _), (source, size) = chain[0], chain[-1]
+    if lineage.value_maker(operand) is lineage.value_maker(source):
+        return
+    hint = f"the size of {_name(operand)} goes back to {words.source(source)}"
+    users = [tensor.maker for tensor, _ in reversed(chain[:-1]) if not lineage.is_view(tensor)]
+    verb = "which holds" if source.is_outsider else "whose result reaches"
+    yield Finding(f"{hint}, {verb} {wording.number(size)}", [source.maker, *users[:1]])
 
 
 def _has_overflowed(red: Vertex) -> bool:
@@ -211,7 +220,9 @@ def _largest_operand(red: Vertex) -> tuple[Vertex | None, float | None]:
     known = [side for side in sides(red) if side.tensor and side.value is not None]
     for tensor, ends in zip(red.inputs, red.node.facts.get("operand_bounds", ()), strict=False):
         known += [Side(tensor, float(end)) for end in ends or ()]
-    return max(known, key=lambda side: abs(side.value or 0), default=Side(next(iter(red.operands), None), None))
+    if not known:
+        return next(iter(red.operands), None), None
+    return max(known, key=lambda side: abs(side.value or 0))
 
 
 RULES: Table = [

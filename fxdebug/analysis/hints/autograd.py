@@ -62,7 +62,8 @@ def freed_graph(red: Vertex, failure: Failure) -> Findings:
 
 def wrong_custom_gradient(red: Vertex, failure: Failure) -> Findings:
     if found := _WRONG_SHAPE.search(failure.message):
-        slot, got, wanted = int(found[1]), *(text.replace(" ", "") for text in found.groups()[1:])
+        slot = int(found[1])
+        got, wanted = found[2].replace(" ", ""), found[3].replace(" ", "")
         tensor = red.inputs[slot] if slot < len(red.inputs) else None
         whose = words.name(tensor) if tensor and wording.sizes(tensor.shape) == wanted else f"input {slot}"
         yield Finding(f"{red.function}.backward returned {got} for {whose}, which is {wanted}")
@@ -106,13 +107,15 @@ def unreached_tensor(red: Vertex, failure: Failure) -> Findings:
 def differing_recomputation(red: Vertex, failure: Failure) -> Findings:
     if not red.node.facts.get("recomputed"):
         return
-    pairs = ([size.replace(" ", "") for size in found] for found in _RECOMPUTED.findall(failure.message))
     hint = "a checkpoint runs its code again in backward, and that recomputation did not do what forward did"
-    hint += next((f": a tensor of {old} came out as {new}" for old, new in pairs if old != new), "")
+    for old, new in _RECOMPUTED.findall(failure.message):
+        if old != new:
+            hint += f": a tensor of {old.replace(' ', '')} came out as {new.replace(' ', '')}"
+            break
     yield Finding(f"{hint}; something that it reads has changed since")
-    for op in red.facts("appends")[-1:]:
-        hint = f"{words.source(op)} appends to an older tensor; if that is a cache, it has now grown twice"
-        yield Finding(f"{hint}, so turn it off while training (use_cache=False)", red.facts("appends"))
+    if appends := red.facts("appends"):
+        hint = f"{words.source(appends[-1])} appends to an older tensor; if that is a cache, it has now grown twice"
+        yield Finding(f"{hint}, so turn it off while training (use_cache=False)", appends)
 
 
 def missing_derivative(red: Vertex, failure: Failure) -> Findings:

@@ -51,28 +51,29 @@ def overhang(tensor: Vertex, shape: Sequence[int]) -> int | None:
 
 
 def against(first: Axis, second: Axis) -> str:
-    return (
-        f"{words.shaped(first.tensor)} has {first.size} in dim {first.dim}"
-        f" where {words.shaped(second.tensor)} has {second.size}" + f" in dim {second.dim}" * (second.dim != first.dim)
-    )
+    """`x f32[2,3] has 3 in dim 1 where y f32[2,4] has 4`."""
+    text = f"{words.shaped(first.tensor)} has {first.size} in dim {first.dim}"
+    text += f" where {words.shaped(second.tensor)} has {second.size}"
+    return text if second.dim == first.dim else f"{text} in dim {second.dim}"
 
 
 def mismatch(hint: str, first: Axis, second: Axis) -> Findings:
     """Two dimensions that should be equal, and what explains the difference."""
     short, long = sorted((first.tensor, second.tensor), key=lambda tensor: tensor.rank)
-    rounded = _rounding(first, second) or _rounding(second, first)
-    subscript = _aligning_subscript(short, long)
-    leading = [*lineage.rank_changers(short, 1), lineage.value_maker(short).maker, short.maker] if subscript else []
-    changers = [lineage.rank_changers(t, 1) for t in (short, long) if short.rank != long.rank]
-    if subscript:
+    changers = []
+    if short.rank != long.rank:
+        changers = [*lineage.rank_changers(short, 1), *lineage.rank_changers(long, 1)]
+    if subscript := _aligning_subscript(short, long):
+        leading = [*lineage.rank_changers(short, 1), lineage.value_maker(short).maker, short.maker]
         yield Finding(hint, [v for v in leading if not v.is_outsider])
         yield Finding(
             f"broadcasting lines shapes up from the right; {words.shaped(short)} would fit if indexed with {subscript}",
-            [*interleaved(changers), axes.history(first).setter, axes.history(second).setter],
+            [*changers, axes.history(first).setter, axes.history(second).setter],
             (first, second),
         )
         return
-    yield from clash(hint, first, second, first=rounded.related if rounded else (), then=interleaved(changers))
+    rounded = _rounding(first, second) or _rounding(second, first)
+    yield from clash(hint, first, second, first=rounded.related if rounded else (), then=changers)
     if rounded:
         yield rounded
     elif short.shape != long.shape and sorted(short.shape) == sorted(long.shape):
@@ -85,9 +86,11 @@ def _aligning_subscript(short: Vertex, long: Vertex) -> str:
         return ""
     waiting, items = list(short.shape), []
     for size in long.shape:
-        fits = bool(waiting) and waiting[0] in (size, 1)
-        items.append(":" if fits else "None")
-        waiting = waiting[fits:]
+        if waiting and waiting[0] in (size, 1):
+            items.append(":")
+            del waiting[0]
+        else:
+            items.append("None")
     return "" if waiting else f"[{', '.join(items)}]"
 
 
@@ -95,7 +98,9 @@ def _rounding(axis: Axis, other: Axis) -> Finding | None:
     """A downsampling that couldn't divide the other side's size evenly, and an upsampling since."""
     has_grown = False
     for past in axes.resizings(axis):
-        before, after = past.sources[0].size if past.sources else 0, past.origin.size
+        if not past.sources:
+            break
+        before, after = past.sources[0].size, past.origin.size
         is_uneven = 0 < after < before and before % after and round(before / after) > 1
         if has_grown and is_uneven and before == other.size and past.setter.function in _SHRINKERS:
             hint = f"{words.source(past.setter)} rounded {before} to {after}, which upsampling can't undo"
@@ -154,10 +159,15 @@ def goal_shape(red: Vertex) -> list[int]:
 @explains(MISFIT, "cannot be broadcast to indexing result")
 def stored_size(red: Vertex, failure: Failure) -> Findings:
     target, value = red.tensor("input"), red.tensor("value")
-    quoted = _SLOT.search(failure.message)
-    slot = [int(size) for size in re.findall(r"\d+", quoted[1])] if quoted else None
-    slot = list(target.shape) if target and red.function == "copy" else slot
-    if target and value and slot is not None and (dim := overhang(value, slot)) is not None:
+    if not (target and value):
+        return
+    if red.function == "copy":
+        slot = list(target.shape)
+    elif quoted := _SLOT.search(failure.message):
+        slot = [int(size) for size in re.findall(r"\d+", quoted[1])]
+    else:
+        return
+    if (dim := overhang(value, slot)) is not None:
         hint = f"{words.shaped(value)} doesn't fit the {wording.sizes(slot)} that it is written to"
         yield from clash(hint, value.axis(dim), then=[lineage.last_reshaper(target)])
 
@@ -202,9 +212,10 @@ def joined_sizes(red: Vertex, failure: Failure) -> Findings:
         return
     along = _JOINED_ALONG.get(red.function, red.number("dim", red.number("axis", 0))) % len(shapes[0])
     for other, shape in zip(parts, shapes, strict=True):
-        wrong = [dim for dim, sizes in enumerate(zip(shapes[0], shape, strict=False)) if len(set(sizes)) > 1]
-        wrong = [dim for dim in wrong if dim != along]
-        if not wrong or len(shape) != len(shapes[0]):
+        if len(shape) != len(shapes[0]):
+            continue
+        wrong = [dim for dim, size in enumerate(shape) if size != shapes[0][dim] and dim != along]
+        if not wrong:
             continue
         need = f"joining along dim {along} needs the rest equal"
         if parts[0].rank == other.rank == len(shape):
@@ -231,16 +242,18 @@ def _unjoinable_once_lifted(red: Vertex, need: str, pair: Sequence[Vertex], wron
 
 
 def _parts(red: Vertex) -> list[Vertex]:
-    """A join passes over empty vectors."""
+    """The tensors to join, without the empty vectors, which torch skips."""
     return [part for part in red.tensors("tensors") if _as_read(red, part) != [0]]
 
 
 def _own_dims(red: Vertex, part: Vertex) -> Sequence[int | None]:
+    """For each dimension that the join sees, the part's own, or None where the join adds one."""
     lifted = _LIFTED.get(red.function, [])
     return lifted[part.rank] if part.rank < len(lifted) else range(part.rank)
 
 
 def _as_read(red: Vertex, part: Vertex) -> list[int]:
+    """The part's shape as the join sees it."""
     return [1 if dim is None else part.shape[dim] for dim in _own_dims(red, part)]
 
 

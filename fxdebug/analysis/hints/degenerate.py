@@ -3,9 +3,9 @@
 import math
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved
+from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, makers_of, present
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.analysis.hints.arithmetic import has_finite_operands, made_nan
+from fxdebug.analysis.hints.arithmetic import LEAST_HALF, has_finite_operands, made_nan
 from fxdebug.analysis.hints.views import emptied
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
@@ -24,7 +24,7 @@ def _mask_makers(red: Vertex) -> list[Vertex]:
 
 
 def _behind_conversion(mask: Vertex) -> list[Vertex]:
-    """Attention layers turn a bool mask into an additive one, and the user knows only the first."""
+    """What computed a mask, past the op with which attention layers turn the user's bool mask into an additive one."""
     op = lineage.value_maker(mask)
     chosen = op.tensor("mask") if op.function == "masked_fill" else None
     return lineage.value_makers(chosen or mask, 2)
@@ -45,7 +45,8 @@ def masked_row(red: Vertex, failure: Failure) -> Findings:
         spots = list(map(str, row))
         spots.insert(red.number("dim", -1) % (len(row) + 1), ":")
         hint = f"row [{','.join(spots)}] of {words.name(red.operands[0])} is -inf throughout ({share} rows)"
-        hint += "".join(f", masked by {words.source(mask)}" for mask in red.facts("masks")[:1])
+        if masks := red.facts("masks"):
+            hint += f", masked by {words.source(masks[0])}"
     yield Finding(hint, _mask_makers(red))
     yield Finding("a softmax over nothing is 0/0: leave one position open, or zero such rows afterwards")
 
@@ -74,15 +75,13 @@ def no_target_counts(red: Vertex, failure: Failure) -> Findings:
         hint = f"every target is ignore_index ({facts['all_ignored']}), so the mean is 0/0"
         yield Finding(hint, [*lineage.value_makers(target), target.maker])
     elif target and facts.get("weightless_targets"):
-        makers = [lineage.value_makers(tensor, 2) for tensor in (red.tensor("weight"), target) if tensor]
+        makers = [lineage.value_makers(tensor, 2) for tensor in present(red.tensor("weight"), target)]
         yield Finding("every target's class has weight 0, so the mean is 0/0", interleaved(makers))
     elif red.facts("masks") and red.info.flag == "inf":
-        # Smoothing gives every class a share, so then any masked score will do.
-        whose = (
-            "with label_smoothing every score counts, and one"
-            if red.node.kwargs.get("label_smoothing")
-            else "a target's own score"
-        )
+        if red.node.kwargs.get("label_smoothing"):
+            whose = "with label_smoothing every score counts, and one"
+        else:
+            whose = "a target's own score"
         hint = f"{whose} is -inf, from {words.source(red.facts('masks')[0])}"
         yield Finding(hint, _mask_makers(red))
 
@@ -92,8 +91,10 @@ def too_few_frames(red: Vertex, failure: Failure) -> Findings:
     if "short_sample" in facts:
         hint = f"sample {facts['short_sample']} has {wording.count(facts['frames'], 'frame')} and its target needs"
         hint += f" {facts['frames_needed']}; downsample less, or pass zero_infinity=True"
-        shrinker = [axes.history(scores.axis(0)).setter] if scores else []
-        yield Finding(hint, [*(lineage.value_makers(lengths, 2) if lengths else ()), *shrinker])
+        related = lineage.value_makers(lengths, 2) if lengths else []
+        if scores:
+            related.append(axes.history(scores.axis(0)).setter)
+        yield Finding(hint, related)
 
 
 def negative_operand(red: Vertex, failure: Failure) -> Findings:
@@ -101,15 +102,15 @@ def negative_operand(red: Vertex, failure: Failure) -> Findings:
     if red.argument("log_target") is True or red.argument("training") is True or not made_nan(red):
         return
     for tensor, ends in zip(red.inputs, red.node.facts.get("operand_bounds", ()), strict=False):
-        if tensor is red.tensor(role) and ends and (low := float(ends[0])) < 0:
+        if tensor is red.tensor(role) and ends and float(ends[0]) < 0:
             wanted = "probabilities, unless log_target=True" if role == "target" else "a variance"
-            hint = f"{words.name(tensor)} goes down to {wording.number(low)}, and must hold {wanted}"
+            hint = f"{words.name(tensor)} goes down to {wording.number(float(ends[0]))}, and must hold {wanted}"
             yield Finding(hint, lineage.value_makers(tensor, 2))
 
 
 def zero_vector(red: Vertex, failure: Failure) -> Findings:
     tensor, epsilon = red.tensor("input"), red.argument("eps", 1e-8)
-    is_lost = type(epsilon) in (int, float) and (epsilon == 0 or (red.dtype == "float16" and epsilon < 3e-8))
+    is_lost = type(epsilon) in (int, float) and (epsilon == 0 or (red.dtype == "float16" and epsilon < LEAST_HALF))
     if tensor and is_lost and made_nan(red) and has_finite_operands(red):
         hint = f"0/0: a vector has length 0, and eps={epsilon:g} is 0 in {red.dtype}"
         yield Finding(hint, lineage.value_makers(tensor))
@@ -123,7 +124,7 @@ def zero_direction(red: Vertex, failure: Failure) -> Findings:
 
 
 def brought_in(red: Vertex, failure: Failure) -> Findings:
-    """The value was there before any op ran."""
+    """A non-finite value that was there before any op ran."""
     held = f"{words.name(red)} already held {words.flag(red)}"
     advice = {
         "input": "when it was passed in; look at the data, or at what made it",
@@ -151,7 +152,7 @@ def unseen_inside(red: Vertex, failure: Failure) -> Findings:
 
 
 def masked_throughout(red: Vertex, failure: Failure) -> Findings:
-    written = any(item in INFINITIES for item in (*red.node.args, *red.node.kwargs.values()))
+    written = any(item in INFINITIES for item in red.arguments)
     if written and red.function in ("masked_fill", "where") and red.info.flag != "nan":
         masks = [operand for operand in red.operands if operand.dtype == "bool"]
         hint = f"{red.function} left every element {words.flag(red)}"
@@ -164,9 +165,8 @@ def turned_to_nan(red: Vertex, failure: Failure) -> Findings:
 
 
 def suspects(red: Vertex, failure: Failure) -> Findings:
-    """Where no rule knows the op: what made its operands."""
-    makers = [lineage.value_makers(tensor, 2) for tensor in red.operands[:3] if not axes.is_weight(tensor)]
-    yield Finding(related=[*_mask_makers(red), *interleaved(makers)][:3])
+    """What made the operands and masks of an op that no rule knows."""
+    yield Finding(related=[*_mask_makers(red), *makers_of(red.operands[:3])][:3])
 
 
 RULES: Table = [

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from fxdebug.analysis import lineage, words
-from fxdebug.analysis.finding import Finding, Findings
+from fxdebug.analysis.finding import Finding, Findings, present
 from fxdebug.analysis.graph import Vertex
 from fxdebug.analysis.hints.complaints import TARGET_DTYPE, Explanations, explains
 from fxdebug.schema import ops
@@ -29,6 +29,7 @@ _SPELLINGS = {
 }
 _DTYPE = re.compile("|".join(rf"(?P<{dtype}>{text}|\b{dtype}\b)" for dtype, text in _SPELLINGS.items()))
 _AUTOCAST = {"float16", "bfloat16", "float32"}
+_TIE_BREAKS = {"float32": 1, "cpu": -1}  # where the weights don't tell: float32 is usual, and the CPU is the mistake
 _MASKS = ("mask", "condition")
 _UNCOMPARED = (*_MASKS, "index", "key_padding_mask")
 
@@ -76,11 +77,14 @@ def index_dtype(red: Vertex, failure: Failure) -> Findings:
 )
 def mask_dtype(red: Vertex, failure: Failure) -> Findings:
     for role, tensor in red.roles():
-        may_add = role.endswith("_mask")  # an attention mask may also be added to the scores
-        is_refused = role in failure.message and not tensor.is_floating if may_add else role in _MASKS
-        if is_refused and tensor.dtype != "bool":
-            needs = f"a bool {'or floating ' * may_add}{role}"
-            yield from _blame(f"{words.subject(red)} needs {needs} and got {words.shaped(tensor)}", tensor)
+        if role in _MASKS:
+            needs = "a bool"
+        elif role.endswith("_mask") and role in failure.message and not tensor.is_floating:
+            needs = "a bool or floating"  # an attention mask may also be added to the scores
+        else:
+            continue
+        if tensor.dtype != "bool":
+            yield from _blame(f"{words.subject(red)} needs {needs} {role} and got {words.shaped(tensor)}", tensor)
 
 
 @explains(
@@ -109,9 +113,10 @@ def _refused(red: Vertex, tensors: list[Vertex]) -> Findings:
     indices = [tensor for role, tensor in red.roles() if _is_index(red, role, tensor)]
     if tensors and red.node.kind != "marker":
         tensor = min(tensors, key=lambda tensor: tensor in indices)
-        on = f" on {tensor.info.device}" * tensor.dtype.endswith("float16")  # another device may have the kernel
-        hint = f"{words.operation(red)} doesn't take {tensor.dtype}{on} and got {words.shaped(tensor)}"
-        yield from _blame(hint, tensor)
+        hint = f"{words.operation(red)} doesn't take {tensor.dtype}"
+        if tensor.dtype.endswith("float16"):  # another device may have the kernel
+            hint += f" on {tensor.info.device}"
+        yield from _blame(f"{hint} and got {words.shaped(tensor)}", tensor)
 
 
 @explains("can't be cast")
@@ -141,18 +146,21 @@ def narrow_result(red: Vertex, failure: Failure) -> Findings:
     r"^\w+ did not match \w+$",
 )
 def mixed_dtypes(red: Vertex, failure: Failure) -> Findings:
-    compared = [
-        tensor
-        for role, tensor in red.roles()
-        if not (role.startswith(_UNCOMPARED) or _is_index(red, role, tensor))
-        and not (role == "attn_mask" and not tensor.is_floating)
-    ]
+    compared = [tensor for role, tensor in red.roles() if _is_compared(red, role, tensor)]
     pair = _odd_one_out(_spoken_of(compared, failure), lambda tensor: tensor.dtype)
     if pair and red.node.kind != "marker":
         odd, usual = pair
         yield from _blame(f"{words.name(odd)} is {odd.dtype} but {words.name(usual)} is {usual.dtype}", odd)
         origin = lineage.dtype_descent(usual).origin
-        yield Finding(related=[origin] * (not origin.is_outsider))
+        if not origin.is_outsider:
+            yield Finding(related=[origin])
+
+
+def _is_compared(red: Vertex, role: str, tensor: Vertex) -> bool:
+    """Whether the op wants this operand in the same dtype as the others."""
+    if role == "attn_mask":
+        return tensor.is_floating
+    return not (role.startswith(_UNCOMPARED) or _is_index(red, role, tensor))
 
 
 def _spoken_of(tensors: list[Vertex], failure: Failure) -> list[Vertex]:
@@ -167,11 +175,12 @@ def _spoken_of(tensors: list[Vertex], failure: Failure) -> list[Vertex]:
 
 @explains("RNN input dtype .* does not match weight dtype", "input must have the type")
 def recurrent_dtype(red: Vertex, failure: Failure) -> Findings:
-    """The layer checks that in Python, where its weights are no operands."""
+    """A recurrent layer's own check of the dtype, in Python, where its weights are no operands."""
     tensor = next(iter(red.tensors("input")), None)  # a packed sequence begins with its data
-    if tensor and "layer_settings" in red.node.facts:
-        for wanted in [dtype for dtype in _named(failure.message) if dtype != tensor.dtype][:1]:
-            yield from _blame(f"{words.subject(red)} has {wanted} weights and got {words.shaped(tensor)}", tensor)
+    if not (tensor and "layer_settings" in red.node.facts):
+        return
+    if others := [dtype for dtype in _named(failure.message) if dtype != tensor.dtype]:
+        yield from _blame(f"{words.subject(red)} has {others[0]} weights and got {words.shaped(tensor)}", tensor)
 
 
 def _odd_one_out(tensors: list[Vertex], trait: Callable[[Vertex], str]) -> tuple[Vertex, Vertex] | None:
@@ -184,7 +193,7 @@ def _odd_one_out(tensors: list[Vertex], trait: Callable[[Vertex], str]) -> tuple
 
     def usualness(tensor: Vertex) -> tuple[int, int, int]:
         kind = trait(tensor)
-        return weights[kind], (kind == "float32") - (kind == "cpu"), outsiders[kind]
+        return weights[kind], _TIE_BREAKS.get(kind, 0), outsiders[kind]
 
     odd = min(tensors, key=lambda tensor: (usualness(tensor), tensor.is_stored))
     others = [tensor for tensor in tensors if trait(tensor) != trait(odd)]
@@ -193,7 +202,7 @@ def _odd_one_out(tensors: list[Vertex], trait: Callable[[Vertex], str]) -> tuple
 
 def _blame(hint: str, tensor: Vertex) -> Findings:
     origin, mixer = lineage.dtype_descent(tensor)
-    yield Finding(hint, [*filter(None, [mixer]), origin, lineage.value_maker(tensor).maker])
+    yield Finding(hint, present(mixer, origin, lineage.value_maker(tensor).maker))
     if origin is not tensor or origin.node.kind not in ("input", "parameter", "buffer"):
         spread = f", and {words.source(mixer)} promoted the rest to it" if mixer else ""
         yield Finding(f"the {tensor.dtype} comes from {words.source(origin)}{spread}")
@@ -216,7 +225,7 @@ def wrong_device(red: Vertex, failure: Failure) -> Findings:
     odd, usual = pair
     origin, other = lineage.device_descent(odd).origin, lineage.device_descent(usual).origin
     hint = f"{words.name(odd)} is on {odd.info.device} but {words.name(usual)} is on {usual.info.device}"
-    yield Finding(hint, [origin, *[other] * (not other.is_outsider)])
+    yield Finding(hint, [origin] if other.is_outsider else [origin, other])
     if origin.node.kind == "constant":
         yield Finding(f"it comes from {words.source(origin)}; to() moves only parameters and buffers")
     elif origin.function in ops.FACTORIES and "device" not in origin.node.kwargs and not origin.operands:

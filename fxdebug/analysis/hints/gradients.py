@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, interleaved
+from fxdebug.analysis import lineage, words
+from fxdebug.analysis.finding import Finding, Findings, Table, interleaved, makers_of, present
 from fxdebug.analysis.graph import Vertex
 from fxdebug.analysis.hints.arithmetic import LIMITS, SUMS, lost_epsilon, sides
 from fxdebug.schema import ops, wording
@@ -23,6 +23,7 @@ _POLES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "log1p": ("input", lambda x: x == -1),
     "logit": ("input", lambda x: x in (0, 1)),
 }
+_FINITE_AT_THE_POLE = ops.words("sqrt acos asin acosh pow")  # their value is, though their slope isn't
 _LOG_SUMS = ops.words("logsumexp logaddexp logaddexp2 logcumsumexp")
 _MAX_SEARCHED = 64
 
@@ -32,26 +33,27 @@ def _saved(red: Vertex) -> dict[str, float]:
 
 
 def hidden_in_forward(red: Vertex, failure: Failure) -> Findings:
-    """A later op dropped the bad value, but the slope at that place is still NaN or inf."""
+    """A NaN or inf that a later op dropped in forward, while the slope at that place is still not finite."""
     flagged = [tensor for tensor in red.operands if tensor.info.flag]
     results = [red] if red.is_tensor else red.users
     bad = next((tensor for tensor in (*flagged, *results) if tensor.info.flag), None)
     saved, incoming = _saved(red), red.node.facts.get("incoming_value")
     # A flag may be about other elements than the one whose gradient went bad.
     is_elsewhere = bool(saved) and incoming != 0 and all(map(math.isfinite, saved.values()))
-    if bad is None or is_elsewhere or red.node.facts.get("on_arrival") or _pole(red, finite_only=True):
+    if bad is None or is_elsewhere or red.node.facts.get("on_arrival"):
         return
-    if _is_a_sum_of_nothing(red):
-        return
+    if _is_a_sum_of_nothing(red) or (red.function in _FINITE_AT_THE_POLE and _pole(red)):
+        return  # these have rules of their own
     hider, origin = _hider(red), lineage.first_flagged(bad)
     if origin.maker is red:
         hint = f"{words.operation(red)} already made {words.flag(bad)} in forward"
     else:
         hint = f"{words.name(bad)} already held {words.flag(bad)} in forward"
-        hint += f", from {words.source(origin)}" * (origin is not bad or not bad.is_outsider)
+        if origin is not bad or not bad.is_outsider:
+            hint += f", from {words.source(origin)}"
     causes = [maker for operand in origin.maker.operands[::-1] for maker in lineage.value_makers(operand, 1)]
     causes = [maker for maker in causes if not maker.is_stored]
-    yield Finding(hint, [*filter(None, [hider]), origin.maker, *causes[:2]])
+    yield Finding(hint, present(hider, origin.maker, *causes[:2]))
     if hider and hider.function in _SELECTORS and incoming in (0, None):
         yield Finding(
             f"{words.source(hider)} drops it, but backward still computes 0 × {words.flag(bad)} there;"
@@ -93,10 +95,10 @@ def _is_a_sum_of_nothing(red: Vertex) -> bool:
     return red.function in _LOG_SUMS and red.info.flag == "-inf" and is_made
 
 
-def _pole(red: Vertex, *, finite_only: bool = False) -> tuple[Vertex, float] | None:
+def _pole(red: Vertex) -> tuple[Vertex, float] | None:
     """The operand that stood where the op's slope is infinite, and its value."""
     saved, tensor = _saved(red), red.tensor("input")
-    if tensor is None or (finite_only and red.function not in ("sqrt", "acos", "asin", "acosh", "pow")):
+    if tensor is None:
         return None
     if red.function in _POLES:
         name, is_pole = _POLES[red.function]
@@ -116,26 +118,27 @@ def infinite_slope(red: Vertex, failure: Failure) -> Findings:
     hint = f"the slope of {red.function} is {slope} at {wording.number(value)}, which {words.name(tensor)} holds"
     advice = "add an epsilon first" if value == 0 else f"clamp it to just short of {wording.number(value)}"
     selector = _selector_after(red) if red.node.facts.get("incoming_value") == 0 else None
-    yield Finding(f"{hint}; {advice}", interleaved([makers, [selector] if selector else []]))
+    yield Finding(f"{hint}; {advice}", interleaved([makers, present(selector)]))
     if selector and not red.info.flag:
         yield Finding(f"dropping the result in {words.source(selector)} doesn't help: 0 × inf is NaN")
     yield from lost_epsilon(makers)
 
 
 def unread_slope(red: Vertex, failure: Failure) -> Findings:
-    """Without what autograd saved, as under checkpointing: the op was finite, and has but one steep place."""
+    """An infinite slope where autograd's saved values are unknown, as under checkpointing.
+
+    The op was finite and has but one steep place, so that is where it stood.
+    """
     tensor, exponent = red.tensor("input"), red.argument("other", red.argument("exponent"))
-    is_root = red.function == "sqrt" or (type(exponent) is float and 0 < exponent < 1)
-    is_finite = tensor is not None and not (red.info.flag or tensor.info.flag or "complex" in tensor.dtype)
-    if tensor is None or not is_finite or _saved(red) or red.node.facts.get("on_arrival"):
+    if tensor is None or red.info.flag or tensor.info.flag or "complex" in tensor.dtype:
         return
+    if _saved(red) or red.node.facts.get("on_arrival"):
+        return
+    is_root = red.function == "sqrt" or (type(exponent) is float and 0 < exponent < 1)
     if is_root or red.function != "pow":
         at, advice = ("0", "add an epsilon first") if is_root else ("±1", "clamp it to just short of that")
         hint = f"the slope of {red.function} is infinite at {at}, and {words.name(tensor)} is at or next to it"
-        yield Finding(
-            f"{hint}; {advice}",
-            interleaved([lineage.value_makers(tensor), [*filter(None, [_selector_after(red)])]]),
-        )
+        yield Finding(f"{hint}; {advice}", interleaved([lineage.value_makers(tensor), present(_selector_after(red))]))
 
 
 def _selector_after(red: Vertex) -> Vertex | None:
@@ -193,9 +196,8 @@ def bad_on_arrival(red: Vertex, failure: Failure) -> Findings:
 
 
 def suspects(red: Vertex, failure: Failure) -> Findings:
-    """Where no rule knows the op: what made its operands."""
-    makers = [lineage.value_makers(tensor, 2) for tensor in red.operands[:3] if not axes.is_weight(tensor)]
-    yield Finding(related=interleaved(makers)[:3])
+    """What made the operands of an op that no rule knows."""
+    yield Finding(related=makers_of(red.operands[:3])[:3])
 
 
 _MULTIPLYING = ops.words("mul div rdiv reciprocal rsqrt log exp pow square embedding expand")

@@ -3,10 +3,11 @@
 import re
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, clash, interleaved, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, clash, interleaved, present, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.broadcasting import against, differences
 from fxdebug.analysis.hints.complaints import ASSERTED, Explanations, explains
+from fxdebug.analysis.hints.losses import classes_of
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import WHOLE_SLICE
@@ -25,28 +26,35 @@ _SHIFTS = ops.words("add sub repeat masked_fill")
 )
 def index_out_of_range(red: Vertex, failure: Failure) -> Findings:
     facts = red.node.facts
-    if "bad_index" not in facts or not (found := _lookup(red)):
+    if "bad_index" not in facts:
         return
-    indices, axis = found
+    indices, axis = _lookup(red)
+    if indices is None:
+        return
     value, limit, count = facts["bad_index"], facts["index_limit"], facts["bad_indices"]
     uncast = indices.operands[0] if indices.function in ops.CASTS and not words.is_named(indices) else indices
-    held = f"{words.name(uncast)} holds {value}" + f" at {wording.sizes(facts['bad_index_at'])}" * bool(indices.rank)
+    held = f"{words.name(uncast)} holds {value}"
+    if indices.rank:
+        held += f" at {wording.sizes(facts['bad_index_at'])}"
     if red.function.startswith("embedding") and axis:
         room = f"{words.subject(red) if words.is_layer(red) else 'the table'} has {wording.count(limit, 'row')}"
     elif red.function in ops.CLASS_LOSSES or axis is None:
         room = f"there {'is' if limit == 1 else 'are'} {wording.count(limit, 'class')}"
     else:
         room = f"dim {axis.dim} of {words.shaped(axis.tensor)} has {limit}"
-    hint = f"{held}, but {room}" + f" (0 to {limit - 1})" * (limit > 0)
-    hint += f"; {count} of {indices.numel} are out of range" * (count > 1)
+    hint = f"{held}, but {room}"
+    if limit > 0:
+        hint += f" (0 to {limit - 1})"
+    if count > 1:
+        hint += f"; {count} of {indices.numel} are out of range"
     sized = [axes.history(axis).setter] if axis and not axes.is_weight(axis.tensor) else []
     makers = [*lineage.value_makers(indices, 3), indices.maker]
-    yield Finding(hint, interleaved([makers, sized]), [axis] if axis else [])
+    yield Finding(hint, interleaved([makers, sized]), present(axis))
     if value >= limit and _are_positions(red, indices, axis):
         yield from _too_long(red, indices)
     elif value == facts["highest_index"] == limit:
         hint = f"the highest is just one too high: make room for {limit + 1}"
-        yield Finding(hint + ", or subtract 1 if they count from 1" * (limit > 0))
+        yield Finding(f"{hint}, or subtract 1 if they count from 1" if limit > 0 else hint)
     elif value < 0 and red.function in ops.CLASS_LOSSES:
         yield Finding(f"if {value} marks targets to skip, pass ignore_index={value}")
 
@@ -78,7 +86,10 @@ def _counter(indices: Vertex) -> Vertex:
 def _too_long(red: Vertex, indices: Vertex) -> Findings:
     facts, counter = red.node.facts, _counter(indices)
     highest, limit = facts["highest_index"], facts["index_limit"]
-    steps = counter.numel if counter.function == "arange" else indices.shape[-1] if indices.rank else 1
+    if counter.function == "arange":
+        steps = counter.numel
+    else:
+        steps = indices.shape[-1] if indices.rank else 1
     if steps == limit == highest > 1:
         hint = f"the {steps} positions would just fit the table if they began at 0"
     elif steps > limit:
@@ -88,24 +99,23 @@ def _too_long(red: Vertex, indices: Vertex) -> Findings:
     yield Finding(hint, [counter])
 
 
-def _lookup(red: Vertex) -> tuple[Vertex, Axis | None] | None:
-    """The indices, and the dimension that they index."""
+def _lookup(red: Vertex) -> tuple[Vertex | None, Axis | None]:
+    """The indices, if they are a tensor, and the dimension that they index, if there is one."""
     tensor = red.tensor("input")
-    if tensor is None:
-        return None
-    if red.function == "one_hot":
+    if tensor is None or red.function == "one_hot":
         return tensor, None
     if red.function.startswith("embedding"):
-        return (tensor, table.axis(0)) if (table := red.tensor("weight")) else None
+        table = red.tensor("weight")
+        return (tensor, table.axis(0)) if table else (None, None)
     if red.function in ops.CLASS_LOSSES:
-        return (target, tensor.axis(min(1, tensor.rank - 1))) if (target := red.tensor("target")) else None
+        return red.tensor("target"), classes_of(tensor)
     if red.function in ops.INDEX_ALONG_A_DIM:
-        return (indices, tensor.axis(red.number("dim", 0))) if (indices := red.tensor("index")) else None
+        return red.tensor("index"), tensor.axis(red.number("dim", 0))
     index = red.argument("index")
     if red.function not in ops.SUBSCRIPTS:  # in aten's form, None stands for a whole dimension
         index = [WHOLE_SLICE if item is None else item for item in index]
     item, dim = axes.indexed_dims(index, tensor)[red.node.facts["bad_item"]]
-    return (indices, tensor.axis(dim)) if (indices := red.graph.referred(item)) else None
+    return red.graph.referred(item), tensor.axis(dim)
 
 
 @explains("too many indices", "invalid index of a 0-dim")
@@ -136,9 +146,9 @@ def subscript_mask(red: Vertex, failure: Failure) -> Findings:
         mask = red.graph.referred(item)
         if mask and mask.dtype == "bool":
             pairs = zip(mask.shape, tensor.shape[dim:], strict=False)
-            for at in [at for at, (size, wanted) in enumerate(pairs) if size != wanted][:1]:
+            if wrong := [at for at, (size, wanted) in enumerate(pairs) if size != wanted]:
                 hint = f"the mask {words.shaped(mask)} doesn't cover {words.shaped(tensor)}"
-                yield from clash(hint, mask.axis(at), tensor.axis(dim + at))
+                yield from clash(hint, mask.axis(wrong[0]), tensor.axis(dim + wrong[0]))
 
 
 @explains("(Index tensor must|indices should) have the same number of dimensions")
@@ -160,7 +170,8 @@ def gathered_sizes(red: Vertex, failure: Failure) -> Findings:
     if not (tensor and indices and indices.rank == tensor.rank > 0):
         return
     limits = [tensor.axis(dim) for dim in range(tensor.rank) if dim != red.number("dim", 0) % tensor.rank]
-    limits += map(source.axis, range(source.rank)) if source and source.rank == tensor.rank else ()
+    if source and source.rank == tensor.rank:
+        limits += map(source.axis, range(source.rank))
     if limit := next((limit for limit in limits if indices.shape[limit.dim] > limit.size), None):
         hint = f"the index {words.shaped(indices)} is larger than {words.shaped(limit.tensor)} in dim {limit.dim}"
         yield from clash(hint, indices.axis(limit.dim), limit)

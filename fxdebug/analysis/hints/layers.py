@@ -4,8 +4,8 @@ import math
 import re
 
 from fxdebug.analysis import lineage, words
-from fxdebug.analysis.finding import Finding, Findings, clash, wrong_rank
-from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis.finding import Finding, Findings, clash, present, wrong_rank
+from fxdebug.analysis.graph import Axis, Vertex, are_sizes
 from fxdebug.analysis.hints import recurrent
 from fxdebug.analysis.hints.broadcasting import against, disagreement, overhang
 from fxdebug.analysis.hints.complaints import (
@@ -40,7 +40,7 @@ def norm_channels(red: Vertex, failure: Failure) -> Findings:
     if not tensor or tensor.rank < 2 or groups < 1:
         return
     channels = tensor.axis(1)
-    stored = filter(None, map(red.tensor, ("weight", "running_mean", "running_var", "bias")))
+    stored = present(*map(red.tensor, ("weight", "running_mean", "running_var", "bias")))
     wanted = next((v.axis(0) for v in stored if v.rank == 1 and v.shape[0] != channels.size), None)
     is_of_groups = _UNEVEN_GROUPS in failure.message
     if wanted and not (is_of_groups and wanted.size % groups):  # the channels that it was built for would divide
@@ -57,7 +57,9 @@ def one_value_per_channel(red: Vertex, failure: Failure) -> Findings:
         sides = [Axis(tensor, dim) for dim in (0, tensor.rank - 1) if dim != 1]
         if red.function == "batch_norm":
             hint += "; use eval(), or drop a last batch of one"
-        yield from clash(hint, *sides[red.function == "instance_norm" :])
+        elif red.function == "instance_norm":
+            del sides[0]  # it takes no statistics over the batch
+        yield from clash(hint, *sides)
 
 
 @explains("Given normalized_shape=", r"must have at least \d+ dimensions")
@@ -93,7 +95,7 @@ def layer_norm_weight(red: Vertex, failure: Failure) -> Findings:
 
 def _normalised_shape(red: Vertex) -> tuple[int, ...]:
     given = red.argument("normalized_shape")
-    return tuple(given) if isinstance(given, list) and all(type(size) is int for size in given) else ()
+    return tuple(given) if are_sizes(given) else ()
 
 
 @explains("Mismatch of parameter numbers and input channel size")
@@ -150,7 +152,9 @@ def grouped_heads(red: Vertex, failure: Failure) -> Findings:
         return
     heads, *shared = (tensor.axis(-3) for tensor in found)
     if odd := next((side for side in shared if side.size and heads.size % side.size), None):
-        whose = "key and value" if shared[0].size == shared[1].size else "key" if odd is shared[0] else "value"
+        whose = "key" if odd is shared[0] else "value"
+        if shared[0].size == shared[1].size:
+            whose = "key and value"
         yield from clash(f"{heads.size} query heads can't share {odd.size} {whose} heads evenly", heads, odd)
 
 
@@ -182,7 +186,8 @@ def multi_head_width(red: Vertex, failure: Failure) -> Findings:
         weight = red.tensor(f"{projection}_proj_weight")
         if weight and weight.rank != 2:
             return
-        if tensor.shape[-1] != (wanted := weight.shape[1] if weight else red.number("embed_dim", 0)):
+        wanted = weight.shape[1] if weight else red.number("embed_dim", 0)
+        if tensor.shape[-1] != wanted:
             yield from wrong_width(red, tensor.axis(-1), wanted, "feature")
             return
 
@@ -209,7 +214,9 @@ def multi_head_batch(red: Vertex, failure: Failure) -> Findings:
     query, key, _ = found
     if query.shape[1] != key.shape[1]:
         hint = f"{words.subject(red)} sees a batch of {query.shape[1]} in the queries and of {key.shape[1]} in the keys"
-        yield from clash(hint + _layout_advice(query, query.shape[0] == key.shape[0]), query.axis(1), key.axis(1))
+        if query.shape[0] == key.shape[0]:
+            hint += _layout_advice(query)
+        yield from clash(hint, query.axis(1), key.axis(1))
 
 
 @explains(r"shape of the \dD attn_mask", "`attn_mask`", "`key_padding_mask`", r"key_padd\w+_mask.shape")
@@ -228,16 +235,17 @@ def multi_head_mask(red: Vertex, failure: Failure) -> Findings:
     if shape is None:
         yield from wrong_rank(hint, mask)
     elif wrong := [Axis(mask, dim) for dim in range(mask.rank) if mask.shape[dim] != shape[dim]]:
-        is_swapped = mask.shape[-1:] == batch and mask.shape[0] in (*batch, key.shape[0])
-        yield from clash(hint + _layout_advice(query, is_swapped), wrong[-1], key.axis(0))
+        if mask.shape[-1:] == batch and mask.shape[0] in (*batch, key.shape[0]):
+            hint += _layout_advice(query)
+        yield from clash(hint, wrong[-1], key.axis(0))
 
 
-def _layout_advice(query: Vertex, would_fit: bool) -> str:
-    """With batch_first the layer transposes its input itself, in its own module."""
+def _layout_advice(query: Vertex) -> str:
+    """Advice to set batch_first, unless the layer has transposed its input itself, which shows that it is set."""
     is_batch_first = query.function == "transpose" and any(
         user.function == ops.MULTI_HEAD and user.node.module == query.node.module for user in query.users
     )
-    return "; it reads [steps,batch,features] unless batch_first=True" * (would_fit and not is_batch_first)
+    return "" if is_batch_first else "; it reads [steps,batch,features] unless batch_first=True"
 
 
 @explains(_WANTED_RANK)

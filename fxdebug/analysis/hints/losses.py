@@ -1,7 +1,7 @@
 """Predictions and targets whose shapes don't fit a loss."""
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, clash, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, clash, present, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.broadcasting import against, differences, disagreement, mismatch, overhang
 from fxdebug.analysis.hints.complaints import (
@@ -37,7 +37,7 @@ def class_targets(red: Vertex, failure: Failure) -> Findings:
     scores, target = red.tensor("input"), red.tensor("target")
     if not (scores and target and scores.rank):
         return
-    classes = _classes(scores)
+    classes = classes_of(scores)
     dims = [dim for dim in range(scores.rank) if dim != classes.dim]
     wanted = tuple(scores.shape[dim] for dim in dims)
     hint = f"for scores {scores.info} the target must be {wording.sizes(wanted)}, and it is {target.info}"
@@ -65,7 +65,7 @@ def class_targets(red: Vertex, failure: Failure) -> Findings:
 
 @explains(TARGET_DTYPE, "multi-target not supported")
 def class_probabilities(red: Vertex, failure: Failure) -> Findings:
-    """Unless it has just the scores' shape, a target is taken for class numbers."""
+    """Probabilities that were taken for class numbers, since they don't have just the scores' shape."""
     scores, target = red.tensor("input"), red.tensor("target")
     if not (scores and target and target.is_floating and scores.rank == target.rank > 1):
         return
@@ -76,10 +76,12 @@ def class_probabilities(red: Vertex, failure: Failure) -> Findings:
 @explains("weight tensor should be defined", "inconsistent weight size", BROADCAST)
 def class_weights(red: Vertex, failure: Failure) -> Findings:
     scores, weight = red.tensor("input"), red.tensor("weight")
-    if scores and scores.rank and weight and weight.rank == 1 and weight.shape[0] != _classes(scores).size:
-        counts = wording.count(weight.numel, "class weight"), wording.count(_classes(scores).size, "class")
-        hint = f"{words.subject(red)} got {counts[0]} for {counts[1]}"
-        yield from clash(hint, weight.axis(0), _classes(scores))
+    if not (scores and scores.rank and weight and weight.rank == 1):
+        return
+    classes = classes_of(scores)
+    if weight.numel != classes.size:
+        hint = f"{words.subject(red)} got {wording.count(weight.numel, 'class weight')}"
+        yield from clash(f"{hint} for {wording.count(classes.size, 'class')}", weight.axis(0), classes)
 
 
 @explains("Expected non-empty vector or matrix")
@@ -89,13 +91,13 @@ def margin_scores(red: Vertex, failure: Failure) -> Findings:
         yield from wrong_rank(f"{red.function} expects scores of [N,C] and got {words.shaped(scores)}", scores)
 
 
-def _classes(scores: Vertex) -> Axis:
+def classes_of(scores: Vertex) -> Axis:
     return scores.axis(min(1, scores.rank - 1))
 
 
 @explains(r"[Tt]arget size \(", "inconsistent target size", GROWTH)
 def unequal_pair(red: Vertex, failure: Failure) -> Findings:
-    """The losses that refuse to broadcast."""
+    """Unequal shapes in a loss that refuses to broadcast."""
     guess, target = red.tensor("input"), red.tensor("target")
     if guess and target and guess.shape != target.shape:
         yield from _unequal(red, guess, target, next(differences([guess, target]), None))
@@ -118,8 +120,9 @@ def unequal_ranks(red: Vertex, failure: Failure) -> Findings:
 def _compared(red: Vertex) -> list[Vertex]:
     """The operands that a loss takes element by element."""
     roles = ["input", "input1", "input2", "anchor", "positive", "negative"]
-    roles += [] if red.function == "cosine_embedding_loss" else ["target"]
-    return list(filter(None, map(red.tensor, roles)))
+    if red.function != "cosine_embedding_loss":
+        roles.append("target")
+    return present(*map(red.tensor, roles))
 
 
 def _unequal(red: Vertex, first: Vertex, second: Vertex, pair: tuple[Axis, Axis] | None) -> Findings:
@@ -172,8 +175,8 @@ def gaussian_variance(red: Vertex, failure: Failure) -> Findings:
     if mean.rank - variance.rank not in (0, 1):
         yield from wrong_rank(hint, variance, mean)
         return
-    wrong = [dim for dim in range(variance.rank) if variance.shape[dim] != mean.shape[dim]]
-    for dim in sorted(wrong, key=lambda dim: variance.shape[dim] == 1)[:1]:
+    if wrong := [dim for dim in range(variance.rank) if variance.shape[dim] != mean.shape[dim]]:
+        dim = min(wrong, key=lambda dim: variance.shape[dim] == 1)
         yield from clash(hint, variance.axis(dim), mean.axis(dim))
 
 

@@ -3,19 +3,11 @@
 import math
 from typing import NamedTuple
 
-from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, clash, wrong_rank
-from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis import axes, lineage, widths, words
+from fxdebug.analysis.finding import Finding, Findings, clash, present, wrong_rank
+from fxdebug.analysis.graph import Axis, Vertex, as_list
 from fxdebug.analysis.hints.broadcasting import against, differences, disagreement
-from fxdebug.analysis.hints.complaints import (
-    BROADCAST,
-    MISFIT,
-    NO_SUCH_DIM,
-    PRODUCT,
-    Explanations,
-    explains,
-    quotes,
-)
+from fxdebug.analysis.hints.complaints import BROADCAST, MISFIT, NO_SUCH_DIM, PRODUCT, Explanations, explains, quotes
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
@@ -31,12 +23,14 @@ def wrong_width(red: Vertex, got: Axis, expected: int, noun: str, weight: Axis |
     # A batch that happens to be of that size is no sign of a forgotten transpose.
     is_transposed = any(mover.function in ops.TRANSPOSES for mover in past.movers)
     elsewhere = [axis for axis in elsewhere if (axis.dim or is_transposed) and expected > 1]
-    others = [axes.history(axis) for axis in elsewhere[-1:]]
-    then = [vertex for other in others for vertex in (*other.movers[:1], other.setter)]
-    batchless = _without_batch(past, expected)
-    then += lineage.rank_changers(batchless) if batchless else ()
-    joiner = _joined_elsewhere(got, expected)
-    yield from clash(hint, got, *filter(None, [weight]), first=[joiner] if joiner else [], then=then)
+    batchless, joiner = _without_batch(past, expected), _joined_elsewhere(got, expected)
+    suspects = []
+    if elsewhere:
+        other = axes.history(elsewhere[-1])
+        suspects += [*other.movers[:1], other.setter]
+    if batchless:
+        suspects += lineage.rank_changers(batchless)
+    yield from clash(hint, *present(got, weight), first=present(joiner), then=suspects)
     if joiner:
         yield Finding(f"{words.source(joiner)} joined another dimension; along this one it would make {expected}")
     elif batchless:
@@ -113,7 +107,8 @@ def matmul_ranks(red: Vertex, failure: Failure) -> Findings:
         return
     ranks = _FIXED_RANKS.get(red.function, (pair[0].rank or 1, pair[1].rank or 1))
     if odd := [(tensor, rank) for tensor, rank in zip(pair, ranks, strict=True) if tensor.rank != rank]:
-        hint = f"{red.function} needs {wording.count(odd[0][1], 'dimension')} and got {words.shaped(odd[0][0])}"
+        first, needed = odd[0]
+        hint = f"{red.function} needs {wording.count(needed, 'dimension')} and got {words.shaped(first)}"
         yield from wrong_rank(hint, *(tensor for tensor, _ in odd))
 
 
@@ -123,16 +118,15 @@ def inner_sizes(red: Vertex, failure: Failure) -> Findings:
     if pair is None or not (pair[0].rank and pair[1].rank):
         return
     left, right = pair
-    inner = left.axis(-1), right.axis(-2 if right.rank > 1 else 0)
-    if inner[0].size != inner[1].size and axes.is_weight(right):
-        yield from wrong_width(red, inner[0], inner[1].size, "feature", inner[1])
-    elif inner[0].size != inner[1].size:
-        yield from clash(
-            f"the inner sizes differ: {words.shaped(left)} has {wording.count(inner[0].size, 'column')}"
-            f" and {words.shaped(right)} has {wording.count(inner[1].size, 'row')}",
-            *inner,
-        )
-        if right.rank > 1 and right.shape[-1] == inner[0].size:
+    columns, rows = left.axis(-1), right.axis(-2 if right.rank > 1 else 0)
+    if columns.size == rows.size:
+        return
+    if axes.is_weight(right):
+        yield from wrong_width(red, columns, rows.size, "feature", rows)
+    else:
+        hint = f"the inner sizes differ: {words.shaped(left)} has {wording.count(columns.size, 'column')}"
+        yield from clash(f"{hint} and {words.shaped(right)} has {wording.count(rows.size, 'row')}", columns, rows)
+        if right.rank > 1 and right.shape[-1] == columns.size:
             yield Finding(f"they would fit with the last two dimensions of {words.name(right)} transposed")
 
 
@@ -150,7 +144,8 @@ def batch_sizes(red: Vertex, failure: Failure) -> Findings:
 
 @explains("the number of subscripts in the equation")
 def einsum_ranks(red: Vertex, failure: Failure) -> Findings:
-    for operand, term in (axes.subscripts(red) or ([], ""))[0]:
+    terms, _ = axes.subscripts(red)
+    for operand, term in terms:
         if len(axes.letters(term, operand.rank)) != operand.rank:
             named = wording.count(len(term.replace("...", "")), "dimension")
             yield from wrong_rank(f"'{term}' names {named} and {words.shaped(operand)} has {operand.rank}", operand)
@@ -159,18 +154,18 @@ def einsum_ranks(red: Vertex, failure: Failure) -> Findings:
 
 @explains("does not broadcast with previously seen", "is repeated for operand")
 def einsum_sizes(red: Vertex, failure: Failure) -> Findings:
+    terms, _ = axes.subscripts(red)
     seen: dict[str, Axis] = {}
-    for operand, term in (axes.subscripts(red) or ([], ""))[0]:
+    for operand, term in terms:
         for dim, letter in enumerate(axes.letters(term, operand.rank)[: operand.rank]):
             axis = Axis(operand, dim)
-            if axis.size != 1 and (known := seen.setdefault(letter, axis)).size != axis.size:
+            if axis.size == 1:
+                continue
+            known = seen.setdefault(letter, axis)
+            if known.size != axis.size:
                 shown = "..." if letter.isdigit() else letter
-                yield from clash(
-                    f"'{shown}' is {known.size} in {words.shaped(known.tensor)}"
-                    f" and {axis.size} in {words.shaped(operand)}",
-                    known,
-                    axis,
-                )
+                hint = f"'{shown}' is {known.size} in {words.shaped(known.tensor)}"
+                yield from clash(f"{hint} and {axis.size} in {words.shaped(operand)}", known, axis)
                 return
 
 
@@ -206,14 +201,15 @@ def _convolution(red: Vertex) -> _Convolution | None:
     spatial, groups = weight.rank - 2, red.number("groups", 1)
     if not red.function.endswith((f"{spatial}d", "convolution")) or groups < 1:
         return None
-    is_transposed = "transpose" in red.function or red.argument("transposed") is True
+    is_transposed = widths.is_transposed_convolution(red)
     channels = weight.shape[0] if is_transposed else weight.shape[1] * groups
     return _Convolution(tensor, weight, spatial, channels, is_transposed)
 
 
 @explains(r"\(batched\) input to conv", r"Expected \d-dimensional input for")
 def convolution_rank(red: Vertex, failure: Failure) -> Findings:
-    if (conv := _convolution(red)) and not conv.has_its_rank:
+    conv = _convolution(red)
+    if conv and not conv.has_its_rank:
         hint = f"{words.subject(red)} expects {conv.layout} and got {words.shaped(conv.input)}"
         yield from wrong_rank(hint, conv.input)
 
@@ -221,12 +217,17 @@ def convolution_rank(red: Vertex, failure: Failure) -> Findings:
 @explains(r"to have \d+ channels", "Invalid channel dimensions")
 def convolution_channels(red: Vertex, failure: Failure) -> Findings:
     conv = _convolution(red)
-    if not (conv and conv.has_its_rank) or (got := conv.input.axis(-conv.spatial - 1)).size == conv.channels:
+    if not (conv and conv.has_its_rank):
+        return
+    got = conv.input.axis(-conv.spatial - 1)
+    if got.size == conv.channels:
         return
     yield from wrong_width(red, got, conv.channels, "channel", conv.weight.axis(0 if conv.is_transposed else 1))
     if got.dim == 0:
         hint = f"{words.shaped(conv.input)} is read as one sample without a batch, not as {conv.layout}"
-        yield from wrong_rank(hint + "; unsqueeze(1) adds the channel" * (conv.channels == 1), conv.input)
+        if conv.channels == 1:
+            hint += "; unsqueeze(1) adds the channel"
+        yield from wrong_rank(hint, conv.input)
 
 
 @explains("Kernel size can't be greater than actual input size", "Output size is too small")
@@ -260,8 +261,10 @@ def pool_kernel(red: Vertex, failure: Failure) -> Findings:
 
 
 def _per_dimension(given: object, spatial: int) -> list[int]:
-    items = given if isinstance(given, list) else [given]
-    return [item for item in (items * spatial if len(items) == 1 else items) if type(item) is int]
+    sizes = as_list(given)
+    if len(sizes) == 1:
+        sizes = sizes * spatial
+    return [size for size in sizes if type(size) is int]
 
 
 def _too_small(red: Vertex, tensor: Vertex, spans: list[int]) -> Findings:
@@ -270,7 +273,9 @@ def _too_small(red: Vertex, tensor: Vertex, spans: list[int]) -> Findings:
     for dim, (span, padding) in enumerate(zip(spans, paddings, strict=False), tensor.rank - len(spans)):
         if min(dim, padding) >= 0 and tensor.shape[dim] + 2 * padding < span:
             hint = f"the kernel of {words.subject(red)} spans {span}, but dim {dim} has only {tensor.shape[dim]}"
-            yield from clash(hint + f" plus {2 * padding} of padding" * bool(padding), Axis(tensor, dim))
+            if padding:
+                hint += f" plus {2 * padding} of padding"
+            yield from clash(hint, Axis(tensor, dim))
             return
 
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, Table, clash, makers_of, ops_first, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
@@ -26,8 +26,9 @@ def wrong_unpacking(red: Vertex, failure: Failure) -> Findings:
     if "shape_of" in facts:
         tensor = red.tensor(facts["shape_of"]) or next(iter(red.operands[-1:]), None)
         if tensor:
-            part = f" in {text}" * text.endswith("]")
-            hint = f"{words.shaped(tensor)} has {wording.count(tensor.rank, 'dimension')}, for {names}{part}"
+            hint = f"{words.shaped(tensor)} has {wording.count(tensor.rank, 'dimension')}, for {names}"
+            if text.endswith("]"):  # a slice of the shape
+                hint += f" in {text}"
             yield from wrong_rank(hint, tensor)
         return
     whole = red.tensor(text)
@@ -44,9 +45,13 @@ def wrong_unpacking(red: Vertex, failure: Failure) -> Findings:
         axis = op.operands[0].axis(dim)
         yield from clash(f"{hint}, from a dimension of {axis.size}", axis, first=[op])
     else:
-        count = int(found[3] or 0) or _length(red.argument(text))
+        given = red.argument(text)
+        count = int(found[3] or 0)
+        if not count and isinstance(given, list):
+            count = len(given)
         hint = f"{text} gave {wording.count(count, 'value')} for {names}" if count else ""
-        yield Finding(hint, [lineage.returner(tensor) for tensor in (red.tensors(text) or red.operands)[-1:]])
+        tensors = red.tensors(text) or red.operands
+        yield Finding(hint, [lineage.returner(tensors[-1])] if tensors else [])
 
 
 def _ran_in(tensor: Vertex, marker: Vertex) -> bool:
@@ -59,15 +64,14 @@ def _agrees(count: int, message: re.Match[str]) -> bool:
     return count == int(message[3]) if message[3] else count > int(message[2])
 
 
-def _length(item: Any) -> int:
-    return len(item) if isinstance(item, list) else 0
-
-
 def _arguments(red: Vertex) -> list[tuple[str, Any]]:
     """What the failed call or line was given, with a name for each where the line has one."""
-    is_marker = red.node.kind == "marker"
-    named = list(red.node.kwargs.items()) if is_marker else []
-    return [*named, *(("", item) for item in red.node.args[: None if is_marker else 2])]
+    unnamed = [("", item) for item in red.node.args]
+    return [*red.node.kwargs.items(), *unnamed] if red.node.kind == "marker" else unnamed[:2]
+
+
+def _called(name: str, red: Vertex) -> str:
+    return name or f"what {words.subject(red)} got"
 
 
 def container_as_tensor(red: Vertex, failure: Failure) -> Findings:
@@ -79,8 +83,9 @@ def container_as_tensor(red: Vertex, failure: Failure) -> Findings:
         held = [tensor for _, tensor in red.graph.tensors_in(item)]
         if held and red.graph.referred(item) is None:
             makers = list(dict.fromkeys(map(lineage.returner, held)))
-            kind = "dict" if isinstance(item, dict) else "list" if "list" in failure.message[:80] else "tuple"
-            what = f"{name or f'what {words.subject(red)} got'} is a {kind}, not a tensor"
+            sequence = "list" if "list" in failure.message[:80] else "tuple"  # the two are recorded alike
+            kind = "dict" if isinstance(item, dict) else sequence
+            what = f"{_called(name, red)} is a {kind}, not a tensor"
             yield Finding(f"{what}: it holds {_contents(held)} from {words.source(makers[0])}", makers[:3])
             if makers[0].function in ops.RECURRENT:
                 yield Finding("a recurrent layer returns (output, state)")
@@ -88,18 +93,17 @@ def container_as_tensor(red: Vertex, failure: Failure) -> Findings:
 
 
 def _contents(held: list[Vertex]) -> str:
-    return wording.listed([str(tensor.info) for tensor in held[:3]] + ["more"] * (len(held) > 3))
+    shapes = [str(tensor.info) for tensor in held[:3]]
+    return wording.listed([*shapes, "more"] if len(held) > 3 else shapes)
 
 
 def object_as_tensor(red: Vertex, failure: Failure) -> Findings:
     """An object of which only the type is recorded, such as a model's output class or a NumPy array."""
     for name, item in _arguments(red):
         kind = part(item, "text", "")
-        if kind.isidentifier() and re.search(
-            rf"'{kind}' object|not [\w.]*{kind}\b|got \(?[\w.]*{kind}\b", failure.message
-        ):
-            hint = f"{name or f'what {words.subject(red)} got'} is of type {kind}, not a tensor"
-            yield Finding(hint, _previous(red))
+        pattern = rf"'{kind}' object|not [\w.]*{kind}\b|got \(?[\w.]*{kind}\b"
+        if kind.isidentifier() and re.search(pattern, failure.message):
+            yield Finding(f"{_called(name, red)} is of type {kind}, not a tensor", _previous(red))
             return
 
 
@@ -109,14 +113,13 @@ def none_as_tensor(red: Vertex, failure: Failure) -> Findings:
     empty = [name for name, item in _arguments(red) if item is None]
     returner = part(red.node.facts.get("returned_none"), "module")
     if returner is not None:
-        kind = red.graph.module_types.get(returner)
-        hint = f"{returner}{f' ({kind})' if kind else ''} returned None: is a return missing?"
+        hint = f"{words.with_class(returner, red.graph.module_types.get(returner))} returned None: is a return missing?"
         last = red.facts("last_op_before_none")
-        yield Finding(hint + "".join(f" Its last op was {words.source(op)}" for op in last), last)
+        yield Finding(f"{hint} Its last op was {words.source(last[0])}" if last else hint, last)
+    elif named := [name for name in empty if name]:
+        yield Finding(f"{wording.listed(named)} {'is' if len(named) == 1 else 'are'} None", _previous(red))
     elif empty:
-        named = [name for name in empty if name]
-        hint = f"{wording.listed(named)} {'is' if len(named) == 1 else 'are'} None"
-        yield Finding(hint if named else f"{words.subject(red)} was given None", _previous(red))
+        yield Finding(f"{words.subject(red)} was given None", _previous(red))
 
 
 def _previous(red: Vertex) -> list[Vertex]:
@@ -131,11 +134,11 @@ def wrong_input_count(red: Vertex, failure: Failure) -> Findings:
 
 
 def suspects(red: Vertex, failure: Failure) -> Findings:
-    """Where no rule knows the error: what set the sizes that it quotes, or else made the operands."""
+    """For an error that no rule knows, the ops that set the sizes that it quotes, or else made the operands."""
     tensors = [tensor for tensor in red.operands if not axes.is_weight(tensor)][:3]
-    code = red.node.stack[-1].code if red.node.stack and red.node.kind == "marker" else ""
+    code = red.code if red.node.kind == "marker" else ""
     if not _OF_SHAPES.search(f"{failure.message} {code}"):
-        yield Finding(related=interleaved([lineage.value_makers(tensor, 2) for tensor in tensors])[:3])
+        yield Finding(related=makers_of(tensors)[:3])
         return
     quoted = {int(number) for number in re.findall(r"\b\d{1,12}\b", failure.message)} - {1}
     read = {int(dim) for dim in re.findall(r"(?:shape\[|size\()(-?\d)[\])]", code)}
@@ -149,7 +152,7 @@ def suspects(red: Vertex, failure: Failure) -> Findings:
     if re.search(r"\bn?dim\b|\d-?D\b|dimensions|len\(", f"{failure.message} {code}"):
         found = [changer for tensor in tensors for changer in lineage.rank_changers(tensor, 1)] + found
     found += map(lineage.last_reshaper, tensors)
-    yield Finding(related=sorted(dict.fromkeys(found), key=lambda vertex: vertex.is_outsider)[:4])
+    yield Finding(related=ops_first(dict.fromkeys(found))[:4])
 
 
 RULES: Table = [

@@ -28,7 +28,7 @@ def cell_state(red: Vertex, failure: Failure) -> Findings:
 
 @explains(r"Cell: Expected (hidden|hx\[\d\]) to be 1D or 2D")
 def cell_state_rank(red: Vertex, failure: Failure) -> Findings:
-    """A cell checks that in Python, before its op."""
+    """A cell's own check of its state's rank, in Python, before its op."""
     tensor, width = red.tensor("input"), red.node.facts.get("layer_settings", {}).get("hidden_size")
     state = next((state for state in red.tensors("hx") if state.rank not in (1, 2)), None)
     if tensor and state and width:
@@ -49,7 +49,7 @@ def lone_state(red: Vertex, failure: Failure) -> Findings:
 
 @explains("index 1 is out of bounds for dimension 0")
 def indexed_lone_state(red: Vertex, failure: Failure) -> Findings:
-    """An LSTM of one layer stumbles over it while it takes the pair apart."""
+    """A lone state that an LSTM of one layer fails on while it takes the pair (h, c) apart."""
     if (state := red.tensor("input")) and red.graph.module_types.get(red.node.module) == "LSTM":
         yield _no_pair(red.node.module or red.graph.name, state)
 
@@ -60,7 +60,7 @@ def _no_pair(layer: str, state: Vertex) -> Finding:
 
 @explains("must be equal to input_size")
 def layer_width(red: Vertex, failure: Failure) -> Findings:
-    """nn.LSTM and its kin check sizes in Python, before their op."""
+    """The check of the input's width that nn.LSTM, nn.GRU and nn.RNN make in Python, before their op."""
     tensor, wanted = red.tensor("input"), red.node.facts.get("layer_settings", {}).get("input_size")
     if tensor and tensor.rank and wanted:
         yield from wrong_width(red, tensor.axis(-1), wanted, "feature")
@@ -75,16 +75,17 @@ def layer_state(red: Vertex, failure: Failure) -> Findings:
         return  # it is no pair
     stacked = settings["num_layers"] * (2 if settings.get("bidirectional") else 1)
     is_batch_first = bool(settings.get("batch_first"))
-    batch = (tensor.shape[0 if is_batch_first else 1],) if tensor.rank == 3 else ()
+    dim = 0 if is_batch_first else 1
+    batch = (tensor.shape[dim],) if tensor.rank == 3 else ()
     widths = (settings.get("proj_size") or settings["hidden_size"], settings["hidden_size"])
     layout = "[layers·directions,batch,hidden]" if batch else "[layers·directions,hidden]"
     for state, width in zip(red.tensors("hx"), widths, strict=False):
-        if state.shape == (wanted := (stacked, *batch, width)):
+        wanted = (stacked, *batch, width)
+        if state.shape == wanted:
             continue
         yield from _wrong_state(red, state, wanted, layout)
         yield Finding(related=[lineage.last_reshaper(tensor)])
-        if batch and state.rank == 3 and batch[0] != state.shape[1] in tensor.shape[:2]:
-            dim = 0 if is_batch_first else 1
+        if batch and state.rank == 3 and state.shape[1] != batch[0] and state.shape[1] in tensor.shape[:2]:
             hint = f"with batch_first={is_batch_first} the batch is dim {dim} of {words.shaped(tensor)}"
             yield Finding(f"{hint}, and {state.shape[1]} is its number of steps", axes=[tensor.axis(dim)])
         return

@@ -16,10 +16,11 @@ _CONSTRAINT = re.compile(
     re.S,
 )
 _MAX_LARGEST = 3
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
 def broken_constraint(red: Vertex, failure: Failure) -> Findings:
-    """A distribution's validation, which is a check like any other."""
+    """A tensor that a distribution's validation refused."""
     found = _CONSTRAINT.match(failure.message)
     offenders = red.node.facts.get("offenders", ())
     tensor = red.graph.referred(offenders[0][0]) if offenders else None
@@ -43,7 +44,8 @@ def not_probabilities(red: Vertex, failure: Failure) -> Findings:
             yield Finding(hint, lineage.value_makers(tensor, 2))
             return
     if (row := red.node.facts.get("zero_row")) is not None and red.operands:
-        which = f"row {wording.sizes(row)} of " * bool(row) + words.name(red.operands[0])
+        name = words.name(red.operands[0])
+        which = f"row {wording.sizes(row)} of {name}" if row else name
         yield Finding(f"{which} is all zeros, which leaves nothing to draw", lineage.value_makers(red.operands[0]))
 
 
@@ -75,7 +77,9 @@ def out_of_memory(red: Vertex, failure: Failure) -> Findings:
 
 
 def _result_of(red: Vertex) -> TensorInfo | None:
-    tensors, tail = red.operands, tuple[int, ...]()
+    """The result that a product or an arithmetic op was about to allocate."""
+    tensors = red.operands
+    tail: tuple[int, ...] = ()
     shapes = [tensor.shape for tensor in tensors]
     pair = axes.factors_of(red) if red.function in ops.MATMULS else None
     if pair and min(pair[0].rank, pair[1].rank) > 1:
@@ -93,12 +97,13 @@ def _is_view(tensor: Vertex) -> bool:
 
 def _bytes(tensor: TensorInfo) -> int:
     bits = re.search(r"\d+", tensor.dtype)
-    return math.prod(tensor.shape) * max(int(bits[0]) // 8 if bits else 1, 1)
+    itemsize = max(int(bits[0]) // 8, 1) if bits else 1
+    return math.prod(tensor.shape) * itemsize
 
 
 def _amount(size: int) -> str:
     power = min((size.bit_length() - 1) // 10, 5) if size > 0 else 0
-    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
+    return f"{size / 1024**power:.4g} {_UNITS[power]}"
 
 
 RULES: Table = [

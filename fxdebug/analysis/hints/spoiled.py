@@ -12,15 +12,13 @@ def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
             f"a tensor that {words.subject(red)} saved for backward was overwritten after this call or unseen"
         )
     for tensor in red.facts("spoiled"):
-        is_result = tensor.maker is red
-        saved = f"{words.subject(red)} saved {'its result' if is_result else words.name(tensor)} for backward"
+        what = "its result" if tensor.maker is red else words.name(tensor)
+        saved = f"{words.subject(red)} saved {what} for backward"
         writer = next(iter(red.facts("spoiled_by")), None)
         if writer is red:
             yield Finding(f"{words.operation(red)} overwrites an operand that it needs; write it out of place")
         elif writer is not None:
-            yield Finding(
-                f"{saved}, and {words.source(writer)} then overwrote it{_why_and_way_round(writer)}", [writer]
-            )
+            yield Finding(f"{saved}, and {words.source(writer)} then overwrote it{_advice(writer)}", [writer])
         elif optimiser := red.node.facts.get("optimiser"):
             fix = "call step() after the last backward through this result, or run the forward again"
             yield Finding(f"{saved}, and a step of the optimiser ({optimiser}) then overwrote it; {fix}")
@@ -28,7 +26,7 @@ def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
             yield Finding(f"{saved}, and it was overwritten after this call or unseen")
 
 
-def _why_and_way_round(writer: Vertex) -> str:
+def _advice(writer: Vertex) -> str:
     node = writer.node
     if node.kwargs.get("max_norm") is not None or writer.function == "embedding_renorm":
         return ", since max_norm rescales the table in place; do that lookup first, or use a clone() of the table here"

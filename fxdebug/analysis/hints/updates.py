@@ -4,13 +4,11 @@ import math
 
 from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.hints.arithmetic import LIMITS
+from fxdebug.analysis.hints.arithmetic import LEAST_HALF, LIMITS
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import Number
 from fxdebug.schema.wording import number
 
-_LEAST_HALF = 3e-8  # anything less rounds to 0 in float16
-_SETTING_NAMES = {"lr": "the learning rate"}
 _IN_FLOAT32 = "keep the weights in float32 and use autocast, or use bfloat16"
 
 
@@ -32,8 +30,10 @@ def _has_sound_inputs(red: Vertex) -> bool:
 
 def bad_setting(red: Vertex, failure: Failure) -> Findings:
     for name, value in _bad_settings(red).items():
-        advice = "; look at the schedule that sets it" * (name == "lr")
-        yield Finding(f"{_SETTING_NAMES.get(name, name)} was {value} in this step{advice}")
+        if name == "lr":
+            yield Finding(f"the learning rate was {value} in this step; look at the schedule that sets it")
+        else:
+            yield Finding(f"{name} was {value} in this step")
 
 
 def bad_gradient(red: Vertex, failure: Failure) -> Findings:
@@ -53,7 +53,7 @@ def lost_epsilon(red: Vertex, failure: Failure) -> Findings:
     divided = f"so {facts.get('optimiser')} divided by 0 where {zeros[-1]} is 0"
     if epsilon == 0:
         yield Finding(f"eps is 0, {divided}; pass a small positive eps")
-    elif dtype == "float16" and epsilon < _LEAST_HALF:
+    elif dtype == "float16" and epsilon < LEAST_HALF:
         yield Finding(f"eps={epsilon:g} rounds to 0 in float16, {divided}; {_IN_FLOAT32}")
 
 
@@ -74,7 +74,7 @@ def overflowing_state(red: Vertex, failure: Failure) -> Findings:
         return
     hint = f"{facts.get('optimiser')}'s {infinite[0]} overflowed {dtype}, which ends at {number(LIMITS[dtype])}"
     hint += f"; the gradient there was {number(gradient)}"
-    yield Finding(hint + (f"; {_IN_FLOAT32}" if dtype == "float16" else ""))
+    yield Finding(f"{hint}; {_IN_FLOAT32}" if dtype == "float16" else hint)
     if "bad_state" in facts and infinite[0] in ("exp_avg_sq", "square_avg", "sum"):
         yield Finding("the weights are still finite, but an update that is divided by inf is 0, so these stop learning")
 

@@ -19,8 +19,8 @@ _CONSEQUENCES: dict[Link, str] = {
     "branch": ", and a branch was taken on it by way of {via}",
     "python": ", and {via} took that out of torch, to the code that failed",
 }
-# A mask can be behind an exception without having filled its tensor.
-_OF_A_BIRTH: Table = [
+# The rules for the op that made the value. A mask can be behind an exception without having filled its tensor.
+_ORIGIN_RULES: Table = [
     row for row in (*arithmetic.RULES, *degenerate.RULES) if row[1] is not degenerate.masked_throughout
 ]
 
@@ -34,13 +34,16 @@ def failed_check(red: Vertex, failure: Failure) -> Findings:
     count, total = red.node.facts.get("offender_count") or (1, 1)
     if total > 1:
         hint += f", the first of {count:,} such among {total:,}" if count > 1 else f", alone among {total:,}"
-    is_explained = "nonfinite_link" in red.node.facts
-    makers = interleaved([lineage.value_makers(tensor) for tensor, _, _ in offenders if tensor and not is_explained])
-    yield Finding(hint, makers)
+    if "nonfinite_link" in red.node.facts:
+        yield Finding(hint)  # `nonfinite_behind` names the suspects
+    else:
+        yield Finding(hint, interleaved(lineage.value_makers(tensor) for tensor, _, _ in offenders if tensor))
 
 
 def _holds(tensor: Vertex, place: list[int], number: Any) -> str:
-    text = "NaN" if number == "nan" else wording.number(number) if type(number) is float else str(number)
+    text = wording.number(number) if type(number) is float else str(number)
+    if text == "nan":
+        text = "NaN"
     return words.name(tensor) + (f" holds {text} at {wording.sizes(place)}" if place else f" is {text}")
 
 
@@ -52,15 +55,19 @@ def nonfinite_behind(red: Vertex, failure: Failure) -> Findings:
     (bad,), (via,) = red.facts("nonfinite_value"), red.facts("nonfinite_via")
     (origin,) = red.facts("nonfinite_operand_born_in")
     empty = next((words.shaped(tensor) for tensor in red.operands if not tensor.numel), "")
-    hint = f"{words.name(bad)} holds {words.flag(bad)}" + _CONSEQUENCES[link].format(via=words.source(via), empty=empty)
+    consequence = _CONSEQUENCES[link].format(via=words.source(via), empty=empty)
+    hint = f"{words.name(bad)} holds {words.flag(bad)}{consequence}"
     if origin is not bad or not bad.is_outsider:
-        hint += f"{'; it goes back to' if _CONSEQUENCES[link] else ', born in'} {words.source(origin)}"
+        hint += f"; it goes back to {words.source(origin)}" if consequence else f", born in {words.source(origin)}"
     maker = origin.maker
     behind = [found for operand in maker.operands for found in lineage.value_makers(operand, 1) if not found.is_stored]
-    yield Finding(hint, [maker, *behind[:2], *[via] * bool(_CONSEQUENCES[link])])
-    of_the_birth: Any = {key: fact for key, fact in red.node.facts.items() if key in ("masks", "largest")}
-    maker.node = dataclasses.replace(maker.node, facts=maker.node.facts | of_the_birth)
-    for finding in apply(_OF_A_BIRTH, maker, failure):
+    related = [maker, *behind[:2]]
+    if consequence:
+        related.append(via)
+    yield Finding(hint, related)
+    origin_facts: Any = {key: fact for key, fact in red.node.facts.items() if key in ("masks", "largest")}
+    maker.node = dataclasses.replace(maker.node, facts=maker.node.facts | origin_facts)
+    for finding in apply(_ORIGIN_RULES, maker, failure):
         yield Finding(finding.hint, finding.related)
 
 

@@ -5,7 +5,7 @@ import re
 
 from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, clash, wrong_rank
-from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.analysis.graph import Axis, Vertex, are_sizes, as_list
 from fxdebug.analysis.hints.broadcasting import goal_shape
 from fxdebug.analysis.hints.complaints import ELEMENT_COUNT, NO_SUCH_DIM, Explanations, explains
 from fxdebug.schema import ops, wording
@@ -43,7 +43,7 @@ def element_count(red: Vertex, failure: Failure) -> Findings:
 def _unmatched(tensor: Vertex, goal: list[int]) -> list[Axis]:
     """The dimensions that are left once those that both shapes begin or end with are struck out."""
     dims, wanted = list(range(tensor.rank)), list(goal)
-    if wanted[0] == -1 and len(dims) > 1 < len(wanted):  # as in view(-1, features), which keeps the batch
+    if wanted[0] == -1 and len(dims) > 1 and len(wanted) > 1:  # as in view(-1, features), which keeps the batch
         dims, wanted = dims[1:], wanted[1:]
     for end in (0, -1):
         while len(dims) > 1 and wanted and tensor.shape[dims[end]] == wanted[end]:
@@ -54,17 +54,20 @@ def _unmatched(tensor: Vertex, goal: list[int]) -> list[Axis]:
 @explains("don't multiply up to", ELEMENT_COUNT)
 def unflattened_size(red: Vertex, failure: Failure) -> Findings:
     tensor, dim, sizes = red.tensor("input"), red.argument("dim"), red.argument("sizes")
-    if not (tensor and _has_dim(tensor, dim) and _are_sizes(sizes)):
+    if not (tensor and _has_dim(tensor, dim) and are_sizes(sizes)):
         return
     fixed, axis = abs(math.prod(sizes)), tensor.axis(dim)
-    if fixed and (axis.size % fixed if -1 in sizes else axis.size != fixed):
+    if not fixed:
+        return
+    fits = axis.size % fixed == 0 if -1 in sizes else axis.size == fixed
+    if not fits:
         yield from clash(f"the {axis.size} of dim {axis.dim} can't be split into {wording.sizes(sizes)}", axis)
 
 
 @explains("split_sizes to sum exactly", "Split sizes .*add up to")
 def split_sizes(red: Vertex, failure: Failure) -> Findings:
     tensor, dim, sizes = red.tensor("input"), red.number("dim", 0), red.argument("sections")
-    if tensor and _has_dim(tensor, dim) and _are_sizes(sizes) and sum(sizes) != tensor.shape[dim]:
+    if tensor and _has_dim(tensor, dim) and are_sizes(sizes) and sum(sizes) != tensor.shape[dim]:
         hint = f"the pieces add up to {sum(sizes)}, but dim {dim} has {tensor.shape[dim]}"
         yield from clash(hint, tensor.axis(dim))
 
@@ -78,9 +81,10 @@ def too_few_for_topk(red: Vertex, failure: Failure) -> Findings:
 
 @explains(r"start \(-?\d+\) \+ length \(\d+\) exceeds", "start out of range")
 def narrowed_range(red: Vertex, failure: Failure) -> Findings:
-    tensor, dim, start, length = red.tensor("input"), *map(red.argument, ("dim", "start", "length"))
+    tensor = red.tensor("input")
+    dim, start, length = map(red.argument, ("dim", "start", "length"))
     if tensor and _has_dim(tensor, dim):
-        asked = f"takes {length} from index {start} on" if _are_sizes([start, length]) else "reaches past the end"
+        asked = f"takes {length} from index {start} on" if are_sizes([start, length]) else "reaches past the end"
         axis = tensor.axis(dim)
         yield from clash(f"narrow {asked}, but dim {axis.dim} of {words.shaped(tensor)} has only {axis.size}", axis)
 
@@ -133,9 +137,7 @@ def missing_dimension(red: Vertex, failure: Failure) -> Findings:
         return
     tensor, rank, dim = red.operands[0], int(found[1] or 0), int(found[2] or found[3])
     # The message may speak of a dimension that torch asked for itself, of any operand.
-    is_asked_for = any(
-        dim in (item if isinstance(item, list) else [item]) for item in (*red.node.args, *red.node.kwargs.values())
-    )
+    is_asked_for = any(dim in as_list(item) for item in red.arguments)
     is_its_range = rank in (tensor.rank, tensor.rank + 1)  # an op that adds a dimension allows one more
     if not _has_dim(tensor, dim) and is_its_range and (is_asked_for or len(red.operands) == 1):
         hint = f"{words.shaped(tensor)} has {wording.count(tensor.rank, 'dimension')}, so there is no dim {dim}"
@@ -166,16 +168,15 @@ def emptied(tensor: Vertex, hint: str) -> Finding:
     while before := next((v for v in setter.operands if v.numel == 0), None):
         setter = before.maker
     masks = [lineage.value_maker(v).maker for v in setter.operands if v.dtype == "bool"]
-    why = f"the mask of {words.source(setter)} is all False" if masks else f"{words.source(setter)} left it so"
-    return Finding(hint + f"; {why}" * (not setter.is_outsider), [setter, *masks], [axis])
+    if masks:
+        hint += f"; the mask of {words.source(setter)} is all False"
+    elif not setter.is_outsider:
+        hint += f"; {words.source(setter)} left it so"
+    return Finding(hint, [setter, *masks], [axis])
 
 
 def _has_dim(tensor: Vertex, dim: object) -> bool:
     return type(dim) is int and -tensor.rank <= dim < tensor.rank
-
-
-def _are_sizes(given: object) -> bool:
-    return isinstance(given, list) and all(type(size) is int for size in given)
 
 
 RULES: Explanations = [
