@@ -68,7 +68,7 @@ def mimebundle(run: Run) -> dict[str, Any]:
     bundle = {"text/plain": f"fxdebug: {headline}", "text/html": viewer}
     with contextlib.suppress(LayoutError):  # the viewer needs no Graphviz
         bundle["image/svg+xml"] = picture = to_svg(run)
-        bundle["text/html"] += _stand_in(picture, title)
+        bundle["text/html"] += _fallback_image(picture, title)
     return bundle
 
 
@@ -76,8 +76,8 @@ def _attribute(text: str) -> str:
     return text.replace("&", "&amp;").replace('"', "&quot;").replace("<", "&lt;")
 
 
-def _stand_in(picture: str, title: str) -> str:
-    """An untrusted notebook still prefers the HTML but strips its iframe, and that uncovers this image."""
+def _fallback_image(picture: str, title: str) -> str:
+    """An image that shows only in an untrusted notebook, which still prefers the HTML but strips its iframe."""
     source = f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
     return (
         f'<img alt="{title}" style="max-width:100%" src="{source}">'

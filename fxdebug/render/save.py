@@ -64,7 +64,8 @@ def save_all(run: Run, folder: str | os.PathLike[str]) -> Saved:
         saved = _save_in(run, Path(folder))
         trouble = saved.trouble
         if saved.is_folder_at_fault and (moved := _move_to_temporary_folder(run, saved)):
-            saved, trouble = moved, f"{trouble}; the report is at {visible(str(moved.paths[0]))} instead"
+            saved = moved
+            trouble += f"; the report is at {visible(str(moved.paths[0]))} instead"
         if trouble:
             faults.warn(trouble)
         return saved
@@ -76,18 +77,22 @@ def _move_to_temporary_folder(run: Run, first: Saved) -> Saved | None:
     with suppress(OSError):
         folder = Path(tempfile.mkdtemp(prefix="fxdebug-reports-"))
         second = _save_in(run, folder)
-        is_better = len(second.paths) > len(first.paths)
-        for path in first.paths if is_better else second.paths:
-            remove(path)
-        if is_better:
+        if len(second.paths) > len(first.paths):
+            for path in first.paths:
+                remove(path)
             return second
+        for path in second.paths:
+            remove(path)
         folder.rmdir()
     return None
 
 
 def _save_in(run: Run, folder: Path) -> Saved:
+    name = file_stem(run.name)
+    if run.rank is not None:
+        name += f"-rank{run.rank}"
     try:
-        stem = claim_stem(folder, file_stem(run.name) + ("" if run.rank is None else f"-rank{run.rank}"), _SET)
+        stem = claim_stem(folder, name, _SET)
     except (OSError, ValueError) as error:  # ValueError: a null byte in the path
         let_through(error)
         trouble = f"could not save the report in {visible(str(folder))}: {_reason(error)}"
@@ -114,7 +119,10 @@ def _save_in(run: Run, folder: Path) -> Saved:
 
 
 def _contents(run: Run) -> Iterator[tuple[str, Callable[[], str]]]:
-    """The data comes first, since the rest can be made again from it; the layout may hang, so it is last."""
+    """Each file's suffix, with the function that makes its text.
+
+    The data comes first, since the rest can be made again from it. The layout may hang, so it is last.
+    """
     choices = views(run)
     first: Callable[[], View] = functools.cache(lambda: next(choices, None) or build_view(run))
     yield ".json", lambda: codec.dumps(run)

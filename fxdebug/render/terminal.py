@@ -50,7 +50,8 @@ def _print(summary: Text, file: TextIO | None) -> None:
     stream = sys.stderr if file is None else file
     if stream is None:  # as under pythonw
         return
-    text = _coloured(summary) if getattr(stream, "isatty", bool)() else summary.plain
+    is_terminal = hasattr(stream, "isatty") and stream.isatty()
+    text = _coloured(summary) if is_terminal else summary.plain
     # One write, so that the summaries of several ranks don't interleave.
     stream.write(_encodable(text, getattr(stream, "encoding", None) or "utf-8"))
     stream.flush()
@@ -74,7 +75,7 @@ def _summary(run: Run, saved: Sequence[Path]) -> Text:
     blocks = [[_title(run)]]
     rows: list[Row] = []
     if failure := run.failure:
-        red = nodes.get(failure.node) if failure.node else None
+        red = wording.red_node(run)
         blocks.append(_aligned([(word, Text(text)) for word, text in sparklines.rows(run)]))
         blocks.append([*_source(run, red.stack if red else (), failure.frames), *_error(failure)])
         rows += _tensor_rows(failure, red, nodes, magnitudes_of(run))
@@ -86,23 +87,30 @@ def _summary(run: Run, saved: Sequence[Path]) -> Text:
 
 
 def _title(run: Run) -> Text:
-    asides = [wording.moment(run), "" if run.failure else wording.plural(len(run.nodes), "node")]
-    aside = ", ".join(filter(None, asides))
-    title = (headline(run), "bold red" if run.failure else "bold")
-    return Text.assemble(("fxdebug: ", "bold"), title, (f" ({aside})" if aside else "", "dim"))
+    title = Text.assemble(("fxdebug: ", "bold"), (headline(run), "bold red" if run.failure else "bold"))
+    size = "" if run.failure else wording.plural(len(run.nodes), "node")
+    if aside := wording.joined(wording.moment(run), size):
+        title.append(f" ({aside})", "dim")
+    return title
 
 
 def _source(run: Run, stack: Sequence[Frame], inner: Sequence[Frame]) -> Iterator[Text]:
     """The red node's line; before it the user's own, if it is a library's; after it the line inside it."""
-    own = dict.fromkeys([*wording.lines_to_show(run, stack), *inner[-1:]], "")
-    for frame, whose in [*own.items(), *((frame, "the reference: ") for frame in wording.reference_line(run))]:
-        yield Text.assemble(f"  {whose}", (wording.place(frame), "cyan"), f" in {clip(frame.function, 80)}")
-        before, inside, after = wording.code_parts(frame, 110)
-        if before or inside:
-            yield Text.assemble((f"    {frame.line} │ ", "dim"), before, (inside, "bold"), after)
-        if inside:
-            margin = f"    {' ' * len(str(frame.line))} │ {' ' * cell_len(before)}"
-            yield Text.assemble((margin, "dim"), ("^" * cell_len(inside), "bold red"))
+    for frame in dict.fromkeys([*wording.lines_to_show(run, stack), *inner[-1:]]):
+        yield from _quoted(frame)
+    for frame in wording.reference_line(run):
+        yield from _quoted(frame, "the reference: ")
+
+
+def _quoted(frame: Frame, whose: str = "") -> Iterator[Text]:
+    """The frame's place, its code, and carets under the running expression."""
+    yield Text.assemble(f"  {whose}", (wording.place(frame), "cyan"), f" in {clip(frame.function, 80)}")
+    before, inside, after = wording.code_parts(frame, 110)
+    if before or inside:
+        yield Text.assemble((f"    {frame.line} │ ", "dim"), before, (inside, "bold"), after)
+    if inside:
+        margin = f"    {' ' * len(str(frame.line))} │ {' ' * cell_len(before)}"
+        yield Text.assemble((margin, "dim"), ("^" * cell_len(inside), "bold red"))
 
 
 def _error(failure: Failure) -> Iterator[Text]:
@@ -123,40 +131,39 @@ def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node], mag
     related = [Operand("related", name) for name in failure.related if name not in listed]
     candidates = [Operand("or from", name) for name in failure.candidates if name != failure.node]
     entries = [*operands, *related[:_MAX_LISTED], *candidates[:_MAX_LISTED]]
-    devices = len({tensor.device for entry in entries for tensor in nodes[entry.node].outputs}) > 1
-    names = _padded([Text(name, "bold") for name in _short_names([nodes[entry.node] for entry in entries], nodes)])
-    shapes = _padded([_tensor(nodes[entry.node], entry.dims, devices) for entry in entries])
-    ranges = [_range(magnitudes.on_the_way(nodes[entry.node])[0]) for entry in entries]
-    computed = [span for span, entry in zip(ranges, entries, strict=True) if not is_stored(nodes[entry.node])]
+    shown = [nodes[entry.node] for entry in entries]
+    with_device = len({tensor.device for node in shown for tensor in node.outputs}) > 1
+    names = _padded([Text(name, "bold") for name in _short_names(shown, nodes)])
+    shapes = _padded([_tensor(nodes[entry.node], entry.dims, with_device) for entry in entries])
+    ranges = [_range(magnitudes.on_the_way(node)[0], "  ") for node in shown]
+    computed = [span for span, node in zip(ranges, shown, strict=True) if not is_stored(node)]
     ranges = _padded(ranges, computed)  # nothing follows a weight's, which is the longest
     rows = []
-    for index, (entry, name, shape, span) in enumerate(zip(entries, names, shapes, ranges, strict=True)):
-        node = nodes[entry.node]
-        is_placed = index >= len(operands) and node.module and not is_stored(node)
-        about = [f"in {clip_middle(node.module, 80)}" if is_placed else "", _provenance(node, nodes)]
-        text = Text.assemble(name, "  ", shape, span, "   ", (", ".join(filter(None, about)), "dim"))
+    for index, node in enumerate(shown):
+        about = _provenance(node, nodes)
+        if index >= len(operands) and node.module and not is_stored(node):
+            about = f"in {clip_middle(node.module, 80)}, {about}"
+        text = Text.assemble(names[index], "  ", shapes[index], ranges[index], "   ", (about, "dim"))
         text.rstrip()
-        rows.append((clip(entry.role, 20) or "input", text))
+        rows.append((clip(entries[index].role, 20) or "input", text))
     if more:
         rows.insert(len(operands), ("", Text(f"… and {more:,} more", "dim")))
     if red and failure.kind == "mismatch" and (own := magnitudes.of_value(red)):
-        rows.insert(len(operands), ("result" if red.inputs else "itself", _range(own)[2:]))
+        rows.insert(len(operands), ("result" if red.inputs else "itself", _range(own)))
     if red and (arrived := magnitudes.on_the_way(red)[1]):
-        rows.append(
-            (
-                "gradient",
-                Text.assemble("arrives with " if failure.kind == "mismatch" else "arrives as ", _range(arrived)[2:]),
-            )
-        )
+        verb = "arrives with " if failure.kind == "mismatch" else "arrives as "
+        rows.append(("gradient", Text.assemble(verb, _range(arrived))))
     return rows
 
 
-def _range(magnitude: Magnitude | None) -> Text:
-    return Text(f"  {magnitude.text}", "bold yellow" * magnitude.is_far) if magnitude else Text()
+def _range(magnitude: Magnitude | None, indent: str = "") -> Text:
+    if magnitude is None:
+        return Text()
+    return Text(indent + magnitude.text, "bold yellow" if magnitude.is_far else "")
 
 
 def _short_names(listed: Sequence[Node], nodes: dict[str, Node]) -> list[str]:
-    """A deep parameter's whole path would push every row's shape off the screen."""
+    """The nodes' names, with a deep parameter's path shortened, which would push every row's shape off the screen."""
     names = [title_of(node, nodes) for node in listed]
     deep = [name for node, name in zip(listed, names, strict=True) if is_stored(node) and len(name) > _MAX_PATH]
     return [clip_middle(_telling_parts(name, deep) if name in deep else name, 60) for name in names]
@@ -175,18 +182,26 @@ def _telling_parts(path: str, others: Sequence[str]) -> str:
 
 
 def _padded(column: list[Text], like: list[Text] | None = None) -> list[Text]:
-    width = max((text.cell_len for text in (column if like is None else like)), default=0)
+    """The texts, padded to the widest of `like`, which is by default the column itself."""
+    if like is None:
+        like = column
+    width = max((text.cell_len for text in like), default=0)
     return [text + Text(" " * (width - text.cell_len)) for text in column]
 
 
-def _tensor(node: Node, dims: Sequence[int] = (), with_device: bool = False) -> Text:
+def _tensor(node: Node, dims: Sequence[int], with_device: bool) -> Text:
     text = Text()
-    for tensor in node.outputs[:1]:
-        for part, marked in wording.shape_parts(tensor, dims):
-            text.append(part, "bold red" if marked else "")
-        text.append(f" {clip(node.facts['tensor_type'], 40)}" if "tensor_type" in node.facts else "")
-        text.append(f" on {clip(tensor.device, 20)}" if with_device else "")
-        text.append(f" {flag_name(tensor.flag)}" if tensor.flag else "", "bold magenta")
+    if not node.outputs:
+        return text
+    tensor = node.outputs[0]
+    for part, marked in wording.shape_parts(tensor, dims):
+        text.append(part, "bold red" if marked else "")
+    if "tensor_type" in node.facts:
+        text.append(f" {clip(node.facts['tensor_type'], 40)}")
+    if with_device:
+        text.append(f" on {clip(tensor.device, 20)}")
+    if tensor.flag:
+        text.append(f" {flag_name(tensor.flag)}", "bold magenta")
     return text
 
 
@@ -203,11 +218,11 @@ def _provenance(node: Node, nodes: dict[str, Node]) -> str:
     given = min((nodes[name] for name in maker.inputs), key=_says_little, default=None)
     if given and given.outputs:
         text += f" of {wording.shape(given.outputs[0])}"
-    return text + (f", {wording.short_place(maker.stack[-1])}" if maker.stack else "")
+    return wording.joined(text, wording.place_of(maker))
 
 
 def _says_little(operand: Node) -> tuple[bool, bool]:
-    """The data says more than a weight, a scalar or a condition does, whichever came first."""
+    """A sort key that puts the data before a weight, a scalar or a condition."""
     return is_stored(operand), any(tensor.dtype == "bool" or not tensor.shape for tensor in operand.outputs)
 
 
@@ -217,8 +232,11 @@ def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
     if len(failure.path) > 1:
         end, between = nodes[failure.path[-1]], len(failure.path) - 2
         goal = "the output" if end.op == "output" else clip_middle(name_of(end), 80)
-        goal = f"the gradient of {goal}" if failure.phase == "backward" else goal
-        yield "reaches", Text(goal + (f", through {wording.plural(between, 'node')}" if between else ""))
+        if failure.phase == "backward":
+            goal = f"the gradient of {goal}"
+        if between:
+            goal += f", through {wording.plural(between, 'node')}"
+        yield "reaches", Text(goal)
     yield from _paragraphs("hint", failure.hints)
 
 
@@ -230,8 +248,7 @@ def _paragraphs(word: str, texts: Sequence[str]) -> Iterator[Row]:
 
 def _warnings(run: Run, nodes: dict[str, Node]) -> Iterator[Row]:
     for lint in run.lints[:_MAX_LISTED]:
-        stack = nodes[lint.node].stack
-        place = wording.short_place(stack[-1]) if stack else ""
+        place = wording.place_of(nodes[lint.node])
         where = "" if f"{place} " in f"{lint.message} " else f"  {place}"
         yield "warning", Text.assemble(clip(lint.message, _MAX_LINE), (where, "dim"))
     if len(run.lints) > _MAX_LISTED:

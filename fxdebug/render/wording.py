@@ -24,13 +24,19 @@ _KIND_NAMES = {"rewritten": "written through a view", "marker": "Python code"}
 
 def plural(count: int, noun: str) -> str:
     """`1 node`, `2,000 nodes`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def joined(*parts: str) -> str:
+    """The parts that aren't empty, with commas between them."""
+    return ", ".join(part for part in parts if part)
 
 
 def red_node(run: Run) -> Node | None:
     """The node that failed, if it is known."""
-    name = run.failure.node if run.failure else None
-    return next((node for node in reversed(run.nodes) if node.name == name), None) if name else None
+    if run.failure is None:
+        return None
+    return next((node for node in reversed(run.nodes) if node.name == run.failure.node), None)
 
 
 def headline(run: Run) -> str:
@@ -44,7 +50,7 @@ def headline(run: Run) -> str:
         return f"{name} ran without a failure"
     onset = run.history.onset if run.history else None
     if failure.kind == "divergence":
-        return f"{name} diverged" + (f" from step {onset:,}" if onset else "")
+        return f"{name} diverged from step {onset:,}" if onset else f"{name} diverged"
     verb = f"diverged from step {onset:,}, and failed" if onset and failure.kind == "nonfinite" else "failed"
     if node is None:
         return f"{name} {verb} in the {failure.phase} pass, at an unknown node"
@@ -56,7 +62,9 @@ def headline(run: Run) -> str:
 
 
 def _against(run: Run, comparison: Comparison, node: Node | None) -> str:
-    other = "the reference" + f" {clip_middle(comparison.reference, 80)}" * (comparison.reference != run.name)
+    other = "the reference"
+    if comparison.reference != run.name:
+        other += f" {clip_middle(comparison.reference, 80)}"
     if run.failure is None:
         return f"agrees with {other}"
     if node is None:
@@ -65,12 +73,15 @@ def _against(run: Run, comparison: Comparison, node: Node | None) -> str:
 
 
 def notes(run: Run) -> list[str]:
-    """Those of the failure and of the comparison. Two sides that agree are told by how much."""
-    found = [*(run.failure.notes if run.failure else ()), *(run.comparison.notes if run.comparison else ())]
-    if run.failure is None and (known := run.comparison) and known.error is not None and known.tolerance is not None:
-        error, tolerance = rough(float(known.error)), rough(float(known.tolerance))
-        found.insert(0, f"The largest error of a result is {error} of its size, where the tolerance is {tolerance}.")
-    return found
+    """The notes of the failure and of the comparison. For two sides that agree, the first says how closely."""
+    found = list(run.failure.notes) if run.failure else []
+    comparison = run.comparison
+    if comparison is None:
+        return found
+    if run.failure is None and comparison.error is not None and comparison.tolerance is not None:
+        error, tolerance = rough(float(comparison.error)), rough(float(comparison.tolerance))
+        found.append(f"The largest error of a result is {error} of its size, where the tolerance is {tolerance}.")
+    return [*found, *comparison.notes]
 
 
 def reference_line(run: Run) -> list[Frame]:
@@ -80,13 +91,10 @@ def reference_line(run: Run) -> list[Frame]:
 def _symptom(failure: Failure, node: Node) -> str:
     if failure.kind != "nonfinite":
         return ""
-    tensors = node.outputs if failure.phase == "forward" else ()
-    flag = next((tensor.flag for tensor in tensors if tensor.flag), None)
-    return (
-        f" with {flag_name(flag)}"
-        if flag
-        else " with a non-finite " + ("value" if failure.phase == "forward" else "gradient")
-    )
+    if failure.phase != "forward":
+        return " with a non-finite gradient"
+    flag = next((tensor.flag for tensor in node.outputs if tensor.flag), None)
+    return f" with {flag_name(flag)}"
 
 
 def _whereabouts(run: Run, node: Node) -> str:
@@ -96,9 +104,10 @@ def _whereabouts(run: Run, node: Node) -> str:
         return f"in {node.kind} {clip_middle(name_of(node), 100)}"
     if node.module:
         kind = next((info.type for info in run.modules if info.path == node.module), "")
-        return f"in {'layer ' * node.module.isdigit()}{clip_middle(node.module, 100)}" + (
-            f" ({clip(kind, 60)})" if kind not in ("", node.module) else ""
-        )
+        path = clip_middle(node.module, 100)
+        if node.module.isdigit():
+            path = f"layer {path}"
+        return f"in {path}" if kind in ("", node.module) else f"in {path} ({clip(kind, 60)})"
     if node.kind == "marker":
         return "in the Python code around it" if node.facts.get("outside_the_models") else "in its own Python code"
     if node.function == "backward":
@@ -110,11 +119,7 @@ def operation(node: Node) -> str:
     """What the node does or is: `linear`, `add_`, `parameter`, `piece 2`."""
     if node.kind == "piece":
         return f"piece {node.piece}"
-    if node.kind in ("op", "read", "number", "probe") and node.op not in (
-        "placeholder",
-        "get_attr",
-        "output",
-    ):
+    if node.kind in ("op", "read", "number", "probe") and node.op.startswith("call_"):
         function = function_of(node)
         return f"{function}_" if node.inplace and function != "setitem" else function
     if node.kind == "op":  # a report need not give kinds
@@ -124,17 +129,18 @@ def operation(node: Node) -> str:
 
 def shape_parts(tensor: TensorInfo, dims: Sequence[int] = ()) -> list[tuple[str, bool]]:
     """`f32[2,3]` in parts, each with whether it is one of the dimensions that disagree."""
-    parts = [(f"{clip(short_dtype(tensor.dtype), 20)}[", False)]
+    parts = []
+    plain = f"{clip(short_dtype(tensor.dtype), 20)}["  # the text since the last such dimension
     for dim, size in enumerate(tensor.shape[:_MAX_DIMS]):
-        parts += [("," if dim else "", False), (clip(size_text(size), 20), dim in dims)]
-    parts.append((",…]" if len(tensor.shape) > _MAX_DIMS else "]", False))
-    merged = parts[:1]
-    for text, marked in parts[1:]:
-        if marked or merged[-1][1]:
-            merged.append((text, marked))
+        if dim:
+            plain += ","
+        if dim in dims:
+            parts += [(plain, False), (clip(size_text(size), 20), True)]
+            plain = ""
         else:
-            merged[-1] = (merged[-1][0] + text, False)
-    return merged
+            plain += clip(size_text(size), 20)
+    plain += ",…]" if len(tensor.shape) > _MAX_DIMS else "]"
+    return [*parts, (plain, False)]
 
 
 def shape(tensor: TensorInfo) -> str:
@@ -153,13 +159,20 @@ def place(frame: Frame) -> str:
 
 
 def short_place(frame: Frame) -> str:
-    """The same, without the folders."""
+    """`net.py:31`, without the file's folders."""
     return f"{clip_middle(file_name(frame), 48)}:{frame.line}"
+
+
+def place_of(node: Node) -> str:
+    """The short place of the line that ran the node, or nothing."""
+    return short_place(node.stack[-1]) if node.stack else ""
 
 
 def lines_to_show(run: Run, stack: Sequence[Frame]) -> list[Frame]:
     """A stack's last line, and before it the user's own, if that one is a library's."""
-    return list(dict.fromkeys(filter(None, (run.script_line or caller_outside(stack), *stack[-1:]))))
+    lines = list(stack[-1:])
+    own = run.script_line or caller_outside(stack)
+    return [own, *lines] if own and own not in lines else lines
 
 
 def caller_outside(stack: Sequence[Frame]) -> Frame | None:
@@ -199,13 +212,16 @@ def bad_values(bad: BadValues, phase: str, spots: int = 3) -> str:
     share = f"its {noun}" if bad.total == 1 else f"{bad.count:,} of {plural(bad.total, noun)}"
     text = f"{share} {'is' if bad.count == 1 else 'are'} not finite"
     if places := [sizes(spot) for spot in bad.coordinates[:spots] if spot]:
-        text += f", at {', '.join(places)}{', …' * (bad.count > len(places))}"
+        if bad.count > len(places):
+            places.append("…")
+        text += f", at {', '.join(places)}"
     return f"{text}: {bad.example}" if bad.example else text
 
 
 def growth(times: float) -> str:
     """`weights grew 900×`."""
-    return f"weights grew {rough(float(f'{times:.2g}'))}×"
+    two_digits = float(f"{times:.2g}")
+    return f"weights grew {rough(two_digits)}×"
 
 
 def error_line(failure: Failure) -> str:
@@ -217,11 +233,13 @@ def rank_of(run: Run) -> str:
     """`rank 1 of 4`, or nothing."""
     if run.rank is None:
         return ""
-    return f"rank {run.rank}" + (f" of {run.world_size}" if run.world_size else "")
+    return f"rank {run.rank} of {run.world_size}" if run.world_size else f"rank {run.rank}"
 
 
 def moment(run: Run) -> str:
     """`rank 1 of 4, training step 55`, or as much of that as there is."""
-    when = f"call {run.step:,}" if run.step and run.step > 1 else ""
-    when = f"training step {run.training_step:,}" if run.training_step else when
-    return ", ".join(filter(None, [rank_of(run), when]))
+    if run.training_step:
+        return joined(rank_of(run), f"training step {run.training_step:,}")
+    if run.step and run.step > 1:
+        return joined(rank_of(run), f"call {run.step:,}")
+    return rank_of(run)

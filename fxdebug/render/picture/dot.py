@@ -61,9 +61,12 @@ def to_pydot(view: View) -> "pydot.Dot":
 
 
 def _identified(drawing: Drawing, name: str, attributes: Attributes, tooltips: bool = True) -> Attributes:
-    return attributes | {"id": name} | ({"tooltip": dot_tooltip(drawing.tooltips[name])} if tooltips else {})
+    identified = attributes | {"id": name}
+    if tooltips:
+        identified["tooltip"] = dot_tooltip(drawing.tooltips[name])
+    return identified
 
 
 def _quoted(value: str) -> str:
-    """pydot leaves a value alone when it looks like markup or is in quotes already, so quote every one."""
+    """The value in quotes. Left to itself, pydot takes one that looks like markup or is in quotes as it is."""
     return '"' + value.replace('"', "&quot;") + '"'

@@ -92,7 +92,7 @@ class Drawing:
         return {
             "class": group.kind,
             "label": labels.outline_label(group, whole_path=not self.view.outlined),
-            "style": "rounded,filled" + ",dashed" * (group.kind == "part"),
+            "style": "rounded,filled,dashed" if group.kind == "part" else "rounded,filled",
             "fillcolor": fills[level % 2],
             "color": "#e3bcb8" if group.failed else "#ccd4df",
             "fontsize": str(style.SMALL_SIZE),
@@ -101,39 +101,39 @@ class Drawing:
 
     def _box(self, item: Item, path: str) -> Attributes:
         classes = self._classes(item)
-        self._looks |= {classes[0]} | ({"large"} & {*classes})  # whose mark shows under any look
+        self._looks.add(classes[0])
+        if "large" in classes:  # its mark shows under any look
+            self._looks.add("large")
         look = style.LOOKS[classes[0]]
         about = item.node if isinstance(item, Leaf) else item.module
         own = style.user_attributes(about.attributes if about else {})
         attributes = {"class": " ".join(classes), "fillcolor": look.fill, "color": look.border}
         attributes |= {"fontcolor": look.ink, "penwidth": f"{look.width:g}"}
-        attributes["style"] = f"rounded,filled{',dashed' * look.dashed}" if isinstance(item, Leaf) else "filled"
         if isinstance(item, Group):
             self._looks.add("folded")
-            return attributes | {"shape": "box3d", "margin": "0.15,0.08", "label": labels.fold_label(item, look)} | own
+            attributes |= {"style": "filled", "shape": "box3d", "margin": "0.15,0.08"}
+            return attributes | {"label": labels.fold_label(item, look)} | own
+        attributes["style"] = "rounded,filled,dashed" if look.dashed else "rounded,filled"
         if item.role == "failed" and (failure := self.view.run.failure):
             attributes["label"] = labels.red_label(item, failure, self._nodes, self.red_size)
             attributes |= {"fontsize": f"{self.red_size:g}", "margin": "0.2,0.1"}
             return attributes | {key: value for key, value in own.items() if key not in _RED_STAYS}
-        return attributes | {"label": labels.leaf_label(item, look, with_module=_is_astray(item, path))} | own
+        return attributes | {"label": labels.leaf_label(item, look, with_module=_needs_module(item, path))} | own
 
     def _classes(self, item: Item) -> list[str]:
         """Every class that applies. The first decides the look."""
-        leaf = item if isinstance(item, Leaf) else None
-        ran = item.node.ran if isinstance(item, Leaf) else item.ran
-        if self.view.backward:
-            inside = walk(item) if isinstance(item, Group) else (item,)
-            ran = any(isinstance(each, Leaf) and _has_gradient(each) for each in inside)
+        role = item.role if isinstance(item, Leaf) else ""
+        is_far = any(size and size.is_far for size in (item.magnitude, item.gradient_magnitude))
         applies = {
-            **{role: bool(leaf and leaf.role == role) for role in ("failed", "candidate", "related")},
+            role: role in ("failed", "candidate", "related"),
             "nonfinite": item.on_path or bool({item.flag, item.gradient_flag} & {"nan", "inf"}),
-            "large": any(size and size.is_far for size in (item.magnitude, item.gradient_magnitude))
-            or item.norms.growth > 0,
-            "warning": bool(leaf and leaf.lints),
-            "skipped": not ran,
-            "folded": leaf is None,
+            "large": is_far or item.norms.growth > 0,
+            "warning": isinstance(item, Leaf) and bool(item.lints),
+            "skipped": not (_has_gradient(item) if self.view.backward else item.ran),
+            "folded": isinstance(item, Group),
         }
-        return ([name for name, holds in applies.items() if holds] or ["healthy"]) + ["path"] * item.on_path
+        classes = [name for name, holds in applies.items() if holds] or ["healthy"]
+        return [*classes, "path"] if item.on_path else classes
 
     def _connect(self, boxes: tuple[Item, ...], edges: tuple[Edge, ...]) -> None:
         places = {box.id: index for index, box in enumerate(boxes)}
@@ -180,12 +180,11 @@ class Drawing:
             attributes["headlabel"] = positions
         if edge.on_path:
             attributes |= {"class": "path", "color": style.VIOLET, "penwidth": "2.4", "weight": "4"}
-        against = edge.on_path and view.run.failure is not None and view.run.failure.phase == "backward"
-        if view.backward and any(
-            "skipped" in self._homes[end].boxes[end]["class"] for end in (edge.source, edge.target)
-        ):
+        is_bad_gradient = edge.on_path and view.run.failure is not None and view.run.failure.phase == "backward"
+        is_skipped = any("skipped" in self._homes[end].boxes[end]["class"] for end in (edge.source, edge.target))
+        if view.backward and is_skipped:
             attributes |= {"dir": "none", "style": "dotted"}
-        elif view.backward or against:
+        elif view.backward or is_bad_gradient:
             attributes["dir"] = "back"
         return attributes
 
@@ -207,11 +206,12 @@ def _bundles(edges: tuple[Edge, ...], red: Leaf | None) -> list[list[Edge]]:
     return list(bundles.values())
 
 
-def _has_gradient(leaf: Leaf) -> bool:
-    return leaf.node.op == "output" or any(leaf.node.gradients)
+def _has_gradient(item: Item) -> bool:
+    nodes = (leaf.node for leaf in walk(item) if isinstance(leaf, Leaf))
+    return any(node.op == "output" or any(node.gradients) for node in nodes)
 
 
-def _is_astray(leaf: Leaf, path: str) -> bool:
+def _needs_module(leaf: Leaf, path: str) -> bool:
     """Whether neither its title nor the outline around it says which module the node ran in."""
     module = leaf.node.module
     if leaf.owner:
@@ -231,10 +231,12 @@ def _graph_attributes(hurried: bool) -> Attributes:
         "ranksep": "0.3",
         "nodesep": "0.3",
     }
-    return attributes | ({"nslimit": "1", "nslimit1": "1", "mclimit": "0.1", "splines": "line"} if hurried else {})
+    if hurried:
+        attributes |= {"nslimit": "1", "nslimit1": "1", "mclimit": "0.1", "splines": "line"}
+    return attributes
 
 
 def _for_outline(attributes: Attributes) -> Attributes:
-    """An outline has no shape or size of its own, and its fill would hide a `bgcolor`."""
+    """The attributes that suit an outline. It has no shape or size of its own, and its fill would hide a `bgcolor`."""
     kept = {key: value for key, value in attributes.items() if key not in ("shape", "width", "height", "margin")}
     return {"fillcolor": kept["bgcolor"], **kept} if "bgcolor" in kept else kept

@@ -31,7 +31,7 @@ def header(view: View, visible: Visible, looks: Collection[str], remark: str = "
         more = wording.plural(len(run.lints) - listed, "more warning")
         rows.append(line(font(f"… and {more}", style.AMBER, style.SMALL_SIZE), align="LEFT"))
     rows += _paragraph("note", remark, style.MUTED, 1)
-    rows.append(line(font(_census(view, visible), style.MUTED, style.SMALL_SIZE), align="LEFT"))
+    rows.append(line(font(_node_counts(view, visible), style.MUTED, style.SMALL_SIZE), align="LEFT"))
     rows += [cell(_legend(view, visible, looks), 'ALIGN="LEFT"'), cell("", 'HEIGHT="4"')]
     return Markup(table(rows, 'BORDER="0" CELLSPACING="0" CELLPADDING="1"'))
 
@@ -54,43 +54,44 @@ def _source(frame: Frame, lead: str = "") -> str:
 
 
 def _paragraph(word: str, text: str, colour: str, limit: int) -> list[str]:
-    return [
-        line(font(f"{word}:" * (number == 0), colour, bold=True), font(part, colour), align="LEFT")
-        for number, part in enumerate(wrap(text, _WIDTH, limit))
-    ]
+    parts = [font(part, colour) for part in wrap(text, _WIDTH, limit)]
+    if not parts:
+        return []
+    first = line(font(f"{word}:", colour, bold=True), parts[0], align="LEFT")
+    return [first, *(line(part, align="LEFT") for part in parts[1:])]
 
 
 def _legend(view: View, visible: Visible, looks: Collection[str]) -> str:
-    entries = []
-    for name, look in style.LOOKS.items():
-        if name in looks:
-            text = "no gradient" if name == "skipped" and view.backward else look.legend
-            text = "▲ differs" if name == "large" and is_a_comparison(view.run) else text
-            entries.append((f"× {text}" if name == "failed" else text, look))
+    texts = {"failed": "× failed"}  # where they aren't the look's own
+    if view.backward:
+        texts["skipped"] = "no gradient"
+    if is_a_comparison(view.run):
+        texts["large"] = "▲ differs"
+    entries = [(texts.get(name, look.legend), look) for name, look in style.LOOKS.items() if name in looks]
     if any(edge.on_path for edge in visible.edges):
         entries.append((style.PATH.legend, style.PATH))
     widths = [7 * len(text) + 18 for text, _ in entries]
-    cells = [
-        cell(
-            font(text, look.ink, style.SMALL_SIZE, bold=look is style.PATH),
-            f'WIDTH="{width}" BGCOLOR="{look.fill}" BORDER="{min(int(look.width), 2)}" COLOR="{look.border}"'
-            + ' STYLE="DASHED"' * look.dashed,
-        )
-        for (text, look), width in zip(entries, widths, strict=True)
-    ]
+    cells = ""
+    for (text, look), width in zip(entries, widths, strict=True):
+        settings = f'WIDTH="{width}" BGCOLOR="{look.fill}" BORDER="{min(int(look.width), 2)}" COLOR="{look.border}"'
+        if look.dashed:
+            settings += ' STYLE="DASHED"'
+        cells += cell(font(text, look.ink, style.SMALL_SIZE, bold=look is style.PATH), settings)
     # Without a size of its own, Graphviz would stretch the legend across the whole header.
     fixed = f'FIXEDSIZE="TRUE" WIDTH="{sum(widths) + 16 * len(widths) + 16}" HEIGHT="34" ALIGN="LEFT"'
-    return table(["".join(cells)], f'BORDER="0" CELLSPACING="4" CELLPADDING="1" {fixed}')
+    return table([cells], f'BORDER="0" CELLSPACING="4" CELLPADDING="1" {fixed}')
 
 
-def _census(view: View, visible: Visible) -> str:
-    """Account for every node, so that none is dropped silently."""
+def _node_counts(view: View, visible: Visible) -> str:
+    """`40 nodes: 9 drawn, 31 folded`. It accounts for every node, so that none is dropped silently."""
     total = len(view.run.nodes)
     drawn = sum(isinstance(box, Leaf) for box in visible.boxes)
     folded = min(sum(box.count for box in visible.boxes if not isinstance(box, Leaf)), total - drawn)
     counts = {"drawn": drawn, "folded": folded, "as parameters or plumbing": total - drawn - folded}
     parts = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
-    text = wording.plural(total, "node") + (f": {parts}" if drawn < total else "")
+    text = wording.plural(total, "node")
+    if drawn < total:
+        text += f": {parts}"
     if view.backward:
         flowed = any(node.gradients for node in view.run.nodes)
         text += "; arrows follow the gradient" if flowed else "; this run had no backward pass"

@@ -50,14 +50,15 @@ def _plot(plot: Plot, top: int) -> Iterator[str]:
 
 
 def _mark(mark: Tick, colour: str, y: int, tops: list[int], *, is_dashed: bool) -> Iterator[str]:
-    x, dashes = _x(mark[0]), ' stroke-dasharray="5 4"' * is_dashed
+    place, label = mark
+    x = _x(place)
+    dashes = ' stroke-dasharray="5 4"' if is_dashed else ""
     path = f"M{x:.1f} {y - 14}V{_TOP}" + "".join(f"M{x:.1f} {top}v{_PLOT}" for top in tops)
     yield f'<path d="{path}" stroke="{colour}" stroke-width="1.8"{dashes}/>'
-    yield (
-        _text(x - 7, y, mark[1], "end", colour, bold=True)
-        if x > 170
-        else _text(x + 7, y, mark[1], "start", colour, bold=True)
-    )
+    if x > 170:
+        yield _text(x - 7, y, label, "end", colour, bold=True)
+    else:
+        yield _text(x + 7, y, label, "start", colour, bold=True)
 
 
 def _x(place: int) -> float:
@@ -67,5 +68,5 @@ def _x(place: int) -> float:
 def _text(
     x: float, y: float, text: str, anchor: str = "start", colour: str = style.MUTED, *, bold: bool = False
 ) -> str:
-    weight = ' font-weight="bold"' * bold
+    weight = ' font-weight="bold"' if bold else ""
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}"{weight}>{xml(text)}</text>'

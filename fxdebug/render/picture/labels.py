@@ -7,7 +7,7 @@ from fxdebug.render.picture import style
 from fxdebug.render.picture.style import Look
 from fxdebug.render.view.magnitudes import Magnitude
 from fxdebug.render.view.tree import Edge, Group, Item, Leaf
-from fxdebug.schema.data import Failure, Flag, Lint, Node, TensorInfo
+from fxdebug.schema.data import Failure, Flag, Lint, Node, Operand, TensorInfo
 from fxdebug.schema.wording import flag_name, is_stored, name_of
 from fxdebug.text import clip, clip_middle, markup, wrap
 
@@ -24,14 +24,14 @@ def font(text: str, colour: str = "", size: float = 0, *, bold: bool = False, mo
     if not text:
         return ""
     inner = f"<B>{markup(text)}</B>" if bold else markup(text)
-    settings = {"COLOR": colour, "POINT-SIZE": f"{size:g}" if size else "", "FACE": style.MONO * mono}
+    settings = {"COLOR": colour, "POINT-SIZE": f"{size:g}" if size else "", "FACE": style.MONO if mono else ""}
     given = "".join(f' {key}="{value}"' for key, value in settings.items() if value)
     return f"<FONT{given}>{inner}</FONT>" if given else inner
 
 
-def cell(content: str, settings: str = "") -> str:
+def cell(content: str, settings: str) -> str:
     """One cell of a table."""
-    return f"<TD{' ' * bool(settings)}{settings}>{content}</TD>"
+    return f"<TD {settings}>{content}</TD>"
 
 
 def table(rows: Iterable[str], settings: str = 'BORDER="0" CELLSPACING="0" CELLPADDING="0"') -> str:
@@ -63,13 +63,12 @@ def _flag(flag: Flag | None, look: Look, suffix: str = "", size: float = style.S
 
 
 def _tensors(tensors: Sequence[TensorInfo], look: Look, size: float = style.SMALL_SIZE) -> list[str]:
-    parts = [
-        part
-        for tensor in tensors[:_MAX_TENSORS]
-        for part in (shape(tensor, size=size), _flag(tensor.flag, look, size=size))
-    ]
-    more = len(tensors) - _MAX_TENSORS
-    return [*parts, font(f"+{more:,} more", look.muted, size) if more > 0 else ""]
+    parts = []
+    for tensor in tensors[:_MAX_TENSORS]:
+        parts += [shape(tensor, size=size), _flag(tensor.flag, look, size=size)]
+    if len(tensors) > _MAX_TENSORS:
+        parts.append(font(f"+{len(tensors) - _MAX_TENSORS:,} more", look.muted, size))
+    return parts
 
 
 def _magnitude(magnitude: Magnitude | None, look: Look, size: float = style.SMALL_SIZE, lead: str = "") -> str:
@@ -90,20 +89,17 @@ def _results(leaf: Leaf, look: Look, size: float = style.SMALL_SIZE, lead: str =
     gradients = [tensor for tensor in leaf.node.gradients if tensor]
     forward = [lead, *_tensors(leaf.node.outputs, look, size)]
     backward = [font(" grad", look.muted, size), *_tensors(gradients, look, size)] if gradients else []
-    span, gradient_span = (_magnitude(each, look, size) for each in (leaf.magnitude, leaf.gradient_magnitude))
+    span, gradient_span = _magnitude(leaf.magnitude, look, size), _magnitude(leaf.gradient_magnitude, look, size)
     is_long = _is_long(leaf.magnitude)
     if gradient_span:
-        rows = [forward, [span]] if is_long else [[*forward, span]]
-        return [line(*row) for row in (*rows, [*backward, gradient_span])]
+        rows = [line(*forward), line(span)] if is_long else [line(*forward, span)]
+        return [*rows, line(*backward, gradient_span)]
     return [line(*forward, *backward), line(span)] if is_long else [line(*forward, span, *backward)]
 
 
 def _growth(item: Item, look: Look) -> str:
-    return (
-        _magnitude(Magnitude(wording.growth(item.norms.growth), item.norms.growth, is_far=True), look)
-        if item.norms.growth
-        else ""
-    )
+    times = item.norms.growth
+    return _magnitude(Magnitude(wording.growth(times), times, is_far=True), look) if times else ""
 
 
 def _remarks(description: str, lints: Sequence[Lint], look: Look) -> list[str]:
@@ -133,19 +129,11 @@ def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
     if leaf.owner and node.label and node.label != leaf.title:
         what = f"{what} → {clip(node.label, _NAME_WIDTH)}"
     tag = style.LOOKS[leaf.role].legend if leaf.role in ("related", "candidate") else ""
-    rows = [
-        line(
-            font(title, bold=True),
-            font(_unless_said(what, title), look.muted, small),
-            font(tag.upper(), style.AMBER if leaf.role == "related" else style.RED, small - 1, bold=True),
-        ),
-        line(font(f"in {clip_middle(node.module, _NAME_WIDTH)}", look.muted, small))
-        if with_module and node.module
-        else "",
-        *_results(leaf, look),
-        *_parameters(leaf, look),
-        *_remarks(node.description, leaf.lints, look),
-    ]
+    tag = font(tag.upper(), style.AMBER if leaf.role == "related" else style.RED, small - 1, bold=True)
+    rows = [line(font(title, bold=True), font(_unless_said(what, title), look.muted, small), tag)]
+    if with_module and node.module:
+        rows.append(line(font(f"in {clip_middle(node.module, _NAME_WIDTH)}", look.muted, small)))
+    rows += [*_results(leaf, look), *_parameters(leaf, look), *_remarks(node.description, leaf.lints, look)]
     return Markup(table(rows))
 
 
@@ -165,29 +153,36 @@ def _parameters(leaf: Leaf, look: Look) -> list[str]:
 def fold_label(group: Group, look: Look) -> Markup:
     """What a closed group is, how many nodes it holds, what leaves it and the worst flag inside."""
     small, module = style.SMALL_SIZE, group.module
-    title = clip_middle((module.attributes.get("label") if module else "") or group.title, _NAME_WIDTH)
-    shown, span = {tensor.flag for tensor in group.outputs}, _magnitude(group.magnitude, look)
+    title = clip_middle(_users_label(group) or group.title, _NAME_WIDTH)
+    shown = {tensor.flag for tensor in group.outputs}
+    span = _magnitude(group.magnitude, look)
+    beside, below = ("", span) if _is_long(group.magnitude) else (span, "")
     rows = [
         line(font(title, bold=True), font(clip(group.subtitle, _NAME_WIDTH - 12), look.muted, small)),
         line(
             *_tensors(group.outputs[:2], look),
-            "" if _is_long(group.magnitude) else span,
+            beside,
             _flag(None if group.flag in shown else group.flag, look, " inside"),
             _flag(group.gradient_flag, look, " grad"),
             font(f"· {wording.plural(group.count, 'node')}", look.muted, small),
             font(wording.plural(len(group.lints), "warning"), style.AMBER, small, bold=True) if group.lints else "",
         ),
-        line(span * _is_long(group.magnitude), _magnitude(group.gradient_magnitude, look, lead="grad ")),
+        line(below, _magnitude(group.gradient_magnitude, look, lead="grad ")),
         line(_growth(group, look)),
         *_remarks(module.description if module else "", (), look),
     ]
     return Markup(table(rows))
 
 
+def _users_label(group: Group) -> str:
+    return group.module.attributes.get("label", "") if group.module else ""
+
+
 def outline_label(group: Group, *, whole_path: bool = False) -> Markup:
     """The name and class of an open module, or the name of a step's part."""
     module = group.module
-    title = module.attributes.get("label") or (module.path if whole_path else group.title) if module else group.title
+    name = module.path if module and whole_path else group.title
+    title = _users_label(group) or name
     heading = line(
         font(clip_middle(title, _NAME_WIDTH), bold=True),
         font(_unless_said(clip(group.subtitle, _NAME_WIDTH), title), style.MUTED),
@@ -201,31 +196,44 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
     """The failed node: its line, its inputs' shapes and the error. No text is smaller than `size`."""
     node, look, title = leaf.node, style.LOOKS["failed"], _title(leaf)
     what = clip(wording.operation(node), _NAME_WIDTH)
-    where = wording.short_place(node.stack[-1]) if node.stack else ""
     operands, more = wording.operands(failure, node, nodes, wording.OPERANDS_IN_A_BOX)
     inputs = [
-        font(f"{clip(operand.role, 24)} " if operand.role else "in " * (operand is operands[0]))
-        + shape(tensor, operand.dims)
-        + _spaced(tensor.flag, size)
-        + "".join(_spaced(gradient.flag, size, " grad") for gradient in nodes[operand.node].gradients[:1] if gradient)
+        _operand(operand, nodes[operand.node], size, is_first=operand is operands[0])
         for operand in operands
-        for tensor in nodes[operand.node].outputs[:1]
-    ] + [font(f"+{more:,} more")] * bool(more)
+        if nodes[operand.node].outputs
+    ]
+    if more:
+        inputs.append(font(f"+{more:,} more"))
     bad = failure.bad_values
     error = wording.error_line(failure) if bad is None else wording.bad_values(bad, failure.phase, spots=1)
     rows = [
-        line(font(f"× {title}", size=size + 4, bold=True), font(_unless_said(what, title)), font(where)),
+        line(
+            font(f"× {title}", size=size + 4, bold=True), font(_unless_said(what, title)), font(wording.place_of(node))
+        ),
         *(line("   ·   ".join(inputs[start : start + 3])) for start in range(0, len(inputs), 3)),
-        *(_results(leaf, look, size, font("out")) if node.outputs else ()),
-        *(line(font(text)) for text in wrap(node.description, _RED_WIDTH, 2)),
-        cell("", 'HEIGHT="5"'),
-        *(line(font(text, bold=True)) for text in wrap(error, _RED_WIDTH, 3)),
     ]
+    if node.outputs:
+        rows += _results(leaf, look, size, font("out"))
+    rows += [line(font(text)) for text in wrap(node.description, _RED_WIDTH, 2)]
+    rows.append(cell("", 'HEIGHT="5"'))
+    rows += [line(font(text, bold=True)) for text in wrap(error, _RED_WIDTH, 3)]
     return Markup(table(rows))
 
 
-def _spaced(flag: Flag | None, size: float, suffix: str = "") -> str:
-    return f" {_flag(flag, style.LOOKS['failed'], suffix, size)}" if flag else ""
+def _operand(operand: Operand, node: Node, size: float, *, is_first: bool) -> str:
+    """`weight f32[4,3] NaN`. Of operands that have no roles, the first begins with `in`."""
+    look, tensor = style.LOOKS["failed"], node.outputs[0]
+    text = shape(tensor, operand.dims)
+    if operand.role:
+        text = font(f"{clip(operand.role, 24)} ") + text
+    elif is_first:
+        text = f"in {text}"
+    if tensor.flag:
+        text += f" {_flag(tensor.flag, look, size=size)}"
+    gradient = node.gradients[0] if node.gradients else None
+    if gradient and gradient.flag:
+        text += f" {_flag(gradient.flag, look, ' grad', size)}"
+    return text
 
 
 def operand_label(edge: Edge, positions: str) -> Markup | None:

@@ -78,7 +78,7 @@ def _run(command: list[str], source: bytes, ending: bytes, timeout: float) -> by
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """`dot` may be a wrapper script, so its children go too."""
+    """Kill the process and its children, since `dot` may be a wrapper script."""
     if hasattr(os, "killpg"):
         with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -59,7 +59,7 @@ _ALLOWED = {
 
 
 def user_attributes(attributes: Mapping[str, str]) -> dict[str, str]:
-    """Those that only restyle a box. `label` and `tooltip` are text, and are read where text is made."""
+    """The attributes that only restyle a box. `label` and `tooltip` are text, and are read where text is made."""
     safe = {
         key: value
         for key, value in sorted(attributes.items())

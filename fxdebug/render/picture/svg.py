@@ -1,5 +1,6 @@
 """Lay a run out so that it fits a screen, and finish the SVG that Graphviz gives."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from fxdebug.render.picture.dot import to_dot
 from fxdebug.render.picture.drawing import Drawing
 from fxdebug.render.picture.run_graphviz import LayoutError, LayoutTimeout, NoGraphviz, lay_out
 from fxdebug.render.picture.svg_cleanup import finish
-from fxdebug.render.view.build import build_view, views
+from fxdebug.render.view.build import views
 from fxdebug.render.view.chart import Chart, of_the_job
 from fxdebug.render.view.tree import View
 from fxdebug.schema.data import Run
@@ -22,8 +23,6 @@ _GOOD_SCALE = 0.63  # at which the names of the ordinary nodes are still about 9
 _WORTH_IT = 1.08  # times the scale, for which a view that shows less is taken
 _RED_PIXELS = 9.5
 _MAX_PIXELS = 16_000  # along one side of a PNG; cairo stops at twice that
-
-_WITHIN_THE_WINDOW = ";max-width:100vw;max-height:100vh;margin:auto"
 
 _ROOT = re.compile(r"<svg\b[^>]*>")
 _VIEW_BOX = re.compile(r'viewBox="[-\d.]+ [-\d.]+ ([\d.]+) ([\d.]+)"')
@@ -58,12 +57,16 @@ def svg_of(choices: Iterator[View], *, fit: bool = True) -> str:
     picture = _choose(choices, fit)
     svg = finish(picture.svg, picture.drawing.tooltips)
     width, height = picture.whole_size
+    css = f"background:{style.WHITE}"
+    if fit:
+        css += ";max-width:100vw;max-height:100vh;margin:auto"
     root = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
-        f'viewBox="0 0 {width:.2f} {height:.2f}" style="background:{style.WHITE}{_WITHIN_THE_WINDOW * fit}">'
+        f'viewBox="0 0 {width:.2f} {height:.2f}" style="{css}">'
     )
     beside = history.draw(picture.chart, picture.size[0]) if picture.chart else ""
-    return f"{_ROOT.sub(root, svg[: svg.rindex('</svg>')], count=1)}{beside}</svg>\n"
+    graph = _ROOT.sub(root, svg[: svg.rindex("</svg>")], count=1)
+    return f"{graph}{beside}</svg>\n"
 
 
 def to_image(run: Run, format: str, **view_options: Any) -> bytes:
@@ -71,33 +74,34 @@ def to_image(run: Run, format: str, **view_options: Any) -> bytes:
     picture = _choose(views(run, **view_options), fit=not _asks_for_more(view_options))
     if format == "png":
         picture.drawing.graph.attributes["dpi"] = f"{min(144, 72 * _MAX_PIXELS / max(picture.size)):.3f}"
-    return lay_out(to_dot(picture.drawing, tooltips=False), format, 2 * _patience(picture.drawing))
+    return lay_out(to_dot(picture.drawing, tooltips=False), format, 2 * _timeout(picture.drawing))
 
 
 def _asks_for_more(options: dict[str, Any]) -> bool:
     return bool(options.get("full")) or options.get("depth") is not None or options.get("focus") is not None
 
 
-def _patience(drawing: Drawing) -> float:
+def _timeout(drawing: Drawing) -> float:
     return TIMEOUT * min(1 + drawing.size // 500, 6)
 
 
 def _choose(choices: Iterator[View], fit: bool) -> _Picture:
-    best = _persist(next(choices), fit)
-    try:
-        while fit and best.scale < _GOOD_SCALE and (view := next(choices, None)):
+    best = _draw_with_retries(next(choices), fit)
+    if not fit:
+        return best
+    with contextlib.suppress(LayoutError):  # a picture that is too large is better than none
+        while best.scale < _GOOD_SCALE and (view := next(choices, None)):
             smaller = _draw(Drawing(view))
-            best = smaller if smaller.scale >= min(_WORTH_IT * best.scale, _GOOD_SCALE) else best
+            if smaller.scale >= min(_WORTH_IT * best.scale, _GOOD_SCALE):
+                best = smaller
         for _ in range(3):  # a larger red node makes a larger picture, so this takes more than one round
-            if fit and best.drawing.view.failed and best.drawing.red_size * best.scale < _RED_PIXELS:
+            if best.drawing.view.failed and best.drawing.red_size * best.scale < _RED_PIXELS:
                 size = min(math.ceil(1.1 * _RED_PIXELS / best.scale), 60)
                 best = _draw(Drawing(best.drawing.view, red_size=size))
-    except LayoutError:
-        return best  # a picture that is too large is better than none
     return best
 
 
-def _persist(view: View, fit: bool) -> _Picture:
+def _draw_with_retries(view: View, fit: bool) -> _Picture:
     """Lay the view out; failing that, in a hurry; and if even that takes too long, with fewer nodes."""
     try:
         return _draw(Drawing(view))
@@ -108,13 +112,14 @@ def _persist(view: View, fit: bool) -> _Picture:
     try:
         return _draw(hurried, share=0.5)
     except LayoutTimeout:
-        *_, smaller = views(view.run, backward=view.backward) if fit else [build_view(view.run, backward=view.backward)]
+        usual = views(view.run, backward=view.backward)
+    smaller = list(usual)[-1] if fit else next(usual)
     remark = "the larger view took too long to lay out, so this one is folded"
     return _draw(Drawing(smaller, hurried=True, remark=remark), share=0.5)
 
 
 def _draw(drawing: Drawing, share: float = 1) -> _Picture:
-    svg = lay_out(to_dot(drawing, tooltips=False), "svg", share * _patience(drawing)).decode(errors="replace")
+    svg = lay_out(to_dot(drawing, tooltips=False), "svg", share * _timeout(drawing)).decode(errors="replace")
     if not (box := _VIEW_BOX.search(svg)):
         raise LayoutError("Graphviz wrote an SVG without a size")
     return _Picture(drawing, svg, (max(float(box[1]), 1), max(float(box[2]), 1)), of_the_job(drawing.view.run))

@@ -13,18 +13,19 @@ _TEXT = re.compile(r"<text ([^>]*)>([^<]*)</text>")
 _ATTRIBUTE = re.compile(r'([\w:-]+)="([^"]*)"')
 _OUTLINE = re.compile(r'<(?:path|polygon) [^>]*\b(?:d|points)="([^"]*)"|<ellipse [^>]*\bcx="([^"]*)"')
 _X = re.compile(r"(-?[\d.]+),-?[\d.]+")
-_SWATCH_WIDTH = 160  # the legend's cells are narrower, and the background is wider
+# By class, the widest outline to centre text in. In the graph's own label that takes the legend, not the background.
+_WIDEST = {"node": math.inf, "graph": 160}
 
 Span = tuple[dict[str, str], str]
 
 
 def finish(svg: str, tooltips: dict[str, str]) -> str:
-    """`tooltips` holds the text for the id of each box and outline."""
+    """The SVG with its tooltips and its text set. `tooltips` holds the text for the id of each box and outline."""
 
     def group(match: re.Match[str]) -> str:
         opening, name, classes, body = match.groups()
         title = f"\n<title>{xml(tooltips[name])}</title>" if name in tooltips else ""
-        widest = math.inf if "node" in classes.split() else _SWATCH_WIDTH * (classes == "graph")
+        widest = _WIDEST.get(classes.partition(" ")[0], 0)
         return opening + title + _set_texts(body, widest)
 
     body = re.sub(r"<!--.*?-->\s*", "", svg[svg.index("<svg") :].replace("\r\n", "\n"), flags=re.DOTALL)
@@ -35,20 +36,29 @@ def _set_texts(body: str, widest: float) -> str:
     """Set each run of text, centred in the outline before it if that is no wider than `widest`."""
     parts = _TEXTS.split(body)
     for index in range(1, len(parts), 2):
-        outline = _OUTLINE.search(parts[index - 1])
-        xs = [float(x) for x in ([outline[2]] if outline[2] else _X.findall(outline[1]))] if outline else []
+        xs = _outline_xs(parts[index - 1])
         centre = (min(xs) + max(xs)) / 2 if xs and max(xs) - min(xs) < widest else None
         parts[index] = _set_lines(parts[index], centre)
     return "".join(parts)
 
 
+def _outline_xs(svg: str) -> list[float]:
+    """The x of each point of the first outline, or that of its centre if it is an ellipse."""
+    outline = _OUTLINE.search(svg)
+    if outline is None:
+        return []
+    points, centre = outline.groups()
+    return [float(centre)] if centre else [float(x) for x in _X.findall(points)]
+
+
 def _set_lines(texts: str, centre: float | None) -> str:
-    """Graphviz places each change of font by the widths of its own fonts. Let the browser's flow instead."""
+    """Join the pieces of each line into one text that flows. Graphviz places each by the widths of its own fonts."""
     lines: list[list[Span]] = []
     for settings, text in _TEXT.findall(texts):
         attributes = dict(_ATTRIBUTE.findall(settings))
         family = attributes.get("font-family", "").partition(",")[0]
-        attributes |= {"font-family": style.FAMILIES[family]} if family in style.FAMILIES else {}
+        if family in style.FAMILIES:
+            attributes["font-family"] = style.FAMILIES[family]
         if lines and _continues(lines[-1][-1][0], attributes):
             lines[-1].append((attributes, text))
         else:

@@ -55,13 +55,15 @@ class Tooltips:
         name = module.path if module else group.title
         parts = [f"{name}: {group.subtitle}, {wording.plural(group.count, 'node')}"]
         parts += _quoted(call_site(self.run, group) or self._nearest_stack(group.start))
-        parts += [module.description if module else ""]
+        if module:
+            parts.append(module.description)
         parts += [f"out {_spelled(tensor)}" for tensor in group.outputs]
-        parts += [f"holds {flag_name(group.flag)}" if group.flag else ""]
+        if group.flag:
+            parts.append(f"holds {flag_name(group.flag)}")
         return parts + [f"warning: {lint.message}" for lint in group.lints[:_MAX_LISTED]]
 
     def _nearest_stack(self, index: int) -> tuple[Frame, ...]:
-        """An input, a parameter or the output has no line of its own: take that of the op beside it."""
+        """The stack of the op beside a node that has no line of its own, such as an input or a parameter."""
         if not self.placed:
             return ()
         return self.run.nodes[self.placed[min(bisect_left(self.placed, index), len(self.placed) - 1)]].stack
@@ -71,8 +73,12 @@ def _quoted(stack: tuple[Frame, ...], lead: str = "") -> list[str]:
     if not stack:
         return []
     frame, caller = stack[-1], wording.caller_outside(stack)
-    parts = [f"{lead}{wording.place(frame)} in {frame.function}", f"    {frame.code}" if frame.code else ""]
-    return [*parts, f"called from {wording.place(caller)}" if caller else ""]
+    parts = [f"{lead}{wording.place(frame)} in {frame.function}"]
+    if frame.code:
+        parts.append(f"    {frame.code}")
+    if caller:
+        parts.append(f"called from {wording.place(caller)}")
+    return parts
 
 
 def _spelled(tensor: TensorInfo) -> str:

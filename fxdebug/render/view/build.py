@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 from itertools import count
+from typing import Any
 
 from fxdebug.render.view import folding, repeats
 from fxdebug.render.view.leaves import Wiring, wire
 from fxdebug.render.view.magnitudes import Magnitude, together
 from fxdebug.render.view.nesting import nest, within
-from fxdebug.render.view.tree import Edge, Group, Item, Leaf, View, Visible, collapse, walk, worst
+from fxdebug.render.view.tree import Group, Leaf, View, collapse, unfold, walk, worst
 from fxdebug.schema.data import Run, TensorInfo
 from fxdebug.schema.wording import is_stored
 
-__all__ = ["Edge", "Group", "Item", "Leaf", "View", "Visible", "build_view", "collapse", "views", "walk"]
+__all__ = ["Group", "Leaf", "build_view", "collapse", "views", "walk"]
 
 _ROW, _RED_ROW, _OUTLINE = 62, 150, 34  # heights in points, as the picture draws them
 # These leave room for the header on a screen 1,000 high. Mere context must not cost as much size as the rest.
@@ -24,45 +25,34 @@ _MAX_OUTPUTS = 3
 _INSIDE = " inside"
 
 
-def build_view(
-    run: Run,
-    *,
-    depth: int | None = None,
-    focus: str | None = None,
-    full: bool = False,
-    backward: bool = False,
-) -> View:
-    """The most detailed view that fits a screen, or the one that the options ask for.
-
-    `depth` opens modules down to that level, `focus` opens one module (and `depth` then counts from
-    it), `full` opens everything and bridges nothing, and `backward` draws the gradient's flow.
-    """
-    return next(views(run, depth=depth, focus=focus, full=full, backward=backward))
+def build_view(run: Run, **options: Any) -> View:
+    """The most detailed view that fits a screen, or the one that the options of `views` ask for."""
+    return next(views(run, **options))
 
 
 def views(
-    run: Run,
-    *,
-    depth: int | None = None,
-    focus: str | None = None,
-    full: bool = False,
-    backward: bool = False,
+    run: Run, *, depth: int | None = None, focus: str | None = None, full: bool = False, backward: bool = False
 ) -> Iterator[View]:
-    """`build_view`'s view, then ever smaller ones for when it turns out too large. Options give just one."""
+    """The most detailed view that should fit a screen, then ever smaller ones for when it turns out too large.
+
+    `depth` opens modules down to that level, `focus` opens one module (and `depth` then counts from it), and `full`
+    opens everything and leaves no node out. Each of those gives just one view. `backward` draws the gradient's flow.
+    """
     _check_options(run, depth, focus)
     wiring = wire(run, bridge=not full)
     calls = nest(run, wiring.leaves, merge_single_ops=not full)
-    red = next((leaf for leaf in wiring.leaves if leaf.role == "failed"), None)
+    red = next((leaf for leaf in wiring.leaves if leaf.failed), None)
     leaves = {leaf.id: leaf for leaf in wiring.leaves}
     blank = View(run, calls, leaves, {}, wiring.edges, wiring.homes, red, backward)
-    levels = folding.AROUND_A_FAILURE if any(leaf.role for leaf in wiring.leaves) else folding.OVERVIEW
+    levels = list(folding.AROUND_A_FAILURE if any(leaf.role for leaf in wiring.leaves) else folding.OVERVIEW)
     if full:
         yield _finish(blank, calls, open_all=True)
     elif depth is not None or focus is not None:
         yield _finish(blank, _arrange(blank, wiring, folding.AROUND_A_FAILURE[1], depth, focus))
     else:
-        small = (folding.EVERYTHING,) if len(leaves) <= _MAX_BOXES else ()
-        for detail in (*small, *levels):
+        if len(leaves) <= _MAX_BOXES:
+            levels.insert(0, folding.EVERYTHING)
+        for detail in levels:
             root = _arrange(blank, wiring, detail)
             if detail is levels[-1] or _fits(replace(blank, root=root), _budget(detail, red)):
                 yield _finish(replace(blank, outlined=detail.outlined), root)
@@ -95,21 +85,10 @@ def _arrange(
 
 def _fits(view: View, budget: int) -> bool:
     """Estimate the picture's height from its longest chain of boxes."""
-    outlines, boxes, pending = 0, [], view.root.children[::-1]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Group) and item.open:
-            outlines += 1
-            pending += reversed(item.children)
-        else:
-            boxes.append(item)
+    boxes, outlines = unfold(view.root)
     if len(boxes) > _MAX_BOXES:
         return False
-    owners = {
-        inner.id: index
-        for index, box in enumerate(boxes)
-        for inner in (walk(box) if isinstance(box, Group) else (box,))
-    }
+    owners = {inner.id: index for index, box in enumerate(boxes) for inner in walk(box)}
     rows = [1] * len(boxes)
     for source, target in sorted({(owners[edge.source], owners[edge.target]) for edge in view.edges}):
         if source != target:
@@ -132,7 +111,9 @@ def _finish(view: View, root: Group, *, open_all: bool = False) -> View:
                 found += [tensor for tensor in nodes[index].outputs[:_MAX_OUTPUTS] if tensor not in found]
                 if len(found) >= _MAX_OUTPUTS:
                     break
-        return tuple(found[:_MAX_OUTPUTS]) or (nodes[group.stop - 1].outputs[:1] if group.count else ())
+        if group.count and not found:
+            return nodes[group.stop - 1].outputs[:1]
+        return tuple(found[:_MAX_OUTPUTS])
 
     def finish(group: Group) -> Group:
         children = group.children if group.open and not open_all else repeats.subdivided(group)
@@ -150,8 +131,8 @@ def _summarise(group: Group) -> None:
     group.flag = worst([child.flag for child in children])
     group.gradient_flag = worst([child.gradient_flag for child in children])
     group.on_path = any(child.on_path for child in children)
-    group.failed = any(c.failed if isinstance(c, Group) else c.role == "failed" for c in children)
-    group.ran = any(c.ran if isinstance(c, Group) else c.node.ran for c in children)
+    group.failed = any(child.failed for child in children)
+    group.ran = any(child.ran for child in children)
     group.lints = tuple(lint for child in children for lint in child.lints)
     group.magnitude = _telling([child.magnitude for child in children])
     group.gradient_magnitude = _telling([child.gradient_magnitude for child in reversed(children)])
@@ -159,11 +140,11 @@ def _summarise(group: Group) -> None:
 
 
 def _telling(magnitudes: list[Magnitude | None]) -> Magnitude | None:
-    """Of those on the way through a group, the largest that has left its course, or else the last."""
-    known = list(filter(None, reversed(magnitudes)))
-    found = max(known, key=lambda size: size.peak * size.is_far, default=None)
-    return (
-        found
-        if found is None or found is known[0]
-        else replace(found, text=f"{found.text.removesuffix(_INSIDE)}{_INSIDE}")
-    )
+    """The magnitude to show for a group: the largest of those that are far too large, or else the last."""
+    known = [magnitude for magnitude in reversed(magnitudes) if magnitude]
+    if not known:
+        return None
+    found = max(known, key=lambda magnitude: magnitude.peak if magnitude.is_far else 0)
+    if found is known[0]:
+        return found
+    return replace(found, text=found.text.removesuffix(_INSIDE) + _INSIDE)

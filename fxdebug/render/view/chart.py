@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fxdebug.schema.curves import Points, known, peak_of
 from fxdebug.schema.data import History, Node, Run
 from fxdebug.schema.facts import Curve
-from fxdebug.schema.wording import flag_name, rough
+from fxdebug.schema.wording import rough
 from fxdebug.text import clip_middle
 
 SIZE = 1000
@@ -79,7 +79,7 @@ def whose_steps(run: Run) -> str:
 
 
 def first_shown(history: History, least: int) -> int:
-    """As much of the course before the onset as has come after it, so that the turn is in the middle."""
+    """The index of the first step to show: as many come before the onset as after it, so that it is in the middle."""
     if history.onset is None:
         return max(len(history.steps) - 4 * least, 0)
     after = sum(step >= history.onset for step in history.steps)
@@ -118,7 +118,7 @@ class Scale:
 
 
 def _round_numbers(low: float, high: float) -> list[float]:
-    """A few from `low` to `high`, evenly spaced, or those two where three digits would not tell them apart."""
+    """A few round numbers from `low` to `high`, or those two where three digits would not tell others apart."""
     least = high / _MAX_TICKS - low / _MAX_TICKS
     if least <= max(abs(low) / 100, 1e-300):
         return sorted({low, high})
@@ -137,7 +137,8 @@ def _chart(run: Run, curves: dict[str, Points]) -> Chart | None:
     steps = [step for points in curves.values() for step, _ in points]
     if not steps or run.history is None:
         return None
-    onset, end = run.history.onset, run.training_step if run.failure else None
+    onset = run.history.onset
+    end = run.training_step if run.failure else None
     first, last = min(steps), max(*steps, end or 0)
 
     def across(step: float) -> int:
@@ -162,7 +163,7 @@ def _plot(title: str, points: Points, across: Callable[[float], int]) -> Plot:
 
     runs = itertools.groupby(points, lambda point: math.isfinite(point[1]))
     return Plot(
-        title + ", log scale" * scale.is_logarithmic,
+        f"{title}, log scale" if scale.is_logarithmic else title,
         f"{_said(points[0][1])} → {_said(points[-1][1])}",
         [[(across(step), down(value)) for step, value in run] for is_finite, run in runs if is_finite],
         sorted({across(step) for step, value in points if not math.isfinite(value)}),
@@ -171,4 +172,4 @@ def _plot(title: str, points: Points, across: Callable[[float], int]) -> Plot:
 
 
 def _said(value: float) -> str:
-    return flag_name("nan") if math.isnan(value) else rough(value)
+    return "NaN" if math.isnan(value) else rough(value)

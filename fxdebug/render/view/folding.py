@@ -1,6 +1,7 @@
 """Open the groups around what matters, and fold the rest, at several levels of detail."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -70,7 +71,7 @@ def pinned(run: Run, wiring: Wiring, detail: Detail) -> list[Leaf]:
         # Pieces and views of a spoilt tensor far from the red node would each open a module of their own.
         near = [leaf for leaf in path[: detail.path] if len(path) <= detail.path or _beside(leaf, path[0])]
         pins += [*near, *path[-1:]]
-    if red := next((leaf for leaf in pins if leaf.role == "failed"), None):
+    if red := next((leaf for leaf in pins if leaf.failed), None):
         pins += _context(wiring, red, detail.context)
     return pins
 
@@ -105,9 +106,9 @@ class Folding:
     def __init__(self, pins: Iterable[Leaf], detail: Detail, depth: int | None, focus: str | None, size: int) -> None:
         self.pins, self.size = set(pins), size
         self.places = sorted(leaf.start for leaf in self.pins)
-        self.red = next((leaf for leaf in self.pins if leaf.role == "failed"), None)
+        self.red = next((leaf for leaf in self.pins if leaf.failed), None)
         self.detail, self.depth, self.focus = detail, depth, focus
-        self.focused_calls: dict[str, int] = {}
+        self.focused_calls: Counter[str] = Counter()
 
     def arrange(self, group: Group, level: int = 0, below_focus: int | None = None) -> Group:
         """An open copy of the group, whose children are open where they matter and folded elsewhere."""
@@ -118,7 +119,8 @@ class Folding:
         children: list[Item] = []
         gap: list[Item] = []
         room = _ASKED_FOR if asked else self._room(group)
-        for child in group.children if self.detail.asides else self._without_asides(group.children):
+        items = group.children if self.detail.asides else self._without_asides(group.children)
+        for child in items:
             if self._is_wanted(child, below_focus) or (asked and self._is_asked_for(child, level, below_focus)):
                 inner = None if below_focus is None else below_focus + 1
                 shown = child if isinstance(child, Leaf) else self.arrange(child, level + 1, inner)
@@ -136,7 +138,7 @@ class Folding:
                 yield item
                 continue
             for inner in self._without_asides(item.children):
-                yield (inner if isinstance(inner, Leaf) else replace(inner, title=f"{item.title}.{inner.title}"))
+                yield inner if isinstance(inner, Leaf) else replace(inner, title=f"{item.title}.{inner.title}")
 
     def _is_wanted(self, item: Item, below_focus: int | None) -> bool:
         if self.focus is not None and below_focus is None and self._leads_to_focus(item, self.focus):
@@ -150,14 +152,14 @@ class Folding:
         module = repeats.module_of(item)
         if module is None or not (within(focus, module.path) or within(module.path, focus)):
             return False
-        calls = self.focused_calls[module.path] = self.focused_calls.get(module.path, 0) + 1
-        return calls <= _MAX_FOCUSED_CALLS
+        self.focused_calls[module.path] += 1
+        return self.focused_calls[module.path] <= _MAX_FOCUSED_CALLS
 
     def _is_asked_for(self, item: Item, level: int, below_focus: int | None) -> bool:
         if isinstance(item, Leaf) or item.module is None:
             return False
-        calls = self.focused_calls[item.module.path] = self.focused_calls.get(item.module.path, 0) + 1
-        if calls > _MAX_FOCUSED_CALLS:  # the rounds of an unrolled loop
+        self.focused_calls[item.module.path] += 1
+        if self.focused_calls[item.module.path] > _MAX_FOCUSED_CALLS:  # the rounds of an unrolled loop
             return False
         if self.depth is None:
             return item.count <= _ASKED_FOR
@@ -208,8 +210,12 @@ def _shorten(items: list[Item], room: int) -> list[Item]:
     if len(items) > room or any(isinstance(item, Group) for item in items):
         items = repeats.with_repeats(items)
     if len(items) > room:
-        rows = [(bare, list(row)) for bare, row in groupby(items, _is_bare)]
-        shorter = [box for bare, row in rows for box in ([repeats.stretch(row)] if bare else row)]
+        shorter: list[Item] = []
+        for is_bare, row in groupby(items, _is_bare):
+            if is_bare:
+                shorter.append(repeats.stretch(list(row)))
+            else:
+                shorter += row
         if len(shorter) <= room:
             return shorter
     if len(items) <= room:

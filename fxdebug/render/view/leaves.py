@@ -1,4 +1,4 @@
-"""Decide which nodes get a box: parameters go inside their users, and plumbing is bridged."""
+"""Decide which nodes get a box: parameters go inside their users, and edges skip the ops that only pass a tensor on."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -39,9 +39,10 @@ def wire(run: Run, *, bridge: bool) -> Wiring:
     for index, node in enumerate(run.nodes):
         if node.name not in bridges and (node.name in anchors or not is_stored(node)):
             place = anchors.get(node.name, index)
-            leaf = leaves[node.name] = Leaf(f"n{index}", node, place, place + 1, title_of(node, nodes))
-            leaf.role, leaf.on_path = roles.get(node.name, ""), node.name in on_path
+            leaf = Leaf(f"n{index}", node, place, place + 1, title_of(node, nodes), roles.get(node.name, ""))
+            leaf.on_path = node.name in on_path
             leaf.lints = tuple(lints.get(node.name, ()))
+            leaves[node.name] = leaf
     edges = [edge for leaf in leaves.values() for edge in _connect(leaf, leaves, nodes, bridges)]
     _describe_operands(run, leaves, edges)
     _measure(run, leaves.values())
@@ -54,12 +55,12 @@ def _carriers(run: Run, path: tuple[str, ...]) -> set[str]:
     """The path, and what its bad gradient crossed without an autograd node of its own, such as a piece or a probe."""
     if run.failure is None or run.failure.phase != "backward":
         return set(path)
-    reached, crossed = set(path), {}
+    reached, crossed = set(path), set()
     for node in run.nodes:
         is_bad = any(tensor and tensor.flag for tensor in node.gradients)
         if is_bad and node.name not in reached and len(node.inputs) == 1 and node.inputs[0] in reached:
             reached.add(node.name)
-            crossed[node.name] = node
+            crossed.add(node.name)
     carriers = set(path)
     for node in reversed(run.nodes):
         if node.name in carriers:
@@ -82,22 +83,18 @@ def _roles(run: Run, nodes: dict[str, Node]) -> dict[str, Role]:
 
 
 def _boxed_operands(failure: Failure, red: Node, nodes: dict[str, Node]) -> list[str]:
-    """Those that disagree, then the computed ones, then a weight and a bias."""
+    """The red node's operands that get a box: those that disagree, the computed ones, then a weight and a bias."""
     disagreeing = [operand.node for operand in failure.operands if operand.dims]
     computed = [name for name in red.inputs if not is_stored(nodes[name])]
     stored = [name for name in red.inputs if is_stored(nodes[name])]
-    ranked = [
-        *disagreeing[:2],
-        *disagreeing[-2:],
-        *computed[-1:],
-        *computed,
-        *stored[: 2 if len(stored) < 3 else 1],
-    ]
+    if len(stored) > 2:
+        del stored[1:]
+    ranked = [*disagreeing[:2], *disagreeing[-2:], *computed[-1:], *computed, *stored]
     return list(dict.fromkeys(ranked))[:MAX_OPERANDS]
 
 
 def _bridges(run: Run, nodes: dict[str, Node], matters: set[str]) -> dict[str, tuple[str, ...]]:
-    """For each node that is bridged, the nodes that stand in for it."""
+    """For each node that gets no box because it only passes a tensor on, the nodes whose edges go past it."""
     used = {name for node in run.nodes for name in node.inputs}
     used_pieces = Counter(n.inputs[:1] for n in run.nodes if n.kind == "piece" and n.name in used)
     bridges: dict[str, tuple[str, ...]] = {}
@@ -196,7 +193,7 @@ def _measure(run: Run, leaves: Iterable[Leaf]) -> None:
 
 
 def _into_the_update(run: Run, leaves: dict[str, Leaf]) -> list[Edge]:
-    """The update follows from the loss by way of the gradients, which have no nodes."""
+    """An edge from the loss to the update. It stands for the gradients, which have no nodes."""
     ends = {part.kind: leaves[part.nodes[-1]] for part in run.parts if part.nodes and part.nodes[-1] in leaves}
     if "loss" in ends and "update" in ends and ends["loss"].start < ends["update"].start:
         return [Edge(ends["loss"].id, ends["update"].id)]
@@ -204,6 +201,7 @@ def _into_the_update(run: Run, leaves: dict[str, Leaf]) -> list[Edge]:
 
 
 def _homes(leaves: dict[str, Leaf], bridges: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    """For each node's name, the id of its own leaf or of the one that took it in."""
     homes = {name: leaf.id for name, leaf in leaves.items()}
     for leaf in leaves.values():
         for parameter in leaf.parameters:

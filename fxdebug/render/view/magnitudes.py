@@ -1,4 +1,4 @@
-"""How large each node's tensor and gradient are, beside their usual size, and which have left their course."""
+"""How large each node's tensor and gradient are, beside their usual size, and which are far too large."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ _FAR_FOR_A_GRADIENT = 1000  # times that at which the backward pass began
 
 @dataclass(frozen=True, slots=True)
 class Magnitude:
-    """Such as `-3.1e+05 to 4.2e+05, usually ±4.1`."""
+    """A tensor's range in words, such as `-3.1e+05 to 4.2e+05, usually ±4.1`."""
 
     text: str
     peak: float
@@ -33,7 +33,7 @@ class Norms(NamedTuple):
 
     @property
     def growth(self) -> float:
-        """In times, or 0 if that is too little to speak of. Weights that start near 0 grow healthily."""
+        """The factor by which they grew, or 0 if it is too small to tell of. Weights that start near 0 grow anyway."""
         return self.now / (self.usual or 1) if self.now > _FAR * max(self.usual, 1) else 0
 
 
@@ -42,7 +42,7 @@ def together(all_norms: Iterable[Norms]) -> Norms:
 
 
 class Magnitudes:
-    """Those of one run. The history serves where a tensor was not measured, as in a divergence."""
+    """The magnitudes of one run's nodes. The history serves where a tensor was not measured, as in a divergence."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -51,20 +51,24 @@ class Magnitudes:
         self._turn = self._history.onset or run.training_step or 0
         failure = run.failure
         red = next((node for node in run.nodes if failure and node.name == failure.node), None)
-        self._owed = {part(entry[0], "node") for entry in _entries(red)}
-        self._first_gradient = max((peak_of(self._gradients[name]) for name in list(self._gradients)[-1:]), default=0)
+        self._largest = _named_as_largest(red) if red else set()
+        gradients = list(self._gradients.values())
+        self._first_gradient = peak_of(gradients[-1]) if gradients else 0  # backward begins at the last node
         self._before: set[str] = set()
         self._after: set[str] = set()
         if failure and failure.phase == "update":
-            self._before = {node.name for node in run.nodes if self._history.onset}
+            if self._history.onset:
+                self._before = {node.name for node in run.nodes}
         elif failure and red and (failure.kind == "nonfinite" or "nonfinite_link" in red.facts):
             self._before = _ancestors(run.nodes, red)
-            self._after = _descendants(run.nodes, red) if failure.phase == "backward" else set()
+            if failure.phase == "backward":
+                self._after = _descendants(run.nodes, red)
 
     def on_the_way(self, node: Node) -> tuple[Magnitude | None, Magnitude | None]:
-        """Those of its tensor and its gradient, each if that led to a failure of values."""
+        """The magnitudes of a node's tensor and of its gradient, each if that led to a failure of values."""
         value = self.of_value(node) if node.name in self._before else None
-        return value, self.of_gradient(node) if node.name in self._after else None
+        gradient = self.of_gradient(node) if node.name in self._after else None
+        return value, gradient
 
     def of_value(self, node: Node) -> Magnitude | None:
         ends = self._values.get(node.name)
@@ -73,7 +77,7 @@ class Magnitudes:
         if any(norms := self.norms_of(node)):
             text = f"norm {rough(norms.now)}, usually {rough(norms.usual)}"
             return Magnitude(f"{_span(node, ends)}; {text}" if ends else text, 0, norms.growth > 0)
-        measured = self._course(node, ends)
+        measured = self._earlier_peaks(node, ends)
         usual = [peak for step, peak in measured if step < self._turn]
         if ends is not None:
             text, peak = _span(node, ends), peak_of(ends)
@@ -82,7 +86,7 @@ class Magnitudes:
         else:
             return None
         if not usual:
-            return Magnitude(text, peak, node.name in self._owed)
+            return Magnitude(text, peak, node.name in self._largest)
         level = median_low(usual[-_RECENT:])  # a sudden rise is measured too, and is no usual size
         return Magnitude(f"{text}, usually ±{rough(level)}", peak, peak > _FAR * max(level, 1))
 
@@ -92,7 +96,7 @@ class Magnitudes:
         peak = peak_of(ends)
         return Magnitude(_span(node, ends), peak, peak > _FAR_FOR_A_GRADIENT * max(self._first_gradient, 1))
 
-    def _course(self, node: Node, ends: Curve | None) -> Points:
+    def _earlier_peaks(self, node: Node, ends: Curve | None) -> Points:
         """Its largest magnitudes in earlier steps. One series serves all inputs, and so only the largest of them."""
         history = self._history
         if node.kind != "input":
@@ -101,7 +105,7 @@ class Magnitudes:
         return inputs if ends and inputs and abs(inputs[-1][1] - peak_of(ends)) <= 1e-4 * peak_of(ends) else []
 
     def norms_of(self, node: Node) -> Norms:
-        """The history doesn't have a weight's range."""
+        """A parameter's norm before the onset and at the end, which the history has in the place of its range."""
         if node.kind != "parameter" or self._history.onset is None:
             return Norms()
         norms = points(self._history.steps, self._history.weight_norms.get(node.target, ()))
@@ -110,11 +114,12 @@ class Magnitudes:
 
 
 class Errors(Magnitudes):
-    """In a comparison, each node's error takes the place of its range."""
+    """The magnitudes of a comparison, in which each node's error takes the place of its range."""
 
     def __init__(self, run: Run, comparison: Comparison) -> None:
         super().__init__(run)
-        self._comparison, self._before, self._after = comparison, {*comparison.errors}, {*comparison.gradient_errors}
+        self._comparison = comparison
+        self._before, self._after = set(comparison.errors), set(comparison.gradient_errors)
 
     def of_value(self, node: Node) -> Magnitude | None:
         return self._shown(self._comparison.errors.get(node.name))
@@ -125,17 +130,21 @@ class Errors(Magnitudes):
     def _shown(self, error: Number) -> Magnitude | None:
         if error is None:
             return None
-        size, is_a_mismatch = float(error), self._run.failure is not None
-        return Magnitude(f"error {rough(size)}", size, is_a_mismatch and size > float(self._comparison.tolerance or 0))
+        size = float(error)
+        is_far = self._run.failure is not None and size > float(self._comparison.tolerance or 0)
+        return Magnitude(f"error {rough(size)}", size, is_far)
 
 
 def magnitudes_of(run: Run) -> Magnitudes:
     return Errors(run, run.comparison) if run.comparison and is_a_comparison(run) else Magnitudes(run)
 
 
-def _entries(red: Node | None) -> list[list[object]]:
-    largest = red.facts.get("largest") if red else None
-    return [entry for entry in largest if isinstance(entry, list) and entry] if isinstance(largest, list) else []
+def _named_as_largest(red: Node) -> set[str]:
+    """The nodes that the red node's overflow owes its size to. A loaded report's facts may have any form."""
+    largest = red.facts.get("largest")
+    if not isinstance(largest, list):
+        return set()
+    return {part(entry[0], "node") for entry in largest if isinstance(entry, list) and entry}
 
 
 def _span(node: Node, ends: Curve) -> str:

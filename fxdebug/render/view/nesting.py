@@ -60,12 +60,15 @@ def _in_parts(run: Run, items: list[Item]) -> list[Item]:
     grouped: list[Item] = []
     for kind, row in groupby(items, lambda item: kinds.get(run.nodes[item.stop - 1].name)):
         inside = list(row)
-        grouped += [Group("part", kind, inside[0].start, inside[-1].stop, inside)] if kind else inside
+        if kind:
+            grouped.append(Group("part", kind, inside[0].start, inside[-1].stop, inside))
+        else:
+            grouped += inside
     return grouped
 
 
 def _running_modules(run: Run) -> list[str]:
-    """A parameter's `module` is its owner, which need not be running: count it with the op that follows."""
+    """The module that was running at each node. A parameter's own need not be, so it gets that of the next op."""
     paths = [node.module for node in run.nodes]
     for index in range(len(paths) - 2, -1, -1):
         if is_stored(run.nodes[index]):
@@ -112,10 +115,13 @@ def _is_annotated(info: ModuleInfo) -> bool:
 
 
 def _name_the_only_op(call: Group) -> None:
-    """A weight with a box of its own keeps its module open, where the op would otherwise go by a mere number."""
+    """Name a module's only op after it, where a weight's box keeps the module open. It would go by a mere number."""
     ops = [item for item in call.children if isinstance(item, Group) or not is_stored(item.node)]
-    if len(ops) == 1 < len(call.children) and isinstance(op := ops[0], Leaf) and op.role != "failed":
-        op.title = op.title if op.owner or op.node.label else call.title
+    if len(ops) != 1 or len(call.children) == 1:
+        return
+    op = ops[0]
+    if isinstance(op, Leaf) and not (op.failed or op.owner or op.node.label):
+        op.title = call.title
 
 
 def _tidy(group: Group, merge_single_ops: bool) -> None:
@@ -128,8 +134,10 @@ def _tidy(group: Group, merge_single_ops: bool) -> None:
         _tidy(child, merge_single_ops)
         only = child.children[0] if len(child.children) == 1 else None
         plain = child.module is not None and not _is_annotated(child.module)
-        if merge_single_ops and plain and isinstance(only, Leaf) and not only.owner and only.role != "failed":
-            only.owner, only.title = child.module, only.title if only.node.kind == "probe" else child.title
+        if merge_single_ops and plain and isinstance(only, Leaf) and not only.owner and not only.failed:
+            only.owner = child.module
+            if only.node.kind != "probe":
+                only.title = child.title
             only.start, only.stop = child.start, child.stop
             children.append(only)
         elif child.children:

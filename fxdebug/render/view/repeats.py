@@ -1,5 +1,6 @@
 """Wrap siblings into runs: repeats of like items, and flat stretches of unlike ones."""
 
+import math
 from collections.abc import Sequence
 
 from fxdebug.render.view.tree import Group, Item, Leaf
@@ -17,7 +18,7 @@ def module_of(item: Item) -> ModuleInfo | None:
 
 
 def likeness(item: Item) -> str:
-    """Siblings are alike when this is equal: a module's class, or an op's name."""
+    """A key that like siblings share: a module's class, or an op's name."""
     if module := module_of(item):
         return module.type or "module"
     if isinstance(item, Group):
@@ -82,9 +83,12 @@ def stretch(items: list[Item]) -> Item:
         last = items[-1]
         title = f"… {(last.children[-1] if isinstance(last, Group) else last).title}"
     elif len(named) == 1:
-        title = f"{'… ' * (named[0] is not items[0])}{ends[0]}{' …' * (named[0] is not items[-1])}"
+        before = "" if named[0] is items[0] else "… "
+        after = "" if named[0] is items[-1] else " …"
+        title = before + ends[0] + after
     else:
-        title = " … ".join(end.strip("… ") for end in (ends[0].split(" … ")[0], ends[1].split(" … ")[-1]))
+        start, end = ends[0].split(" … ")[0], ends[1].split(" … ")[-1]
+        title = f"{start.strip('… ')} … {end.strip('… ')}"
     return Group("stretch", title, items[0].start, items[-1].stop, items, _contents(items))
 
 
@@ -127,7 +131,7 @@ def subdivided(group: Group) -> list[Item]:
 def bounded(items: list[Item]) -> list[Item]:
     """The items, in stretches of stretches if there are too many."""
     while len(items) > FAN_OUT:
-        size = min(FAN_OUT, max(8, -(-len(items) // FAN_OUT)))
+        size = min(FAN_OUT, max(8, math.ceil(len(items) / FAN_OUT)))
         items = [stretch(items[start : start + size]) for start in range(0, len(items), size)]
     return items
 

@@ -34,6 +34,14 @@ class Leaf:
     gradient_magnitude: Magnitude | None = None
     norms: Norms = _NO_NORMS  # of its weights
 
+    @property
+    def failed(self) -> bool:
+        return self.role == "failed"
+
+    @property
+    def ran(self) -> bool:
+        return self.node.ran
+
 
 @dataclass(slots=True, eq=False)
 class Group:
@@ -56,7 +64,7 @@ class Group:
     failed: bool = False  # the red node is inside
     ran: bool = True  # False when nothing inside ran
     lints: tuple[Lint, ...] = ()
-    magnitude: Magnitude | None = None  # the largest inside that has left its course, or else the last
+    magnitude: Magnitude | None = None  # the largest inside that is far too large, or else the last
     gradient_magnitude: Magnitude | None = None
     norms: Norms = _NO_NORMS
 
@@ -106,14 +114,17 @@ class Visible:
 
 
 def worst(flags: Iterable[Flag | None]) -> Flag | None:
-    """NaN before inf before -inf."""
+    """The worst of the flags: NaN, then inf, then -inf."""
     found = set(flags)
-    return next((flag for flag in _FLAGS if flag in found), None) if found != {None} else None
+    for flag in _FLAGS:
+        if flag in found:
+            return flag
+    return None
 
 
-def walk(group: Group) -> Iterator[Item]:
-    """The group and everything in it, in drawing order."""
-    pending: list[Item] = [group]
+def walk(top: Item) -> Iterator[Item]:
+    """The item and everything in it, in drawing order."""
+    pending = [top]
     while pending:
         item = pending.pop()
         yield item
@@ -121,16 +132,23 @@ def walk(group: Group) -> Iterator[Item]:
             pending += reversed(item.children)
 
 
-def collapse(view: View, opened: Container[str] | None = None) -> Visible:
-    """The boxes and edges to draw. `opened` holds the ids of the open groups, if not the view's own."""
-    boxes: list[Item] = []
-    pending: list[Item] = view.root.children[::-1]
+def unfold(root: Group, opened: Container[str] | None = None) -> tuple[list[Item], int]:
+    """The leaves and closed groups that the open groups show, in drawing order, and the number of open groups."""
+    boxes, open_count = [], 0
+    pending = root.children[::-1]
     while pending:
         item = pending.pop()
         if isinstance(item, Group) and (item.open if opened is None else item.id in opened):
+            open_count += 1
             pending += reversed(item.children)
         else:
             boxes.append(item)
+    return boxes, open_count
+
+
+def collapse(view: View, opened: Container[str] | None = None) -> Visible:
+    """The boxes and edges to draw. `opened` holds the ids of the open groups, if not the view's own."""
+    boxes, _ = unfold(view.root, opened)
     folds = {inner.id: box.id for box in boxes if isinstance(box, Group) for inner in walk(box)}
     edges: dict[tuple[str, str, int | None], Edge] = {}
     for edge in view.edges:
