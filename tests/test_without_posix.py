@@ -19,7 +19,8 @@ for name in 'alarm pause pthread_kill pthread_sigmask setitimer SIGALRM SIGHUP S
 sys.modules.update(dict.fromkeys('fcntl grp pty pwd readline resource termios tty'.split()))
 
 import fxdebug
-from fxdebug import cli, faults
+from fxdebug import cli
+from fxdebug.safety import faults
 
 faults.strict = True
 for module in pkgutil.walk_packages(fxdebug.__path__, 'fxdebug.'):

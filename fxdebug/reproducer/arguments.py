@@ -17,7 +17,7 @@ from fxdebug.schema.ops import words
 from fxdebug.tensors.arrays import SPARSE_LAYOUTS, has_values, short_form
 from fxdebug.tensors.containers import leaves
 from fxdebug.tensors.reading import densify, local
-from fxdebug.tensors.tensorfile import CODES
+from fxdebug.tensors.tensorfile import DTYPES
 
 _SCRIPT_NAMES = words("""
     torch json operator Path load fill module result type float slice int bytearray tuple list range complex print
@@ -66,7 +66,7 @@ class Operands:
     def keep_state(self, module: nn.Module) -> bool:
         """Save the module's parameters and buffers too, if all of them can be."""
         state = {f"module.{name}": value for name, value in module.state_dict().items()}
-        if not all(isinstance(t, torch.Tensor) and _memory_of(t) and t.dtype in CODES for t in state.values()):
+        if not all(isinstance(t, torch.Tensor) and _memory_of(t) and t.dtype in DTYPES for t in state.values()):
             return False
         if sum(map(_size, state.values())) > self._room:
             self.left_out.append("the module's weights")
@@ -149,7 +149,7 @@ class Operands:
 
     def _values(self, tensor: torch.Tensor, key: str, fits: bool) -> str:
         shape = tuple(tensor.shape)
-        if not has_values(tensor) or not tensor.numel() or tensor.dtype not in CODES:
+        if not has_values(tensor) or not tensor.numel() or tensor.dtype not in DTYPES:
             return f"torch.empty({shape}, {_options(tensor)})"
         if not fits:
             random = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1

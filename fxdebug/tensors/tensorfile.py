@@ -29,7 +29,6 @@ DTYPES = (
     torch.float16, torch.bfloat16, torch.float32, torch.float64,
     torch.complex32, torch.complex64, torch.complex128,
 )  # fmt: skip
-CODES = DTYPES
 _SAVED_AS_PAIRS = (torch.complex32, torch.complex128)
 _VERSION_1_CODES = {"C32": "F16", "C128": "F64"}  # each with the code of its real and imaginary parts
 # Keys of the metadata. The last two hold a list of names, as JSON within a string.

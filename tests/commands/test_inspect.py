@@ -24,9 +24,9 @@ def npy_bytes(array):
     return file.getvalue()
 
 
-def with_header(header):
+def with_header(header, size=8):
     text = json.dumps(header).encode()
-    return len(text).to_bytes(8, "little") + text + bytes(8)
+    return len(text).to_bytes(8, "little") + text + bytes(size)
 
 
 @pytest.fixture(autouse=True)
@@ -84,12 +84,12 @@ BAD_FILES = {
     "is truncated or damaged": npy_bytes(VALUES)[:-1],
     "longer than its header says": npy_bytes(VALUES) * 2,
     "ends inside its header": tensor_bytes()[:20],
-    "ends before tensor": tensor_bytes()[:-1],
-    "has format version 3": with_header({"__metadata__": {"fxdebug-tensors": "3"}}),
-    "holds no tensors": with_header({}),
-    "lacks a valid": with_header({"x": {"dtype": "F32", "shape": [-2], "data_offsets": [8, 0]}}),
+    "not as long as its header says": tensor_bytes()[:-1],
+    "has format version 3": with_header({"__metadata__": {"fxdebug-tensors": "3"}}, 0),
+    "holds no tensors": with_header({}, 0),
+    "invalid value: integer `-2`": with_header({"x": {"dtype": "F32", "shape": [-2], "data_offsets": [8, 0]}}),
     "unknown dtype": with_header({"x": {"dtype": "F3", "shape": [2], "data_offsets": [0, 8]}}),
-    "doesn't match its bytes": with_header({"x": {"dtype": "F32", "shape": [10**15], "data_offsets": [0, 8]}}),
+    "invalid shape": with_header({"x": {"dtype": "F32", "shape": [10**15], "data_offsets": [0, 8]}}),
 }
 
 
