@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.capture import evidence
 from fxdebug.capture.backward import formulas
+from fxdebug.capture.backward.evidence import at_gradient
 from fxdebug.capture.nonfinite import positions
 from fxdebug.safety import faults
 from fxdebug.schema.data import BadValues, Flag
@@ -86,7 +86,7 @@ class Flow:
                 for birth in trail.births:
                     if birth.node is node and not birth.on_arrival and gradient is not None:
                         with faults.contained("describe a non-finite gradient"):
-                            birth.bad_values, birth.facts = evidence.at_gradient(node, tuple(incoming), gradient, slot)
+                            birth.bad_values, birth.facts = at_gradient(node, tuple(incoming), gradient, slot)
                 self._send(node, edge, trail)
         for trail in trails:
             trail.births = dict.fromkeys(trail.births)  # the masks are no longer needed

@@ -6,6 +6,5 @@ random number or runs the user's code.
 
 from fxdebug.capture.evidence.births import LOST, at_birth
 from fxdebug.capture.evidence.errors import at_error, at_marker, reads_errors_of
-from fxdebug.capture.evidence.gradients import at_gradient
 
-__all__ = ["LOST", "at_birth", "at_error", "at_gradient", "at_marker", "reads_errors_of"]
+__all__ = ["LOST", "at_birth", "at_error", "at_marker", "reads_errors_of"]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fxdebug.capture import specs
-from fxdebug.capture.isolation.streams import rerunning_an_op
+from fxdebug.capture.private_draws import rerunning_an_op
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.safety.interrupts import suppress
 from fxdebug.tensors import reading

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.capture.isolation.streams import rerunning_an_op
+from fxdebug.capture.private_draws import rerunning_an_op
 from fxdebug.capture.tape import Op
 from fxdebug.safety.interrupts import let_through
 from fxdebug.tensors.containers import find_tensors, replace
