@@ -29,7 +29,7 @@ _module_code = nn.Module._wrapped_call_impl.__code__
 
 @switch
 def _no_torch_function() -> Steps[None]:
-    """From Python 3.14, an interrupt right after a C `__enter__` skips its `__exit__`."""
+    """`DisableTorchFunction` for Python 3.14, where an interrupt right after a C `__enter__` skips its `__exit__`."""
     with _C._EnableTorchFunction():  # which also puts the state back when it is freed
         _C.DisableTorchFunction().__enter__()
         yield
@@ -135,7 +135,7 @@ def top_mode_popped() -> Steps[Any]:
 
 @switch
 def without_mode(mode: object) -> Steps[None]:
-    """It goes back to its own place, since a mode above it pops whatever is on top when it ends."""
+    """Take a mode off for a block. It goes back to its own place, since one above it pops whatever is on top."""
     modes = list(map(_mode_at, range(function_mode_count())))
     above = list(itertools.dropwhile(lambda other: other is not mode, modes))
 
@@ -226,7 +226,7 @@ def sized_as_if_all_true() -> contextlib.AbstractContextManager[None]:
 
 @switch
 def backward_on_this_thread() -> Steps[None]:
-    """Otherwise each device's part of a backward pass runs on a thread that knows nothing of this one's state."""
+    """Keep a backward pass on this thread. Each device's own thread knows nothing of this one's state."""
     had_threads = _C._is_multithreading_enabled()
     try:
         _C._set_multithreading_enabled(False)
@@ -325,7 +325,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 
 class EagerDispatchMode(_python_dispatch.TorchDispatchMode):
-    """One under which nothing is compiled, so that it needn't import Dynamo."""
+    """A dispatch mode under which nothing is compiled, so that it needn't import Dynamo."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -333,7 +333,7 @@ class EagerDispatchMode(_python_dispatch.TorchDispatchMode):
 
 
 def enter_vmap(size: int, randomness: str) -> int:
-    """Returns the new level."""
+    """Open a level of `vmap`, and return its number."""
     _VMAP.lazy_load_decompositions()
     return getattr(*VMAP_ENTER)(size, randomness)
 
@@ -357,15 +357,15 @@ def plain_data(tensor: Tensor) -> Tensor | None:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """False for a dense one that is empty, freed, or a stand-in of `vmap` and its like."""
+    """Whether a dense tensor has memory to read. It has none if it is empty, freed, or a stand-in of `vmap`'s."""
     return bool(_C._has_storage(tensor) and tensor.numel() and not (tensor._is_zerotensor() or is_freed(tensor)))
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """FSDP shrinks the storage of a gathered parameter to nothing. Reading it then would crash the process."""
+    """Whether its storage was shrunk to nothing, as FSDP does. Reading it then would crash the process."""
     try:
-        return tensor.untyped_storage().nbytes() == 0 < tensor.numel()
-    except (RuntimeError, NotImplementedError) as error:  # sparse and wrapped tensors have no storage of their own
+        return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+    except RuntimeError as error:  # sparse and wrapped tensors have no storage of their own
         let_through(error)
         return False
 
@@ -383,7 +383,7 @@ def stored_values(sparse: Tensor) -> Tensor:
 def shares_memory(a: Tensor, b: Tensor) -> bool:
     try:
         return bool(_C._is_alias_of(a, b))
-    except (RuntimeError, NotImplementedError) as error:  # sparse and batched tensors have no storage
+    except RuntimeError as error:  # sparse and batched tensors have no storage
         let_through(error)
         return False
 
@@ -419,7 +419,7 @@ def set_version(tensor: Tensor, count: int) -> None:
 
 
 def schemas_of(operator: Any) -> list[Any]:
-    """That of one overload in `torch.ops`, or those of all the overloads that share a name. Nothing else has any."""
+    """The schema of an overload in `torch.ops`, or those of all that share a name. Nothing else has any."""
     if isinstance(operator, OpOverloadPacket):
         return list(operator._schemas.values())
     return [operator._schema] if isinstance(operator, OpOverload) else []
@@ -449,7 +449,7 @@ def input_count(node: Any) -> int:
 
 
 def gradient_shape(node: Any, slot: int) -> tuple[int, ...]:
-    """The sizes of one of those."""
+    """The sizes of a gradient that an autograd node takes."""
     return tuple(node._input_metadata[slot].shape)
 
 
@@ -515,7 +515,7 @@ def saved_tensor_has_hook(node: Any, name: str) -> bool:
 
 
 def saved_tensor(node: Any, name: str) -> Any:
-    """Raises the error that the node's formula would, if the tensor was written or freed since."""
+    """A tensor that the node has saved. If it was written or freed since, this raises as the node's formula would."""
     return getattr(node, f"_saved_{name}")
 
 
@@ -550,8 +550,8 @@ def skips_by_itself(optimiser: Any) -> bool:
 def has_unpack_hooks(node: Any) -> bool:
     """Whether running a built-in autograd node again might run a hook, as under checkpointing."""
     saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
-    flat = [item for entry in saved for item in (entry if isinstance(entry, tuple) else (entry,))]
-    return any(getattr(item, "unpack_hook", True) is not None for item in flat)
+    groups = [entry if isinstance(entry, tuple) else (entry,) for entry in saved]
+    return any(getattr(item, "unpack_hook", True) is not None for group in groups for item in group)
 
 
 # Data loaders
@@ -563,10 +563,10 @@ def batch_being_sent(batches: Any) -> int | None:
 
 
 def batch_just_received(batches: Any) -> int | None:
-    """Likewise, the one that it has just returned. -1 if workers may deliver out of order."""
+    """Which batch an iterator has just returned. None if it has no workers, and -1 if they deliver out of order."""
     if not hasattr(batches, "_rcvd_idx"):
         return None
-    return batches._rcvd_idx - 1 if getattr(batches, "_in_order", True) else -1
+    return batches._rcvd_idx - 1 if batches._in_order else -1
 
 
 def source_of(batches: Any) -> tuple[Any, Any, bool]:
@@ -645,14 +645,12 @@ def name_being_compiled() -> str:
         frame = InstructionTranslator.current_tx()
     except AttributeError:  # the backend was called by hand
         return "graph"
-    variables = [frame.f_locals.get("self"), *frame.f_locals.values(), *_as_tuple(frame.f_locals.get("args"))[:1]]
+    variables = [frame.f_locals.get("self"), *frame.f_locals.values()]
+    if isinstance(args := frame.f_locals.get("args"), tuple):  # a forward behind a decorator
+        variables += args[:1]
     module = next((variable for variable in variables if isinstance(variable, nn.Module)), None)
     name = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$|[<>]", "", frame.f_code.co_name)
     return name if module is None else type(module).__name__
-
-
-def _as_tuple(item: Any) -> tuple[Any, ...]:
-    return item if isinstance(item, tuple) else ()
 
 
 def state_path(placeholder: torch.fx.Node) -> str:
@@ -704,7 +702,7 @@ def running_ddp() -> Any:
 
 
 def reduced_parameters(ddp: Any) -> list[Tensor]:
-    """Those whose gradients a DDP makes the same on all its ranks. With a comm hook or under `Join` it may not."""
+    """The parameters whose gradients a DDP makes the same on all ranks. With a comm hook or `Join` it may not."""
     if ddp._comm_hooks or ddp._join_config.enable:
         return []
     return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
@@ -716,7 +714,7 @@ def default_store() -> Any:
 
 
 def reduces_gradients(module: nn.Module) -> bool:
-    """False for an FSDP2 module whose gradient sync is switched off."""
+    """Whether its gradients are synced, which they aren't in an FSDP2 module that has that switched off."""
     state = module._get_fsdp_state() if hasattr(module, "set_requires_gradient_sync") else None  # type: ignore[operator]
     groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
     return all(getattr(group, "reduce_grads", True) for group in groups)

@@ -7,7 +7,7 @@ from fxdebug.safety.interrupts import Steps, switch
 
 @switch
 def collector_paused() -> Steps[None]:
-    """A report has no cycles, and the collector's passes over a large one make the time grow faster than it."""
+    """Pause it for a block. A report has no cycles, and the passes over a large one take longer than building it."""
     was_on = gc.isenabled()
     try:
         gc.disable()

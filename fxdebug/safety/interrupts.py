@@ -38,13 +38,13 @@ def is_interrupt(error: BaseException) -> bool:
 
 
 def _handlers_codes() -> set[int]:
-    """A decorator's wrapper is left out, since the model may share it. It takes `*args`, which it keeps."""
+    """The ids of the signal handlers' code, but for a decorator's `*args` wrapper, which the model may share."""
     codes = (getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals())
     return {id(code) for code in codes if code is not None and code.co_argcount >= 2}
 
 
 def _has_a_handlers_arguments(frame: FrameType) -> bool:
-    """Python calls a handler with the signal's number, and then the frame that it interrupts."""
+    """Whether the frame was called as a handler is: with a signal's number, and then the frame that it interrupts."""
     names, rest, _ = inspect.getargs(frame.f_code)
     if frame.f_back is None or (len(names) < 2 and rest is None):
         return False

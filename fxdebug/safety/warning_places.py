@@ -126,12 +126,12 @@ class _Warnings(ModuleType):
     _showwarnmsg = property(_get_show, _set_show)
 
     def __reduce__(self) -> Any:
-        """Whatever pickles a function's globals knows a module by its exact type."""
+        """Pickle it by name. Whatever pickles a function's globals knows a module by its exact type."""
         return importlib.import_module, (self.__name__,)
 
 
 def put_in() -> None:
-    """Anyone else who has changed the module's class keeps it."""
+    """Stand in for the class of the `warnings` module. Anyone else who has changed that class keeps it."""
     if type(warnings) is ModuleType:
         warnings.__class__ = _Warnings
 
@@ -142,7 +142,7 @@ def take_out() -> None:
 
 
 class _OneThread:
-    """In the place of a filter's pattern, it matches whatever one thread says."""
+    """A stand-in for a filter's pattern, which matches whatever one thread says."""
 
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()

@@ -49,7 +49,8 @@ def stored(tensor: torch.Tensor) -> tuple[np.ndarray, int]:
     if tensor.layout in SPARSE_LAYOUTS:
         values = to_array((tensor.coalesce() if tensor.is_sparse else tensor).values())
         return values, math.prod(tensor.shape) - values.size
-    return to_array(tensor)[present(tensor)] if tensor.is_nested else to_array(tensor), 0
+    values = to_array(tensor)
+    return (values[present(tensor)] if tensor.is_nested else values), 0
 
 
 def flag_of(tensor: torch.Tensor) -> str | None:

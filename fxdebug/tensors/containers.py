@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,15 +13,7 @@ from torch import Tensor, nn
 MAX_DEPTH = 8
 MAX_OBJECT_DEPTH = 3  # a cache holds layers that hold tensors; a Trainer passed along holds everything
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), type(Ellipsis)})
-_NEVER_ENTERED = (
-    nn.Module,
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    types.MethodType,
-    enum.Enum,
-    BaseException,
-)
+_NEVER_ENTERED = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, BaseException)
 
 
 class Attribute(str):
@@ -47,7 +39,7 @@ class _Kind(enum.Enum):
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of(cls: type) -> _Kind:
-    """Asked of every argument and result, and of all that is in a cache."""
+    """How a class holds other things. Cached, since it is asked of every argument and result."""
     if issubclass(cls, tuple | list):
         return _Kind.SEQUENCE
     if issubclass(cls, Mapping):
@@ -59,7 +51,7 @@ def _kind_of(cls: type) -> _Kind:
     return _Kind.OBJECT if cls.__dictoffset__ else _Kind.LEAF
 
 
-_LEAF, _SEQUENCE, _MAPPING, _DATACLASS, _OBJECT = _Kind
+_LEAF, _SEQUENCE, _MAPPING, _DATACLASS = _Kind.LEAF, _Kind.SEQUENCE, _Kind.MAPPING, _Kind.DATACLASS  # much quicker
 
 
 def children(item: Any) -> Iterable[tuple[Any, Any]]:
@@ -104,10 +96,13 @@ def leaves(item: Any) -> Iterator[tuple[str, Any]]:
 
 
 def leaves_and_held_tensors(item: Any) -> Iterator[tuple[str, Any]]:
-    """The same, but an object that holds tensors, such as a cache, gives those in its place."""
+    """Like `leaves`, but an object that holds tensors, such as a cache, gives those in its place."""
     for path, leaf in leaves(item):
         held = [] if is_container(leaf) else find_tensors(leaf)
-        yield from [(path + spell(found.path), found.tensor) for found in held] or [(path, leaf)]
+        if not held:
+            yield path, leaf
+        for found in held:
+            yield path + spell(found.path), found.tensor
 
 
 def holders_in(item: Any, path: Path) -> Iterator[tuple[int, Path]]:
@@ -122,7 +117,7 @@ def find_tensors(item: Any, path: Path = (), *, enters_objects: bool = True) -> 
     if isinstance(item, Tensor):
         return [Found(path, item, False)]
     found: list[Found] = []
-    _search(item, path, 0, MAX_OBJECT_DEPTH * enters_objects, set(), found)
+    _search(item, path, 0, MAX_OBJECT_DEPTH if enters_objects else 0, set(), found)
     return found
 
 
@@ -141,7 +136,8 @@ def find_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], *, enters_obje
 
 
 def _search(item: Any, path: Path, objects: int, most: int, seen: set[int], found: list[Found]) -> None:
-    objects += not is_container(item)
+    if not is_container(item):
+        objects += 1
     if id(item) in seen or len(path) > MAX_DEPTH or objects > most:
         return
     seen.add(id(item))
@@ -175,6 +171,11 @@ def replace(item: Any, leaf_type: type, change: Callable[[Any], Any], depth: int
         else:
             clone[step] = new
     return clone
+
+
+def as_sequence(item: Any) -> Sequence[Any]:
+    """An argument that may be one thing, or a list or tuple of them."""
+    return item if isinstance(item, list | tuple) else (item,)
 
 
 def spell(path: Path) -> str:

@@ -42,14 +42,24 @@ def is_accelerator(device: torch.device) -> bool:
 def in_use() -> tuple[str, Any] | None:
     """The accelerator's type and torch's module for it, once the process has used it."""
     found = _built_in(compat.accelerator())
-    return found if found is not None and getattr(found[1], "is_initialized", found[1].is_available)() else None
+    if found is None:
+        return None
+    is_initialized = getattr(found[1], "is_initialized", found[1].is_available)
+    return found if is_initialized() else None
+
+
+def is_distributed() -> bool:
+    """Whether this process has joined a process group."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def is_capturing() -> bool:
     """Whether kernels are being recorded for a CUDA graph, which any read would spoil."""
     found = in_use()
+    if found is None or not hasattr(found[1], "is_current_stream_capturing"):
+        return False
     try:
-        return found is not None and getattr(found[1], "is_current_stream_capturing", bool)()
+        return found[1].is_current_stream_capturing()
     except RuntimeError as error:  # a kernel has failed, which the next use of the device raises again
         if is_interrupt(error):
             raise
@@ -85,7 +95,7 @@ def wait(device: torch.device) -> None:
 
 
 def wait_for_all() -> None:
-    """Do so for each device on which this thread has been seen to work."""
+    """Wait for each device on which this thread has been seen to work."""
     if not is_capturing():
         for device in _seen_devices():
             wait(device)
@@ -125,8 +135,7 @@ def wait_for_copies() -> None:
 
 def wait_for_unseen_streams() -> bool:
     """Wait for the whole of each device, unless that might hang. Returns whether it has waited."""
-    has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if has_peers or is_capturing():
+    if is_distributed() or is_capturing():
         return False
     for device in _likely_devices():
         torch.accelerator.synchronize(device)
@@ -140,7 +149,7 @@ def current() -> torch.device | None:
 
 
 def _seen_streams() -> set[torch.Stream]:
-    """A forked child inherits them, but can't use the device."""
+    """The streams on which this thread's ops were seen. A forked child inherits them, but can't use the device."""
     return _seen.streams if _seen.streams and in_use() is not None else set()
 
 
@@ -149,11 +158,15 @@ def _seen_devices() -> set[torch.device]:
 
 
 def _likely_devices() -> set[torch.device]:
-    """The current device is only a last resort, since a wait would set up one that the job doesn't use."""
-    return _seen_devices() or set(filter(None, [current()]))
+    """The devices seen, or else the current one. That is a last resort, since a wait would set up an unused one."""
+    if seen := _seen_devices():
+        return seen
+    device = current()
+    return set() if device is None else {device}
 
 
 @functools.cache
 def _built_in(device: torch.device | None) -> tuple[str, Any] | None:
-    module = None if device is None else getattr(torch, device.type, None)
-    return None if device is None or module is None else (device.type, module)
+    if device is None or not hasattr(torch, device.type):
+        return None
+    return device.type, getattr(torch, device.type)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import threading
 
 import torch
@@ -26,10 +27,10 @@ def is_small_and_whole(tensor: Tensor) -> bool:
 
 
 def start(tensor: Tensor) -> Tensor | None:
-    """The copy arrives before any later kernel runs, and never if an earlier one has failed.
+    """Start copying a tensor to the host.
 
-    It is overwritten once some tens of megabytes more have been copied. MPS can still be read after an
-    assert, and gets none.
+    The copy arrives before any later kernel runs, and never if an earlier one has failed. It is overwritten once
+    some tens of megabytes more have been copied. MPS can still be read after an assert, and gets none.
     """
     global _end
     if not devices.is_accelerator(tensor.device) or devices.is_mps(tensor.device) or not is_small_and_whole(tensor):
@@ -37,7 +38,7 @@ def start(tensor: Tensor) -> Tensor | None:
     devices.note_stream(tensor.device)
     with holding(_lock):
         first = _end if _end + tensor.nbytes <= _RING else 0
-        _end = first + -(-tensor.nbytes // 8) * 8
+        _end = first + math.ceil(tensor.nbytes / 8) * 8  # aligned for any dtype
     with compat.unobserved():
         room = _ring()[first : first + tensor.nbytes].fill_(_BLANK)
         return room.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
@@ -50,7 +51,7 @@ def has_arrived(copy: Tensor) -> bool:
 
 @functools.cache
 def _ring() -> Tensor:
-    """It is never freed, not even at exit: freeing pinned memory after an assert aborts the process."""
+    """The pinned memory for the copies. It is never freed, since doing so after an assert aborts the process."""
     with torch.inference_mode(False):
         ring = torch.empty(_RING, dtype=torch.uint8, device="cpu", pin_memory=True)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(ring))

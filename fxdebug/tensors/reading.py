@@ -20,6 +20,8 @@ FLOATING = frozenset(
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex) and "x2" not in str(dtype)
 )
+ORDINARY = frozenset({Tensor, torch.nn.Parameter})  # any subclass of these may do what it likes with an op
+SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})  # float16 sums overflow too easily
 _MAX_PLACES = 5
 _CHUNK = 1 << 18  # bounds what `nonzero` allocates
 _WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -36,13 +38,13 @@ def dense(item: Any) -> Tensor | None:
 
 
 def real(item: Any) -> Tensor | None:
-    """The same for a floating tensor that isn't complex or empty."""
+    """`dense`, for a floating tensor that isn't complex or empty."""
     data = dense(item)
     return data if data is not None and data.is_floating_point() and data.numel() else None
 
 
 def whole(item: Any) -> Tensor | None:
-    """The same for an integer tensor that isn't empty."""
+    """`dense`, for an integer tensor that isn't empty."""
     data = dense(item)
     return data if data is not None and data.dtype in _WHOLE_NUMBERS and data.numel() else None
 
@@ -61,12 +63,12 @@ def places(mask: Tensor, limit: int = 1) -> list[Place]:
 def value_at(item: Any, place: Place) -> Number | None:
     """The element of a tensor, or the Python number, that broadcasts to this place of a result."""
     if type(item) in (int, float, bool, complex):
-        return item + 0
+        return item + 0  # which makes a number of a bool
     data = dense(item)
     if data is None or data.ndim > len(place):
         return None
     pairs = list(zip(place[len(place) - data.ndim :], data.shape, strict=True))
-    if any(at >= size != 1 for at, size in pairs):
+    if any(size != 1 and at >= size for at, size in pairs):
         return None
     return data[tuple(at % size for at, size in pairs)].item() + 0
 
@@ -92,7 +94,8 @@ def bad_values(tensor: Tensor) -> BadValues | None:
     if (stored := elements(tensor)) is None:
         return None
     bad = ~stored.isfinite()
-    bad = bad.any(-1) if tensor.is_complex() else bad
+    if tensor.is_complex():
+        bad = bad.any(-1)
     return BadValues(int(bad.count_nonzero()), bad.numel())
 
 
@@ -145,7 +148,8 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
         return tensor.shape
     except RuntimeError as error:  # a nested tensor in the strided layout, or a lazy module's parameter
         let_through(error)
-        return (tensor.size(0), *[-1] * (tensor.dim() - 1))
+        unknown = [-1 for _ in range(1, tensor.dim())]
+        return (tensor.size(0), *unknown)
 
 
 def known_sizes(shape: Sequence[Any]) -> tuple[int, ...]:

@@ -17,13 +17,11 @@ from fxdebug.safety.interrupts import let_through
 from fxdebug.schema.data import Flag
 from fxdebug.tensors import devices, statistics
 from fxdebug.tensors.fetching import Later, fetch
-from fxdebug.tensors.reading import elements
+from fxdebug.tensors.reading import ORDINARY, SUMMABLE, elements
 
 Key = TypeVar("Key")
 Started = tuple[Tensor, Tensor]  # a tensor's bounds, still on its device
 
-_SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})  # float16 sums overflow too easily
-_ORDINARY = frozenset({Tensor, torch.nn.Parameter})
 _SMALL = 16_384  # elements
 _PIECE = 1 << 22  # elements of a float8 tensor that are widened at a time
 _STRIDED = torch.strided
@@ -39,7 +37,9 @@ class Bounds(NamedTuple):
     def flag(self) -> Flag | None:
         if math.isnan(self.low) or math.isnan(self.high):
             return "nan"
-        return "inf" if self.high == math.inf else "-inf" if self.low == -math.inf else None
+        if self.high == math.inf:
+            return "inf"
+        return "-inf" if self.low == -math.inf else None
 
     @property
     def largest(self) -> float:
@@ -60,32 +60,28 @@ _alarm = _Alarm()
 
 
 def is_surely_finite(tensor: Tensor) -> bool:
-    """One pass that can clear a floating tensor on the CPU. False only means that `read` has to look closer."""
-    if type(tensor) not in _ORDINARY or tensor.dtype not in _SUMMABLE or not tensor.is_cpu or dispatch_mode_count():
+    """Whether one pass clears a floating tensor on the CPU. False only means that `read` has to look closer."""
+    if type(tensor) not in ORDINARY or tensor.dtype not in SUMMABLE or not tensor.is_cpu or dispatch_mode_count():
         return False
     try:
         total = (tensor.detach() if tensor.requires_grad else tensor).sum().item()
     except RuntimeError as error:  # nested and batched tensors pass for ordinary ones
         let_through(error)
         return False
-    return total - total == 0
+    return math.isfinite(total)
 
 
 def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
-    """Likewise for several gradients."""
+    """`is_surely_finite` for several gradients, of which the small ones are screened together."""
     small, last = [], None
     for gradient in gradients:
-        if gradient is not None and gradient is not last:
-            last = gradient
-            if (
-                type(gradient) is Tensor
-                and gradient.numel() <= _SMALL
-                and gradient.is_cpu
-                and not gradient.requires_grad
-            ):
-                small.append(gradient)
-            elif not is_surely_finite(gradient):
-                return False
+        if gradient is None or gradient is last:
+            continue
+        last = gradient
+        if type(gradient) is Tensor and gradient.numel() <= _SMALL and gradient.is_cpu and not gradient.requires_grad:
+            small.append(gradient)
+        elif not is_surely_finite(gradient):
+            return False
     if not small:
         return True
     try:
@@ -96,7 +92,7 @@ def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
 
 
 def is_fresh_result_surely_finite(result: Tensor) -> bool:
-    """Likewise for a tensor whose memory an op of this run allocated."""
+    """`is_surely_finite` for a tensor whose memory an op of this run allocated."""
     if type(result) is not Tensor or result.numel() > _SMALL or not result.is_cpu:
         return is_surely_finite(result)
     try:
@@ -107,7 +103,7 @@ def is_fresh_result_surely_finite(result: Tensor) -> bool:
 
 
 def _pass_fused_screen(tensors: list[Tensor]) -> bool:
-    """For small tensors a call costs more than a pass, and this is one call where a sum takes three each.
+    """Screen small tensors in one call, where a sum takes three each. For them a call costs more than a pass.
 
     It is GradScaler's kernel, which stores every element back unchanged. So it isn't for the user's own
     tensors, whose memory may be shared or read-only.
@@ -160,7 +156,7 @@ def read(tensor: Tensor) -> Bounds | None:
 
 
 def read_later(tensor: Tensor) -> Later | None:
-    """The same two numbers, which cost no read of their own. Call this with torch functions disabled."""
+    """A tensor's bounds, which come along with the next read of its device. Call this with torch functions disabled."""
     started = _start(tensor)
     return None if started is None else Later(*started)
 
@@ -206,9 +202,11 @@ def read_gradients(leaves: Sequence[Tensor]) -> tuple[statistics.Measured, tuple
         measured = statistics.Measured(gradients)
         if math.isfinite(sum(measured.norms)):
             return measured, None
-        held = zip((leaf for leaf in leaves if leaf.grad is not None), gradients, measured.norms, strict=True)
-        bad = ((leaf, read(gradient)) for leaf, gradient, norm in held if not math.isfinite(norm))
-        return measured, next(((leaf, bounds) for leaf, bounds in bad if bounds is not None), None)
+        owners = (leaf for leaf in leaves if leaf.grad is not None)
+        for leaf, gradient, norm in zip(owners, gradients, measured.norms, strict=True):
+            if not math.isfinite(norm) and (bounds := read(gradient)) is not None:
+                return measured, (leaf, bounds)
+        return measured, None
 
 
 def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
@@ -243,7 +241,8 @@ def _start(tensor: Tensor) -> Started | None:
             return None
         if not data.is_cpu:
             devices.note_stream(data.device)
-        data = data if data.is_contiguous() else _compact(data)
+        if not data.is_contiguous():
+            data = _compact(data)
         if data.element_size() == 1:
             pieces = data.view(-1).split(_PIECE) if data.is_contiguous() else data.split(len(data) // 16 + 1)
             data = torch.stack([end for piece in pieces for end in torch.aminmax(piece.float())])
@@ -256,7 +255,7 @@ def _is_simple(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or dispatch_mode_count() or in_func_transform() or compat.are_modes_enabled():
         return False
     is_dense = tensor.is_cpu and tensor.layout is _STRIDED and not (tensor.is_nested or tensor.requires_grad)
-    return is_dense and tensor.dtype in _SUMMABLE and tensor.is_contiguous() and compat.has_storage(tensor)
+    return is_dense and tensor.dtype in SUMMABLE and tensor.is_contiguous() and compat.has_storage(tensor)
 
 
 def _compact(data: Tensor) -> Tensor:

@@ -12,10 +12,8 @@ from fxdebug import compat
 from fxdebug.safety.weak import Ref
 from fxdebug.tensors import devices
 from fxdebug.tensors.fetching import fetch, fetch_from_one_device
-from fxdebug.tensors.reading import elements
+from fxdebug.tensors.reading import ORDINARY, SUMMABLE, elements
 
-_ORDINARY = frozenset({Tensor, torch.nn.Parameter})
-_WIDE = frozenset({torch.float32, torch.float64, torch.bfloat16})
 _kind_of = operator.attrgetter("layout", "dtype", "is_cpu")
 
 
@@ -39,9 +37,9 @@ class Measured:
         self._refs, self._versions = list(map(Ref, tensors)), compat.versions(tensors)
 
     def recall(self, tensors: list[Tensor]) -> list[float] | None:
-        known = dict(
-            zip(map(id, map(operator.call, self._refs)), zip(self._versions, self.norms, strict=True), strict=True)
-        )
+        """The norms of these tensors, if all were measured and none has been written since."""
+        ids = map(id, map(operator.call, self._refs))
+        known = dict(zip(ids, zip(self._versions, self.norms, strict=True), strict=True))
         found = [known.get(key) for key in map(id, tensors)]
         if None in found:
             return None
@@ -50,11 +48,15 @@ class Measured:
 
 
 def _are_alike(tensors: Sequence[Tensor]) -> bool:
-    if not _ORDINARY.issuperset(map(type, tensors)) or len(kinds := set(map(_kind_of, tensors))) != 1:
+    """Whether they are dense, of one wide dtype and on one device, so that one call measures them all."""
+    if not ORDINARY.issuperset(map(type, tensors)):
+        return False
+    kinds = set(map(_kind_of, tensors))
+    if len(kinds) != 1:
         return False
     layout, dtype, is_cpu = kinds.pop()
     is_on_one_device = is_cpu or (len({tensor.device for tensor in tensors}) == 1 and not tensors[0].is_meta)
-    return layout is torch.strided and dtype in _WIDE and is_on_one_device
+    return layout is torch.strided and dtype in SUMMABLE and is_on_one_device
 
 
 def _plain_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
