@@ -21,14 +21,14 @@ from fxdebug.capture.tape import Call, Op, Tape, Value
 from fxdebug.safety import device_errors, faults, tracebacks
 from fxdebug.safety.interrupts import is_interrupt
 from fxdebug.schema.facts import Facts
-from fxdebug.tensors.containers import ATOMS, find_tensors
+from fxdebug.tensors.containers import find_tensors
 
 _MAX_CHAIN = 20
 _MISSING = object()
 
 
 def is_failure(error: BaseException) -> bool:
-    """Interrupts, exits, quitting a debugger and the signal that ends a checkpoint's recomputation are none."""
+    """Whether it is one. An interrupt, an exit, quitting a debugger and the end of a recomputation are not."""
     return not (isinstance(error, compat.StopRecomputation) or is_interrupt(error))
 
 
@@ -44,10 +44,10 @@ def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
         recorder.values.tracker.settle()
     blame = Blame(tape, "exception", "forward", None, error_text(error), type(error).__name__)
     with compat.unobserved():
-        op = next(filter(None, (_failed_op(recorder, cause, blame) for cause in causes(error))), None)
-        op = op or _marker(recorder, error, blame)
+        op = _failed_op(recorder, error, blame) or _marker(recorder, error, blame)
         with faults.contained("read the failed line's source"):
-            blame.reads = reads_behind(tape, next(c for c in reversed(list(causes(error))) if c.__traceback__))
+            raised = [cause for cause in causes(error) if cause.__traceback__]
+            blame.reads = reads_behind(tape, raised[-1])
         if op not in tape.ops[-1:]:  # our screen of its result may be what raised
             tape.ops.append(op)
         blame.red = op
@@ -63,7 +63,7 @@ def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
 
 
 def _drop_idle_marker(blame: Blame, op: Op) -> None:
-    """A line that only waited for the device is no node."""
+    """Take the marker off the tape if its line only waited for the device."""
     if op.spec is specs.MARKER and op not in blame.related:
         blame.tape.ops = [other for other in blame.tape.ops if other is not op]
         blame.frames = op.stack
@@ -71,15 +71,18 @@ def _drop_idle_marker(blame: Blame, op: Op) -> None:
 
 def causes(error: BaseException) -> Iterator[BaseException]:
     """The exception, then each one that it re-raises under another name."""
-    current: BaseException | None = error
     for _ in range(_MAX_CHAIN):
-        if current is None:
+        yield error
+        if error.__cause__ is not None:
+            error = error.__cause__
+        elif error.__context__ is not None and was_raised_by_hand(error):
+            error = error.__context__
+        else:
             return
-        yield current
-        current = current.__cause__ or (current.__context__ if was_raised_by_hand(current) else None)
 
 
 def was_raised_by_hand(error: BaseException) -> bool:
+    """Whether a `raise` statement raised it."""
     found = tracebacks.entries(error.__traceback__)
     return bool(found) and dis.opname[found[-1].tb_frame.f_code.co_code[found[-1].tb_lasti]] == "RAISE_VARARGS"
 
@@ -92,6 +95,14 @@ def _own_entry(recorder: Recorder, entry: TracebackType, codes: tuple[Any, ...])
 
 
 def _failed_op(recorder: Recorder, error: BaseException, blame: Blame) -> Op | None:
+    """The op that raised the exception or one of its causes, if any did."""
+    for cause in causes(error):
+        if (op := _op_in_traceback(recorder, cause, blame)) is not None:
+            return op
+    return None
+
+
+def _op_in_traceback(recorder: Recorder, error: BaseException, blame: Blame) -> Op | None:
     found = tracebacks.entries(error.__traceback__)
     for index, entry in enumerate(found):
         local = _own_entry(recorder, entry, CALL_CODES)
@@ -114,6 +125,7 @@ def _failed_op(recorder: Recorder, error: BaseException, blame: Blame) -> Op | N
 
 
 def _marker(recorder: Recorder, error: BaseException, blame: Blame) -> Op:
+    """A node for the line of Python that raised, in the innermost module's scope, with its tensors as inputs."""
     found = tracebacks.entries(error.__traceback__)
     local: dict[str, Any] = {}
     for index, entry in reversed(list(enumerate(found))):
@@ -137,7 +149,7 @@ def _marker(recorder: Recorder, error: BaseException, blame: Blame) -> Op:
         if line is None and type(module).__module__.startswith("torch.nn."):
             blame.call = Call(module, args, kwargs, *local.get("modes", ({}, True)))
         with faults.contained("read the failed line's variables"):
-            op.facts = evidence.at_marker(line, module, args, kwargs)
+            op.facts = evidence.at_marker(line, module)
     return op
 
 
@@ -160,12 +172,13 @@ def _mention(recorder: Recorder, marker: Op, entry: TracebackType) -> None:
     if statement is None:
         return
     parent = getattr(statement, "parent", None)
-    guarded = [parent] if isinstance(statement, ast.Raise) and isinstance(parent, ast.If) else []
-    parts = [part for holder in (statement, *guarded) for part in header(holder)]
+    parts = header(statement)
+    if isinstance(statement, ast.Raise) and isinstance(parent, ast.If):
+        parts += header(parent)
     marker.kwargs = {}
     for node in sorted(_references(parts), key=lambda node: (node.lineno, node.col_offset)):
         item = look_up(node, frame.f_locals)
-        if item is None or (item is not _MISSING and type(item) not in ATOMS and _holds_tensors(item)):
+        if item is None or _holds_tensors(item):
             marker.kwargs[ast.unparse(node)] = recorder.values.convert((item,), marker)[0]
     marker.inputs += _computed_by(recorder.tape, marker, statement, frame.f_code)
 
@@ -183,7 +196,10 @@ def look_up(node: ast.AST, variables: Any) -> Any:
     """The object behind `name` or `name.attribute`, found without running any of the user's code."""
     if isinstance(node, ast.Name):
         return variables.get(node.id, _MISSING)
-    if not isinstance(node, ast.Attribute) or isinstance(holder := look_up(node.value, variables), torch.Tensor):
+    if not isinstance(node, ast.Attribute):
+        return _MISSING
+    holder = look_up(node.value, variables)
+    if isinstance(holder, torch.Tensor):
         return _MISSING
     held = dict(getattr(holder, "__dict__", {}))
     if isinstance(holder, nn.Module):
@@ -193,10 +209,16 @@ def look_up(node: ast.AST, variables: Any) -> Any:
 
 def _computed_by(tape: Tape, marker: Op, statement: ast.stmt, code: Any) -> list[Value]:
     """The results of the last op, if it ran within this statement, as the split of a failed unpacking did."""
-    last = tape.ops[-1] if tape.ops else None
-    stack, scope = (last.stack, last.scope) if last else ([], None)
-    while scope is not None and scope is not marker.scope:
-        stack, scope = scope.stack, scope.parent
-    lines = [source.position(c, offset)[0] for c, offset in stack if c is code] if scope else []
-    ends = max((getattr(part, "end_lineno", 0) or 0 for part in header(statement)), default=0)
-    return list(last.outputs or last.inputs) if last and lines and statement.lineno <= lines[0] <= ends else []
+    if not tape.ops:
+        return []
+    last = tape.ops[-1]
+    stack = last.stack
+    for scope in last.scope.outwards():
+        if scope is marker.scope:
+            break
+        stack = scope.stack
+    else:
+        return []
+    lines = [source.position(other, offset)[0] for other, offset in stack if other is code]
+    end = max((getattr(part, "end_lineno", 0) or 0 for part in header(statement)), default=0)
+    return list(last.outputs or last.inputs) if lines and statement.lineno <= lines[0] <= end else []

@@ -58,11 +58,13 @@ def annotate_nodes() -> None:
     if is_dynamo_compiling() or (recorder := thread.recorder) is None:
         return
     for variable, item in reversed(list(sys._getframe(1).f_locals.items())):
-        members = enumerate(item) if type(item) in (list, tuple) else [(None, item)]
-        for index, member in members:
-            value = recorder.values.known(member)
-            if value is not None and value.path is None and not (index is not None and value.variable):
-                value.variable = variable if index is None else f"{variable}[{index}]"
+        if type(item) in (list, tuple):
+            for index, member in enumerate(item):
+                value = recorder.values.known(member)
+                if value is not None and value.path is None and not value.variable:
+                    value.variable = f"{variable}[{index}]"
+        elif (value := recorder.values.known(item)) is not None and value.path is None:
+            value.variable = variable
 
 
 def mark_probe(name: str, value: Any) -> None:

@@ -34,22 +34,24 @@ _asked: WeakTable[Any, dict[int | None, Any]] = WeakTable()  # each iterator's i
 
 
 def samples_in(tensor: Tensor) -> Samples | None:
-    """Those of a tensor from a DataLoader, or of a view of one that leaves each row in its place."""
-    base = None if tensor in samples_of else compat.base_of(tensor)
+    """The samples of a tensor from a DataLoader, or of a view of one that leaves each row in its place."""
+    if tensor in samples_of:
+        return samples_of[tensor]
+    base = compat.base_of(tensor)
     if base is None or base not in samples_of:
-        return samples_of.get(tensor)
+        return None
     is_reshaped = tensor.is_contiguous() and base.is_contiguous() and tensor.numel() == base.numel()
     return samples_of[base] if is_reshaped and tensor.shape[:1] == base.shape[:1] else None
 
 
 def note_indices(loader: Any, indices: Any) -> None:
-    """A DataLoader's iterator has drawn from its sampler."""
+    """Remember what a DataLoader's iterator has drawn from its sampler."""
     if compat.batch_just_received(loader) != -1:
         _asked.setdefault(loader, {})[compat.batch_being_sent(loader)] = indices
 
 
 def note_batch(loader: Any, batch: Any) -> None:
-    """It has returned a batch."""
+    """Tie the tensors of a batch that the iterator has returned to their indices."""
     asked = (_asked.get(loader) or {}).pop(compat.batch_just_received(loader), None)
     _, collate, is_batched = compat.source_of(loader)
     indices = list(asked) if is_batched and isinstance(asked, list | tuple) else [asked]
@@ -62,7 +64,7 @@ def note_batch(loader: Any, batch: Any) -> None:
 
 
 def _keeps_order(collate: Any) -> bool:
-    """A function of the user's own may sort the rows by length, drop some, or put time first."""
+    """Whether a collate function leaves each sample in its row. The user's own may sort them, or put time first."""
     if type(collate).__name__ == "RemoveColumnsCollator":
         collate = collate.data_collator
     return collate is default_collate or getattr(collate, "__module__", None) == "transformers.data.data_collator"

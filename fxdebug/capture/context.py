@@ -1,7 +1,7 @@
 """What fxdebug is doing on the current thread. Anyone may read `thread`, and only this file assigns to it.
 
-Each context manager assigns inside its `try`, and calls nothing in its `finally`, which is what makes it safe
-from an interrupt: see interrupts.py.
+Each context manager assigns inside its `try`, and makes at most one C call in its `finally`, which is what makes it
+safe from an interrupt: see safety/interrupts.py.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from fxdebug import compat
 from fxdebug.capture.specs import Spec
 from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
-from fxdebug.safety.interrupts import Steps, ensuring, switch
+from fxdebug.safety.interrupts import Steps, Switch, ensuring, switch
 from fxdebug.tensors import devices
 
 
@@ -99,14 +99,19 @@ def recording(recorder: ActiveRecorder, out_dir: str | None) -> Steps[None]:
 
 
 @switch
-def native() -> Steps[None]:
-    """Let the block's module calls pass: they start no check, and are no part of one."""
-    outer = thread.recorder, thread.native
+def _setting(**changes: Any) -> Steps[None]:
+    """Change these fields of the thread's state for the length of a block."""
+    state, outer = vars(thread), {name: getattr(thread, name) for name in changes}
     try:
-        thread.recorder, thread.native = None, True
+        state.update(changes)
         yield
     finally:
-        thread.recorder, thread.native = outer
+        state.update(outer)
+
+
+def native() -> Switch[None]:
+    """Let the block's module calls pass: they start no check, and are no part of one."""
+    return _setting(recorder=None, native=True)
 
 
 @switch
@@ -120,37 +125,19 @@ def guarding(call: Guarded | None, out_dir: str | None, *, collects_modules: boo
         thread.native, thread.guarded, thread.collects_modules, thread.out_dir = outer
 
 
-@switch
-def in_layer() -> Steps[None]:
-    """Within a layer that a custom Function calls, the module calls are no longer that Function's."""
-    outer = thread.function, thread.collects_modules
-    try:
-        thread.function, thread.collects_modules = None, False
-        yield
-    finally:
-        thread.function, thread.collects_modules = outer
+def in_layer() -> Switch[None]:
+    """Run a layer that a custom Function calls. The module calls within it are no longer that Function's."""
+    return _setting(function=None, collects_modules=False)
 
 
-@switch
-def apart() -> Steps[None]:
-    """Within a single node of a recording, let a check of its own start."""
-    outer = thread.native
-    try:
-        thread.native = False
-        yield
-    finally:
-        thread.native = outer
+def apart() -> Switch[None]:
+    """Let a check of its own start within a single node of a recording."""
+    return _setting(native=False)
 
 
-@switch
-def replaying() -> Steps[None]:
+def replaying() -> Switch[None]:
     """Keep probes and breakpoints quiet, since they have had their say in the real call."""
-    outer = thread.replaying
-    try:
-        thread.replaying = True
-        yield
-    finally:
-        thread.replaying = outer
+    return _setting(replaying=True)
 
 
 @switch

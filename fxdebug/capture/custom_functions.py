@@ -21,6 +21,7 @@ from fxdebug.tensors.screen import read_nonfinite
 
 
 def apply(recorder: ActiveRecorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a Function's `apply` under a recording."""
     if function is CheckpointFunction:
         if recorder.inlines_checkpoints:
             return args[0](*args[2:])
@@ -74,7 +75,7 @@ class _Forward:
         return any(frame.f_code is _Forward.call_layer.__code__ for frame in frames)
 
     def _hand_over(self, tensors: list[Tensor]) -> None:
-        """A layer is about to be called on these."""
+        """Record the Function's own code as the maker of those tensors, about to go into a layer, that it made."""
         recorder = self._recorder
         if self._tape is None:
             self._begin()
@@ -92,7 +93,7 @@ class _Forward:
         self._sources = [value for value in self._sources if value not in used or value.taint is not None]
 
     def _take_back(self, tensors: list[Tensor]) -> None:
-        """A layer has returned these."""
+        """Note the tensors that a layer has returned, which the Function's own code may now use."""
         if self._recorder.tape is not self._tape:  # its call has begun a new step of a block or a program
             op, values = self._op, self._recorder.values
             op.scope, op.inputs = self._recorder.scope, []
@@ -100,7 +101,8 @@ class _Forward:
             op.kwargs = dict(zip(self._kwargs, values.convert(self._kwargs.values(), op), strict=True))
             self._begin()
             self._first = 0
-        self._sources = list(dict.fromkeys([*self._sources, *filter(None, map(self._recorder.values.known, tensors))]))
+        returned = filter(None, map(self._recorder.values.known, tensors))
+        self._sources = list(dict.fromkeys([*self._sources, *returned]))
         self._op.inputs = list(dict.fromkeys([*self._operands, *self._sources]))
 
     def _begin(self) -> None:
@@ -118,7 +120,7 @@ class _Forward:
         return value.taint is None and self._recorder.values.can_read(value) and bool(read_nonfinite([value.ref()]))
 
     def _own_up_to_writes(self, op: Op, results: list[Tensor]) -> None:
-        """An operand that has gone bad since its screen did so in this code. Otherwise its maker would be blamed."""
+        """Mark the operands that this code has spoiled since their screen, so that their makers aren't blamed."""
         values = self._recorder.values
         if op.inputs and all(map(values.can_read, op.inputs)) and read_nonfinite(results):
             for value in filter(self._has_gone_bad, op.inputs):
@@ -144,11 +146,14 @@ def _restore_requires_grad(ops: Sequence[Op]) -> None:
     for op in ops:
         if op.spec.name not in ("detach", "data") and any(value.requires_grad for value in op.inputs):
             for value in op.outputs:
-                value.requires_grad = value.dtype.is_floating_point or value.dtype.is_complex
+                value.requires_grad = value.is_inexact
 
 
 class _Checkpoint:
-    """The forward runs without autograd. The backward runs it again, and those nodes are pinned to its ops."""
+    """One call of a reentrant checkpoint.
+
+    The forward runs without autograd. The backward runs it again, and those nodes are pinned to the forward's ops.
+    """
 
     def __init__(self, tape: Tape, block: Callable[..., Any]) -> None:
         self._tape = tape
@@ -201,13 +206,13 @@ class _Pinning(TorchFunctionMode):
         return result
 
 
-def _line(stack: RawStack) -> Any:
-    """The line that made a call."""
-    return tuple((id(code), next(_lines(code, offset), 0)) for code, offset in stacks.from_the_caller(stack)[:1])
-
-
-def _lines(code: Any, offset: int) -> Any:
-    return (line for start, end, line in code.co_lines() if start <= offset < end)
+def _line(stack: RawStack) -> tuple[int, int | None] | None:
+    """The code and the line that made a call."""
+    callers = stacks.from_the_caller(stack)
+    if not callers:
+        return None
+    code, offset = callers[0]
+    return id(code), next((line for start, end, line in code.co_lines() if start <= offset < end), 0)
 
 
 compat.hide_from_dynamo(_Pinning.__torch_function__, callees_too=True)

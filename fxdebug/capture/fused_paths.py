@@ -26,7 +26,7 @@ _PATCH = Patch(torch.overrides, "has_torch_function", _blind_to_the_recorder)
 
 @switch
 def fused_paths_kept() -> Steps[None]:
-    """Only for the length of a call, since TorchScript can't compile the replacement."""
+    """Hide the recorder from torch's choice of a path. Only for one call, since TorchScript can't compile the patch."""
     call = object()
     with ensuring(lambda: _PATCH.release(call)):
         _PATCH.hold(call)

@@ -37,7 +37,8 @@ class RecordingInterpreter(fx.Interpreter):
                     del self.env[dead]
             if node.op == "output":
                 result = self.env.pop(node)
-                self.env = {} if self.garbage_collect_values else self.env
+                if self.garbage_collect_values:
+                    self.env = {}
                 return self.graph.process_outputs(result) if enable_io_processing else result
         return None
 
@@ -78,11 +79,15 @@ def _labels_after(node: fx.Node) -> Iterator[nodes.Label]:
 
 
 def count_inputs(signature: inspect.Signature, given: int) -> str:
+    """The message for a graph that was given the wrong number of inputs."""
     named = [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = sum(parameter.default is parameter.empty for parameter in named)
     count = f"{required} to {len(named)}" if required < len(named) else str(required)
-    names = ", ".join(parameter.name for parameter in named[:8]) + (", ..." if len(named) > 8 else "")
-    return f"the graph expected {count} input{'s' * (count != '1')} ({names}) but got {given}"
+    noun = "input" if count == "1" else "inputs"
+    names = [parameter.name for parameter in named]
+    if len(names) > 8:
+        names[8:] = ["..."]
+    return f"the graph expected {count} {noun} ({', '.join(names)}) but got {given}"
 
 
 def run_module(
@@ -119,7 +124,7 @@ def _generated_forward(module: Any) -> Callable[..., Any]:
 
 
 def _keep_traceback(error: Exception) -> None:
-    """fx throws away a traceback that ends in generated code, and the blame needs it. So end it in a frame of ours."""
+    """End the traceback in a frame of ours. fx throws away one that ends in generated code, and the blame needs it."""
     entries = tracebacks.entries(error.__traceback__)
     ours, last = entries[0], entries[-1]
     if last.tb_frame.f_code.co_filename.startswith("<eval_with_key>"):
@@ -127,7 +132,7 @@ def _keep_traceback(error: Exception) -> None:
 
 
 def remember_parameters(module: fx.GraphModule) -> None:
-    """Dynamo passes parameters and buffers in as inputs. Note their paths, before it drops its own record."""
+    """Note the paths of the parameters and buffers that Dynamo passes in as inputs, before it drops its own record."""
     for node in module.graph.find_nodes(op="placeholder"):
         if path := compat.state_path(node):
             node.meta[nodes.STATE_PATH] = path

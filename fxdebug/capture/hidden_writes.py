@@ -9,6 +9,7 @@ import torch
 
 from fxdebug import compat
 from fxdebug.schema.ops import words
+from fxdebug.tensors.containers import as_sequence
 
 Reason = Literal[
     "max_norm",  # a lookup scales its table's rows down, which makes nothing non-finite
@@ -42,16 +43,17 @@ class HiddenWrites:
 
     def operands(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Iterator[tuple[str, Any]]:
         """What this call passes to be written, each with its parameter's name."""
-        if self.switch is not None and ((on := self.switch.given(args, kwargs)) is None or on is False):
-            return
+        if self.switch is not None:
+            setting = self.switch.given(args, kwargs)
+            if setting is None or setting is False:
+                return
         for parameter in self.parameters:
-            item = parameter.given(args, kwargs)
-            for operand in item if isinstance(item, list | tuple) else (item,):
+            for operand in as_sequence(parameter.given(args, kwargs)):
                 yield parameter.name, operand
 
 
 def of_torchs(func: Any, name: str) -> HiddenWrites | None:
-    """For any spelling of one of torch's own ops, with this bare name."""
+    """What one of torch's own ops writes on the side. `func` is any spelling of it, and `name` its bare name."""
     if name in _LOOKUPS or name in _KEEP_STATISTICS:
         named = {parameter.name: parameter for parameter in _parameters(func)}
         if "max_norm" in named:

@@ -1,5 +1,6 @@
 """The paths that a report gives to the modules, parameters and buffers of a tape."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,12 +27,12 @@ def _plain(path: str) -> str:
 
 
 class Paths:
+    """The names, in one report, of the modules that a tape's ops ran in and of the tensors that those hold."""
+
     def __init__(self, tape: Tape, ops: Sequence[Op], culprit: Op | Value | None, variables: dict[int, str]) -> None:
         """`variables` tell the modules apart that share their class, and go by the module's id."""
         self._tape = tape
-        scopes = dict.fromkeys(scope for op in ops for scope in op.scope.outwards())
-        called = scopes if tape.is_of_a_program else (*tape.scopes, *scopes)
-        trees = list(dict.fromkeys(filter(None, [tape.main, *(scope.site.tree for scope in called if scope.site)])))
+        trees = _trees_called(tape, ops)
         if isinstance(culprit, Value) and not any(_holds(tree, culprit) for tree in trees):
             culprit = next((op for op in ops if culprit in op.inputs), culprit)
         self.main = tape.main or _main_tree(trees, culprit)
@@ -71,7 +72,7 @@ class Paths:
         return self._state[identity][0] if identity in self._state else ""
 
     def parameter_shapes(self) -> dict[str, list[int]]:
-        """Those of every model that was called, by their paths. A lazy parameter has none yet."""
+        """The shapes of the parameters of every model that was called, by path. A lazy parameter has none yet."""
         held = (entry for entry in self._state.values() if entry[1] == "parameter")
         return {path: list(known_sizes(shape_of(tensor))) for path, _, tensor in held if not is_lazy(tensor)}
 
@@ -89,14 +90,28 @@ class Paths:
 
     def modules(self, used: set[str]) -> tuple[ModuleInfo, ...]:
         """The modules with these paths, and those that hold them."""
-        wanted = {""} | {".".join(parts[: n + 1]) for p in used for parts in [p.split(".")] for n in range(len(parts))}
+        wanted = {""}
+        for path in used:
+            wanted.update(itertools.accumulate(path.split("."), "{}.{}".format))
         found = {path: ModuleInfo(path, kind) for path, kind in self._graph_types.items() if kind and path}
         for site in (site for tree in self._prefixes for site in tree.sites.values()):
             path, module = self.of_site(site), site.ref()
-            note = (module_notes.get(module) if module is not None else None) or Note()
+            note = None if module is None else module_notes.get(module)
+            note = note or Note()
             if path in wanted and not (path in found and site.type == "Module"):
                 found[path] = ModuleInfo(path, site.type, note.name, note.description, note.attributes)
         return tuple(found.get(path) or ModuleInfo(path, "") for path in sorted(wanted))
+
+
+def _trees_called(tape: Tape, ops: Sequence[Op]) -> list[Tree]:
+    """The models that a report speaks of. Of a program's, only those in which the ops ran."""
+    scopes = [scope for op in ops for scope in op.scope.outwards()]
+    if not tape.is_of_a_program:
+        scopes = tape.scopes + scopes
+    trees = [scope.site.tree for scope in dict.fromkeys(scopes) if scope.site]
+    if tape.main is not None:
+        trees.insert(0, tape.main)
+    return list(dict.fromkeys(trees))
 
 
 def _main_tree(trees: list[Tree], culprit: Op | Value | None) -> Tree | None:
@@ -110,20 +125,22 @@ def _main_tree(trees: list[Tree], culprit: Op | Value | None) -> Tree | None:
 def _holds(tree: Tree, culprit: Op | Value | None) -> bool:
     if isinstance(culprit, Value):
         return any(tensor is culprit.tensor() for _, _, tensor in _tensors(tree))
-    if culprit is None or culprit.scope.site is None:
-        return culprit is not None and any(_holds(tree, value) for value in culprit.inputs if value.is_parameter)
+    if culprit is None:
+        return False
+    if culprit.scope.site is None:
+        return any(_holds(tree, value) for value in culprit.inputs if value.is_parameter)
     return culprit.scope.site.tree is tree
 
 
 def _prefixes(tape: Tape, trees: list[Tree], main: Tree | None, variables: dict[int, str]) -> dict[Tree, str]:
-    """A function or a block may call several modules. The main one keeps its own paths; others get a name."""
+    """What goes before the paths in each model. The main one keeps its own paths, and the others get a name."""
     if tape.main is not None:
         return dict.fromkeys(trees, tape.prefix)
     prefixes = {tree: path for tree in trees if (path := _path_in_checked_model(tree))}
     taken = {site.path for site in main.sites.values()} if main else set()
     for tree in [tree for tree in trees if tree not in prefixes]:
         called = variables.get(id(tree.root())) or tree.top.type
-        names = (called + (f"_{n}" if n else "") for n in range(len(taken) + 1))
+        names = [called, *(f"{called}_{n}" for n in range(1, len(taken) + 1))]
         prefixes[tree] = "" if tree is main else next(name for name in names if name not in taken)
         taken.add(prefixes[tree])
     return prefixes
@@ -141,9 +158,12 @@ def _has_state(tree: Tree) -> bool:
 
 def _tensors(tree: Tree) -> Iterator[tuple[str, Kind, Tensor]]:
     for site in tree.sites.values():
-        groups: list[tuple[Kind, Any]] = [("parameter", {key: ref() for key, ref in site.orphans.items()})]
-        if (module := site.ref()) is not None:
-            groups[0] = ("parameter", compat.own_parameters(module))
-            groups += [("buffer", compat.own_buffers(module)), ("constant", module.__dict__)]
-        for kind, held in groups:
+        module = site.ref()
+        groups: dict[Kind, Any]
+        if module is None:
+            groups = {"parameter": {key: ref() for key, ref in site.orphans.items()}}
+        else:
+            parameters, buffers = compat.own_parameters(module), compat.own_buffers(module)
+            groups = {"parameter": parameters, "buffer": buffers, "constant": module.__dict__}
+        for kind, held in groups.items():
             yield from ((join(site.path, key), kind, t) for key, t in held.items() if isinstance(t, Tensor))

@@ -39,7 +39,7 @@ class Site:
 
     @property
     def tree(self) -> "Tree":
-        """Every tape that holds a site holds its tree too."""
+        """The tree that it lies in. Every tape that holds a site holds its tree too."""
         return self._tree()  # type: ignore[return-value]
 
 
@@ -51,9 +51,8 @@ class Tree:
         self.sites: dict[int, Site] = {}
         self.refresh()
         self.top = self.sites[id(root)]
-        self.signature = signature_of(
-            inspect.getattr_static(type(compat.compiled_original(root) or root), "forward", None), 1
-        )
+        forward = inspect.getattr_static(type(compat.compiled_original(root) or root), "forward", None)
+        self.signature = signature_of(forward, 1)
 
     def refresh(self) -> None:
         """Catch up with modules that were added, moved or removed."""
@@ -86,7 +85,7 @@ def tree_of(root: nn.Module) -> Tree:
 
 
 def _let_parameters_go(tree: Tree) -> None:
-    """The model is gone. A tape may still need the names of the parameters that a graph holds, but must hold none."""
+    """Hold a deleted model's parameters only weakly. A tape may still need the names of those that a graph holds."""
     for site in tree.sites.values():
         site.orphans = {name: Ref(p) for name, p in site.parameters.items() if p is not None}
         site.parameters = {}

@@ -25,6 +25,7 @@ class RandomState:
         self.devices = _device_states()
 
     def add_others(self, *, quickly: bool = False) -> "RandomState":
+        """Take Python's and NumPy's states too, unless they have been taken."""
         if self.python is None:
             self.python = random.getstate()
             if (numpy_random := sys.modules.get("numpy.random")) is not None:
@@ -43,7 +44,8 @@ class RandomState:
         """The streams in a form that can be saved. Python's and NumPy's are a Mersenne key and then its position."""
         tensors = {"torch": self.cpu.get_state()}
         for device, state in self.devices.items():
-            tensors[device.type if device.index == torch.accelerator.current_device_index() else str(device)] = state
+            is_current = device.index == torch.accelerator.current_device_index()
+            tensors[device.type if is_current else str(device)] = state
         if self.python is not None:
             tensors["python"] = torch.tensor(self.python[1], device="cpu")
         if self.numpy is not None and "key" in (mersenne := self.numpy["state"]):
@@ -63,14 +65,14 @@ def keeping_the_streams() -> Switch[None]:
 
 
 def get_stream(device: torch.device) -> torch.Tensor:
-    """A device's state is kept on the host, so this neither waits for the device nor wakes it."""
+    """The state of a device's stream. It is kept on the host, so this neither waits for the device nor wakes it."""
     if device == CPU:
         return torch.default_generator.get_state()
     return getattr(torch, device.type).get_rng_state(device)
 
 
 def set_stream(device: torch.device, state: torch.Tensor) -> None:
-    """Set it only if it differs, since that makes cuDNN seed an RNN's dropout anew."""
+    """Set a device's stream, but only if its state differs: setting it makes cuDNN seed an RNN's dropout anew."""
     with compat.unobserved():
         if torch.equal(get_stream(device), state):
             return
@@ -93,12 +95,14 @@ _last_numpy_state: tuple[bytes, Any] = (b"", None)
 
 
 def _numpy_state(numpy_random: Any, quickly: bool) -> Any:
-    """`get_state` takes as long as ten small ops, so a quick caller gets the last one if the stream hasn't moved."""
+    """NumPy's state. Reading it takes as long as ten small ops, so a quick caller gets the last one if that holds."""
     global _last_numpy_state
     generator = numpy_random.get_bit_generator()
     if not quickly or type(generator) is not numpy_random.MT19937:
         return numpy_random.get_state(legacy=False)
-    now, last = ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES), _last_numpy_state
-    if now != last[0]:
-        last = _last_numpy_state = now, numpy_random.get_state(legacy=False)
-    return last[1]
+    now = ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES)
+    before, state = _last_numpy_state
+    if now != before:
+        state = numpy_random.get_state(legacy=False)
+        _last_numpy_state = now, state
+    return state

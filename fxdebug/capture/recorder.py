@@ -33,9 +33,10 @@ from fxdebug.compat import function_mode_count, next_sequence_nr, no_torch_funct
 from fxdebug.safety import device_errors, faults
 from fxdebug.safety.interrupts import is_interrupt
 from fxdebug.tensors.containers import find_tensors, outputs_of
-from fxdebug.tensors.devices import join_streams
+from fxdebug.tensors.devices import is_distributed, join_streams
 
 _SHARDING_FOLDER = os.path.join(stacks.TORCH_FOLDER, "distributed", "fsdp")
+_NO_SUBCLASS = ((), (Tensor,))  # as the `types` of a call
 
 
 class Recorder(TorchFunctionMode):
@@ -50,12 +51,13 @@ class Recorder(TorchFunctionMode):
     skips_stock_stacks = True  # they hold none of the user's frames, and this saves a small MLP 1% of its step
 
     def load(self, tape: Tape, *, saves_calls: bool) -> None:
+        """Record onto this tape from now on."""
         self.values = self.values_class(tape, saves_calls=saves_calls)
         self.tape = tape
         self._tree_is_fresh = False
         self.scope = tape.root
         self._sites = tape.main.sites if tape.main else {}  # of the running module's tree
-        if "torch.distributed.fsdp" in sys.modules and _is_distributed():
+        if "torch.distributed.fsdp" in sys.modules and is_distributed():
             # FSDP swaps its parameters out, and their names must be found while they are in.
             self.values.may_be_sharded, self.values.is_lazy_with_parameters = True, False
 
@@ -71,7 +73,7 @@ class Recorder(TorchFunctionMode):
         parent = self.scope
         if module is None:
             return call(*args, **kwargs)
-        site = parent.site and self._sites.get(id(module))
+        site = None if parent.site is None else self._sites.get(id(module))
         if site is None or site.ref() is not module:
             site = self._place(module)
         is_outermost = parent.site is None and self.tape.main is not None
@@ -111,7 +113,7 @@ class Recorder(TorchFunctionMode):
                 # No frame of torch's C++ counts, so frame 1 made the call.
                 stack = [] if self.scope.is_stock else walk(_getframe(1), SCOPE_CODE)
                 # A subclass or another mode would see our own reads. Hiding them is too dear to do always.
-                is_observed = (types and (len(types) > 1 or types[0] is not Tensor)) or function_mode_count()
+                is_observed = types not in _NO_SUBCLASS or function_mode_count() > 0
                 if is_observed:
                     op = _hidden(self.begin, spec, args, kwargs, stack)
                 else:
@@ -146,7 +148,7 @@ class Recorder(TorchFunctionMode):
         state: Sequence[Tensor],
         function: context.RunningFunction | None,
     ) -> Any:
-        """The same, but a `function` makes the call and records the layers in it."""
+        """Record a call as one node. If a custom `function` is given, that makes the call and records its layers."""
         op = None
         try:
             op = _hidden(self.begin, spec, args, kwargs, walk(_getframe(1), SCOPE_CODE))
@@ -155,10 +157,14 @@ class Recorder(TorchFunctionMode):
                 self.values.launches.note(op)
         except Exception as fault:
             self._give_up(fault)
-        function = None if op is None else function
+        if op is None:
+            function = None
         try:
             with context.suspended(function):
-                result = func(*args, **kwargs) if function is None or op is None else function.run(op, func)
+                if op is not None and function is not None:
+                    result = function.run(op, func)
+                else:
+                    result = func(*args, **kwargs)
         except Exception as error:
             if function is not None and function.is_from_a_layer(error):
                 op = None  # so that the search for the failed op goes on inside
@@ -173,19 +179,20 @@ class Recorder(TorchFunctionMode):
         return result
 
     def turn_page(self) -> None:
-        """Something is about to be recorded. A recorder of many steps may first move on to a new tape."""
+        """Called before something is recorded. A recorder of many steps may move on to a new tape here."""
 
     def pause(self) -> None:
-        """An optimiser's step begins, which a recorder of many steps leaves out."""
+        """Called when an optimiser's step begins, which a recorder of many steps leaves out."""
 
     def resume(self, *, has_updated: bool = False) -> None:
-        """It has ended, or calls its closure."""
+        """Called when that step has ended, or calls its closure."""
 
     def take_call(self, check: Any, invocation: Any, run_checked: Callable[[], Any]) -> Any:
-        """Only a recorder that is ever between calls is asked."""
+        """Run an outermost call of a program. Only a recorder that is ever between calls is asked to."""
         raise NotImplementedError
 
     def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
+        """Note that the code has read a tensor's size or `.grad`, so that the tensor doesn't look unused."""
         if spec.name != "dtype" and args and (value := self.values.known(args[0])) is not None:
             value.kept = True
 
@@ -201,7 +208,10 @@ class Recorder(TorchFunctionMode):
             op.kwargs = dict(zip(kwargs, values.convert(kwargs.values(), op)))  # noqa: B905 - `strict` is slow
         if spec.hidden_writes is not None:
             values.prepare_updates(op, spec.hidden_writes)
-        if spec.inplace or (kwargs and ("out" in kwargs or kwargs.get("inplace")) and not op.updates):
+        is_in_place = spec.inplace
+        if kwargs and not (is_in_place or op.updates):
+            is_in_place = "out" in kwargs or kwargs.get("inplace")
+        if is_in_place:
             if spec.name == "set_data" and args[0] is args[1]:  # as by a module's `.to()` that changes nothing
                 return None
             values.prepare_write(op)
@@ -264,7 +274,8 @@ class Recorder(TorchFunctionMode):
         """The site of a module that the running module's tree doesn't list."""
         around = self.scope.site
         if around is None:
-            self.tape.trees[tree := tree_of(module)] = None
+            tree = tree_of(module)
+            self.tape.trees[tree] = None
             self._sites = tree.sites
             return tree.top
         if not self._tree_is_fresh:
@@ -275,13 +286,15 @@ class Recorder(TorchFunctionMode):
         return around.tree.find(module) or Site(around.tree, module, around.path)
 
     def _is_fsdps_own(self, args: Any, stack: stacks.RawStack) -> bool:
-        """Its hooks move buffers that collectives are still writing. They also hand a block's inputs on."""
+        """Whether one of FSDP's hooks makes this call on its own buffers, which collectives may still be writing."""
         if not any(code.co_filename.startswith(_SHARDING_FOLDER) for code, _ in stack):
             return False
+        # The hooks also hand a block's inputs on, which is recorded.
         known = filter(None, map(self.values.known, args))
         return not any(value.op != OUTSIDE or value.path is not None for value in known)
 
     def _run_special(self, site: Site, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Call a module that is one node, a GraphModule, or has a fused path."""
         if type(call) is GuestCall:
             spec = specs.Spec(site.type, site.path, "call_module", "opaque", is_guest=True)
             return self.run_opaque(spec, BoundModule(call, module), args, kwargs)
@@ -296,7 +309,10 @@ class Recorder(TorchFunctionMode):
         return call(module, *args, **kwargs)
 
     def _give_up(self, fault: BaseException, unfinished: Op | None = None) -> None:
-        """After a fault of ours the tape proves nothing. After an interrupt, which the code may catch, it goes on."""
+        """Deal with an exception in our own work.
+
+        After a fault of ours the tape proves nothing. After an interrupt, which the code may catch, it goes on.
+        """
         if self.runs_eagerly and device_errors.is_out_of_memory(fault):
             raise fault  # which ends a dry run that doesn't fit
         if not (is_interrupt(fault) or device_errors.is_failed_kernel(fault)):
@@ -326,12 +342,9 @@ class BoundModule:
 
 
 def _hidden(step: Callable[..., Any], *args: Any) -> Any:
+    """Take a step of ours, unseen by tensor subclasses and other modes."""
     with no_torch_function():
         return step(*args)
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 SCOPE_CODE = Recorder.run.__code__

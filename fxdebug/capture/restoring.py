@@ -30,11 +30,12 @@ class RestoringRecorder(Recorder):
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: RawStack) -> Op | None:
         op = super().begin(spec, args, kwargs, stack)
         if op is not None:
-            for tensor in self._outside([*_targets(op), *(update.old for update in op.updates)]):
+            for tensor in self._outside([*op.written_in_place, *(update.old for update in op.updates)]):
                 self.preserved.may_write(tensor)
-        for item in (kwargs or {}).values():
-            if isinstance(item, torch.Generator):
-                self.preserved.contents.add(item)
+        if kwargs:
+            for item in kwargs.values():
+                if isinstance(item, torch.Generator):
+                    self.preserved.contents.add(item)
         return op
 
     def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
@@ -43,7 +44,7 @@ class RestoringRecorder(Recorder):
             self.preserved.gradient(args[0])
 
     def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        for tensor in self._outside(_targets(op)):
+        for tensor in self._outside(op.written_in_place):
             self.preserved.has_written(tensor)
         super().finish(op, func, args, kwargs, result)
 
@@ -54,7 +55,3 @@ class RestoringRecorder(Recorder):
         shared = {value.memory for value in (*self.tape.inputs, *self.tape.outsiders)} - {None}
         outside = (value.ref() for value in written if value.op == OUTSIDE or value.memory in shared)
         return [tensor for tensor in outside if tensor is not None]
-
-
-def _targets(op: Op) -> Sequence[Value]:
-    return () if op.spec.role == "view" else op.targets

@@ -41,7 +41,8 @@ class Contents:
             return
         if is_leaf(item) and not isinstance(item, _MUTABLE):
             return
-        objects += not (is_container(item) or isinstance(item, _MUTABLE))
+        if not (is_container(item) or isinstance(item, _MUTABLE)):
+            objects += 1
         if id(item) in self._seen or objects > MAX_OBJECT_DEPTH:
             return
         self._seen.add(id(item))
@@ -81,7 +82,7 @@ class Contents:
     def changed(self) -> Iterator[tuple[Any, Any]]:
         """The containers that no longer hold what they did, each with its copy."""
         for holder, copy in self.copies:
-            now, then = ([*x, *x.values()] if isinstance(x, dict) else list(x) for x in (holder, copy))
+            now, then = flat_contents(holder), flat_contents(copy)
             if len(now) != len(then) or any(map(operator.is_not, now, then)):
                 yield holder, copy
 
@@ -90,7 +91,7 @@ class Contents:
         return [*(holder for holder, _ in self.copies), *self._objects, *(item for item, _ in self._generators)]
 
     def restore(self, but: Collection[int] = ()) -> None:
-        """`but` has the ids of those that are to stay as they are."""
+        """Put back what has changed, except in the containers and generators whose ids are in `but`."""
         for generator, state in self._generators:
             if id(generator) not in but:
                 generator.set_state(state)
@@ -98,9 +99,12 @@ class Contents:
             if id(holder) not in but:
                 refill(holder, copy)
         for holder, length in self._lengths:
-            if len(holder) > length and not isinstance(holder, set) and id(holder) not in but:  # it has appended
-                first = itertools.islice(holder.items() if isinstance(holder, dict) else holder, length)
-                refill(holder, dict(first) if isinstance(holder, dict) else list(first))
+            if len(holder) <= length or isinstance(holder, set) or id(holder) in but:
+                continue
+            if isinstance(holder, dict):  # the run has appended to it
+                refill(holder, dict(itertools.islice(holder.items(), length)))
+            else:
+                refill(holder, list(itertools.islice(holder, length)))
 
     def _copy(self, holder: Any) -> None:
         if isinstance(holder, dict):
@@ -123,44 +127,38 @@ def _names_of_state(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str
 
 def is_large(item: Any) -> bool:
     """Whether it is a plain container that holds many items, those of the containers in it included."""
-    holders, count = [item] * (type(item) in _CONTAINERS), 0
+    if type(item) not in _CONTAINERS:
+        return False
+    holders, count = [item], 0
     for holder in holders:
-        if (count := count + len(holder)) > _MAX_ITEMS:
+        count += len(holder)
+        if count > _MAX_ITEMS:
             return True
         holders += [inner for _, inner in children(holder) if type(inner) in (*_CONTAINERS, tuple)]
     return False
 
 
+def flat_contents(holder: Any) -> list[Any]:
+    """A container's items, or a dict's keys and then its values."""
+    return [*holder, *holder.values()] if isinstance(holder, dict) else list(holder)
+
+
 def refill(holder: Any, contents: Any) -> None:
     """Make a container hold just these, past the overrides with which a ModelOutput forbids changes."""
     kind: Any = next(cls for cls in type(holder).__mro__ if cls.__module__ in ("builtins", "collections"))
-    if not isinstance(holder, dict):
+    if isinstance(holder, dict):
+        for key in holder.keys() - contents.keys():  # never emptied, since another thread may be reading it
+            kind.__delitem__(holder, key)
+        for key, item in contents.items():
+            kind.__setitem__(holder, key, item)
+    else:
+        add_all = kind.update if isinstance(holder, set) else kind.extend
         kind.clear(holder)
-        (kind.update if isinstance(holder, set) else kind.extend)(holder, contents)
-        return
-    for key in holder.keys() - contents.keys():  # never emptied, since another thread may be reading it
-        kind.__delitem__(holder, key)
-    for key, item in contents.items():
-        kind.__setitem__(holder, key, item)
-
-
-class Copies:
-    """The values and version counts of tensors that may be written in place."""
-
-    def __init__(self) -> None:
-        self._saved: dict[int, tuple[Tensor, Tensor, int]] = {}
-
-    def add(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._saved and not nn.parameter.is_lazy(tensor) and not compat.is_freed(tensor):
-            with compat.unobserved():
-                self._saved[id(tensor)] = (tensor, tensor.detach().clone(), compat.version(tensor))
-
-    def restore(self) -> None:
-        for tensor, copy, version in reversed(self._saved.values()):
-            write_back(tensor, copy, version)
+        add_all(holder, contents)
 
 
 def write_back(tensor: Tensor, copy: Tensor, version: int) -> None:
+    """Give a tensor its earlier values and count of writes."""
     with compat.unobserved(), compat.grad_mode(has_grad=False, is_inference=tensor.is_inference()):
         is_expanded = tensor.layout is torch.strided and 0 in tensor.stride()
         if tensor.shape != copy.shape or tensor.layout is not torch.strided:
@@ -179,7 +177,7 @@ class Preserved:
         """Without `has_tensors` the run touches no real tensor, and neither does this."""
         self._has_tensors = has_tensors
         self.contents = Contents()
-        self._copies = Copies()
+        self._copies: dict[int, tuple[Tensor, Tensor, int]] = {}  # by its id: a tensor, its copy and its version
         self._written: list[Tensor] = []
         self._modules: set[nn.Module] = set()
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
@@ -187,6 +185,7 @@ class Preserved:
             self.contents.add(item)
 
     def module(self, root: nn.Module) -> None:
+        """Save the state of a module and of all those under it."""
         if root in self._modules:
             return
         for module in root.modules():
@@ -205,14 +204,18 @@ class Preserved:
                 leaf.grad = None if leaf.grad is None else leaf.grad.clone()
 
     def leaves_below(self, roots: Sequence[Any]) -> None:
-        """Before a backward pass that accumulates."""
+        """Save the gradients that a backward pass from these roots is about to add to."""
         for node in walk(root_nodes(roots)):
             if type(node) is compat.AccumulateGrad:
                 self.gradient(node.variable)
 
     def may_write(self, tensor: Tensor) -> None:
-        if self._has_tensors:
-            self._copies.add(tensor)
+        """Save a tensor's values, before they may be written in place."""
+        if not self._has_tensors or id(tensor) in self._copies:
+            return
+        if not nn.parameter.is_lazy(tensor) and not compat.is_freed(tensor):
+            with compat.unobserved():
+                self._copies[id(tensor)] = (tensor, tensor.detach().clone(), compat.version(tensor))
 
     def has_written(self, tensor: Tensor) -> None:
         self._written.append(tensor)
@@ -222,7 +225,8 @@ class Preserved:
             return any(other is tensor or compat.shares_memory(other, tensor) for other in self._written)
 
     def restore(self) -> None:
-        self._copies.restore()
+        for tensor, copy, version in reversed(self._copies.values()):
+            write_back(tensor, copy, version)
         self.contents.restore(but=self.shared)
         for leaf, gradient in self._gradients.values():
             leaf.grad = gradient

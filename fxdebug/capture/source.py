@@ -37,21 +37,19 @@ class Sources:
         file, first = self._file(code.co_filename), code.co_firstlineno
         body = sorted({line for _, _, line in code.co_lines() if line and line > first}) or [first]
         text = next(filter(None, (text_of(code, line) for line in body)), None)
-        lines = {line: text.line(line).strip() for line in range(first, first + 30)} if text else {}
-        line = next(
-            (line for line in lines if re.match(rf"(async )?def {re.escape(code.co_name)}\b", lines[line])), first
-        )
-        is_as_it_ran = text is not None and (
-            code.co_name.startswith("<") or _has_parameters(text.statement(line), code)
-        )
-        return Frame(file, line, code.co_name, lines[line][:_MAX_LINE] if is_as_it_ran else "")
+        if text is None:
+            return Frame(file, first, code.co_name, "")
+        start = re.compile(rf"\s*(async )?def {re.escape(code.co_name)}\b")
+        line = next((line for line in range(first, first + 30) if start.match(text.line(line))), first)
+        is_as_it_ran = code.co_name.startswith("<") or _has_parameters(text.statement(line), code)
+        return Frame(file, line, code.co_name, text.line(line).strip()[:_MAX_LINE] if is_as_it_ran else "")
 
     def notes(self) -> list[str]:
         """What to say of the files, among those quoted so far, that no longer hold the code that ran."""
         notes = []
         for filename, has_lost_lines in self._edited.items():
             what = "has changed since it was loaded" if os.path.exists(filename) else "is no longer there"
-            left_out = ", and lines that can't be shown as they ran are left out" * has_lost_lines
+            left_out = ", and lines that can't be shown as they ran are left out" if has_lost_lines else ""
             notes.append(f"{self._file(filename)} {what}. Line numbers are those of the code that ran{left_out}.")
         return notes
 
@@ -78,22 +76,31 @@ class Sources:
         if key not in self._frames:
             line, end_line, start, end = position(code, offset)
             raw = self._line(code, line)
-            text = raw.lstrip()
-            span: tuple[int, ...] = ()
-            if start is not None and end is not None and text:
-                indent, encoded = len(raw) - len(text), raw.encode(errors="replace")
-                ends = (start, end if end_line == line else len(encoded))  # these count bytes
-                span = tuple(min(len(encoded[:e].decode(errors="replace")) - indent, _MAX_LINE) for e in ends)
-            span = span if span and 0 <= span[0] < span[1] else ()
-            file, last = self._file(code.co_filename), end_line if end_line and end_line > line else 0
-            self._frames[key] = Frame(file, line, code.co_name, text[:_MAX_LINE], span, last)
+            span = _span(raw, start, end, is_on_one_line=end_line == line)
+            last = end_line if end_line and end_line > line else 0
+            file, text = self._file(code.co_filename), raw.lstrip()[:_MAX_LINE]
+            self._frames[key] = Frame(file, line, code.co_name, text, span, last)
         return self._frames[key]
+
+
+def _span(raw: str, start: int | None, end: int | None, *, is_on_one_line: bool) -> tuple[int, ...]:
+    """Where the carets go in a line without its indent, if anywhere. `start` and `end` count bytes."""
+    if start is None or end is None or not raw:
+        return ()
+    indent, encoded = len(raw) - len(raw.lstrip()), raw.encode(errors="replace")
+
+    def column(offset: int) -> int:
+        return min(len(encoded[:offset].decode(errors="replace")) - indent, _MAX_LINE)
+
+    first, last = column(start), column(end if is_on_one_line else len(encoded))
+    return (first, last) if 0 <= first < last else ()
 
 
 def position(code: CodeType, offset: int) -> tuple[int, int | None, int | None, int | None]:
     """An instruction's first and last line, and its first and last column."""
-    line, *rest = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
-    return (line or code.co_firstlineno, *rest)  # type: ignore[return-value]
+    positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
+    line, end_line, start, end = next(positions, (None, None, None, None))
+    return line or code.co_firstlineno, end_line, start, end
 
 
 def expression(code: CodeType, offset: int) -> ast.AST | None:
@@ -104,6 +111,7 @@ def expression(code: CodeType, offset: int) -> ast.AST | None:
 
 
 def statement(code: CodeType, offset: int) -> ast.stmt | None:
+    """The statement that an instruction is a part of."""
     line = position(code, offset)[0]
     text = text_of(code, line)
     return None if text is None else text.statement(line)
@@ -156,7 +164,7 @@ def _assigned_names(node: ast.AST | None) -> tuple[str, ...]:
     elif isinstance(parent, ast.Tuple) and isinstance(assign := getattr(parent, "parent", None), ast.Assign):
         targets = getattr(assign.targets[0], "elts", ())
         if assign.value is parent and len(targets) == len(parent.elts) and not _has_star([*targets, *parent.elts]):
-            target = targets[[item is node for item in parent.elts].index(True)]
+            target = targets[parent.elts.index(node)]  # type: ignore[arg-type]
     if isinstance(target, ast.Tuple | ast.List):
         return () if _has_star(target.elts) else ("", *map(_name, target.elts))
     return (_name(target),) if _name(target) else ()

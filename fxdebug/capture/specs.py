@@ -1,5 +1,6 @@
 """What the recorder needs to know about each torch function, worked out once from its name."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -36,7 +37,7 @@ _ROLES: dict[Role, frozenset[str]] = {
     "address": ops.words("data_ptr"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
-_NAMESPACES = ("torch.nn.functional", "torch.linalg", "torch.special", "torch.fft", "torch.sparse", "torch")
+_NAMESPACES = ("nn.functional", "linalg", "special", "fft", "sparse")  # under `torch`
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,10 +61,6 @@ class Spec:
     may_transfer: bool = False  # between devices
     is_guest: bool = False  # a checked call that is one node of a program's step
     is_update: bool = False  # an optimiser's step, or the clipping before it
-
-    @property
-    def updates_operands(self) -> bool:
-        return self.hidden_writes is not None
 
     @property
     def hides_kernels(self) -> bool:
@@ -108,7 +105,10 @@ def _describe(func: Any) -> Spec:
         writes = None if inplace else hidden_writes.of_torchs(func, name)
     elif (writes := hidden_writes.declared(func)) is not None:  # another library's name for it promises nothing
         inplace = inplace and [parameter.position for parameter in writes.parameters] == [0]
-        role, writes = (role, None) if inplace else ("compute", writes)
+        if inplace:
+            writes = None
+        else:
+            role = "compute"
     return Spec(
         name.removesuffix("_of"),
         target,
@@ -161,11 +161,11 @@ def _describe_property(access: str, name: str) -> Spec:
 
 
 def _public_path(func: Any, spelled: str) -> str:
+    """The name by which users know a function, such as `torch.linalg.norm` for `linalg_norm`."""
     for namespace in _NAMESPACES:
-        holder: Any = torch
-        for part in namespace.split(".")[1:]:
-            holder = getattr(holder, part)
         name = spelled.removeprefix(namespace.rpartition(".")[2] + "_")
-        if getattr(holder, "__dict__", {}).get(name) is func:
-            return f"{namespace}.{name}"
+        if vars(operator.attrgetter(namespace)(torch)).get(name) is func:
+            return f"torch.{namespace}.{name}"
+    if vars(torch).get(spelled) is func:
+        return f"torch.{spelled}"
     return f"{getattr(func, '__module__', None) or 'torch'}.{spelled}"

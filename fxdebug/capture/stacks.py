@@ -19,6 +19,7 @@ _HIDDEN = (OWN_FOLDER, TORCH_FOLDER, contextlib.__file__, "<eval_with_key>", "<f
 
 
 def is_users(filename: str) -> bool:
+    """Whether a report shows this file's frames: it is neither torch's nor ours."""
     return not filename.startswith(_HIDDEN)
 
 
@@ -45,7 +46,7 @@ def frames_above(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, asking leaves a copy in the frame, which would keep the user's tensors alive."""
+    """A frame's variables. Before Python 3.13, asking leaves a copy in the frame, which would keep tensors alive."""
     held = frame.f_locals
     variables = dict(held)
     is_a_copy = type(held) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
@@ -71,9 +72,12 @@ def walk(frame: FrameType | None, stop: CodeType) -> RawStack:
 
 def from_the_caller(stack: RawStack) -> RawStack:
     """An op's stack without the frames that a Python op such as `F.relu` adds: its dispatch's, and its own."""
+    if not stack or stack[0][0].co_name != "handle_torch_function":
+        return stack
     dispatches = sum(code.co_name == "handle_torch_function" for code, _ in stack[:2])  # our patch, torch's or both
-    return stack[dispatches + 1 :] if stack and stack[0][0].co_name == "handle_torch_function" else stack
+    return stack[dispatches + 1 :]
 
 
 def raw(traceback_entries: list[TracebackType]) -> RawStack:
+    """A traceback's entries as a stack."""
     return [(entry.tb_frame.f_code, entry.tb_lasti) for entry in reversed(traceback_entries)]

@@ -3,7 +3,7 @@
 The hot path builds these objects, so rarely used fields are class-level defaults that cost nothing.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -123,7 +123,7 @@ class Value:
         return tensor
 
     def forget_screen(self) -> None:
-        """Its tensor has been written unseen, and what it now holds is wanted."""
+        """Have it screened anew, since its tensor has been written unseen."""
         self.taint, self.overwritten, self.memory, self.bounds = UNREAD, False, None, None
 
     @property
@@ -136,6 +136,11 @@ class Value:
         return self.dtype.is_floating_point
 
     @property
+    def is_inexact(self) -> bool:
+        """Whether it is floating or complex, and so could take a gradient."""
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
     def is_stale(self) -> bool:
         """Whether its tensor has been written since."""
         return self.overwritten or (self.memory is not None and self.memory.last_write is not self.seen_write)
@@ -143,6 +148,27 @@ class Value:
     @property
     def faults(self) -> tuple["Value", ...]:
         return self.taint.faults if isinstance(self.taint, Taint) else ()
+
+
+def ancestors_of(values: Sequence[Value], parents: Callable[[Value], Iterable[Value]]) -> Iterator[Value]:
+    """The values, their parents, those parents' parents and so on, the nearest first."""
+    found, seen = list(values), set(values)
+    for value in found:
+        yield value
+        for parent in parents(value):
+            if parent not in seen:
+                seen.add(parent)
+                found.append(parent)
+
+
+def taints_of(values: Iterable[Value]) -> list[Taint]:
+    """The taints of those that are known to be non-finite."""
+    return [value.taint for value in values if isinstance(value.taint, Taint)]
+
+
+def masks_of(values: Iterable[Value]) -> tuple[Value, ...]:
+    """The values in which their harmless infinities were written, each once."""
+    return tuple(dict.fromkeys(mask for taint in taints_of(values) for mask in taint.masks))
 
 
 class Trainable(Value):
@@ -232,6 +258,19 @@ class Op:
         self.inputs: list[Value] = []
         self.args: list[Any] = []
 
+    @property
+    def written_in_place(self) -> Sequence[Value]:
+        """Its targets, unless it changes only their shape or flags, as `t_` does."""
+        return () if self.spec.role == "view" else self.targets
+
+    def argument(self, position: int, name: str) -> Any:
+        """An argument, whether it was passed by position or by name."""
+        return self.args[position] if position < len(self.args) else self.keyword(name)
+
+    def keyword(self, name: str) -> Any:
+        """An argument that was passed by name, or None."""
+        return self.kwargs.get(name) if self.kwargs else None
+
 
 @dataclass(frozen=True)
 class Call:
@@ -277,6 +316,14 @@ class Tape:
         self.outsiders: list[Value] = []  # parameters, buffers and constants
         self.calls: dict[Value, Call] = {}
 
+    def op_of(self, value: Value) -> Op | None:
+        """The op that made a value, or None if it came from outside."""
+        return None if value.op == OUTSIDE else self.ops[value.op]
+
+    def function_of(self, value: Value) -> str:
+        """The bare name of the op that made a value, or nothing if it came from outside."""
+        return "" if value.op == OUTSIDE else self.ops[value.op].spec.name
+
     def models(self) -> list[nn.Module]:
         """The outermost modules that it called, if they still live."""
         trees = [self.main] if self.main else self.trees
@@ -289,7 +336,7 @@ class Tape:
         return list({id(weight): weight for weight in (*held, *leaves) if weight is not None}.values())
 
     def end_at(self, failed: Op) -> None:
-        """An op has turned out to have failed, so neither its results nor anything after it counts."""
+        """End the tape at an op that has turned out to have failed. Neither its results nor what follows counts."""
         del self.ops[self.ops.index(failed) + 1 :]
         failed.outputs, failed.several, self.output, self.losses = (), False, None, ()
 
@@ -301,6 +348,8 @@ class Tape:
         """The name of the checked callable's argument at this position, or under this keyword."""
         if isinstance(key, str):
             return key
-        code, bound = self.signature or (None, 0)
-        names = code.co_varnames[bound : code.co_argcount] if code else ()
+        names: tuple[str, ...] = ()
+        if self.signature is not None:
+            code, bound = self.signature
+            names = code.co_varnames[bound : code.co_argcount]
         return names[key] if key < len(names) else f"input_{key}"

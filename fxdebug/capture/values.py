@@ -34,7 +34,7 @@ from fxdebug.capture.tape import (
     Value,
 )
 from fxdebug.tensors import devices
-from fxdebug.tensors.containers import ATOMS, Found, find_tensors
+from fxdebug.tensors.containers import ATOMS, Found, as_sequence, find_tensors
 from fxdebug.tensors.reading import FLOATING
 from fxdebug.tensors.screen import is_surely_finite, read_nonfinite
 
@@ -64,12 +64,14 @@ class Values:
 
     def __init__(self, tape: Tape, *, saves_calls: bool) -> None:
         self.tape = tape
-        self.tracker = (Tracker if tape.is_screened else IdleTracker)(tape, saves_calls=saves_calls)
+        tracker_class = Tracker if tape.is_screened else IdleTracker
+        self.tracker = tracker_class(tape, saves_calls=saves_calls)
         self.by_id: dict[int, Value] = {}  # ids are reused, so a hit counts only if its weak reference agrees
         self.carried: Carried = {}
         self.launches = Launches()
 
     def known(self, item: Any) -> Value | None:
+        """The item's current value, if it is a tensor that this tape has met."""
         value = self.by_id.get(id(item))
         return value if value is not None and value.ref() is item and item is not None else None
 
@@ -116,8 +118,9 @@ class Values:
         value = self.by_id[id(tensor)] = Value(tensor, len(self.tape.ops))
         role = op.spec.role
         # Without grad mode no node was made, and asking a view that was written to raises.
-        is_of_interest = value.op > SHALLOW or role not in _SAFE_ROLES
-        node = tensor.grad_fn if is_of_interest and value.requires_grad and is_grad_enabled() else None
+        node = None
+        if value.requires_grad and (value.op > SHALLOW or role not in _SAFE_ROLES) and is_grad_enabled():
+            node = tensor.grad_fn
         if not (value.requires_grad or is_grad_enabled()):
             op.had_grad_mode = False
         if role == "view" and op.inputs:
@@ -135,8 +138,12 @@ class Values:
             return value
         if value.dtype not in FLOATING:
             return value
-        if role in _SAFE_ROLES and (op.inputs[0].dtype is value.dtype if op.inputs else role == "closed"):
-            if self._inherit_unscreened(op, value) if op.suspect else not self.tape.is_measured:
+        if role in _SAFE_ROLES:
+            # A cast can overflow, and a view of nothing that the tape knows may hold anything.
+            stays_finite = op.inputs[0].dtype is value.dtype if op.inputs else role == "closed"
+            if stays_finite and not (op.suspect or self.tape.is_measured):
+                return value
+            if stays_finite and op.suspect and self._inherit_unscreened(op, value):
                 return value
         elif role == "empty":
             value.taint = Unread(value)
@@ -148,6 +155,7 @@ class Values:
         return value
 
     def made_several(self, op: Op, tensors: Sequence[Tensor], call: RealCall) -> tuple[Value, ...]:
+        """The values of several results, each with the place where its gradient will enter autograd's graph."""
         values = tuple(self.made(op, tensor, call, slot) for slot, tensor in enumerate(tensors))
         for value, tensor in zip(values, tensors, strict=True):
             value.gradient_slot = compat.gradient_slot(tensor) if value.requires_grad else None
@@ -170,10 +178,10 @@ class Values:
 
     def prepare_write(self, op: Op) -> None:
         """Find what an in-place op will write, while the old contents can still be read."""
-        written = (op.kwargs or {}).get("out")
-        if written is None and (op.spec.inplace or (op.kwargs or {}).get("inplace")):
+        written = op.keyword("out")
+        if written is None and (op.spec.inplace or op.keyword("inplace")):
             written = op.args[0] if op.args else op.inputs[:1]
-        op.targets = [v for v in (written if isinstance(written, list | tuple) else [written]) if isinstance(v, Value)]
+        op.targets = [item for item in as_sequence(written) if isinstance(item, Value)]
         is_floating = any(target.dtype in FLOATING for target in op.targets)
         if is_floating and op.spec.role != "view" and not self._is_plain_store(op):
             self.tracker.before_write(op)
@@ -184,7 +192,7 @@ class Values:
         if not sources:
             return
         devices.note_stream(sources[-1].device)
-        if (op.kwargs or {}).get("non_blocking") or any(item is True for item in op.args):
+        if op.keyword("non_blocking") or any(item is True for item in op.args):
             op.is_non_blocking = self.has_copies_arriving = True
             for target in op.targets:
                 if target.device.type == "cpu":
@@ -247,11 +255,13 @@ class Values:
         return outputs
 
     def addressed(self, op: Op) -> None:
-        """`op` has handed out a tensor's address."""
+        """Take in an op that has handed out a tensor's address, as for a raw kernel."""
         self.kernel = self.kernel or RawKernel(op, self.tape)
-        if op.inputs and (result := self.kernel.take(op.inputs[0])) is not None:
+        if not op.inputs:
+            return
+        if (result := self.kernel.take(op.inputs[0])) is not None:
             self.by_id[id(result.ref())] = result
-        if op.inputs and devices.is_accelerator(op.inputs[0].device):
+        if devices.is_accelerator(op.inputs[0].device):
             self.launches.note(self.kernel.op)
 
     def end_kernel(self) -> None:
@@ -288,6 +298,7 @@ class Values:
         return self.literal(item)
 
     def _outsider(self, tensor: Tensor) -> Value:
+        """The value of a tensor that no recorded op made."""
         value = self.by_id[id(tensor)] = Value(tensor, OUTSIDE)
         if value.dtype in FLOATING:
             value.taint = UNREAD
@@ -300,19 +311,23 @@ class Values:
             value.gradient_slot = compat.gradient_slot(tensor)
         if samples_of:
             value.samples = samples_in(tensor)
-        if self.carried and (entry := self.carried.get(id(tensor))) and entry[0].ref() is tensor:
-            value.earlier = entry[1:]
+        if self.carried and id(tensor) in self.carried:
+            last, tape, earlier = self.carried[id(tensor)]
+            if last.ref() is tensor:
+                value.earlier = tape, earlier
         if value.taint is UNREAD:
             self.tracker.screen_outsider(value, tensor)
         return value
 
     def _meet(self, tensor: Tensor, op: Op) -> Value:
+        """The value of an outside tensor that an op uses, with the running module as its owner if that holds it."""
         value = self._outsider(tensor)
         self.tape.outsiders.append(value)
         site = op.scope.site
         if site is not None and (module := site.ref()) is not None:
             is_buffer = not value.is_parameter
-            for key, held in (compat.own_buffers if is_buffer else compat.own_parameters)(module).items():
+            state = compat.own_buffers(module) if is_buffer else compat.own_parameters(module)
+            for key, held in state.items():
                 if held is tensor:
                     value.owner = (site, key, is_buffer)
                     break
@@ -375,15 +390,17 @@ class Values:
     def _is_garbage(self, value: Value) -> bool:
         """Whether it still holds an `empty`'s leftover memory, which whoever is handed it to fill won't read."""
         source = value.taint.source if isinstance(value.taint, Unread) else None
-        return source is not None and source.op != OUTSIDE and self.tape.ops[source.op].spec.role == "empty"
+        maker = None if source is None else self.tape.op_of(source)
+        return maker is not None and maker.spec.role == "empty"
 
     def _may_have_gone_bad(self, old: Value) -> bool:
-        """Where that can't be read now, a module's buffer is left to be blamed as it stands."""
+        """Whether an op may have made a statistic non-finite. A module's buffer that can't be read now is left out."""
         if isinstance(old.taint, Taint):
             return False
         if not self.can_read(old):
             return old.op != OUTSIDE
-        return not is_surely_finite(tensor := _tensor_of(old)) and bool(read_nonfinite([tensor]))
+        tensor = _tensor_of(old)
+        return not is_surely_finite(tensor) and bool(read_nonfinite([tensor]))
 
     def _inherit_unscreened(self, op: Op, value: Value) -> bool:
         """Spare a view its screen where its base's verdict, whenever that comes, is its own too."""
@@ -391,14 +408,16 @@ class Values:
         if op.spec.role != "view":
             return False
         is_garbage = isinstance(base.taint, Unread) and base.taint.source is not None
-        is_whole_view = isinstance(base.taint, Pending) and op.spec.name != "getitem" and _size(base) == _size(value)
+        is_whole_view = False
+        if isinstance(base.taint, Pending) and op.spec.name != "getitem":
+            is_whole_view = math.prod(base.shape) == math.prod(value.shape)
         if is_garbage or is_whole_view:
             self.tracker.hand_on(base, value)
         return is_garbage or is_whole_view
 
 
 def _tensor_of(operand: Value) -> Tensor:
-    """The running call's arguments keep it alive."""
+    """The tensor of a running call's operand, which the call's arguments keep alive."""
     tensor = operand.ref()
     assert tensor is not None
     return tensor
@@ -413,11 +432,10 @@ def _succeed(old: Value, value: Value) -> None:
             memory.tainted_writes = (*memory.tainted_writes[-_MAX_TAINTED_WRITES:], value)
 
 
-def _size(value: Value) -> int:
-    return math.prod(value.shape)
-
-
 def _is_data(items: Sequence[Any]) -> bool:
     """Whether a long sequence is nested numbers, as `torch.tensor` takes, rather than tensors."""
-    ends = (items[0], items[-1])
-    return all(_is_data(end) if isinstance(end, list | tuple) and end else type(end) in ATOMS for end in ends)
+    for end in (items[0], items[-1]):
+        is_nested = isinstance(end, list | tuple) and len(end) > 0
+        if not (_is_data(end) if is_nested else type(end) in ATOMS):
+            return False
+    return True

@@ -19,7 +19,7 @@ from fxdebug.tensors.reading import Place
 def at_gradient(
     node: Any, incoming: tuple[Tensor | None, ...], produced: Tensor, slot: int
 ) -> tuple[BadValues | None, Facts]:
-    """For an autograd node whose result number `slot` went non-finite, from inside its hook."""
+    """Describe a node's non-finite result number `slot`, and what it was made from. Call it from the node's hook."""
     with compat.unobserved():
         bad = reading.bad_values(produced)
         if bad is None or not bad.coordinates:
@@ -40,7 +40,8 @@ def at_gradient(
     facts["incoming_value"] = as_fact(gradient)
     facts["saved_values"] = [[name, as_fact(value)] for name, value in values.items()]
     at = ", ".join(f"{name} {number(value)}" for name, value in values.items())
-    example = f"a gradient of {number(gradient)}{f', at {at},' * bool(at)} became {number(made)}"
+    where = f", at {at}," if at else ""
+    example = f"a gradient of {number(gradient)}{where} became {number(made)}"
     return dataclasses.replace(bad, example=example), facts
 
 

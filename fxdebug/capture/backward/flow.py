@@ -43,6 +43,8 @@ class Trail:
 
 
 class Flow:
+    """The non-finite gradients of one pass: where each was born, which nodes it passed, and which leaves it reached."""
+
     def __init__(self) -> None:
         self.births: list[Birth] = []
         self.trails: dict[Edge, Trail] = {}
@@ -58,7 +60,7 @@ class Flow:
                 self._queue.put((node, slot), gradient)
 
     def bounds_at(self, edge: Edge) -> Bounds | None:
-        """Those of the gradient that entered there. Of a non-finite one, they tell only the flag."""
+        """The bounds of the gradient that entered there. Of a non-finite one, they tell only the flag."""
         if edge in self.trails:
             return _AS_BOUNDS[self.trails[edge].flag]
         self._measured.update(self._queue.settle())
@@ -74,7 +76,8 @@ class Flow:
         produced: Sequence[Tensor | None] = (),
     ) -> None:
         """Take in one node's non-finite gradients, by slot. The tensors are missing on an accelerator."""
-        self.measure(node, () if arrived else incoming)
+        if not arrived:
+            self.measure(node, incoming)
         trails = [self.arrive((node, slot), bounds) for slot, bounds in arrived.items()]
         if type(node) is compat.AccumulateGrad and trails:
             self.escapes.append(((node, 0), trails[0]))
@@ -94,12 +97,14 @@ class Flow:
     def step_by_flags(
         self, node: Any, arrived: dict[int, Bounds], made: dict[int, Bounds], *, was_screened: bool
     ) -> None:
-        """A step for which only what the node produced was screened, or not even that."""
-        sent = {slot: _AS_BOUNDS[self.trails[node, slot].flag] for slot in _slots(node) if (node, slot) in self.trails}
+        """Take in a node of which only the gradients that it produced were screened, or not even those."""
+        slots = [slot for slot in range(compat.input_count(node)) if (node, slot) in self.trails]
+        sent = {slot: _AS_BOUNDS[self.trails[node, slot].flag] for slot in slots}
         if sent and not was_screened and node.next_functions:
-            made = dict.fromkeys(range(len(node.next_functions)), next(iter(sent.values())))
+            made = dict.fromkeys(range(len(node.next_functions)), sent[slots[0]])
+        is_a_screened_leaf = was_screened and not node.next_functions
         if made or sent or arrived:
-            self.step(node, arrived if was_screened and not node.next_functions else sent, made)
+            self.step(node, arrived if is_a_screened_leaf else sent, made)
 
     def arrive(self, edge: Edge, bounds: Bounds) -> Trail:
         """The trail of a gradient that is non-finite on entering a node."""
@@ -120,6 +125,7 @@ class Flow:
         return self.births[-1]
 
     def _pass_on(self, node: Any, trails: list[Trail], gradient: Tensor | None, flag: Flag | None) -> Trail:
+        """The trail of a non-finite gradient that a node produced, given the trails of those that entered it."""
         bad = ~gradient.isfinite() if gradient is not None and positions.is_traceable(gradient) else None
         if not trails:
             return Trail({self._birth(node): bad}, flag)
@@ -129,11 +135,14 @@ class Flow:
         if aligned is None or bad is None:
             alone = len(births) == 1
             return Trail(dict.fromkeys(births, bad if alone else None), flag, exact and alone)
-        found: dict[Birth, Tensor | None] = {b: kept for b, mask in aligned.items() if (kept := mask & bad).any()}
-        for mask in aligned.values():
-            bad = bad & ~mask
-        if bad.any():
-            found[self._birth(node)] = bad
+        found: dict[Birth, Tensor | None] = {}
+        own = bad
+        for birth, mask in aligned.items():
+            if (kept := mask & bad).any():
+                found[birth] = kept
+            own = own & ~mask
+        if own.any():
+            found[self._birth(node)] = own
         return Trail(found, flag, exact)
 
     def _send(self, node: Any, edge: Edge, trail: Trail) -> None:
@@ -153,10 +162,6 @@ _AS_BOUNDS: dict[Flag | None, Bounds] = {
     "inf": Bounds(0.0, float("inf")),
     "-inf": Bounds(float("-inf"), 0.0),
 }
-
-
-def _slots(node: Any) -> range:
-    return range(compat.input_count(node))
 
 
 def _aligned(node: Any, births: dict[Birth, Tensor | None], bad: Tensor | None) -> dict[Birth, Tensor] | None:

@@ -32,11 +32,10 @@ HAND_ALL_ON = frozenset(
 )
 # These can't make a non-finite gradient from a finite one. Those that saved a tensor can still raise, and
 # without a hook only a look at that tensor shows which one did.
-STAY_FINITE = HAND_ALL_ON | {
-    f"{name}Backward0"
-    for name in words("Slice Select Split SplitWithSizes Unbind Cat Stack")
-    | words("Relu Threshold MaskedFill" if compat.CAN_READ_SAVED_TENSORS else "")
-}
+_DROP_ELEMENTS = words("Slice Select Split SplitWithSizes Unbind Cat Stack")
+if compat.CAN_READ_SAVED_TENSORS:
+    _DROP_ELEMENTS |= words("Relu Threshold MaskedFill")
+STAY_FINITE = HAND_ALL_ON | {f"{name}Backward0" for name in _DROP_ELEMENTS}
 
 
 def formula_of(node: Any) -> str:

@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -28,7 +29,9 @@ def walk(roots: Sequence[Any], ends: Collection[Any] = ()) -> dict[Any, int]:
     senders = dict.fromkeys(roots, 2)  # as if a sum, so that the caller's own gradient is screened too
     inner = list(senders)
     for node in inner:
-        for child, _ in () if node in ends else node.next_functions:
+        if node in ends:
+            continue
+        for child, _ in node.next_functions:
             if child in senders:
                 senders[child] += 1
             elif child is not None:
@@ -72,7 +75,7 @@ class BackwardPass:
         self.hooks: dict[Any, Any] = {}
 
     def find_tapes(self, wanted: WeakTable[Tape, Any], ends: Collection[Any]) -> None:
-        """`wanted` holds the tapes that are of interest, should the pass run through them."""
+        """Find which of the `wanted` tapes the pass runs through, short of the nodes in `ends`."""
         self._ends = ends
         self.tapes = _tapes_in(self.nodes, wanted) if wanted else []
 
@@ -87,7 +90,7 @@ class BackwardPass:
 
     @functools.cached_property
     def scale(self) -> Scale | None:
-        """Asking reads the device, so it is for a pass in which something is not finite."""
+        """The loss scale, if there is one. Asking reads the device, so it is for a pass that isn't finite."""
         if (scale := scale_of(self.nodes, self.call.gradients)) is not None:
             return Scale(scale.get()[0], is_a_scalers=True)
         with compat.unobserved():
@@ -112,6 +115,7 @@ class BackwardPass:
         return self._owners
 
     def attach(self) -> None:
+        """Put a hook on each node that could make a non-finite gradient."""
         self.flow = Flow()
         self._queue: screen.Queue[tuple[Any, bool, int]] = screen.Queue()  # a node, whether it made it, and a slot
         self._lock = threading.RLock()  # each device has a thread of its own
@@ -146,17 +150,22 @@ class BackwardPass:
         """Fetch the screens that were left on the device, and follow the gradients by their flags alone."""
         if not self.is_deferred:
             return
-        bad: dict[Any, tuple[dict[int, Any], dict[int, Any]]] = {}
+        made: dict[Any, dict[int, screen.Bounds]] = defaultdict(dict)
+        arrived: dict[Any, dict[int, screen.Bounds]] = defaultdict(dict)
         for (node, is_result, slot), bounds in self._queue.settle():
             if bounds.flag:
-                bad.setdefault(node, ({}, {}))[is_result][slot] = bounds
-        if bad and self._is_left_to_the_scaler(is_incurable=None):
+                found = made if is_result else arrived
+                found[node][slot] = bounds
+        if not (made or arrived):
+            return
+        if self._is_left_to_the_scaler(is_incurable=None):
             self.is_silent = True
-        elif bad:
-            for node in self.owners.order:
-                self.flow.step_by_flags(node, *bad.get(node, ({}, {})), was_screened=node in self.hooks)
+            return
+        for node in self.owners.order:
+            self.flow.step_by_flags(node, arrived.get(node, {}), made.get(node, {}), was_screened=node in self.hooks)
 
     def _after(self, produced: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
+        """The hook that screens the gradients of a node that has just run."""
         try:
             if self._is_over:
                 return
@@ -175,7 +184,7 @@ class BackwardPass:
             faults.contain(fault, "screen a gradient")
 
     def _after_sum(self, produced: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
-        """Unless it broadcast, an addition hands on the very gradient that its one sender had screened."""
+        """The hook of an addition. Unless it broadcast, it hands on the very gradient that its sender had screened."""
         if self._is_close or self.is_deferred or any(g is not None and g is not incoming[0] for g in produced):
             self._after(produced, incoming)
         elif not self._is_over:
@@ -190,7 +199,7 @@ class BackwardPass:
                     self._queue.put((node, bool(produced), slot), gradient)
             return
         made = screen.read_nonfinite(produced)
-        if not (made or not produced or self._is_close):
+        if produced and not made and not self._is_close:
             return
         arrived = screen.read_nonfinite(incoming)
         if not (made or arrived):

@@ -15,7 +15,10 @@ Owner = tuple[Tape, Op]
 
 
 class Ownership:
-    """Most results have a node tagged with their tape. An op's nodes lie near one, within its sequence numbers."""
+    """The forward op behind each autograd node of a pass.
+
+    Most results have a node tagged with their tape. An op's nodes lie near one, within its sequence numbers.
+    """
 
     def __init__(self, roots: Sequence[Any], nodes: Iterable[Any]) -> None:
         self.order = engine_order(roots, nodes)
@@ -23,37 +26,28 @@ class Ownership:
         self.below: dict[Any, Tape] = {}  # the nearest tape that sends each node a gradient
         self._ops: dict[Tape, list[Op]] = {}
         self._known = set(self.order)
-        pins: dict[Any, Owner] = {}
+        above = _tapes_above(self.order)
+        pins: dict[Any, Owner] = {}  # what each node inherits from a pinned one that sends it a gradient
         senders: dict[Any, Owner] = {}
-        above: dict[Any, Tape | None] = {}  # the nearest tape that each node sends a gradient to
-        for node in reversed(self.order):
-            found = node.metadata.get(TAG) if type(node) is not compat.AccumulateGrad else None
-            above[node] = found or next(filter(None, (above.get(c) for c, _ in node.next_functions)), None)
         for node in self.order:
             if type(node) is compat.AccumulateGrad:
                 continue
             tape = node.metadata.get(TAG) or self.below.get(node)
             if tape is not None and tape.is_retired:
                 continue
-            near = filter(None, (tape, None if TAG in node.metadata else above.get(node)))
-            numbered = next(filter(None, (self._by_number(candidate, node) for candidate in near)), None)
-            # A device's thread numbers the nodes of a recomputation from 0, so those may fall in any op's range.
-            pinned = None if TAG in node.metadata or above.get(node) else pins.get(node)
-            owner = node.metadata.get(PIN) or pinned or numbered or pins.get(node)
-            if not owner and TAG in node.metadata:
-                owner = _unnumbered(node.metadata[TAG], senders.get(node))
-            if owner and owner[0].is_retired:
-                continue
-            if owner:
-                self.of[node] = owner
+            owner = self._owner_of(node, above.get(node), pins.get(node), senders.get(node))
+            if owner is not None:
                 tape = owner[0]
+                if tape.is_retired:
+                    continue
+                self.of[node] = owner
             for child, _ in node.next_functions:
                 if tape is not None:
                     self.below[child] = tape
-                if owner:
+                if owner is not None:
                     senders[child] = owner
-                if owner and (PIN in node.metadata or node in pins):
-                    pins[child] = owner
+                    if PIN in node.metadata or node in pins:
+                        pins[child] = owner
 
     def pin_new_nodes(self, node: Any, produced: Sequence[Tensor | None]) -> None:
         """Under `create_graph`, charge the nodes that a node's formula made to that node's op."""
@@ -69,8 +63,22 @@ class Ownership:
                 new.metadata.setdefault(PIN, owner)
             stack.extend(child for child, _ in new.next_functions)
 
+    def _owner_of(self, node: Any, above: Tape | None, pinned: Owner | None, sender: Owner | None) -> Owner | None:
+        """A node's own pin counts first, then its sequence number on the nearest tapes, then an inherited pin."""
+        if PIN in node.metadata:
+            return node.metadata[PIN]
+        if (tagged := node.metadata.get(TAG)) is not None:
+            return self._by_number(tagged, node) or pinned or _unnumbered(tagged, sender)
+        if pinned is not None and above is None:
+            return pinned  # a device's thread numbers a recomputation's nodes from 0, so into any op's range
+        for tape in (self.below.get(node), above):
+            if tape is not None and (owner := self._by_number(tape, node)) is not None:
+                return owner
+        return pinned
+
     def _by_number(self, tape: Tape, node: Any) -> Owner | None:
-        if (function := compat.function_class(node)) is not None and (inner := _last_op_of(function, node, tape)):
+        function = compat.function_class(node)
+        if function is not None and (inner := _last_op_of(function, node, tape)):
             return tape, inner
         if tape not in self._ops:
             numbered = (op for op in tape.ops if op.end_node > op.first_node)
@@ -80,8 +88,18 @@ class Ownership:
         return (tape, ops[index]) if index >= 0 and number < ops[index].end_node else None
 
 
+def _tapes_above(order: Sequence[Any]) -> dict[Any, Tape | None]:
+    """Each node's own tape, or else the nearest one that it sends a gradient to."""
+    above: dict[Any, Tape | None] = {}
+    for node in reversed(order):
+        own = None if type(node) is compat.AccumulateGrad else node.metadata.get(TAG)
+        of_children = (above.get(child) for child, _ in node.next_functions)
+        above[node] = own or next(filter(None, of_children), None)
+    return above
+
+
 def _last_op_of(function: Any, node: Any, tape: Tape) -> Op | None:
-    """For a custom Function whose `apply` passed no patch, so that the tape holds the ops of its forward."""
+    """The last op of a custom Function whose `apply` passed no patch, so that the tape holds its forward's ops."""
     if not compat.APPLY_IS_NATIVE:
         return None
     code, number = getattr(function.forward, "__code__", None), compat.sequence_nr(node) + 1
@@ -90,12 +108,15 @@ def _last_op_of(function: Any, node: Any, tape: Tape) -> Op | None:
 
 
 def _unnumbered(tape: Tape, sender: Owner | None) -> Owner | None:
-    """The node of an op that has no derivative takes no sequence number. That op feeds the node's sender."""
+    """The owner of a node that took no sequence number: an op with no derivative, which feeds the node's sender."""
     reader = sender[1] if sender and sender[0] is tape else tape.output
-    makers = (
-        tape.ops[value.op] for value in (reader.inputs if reader else ()) if value.op >= 0 and value.requires_grad
-    )
-    return next(((tape, op) for op in makers if op.first_node == op.end_node), None)
+    if reader is None:
+        return None
+    for value in reader.inputs:
+        op = tape.op_of(value) if value.requires_grad else None
+        if op is not None and op.first_node == op.end_node:
+            return tape, op
+    return None
 
 
 def engine_order(roots: Sequence[Any], nodes: Iterable[Any]) -> list[Any]:

@@ -13,11 +13,11 @@ from fxdebug.safety.interrupts import let_through, suppress
 from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import screen
 from fxdebug.tensors.fetching import Later
+from fxdebug.tensors.reading import ORDINARY
 
 SCALE = "fxdebug.scale"  # the metadata key under which a scaled loss's node holds the GradScaler's scale
 
 _BESIDE_A_SCALE = ("Add", "Sub", "Neg", "ToCopy", "Mean", "Sum", "View", "Squeeze")
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _MAX_NODES = 16  # between the root and the loss
 _LEAST_USUAL_SCALE = 16
 
@@ -39,7 +39,8 @@ class Multiplier(NamedTuple):
     def read(self) -> float:
         """Its size, or 1 if it is no loss scale. Call it inside `compat.unobserved`."""
         value = abs(float(self.constant))
-        value = 1 / value if self.divides and value else value
+        if self.divides and value:
+            value = 1 / value
         return value if 1 < value < math.inf and (self.is_of_a_scalar or is_a_usual_scale(value)) else 1
 
 
@@ -55,7 +56,7 @@ def scale_of(nodes: Iterable[Any], gradients: Iterable[Any] = ()) -> Later | Non
 
 
 def multipliers_of(roots: Sequence[Any]) -> list[Multiplier]:
-    """Those that came last on the way to the roots. Ask before the pass, which frees them."""
+    """The constants that came last on the way to the roots. Ask before the pass, which frees them."""
     found, nodes = [], list(roots)
     for node in nodes:
         formula = formulas.formula_of(node)
@@ -71,7 +72,7 @@ def multipliers_of(roots: Sequence[Any]) -> list[Multiplier]:
 
 
 def has_float16(nodes: Iterable[Any]) -> bool:
-    """Only float16 needs a scale. In any other pass, a large multiplier is a weight of the loss."""
+    """Whether any gradient is in float16. Only that needs a scale: elsewhere a large multiplier is a loss's weight."""
     return any(torch.float16 in compat.gradient_dtypes(node) for node in nodes)
 
 
@@ -80,7 +81,7 @@ def has_a_bad_slope(node: Any, incoming: Sequence[Tensor | None]) -> bool | None
     if not compat.is_built_in(node) or compat.has_unpack_hooks(node):
         return None  # it would run the user's code
     with compat.unobserved():
-        if not _PLAIN.issuperset(type(gradient) for gradient in incoming if gradient is not None):
+        if not ORDINARY.issuperset(type(gradient) for gradient in incoming if gradient is not None):
             return None
         zeros = [None if gradient is None else torch.zeros_like(gradient) for gradient in incoming]
         try:
@@ -96,7 +97,7 @@ class _OnlyArithmetic(compat.EagerDispatchMode):
     """Refuses what may do more than compute: a collective, a custom op, or any op on a DTensor or its like."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace != "aten" or not _PLAIN.issuperset(types):
+        if func.namespace != "aten" or not ORDINARY.issuperset(types):
             raise RuntimeError(f"{func} may not be run a second time")
         return func(*args, **(kwargs or {}))
 

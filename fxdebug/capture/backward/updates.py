@@ -14,7 +14,7 @@ _latest: WeakTable[Optimizer, tuple[int, int]] = WeakTable()  # the thread, and 
 
 
 def note_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
-    """Torch's hook."""
+    """Remember that an optimiser has taken a step. Torch calls this as a hook."""
     if not is_dynamo_compiling():
         _latest[optimiser] = threading.get_ident(), compat.next_sequence_nr()
 

@@ -26,7 +26,7 @@ class _Word(NamedTuple):
 
 
 def is_compiled_from(running: CodeType, fresh: CodeType, statement: ast.stmt) -> bool:
-    """`fresh` is the same function compiled from the text. All three count their lines alike."""
+    """Whether the statement is as it ran. `fresh` is the function compiled from the text, on the same line numbers."""
     nodes: list[Any] = [statement, *_header(statement)]
     last = max((node.end_lineno for node in nodes[1:]), default=statement.lineno)
     lines = range(min(node.lineno for node in nodes), last + 1)
@@ -50,7 +50,8 @@ def _header(holder: ast.AST) -> Iterator[Any]:
     """All that has a place in a statement, short of the block that it governs."""
     for child in ast.iter_child_nodes(holder):
         if not isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
-            yield from [child] * hasattr(child, "lineno")
+            if hasattr(child, "lineno"):
+                yield child
             yield from _header(child)
 
 
@@ -60,16 +61,19 @@ def _place(node: Any) -> Place:
 
 def _words(code: CodeType) -> Iterator[_Word]:
     for instruction in dis.get_instructions(code):
-        place, name, item = tuple(instruction.positions or (None,) * 4), instruction.opname, instruction.argval
+        place = tuple(instruction.positions or dis.Positions())
+        name, item = instruction.opname, instruction.argval
         if instruction.opcode in dis.hasconst:
             item = code.co_consts[instruction.arg or 0]
         if isinstance(item, CodeType):
-            yield from _words(item) if item.co_name.startswith("<") else ()  # a lambda is a part of its line
+            if item.co_name.startswith("<"):  # a lambda is a part of its line
+                yield from _words(item)
         elif name == "LOAD_SMALL_INT" or (instruction.opcode in dis.hasconst and item is not None):
             yield _Word(place, "constant", item)
         elif instruction.opcode in _NAMING:
-            yield from (_Word(place, "name", each) for each in (item if isinstance(item, tuple) else (item,)))
+            names = item if isinstance(item, tuple) else (item,)
+            yield from (_Word(place, "name", each) for each in names)
         elif name in _OPERATORS:
             yield _Word(place, "operator", (name, item))
         else:
-            yield _Word(place, "shape" * name.startswith(_SHAPING), name)
+            yield _Word(place, "shape" if name.startswith(_SHAPING) else "", name)

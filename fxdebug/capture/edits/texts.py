@@ -56,7 +56,7 @@ class _StoppedFrame:
 
 
 class _Parsed(executing.Source):
-    """It is handed its text, where the stock one reads the file again."""
+    """A source that is handed its text, where the stock one reads the file again."""
 
     @classmethod
     def for_frame(cls, frame: Any, use_cache: bool = True) -> executing.Source:
@@ -71,7 +71,7 @@ def text_of(code: CodeType, line: int) -> Text | None:
         return Text(filename, current, shift)
     remembered = tuple(linecache.getlines(filename))
     has_no_file = linecache.cache.get(filename, (0, 0))[1:2] == (None,)  # as a notebook's cell, which never changes
-    if has_no_file or not (filename.endswith(".py") or (current and _functions(filename, current))):
+    if has_no_file or not _is_python(filename, current):
         return Text(filename, remembered)
     if (shift := _shift_in(filename, remembered, code, line)) is None:
         return None
@@ -86,6 +86,10 @@ def is_untouched(filename: str) -> bool:
         status = os.stat(filename)
         return max(status.st_mtime, status.st_ctime) < now.created - now.relativeCreated / 1000 - _COARSE_CLOCK
     return False
+
+
+def _is_python(filename: str, lines: Lines | None) -> bool:
+    return filename.endswith(".py") or bool(lines and _functions(filename, lines))
 
 
 def _read(filename: str) -> Lines | None:
@@ -103,7 +107,7 @@ def _read_version(filename: str, *version: int) -> Lines:
 
 @functools.lru_cache(maxsize=64)
 def _parsed(filename: str, lines: Lines, shift: int) -> _Parsed:
-    """Its nodes get the running code's line numbers, and are still looked up by the text's."""
+    """The parsed text. Its nodes get the running code's line numbers, and are still looked up by the text's."""
     with ignoring_warnings():
         source = _Parsed(filename, lines)
     if shift and source.tree is not None:

@@ -14,6 +14,7 @@ from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Facts, as_fact
 from fxdebug.schema.wording import dtype_name, number
 from fxdebug.tensors import reading
+from fxdebug.tensors.containers import as_sequence
 from fxdebug.tensors.reading import Number
 
 Args = tuple[Any, ...]
@@ -28,7 +29,7 @@ def given(args: Args, kwargs: dict[str, Any], position: int, name: str) -> Any:
 
 
 def at_birth(function: str, args: Args, kwargs: dict[str, Any], result: Tensor) -> tuple[BadValues | None, Facts]:
-    """For an op that made non-finite values. Those that it only inherited are zero in `result`."""
+    """Describe the non-finite values that an op made, and its operands. Those it inherited are zero in `result`."""
     bad = reading.bad_values(result)
     if bad is None or not bad.coordinates:
         return bad, {}
@@ -44,17 +45,17 @@ def at_birth(function: str, args: Args, kwargs: dict[str, Any], result: Tensor) 
         if made is not None and any(value is not None for value in values):
             name = dtype_name(result.dtype) if function in ops.NARROWING_CASTS else function
             bad = dataclasses.replace(bad, example=f"{_formula(name, values)} = {number(made)}")
-    elif not (found := _READERS.get(function, _nothing)(args, kwargs)):
-        facts["operand_bounds"] = list(map(reading.bounds, _tensors(args)))
-    else:
-        facts |= found
-    return bad, facts
+        return bad, facts
+    found = _READERS[function](args, kwargs) if function in _READERS else {}
+    if not found:
+        found = {"operand_bounds": list(map(reading.bounds, _tensors(args)))}
+    return bad, facts | found
 
 
 def _tensors(args: Args) -> list[Any]:
     """The first few tensor arguments, in the order of the node's inputs."""
-    items = (item for arg in args for item in (arg if isinstance(arg, list | tuple) else (arg,)))
-    return list(itertools.islice((i for i in items if isinstance(i, Tensor) or i is LOST), _MAX_OPERANDS))
+    items = (item for arg in args for item in as_sequence(arg))
+    return [item for item in items if isinstance(item, Tensor) or item is LOST][:_MAX_OPERANDS]
 
 
 def _formula(function: str, values: list[Number | None]) -> str:
@@ -64,10 +65,6 @@ def _formula(function: str, values: list[Number | None]) -> str:
     if function == "pow" and texts[0].startswith("-"):
         texts[0] = f"({texts[0]})"
     return f" {ops.SIGNS[function]} ".join(texts) if function in ops.SIGNS else f"{function}({', '.join(texts)})"
-
-
-def _nothing(args: Args, kwargs: dict[str, Any]) -> Facts:
-    return {}
 
 
 def _rows(masked: Tensor) -> Facts:
@@ -87,19 +84,22 @@ def _hidden(mask: Any) -> Tensor | None:
 
 
 def _multi_head_attention(args: Args, kwargs: dict[str, Any]) -> Facts:
-    """The rows are [sample, query]."""
+    """Find the rows, as [sample, query], that the masks hide altogether."""
     query = reading.dense(given(args, kwargs, 0, "query"))
     padded = _hidden(given(args, kwargs, 14, "key_padding_mask"))
     barred = _hidden(given(args, kwargs, 16, "attn_mask"))
     if query is None or (padded is None and barred is None):
         return {}
-    samples, steps = query.shape[1] if query.ndim == 3 else 1, query.shape[0]
+    steps = query.shape[0]
+    samples = query.shape[1] if query.ndim == 3 else 1
     if barred is None:
         assert padded is not None
         masked = padded.reshape(samples, 1, -1).all(-1)
     elif padded is None or barred.ndim == 3:
         barred = barred.reshape(samples if barred.ndim == 3 else 1, -1, *barred.shape[-2:])
-        masked = (barred if padded is None else barred | padded.reshape(samples, 1, 1, -1)).all(-1).any(1)
+        if padded is not None:
+            barred = barred | padded.reshape(samples, 1, 1, -1)
+        masked = barred.all(-1).any(1)
     else:  # counts each query's visible keys without a [sample, query, key] tensor
         masked = (~padded).reshape(samples, -1).float() @ (~barred).float().T == 0
     facts = _rows(masked.expand(samples, steps))
@@ -152,7 +152,8 @@ def _weight_norm(args: Args, kwargs: dict[str, Any]) -> Facts:
     if direction is None:
         return {}
     slices = direction.reshape(1, -1) if dim == -1 else direction.movedim(dim, 0).reshape(direction.shape[dim], -1)
-    return {"zero_slice": found[0][0]} if (found := reading.places((slices == 0).all(1))) else {}
+    found = reading.places((slices == 0).all(1))
+    return {"zero_slice": found[0][0]} if found else {}
 
 
 _READERS: dict[str, Callable[[Args, dict[str, Any]], Facts]] = {

@@ -36,9 +36,10 @@ class Witness:
 
 
 def witness_of(tape: Tape, read: Op, expected: bool | None, *, is_of_zero: bool) -> Witness | None:
-    """`expected` is the truth value with which the check fails, where the source shows it.
+    """The elements that decided a read.
 
-    What was counted offends only if the count is compared with 0, as `is_of_zero` says that the read's number is.
+    `expected` is the truth value with which the check fails, where the source shows it. What was counted offends
+    only if the count is compared with 0, as `is_of_zero` says that the read's number is.
     """
     search = _Search(Tensors(tape), is_of_zero)
     if read.spec.name in COMPARING_READS:
@@ -57,7 +58,9 @@ class _Search:
 
     def single(self, value: Value, expected: bool | None) -> list[Element]:
         data = self._tensors.of(value)
-        if data is None or data.numel() != 1 or (data.dtype is torch.bool and expected not in (None, bool(data))):
+        if data is None or data.numel() != 1:
+            return []
+        if data.dtype is torch.bool and expected is not None and bool(data) != expected:
             return []
         return self._behind(value, (0,) * data.ndim)
 
@@ -79,11 +82,11 @@ class _Search:
         op, own = self._tensors.maker(value), self._elements([value], place)
         if op is None or not own or not op.inputs:
             return own
-        name, (element,) = op.spec.name, own
+        name, element = op.spec.name, own[0]
         if name in _COMPARING:
             self._is_of_zero = op.args[1:2] == [0]
             sides = self._elements(list(dict.fromkeys(op.inputs[:2])), place)
-            return (self._behind(sides[0].value, sides[0].place) if sides else own) + sides[1:]
+            return self._behind(sides[0].value, sides[0].place) + sides[1:] if sides else own
         if name in _JOINING:
             deciding = [side for side in self._elements(op.inputs, place) if side.number == element.number]
             return self._behind(deciding[0].value, deciding[0].place) if deciding else own
@@ -120,7 +123,7 @@ class _Search:
         return next(iter(reading.places(mask)), None)
 
     def _elements(self, values: list[Value], place: Place) -> list[Element]:
-        """Those that broadcast to this place of a result. Nothing, unless all are known."""
+        """The values' elements that broadcast to this place of a result. Nothing, unless all are known."""
         found = []
         for value in values:
             data = self._tensors.of(value)
@@ -132,7 +135,7 @@ class _Search:
 
 
 def _along_a_dim(op: Op, data: Tensor, result: Element) -> Place | None:
-    dim = op.args[1] if len(op.args) > 1 else (op.kwargs or {}).get("dim")
+    dim = op.argument(1, "dim")
     if type(dim) is not int or len(result.place) != data.ndim - 1:
         return None
     before, after = result.place[: dim % data.ndim], result.place[dim % data.ndim :]

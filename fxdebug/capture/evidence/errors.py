@@ -15,19 +15,11 @@ from fxdebug.schema.facts import Facts
 from fxdebug.tensors import reading
 
 _MAX_MATRIX = 512  # rows; the eigenvalues of a larger one would take noticeable time
-_SETTINGS = (
-    "input_size",
-    "hidden_size",
-    "proj_size",
-    "num_layers",
-    "bidirectional",
-    "batch_first",
-    "num_features",
-)
+_SETTINGS = ("input_size", "hidden_size", "proj_size", "num_layers", "bidirectional", "batch_first", "num_features")
 
 
 def at_error(function: str, args: Args, kwargs: dict[str, Any]) -> Facts:
-    """For an op that raised. Any argument may be of the wrong type, rank or size."""
+    """What the operands of an op that raised held. Any argument may be of the wrong type, rank or size."""
     return _READERS[function](args, kwargs) if function in _READERS else {}
 
 
@@ -35,8 +27,8 @@ def reads_errors_of(function: str) -> bool:
     return function in _READERS
 
 
-def at_marker(entry: TracebackType | None, module: nn.Module | None, args: Any, kwargs: Any) -> Facts:
-    """For plain Python that raised: the user's innermost frame, and the innermost module's call."""
+def at_marker(entry: TracebackType | None, module: nn.Module | None) -> Facts:
+    """What plain Python that raised was doing, from the user's innermost frame or else the innermost module."""
     if entry is not None:
         return _unpacking(source.statement(entry.tb_frame.f_code, entry.tb_lasti))
     held = vars(module) if module is not None else {}
@@ -113,8 +105,9 @@ def _subscript(args: Args, kwargs: dict[str, Any]) -> Facts:
     items = args[1] if isinstance(args[1], tuple) else (args[1],)
 
     def width(item: Any) -> int:
-        is_mask = isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
-        return item.ndim if is_mask else int(item is not None and item is not ...)
+        if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):  # a mask
+            return item.ndim
+        return 0 if item is None or item is ... else 1
 
     dim = 0
     for position, item in enumerate(items):
@@ -138,14 +131,20 @@ def _probabilities(args: Args, kwargs: dict[str, Any]) -> Facts:
 def _multinomial(args: Args, kwargs: dict[str, Any]) -> Facts:
     weights = reading.real(given(args, kwargs, 0, "input"))
     rows = [] if weights is None or not weights.ndim else reading.places((weights == 0).all(-1))
-    return _probabilities(args[:1], kwargs) | ({"zero_row": list(rows[0])} if rows else {})
+    facts = _probabilities(args[:1], kwargs)
+    if rows:
+        facts["zero_row"] = list(rows[0])
+    return facts
 
 
 def _square_matrix(args: Args, kwargs: dict[str, Any]) -> Facts:
     matrix = reading.real(given(args, kwargs, 0, "input"))
     if matrix is None or matrix.ndim < 2 or not matrix.shape[-1] == matrix.shape[-2] <= _MAX_MATRIX:
         return {}
-    if matrix.numel() > 4 * _MAX_MATRIX**2 or not (matrix := matrix.cpu().double()).isfinite().all():
+    if matrix.numel() > 4 * _MAX_MATRIX**2:
+        return {}
+    matrix = matrix.cpu().double()
+    if not matrix.isfinite().all():
         return {}
     facts: Facts = {}
     if matrix.ndim == 2:

@@ -31,7 +31,7 @@ def way_of_the_largest(tape: Tape, op: Op) -> list[Value]:
 
 
 def _peak(tensors: Tensors, value: Value) -> float:
-    """0 where it is not known, or not finite."""
+    """A value's greatest magnitude, or 0 where that is not known or not finite."""
     if not value.is_floating or isinstance(value.taint, Taint):
         return 0
     if value.bounds is None and tensors.tape.readable:

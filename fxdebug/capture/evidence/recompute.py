@@ -23,6 +23,7 @@ class Tensors:
         self._ops_left = _MAX_OPS
 
     def of(self, value: Value) -> Tensor | None:
+        """A value's tensor: the live one, or else one that is computed again."""
         if value not in self._found:
             live = None if value.is_stale else reading.dense(value.tensor())
             self._found[value] = live if live is not None else self.again(value)
@@ -33,6 +34,7 @@ class Tensors:
         return self.tape.ops[value.op] if OUTSIDE < value.op < len(self.tape.ops) else None
 
     def again(self, value: Value) -> Tensor | None:
+        """Compute a value anew from its op's operands, if that is sure to give the same."""
         op = self.maker(value)
         if op is None or value not in op.outputs or not op.spec.repeatable or op.spec.role == "empty":
             return None
@@ -48,7 +50,7 @@ class Tensors:
 
     def _run(self, op: Op) -> list[Tensor]:
         function = next(function for function, spec in specs.known.items() if spec == op.spec)
-        writes = bool(op.targets) or op.spec.updates_operands
+        writes = bool(op.targets) or op.spec.hidden_writes is not None
 
         def operand(value: Value) -> Any:
             tensor = self.of(value)

@@ -83,7 +83,7 @@ def _compile(definition: ast.FunctionDef, original: FunctionType) -> CodeType:
 
 
 def _with_announcements(body: list[ast.stmt], labels: list[Label]) -> Iterator[ast.stmt]:
-    """Each node has one line, on which its name is first assigned to."""
+    """The body with the added statements. Each node has one line, on which its name is first assigned to."""
     waiting = {label.node.name: index for index, label in enumerate(labels) if label.node.opcode != "placeholder"}
     are_inputs_named = False
     for _, group in itertools.groupby(body, lambda statement: statement.lineno):

@@ -80,6 +80,7 @@ def fail(running: Running, failed: Op) -> None:
 
 
 def _adopt(recorder: ActiveRecorder, label: Label, first: int, result: Any) -> None:
+    """Name the ops from `first` on after the node. If it ran none, name its value, or add an op for it."""
     tape, node = recorder.tape, label.node
     made = [op for op in tape.ops[first:] if op.spec is not specs.REWRITTEN]
     has_a_value = isinstance(result, Tensor) and (not made or node.opcode == "get_attr")

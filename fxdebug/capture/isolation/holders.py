@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fxdebug.capture.isolation.names import Names
-from fxdebug.capture.snapshot import refill
+from fxdebug.capture.snapshot import flat_contents, refill
 from fxdebug.safety.interrupts import suppress
 from fxdebug.tensors.containers import ATOMS
 
@@ -20,6 +20,8 @@ _ABSENT = object()
 
 
 class Holder(abc.ABC):
+    """Something that a call can change, with its state from before."""
+
     def __init__(self, item: Any) -> None:
         self.item = item
 
@@ -68,7 +70,8 @@ class Variables(Holder):
     def _changed(self) -> list[str]:
         now, before = _variables_of(self.item), self._before
         names = list(now | before)
-        if not (self.is_of_a_library or (self.names.may_assign_any and not self._is_filtered)):
+        takes_any = self.is_of_a_library or (self.names.may_assign_any and not self._is_filtered)
+        if not takes_any:
             names = [name for name in names if name in self.names.assigned or name in self._replaced]
         return [name for name in names if not _is_the_same(now.get(name, _ABSENT), before.get(name, _ABSENT))]
 
@@ -92,7 +95,7 @@ class Container(Holder):
         return list(self._before.values()) if isinstance(self._before, dict) else self._before
 
     def has_changed(self) -> bool:
-        now, before = _flat(_contents_of(self.item)), _flat(self._before)
+        now, before = flat_contents(_contents_of(self.item)), flat_contents(self._before)
         return len(now) != len(before) or not all(map(_is_the_same, now, before))
 
     def restore(self) -> None:
@@ -119,7 +122,7 @@ class Array(Holder):
 
 
 class LargeArray(Holder):
-    """One that is too large to copy, and is read-only during a replay."""
+    """An array that is too large to copy, and is read-only during a replay."""
 
     def has_changed(self) -> bool:
         return True  # for all that is known
@@ -166,7 +169,7 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 
 def _variables_of(item: Any) -> dict[str, Any]:
-    """They are read without running any of the user's code."""
+    """The variables that it holds, read without running any of the user's code."""
     kind = type(item)
     if kind is dict:
         return item.copy()
@@ -178,7 +181,9 @@ def _variables_of(item: Any) -> dict[str, Any]:
         return {} if item == types.CellType() else {"cell_contents": item.cell_contents}
     variables = dict(object.__getattribute__(item, "__dict__")) if kind.__dictoffset__ else {}
     for base in kind.__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+        if "__slots__" not in vars(base):
+            continue
+        for name, slot in vars(base).items():
             if type(slot) is types.MemberDescriptorType:
                 with suppress(AttributeError):  # it is empty
                     variables[name] = slot.__get__(item)
@@ -199,10 +204,6 @@ def _assign(item: Any, name: str, new: Any) -> None:
 
 def _contents_of(item: Any) -> Any:
     return dict(dict.items(item)) if isinstance(item, dict) else list(item)
-
-
-def _flat(contents: Any) -> list[Any]:
-    return [*contents, *contents.values()] if isinstance(contents, dict) else contents
 
 
 def _is_the_same(now: Any, before: Any) -> bool:

@@ -39,7 +39,7 @@ class CodeNames:
 
 @functools.lru_cache(maxsize=4096)
 def read_names(code: CodeType) -> CodeNames:
-    """Those of a function, and of the functions that it defines."""
+    """The names that a function uses, with those of the functions that it defines."""
     names, codes = CodeNames(), [code]
     for inner in codes:
         for constant in inner.co_consts:

@@ -67,11 +67,13 @@ def module_name(item: Any) -> str:
         return str(item.__globals__.get("__name__", ""))
     if issubclass(kind, types.ModuleType):
         return str(vars(item).get("__name__", ""))
-    return str(item.__module__ if issubclass(kind, type) or kind.__name__ in _COMPILED_FUNCTIONS else kind.__module__)
+    if issubclass(kind, type) or kind.__name__ in _COMPILED_FUNCTIONS:
+        return str(item.__module__)
+    return str(kind.__module__)
 
 
 def package_of(home: str) -> str:
-    """`operator` for its C part, `_operator`, too."""
+    """The top package of a module. For a C part such as `_operator`, that is `operator`."""
     top = home.partition(".")[0]
     return top.lstrip("_") if top in sys.stdlib_module_names else top
 
@@ -88,7 +90,7 @@ def _origin_of_function(function: Any) -> Origin:
 
 
 def _origin_of_class(kind: type) -> Origin:
-    """A class that is built on `Queue`, or written in C, is no more readable than those."""
+    """The origin of a class. One that is built on `Queue`, or written in C, is no more readable than those."""
     for base in kind.__mro__:
         origin = _origin_of_module(module_name(base))
         if origin is Origin.TRUSTED:

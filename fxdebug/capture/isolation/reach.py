@@ -47,7 +47,7 @@ class Reach:
     _takes_any_name = False  # some of the code may put an attribute's name together, as for `getattr`
 
     def __init__(self, *roots: Any, is_of_a_model: bool = True) -> None:
-        """The code of a model runs under torch, which calls its `forward` and its hooks."""
+        """With `is_of_a_model` the code runs under torch, which calls its `forward` and its hooks."""
         self.holders: list[Holder] = []  # all that the call could change
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
@@ -132,7 +132,8 @@ class Reach:
         code = read_names(function.__code__)
         cells.pop("__class__", None)  # which only `super()` uses
         for name, cell in cells.items():
-            self._add(Variables(cell, Names({_IN_A_CELL}, {_IN_A_CELL} if name in code.assigned_cells else set())))
+            assigned = {_IN_A_CELL} if name in code.assigned_cells else set()
+            self._add(Variables(cell, Names({_IN_A_CELL}, assigned)))
         self._add(Variables(function, Names({"__defaults__", "__kwdefaults__"})))
         self._open_globals(function.__globals__, code.variables)
         self._open_attributes(vars(function))
@@ -156,13 +157,13 @@ class Reach:
         package = package_of(module_name(module))
 
         def is_its_own(item: Any) -> bool:
-            """Not what a library has imported for itself, nor a function of its global random stream."""
+            """False for what a library has imported for itself, and for a function of its global random stream."""
             return package_of(module_name(item)) == package and not _is_a_method(item)
 
         self._open_attributes(vars(module), is_its_own if origin_of(module) is Origin.TRUSTED else None)
 
     def _open_class(self, kind: type) -> None:
-        """Torch and other trusted code calls special methods, and those that override its own."""
+        """Follow a class's attributes. Trusted code calls its special methods, and those that override its own."""
         if kind in self._classes:
             return
         self._classes.add(kind)
@@ -202,7 +203,8 @@ class Reach:
         if is_wanted is None:
             own = {name for name in variables.held if not (name.startswith("__") or name in BOOKKEEPING)}
             self._own_names |= own
-            self._mention(own if self._takes_any_name else ())
+            if self._takes_any_name:
+                self._mention(own)
         self._add(variables)
         for name, held in variables.held.items():
             if name not in self._attributes.used:
@@ -251,7 +253,7 @@ def _parts_of(item: Any) -> Iterable[Any] | None:
 
 
 def _may_be_called_unnamed(item: Any) -> bool:
-    """Trusted code calls what it is handed, as a layer does its activation function."""
+    """Whether trusted code may call it with no name in any bytecode, as a layer does its activation function."""
     if issubclass(type(item), type):
         return False
     return issubclass(type(item), _WRAPPERS) or (callable(item) and origin_of(item) is Origin.READABLE)

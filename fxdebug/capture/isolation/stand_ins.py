@@ -51,13 +51,16 @@ def _with_stand_ins(item: Any, on_question: Callable[[], None]) -> Any:
         return item if all(map(operator.is_, parts, item)) else parts
     if type(item) is functools.partial:
         parts = (item.func, item.args, tuple(item.keywords.items()))
-        function, args, keywords = new = _with_stand_ins(parts, on_question)
-        return item if new is parts else functools.partial(function, *args, **dict(keywords))
+        new = _with_stand_ins(parts, on_question)
+        if new is parts:
+            return item
+        function, args, keywords = new
+        return functools.partial(function, *args, **dict(keywords))
     return redirect_of(item)
 
 
 class _StandIn:
-    """In a replay it takes any call and does nothing. To every other thread it is the real object."""
+    """It takes the calls of a replay to an outside object, and does nothing. To other threads it is the real one."""
 
     __slots__ = ("parts",)
 
@@ -108,12 +111,12 @@ def _give_an_unknown(name: str, real: Any, on_question: Callable[[], None], *arg
 
 
 def _give_text(name: str, real: Any, on_question: Callable[[], None], *args: Any) -> str:
-    """It is for a message or a file's name, which go nowhere."""
+    """An empty text will do, since it is for a message or a file's name, which go nowhere."""
     return ""
 
 
 def _answer(name: str, real: Any, on_question: Callable[[], None], *args: Any) -> Any:
-    """Only to iterate could change the real object."""
+    """Ask the real object, unless it is unknown or the question is to iterate, which could change it."""
     if real is _UNKNOWN or name == "iter":
         on_question()
     return _apply(name, real, *args)

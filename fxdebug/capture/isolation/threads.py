@@ -14,8 +14,9 @@ def shared_with_other_threads() -> set[int]:
     """The ids of the containers, arrays and generators that the user's code on another thread can reach."""
     roots: list[Any] = []
     for thread, top in sys._current_frames().items():
-        frames = stacks.frames_above(top) if thread != threading.get_ident() else ()
-        for frame in frames:
+        if thread == threading.get_ident():
+            continue
+        for frame in stacks.frames_above(top):
             if stacks.is_own_script(frame.f_code.co_filename):
                 roots += _roots_of(frame)
     if not roots:

@@ -29,11 +29,11 @@ class Launch:
 
     @property
     def has_run(self) -> bool:
-        """False if the device had failed before it."""
+        """Whether its kernel ran. False if the device had failed before it."""
         return all(host_copies.has_arrived(copy) for copy in self.indices.values() if copy is not None and copy.is_cpu)
 
     def bad_index(self) -> Facts:
-        """As if the op had raised on the CPU."""
+        """The facts about its first index that is out of range, as if the op had raised on the CPU."""
 
         def on_the_host(value: Value) -> Tensor:
             copy = self._index(value)
@@ -44,19 +44,19 @@ class Launch:
 
     @property
     def is_cleared_by_its_indices(self) -> bool:
-        """Whether they are all that it can assert on, and all at hand."""
+        """Whether its indices are all that it can assert on, and are all at hand."""
         if not self.indices or not evidence.reads_errors_of(self.op.spec.name) or _asserts_on_more(self.op):
             return False
         return all(self._index(value) is not None for value in self.indices)
 
     def _index(self, value: Value) -> Tensor | None:
-        """One that is still on MPS is no copy, and may have been written since."""
+        """The copy of an index. One that is still on MPS is no copy, and is of no use once it has been written."""
         index = self.indices.get(value)
         return None if index is not None and not index.is_cpu and value.is_stale else index
 
 
 class Launches:
-    """Those since their device last answered a read."""
+    """The launches since their device last answered a read."""
 
     def __init__(self, to_host: Callable[[Tensor], Tensor | None] | None = None) -> None:
         """`to_host` is for a replay that has no device, and stands in for the copying."""
@@ -65,14 +65,13 @@ class Launches:
         self._bytes = 0
 
     def note(self, op: Op) -> None:
-        """Call this before the op runs, with torch functions disabled."""
+        """Remember an op that may assert. Call this before it runs, with torch functions disabled."""
         device = next((value.device for value in op.inputs if devices.is_accelerator(value.device)), None)
         if device is None and op.spec.hides_kernels:  # it may move its operands itself
             device = devices.current()
         if self._to_host is None and (device is None or devices.is_capturing()):
             return
-        operands = op.inputs[op.spec.name in _INDEX_THEIR_FIRST :] if op.spec.name in ops.INDEXING else ()
-        indices = [value for value in operands if value.dtype in _INDEX_TYPES]
+        indices = _indices_of(op)
         if indices or op.spec.hides_kernels or op.spec.name in ops.ASSERT_ON_VALUES or _has_a_list(op):
             device = device or torch.device("meta")
             if op.spec.name.startswith(_CUSTOM_OPS_FUNCTION) and self._is_in_a_custom_op(op):
@@ -106,6 +105,14 @@ class Launches:
         return tensor.clone() if tensor.is_cpu else host_copies.start(tensor)
 
 
+def _indices_of(op: Op) -> list[Value]:
+    """The tensors that an op indexes with."""
+    if op.spec.name not in ops.INDEXING:
+        return []
+    operands = op.inputs[1:] if op.spec.name in _INDEX_THEIR_FIRST else op.inputs
+    return [value for value in operands if value.dtype in _INDEX_TYPES]
+
+
 def _is_open(launch: Launch) -> bool:
     return devices.answers[launch.device] == launch.answers
 
@@ -115,12 +122,14 @@ def _asserts_on_more(op: Op) -> bool:
     if op.spec.name == "embedding_bag":  # its offsets must ascend
         return sum(value.dtype in _INDEX_TYPES for value in op.inputs) > 1
     if op.spec.name == "one_hot":  # without a number of classes there is no limit to check, but one may be negative
-        classes = op.args[1] if len(op.args) > 1 else (op.kwargs or {}).get("num_classes")
+        classes = op.argument(1, "num_classes")
         return type(classes) is not int or classes < 0
     return op.spec.hides_kernels or _has_a_list(op)
 
 
 def _has_a_list(op: Op) -> bool:
-    """Torch makes a tensor of indices from one."""
-    index = op.args[1] if op.spec.name in ops.SUBSCRIPTS and len(op.args) > 1 else None
-    return any(type(item) is list for item in (index if type(index) is tuple else (index,)))
+    """Whether a subscript holds a list, from which torch makes a tensor of indices."""
+    if op.spec.name not in ops.SUBSCRIPTS or len(op.args) < 2:
+        return False
+    items = op.args[1] if type(op.args[1]) is tuple else (op.args[1],)
+    return any(type(item) is list for item in items)

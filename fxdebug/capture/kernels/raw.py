@@ -1,7 +1,7 @@
 """Triton's and other raw kernels make no torch call. They show only in that they ask for tensors' addresses."""
 
 from fxdebug.capture import specs
-from fxdebug.capture.tape import OUTSIDE, UNREAD, Op, Tape, Value
+from fxdebug.capture.tape import UNREAD, Op, Tape, Value
 from fxdebug.schema import ops
 from fxdebug.tensors.reading import FLOATING
 
@@ -14,13 +14,13 @@ class RawKernel:
         self._tape = tape
 
     def take(self, operand: Value) -> Value | None:
-        """Returns the tensor's new value, if the kernel is to write it."""
+        """Add an operand whose address was taken. Returns its new value, if the kernel is to write it."""
         op, tape, tensor = self.op, self._tape, operand.ref()
         if operand in op.inputs or operand in op.outputs:
             return None
         op.inputs.append(operand)
         op.args.append(operand)
-        is_blank = operand.op != OUTSIDE and tape.ops[operand.op].spec.name in ops.BLANKS
+        is_blank = tape.function_of(operand) in ops.BLANKS
         if tensor is None or not is_blank or operand.dtype not in FLOATING or operand.memory is not None:
             return None
         if not op.outputs:

@@ -12,6 +12,8 @@ _LARGEST = _BUDGET // 8  # of one call, so that a few large ones leave room for 
 
 
 class HeldCalls:
+    """The results and operands of such calls, up to a budget."""
+
     def __init__(self) -> None:
         self._calls: dict[Value, tuple[Tensor, RealCall, int]] = {}
         self._bytes = 0

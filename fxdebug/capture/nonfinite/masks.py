@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.capture.tape import OUTSIDE, Op, Taint, Value
+from fxdebug.capture.tape import OUTSIDE, Op, Taint, Value, masks_of, taints_of
 from fxdebug.schema import ops
 from fxdebug.tensors import reading
 from fxdebug.tensors.screen import Bounds
 
+MAX_MASKS = 3  # that a value inherits
 _MASK_CONSTANT = -1e9  # the customary "minus infinity", which half precision can't hold
 
 
@@ -20,13 +21,13 @@ def sources(op: Op, value: Value, made: Bounds, operands: Sequence[Value]) -> tu
     """Where the infinities in `value` were written, or nothing if `op` computed them."""
     if made.flag == "nan":
         return ()
-    taints = [v.taint for v in operands if isinstance(v.taint, Taint) and v.taint.masks]
-    inherited = tuple(dict.fromkeys(mask for taint in taints for mask in taint.masks))[:3]
+    taints = taints_of(operands)
+    inherited = masks_of(operands)[:MAX_MASKS]
     numbers = numbers_given(op)
     if any(map(math.isinf, numbers)) or op.spec.name in ops.FROM_PYTHON_DATA:
         return (value, *inherited[:2])
     if made.flag == "inf":
-        had_positive = any(taint.bounds.high == math.inf for taint in taints)
+        had_positive = any(taint.masks and taint.bounds.high == math.inf for taint in taints)
         flipped = op.spec.name in ops.CHANGE_SIGNS and made.low > -math.inf
         return inherited if had_positive or flipped else ()
     if inherited:

@@ -72,8 +72,9 @@ def _category(tensor: Tensor) -> Tensor:
 def _run_keeping(
     kept: Origin | None, op: Op, call: RealCall, slot: int, places: Mapping[int, Mapping[Origin, Tensor]]
 ) -> Tensor:
+    """Run the op again, with stand-ins for the bad elements of every origin but `kept`."""
     func, args, kwargs = call
-    copies_all = bool(op.targets) or op.spec.updates_operands
+    copies_all = bool(op.targets) or op.spec.hidden_writes is not None
 
     def cleaned(tensor: Tensor) -> Tensor:
         masks = places.get(id(tensor), {})

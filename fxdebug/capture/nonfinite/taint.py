@@ -14,7 +14,7 @@ from fxdebug.capture.evidence.magnitudes import way_of_the_largest
 from fxdebug.capture.nonfinite import masks, positions
 from fxdebug.capture.nonfinite.held import HeldCalls
 from fxdebug.capture.nonfinite.positions import RealCall
-from fxdebug.capture.tape import OUTSIDE, UNREAD, Call, Op, Pending, Taint, Tape, Unread, Value
+from fxdebug.capture.tape import OUTSIDE, UNREAD, Call, Op, Pending, Taint, Tape, Unread, Value, masks_of, taints_of
 from fxdebug.safety import faults
 from fxdebug.safety.weak import WeakTable
 from fxdebug.schema import ops
@@ -45,6 +45,7 @@ class Tracker:
         self._before: dict[int, Tensor] = {}  # copies of what the running in-place op overwrites
 
     def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
+        """Look whether an op's result is finite, and if it isn't, work out where that comes from."""
         if self._defers(value):
             self._defer(value, tensor)
             self._held.add(op, value, tensor, call, slot)
@@ -68,7 +69,7 @@ class Tracker:
             self.queue.put_again(value, pending.started)  # for its place in the order
 
     def screen_outsider(self, value: Value, tensor: Tensor) -> None:
-        """On an accelerator a later look would cost a read of its own, so look now."""
+        """Start the screen of an outside tensor on an accelerator, where a later look would cost a read of its own."""
         if not self.tape.reads_at_once and is_accelerator(value.device) and self.tape.readable:
             value.taint = None
             self._defer(value, tensor)
@@ -82,6 +83,7 @@ class Tracker:
             self.places[tensor] = (value, self.places[tensor][1])
 
     def before_write(self, op: Op) -> None:
+        """Screen an in-place op's operands, and copy what it overwrites if that may be needed to explain a NaN."""
         if self._defers(op.targets[0]):
             return
         for value in self._operands(op):
@@ -120,7 +122,7 @@ class Tracker:
             self._brought_in(value, value, tensor, bounds)
 
     def note_read(self, value: Value) -> None:
-        """The code has taken it out to Python, and so has waited for the device already."""
+        """Note a value that the code has taken out to Python, and so has waited for already."""
         if isinstance(value.taint, Pending):
             self.settle()
         if value.faults and value.is_arriving and not screen.read_nonfinite([value.ref()]):
@@ -129,11 +131,15 @@ class Tracker:
             self.read_out = value
 
     def judge_again(self, op: Op, value: Value) -> None:
-        """More has become known of where its operands' bad elements come from."""
-        if isinstance(old := value.taint, Taint):
-            new = self._by_flags(op, value, None, old.bounds, self._operands(op))
-            own = [value] * (value in old.faults and len(old.faults) > 1)  # which positions had proved
-            value.taint = dataclasses.replace(new, whole=old.whole, faults=_in_order([*new.faults, *own]))
+        """Renew a value's taint, now that more is known of where its operands' bad elements come from."""
+        old = value.taint
+        if not isinstance(old, Taint):
+            return
+        new = self._by_flags(op, value, None, old.bounds, self._operands(op))
+        origins = list(new.faults)
+        if value in old.faults and len(old.faults) > 1:  # positions had proved it an origin beside the others
+            origins.append(value)
+        value.taint = dataclasses.replace(new, whole=old.whole, faults=_in_order(origins))
 
     def settle(self) -> None:
         """Fetch the screens that were left on the device, and judge them in order."""
@@ -155,7 +161,8 @@ class Tracker:
             op = self.tape.ops[value.op]
             with compat.unobserved():
                 if (found := held.get(op, value)) is not None:
-                    self._examine(op, value, found[0], bounds, *found[1:])
+                    tensor, call, slot = found
+                    self._examine(op, value, tensor, bounds, call, slot)
                 else:
                     value.taint = self._by_flags(op, value, None, bounds, self._resolved_operands(op))
                     value.is_by_flags = op.spec.role != "view" or op.spec.name in ops.DROP_ELEMENTS
@@ -163,7 +170,7 @@ class Tracker:
     def _inherit(self, op: Op, value: Value) -> None:
         """Give a value the taints of all its operands, though it may hold only some of their elements."""
         operands = self._operands(op)
-        taints = [v.taint for v in operands if isinstance(v.taint, Taint)]
+        taints = taints_of(operands)
         unread = [v for v in operands if isinstance(v.taint, Unread)]
         value.taint = None
         if taints:
@@ -174,7 +181,7 @@ class Tracker:
             self.hand_on(unread[-1], value)
 
     def _defers(self, value: Value) -> bool:
-        """Once one screen waits all later ones do, since a verdict builds on those before it."""
+        """Whether its screen is left on the device. Once one waits all later ones do, since each builds on the last."""
         return not self.tape.reads_at_once and (bool(self.queue.waiting) or is_accelerator(value.device))
 
     def _defer(self, value: Value, tensor: Tensor) -> None:
@@ -182,6 +189,7 @@ class Tracker:
             value.taint, self.tape.has_deferred = Pending(started), True
 
     def _brought_in(self, source: Value, value: Value, tensor: Tensor | None, bounds: Bounds) -> None:
+        """Taint a value whose bad elements no op computed. They came in with `source`, as a mask or as a fault."""
         whole = screen.is_infinite_throughout(tensor, bounds)
         if bounds.flag == "-inf" or (bounds.flag == "inf" and masks.is_stored_mask(source, source.tensor())):
             value.taint = Taint(bounds, whole, masks=(source,))
@@ -196,10 +204,11 @@ class Tracker:
 
     def _operands(self, op: Op) -> list[Value]:
         """The inputs whose values can reach the result."""
-        kwargs = op.kwargs or {}
-        if op.spec.overwrites or kwargs.get("out") is not None:
-            read = [v for v in op.args if isinstance(v, Value)] if kwargs.get("out") is not None else []
+        if op.keyword("out") is not None:
+            read = [v for v in op.args if isinstance(v, Value)]
             return [v for v in op.inputs if v not in op.targets or v in read]
+        if op.spec.overwrites:
+            return [v for v in op.inputs if v not in op.targets]
         if op.updates and op.spec.hidden_writes and op.spec.hidden_writes.reason == "statistics":  # only written
             return [v for v in op.inputs if not any(v is update.old for update in op.updates)]
         return op.inputs[:1] if op.spec.name.endswith("_as") else op.inputs
@@ -214,10 +223,12 @@ class Tracker:
         return operands
 
     def _examine(self, op: Op, value: Value, tensor: Tensor, bounds: Bounds, call: RealCall, slot: int) -> None:
+        """Give a non-finite result its taint: by positions where they can be followed, and else by flags."""
         operands = self._resolved_operands(op)
         if not any(v.faults for v in operands) and not masks.sources(op, value, bounds, operands):
             self._look_again(op, operands)
-        call, operands = self._as_before(call), _without_needless_weights(op, operands)
+        call = self._as_before(call)
+        operands = _without_needless_weights(op, operands)
         if self.read_out is not None and masks.takes_number_like(op, self.read_out):
             op.inputs.append(self.read_out)
             value.taint = self._by_flags(op, value, tensor, bounds, [*operands, self.read_out])
@@ -228,11 +239,11 @@ class Tracker:
             return
         split = self._split(op, operands, tensor, call, slot)
         if split is None:
-            value.taint, own = self._by_flags(op, value, tensor, bounds, operands), tensor
+            value.taint = self._by_flags(op, value, tensor, bounds, operands)
         else:
-            value.taint, own = self._by_places(op, value, tensor, bounds, operands, split), split.own
+            value.taint = self._by_places(op, value, tensor, bounds, operands, split)
         if value in value.faults:
-            self._note_birth(op, value, own, call)
+            self._note_birth(op, value, tensor if split is None else split.own, call)
 
     def _overflow_beside_a_mask(
         self, op: Op, value: Value, tensor: Tensor, bounds: Bounds, operands: Sequence[Value]
@@ -246,7 +257,7 @@ class Tracker:
             return None
         new = tensor.isinf()
         for operand in masked:
-            before = self._before.get(id(operand.tensor()), None if operand in op.targets else operand.tensor())
+            before = self._tensor_before(op, operand)
             if before is None or not positions.is_traceable(before):
                 return None
             new &= ~before.isinf()
@@ -255,6 +266,13 @@ class Tracker:
         self._keep_places(tensor, value, {value: new})
         value.taint = Taint(bounds, screen.is_infinite_throughout(tensor, bounds), (value,), sources)
         return tensor.masked_fill(~new, 0)
+
+    def _tensor_before(self, op: Op, operand: Value) -> Tensor | None:
+        """An operand's tensor as the op found it. None if the op has overwritten it, and there is no copy."""
+        live = operand.tensor()
+        if id(live) in self._before:
+            return self._before[id(live)]
+        return None if operand in op.targets else live
 
     def _keep_places(self, tensor: Tensor, value: Value, found: dict[Value, Tensor]) -> None:
         if self.places is None:
@@ -275,17 +293,20 @@ class Tracker:
                     self.recheck(value, tensor, bounds)
 
     def _as_before(self, call: RealCall) -> RealCall:
+        """The call with the copies of what it has overwritten."""
         if not self._before:
             return call
-        args, kwargs = replace((tuple(call[1]), call[2]), Tensor, lambda t: self._before.get(id(t), t))
-        return call[0], args, kwargs
+        func, args, kwargs = call
+        args, kwargs = replace((tuple(args), kwargs), Tensor, lambda t: self._before.get(id(t), t))
+        return func, args, kwargs
 
     def _by_flags(
         self, op: Op, value: Value, tensor: Tensor | None, bounds: Bounds, operands: Sequence[Value]
     ) -> Taint:
+        """The taint of a result that may hold the bad elements of any operand. If none has a fault, it is an origin."""
         whole = screen.is_infinite_throughout(tensor, bounds)
-        taints = [v.taint for v in operands if isinstance(v.taint, Taint)]
-        inherited_masks = tuple(dict.fromkeys(mask for taint in taints for mask in taint.masks))[:3]
+        taints = taints_of(operands)
+        inherited_masks = masks_of(operands)[: masks.MAX_MASKS]
         origins = _in_order([fault for taint in taints for fault in taint.faults])
         if origins:
             exact = len(origins) == 1 and all(taint.exact for taint in taints)
@@ -303,6 +324,7 @@ class Tracker:
         operands: Sequence[Value],
         split: positions.Split[Value],
     ) -> Taint:
+        """The taint of a result whose bad elements have been told apart by origin."""
         found = dict(split.inherited)
         if len(found) > 1 and (first := _by_age(found)[0]).is_parameter and found[first].all():
             found = {first: found[first]}  # whichever element escapes, that weight is blamed
@@ -313,7 +335,7 @@ class Tracker:
             if not sources:
                 found[value] = ~split.own.isfinite()
         self._keep_places(tensor, value, found)
-        exact = all(v.taint.exact for v in operands if isinstance(v.taint, Taint))
+        exact = all(taint.exact for taint in taints_of(operands))
         return Taint(bounds, screen.is_infinite_throughout(tensor, bounds), _in_order(list(found)), sources, exact)
 
     def _split(
@@ -324,13 +346,12 @@ class Tracker:
         if not faulty or not op.spec.repeatable or not positions.is_traceable(result):
             return None
         is_alone = len({fault for v in faulty for fault in v.faults}) == 1
-        has_masks = any(isinstance(v.taint, Taint) and v.taint.masks for v in operands)
+        has_masks = bool(masks_of(operands))
         if is_alone and not has_masks and (op.spec.role == "view" or op.spec.keeps_positions):
             return None
         found: dict[int, dict[Value, Tensor]] = {}
         for value in faulty:
-            live = value.tensor()
-            tensor = self._before.get(id(live), None if value in op.targets else live)
+            live, tensor = value.tensor(), self._tensor_before(op, value)
             own = None if live is None or tensor is None else self._places_in(value, live, tensor)
             if own is None:
                 return None
@@ -339,10 +360,12 @@ class Tracker:
             found[id(tensor)] = own
         if op.spec.keeps_positions:
             inherited = next(iter(found.values()))
-            return positions.Split(inherited, result.masked_fill(torch.stack(list(inherited.values())).any(0), 0))
+            explained = torch.stack(list(inherited.values())).any(0)
+            return positions.Split(inherited, result.masked_fill(explained, 0))
         return positions.split(op, call, slot, result, _with_few_origins(found))
 
     def _places_in(self, value: Value, live: Tensor, tensor: Tensor) -> dict[Value, Tensor] | None:
+        """A mask for each of the value's faults, if their positions are known."""
         stored = self.places.get(live) if self.places is not None else None
         if stored is not None and stored[0] is value:
             return stored[1]
@@ -355,6 +378,7 @@ class Tracker:
         return {taint.faults[0]: tensor.isnan() if taint.bounds.flag == "nan" else tensor == math.inf}
 
     def _note_birth(self, op: Op, value: Value, own: Tensor, call: RealCall) -> None:
+        """Read what a report needs of an op that made a fault, while its tensors are alive."""
         func, args, kwargs = call
         lost = {id(v.ref()) for v in op.targets} - self._before.keys()
         with faults.contained("describe a non-finite result"):
@@ -370,7 +394,7 @@ class Tracker:
 
 
 class IdleTracker(Tracker):
-    """For a tape that is not screened: it leaves each result to be read if anyone asks."""
+    """The tracker of a tape that is not screened. It leaves each result to be read if anyone asks."""
 
     def screen(self, op: Op, value: Value, tensor: Tensor, call: RealCall, slot: int) -> None:
         value.taint = UNREAD
@@ -380,7 +404,7 @@ class IdleTracker(Tracker):
 
 
 def _without_needless_weights(op: Op, operands: list[Value]) -> list[Value]:
-    """Bad weights add nothing to an operand that is bad throughout. After a bad update, each would be an origin."""
+    """Leave out bad weights beside an operand that is bad throughout. After a bad update, each would be an origin."""
     weights = [value for value in operands if value.is_parameter and value.faults]
     if weights and op.spec.role == "compute":
         others = (value.ref() for value in operands if value.faults and not value.is_parameter and not value.is_stale)
@@ -415,7 +439,7 @@ def autocast_state() -> dict[str, torch.dtype]:
 
 
 def _by_age(origins: Iterable[Value]) -> list[Value]:
-    """Those from outside come first, in the order in which they were used."""
+    """The origins, earliest first. Those from outside come first, in the order in which they were used."""
     return sorted(dict.fromkeys(origins), key=lambda value: (value.op, value.found_at))
 
 
