@@ -13,7 +13,7 @@ from fxdebug.capture import specs
 from fxdebug.capture.evidence.checks import COMPARING_READS, Witness, witness_of
 from fxdebug.capture.evidence.recompute import Tensors
 from fxdebug.capture.nonfinite.taint import Tracker
-from fxdebug.capture.tape import OUTSIDE, Op, Taint, Tape, Value
+from fxdebug.capture.tape import Op, Taint, Tape, Value
 from fxdebug.safety import faults
 from fxdebug.schema import ops
 from fxdebug.schema.facts import Link, as_fact
@@ -39,7 +39,7 @@ class Found(NamedTuple):
 
 
 def explain_values(blame: Blame) -> None:
-    """It is done again once the replays of a program's guests have shown more."""
+    """Add the facts about the values behind an exception. It is done again once a program's replays have shown more."""
     if not isinstance(blame.red, Op) or not blame.tape.is_screened:
         return
     with faults.contained("read the values behind this exception"), compat.unobserved():
@@ -65,16 +65,18 @@ def _floats_behind(tape: Tape, op: Op, operands: Iterable[Value]) -> Iterator[tu
     """The nearest floating values, each with the op that took it in. An empty one is looked behind too."""
     waiting = [(value, op) for value in operands]
     for value, user in waiting:
-        if (value.is_floating or value.dtype.is_complex) and 0 not in value.shape:
+        if value.is_inexact and 0 not in value.shape:
             yield value, user
-        elif value.op != OUTSIDE and len(waiting) < _MAX_CHAIN:
-            maker = tape.ops[value.op]
+        elif len(waiting) < _MAX_CHAIN and (maker := tape.op_of(value)) is not None:
             # What is picked from plays no part in whether anything is picked.
             is_picked = maker.spec.name in ops.SLICES and len(maker.inputs) > 1 and 0 in value.shape
-            waiting += [(operand, maker) for operand in maker.inputs[is_picked:]]
+            given = maker.inputs[1:] if is_picked else maker.inputs
+            waiting += [(operand, maker) for operand in given]
 
 
 class _Search:
+    """The search, for one exception, for the values that led to it."""
+
     def __init__(self, blame: Blame, red: Op) -> None:
         self._blame, self._tape, self._red = blame, blame.tape, red
         self._tracker = Tracker(blame.tape, saves_calls=False)
@@ -94,7 +96,7 @@ class _Search:
         return witness_of(self._tape, self._check, self._reads.truth, is_of_zero=is_a_truth or self._reads.is_of_zero)
 
     def links(self, witness: Witness | None) -> Iterator[Found]:
-        """The surest first."""
+        """The non-finite values that the exception may descend from, the surest first."""
         red, message = self._red, self._blame.complaint
         if witness is not None and self._check is not None:
             odd = [e.value for e in witness.elements if not (e.value.is_floating and math.isfinite(e.number))]
@@ -102,22 +104,27 @@ class _Search:
             return
         if self._is_of_values:
             yield from self._among("operand", red, red.inputs, lambda value, user: user is red)
-        if any(0 in value.shape for value in red.inputs):
-            empty = [value for value in red.inputs if 0 in value.shape]
+        if empty := [value for value in red.inputs if 0 in value.shape]:
             yield from self._among("size", red, empty, self._has_left_nothing)
         if red.spec is not specs.MARKER and (_OF_INDICES.search(message) or self._is_of_values):
             yield from self._among("index", red, red.inputs, _has_become_an_index)
         if self._may_be_of_a_read():
             for read in self._reads.ops:
-                link: Link = "check" if read is self._check else "branch" if read.spec.name == "bool" else "python"
-                yield from self._among(link, read, read.inputs, self._has_misled)
+                yield from self._among(self._link_of(read), read, read.inputs, self._has_misled)
+
+    def _link_of(self, read: Op) -> Link:
+        if read is self._check:
+            return "check"
+        return "branch" if read.spec.name == "bool" else "python"
 
     def _may_be_of_a_read(self) -> bool:
+        """Whether the error is of a kind that a number which was taken out to Python can cause."""
         message = self._blame.complaint
         if self._is_of_values or _OF_NOTHING.search(message):
             return True
-        is_of_form = bool(_OF_FORM.search(message)) and self._check is None
-        return not (is_of_form or self._blame.error_type in _NEVER_OF_VALUES or self._red.spec is not specs.MARKER)
+        if self._red.spec is not specs.MARKER or self._blame.error_type in _NEVER_OF_VALUES:
+            return False
+        return self._check is not None or not _OF_FORM.search(message)
 
     def _among(self, link: Link, op: Op, operands: list[Value], counts: Callable[[Value, Op], bool]) -> Iterator[Found]:
         for value, user in _floats_behind(self._tape, op, operands):
@@ -127,7 +134,7 @@ class _Search:
                 yield Found(link, value, user)
 
     def _has_left_nothing(self, value: Value, user: Op) -> bool:
-        """A NaN equals nothing. Under any other comparison, finite elements beside it have failed to match too."""
+        """Whether its NaN explains an empty selection. Under any comparison but `==`, a finite element could match."""
         if not value.faults or user.spec.name == "eq" or not self._tape.readable:
             return bool(value.faults)
         data = Tensors(self._tape).of(value)
@@ -137,14 +144,14 @@ class _Search:
         return self._is_bad(value) and user.spec.name not in _RANKING
 
     def _is_bad(self, value: Value) -> bool:
-        """A written infinity is too common to explain an error, unless that speaks of it or is a check's."""
+        """Whether it can explain the error. A written infinity can't, unless the error speaks of it or is a check's."""
         taint = value.taint
         assert isinstance(taint, Taint)
-        makers = {self._tape.ops[mask.op].spec.name for mask in taint.masks if mask.op != OUTSIDE}
+        makers = {self._tape.function_of(mask) for mask in taint.masks}
         is_unusual = taint.whole or taint.bounds.flag == "inf" or bool(makers & ops.LOGARITHMS)
         return self._is_of_values or bool(taint.faults) or (is_unusual and self._reads.is_a_check)
 
 
 def _has_become_an_index(value: Value, user: Op) -> bool:
-    """The edges of bins are often infinite on purpose."""
+    """Whether the op made an index of it. The edges of bins are often infinite on purpose."""
     return user.spec.name in ops.CASTS or (user.spec.name in _BINNING and bool(value.faults))

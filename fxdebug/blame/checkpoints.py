@@ -4,7 +4,7 @@ from torch.utils import checkpoint
 
 from fxdebug.blame.blame import Blame
 from fxdebug.capture import specs, stacks
-from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Scope, Tape, Value
+from fxdebug.capture.tape import Op, RawStack, Scope, Tape, Value
 from fxdebug.safety import tracebacks
 from fxdebug.schema import ops
 
@@ -12,12 +12,13 @@ _CALL = specs.Spec("checkpoint", "torch.utils.checkpoint.checkpoint", role="opaq
 
 
 def is_reentrant(op: Op) -> bool:
+    """Whether the op ran inside a reentrant checkpoint."""
     stack = [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack)]
     return any(code is checkpoint.CheckpointFunction.forward.__code__ for code, _ in stack)
 
 
 def add_node(blame: Blame, inside: Op) -> Op:
-    """The tape has only the ops inside a checkpoint. This gives the call itself a node, at its own line."""
+    """Give a checkpoint's call a node at its own line, since the tape has only the ops inside it."""
     scope, stack = _call_around(inside) or (inside.scope, inside.stack)
     node = Op(_CALL, scope, stack)
     node.inputs = list(inside.outputs[:1])
@@ -26,7 +27,7 @@ def add_node(blame: Blame, inside: Op) -> Op:
 
 
 def explain_recomputation(blame: Blame, error: BaseException) -> None:
-    """For an exception in a backward pass, if it came from running a checkpoint's code again."""
+    """Add the facts about an exception in a backward pass, if it came from running a checkpoint's code again."""
     if isinstance(error, checkpoint.CheckpointError) or _is_in_a_rerun(error):
         blame.facts["recomputed"] = True
         if isinstance(blame.red, Op) and (call := _call_around(blame.red)) is not None:
@@ -34,7 +35,7 @@ def explain_recomputation(blame: Blame, error: BaseException) -> None:
 
 
 def _is_in_a_rerun(error: BaseException) -> bool:
-    """A reentrant checkpoint goes on from the user's function to a backward pass of its own, which is no rerun."""
+    """Whether it was raised in a checkpoint's recomputation, and not in a reentrant one's own backward pass."""
     codes = [entry.tb_frame.f_code for entry in tracebacks.entries(error.__traceback__)]
     starts = [at for at, code in enumerate(codes) if code.co_filename == checkpoint.__file__]
     after = codes[starts[-1] + 1 :] if starts else []
@@ -57,8 +58,8 @@ def _appends(tape: Tape, red: Op, call: tuple[Scope, RawStack]) -> list[Op]:
     inside = [op for op in tape.ops[: tape.ops.index(red) + 1] if _call_around(op) == call]
 
     def is_older(value: Value) -> bool:
-        return not (value.is_parameter or value.requires_grad) and (
-            value.op == OUTSIDE or tape.ops[value.op] not in inside or 0 in value.shape
-        )
+        if value.is_parameter or value.requires_grad:
+            return False
+        return tape.op_of(value) not in inside or 0 in value.shape
 
     return [op for op in inside if op.spec.name in ops.words("cat stack") and any(map(is_older, op.inputs))]

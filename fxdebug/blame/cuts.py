@@ -12,18 +12,18 @@ from fxdebug.blame import checkpoints
 from fxdebug.blame.blame import Blame
 from fxdebug.capture import source
 from fxdebug.capture.backward.hooks import root_nodes, walk
-from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
+from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value, ancestors_of
 from fxdebug.safety import faults
 from fxdebug.schema import ops
 from fxdebug.schema.facts import Cut
-from fxdebug.tensors.containers import find_tensors
+from fxdebug.tensors.containers import as_sequence, find_tensors
 
 NO_GRAPH = re.compile(r"of tensors does not require grad and does not have a grad_fn")
 NO_WAY = re.compile(r"been used in the graph|(differentiated Tensors|input tensors) does not require grad")
 
 
 def explain_refusal(blame: Blame) -> None:
-    """For a recorded `backward` or `grad` that autograd has refused to start."""
+    """Add the facts about a recorded `backward` or `grad` that autograd has refused to start."""
     red = blame.red
     if not isinstance(red, Op) or red.spec.name not in ("backward", "grad") or not red.args:
         return
@@ -38,13 +38,14 @@ def _explain_refusal(blame: Blame, red: Op) -> None:
     elif NO_WAY.search(blame.complaint) and blame.call is not None and len(red.args) > 1:
         roots, wanted = ([found.tensor for found in find_tensors(item)] for item in blame.call.args[:2])
         if (found := first_unreached(roots, wanted)) is not None:
-            value = _values(red.args[1])[found[0]]
-            blame.facts |= {"unreached": value, "is_an_offshoot": found[1]}
+            index, is_an_offshoot = found
+            value = _values(red.args[1])[index]
+            blame.facts |= {"unreached": value, "is_an_offshoot": is_an_offshoot}
             _note_cuts(blame, _ancestors(blame.tape, results), _descendants(blame.tape, value))
 
 
 def explain_no_graph(blame: Blame, results: Sequence[Value]) -> None:
-    """A cut may be a teacher's, and meant. So frozen weights that no cut hides are named as well."""
+    """Note why these results have no graph. A cut may be meant, so frozen weights that no cut hides are named too."""
     tape = blame.tape
     ancestors = _ancestors(tape, results)
     is_cut = _note_cuts(blame, ancestors, None)
@@ -55,7 +56,7 @@ def explain_no_graph(blame: Blame, results: Sequence[Value]) -> None:
 
 
 def _note_loose_ends(blame: Blame, ancestors: Sequence[Value]) -> None:
-    """No op took a tensor with a graph, so the result began as Python's numbers, or in a call that is one node."""
+    """Note where a result began, though no op took a tensor with a graph: in Python, or in a call that is one node."""
     tape = blame.tape
     made = {value: tape.ops[value.op] for value in ancestors if value.op != OUTSIDE}
     rebuilt = [v for v in ancestors if v.is_floating and _is_from_python(tape, v) and not _is_literal(made.get(v))]
@@ -66,7 +67,7 @@ def _note_loose_ends(blame: Blame, ancestors: Sequence[Value]) -> None:
         blame.facts["cuts"] = [["unseen" if made[guests[0]].had_grad_mode else "no_grad", guests[0], guests[0]]]
     elif sources := [value for value in ancestors if value not in made or not made[value].inputs]:
         is_constant = all(_is_literal(made.get(value)) for value in sources)
-        blame.facts["cuts"] = [["constant", sources[0], sources[0]]] * is_constant
+        blame.facts["cuts"] = [["constant", sources[0], sources[0]]] if is_constant else []
 
 
 def first_unreached(roots: Sequence[Any], wanted: Sequence[Any]) -> tuple[int, bool] | None:
@@ -81,17 +82,17 @@ def first_unreached(roots: Sequence[Any], wanted: Sequence[Any]) -> tuple[int, b
 
 
 def _values(item: Any) -> list[Value]:
-    return [value for value in (item if isinstance(item, list | tuple) else [item]) if isinstance(value, Value)]
+    return [value for value in as_sequence(item) if isinstance(value, Value)]
 
 
 def _ancestors(tape: Tape, results: Sequence[Value], through: Callable[[Op], bool] = bool) -> list[Value]:
-    """The nearest first."""
-    found, seen = list(results), set(results)
-    for value in found:
-        given = tape.ops[value.op].inputs if value.op != OUTSIDE and through(tape.ops[value.op]) else []
-        found += [other for other in dict.fromkeys(given) if other not in seen]
-        seen.update(given)
-    return found
+    """The results and all that they were made from, the nearest first. It looks behind the ops that pass `through`."""
+
+    def parents(value: Value) -> list[Value]:
+        op = tape.op_of(value)
+        return op.inputs if op is not None and through(op) else []
+
+    return list(ancestors_of(results, parents))
 
 
 def _descendants(tape: Tape, value: Value) -> set[Value]:
@@ -103,7 +104,7 @@ def _descendants(tape: Tape, value: Value) -> set[Value]:
 
 
 def _note_cuts(blame: Blame, ancestors: Sequence[Value], among: set[Value] | None) -> bool:
-    """The latest op of each kind that took a tensor with a graph, and gave one without."""
+    """Note the latest op of each kind that took a tensor with a graph and gave one without. Returns if there is any."""
     cuts: dict[Cut, list[Any]] = {}
     is_off_later = False  # as it is inside any reentrant checkpoint, which is then not to blame
     for value in sorted(ancestors, key=lambda value: -value.op):
@@ -112,8 +113,12 @@ def _note_cuts(blame: Blame, ancestors: Sequence[Value], among: set[Value] | Non
         op = blame.tape.ops[value.op]
         given = [operand for operand in _differentiable(op) if among is None or operand in among]
         is_off_later |= not (op.had_grad_mode or checkpoints.is_reentrant(op))
-        if given and (how := _how(op, value, is_off_later=is_off_later)) not in cuts:
-            cuts[how] = [how, checkpoints.add_node(blame, op) if how == "reentrant" else op, given[0]]
+        if not given:
+            continue
+        how = _how(op, value, is_off_later=is_off_later)
+        if how not in cuts:
+            node = checkpoints.add_node(blame, op) if how == "reentrant" else op
+            cuts[how] = [how, node, given[0]]
     # A comparison or an argmax beside another cut is most likely meant.
     blame.facts["cuts"] = [cut for how, cut in cuts.items() if how != "discrete"] or list(cuts.values())
     return bool(cuts)
@@ -127,11 +132,11 @@ def _differentiable(op: Op) -> list[Value]:
 def _how(op: Op, result: Value, *, is_off_later: bool) -> Cut:
     if op.spec.name in ("detach", "data", "requires_grad"):
         return "detach"
-    if not (result.is_floating or result.dtype.is_complex):
+    if not result.is_inexact:
         return "discrete"
     if op.spec.name in ops.FROM_PYTHON_DATA:
         return "copy"
-    if op.spec.name == "grad" and not (op.kwargs or {}).get("create_graph"):
+    if op.spec.name == "grad" and not op.keyword("create_graph"):
         return "gradient"
     if checkpoints.is_reentrant(op) and not is_off_later:
         return "reentrant"
@@ -143,14 +148,15 @@ def _is_literal(op: Op | None) -> bool:
     if op is None or not op.stack or op.spec.name not in ops.FROM_PYTHON_DATA | {"zeros"}:
         return False
     call = source.expression(*op.stack[0])
-    given = [node for item in call.args[:1] for node in ast.walk(item)] if isinstance(call, ast.Call) else []
-    return bool(given) and not any(isinstance(node, ast.Name) for node in given)
+    if not isinstance(call, ast.Call) or not call.args:
+        return False
+    return not any(isinstance(node, ast.Name) for node in ast.walk(call.args[0]))
 
 
 def _is_from_python(tape: Tape, value: Value) -> bool:
     if value.op == OUTSIDE:
         return not (value.is_parameter or value.owner or value.path or value.samples)
-    return tape.ops[value.op].spec.name in ops.FROM_PYTHON_DATA
+    return tape.function_of(value) in ops.FROM_PYTHON_DATA
 
 
 def _takes_a_graph_out(tape: Tape, read: Op) -> bool:

@@ -8,7 +8,7 @@ import torch
 from fxdebug import compat
 from fxdebug.capture.nonfinite.masks import numbers_given
 from fxdebug.capture.nonfinite.positions import MAX_ORIGINS
-from fxdebug.capture.tape import OUTSIDE, Op, Taint, Tape, Value
+from fxdebug.capture.tape import OUTSIDE, Op, Taint, Tape, Value, ancestors_of
 from fxdebug.schema import ops
 from fxdebug.tensors import reading, screen
 
@@ -65,18 +65,15 @@ def carriers_of(tape: Tape, value: Value, fault: Value | None) -> list[Value]:
             return isinstance(other.taint, Taint) and bool(other.taint.masks)
         return fault in other.faults or (is_crowded and bool(other.faults))
 
-    found = [value.same_as or value]
-    seen = set(found)
-    for carrier in found:
-        given = [v.same_as or v for v in operands_of(tape, carrier) if carries(v, carrier)]
-        found += [v for v in dict.fromkeys(given) if v not in seen]
-        seen.update(given)
-    return found
+    def parents(carrier: Value) -> list[Value]:
+        return [v.same_as or v for v in operands_of(tape, carrier) if carries(v, carrier)]
+
+    return list(ancestors_of([value.same_as or value], parents))
 
 
 def operands_of(tape: Tape, value: Value) -> list[Value]:
     """The inputs whose elements it was made from."""
-    op = None if value.op == OUTSIDE else tape.ops[value.op]
+    op = tape.op_of(value)
     return [] if op is None else op.inputs[: ops.count_operands(op.spec.name)]
 
 
@@ -85,11 +82,13 @@ def _is_a_factory(op: Op) -> bool:
 
 
 def only_moves(tape: Tape, value: Value) -> bool:
-    return value.op == OUTSIDE or tape.ops[value.op].spec.name in _MOVERS or _fills_in(tape, tape.ops[value.op])
+    """Whether the op that made it computes nothing from its operands' elements."""
+    op = tape.op_of(value)
+    return op is None or op.spec.name in _MOVERS or _fills_in(tape, op)
 
 
 def _fills_in(tape: Tape, op: Op) -> bool:
-    """`torch.tensor(nan)`, or `torch.ones(n) * nan`."""
+    """Whether it makes a non-finite constant, as `torch.tensor(nan)` and `torch.ones(n) * nan` do."""
     is_of_blanks = all(v.op != OUTSIDE and _is_a_factory(tape.ops[v.op]) for v in op.inputs)
     return is_of_blanks and any(type(item) is float and not math.isfinite(item) for item in op.args)
 
@@ -115,7 +114,7 @@ def _is_from_counts(tape: Tape, value: Value) -> bool:
     """Whether it was computed from whole numbers and truth values alone, as a metric's 0/0 is."""
     ancestors, has_counts = [value.same_as or value], False
     for ancestor in ancestors:
-        op = None if ancestor.op == OUTSIDE else tape.ops[ancestor.op]
+        op = tape.op_of(ancestor)
         if ancestor.dtype in _COUNTS and not (op and _is_a_factory(op)):
             has_counts = True
             continue

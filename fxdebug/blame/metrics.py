@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.blame.meant import RANDOM, carriers_of, holds_counts, is_a_ratio, only_moves, operands_of
-from fxdebug.capture.tape import OUTSIDE, Tape, Value
+from fxdebug.capture.tape import OUTSIDE, Tape, Value, ancestors_of
 from fxdebug.safety.weak import WeakTable
 from fxdebug.schema import ops
 
@@ -50,17 +50,16 @@ def metrics_on_tape(tape: Tape, results: Sequence[Value]) -> list[Value]:
 
 
 def _carries_a_gradient(value: Value) -> bool:
-    """A parameter or a view of one requires a gradient even under `no_grad`, but has no `grad_fn`."""
+    """Whether it has a `grad_fn`. A parameter or a view of one requires a gradient even under `no_grad`."""
     tensor = value.tensor()
     with compat.no_torch_function():
         return value.requires_grad and (tensor is None or compat.gradient_slot(tensor) is not None)
 
 
 def _before_detach(tape: Tape, value: Value) -> Value:
-    """A loss is often detached as it is returned, and is a loss all the same."""
+    """The value that was detached to give this one, or else itself. A loss that is detached is a loss all the same."""
     value = value.same_as or value
-    is_detached = value.op != OUTSIDE and tape.ops[value.op].spec.name in _DETACHING
-    return operands_of(tape, value)[0] if is_detached else value
+    return operands_of(tape, value)[0] if tape.function_of(value) in _DETACHING else value
 
 
 def _could_be_a_loss(tape: Tape, value: Value) -> bool:
@@ -72,21 +71,18 @@ def _could_be_a_loss(tape: Tape, value: Value) -> bool:
 
 def _would_carry_a_gradient(tape: Tape, value: Value) -> bool:
     """Whether weights or data reach it with no `detach`, comparison or whole number on the way."""
-    ancestors, seen = [value], {value}
-    for ancestor in ancestors:
-        if not (ancestor.dtype.is_floating_point or ancestor.dtype.is_complex):
-            continue
-        if ancestor.op == OUTSIDE:
-            if not holds_counts(ancestor):
-                return True
-            continue
-        spec = tape.ops[ancestor.op].spec
-        if spec.role == "opaque" or spec.name in RANDOM:
-            return True
-        if spec.name not in _DETACHING:
-            ancestors += [operand for operand in operands_of(tape, ancestor) if operand not in seen]
-            seen.update(operands_of(tape, ancestor))
-    return False
+
+    def parents(child: Value) -> list[Value]:
+        is_cut = not child.is_inexact or tape.function_of(child) in _DETACHING
+        return [] if is_cut else operands_of(tape, child)
+
+    def is_a_source(ancestor: Value) -> bool:
+        op = tape.op_of(ancestor)
+        if op is None:
+            return not holds_counts(ancestor)
+        return op.spec.role == "opaque" or op.spec.name in RANDOM
+
+    return any(ancestor.is_inexact and is_a_source(ancestor) for ancestor in ancestors_of([value], parents))
 
 
 def _is_a_mean_of_nothing(tape: Tape, value: Value) -> bool:

@@ -13,7 +13,7 @@ from fxdebug.blame.metrics import metric_slots, metrics_on_tape
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.evidence.magnitudes import way_of_the_largest
-from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value
+from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value, masks_of
 from fxdebug.safety import faults
 from fxdebug.schema import ops
 from fxdebug.schema.wording import flag_name
@@ -30,8 +30,8 @@ def close_output(recorder: ActiveRecorder, result: Any, model: object = None) ->
         found = find_tensors(result)
         tensors = [item.tensor for item in found if not item.in_object]
         # Of an object such as a cache, only what this call put there counts, and the tape's word for it does.
-        held = [value for item in found if item.in_object and (value := values.known(item.tensor))]
-        held = [value for value in held if value.op != OUTSIDE and not value.is_stale]
+        known = filter(None, (values.known(item.tensor) for item in found if item.in_object))
+        held = [value for value in known if value.op != OUTSIDE and not value.is_stale]
         values.convert(tensors, output)
         for tensor in tensors:
             if tensor.requires_grad and compat.gradient_slot(tensor) is not None:
@@ -64,11 +64,11 @@ def read_results(recorder: ActiveRecorder, tensors: Sequence[Tensor]) -> list[Va
 
 def is_from_a_backward(blame: Blame) -> bool:
     """Whether the origin is a gradient that the call took itself, so that the real one lies in that pass."""
-    origin = blame.red
-    return isinstance(origin, Value) and origin.op != OUTSIDE and blame.tape.ops[origin.op].spec.name == "grad"
+    return isinstance(blame.red, Value) and blame.tape.function_of(blame.red) == "grad"
 
 
 def is_failure(tape: Tape, value: Value) -> bool:
+    """Whether it holds NaN or a computed +inf, or is infinite throughout."""
     taint = value.taint
     if not isinstance(taint, Taint):
         return False
@@ -78,7 +78,7 @@ def is_failure(tape: Tape, value: Value) -> bool:
 
 
 def bad_results(tape: Tape, results: Sequence[Value]) -> list[Value]:
-    """Those that would be failures in a loss, but for metrics and the ones that are meant."""
+    """The results that would be failures in a loss, but for metrics and the ones that are meant."""
     metrics = metrics_on_tape(tape, results)
     return [v for v in results if is_failure(tape, v) and v not in metrics and not is_meant(tape, v, results)]
 
@@ -94,18 +94,20 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     assert isinstance(taint, Taint)
     path = _trail(tape, escaped, origins[escaped][0]) if taint.faults else _infinite_trail(tape, escaped)
     origin, others = path[0], origins[escaped][1:]
-    if origin.earlier is not None and (before := judge(origin.earlier[0], origin.earlier[1:], subject, None)):
-        return before
-    state = f"holds {flag_name(taint.bounds.flag)}"
-    if taint.whole:
-        state = f"is {flag_name(taint.bounds.flag)}" + (" throughout" if math.prod(escaped.shape) > 1 else "")
-    blame = Blame(tape, "nonfinite", "forward", origin, f"{subject} {state}", bad_values=origin.bad_values)
+    if origin.earlier is not None:
+        earlier_tape, earlier_value = origin.earlier
+        if (before := judge(earlier_tape, [earlier_value], subject, None)) is not None:
+            return before
+    message = f"{subject} {_state_of(escaped, taint)}"
+    blame = Blame(tape, "nonfinite", "forward", origin, message, bad_values=origin.bad_values)
     blame.path = [*path, end] if end else list(path)
     blame.related = [*_turned_to_nan(path), *_masks_behind(tape, origin), *others]
     blame.call = tape.calls.get(origin)
     blame.facts["turned_to_nan_in"] = _turned_to_nan(path)
     explain_origin(blame, origin)
-    blame.candidates = [*origin.stands_for[:4], *(() if taint.exact else others)]
+    blame.candidates = list(origin.stands_for[:4])
+    if not taint.exact:
+        blame.candidates += others
     if blame.candidates:
         blame.notes.append("Several origins share a tensor, and their positions could not be followed.")
     if origin.written_unseen:
@@ -128,15 +130,24 @@ def explain_origin(blame: Blame, origin: Value) -> None:
             blame.facts["largest"] = [[value, value.peak] for value in way]
 
 
+def _state_of(value: Value, taint: Taint) -> str:
+    """Such as "holds NaN" or "is inf throughout"."""
+    flag = flag_name(taint.bounds.flag)
+    if not taint.whole:
+        return f"holds {flag}"
+    return f"is {flag} throughout" if math.prod(value.shape) > 1 else f"is {flag}"
+
+
 def _admit_flags(blame: Blame, path: Sequence[Value]) -> None:
-    """Flags show that each value on the path was bad, and not that the same elements were."""
-    ops_of = {value: blame.tape.ops[value.op] for value in path[1:] if value.op != OUTSIDE}
-    drops = [at for at, op in enumerate(ops_of.values()) if op.spec.name in ops.DROP_ELEMENTS]
-    rivals = [v for v, op in list(ops_of.items())[: drops[-1] + 1] if op.spec.has_a_domain] if drops else []
-    blame.candidates += [value for value in rivals[:4] if value not in blame.candidates]
-    blame.related += rivals[:2]
+    """Say what is uncertain about a path of flags, which show that each value was bad but not which elements were."""
+    tape = blame.tape
+    later = [value for value in path[1:] if value.op != OUTSIDE]
+    drops = [at for at, value in enumerate(later) if tape.function_of(value) in ops.DROP_ELEMENTS]
     if drops:
-        dropper = list(ops_of.values())[drops[0]].spec.name
+        rivals = [value for value in later[: drops[-1] + 1] if tape.ops[value.op].spec.has_a_domain]
+        blame.candidates += [value for value in rivals[:4] if value not in blame.candidates]
+        blame.related += rivals[:2]
+        dropper = tape.function_of(later[drops[0]])
         blame.notes.append(f"{FLAGS_ONLY} {dropper} may have dropped these elements, and let later ones through.")
     elif path[0].is_by_flags:
         blame.notes.append(FLAGS_ONLY)
@@ -147,12 +158,11 @@ def _screen_again(recorder: ActiveRecorder, values: Sequence[Value], tensors: Se
     tape, tracker = recorder.tape, recorder.values.tracker
     recorder.values.end_kernel()
     is_last_screened = bool(tape.ops) and tape.ops[-1].spec.role in ("compute", "opaque")
-    doubtful = [
-        (value, tensor)
-        for value, tensor in zip(values, tensors, strict=True)
-        if value.dtype in FLOATING
-        and (isinstance(value.taint, Taint | Unread) or not (is_last_screened and value.op == len(tape.ops) - 1))
-    ]
+    doubtful = []
+    for value, tensor in zip(values, tensors, strict=True):
+        is_just_screened = is_last_screened and value.op == len(tape.ops) - 1
+        if value.dtype in FLOATING and (isinstance(value.taint, Taint | Unread) or not is_just_screened):
+            doubtful.append((value, tensor))
     waiting = [None if tensor.is_cpu else screen.read_later(tensor) for _, tensor in doubtful]
     tracker.settle()
     for (value, tensor), later in zip(doubtful, waiting, strict=True):
@@ -183,7 +193,7 @@ def _trail(tape: Tape, escaped: Value, origin: Value) -> list[Value]:
 
 
 def _infinite_trail(tape: Tape, escaped: Value) -> list[Value]:
-    """For a mask that swallowed the whole result: back to the first value that was infinite throughout."""
+    """The trail of a mask that swallowed the whole result, from the first value that was infinite throughout."""
     trail = [escaped]
     while whole := [v for v in _inputs(tape, trail[-1]) if isinstance(v.taint, Taint) and v.taint.whole]:
         trail.append(whole[0])
@@ -195,9 +205,11 @@ def _flag(value: Value) -> str | None:
 
 
 def _turned_to_nan(path: Sequence[Value]) -> list[Value]:
-    return [] if _flag(path[0]) == "nan" else [value for value in path if _flag(value) == "nan"][:1]
+    """The first value on the path that holds NaN, unless the origin did already."""
+    if _flag(path[0]) == "nan":
+        return []
+    return [value for value in path if _flag(value) == "nan"][:1]
 
 
 def _masks_behind(tape: Tape, origin: Value) -> list[Culprit]:
-    taints = [value.taint for value in _inputs(tape, origin) if isinstance(value.taint, Taint)]
-    return list(dict.fromkeys(mask for taint in taints for mask in taint.masks))
+    return list(masks_of(_inputs(tape, origin)))

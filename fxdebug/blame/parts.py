@@ -11,14 +11,14 @@ from fxdebug.schema.wording import is_stored
 
 
 def parts_of(tape: Tape, names: dict[Culprit, str], nodes: Sequence[Node]) -> tuple[Part, ...]:
-    """The batch is what comes before the first model, and the loss what comes after the last."""
+    """The parts of a step. The batch is what comes before the first model, and the loss what comes after the last."""
     shown = {name: op for op, name in names.items() if isinstance(op, Op)}
     of_models = {name for name, op in shown.items() if _is_of_a_model(tape, op)}
-    inside = [
-        at for at, node in enumerate(nodes) if (node.inputs[0] if node.kind == "piece" else node.name) in of_models
-    ]
+    makers = [node.inputs[0] if node.kind == "piece" else node.name for node in nodes]
+    inside = [at for at, maker in enumerate(makers) if maker in of_models]
     update = [node for node in nodes if node.name in shown and shown[node.name].spec.is_update]
-    before, after = (nodes[: inside[0]], nodes[inside[-1] + 1 :]) if inside else ((), ())
+    before = nodes[: inside[0]] if inside else ()
+    after = nodes[inside[-1] + 1 :] if inside else ()
     is_a_loss = tape.losses or any(node.function in (specs.BACKWARD.name, *ops.LOSSES) for node in after)
     found: dict[PartKind, Sequence[Node]] = {
         "batch": before,
@@ -30,7 +30,7 @@ def parts_of(tape: Tape, names: dict[Culprit, str], nodes: Sequence[Node]) -> tu
 
 
 def _is_of_a_model(tape: Tape, op: Op) -> bool:
-    """In a block, a module without weights is a part of the loss."""
+    """Whether a model ran the op. In a block, a module without weights is a part of the loss."""
     if op.spec is specs.BACKWARD or op.spec.is_update:
         return False
     return not tape.is_block or any(scope.site and scope.site.tree.has_weights for scope in op.scope.outwards())

@@ -9,7 +9,7 @@ from fxdebug.tensors.screen import Bounds
 
 
 def ranges_of(tape: Tape, names: dict[Culprit, str], blame: Blame | None, gradients: Gradients) -> Ranges | None:
-    """Those that were measured, and in a failure of values those that can still be read."""
+    """The ranges that were measured, and in a failure of values those that can still be read."""
     if blame is not None and blame.phase == "update":  # its tape may be that of an earlier step
         return None
     values = {value: name for value, name in names.items() if isinstance(value, Value)}

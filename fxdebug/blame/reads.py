@@ -2,7 +2,7 @@
 
 import ast
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, TracebackType
 
@@ -32,24 +32,36 @@ def reads_behind(tape: Tape, error: BaseException) -> Reads:
     """The latest read at each place that feeds a statement of the traceback."""
     entries = [e for e in tracebacks.entries(error.__traceback__) if not tracebacks.is_own(e.tb_frame.f_code)]
     latest = {place: op for op in tape.ops if _reads_values(op) for place in op.stack}
-    readers, found = {code for code, _ in latest}, set[Op]()
+    readers = {code for code, _ in latest}
+    found: set[Op] = set()
     for entry in entries:
         code = entry.tb_frame.f_code
         if code in readers and (entry is entries[-1] or stacks.is_users(code.co_filename)):
             parts = _feeding(entry)
             found.update(op for (other, at), op in latest.items() if other is code and _lies_in(code, at, parts))
     reads = Reads([op for op in reversed(tape.ops) if op in found][:_MAX_READS])
-    if entries and (statement := _statement(entries[-1])) is not None and (guards := _conditions(statement)):
-        reads.is_a_check, reads.truth = True, _failing_truth(statement, guards[0])
-        test = _deciding(statement, guards[0], stacks.variables_of(entries[-1].tb_frame))
-        pairs = [
-            [node.left, *node.comparators] for part in test for node in ast.walk(part) if isinstance(node, ast.Compare)
-        ]
-        reads.is_of_zero = all(any(getattr(side, "value", None) == 0 for side in pair) for pair in pairs)
-        code = entries[-1].tb_frame.f_code
-        places = reads.ops[0].stack if reads.ops else []
-        reads.is_plainly_decided = len(reads.ops) == 1 or any(c is code and _lies_in(c, at, test) for c, at in places)
+    if entries:
+        _describe_check(reads, entries[-1])
     return reads
+
+
+def _describe_check(reads: Reads, entry: TracebackType) -> None:
+    """Fill in what the reads say of a check, if the statement that raised is the failure of one."""
+    statement = _statement(entry)
+    check = None if statement is None else _check_of(statement)
+    if statement is None or check is None:
+        return
+    reads.is_a_check, reads.truth = True, _failing_truth(statement, check)
+    test = _deciding(statement, check, stacks.variables_of(entry.tb_frame))
+    comparisons = [node for part in test for node in ast.walk(part) if isinstance(node, ast.Compare)]
+    reads.is_of_zero = all(map(_compares_with_zero, comparisons))
+    code = entry.tb_frame.f_code
+    places = reads.ops[0].stack if reads.ops else []
+    reads.is_plainly_decided = len(reads.ops) == 1 or any(c is code and _lies_in(c, at, test) for c, at in places)
+
+
+def _compares_with_zero(comparison: ast.Compare) -> bool:
+    return any(getattr(side, "value", None) == 0 for side in (comparison.left, *comparison.comparators))
 
 
 def _reads_values(op: Op) -> bool:
@@ -68,16 +80,18 @@ def _around(node: ast.AST) -> Iterator[ast.AST]:
             return
 
 
-def _conditions(statement: ast.stmt) -> list[ast.Assert | ast.If]:
+def _check_of(statement: ast.stmt) -> ast.Assert | ast.If | None:
     """The check whose failure this statement is."""
     if isinstance(statement, ast.Assert):
-        return [statement]
+        return statement
     parent = getattr(statement, "parent", None)
-    return [parent] if isinstance(statement, ast.Raise) and isinstance(parent, ast.If) else []
+    return parent if isinstance(statement, ast.Raise) and isinstance(parent, ast.If) else None
 
 
 def _failing_truth(statement: ast.stmt, check: ast.Assert | ast.If) -> bool | None:
-    truth, test = isinstance(check, ast.If) and statement in check.body, check.test
+    """The truth value, of the condition without its leading `not`s, with which the check fails, if that is plain."""
+    test = check.test
+    truth = isinstance(check, ast.If) and statement in check.body
     while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         truth, test = not truth, test.operand
     is_indirect = any(isinstance(node, ast.Not | ast.Is) for node in ast.walk(test)) or isinstance(test, ast.Compare)
@@ -86,19 +100,25 @@ def _failing_truth(statement: ast.stmt, check: ast.Assert | ast.If) -> bool | No
 
 def _deciding(statement: ast.stmt, check: ast.Assert | ast.If, variables: dict[str, object]) -> list[ast.AST]:
     """The check's condition, without those sides of an `and` or `or` that plain numbers show to have had no say."""
-    test, truth = check.test, isinstance(check, ast.If) and statement in check.body
+    test = check.test
+    truth = isinstance(check, ast.If) and statement in check.body
     if not isinstance(test, ast.BoolOp) or isinstance(test.op, ast.Or) != truth:
         return [test]
     numbers = {name: item for name, item in variables.items() if type(item) in (bool, int, float)}
     sides: list[ast.AST] = []
     for side in test.values:
-        if not all(
-            isinstance(node, _OF_NUMBERS) and getattr(node, "id", "") in ("", *numbers) for node in ast.walk(side)
-        ):
+        if not _is_of_numbers(side, numbers):
             sides.append(side)
         elif bool(eval(ast.unparse(side), {}, numbers)) == truth:
             return [*sides, side]
     return sides
+
+
+def _is_of_numbers(expression: ast.AST, numbers: Collection[str]) -> bool:
+    """Whether it only compares constants and these variables, so that evaluating it runs none of the user's code."""
+    nodes = list(ast.walk(expression))
+    names = [node.id for node in nodes if isinstance(node, ast.Name)]
+    return all(isinstance(node, _OF_NUMBERS) for node in nodes) and all(name in numbers for name in names)
 
 
 def _feeding(entry: TracebackType) -> list[ast.AST]:
@@ -108,10 +128,12 @@ def _feeding(entry: TracebackType) -> list[ast.AST]:
         return []
     earlier = _earlier(statement)
     variables = stacks.variables_of(entry.tb_frame)
-    if checks := _conditions(statement):
-        found = _deciding(statement, checks[0], variables)
+    if (check := _check_of(statement)) is not None:
+        found = _deciding(statement, check, variables)
+    elif isinstance(statement, ast.Raise):
+        found = _exits(earlier)
     else:
-        found = _exits(earlier) if isinstance(statement, ast.Raise) else header(statement)
+        found = header(statement)
     wanted = _plain_names(found, variables)
     for other in earlier:
         if isinstance(other, _SIMPLE) and (parts := _giving(other, wanted)):
@@ -134,10 +156,16 @@ def _giving(statement: ast.stmt, wanted: set[_Name]) -> list[ast.AST]:
 
 
 def _earlier(statement: ast.stmt) -> list[ast.stmt]:
-    """Those before it in its function, the nearest first."""
-    *_, function = statement, *_around(statement)
+    """The statements before it in its function, the nearest first."""
+    function = _function_of(statement)
     found = (node for node in ast.walk(function) if isinstance(node, ast.stmt) and node.lineno < statement.lineno)
-    return sorted((node for node in found if list(_around(node))[-1:] == [function]), key=lambda node: -node.lineno)
+    own = (node for node in found if node is not function and _function_of(node) is function)
+    return sorted(own, key=lambda node: -node.lineno)
+
+
+def _function_of(node: ast.AST) -> ast.AST:
+    """The function or the module that holds it."""
+    return [node, *_around(node)][-1]
 
 
 def _exits(earlier: list[ast.stmt]) -> list[ast.AST]:
@@ -167,7 +195,7 @@ def _name_of(node: ast.AST) -> _Name:
 
 
 def _is_plain(name: str, variables: dict[str, object]) -> bool:
-    """The tape knows better what a tensor depends on, and an object such as a model is handed all sorts."""
+    """Whether to follow a variable. The tape knows what a tensor depends on, and a model is handed all sorts."""
     item = variables.get(name)
     return name != "self" and not (callable(item) or isinstance(item, Tensor | types.ModuleType))
 
@@ -182,15 +210,17 @@ def _changed_by(statement: ast.stmt) -> set[_Name]:
 
 
 def _lies_in(code: CodeType, offset: int, parts: list[ast.AST]) -> bool:
-    """The jump that reads a condition may bear the position of the whole statement."""
+    """Whether the instruction is in one of the parts. A condition's jump may bear the whole statement's position."""
     line, _, column, _ = source.position(code, offset)
     point = (line, column or 0)
     for part in parts:
         holder = getattr(part, "parent", None)
-        holder = getattr(holder, "parent", None) if isinstance(holder, ast.BoolOp) else holder
+        if isinstance(holder, ast.BoolOp):
+            holder = getattr(holder, "parent", None)
         if isinstance(holder, ast.If | ast.While | ast.Assert) and point == _ends(holder)[0]:
             return True
-        if _ends(part)[0] <= point < _ends(part)[1]:
+        start, end = _ends(part)
+        if start <= point < end:
             return True
     return False
 

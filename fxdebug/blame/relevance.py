@@ -19,20 +19,13 @@ def relevant_ops(tape: Tape, blame: Blame | None) -> list[Op]:
     for op in tape.ops:
         if op.scope is not tape.root:
             calls[_outermost(op.scope)].append(op)
-    named = [
-        blame.red,
-        blame.reads.ops[:1],
-        blame.leaf,
-        blame.related,
-        blame.path,
-        blame.candidates,
-        list(blame.facts.values()),
-    ]
-    certain = set(_ops_in(tape, named))
+    named = [blame.red, blame.leaf, *blame.reads.ops[:1], *blame.related, *blame.path, *blame.candidates]
+    certain = set(_ops_in(tape, [*named, *blame.facts.values()]))
     wanted = certain | set(_ops_in(tape, list(tape.losses)))
     shown: Counter[Tree] = Counter()
     kept: list[Op] = []
-    for unit in reversed(list(dict.fromkeys(op if op.scope is tape.root else _outermost(op.scope) for op in tape.ops))):
+    units = dict.fromkeys(op if op.scope is tape.root else _outermost(op.scope) for op in tape.ops)
+    for unit in reversed(units):
         ops = [unit] if isinstance(unit, Op) else calls[unit]
         if wanted.isdisjoint(ops):
             continue

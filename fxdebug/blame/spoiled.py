@@ -23,19 +23,25 @@ def explain_spoiled(blame: Blame, node: Any) -> None:
     values = [*red.outputs, *(value for value in red.inputs if value not in red.targets)]
     suspects = [value for value in values if sorted(value.shape) == sizes] or values
     if (write := _later_write(ops, red, suspects) or _own_write(red)) is not None:
-        blame.facts |= {"spoiled": write[0], "spoiled_by": write[1]}
-        blame.related += [write[1]] * (write[1] is not red)
+        saved, writer = write
+        blame.facts |= {"spoiled": saved, "spoiled_by": writer}
+        if writer is not red:
+            blame.related.append(writer)
         return
     if node is not None and spoiled[2] and (update := _update(ops, node, suspects, int(spoiled[2]))):
-        suspects, blame.facts["optimiser"] = [update[0]], update[1]
+        weight, blame.facts["optimiser"] = update
+        suspects = [weight]
     blame.related += suspects[:2]
     if len(suspects) == 1:
         blame.facts["spoiled"] = suspects[0]
 
 
 def _later_write(ops: list[Op], red: Op, suspects: list[Value]) -> tuple[Value, Op] | None:
+    """The first suspect that a later op wrote to, and that op."""
     for later in ops[ops.index(red) + 1 :]:
-        for target in () if later.spec.role == "view" else (*later.targets, *later.counted_writes):
+        if later.spec.role == "view":
+            continue
+        for target in (*later.targets, *later.counted_writes):
             for value in suspects:
                 if _origin(ops, target) is _origin(ops, value) or (value.memory and target.memory is value.memory):
                     return value, later
@@ -43,7 +49,7 @@ def _later_write(ops: list[Op], red: Op, suspects: list[Value]) -> tuple[Value, 
 
 
 def _own_write(red: Op) -> tuple[Value, Op] | None:
-    """An in-place op can spoil a tensor that it saves itself."""
+    """The tensor that an in-place op has both saved and spoiled, if there is one, and that op."""
     for value in red.targets:
         if any(other is not value and other.memory and other.memory is value.memory for other in red.inputs):
             return value, red

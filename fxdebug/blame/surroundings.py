@@ -4,7 +4,7 @@ import inspect
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -14,7 +14,7 @@ from fxdebug import compat
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import RawStack
 from fxdebug.safety import tracebacks
-from fxdebug.tensors.containers import ATOMS, Attribute, Path, children, find_tensors, spell
+from fxdebug.tensors.containers import Attribute, Path, children, find_tensors, spell
 
 _MAX_ITEMS = 64  # of one container
 
@@ -36,9 +36,12 @@ class Surroundings:
         return [place for place in self.stack() if stacks.is_own_script(place[0].co_filename)]
 
     def tensors(self, *, of_the_script: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Those in the variables of the frames up to the first of the user's own script, or else of all of those."""
-        own = [place for place in reversed(self._places) if stacks.is_own_script(place[0].f_code.co_filename)]
-        for frame, _ in own if of_the_script else self._up_to_the_script():
+        """The tensors in the frames up to the first of the user's own script, or else in all of that script's."""
+        if of_the_script:
+            places = [place for place in reversed(self._places) if stacks.is_own_script(place[0].f_code.co_filename)]
+        else:
+            places = self._up_to_the_script()
+        for frame, _ in places:
             for name, item in stacks.variables_of(frame).items():
                 if isinstance(item, Tensor) or (type(item) in (list, tuple, dict) and len(item) <= _MAX_ITEMS):
                     yield from ((name + spell(f.path), f.tensor) for f in find_tensors(item) if not f.in_object)
@@ -65,21 +68,27 @@ class Surroundings:
 def _namespaces(frame: FrameType) -> list[Any]:
     if not stacks.is_own_script(frame.f_code.co_filename):
         return []
-    return [stacks.variables_of(frame), *[frame.f_globals] * (frame.f_globals.get("__name__") == "__main__")]
+    if frame.f_globals.get("__name__") == "__main__":
+        return [stacks.variables_of(frame), frame.f_globals]
+    return [stacks.variables_of(frame)]
 
 
 def _modules(name: str, item: Any) -> Iterator[tuple[Path, nn.Module]]:
     """The variable if it is a module, and the modules that it holds directly."""
+    inside: Iterable[tuple[Any, Any]] = ()
     if issubclass(type(item), nn.Module):
         yield (name,), item
-        # A module's children are models of their own only if it has no `forward`, like most of Lightning's.
-        home = getattr(inspect.getattr_static(item, "forward", None), "__module__", None) or ""
-        is_holder = home.startswith(("torch.nn.modules.module", "lightning", "pytorch_lightning"))
-        is_holder = is_holder and compat.compiled_original(item) is None
-        inside: Any = [(Attribute(key), child) for key, child in compat.own_children(item).items() if is_holder]
-    else:
-        is_plain = type(item) in (list, tuple, dict) or stacks.is_own_script(stacks.home_of(type(item)))
-        inside = children(item) if is_plain and type(item) not in ATOMS else ()
+        if _only_holds_models(item):
+            inside = [(Attribute(key), child) for key, child in compat.own_children(item).items()]
+    elif type(item) in (list, tuple, dict) or stacks.is_own_script(stacks.home_of(type(item))):
+        inside = children(item)
     for step, child in itertools.islice(inside, _MAX_ITEMS):
         if issubclass(type(child), nn.Module):
             yield (name, step), child
+
+
+def _only_holds_models(module: nn.Module) -> bool:
+    """Whether its children are models of their own, because it has no `forward`, like most of Lightning's."""
+    home = getattr(inspect.getattr_static(module, "forward", None), "__module__", None) or ""
+    has_no_forward = home.startswith(("torch.nn.modules.module", "lightning", "pytorch_lightning"))
+    return has_no_forward and compat.compiled_original(module) is None

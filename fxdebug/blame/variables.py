@@ -24,13 +24,12 @@ def variable_names(tape: Tape, sources: Sources) -> dict[Value, str]:
             names.update({v: t for v, t in zip(several, targets[1:], strict=True) if v and t and v not in names})
 
     for op in tape.ops:
-        if op.outputs and op.spec.kind == "op" and op.graph_stack is None:
-            assign(
-                op.stack,
-                _spelling(op),
-                None if op.several else op.outputs[0],
-                op.outputs if op.several else (),
-            )
+        if not op.outputs or op.spec.kind != "op" or op.graph_stack is not None:
+            continue
+        if op.several:
+            assign(op.stack, _spelling(op), None, op.outputs)
+        else:
+            assign(op.stack, _spelling(op), op.outputs[0], ())
     for scope in tape.scopes:
         assign(scope.stack, "", scope.result, scope.results)
     return names
