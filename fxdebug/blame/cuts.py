@@ -51,7 +51,11 @@ def explain_no_graph(blame: Blame, results: Sequence[Value]) -> None:
     is_cut = _note_cuts(blame, ancestors, None)
     if not is_cut:
         _note_loose_ends(blame, ancestors)
-    in_reach = _ancestors(tape, results, lambda op: not _differentiable(op) and (op.had_grad_mode or not is_cut))
+
+    def is_no_cut(op: Op) -> bool:
+        return not _differentiable(op) and (op.had_grad_mode or not is_cut)
+
+    in_reach = _ancestors(tape, results, is_no_cut)
     blame.facts["frozen"] = [value for value in in_reach if value.is_parameter and not value.requires_grad][:1]
 
 

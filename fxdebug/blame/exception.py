@@ -221,4 +221,6 @@ def _computed_by(tape: Tape, marker: Op, statement: ast.stmt, code: Any) -> list
         return []
     lines = [source.position(other, offset)[0] for other, offset in stack if other is code]
     end = max((getattr(part, "end_lineno", 0) or 0 for part in header(statement)), default=0)
-    return list(last.outputs or last.inputs) if lines and statement.lineno <= lines[0] <= end else []
+    if not lines or not statement.lineno <= lines[0] <= end:
+        return []
+    return list(last.outputs or last.inputs)

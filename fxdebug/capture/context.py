@@ -143,13 +143,8 @@ def replaying() -> Switch[None]:
 @switch
 def preserving(preserved: Preserving) -> Steps[None]:
     """Undo what the block changes."""
-    outer = thread.preserved
-    try:
-        thread.preserved = preserved
-        with ensuring(preserved.restore):
-            yield
-    finally:
-        thread.preserved = outer
+    with _setting(preserved=preserved), ensuring(preserved.restore):
+        yield
 
 
 @switch

@@ -120,7 +120,7 @@ class Contents:
 
 @functools.lru_cache(maxsize=1024)
 def _names_of_state(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str]:
-    """Those of a module's attributes that hold a plain container, a generator or a tensor."""
+    """The names of a module's attributes that hold a plain container, a generator or a tensor."""
     pairs = zip(names, kinds, strict=True)
     return [name for name, kind in pairs if name not in BOOKKEEPING and (kind in _MUTABLE or issubclass(kind, Tensor))]
 

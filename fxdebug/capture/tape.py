@@ -330,7 +330,7 @@ class Tape:
         return [module for tree in trees if (module := tree.root()) is not None]
 
     def weights(self) -> list[Tensor]:
-        """Those models' parameters, and any other leaf that it used which takes a gradient."""
+        """The parameters of its models, and any other leaf that it used which takes a gradient."""
         leaves = (value.tensor() for value in self.outsiders if value.requires_grad and not value.gradient_slot)
         held = (weight for model in self.models() for weight in model.parameters())
         return list({id(weight): weight for weight in (*held, *leaves) if weight is not None}.values())

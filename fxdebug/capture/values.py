@@ -34,7 +34,7 @@ from fxdebug.capture.tape import (
     Value,
 )
 from fxdebug.tensors import devices
-from fxdebug.tensors.containers import ATOMS, Found, as_sequence, find_tensors
+from fxdebug.tensors.containers import ATOMS, Found, find_tensors
 from fxdebug.tensors.reading import FLOATING
 from fxdebug.tensors.screen import is_surely_finite, read_nonfinite
 
@@ -49,7 +49,7 @@ Carried = dict[int, tuple[Value, Tape, Value]]
 
 @dataclass(frozen=True)
 class Unheld:
-    """In place of an argument that the tape must not keep alive, such as a NumPy array."""
+    """What stands for an argument that the tape must not keep alive, such as a NumPy array."""
 
     type_name: str
 
@@ -178,10 +178,12 @@ class Values:
 
     def prepare_write(self, op: Op) -> None:
         """Find what an in-place op will write, while the old contents can still be read."""
-        written = op.keyword("out")
-        if written is None and (op.spec.inplace or op.keyword("inplace")):
+        kwargs = op.kwargs or {}
+        written = kwargs.get("out")
+        if written is None and (op.spec.inplace or kwargs.get("inplace")):
             written = op.args[0] if op.args else op.inputs[:1]
-        op.targets = [item for item in as_sequence(written) if isinstance(item, Value)]
+        items = written if isinstance(written, list | tuple) else [written]
+        op.targets = [item for item in items if isinstance(item, Value)]
         is_floating = any(target.dtype in FLOATING for target in op.targets)
         if is_floating and op.spec.role != "view" and not self._is_plain_store(op):
             self.tracker.before_write(op)
@@ -233,7 +235,7 @@ class Values:
                 self.tracker.resolve(old)
 
     def updated(self, op: Op) -> Sequence[Update]:
-        """Those of its writes that make new values. A layer's routine upkeep of its own state makes none."""
+        """An op's writes on the side that make new values. A layer's routine upkeep of its own state makes none."""
         assert op.spec.hidden_writes is not None
         op.counted_writes = [old for _, old, version in op.updates if compat.version(_tensor_of(old)) != version]
         if op.spec.hidden_writes.reason == "statistics":

@@ -123,7 +123,8 @@ def find_tensors(item: Any, path: Path = (), *, enters_objects: bool = True) -> 
 
 def outputs_of(result: Any) -> list[Tensor]:
     """The tensors that a call returned. Those inside an object, such as a cache, count if there are no others."""
-    return [item.tensor for item in find_tensors(result, enters_objects=False) or find_tensors(result)]
+    found = find_tensors(result, enters_objects=False) or find_tensors(result)
+    return [item.tensor for item in found]
 
 
 def find_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], *, enters_objects: bool = True) -> list[Found]:

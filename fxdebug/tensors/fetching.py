@@ -19,7 +19,7 @@ class Later:
     numbers: list[float] | None = None
 
     def __init__(self, *scalars: Tensor) -> None:
-        """Call this with torch functions disabled."""
+        """Start waiting for the numbers. Call this with torch functions disabled."""
         self.device = scalars[0].device
         if scalars[0].is_cpu:
             self.numbers = [scalar.item() for scalar in scalars]

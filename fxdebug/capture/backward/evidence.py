@@ -60,9 +60,8 @@ def _unbroadcast(place: Place, shape: torch.Size, full: torch.Size, saved: dict[
         return place
     extra = len(full) - len(shape)
     start = (0,) * extra + place
-    window = tuple(
-        slice(at, at + 1) if dim >= extra and shape[dim - extra] != 1 else slice(None) for dim, at in enumerate(start)
-    )
+    sizes = (1,) * extra + tuple(shape)
+    window = tuple(slice(None) if size == 1 else slice(at, at + 1) for at, size in zip(start, sizes, strict=True))
     parts = [tensor.expand(full)[window] for tensor in saved.values() if _expands(tensor.shape, full)]
     for is_odd in (lambda part: ~part.isfinite(), lambda part: part == 0, lambda part: part.real < 0):
         for part in parts:

@@ -41,7 +41,8 @@ class Multiplier(NamedTuple):
         value = abs(float(self.constant))
         if self.divides and value:
             value = 1 / value
-        return value if 1 < value < math.inf and (self.is_of_a_scalar or is_a_usual_scale(value)) else 1
+        is_a_scale = 1 < value < math.inf and (self.is_of_a_scalar or is_a_usual_scale(value))
+        return value if is_a_scale else 1
 
 
 def is_a_usual_scale(value: float) -> bool:

@@ -115,7 +115,8 @@ class _Search:
         if name in _OF_ALL:
             return self._first(data.bool() == bool(result.number))
         if name in _COUNTING:
-            return self._first(data) if data.dtype is torch.bool and result.number and self._is_of_zero else None
+            counts_offenders = data.dtype is torch.bool and result.number and self._is_of_zero
+            return self._first(data) if counts_offenders else None
         return next(iter(reading.places((data == result.number) | data.isnan())), None)
 
     def _first(self, mask: Tensor) -> Place | None:

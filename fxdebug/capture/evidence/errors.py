@@ -37,7 +37,7 @@ def at_marker(entry: TracebackType | None, module: nn.Module | None) -> Facts:
 
 
 def _unpacking(statement: ast.stmt | None) -> Facts:
-    """For `a, b = value`: the count of names, the value's text, and the tensor whose shape it is."""
+    """Describe an `a, b = value`: the count of names, the value's text, and the tensor whose shape it is."""
     if not (isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Tuple | ast.List)):
         return {}
     value, names = statement.value, statement.targets[0].elts

@@ -157,7 +157,7 @@ class Reach:
         package = package_of(module_name(module))
 
         def is_its_own(item: Any) -> bool:
-            """False for what a library has imported for itself, and for a function of its global random stream."""
+            """Whether the package defines it. A function of its global random stream doesn't count."""
             return package_of(module_name(item)) == package and not _is_a_method(item)
 
         self._open_attributes(vars(module), is_its_own if origin_of(module) is Origin.TRUSTED else None)

@@ -43,7 +43,7 @@ def isolated(reach: Reach, on_question: Callable[[], None]) -> Steps[None]:
 
 
 def _with_stand_ins(item: Any, on_question: Callable[[], None]) -> Any:
-    """The same object, unless it is outside, or can't be changed and holds something that is."""
+    """What a replay gets for an object: a stand-in if it is outside, or a tuple or partial rebuilt with stand-ins."""
     if is_outside(item):
         return _StandIn(item, on_question)
     if type(item) is tuple:
@@ -60,7 +60,7 @@ def _with_stand_ins(item: Any, on_question: Callable[[], None]) -> Any:
 
 
 class _StandIn:
-    """It takes the calls of a replay to an outside object, and does nothing. To other threads it is the real one."""
+    """A dummy for an outside object, which takes a replay's calls and does nothing. Other threads get the real one."""
 
     __slots__ = ("parts",)
 

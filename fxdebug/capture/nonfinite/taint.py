@@ -204,7 +204,7 @@ class Tracker:
 
     def _operands(self, op: Op) -> list[Value]:
         """The inputs whose values can reach the result."""
-        if op.keyword("out") is not None:
+        if op.kwargs and op.kwargs.get("out") is not None:
             read = [v for v in op.args if isinstance(v, Value)]
             return [v for v in op.inputs if v not in op.targets or v in read]
         if op.spec.overwrites:
@@ -280,7 +280,7 @@ class Tracker:
         self.places[tensor] = (value, found)
 
     def _look_again(self, op: Op, operands: Sequence[Value]) -> None:
-        """Before an op is blamed, read its operands: one may be a `finfo.min` mask, or written unseen."""
+        """Read an op's operands again before it is blamed: one may be a `finfo.min` mask, or written unseen."""
         for value in operands:
             tensor = value.tensor()
             if tensor is not None and value in op.targets:
@@ -326,8 +326,10 @@ class Tracker:
     ) -> Taint:
         """The taint of a result whose bad elements have been told apart by origin."""
         found = dict(split.inherited)
-        if len(found) > 1 and (first := _by_age(found)[0]).is_parameter and found[first].all():
-            found = {first: found[first]}  # whichever element escapes, that weight is blamed
+        if len(found) > 1:
+            first = _by_age(found)[0]
+            if first.is_parameter and found[first].all():
+                found = {first: found[first]}  # whichever element escapes, that weight is blamed
         sources: tuple[Value, ...] = ()
         own = screen.read(split.own)
         if own is not None and own.flag:
