@@ -15,7 +15,8 @@ from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.cuts import explain_refusal
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.reads import header, reads_behind
-from fxdebug.capture import evidence, graph_modules, source, specs, stacks
+from fxdebug.capture import graph_modules, source, specs, stacks
+from fxdebug.capture.evidence.errors import at_error, at_marker
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
 from fxdebug.capture.tape import Call, Op, Tape, Value
 from fxdebug.safety import device_errors, faults, tracebacks
@@ -119,7 +120,7 @@ def _op_in_traceback(recorder: Recorder, error: BaseException, blame: Blame) -> 
             callee = func.module if isinstance(func, BoundModule) else func
             blame.call = Call(callee, args, kwargs, *local.get("modes", ({}, True)))
             with faults.contained("read the failed op's operands"):
-                op.facts = evidence.at_error(op.spec.name, args, kwargs)
+                op.facts = at_error(op.spec.name, args, kwargs)
         return op
     return None
 
@@ -149,7 +150,7 @@ def _marker(recorder: Recorder, error: BaseException, blame: Blame) -> Op:
         if line is None and type(module).__module__.startswith("torch.nn."):
             blame.call = Call(module, args, kwargs, *local.get("modes", ({}, True)))
         with faults.contained("read the failed line's variables"):
-            op.facts = evidence.at_marker(line, module)
+            op.facts = at_marker(line, module)
     return op
 
 

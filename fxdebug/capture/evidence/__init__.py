@@ -3,8 +3,3 @@
 Callers hide this work from torch's modes and contain its faults. Nothing here writes a tensor, draws a
 random number or runs the user's code.
 """
-
-from fxdebug.capture.evidence.births import LOST, at_birth
-from fxdebug.capture.evidence.errors import at_error, at_marker, reads_errors_of
-
-__all__ = ["LOST", "at_birth", "at_error", "at_marker", "reads_errors_of"]

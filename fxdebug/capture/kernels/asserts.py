@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fxdebug.capture import evidence
+from fxdebug.capture.evidence.errors import at_error, reads_errors_of
 from fxdebug.capture.tape import Op, Value
 from fxdebug.schema import ops
 from fxdebug.schema.facts import Facts
@@ -40,12 +40,12 @@ class Launch:
             return torch.empty(value.shape, dtype=value.dtype, device="meta") if copy is None else copy
 
         args, kwargs = replace((self.op.args, self.op.kwargs or {}), Value, on_the_host)
-        return evidence.at_error(self.op.spec.name, tuple(args), kwargs) if self.indices else {}
+        return at_error(self.op.spec.name, tuple(args), kwargs) if self.indices else {}
 
     @property
     def is_cleared_by_its_indices(self) -> bool:
         """Whether its indices are all that it can assert on, and are all at hand."""
-        if not self.indices or not evidence.reads_errors_of(self.op.spec.name) or _asserts_on_more(self.op):
+        if not self.indices or not reads_errors_of(self.op.spec.name) or _asserts_on_more(self.op):
             return False
         return all(self._index(value) is not None for value in self.indices)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.capture import evidence
+from fxdebug.capture.evidence.births import LOST, at_birth
 from fxdebug.capture.evidence.magnitudes import way_of_the_largest
 from fxdebug.capture.nonfinite import masks, positions
 from fxdebug.capture.nonfinite.held import HeldCalls
@@ -385,8 +385,8 @@ class Tracker:
         lost = {id(v.ref()) for v in op.targets} - self._before.keys()
         with faults.contained("describe a non-finite result"):
             real = tuple(args), kwargs or {}
-            args, kwargs = replace(real, Tensor, lambda tensor: evidence.LOST if id(tensor) in lost else tensor)
-            value.bad_values, facts = evidence.at_birth(op.spec.name, args, kwargs, own)
+            args, kwargs = replace(real, Tensor, lambda tensor: LOST if id(tensor) in lost else tensor)
+            value.bad_values, facts = at_birth(op.spec.name, args, kwargs, own)
             op.facts = facts | (op.facts or {})
             if not op.is_tainted and next(self._births) < _MAX_MEASURED:
                 way_of_the_largest(self.tape, op)
