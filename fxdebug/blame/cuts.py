@@ -67,8 +67,8 @@ def _note_loose_ends(blame: Blame, ancestors: Sequence[Value]) -> None:
     reads = [op for op in tape.ops if op.spec.role == "read" and _takes_a_graph_out(tape, op)]
     if rebuilt and reads:
         blame.facts["cuts"] = [["python", rebuilt[0], reads[-1]]]
-    elif guests := [value for value, op in made.items() if op.spec.is_guest]:
-        blame.facts["cuts"] = [["unseen" if made[guests[0]].had_grad_mode else "no_grad", guests[0], guests[0]]]
+    elif folded := [value for value, op in made.items() if op.spec.is_folded]:
+        blame.facts["cuts"] = [["unseen" if made[folded[0]].had_grad_mode else "no_grad", folded[0], folded[0]]]
     elif sources := [value for value in ancestors if value not in made or not made[value].inputs]:
         is_constant = all(_is_literal(made.get(value)) for value in sources)
         blame.facts["cuts"] = [["constant", sources[0], sources[0]]] if is_constant else []

@@ -46,7 +46,7 @@ def blame_kernel(blame: Blame, error: BaseException, launches: Sequence[Launch],
     has_unseen_code = False
     for launch in launches:
         if launch.op not in blame.tape.ops:  # a raw kernel with no node, or a custom Function that hasn't returned
-            has_unseen_code |= launch.op.spec.hides_kernels and not launch.op.spec.is_guest
+            has_unseen_code |= launch.op.spec.hides_kernels and not launch.op.spec.is_folded
         elif launch.has_run:
             if "bad_index" in (facts := launch.bad_index()):
                 blame.red, launch.op.facts = launch.op, facts | {"asserted": True}

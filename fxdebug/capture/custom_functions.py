@@ -25,7 +25,7 @@ def apply(recorder: ActiveRecorder, function: Any, args: tuple[Any, ...], kwargs
     if function is CheckpointFunction:
         if recorder.inlines_checkpoints:
             return args[0](*args[2:])
-        recorder.turn_page()
+        recorder.start_new_tape_if_due()
         return _Checkpoint(recorder.tape, args[0]).apply(recorder, args[1:])
     spec = specs.Spec(function.__name__, f"{function.__name__}.apply", role="opaque")
     if recorder.is_for_a_graph or not compat.has_mode(recorder):  # without the mode, another op is running this one

@@ -44,6 +44,7 @@ class Recorder(TorchFunctionMode):
 
     is_for_a_graph = False  # the ops are to run again, so each is a whole call, even one that returns its operand
     on_op: "Callable[[Recorder, Op], None] | None" = None
+    on_new_module: Callable[[nn.Module], None] | None = None  # before the call of one that is no part of its caller
     values_class = Values
     runs_eagerly = False  # compiled modules are made to, so their inside can be recorded
     inlines_checkpoints = False
@@ -178,7 +179,7 @@ class Recorder(TorchFunctionMode):
                 self._give_up(fault, op)
         return result
 
-    def turn_page(self) -> None:
+    def start_new_tape_if_due(self) -> None:
         """Called before something is recorded. A recorder of many steps may move on to a new tape here."""
 
     def pause(self) -> None:
@@ -247,7 +248,7 @@ class Recorder(TorchFunctionMode):
             return
         else:
             op.several = True
-            tensors = outputs_of(result) if op.spec.is_guest else [found.tensor for found in find_tensors(result)]
+            tensors = outputs_of(result) if op.spec.is_folded else [found.tensor for found in find_tensors(result)]
             op.outputs = values.made_several(op, tensors, call)
         self.tape.ops.append(op)
         if self.on_op is not None:
@@ -272,6 +273,8 @@ class Recorder(TorchFunctionMode):
 
     def _place(self, module: nn.Module) -> Site:
         """The site of a module that the running module's tree doesn't list."""
+        if self.on_new_module is not None:
+            self.on_new_module(module)
         around = self.scope.site
         if around is None:
             tree = tree_of(module)
@@ -295,8 +298,8 @@ class Recorder(TorchFunctionMode):
 
     def _run_special(self, site: Site, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Call a module that is one node, a GraphModule, or has a fused path."""
-        if type(call) is GuestCall:
-            spec = specs.Spec(site.type, site.path, "call_module", "opaque", is_guest=True)
+        if type(call) is SeparateCall:
+            spec = specs.Spec(site.type, site.path, "call_module", "opaque", is_folded=True)
             return self.run_opaque(spec, BoundModule(call, module), args, kwargs)
         if type(call) is CompiledCall or site.is_scripted or (site.is_opaque and not self.runs_eagerly):
             spec = specs.Spec(site.type, site.path, "call_module", "opaque")
@@ -326,7 +329,7 @@ class CompiledCall(functools.partial):
     """A way of calling a module with Dynamo switched on, which makes the module a single node."""
 
 
-class GuestCall(CompiledCall):
+class SeparateCall(CompiledCall):
     """A way of calling a module under a check of its own, which knows its parameters and caches."""
 
 

@@ -59,7 +59,7 @@ class Spec:
     may_assert: bool = False  # on an accelerator, where that ends the process's use of the device
     is_foreign: bool = False  # it runs kernels that aren't known, such as a custom op's
     may_transfer: bool = False  # between devices
-    is_guest: bool = False  # a checked call that is one node of a program's step
+    is_folded: bool = False  # a checked call that is one node of a program's step
     is_update: bool = False  # an optimiser's step, or the clipping before it
 
     @property

@@ -19,7 +19,7 @@ from fxdebug.capture import context
 from fxdebug.capture.context import thread
 from fxdebug.checking import entry
 from fxdebug.checking.call_inputs import note_inputs
-from fxdebug.checking.step_recorders import GeneratorRecorder
+from fxdebug.checking.step_recorders import FunctionRecorder
 from fxdebug.job.job import Job
 from fxdebug.job.model import CheckedModel
 from fxdebug.job.observer import Call
@@ -36,7 +36,7 @@ class _Call:
 
     def __init__(self, describe: Describe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._describe = functools.partial(describe, args, kwargs)
-        self._recorder: GeneratorRecorder | None = None
+        self._recorder: FunctionRecorder | None = None
         self._modes: list[Any] = []  # that it has entered and not yet left, as `with torch.device(...)` does
         self._end: Exception | None = None
 
@@ -60,20 +60,18 @@ class _Call:
         if self._recorder is not None:
             self._recorder.close_tape()
 
-    def _take_up(self, model: CheckedModel, invocation: Invocation) -> GeneratorRecorder | None:
+    def _take_up(self, model: CheckedModel, invocation: Invocation) -> FunctionRecorder | None:
         with faults.contained("start recording"):
             if self._recorder is None:
                 plan = model.schedule.plan_trace("a generator or a coroutine can't be replayed")
                 check = entry.open_check(model, invocation, model.count_call(), plan)
                 note_inputs(check, invocation.root, invocation.args, invocation.kwargs)
-                self._recorder = GeneratorRecorder(check, invocation)
+                self._recorder = FunctionRecorder(check, invocation)
             self._recorder.take_up()
             return self._recorder
         return None
 
-    def _record(
-        self, recorder: GeneratorRecorder, advance: Callable[[], Any], thrown: Any, yields_results: bool
-    ) -> Any:
+    def _record(self, recorder: FunctionRecorder, advance: Callable[[], Any], thrown: Any, yields_results: bool) -> Any:
         try:
             with context.recording(recorder, recorder.reporter.check.options.out_dir):
                 value = recorder.run(self._advance, None, (recorder, advance), {})
@@ -86,7 +84,7 @@ class _Call:
             raise failure
         return value
 
-    def _advance(self, recorder: GeneratorRecorder, advance: Callable[[], Any]) -> Any:
+    def _advance(self, recorder: FunctionRecorder, advance: Callable[[], Any]) -> Any:
         """Run a stretch with its own modes above the recorder again, since each pops whatever is on top at its end."""
         for mode in filter(compat.has_mode, self._modes):
             compat.remove_mode(mode)
@@ -222,7 +220,7 @@ def _first_step(inner: AsyncGenerator[Any, Any]) -> Any:
         sys.set_asyncgen_hooks(*hooks)
 
 
-def _judge(recorder: GeneratorRecorder, result: Any) -> BaseException | None:
+def _judge(recorder: FunctionRecorder, result: Any) -> BaseException | None:
     """End the graph at a value that is handed out. Returns what to raise."""
     failure = None
     with faults.contained("judge this call's output"):

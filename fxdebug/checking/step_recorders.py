@@ -97,7 +97,7 @@ class StepRecorder(Recorder, abc.ABC):
         if context.is_standing_back():
             return None
         if spec.name != "backward" or self.reporter.has_freed_its_graph:
-            self.turn_page()
+            self.start_new_tape_if_due()
         if spec.name in ("backward", "grad"):
             self._before_backward(args[0] if args else kwargs, is_training=spec.name == "backward")
         op = Recorder.begin(self, spec, args, kwargs, stack)
@@ -110,7 +110,7 @@ class StepRecorder(Recorder, abc.ABC):
         self.resume()
         with faults.contained("start recording"), compat.no_torch_function():
             if self._is_step_over(module):
-                self.cut()
+                self.start_new_tape()
             self._calls += 1
             self._forget_state(module)
             if ranks.has_peers():
@@ -121,9 +121,9 @@ class StepRecorder(Recorder, abc.ABC):
     def after_call(self, result: Any) -> Any:
         return result
 
-    def turn_page(self) -> None:
+    def start_new_tape_if_due(self) -> None:
         if self.scope is self.tape.root and (self._is_step_over(None) or self._is_too_long()):
-            self.cut()
+            self.start_new_tape()
 
     def pause(self) -> None:
         self.report_skipped_losses()  # while it is still their step, with their weights
@@ -176,7 +176,7 @@ class StepRecorder(Recorder, abc.ABC):
         """False in an evaluation that only lacks its `no_grad`."""
         return self._trains_in_eval_mode or not self._is_in_eval_mode()
 
-    def cut(self) -> None:
+    def start_new_tape(self) -> None:
         """End this tape and begin the next."""
         self.report_skipped_losses()
         with compat.no_torch_function():
@@ -239,9 +239,10 @@ class StepRecorder(Recorder, abc.ABC):
 
 
 class FunctionRecorder(StepRecorder):
-    """A checked function stays on one tape, unless it goes on to another training step."""
+    """A checked function stays on one tape, unless it goes on to another training step or yields a value."""
 
     longest = 250_000
+    _carried: Carried | None = None  # while a generator is between two tapes
 
     def __init__(self, check: Check, invocation: Invocation) -> None:
         super().__init__()
@@ -258,19 +259,15 @@ class FunctionRecorder(StepRecorder):
         is_long = self.reporter.has_freed_its_graph and len(self.tape.ops) > _LONG
         return is_long or (module is not None and self._has_updated)
 
-
-class GeneratorRecorder(FunctionRecorder):
-    """A generator has a tape for each value that it hands out."""
-
-    _carried: Carried | None = None  # between two of them
-
     def set_aside(self) -> None:
+        """End a generator's tape at a value that it hands out."""
         with compat.no_torch_function():
             self.values.tracker.settle()
             self._carried = self._live_faults()
         self.close_tape()
 
     def take_up(self) -> None:
+        """Begin a generator's next tape, if its last has ended."""
         if self._carried is not None:
             self._change_tapes(self._carried)
             self._carried = None
@@ -283,8 +280,10 @@ class BlockRecorder(StepRecorder):
 
     def _is_step_over(self, module: nn.Module | None) -> bool:
         reporter, check = self.reporter, self.reporter.check
-        if module is None or reporter.has_run_backward or self.tape.broken:
-            return reporter.has_freed_its_graph or module is not None
+        if module is None:
+            return reporter.has_freed_its_graph
+        if reporter.has_run_backward or self.tape.broken:
+            return True
         if check.presumed_repeat is not None and not check.presumed_repeat.has_spoiled_weights():
             return True  # the job has gone back to a checkpoint
         if (check.failed or check.presumed_repeat) and tree_of(module) in self.tape.trees:

@@ -89,13 +89,13 @@ class _WatchRecorder(BlockRecorder):
         self._returned.append(list(filter(None, map(self.values.known, outputs_of(result)))))
         return result
 
-    def cut(self) -> None:
+    def start_new_tape(self) -> None:
         """Judge the results that are gone, and begin a new tape. One that is still alive may yet be masked."""
         error = self.judge_loose_ends(has_more_to_come=not self.reporter.has_run_backward)
         self._postponed = self._postponed or error
         is_in_an_update = self.reporter.has_run_backward or self._first_judged is None
         self._first_judged = None if is_in_an_update else 0
-        super().cut()
+        super().start_new_tape()
 
     def judge_loose_ends(self, has_more_to_come: bool = False) -> BaseException | None:
         """Judge the results that nothing went on to use, if no backward has named a loss. Returns what to raise."""

@@ -72,7 +72,8 @@ class Attention:
     def scores(self) -> dict[str, Tensor]:
         """The steps from the scores to the weights, each computed from the one before."""
         scores = self.query @ self.key.mT
-        scaled = scores * (self.scale or self.query.shape[-1] ** -0.5)
+        scale = self.scale or self.query.shape[-1] ** -0.5
+        scaled = scores * scale
         masked = scaled if self.mask is None else scaled + self.mask
         if self.is_causal:
             masked = masked.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)

@@ -1,6 +1,6 @@
 """A guarded call that is recorded as well, for the history and the replay check. A failure is still the guard's."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from torch import nn
@@ -21,7 +21,9 @@ from fxdebug.safety.interrupts import ensuring
 
 
 def run(call: GuardedCall) -> Any:
-    invocation, recorder = call.start.invocation, _SampleRecorder(call)
+    invocation, recorder = call.start.invocation, Recorder()
+    if invocation.module is None:  # a function's guard has to hear of the modules that it calls
+        recorder.on_new_module = functools.partial(_add_module, call)
     tape = open_recording(recorder, invocation, Options(), _Measuring())
 
     def close() -> None:
@@ -40,17 +42,9 @@ def run(call: GuardedCall) -> Any:
     return result
 
 
-class _SampleRecorder(Recorder):
-    """Also tells a function's guard of the modules that the function calls."""
-
-    def __init__(self, call: GuardedCall) -> None:
-        self._call = call
-
-    def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
-        if module is not None and self._call.start.invocation.module is None:
-            with faults.contained("prepare a replay"), context.suspended():
-                self._call.add_module(module)
-        return super().run(call, module, args, kwargs)
+def _add_module(call: GuardedCall, module: nn.Module) -> None:
+    with faults.contained("prepare a replay"), context.suspended():
+        call.add_module(module)
 
 
 class _Measuring(FailureHandler):

@@ -61,7 +61,8 @@ class Log:
     peaks: Thinned[tuple[int, dict[Hashable, float]]] = field(default_factory=lambda: Thinned(12))
 
     def add(self, row: Row, peaks: dict[Hashable, float]) -> None:
-        row.weight_norms, row.grad_norms = array("d", row.weight_norms), array("d", row.grad_norms)
+        row.weight_norms = array("d", row.weight_norms)  # a quarter of a list's memory
+        row.grad_norms = array("d", row.grad_norms)
         self.rows.append(row)
         if peaks:
             self.peaks.append((row.step, peaks))

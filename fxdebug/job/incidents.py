@@ -88,7 +88,7 @@ class Incidents:
             known |= {id(weight): Ref(weight) for weight in blame.tape.weights() if id(weight) not in known}
             incident.weights = list(known.values())
 
-    def end_all(self) -> None:
+    def end_latest(self) -> None:
         """Note that a step has gone well, so that no later failure follows from an earlier one."""
         if self.latest is not None:
             self.latest.has_spread = False

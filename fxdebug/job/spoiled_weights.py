@@ -60,13 +60,15 @@ class WeightCheck:
 
     def after_step(self, update: UpdateNorms, step: int) -> Spoiled | None:
         self._versions = compat.versions(parameters_of(update.optimiser))
-        held_nan = self.holds_nan
         if math.isfinite(sum(update.weight_norms)):
             self._counts, self._has_spoiled = {}, False
-        elif weights := self._newly_bad(update):
-            spoiled = _describe(update, weights, "")
-            spoiled.is_the_first, self._has_spoiled = not held_nan, True
-            return spoiled
+        else:
+            held_nan = self.holds_nan
+            if weights := self._newly_bad(update):
+                spoiled = _describe(update, weights, "")
+                spoiled.is_the_first = not held_nan
+                self._has_spoiled = True
+                return spoiled
         if _may_have_bad_state(update, step) and not self._counts:
             return self._look_at_state(update)
         return None
@@ -83,7 +85,8 @@ class WeightCheck:
                 continue
             now = self._counts[id(weight)] = _count(weight)
             # A write through `.data` leaves no trace, so -inf alone counts only if the step can have made it.
-            was_huge = not slope * (update.rate() or 1) < _LARGEST.get(weight.dtype, math.inf) / 4
+            rate = update.rate() or 1
+            was_huge = not slope * rate < _LARGEST.get(weight.dtype, math.inf) / 4
             is_likely = was_huge or self._is_fresh or weight.dtype is torch.float16
             if now.nan or now.inf > before.inf or (now.minus_inf > before.minus_inf and is_likely):
                 found.append(weight)

@@ -27,16 +27,22 @@ class BadUpdates(Observer):
         trained, norms, spoiled = update.trained, update.norms, update.spoiled
         if trained is None or norms is None or trained.check.options.on_nonfinite == "ignore":
             return
-        check, moment = trained.check, Moment(update.tracked, update.number)
+        check = trained.check
         if update.is_explained:
             if spoiled is not None and spoiled.is_the_first:
                 publish.mention_spread(check, update.number)
         elif spoiled is not None:
-            publish.report_failure(check, _blame_step(trained, norms, spoiled), None, moment)
+            blame = _blame_step(trained, norms, spoiled)
+            publish.report_failure(check, blame, None, Moment(update.tracked, update.number))
         elif update.step.clipping is not None and update.is_zeroed:
-            publish.report_failure(check, _blame_clipping(trained, norms, update.step.clipping), None, moment)
-        elif not update.follows_a_failure and not Job.current.optimisers.have_bad_weights():
-            check.incidents.end_all()
+            blame = _blame_clipping(trained, norms, update.step.clipping)
+            publish.report_failure(check, blame, None, Moment(update.tracked, update.number))
+        elif check.incidents.latest is not None and _has_gone_well(update):
+            check.incidents.end_latest()
+
+
+def _has_gone_well(update: Update) -> bool:
+    return not update.follows_a_failure and not Job.current.optimisers.have_bad_weights()
 
 
 def _blame_step(trained: TrainedModel, norms: UpdateNorms, spoiled: Spoiled) -> Blame:

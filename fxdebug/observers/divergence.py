@@ -38,8 +38,8 @@ class Divergence(Observer):
         loss = update.series.get("loss", math.nan)
         if trend.has_just_diverged(loss):
             tape = update.trained.tape()
-            course = f"it began at {rough(trend.first or 0)}, and is now {rough(loss)}"
-            blame = Blame(tape, "divergence", "update", None, f"the loss shot up and has stayed there: {course}")
+            numbers = f"it began at {rough(trend.first or 0)}, and is now {rough(loss)}"
+            blame = Blame(tape, "divergence", "update", None, f"the loss shot up and has stayed there: {numbers}")
             blame.error_type = "Divergence"
             if not update.is_skipped:
                 blame.sequel = [step_node(tape, update.optimiser, ())]

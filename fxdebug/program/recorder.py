@@ -21,7 +21,7 @@ from fxdebug.calls.recording import blame_for, handlers
 from fxdebug.capture import context, specs
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import tree_of
-from fxdebug.capture.recorder import GuestCall, Recorder
+from fxdebug.capture.recorder import Recorder, SeparateCall
 from fxdebug.capture.tape import Op, Taint, Value
 from fxdebug.checking import skipped_losses
 from fxdebug.checking.step_recorders import BlockRecorder
@@ -117,10 +117,10 @@ class ProgramRecorder(BlockRecorder):
         if error is not None:
             unsaved.save(error)
 
-    def cut(self) -> None:
+    def start_new_tape(self) -> None:
         if self._bad_outputs and not self.reporter.has_run_backward:
             self._judge_outputs(is_last_word=len(self.tape.ops) <= self.longest)
-        super().cut()
+        super().start_new_tape()
 
     def note_read(self, read: Op) -> None:
         """Replay a guarded call whose NaN loss is being tested now, before the loop changes what that call reads."""
@@ -166,7 +166,7 @@ class ProgramRecorder(BlockRecorder):
             return False
         self._debug_mode = Job.current.debug_mode
         self._model = CheckedModel(Job.current.debug_mode.options, "", Job.current.debug_mode.incidents)
-        self.cut()
+        self.start_new_tape()
         return True
 
     def _prepare_call(self, check: Check, invocation: Invocation) -> None:
@@ -200,21 +200,19 @@ class ProgramRecorder(BlockRecorder):
         return result
 
     def _run_folded(self, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
-        call, args, kwargs = GuestCall(_run_apart, run_checked), invocation.args, invocation.kwargs
+        call, args, kwargs = SeparateCall(_run_apart, run_checked), invocation.args, invocation.kwargs
         if invocation.module is not None:
             return Recorder.run(self, call, invocation.module, args, kwargs)
         name = getattr(invocation.call, "__name__", "function")
-        return self.run_opaque(specs.Spec(name, name, role="opaque", is_guest=True), call, args, kwargs)
+        return self.run_opaque(specs.Spec(name, name, role="opaque", is_folded=True), call, args, kwargs)
 
     def _report_call(self, check: Check, error: Exception) -> None:
         if check.guarded_call is None or not is_failure(error) or is_reported(error):
             report_exception(self, error)
             return
         with faults.contained("find the failing node"):
-            if (
-                check.guarded_call.start.has_returned and self.tape.ops[-1].spec.is_guest
-            ):  # the device's error, at our read
-                del self.tape.ops[-1]
+            if check.guarded_call.start.has_returned and self.tape.ops[-1].spec.is_folded:
+                del self.tape.ops[-1]  # it is the device's error, which came at our read
             if failed_kernel(causes(error)) is None and not is_out_of_memory(error):
                 with compat.no_torch_function():
                     self.values.tracker.settle()

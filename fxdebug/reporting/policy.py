@@ -143,7 +143,7 @@ def _raised_by_every_rank(result: BackwardResult) -> BaseException | None:
 
 def _count_presumed(result: BackwardResult) -> None:
     """Count the bad gradients of the checks that were expected to repeat an incident."""
-    if result.is_news and not result.is_finite:
+    if not result.is_finite and result.is_news:
         for check in result.checks:
             if check.presumed_repeat is not None:
                 check.count_repeat(check.presumed_repeat)

@@ -38,7 +38,9 @@ class Measured:
 
     def recall(self, tensors: list[Tensor]) -> list[float] | None:
         """The norms of these tensors, if all were measured and none has been written since."""
-        ids = map(id, map(operator.call, self._refs))
+        ids = list(map(id, map(operator.call, self._refs)))
+        if ids == list(map(id, tensors)):  # as when one optimiser holds all of a model's weights
+            return self.norms if self._versions == compat.versions(tensors) else None
         known = dict(zip(ids, zip(self._versions, self.norms, strict=True), strict=True))
         found = [known.get(key) for key in map(id, tensors)]
         if None in found:

@@ -32,7 +32,7 @@ def sources(op: Op, value: Value, made: Bounds, operands: Sequence[Value]) -> tu
         return inherited if had_positive or flipped else ()
     if inherited:
         return inherited
-    if op.spec.is_guest:  # until its replay shows otherwise
+    if op.spec.is_folded:  # until its replay shows otherwise
         return (value,)
     lows = [(v.bounds.low, v.dtype) for v in operands if v.bounds] + [(n, value.dtype) for n in numbers]
     if op.spec.name in ops.LOGARITHMS or any(_is_mask_constant(low, dtype, value.dtype) for low, dtype in lows):
