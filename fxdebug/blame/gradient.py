@@ -261,7 +261,7 @@ def _failed_node(watched: BackwardPass, error: BaseException) -> Any:
     unhooked: list[Any] = []
 
     def first_suspect() -> Any:
-        """Nothing was seen of a guarded call's inside, so there none has to."""
+        """The node without a hook that has failed: one that proves it, or else one inside a guarded call."""
         proved = next((other for other in unhooked if fails_to_unpack(other, error)), None)
         return proved or next((other for other in unhooked if watched.has_passed_over(other)), None)
 

@@ -16,7 +16,7 @@ from fxdebug.job.model import CheckedModel
 def backend(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None, **_: Any
 ) -> Callable[..., Any]:
-    """`options` are those of `checked`. A graph is only part of a model, so `on_nonfinite` defaults to "warn"."""
+    """Check a graph, with the options of `checked`. It is only part of a model, so a NaN doesn't raise by default."""
     parsed = settings.traced_by_default(settings.parse(options or {}, on_nonfinite="warn"))
     model = CheckedModel(parsed, compat.name_being_compiled())
     graph_modules.remember_parameters(graph)

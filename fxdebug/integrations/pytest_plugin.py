@@ -76,7 +76,7 @@ class _Watcher:
 
 
 def _attach(test_report: pytest.TestReport, summary: str) -> None:
-    """As part of the failure itself, which is shown whatever `--show-capture` says, and reaches JUnit XML."""
+    """Add the summary to the failure itself, which is shown whatever `--show-capture` says, and reaches JUnit XML."""
     if hasattr(test_report.longrepr, "addsection"):
         test_report.longrepr.addsection("fxdebug", summary)  # type: ignore[union-attr]
     else:

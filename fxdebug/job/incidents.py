@@ -61,7 +61,7 @@ class Incident:
 
 
 class Incidents:
-    """Those of one checked object, or of all under one `set_debug`."""
+    """The incidents of one checked object, or of all under one `set_debug`."""
 
     def __init__(self) -> None:
         self.saved = itertools.count(1)  # against `max_reports`

@@ -66,13 +66,13 @@ class TrainedModel:
 
 
 class TrainedModels:
-    """Those of one training step."""
+    """The models that one training step has run backward through."""
 
     def __init__(self) -> None:
         self._by_model: dict[CheckedModel, TrainedModel] = {}
 
     def latest_first(self) -> list[TrainedModel]:
-        """All of them. The one nearest to the latest loss comes first."""
+        """The models. The one nearest to the latest loss comes first."""
         return list(reversed(self._by_model.values()))
 
     def add(self, calls: Sequence[PassedCall], latest_tapes: WeakTable[nn.Module | TrainedModel, Tape]) -> None:

@@ -48,7 +48,7 @@ class ExitSummary(Observer):
         return lines
 
     def _optimisers_of(self, incident: Incident) -> list[TrackedOptimiser]:
-        """Those that last updated the incident's model, and not whichever model the job trained last."""
+        """The optimisers that last updated the incident's model, and not whichever model the job trained last."""
         if incident.optimiser is None:
             return []
         successor = self._successors.get(incident) or incident.optimiser

@@ -87,7 +87,7 @@ class Reporter(FailureHandler):
 
 
 def checks_of(tapes: Sequence[Tape]) -> dict[Tape, Check]:
-    """Those of the tapes that are checked, which a dry run's is not."""
+    """The check of each tape that has one. A dry run's has none."""
     return {tape: handler.check for tape in tapes if isinstance(handler := handlers.get(tape), Reporter)}
 
 

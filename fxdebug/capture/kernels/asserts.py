@@ -59,7 +59,7 @@ class Launches:
     """The launches since their device last answered a read."""
 
     def __init__(self, to_host: Callable[[Tensor], Tensor | None] | None = None) -> None:
-        """`to_host` is for a replay that has no device, and stands in for the copying."""
+        """Start with none. A replay that has no device gives `to_host`, which stands in for the copying."""
         self._to_host = to_host
         self._all: list[Launch] = []
         self._bytes = 0
