@@ -1,6 +1,8 @@
 import gc
+import os
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from hypothesis import settings
 from fxdebug.checking import jobs
 from fxdebug.job.job import Job
 from fxdebug.safety import faults
+
+QUICK_START = str(Path(__file__).with_name("quick_start"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,6 +33,14 @@ def pytest_collection():
         return (yield)
     finally:
         gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_start():
+    """Each new Python imports quick_start/sitecustomize.py first."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", QUICK_START, prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -52,14 +52,16 @@ def run(*command):
 
 
 @pytest.mark.xdist_group("distilgpt2")
-def test_distilgpt2_generates_the_same_text_and_runs_out_of_positions(distilgpt2, reports):
-    plain, checked = (line.split(None, 1)[1] for line in run(SAMPLES / "distilgpt2_long_prompt.py").stdout.splitlines())
+def test_distilgpt2_generates_the_same_text_and_runs_out_of_positions(distilgpt2, reports, capsys):
+    runpy.run_path(str(SAMPLES / "distilgpt2_long_prompt.py"))
+    plain, checked = (line.split(None, 1)[1] for line in capsys.readouterr().out.splitlines())
     assert plain == checked
     assert red(fxdebug.load(reports / "GPT2LMHeadModel.json")).module == "transformer.wpe"
 
 
 @pytest.mark.xdist_group("distilgpt2")
-def test_fine_tuning_under_run_is_identical_and_a_fault_at_step_20_is_named(distilgpt2, reports):
+def test_fine_tuning_under_run_is_identical_and_a_fault_at_step_20_is_named(distilgpt2, reports, monkeypatch):
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, since each step allocates its gradients anew
     script = SAMPLES / "distilgpt2_finetune.py"
     plain, checked = run(script), run("-m", "fxdebug", "run", script)
     assert checked.stdout == plain.stdout

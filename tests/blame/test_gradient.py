@@ -289,7 +289,10 @@ def test_a_loss_that_outlives_its_model_keeps_no_frozen_weight():
 
 def test_a_very_deep_graph_is_freed_without_a_crash():
     script = """
-import threading, torch, fxdebug
+import atexit, gc, threading, torch, fxdebug
+
+gc.set_threshold(700)  # undo quick_start, since the collector has a part in freeing these graphs
+atexit.unregister(gc.freeze)
 
 def chain(x, steps):
     for _ in range(steps):
