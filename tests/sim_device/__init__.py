@@ -37,7 +37,7 @@ _DeviceLike = torch.device | str | int | None
 
 def _build() -> str:
     source, home = Path(__file__).with_name("sim_device.cpp"), Path(torch.__file__).parent
-    flags = ["-std=c++20", "-O0", "-shared", "-fPIC", "-w", f"-I{home}/include"]
+    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-w", f"-I{home}/include"]
     flags += [f"-L{home}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{home}/lib"]
     flags += [f"-I{sys.prefix}/include", f"-L{sys.prefix}/lib"]  # where conda keeps torch's headers and libraries
     key = hashlib.sha256(source.read_bytes() + repr((flags, torch.__version__)).encode()).hexdigest()[:16]
