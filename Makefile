@@ -3,14 +3,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PICTURED := wrong_size nan_forward nan_backward inplace_error float16_overflow diverging
 
+# Otherwise each Python that a test starts would compile fxdebug again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu lint bench pictures clean
 
 demo: .venv/installed
 	$(BIN)/python samples/wrong_size.py
 
+# tests/accelerator needs a process of its own. It runs beside the rest, and its output comes last.
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
-	$(BIN)/pytest -n 2 tests/accelerator
+	@mkdir -p build
+	$(BIN)/pytest tests/accelerator > build/accelerator.log 2>&1 & accelerator=$$!; \
+	trap 'kill $$accelerator' INT; \
+	$(BIN)/pytest -n 2 --no-loadscope-reorder; status=$$?; \
+	wait $$accelerator || status=1; \
+	cat build/accelerator.log; \
+	exit $$status
 
 # Runs in your own environment and installs nothing, as constraints.txt would replace the torch that suits your GPU.
 # That is the active environment, or `make test-gpu PYTHON=path/to/python`. `pip install -e ".[dev]"` there adds what

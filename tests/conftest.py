@@ -32,7 +32,13 @@ def pytest_collection():
     try:
         return (yield)
     finally:
+        gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest file goes first. Near the end, it would leave the other worker idle."""
+    items.sort(key=lambda item: item.path.name != "test_samples.py")
 
 
 @pytest.fixture(autouse=True, scope="session")

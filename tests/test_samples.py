@@ -51,7 +51,6 @@ def run(*command):
     return result
 
 
-@pytest.mark.xdist_group("distilgpt2")
 def test_distilgpt2_generates_the_same_text_and_runs_out_of_positions(distilgpt2, reports, capsys):
     runpy.run_path(str(SAMPLES / "distilgpt2_long_prompt.py"))
     plain, checked = (line.split(None, 1)[1] for line in capsys.readouterr().out.splitlines())
@@ -59,7 +58,6 @@ def test_distilgpt2_generates_the_same_text_and_runs_out_of_positions(distilgpt2
     assert red(fxdebug.load(reports / "GPT2LMHeadModel.json")).module == "transformer.wpe"
 
 
-@pytest.mark.xdist_group("distilgpt2")
 def test_fine_tuning_under_run_is_identical_and_a_fault_at_step_20_is_named(distilgpt2, reports, monkeypatch):
     monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, since each step allocates its gradients anew
     script = SAMPLES / "distilgpt2_finetune.py"
@@ -73,7 +71,6 @@ def test_fine_tuning_under_run_is_identical_and_a_fault_at_step_20_is_named(dist
     assert any("between steps 19 and 20" in hint for hint in report.failure.hints)
 
 
-@pytest.mark.xdist_group("distilgpt2")
 def test_compare_finds_the_difference_in_the_port_of_distilgpt2(distilgpt2):
     sample = runpy.run_path(str(SAMPLES / "distilgpt2_port.py"))
     (reference, tokens), port = sample["original"](), sample["port"]()

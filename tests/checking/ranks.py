@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import gc
 import itertools
 import json
 import sys
@@ -18,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import fxdebug
+from fxdebug.render import save
 from fxdebug.safety import faults
 from tests.support import program
 
@@ -191,6 +193,8 @@ def as_a_program(shift, folder):
 
 def main(folder):
     faults.strict = True
+    save.svg_of = lambda views: "<svg/>"  # as `without_pictures` does
+    gc.freeze()  # as `small_heap` does
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     results = {}
     for setup, mode, fault in CASES:

@@ -10,6 +10,8 @@ from fxdebug.guard import replay
 from tests.jobs import checking
 from tests.support import around, loaded, needs_saved_tensors, red, said
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 X = torch.linspace(-1, 1, 12).view(3, 4)
 LATE = 12
 every_way = pytest.mark.parametrize("way", ["auto", "trace", "guard", "watch", "run auto"])

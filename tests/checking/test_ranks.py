@@ -13,7 +13,6 @@ from tests.checking import ranks
 from tests.support import loaded, red, saved
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.xdist_group("ranks")
 
 
 @pytest.fixture(scope="module")

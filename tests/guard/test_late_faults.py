@@ -19,6 +19,8 @@ from tests import models
 from tests.checking.test_planted_faults import FAULTS, HEALTHY, STEPS, WIDTH
 from tests.support import Apply, assert_identical, failure_of, loaded, program, red, related, said
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 LATE = 15
 
 

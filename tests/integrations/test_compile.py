@@ -81,7 +81,6 @@ def test_a_nan_in_compiled_code_is_found_by_the_replay(wrap, shift, phase):
     assert (red(report).function, report.failure.phase) == ("sqrt", phase)
 
 
-@pytest.mark.xdist_group("inductor")
 def test_inductors_results_are_untouched():
     model = Root()
     expected = torch.compile(copy.deepcopy(model))(X, 2.0)
@@ -142,7 +141,6 @@ def test_the_backend_reports_an_error_that_only_real_values_show():
     assert (report.name, red(report).function) == ("Table", "embedding")
 
 
-@pytest.mark.xdist_group("inductor")
 @pytest.mark.parametrize("grad", [False, True])
 def test_a_function_that_inductor_compiled_works_inside_a_checked_model(grad, reports):
     inner = torch.compile(lambda x: (x @ x.T @ x).log().nan_to_num(0, 0, 0) * 2)

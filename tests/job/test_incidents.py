@@ -18,6 +18,8 @@ from fxdebug.job.job import Job
 from tests.jobs import checking, every_way, mlp
 from tests.support import Apply, failure_of, loaded, program, red, said, saved
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 
 def train(model, bad_steps, steps, updates_then=True):
     optimiser = torch.optim.SGD(model.parameters(), 0.01)
@@ -213,7 +215,7 @@ class Towers(nn.Module):
 @pytest.mark.parametrize(
     "build", [Towers, lambda: Apply(lambda a, b: shared_log(a + 0) + shared_log(b + 0))], ids=["module", "caller"]
 )
-def test_the_same_op_in_another_place_is_another_incident(way, build, reports, without_pictures):
+def test_the_same_op_in_another_place_is_another_incident(way, build, reports):
     good, bad = torch.ones(2), -torch.ones(2)
     with checking(way, model := build()):
         for call in range(30):

@@ -8,6 +8,8 @@ import fxdebug
 from tests.jobs import checking, every_way, mlp, regress, set_rate
 from tests.support import READS_SAVED_TENSORS, Apply, assert_identical, failure_of, line_of, loaded, program, red, said
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 
 class Normalised(torch.optim.Optimizer):
     """A user's own optimiser."""

@@ -29,6 +29,8 @@ from tests.support import (
     said,
 )
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 X = torch.linspace(-1, 1, 12).view(3, 4)
 ONE_BAD_ROW = X.index_fill(0, torch.tensor([2]), math.nan)
 

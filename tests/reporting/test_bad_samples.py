@@ -12,6 +12,8 @@ from fxdebug.tensors import tensorfile
 from tests.jobs import checking, every_way, mlp, regress
 from tests.support import assert_identical, failure_of, loaded, program, said
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 
 def data(value=math.nan):
     torch.manual_seed(0)
