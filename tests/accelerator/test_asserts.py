@@ -15,6 +15,8 @@ from fxdebug.tensors import devices
 from tests.accelerator import doomed
 from tests.support import Apply, failure_of, line_of, loaded, program, red, related, said
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 LATE = 15
 FOOTER = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
 FAULTS = {

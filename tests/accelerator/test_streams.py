@@ -10,6 +10,8 @@ import fxdebug
 from fxdebug.tensors import devices
 from tests.support import Apply, loaded, program, red, said
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 LATE = 12
 WAYS = ["auto", "trace", "guard", "run"]
 
