@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fxdebug.checking import jobs
+from fxdebug.checking import job_lifecycle
 from fxdebug.job.job import Job
 from fxdebug.safety import faults
 
@@ -16,7 +16,7 @@ QUICK_START = str(Path(__file__).with_name("quick_start"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-jobs.ensure_started()
+job_lifecycle.ensure_started()
 torch.set_num_threads(1)  # the threads of two workers wait for each other, which makes a tiny op take milliseconds
 
 
@@ -62,7 +62,7 @@ def strict_and_tidy(monkeypatch, tmp_path):
     monkeypatch.setattr(faults, "strict", True)
     monkeypatch.setenv("FXDEBUG_DIR", str(tmp_path / "reports"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(Job, "current", jobs.new_job())
+    monkeypatch.setattr(Job, "current", job_lifecycle.new_job())
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # an error that is left unsaved wraps it
     torch.distributions.Distribution.set_default_validate_args(True)  # which `torch.compile` switches off for good
     torch.manual_seed(0)

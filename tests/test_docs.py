@@ -28,7 +28,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_observer_that_is_shown_is_the_real_one():
     (shown,) = re.findall(r"```python\n(.*?)```", (PROJECT / "docs" / "internals.md").read_text("utf-8"), re.DOTALL)
-    assert (PROJECT / "fxdebug" / "observers" / "history.py").read_text("utf-8").endswith(shown)
+    assert (PROJECT / "fxdebug" / "observers" / "history_writer.py").read_text("utf-8").endswith(shown)
 
 
 def test_the_files_that_the_way_in_names_exist():

@@ -18,11 +18,11 @@ from fxdebug.analysis.hints import (
     layers,
     losses,
     mismatches,
-    outliers,
+    odd_sizes,
+    overwritten_tensors,
     products,
     python,
-    refusals,
-    spoiled,
+    rejected_operands,
     updates,
     values,
     views,
@@ -34,11 +34,11 @@ from fxdebug.schema.data import Failure, Node, Operand, Run
 _MAX_RELATED = 5
 
 _SHAPES: Table = [*products.RULES, *broadcasting.RULES, *views.RULES, *layers.RULES, *losses.RULES]
-_RAISED: Table = [*values.RULES, *python.RULES, *dtypes.RULES, *refusals.RULES, *autograd.FORWARD_RULES]
+_RAISED: Table = [*values.RULES, *python.RULES, *dtypes.RULES, *rejected_operands.RULES, *autograd.FORWARD_RULES]
 # For each kind and phase: the rules, and what names suspects where none of them finds any.
 _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
     ("exception", "forward"): ([*_RAISED, *_SHAPES, *indices.RULES], python.suspects),
-    ("exception", "backward"): ([*spoiled.RULES, *autograd.RULES, *dtypes.RULES], None),
+    ("exception", "backward"): ([*overwritten_tensors.RULES, *autograd.RULES, *dtypes.RULES], None),
     ("exception", "update"): ([], None),  # its hints need the live optimiser
     ("nonfinite", "forward"): ([*arithmetic.RULES, *degenerate.RULES], degenerate.suspects),
     ("nonfinite", "backward"): (gradients.RULES, gradients.suspects),
@@ -96,7 +96,7 @@ def _explained(red: Vertex, failure: Failure) -> Failure:
 
 def _findings(red: Vertex, failure: Failure) -> list[Finding]:
     if red.node.facts.get("out_of_memory"):
-        return list(refusals.out_of_memory(red, failure))
+        return list(rejected_operands.out_of_memory(red, failure))
     if refused := list(apply(autograd.REFUSAL_RULES, red, failure)):
         return refused
     is_from_outside = red.node.op == "output" or red.function == "backward" or failure.received
@@ -107,7 +107,7 @@ def _findings(red: Vertex, failure: Failure) -> list[Finding]:
         table = _RAISED  # ragged sizes prove nothing
     findings = list(apply(table, red, failure))
     if (failure.kind, failure.phase) == ("exception", "forward"):
-        findings = outliers.single_out(red, failure, findings)
+        findings = odd_sizes.single_out(red, failure, findings)
     if fallback and not any(finding.related for finding in findings):
         findings += fallback(red, failure)
     return findings

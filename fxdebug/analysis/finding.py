@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fxdebug.analysis import axes, lineage, widths, words
+from fxdebug.analysis import axes, layer_widths, lineage, words
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.schema.data import Failure
 from fxdebug.schema.ops import BROADCASTING
@@ -45,7 +45,7 @@ def clash(hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[
     for side, past in traced:
         if side.tensor.is_outsider or past.setter in first:
             continue
-        if past.sources and (projection := widths.projection(side)):
+        if past.sources and (projection := layer_widths.projection(side)):
             yield Finding(words.descent(projection))
         else:
             origins.append((side.size, _provenance(past)))
@@ -106,7 +106,7 @@ def _suspects(side: Axis, past: axes.History) -> list[Vertex]:
     earliest = _latest_first([source for before in earlier for source in before.sources])
     setters = list(dict.fromkeys(before.setter for before in (*earlier, *earliest[:1])))
     found = [past.setter]
-    if past.sources and (projection := widths.projection(side)):
+    if past.sources and (projection := layer_widths.projection(side)):
         found += present(projection.layer)
     found += [*past.movers[:1], *setters[:2], lineage.value_maker(side.tensor).maker, *setters[2:3]]
     return ops_first(dict.fromkeys(found))

@@ -1,7 +1,7 @@
 """How hints and lints name a graph's nodes: in the user's own words where there are any."""
 
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.widths import Source
+from fxdebug.analysis.layer_widths import Source
 from fxdebug.schema import wording
 from fxdebug.schema.ops import MULTI_HEAD, WITH_WEIGHTS
 

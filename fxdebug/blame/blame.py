@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fxdebug.blame.reads import Reads
+from fxdebug.blame.python_reads import Reads
 from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
 from fxdebug.safety.interrupts import suppress
 from fxdebug.schema.circumstances import Circumstances
@@ -39,7 +39,7 @@ class Blame:
     call: Call | None = None
     received: bool = False
     is_incurable: bool = False  # it came under a loss scale, and would have under any other
-    is_in_the_loss: bool = False  # the gradient was non-finite on reaching the model, from code that wasn't recorded
+    is_in_unrecorded_loss: bool = False  # it began after the model, in code that is on no tape
     replayed: bool = False  # a replay of the call ran to its end
     error_id: int | None = None  # of the exception, which the tape must not keep alive
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from fxdebug.blame.blame import Blame
-from fxdebug.blame.reads import Reads
+from fxdebug.blame.python_reads import Reads
 from fxdebug.capture.kernels.asserts import Launch
 from fxdebug.capture.tape import Op
 from fxdebug.safety import device_errors

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from fxdebug import compat
-from fxdebug.blame.behind import explain_values
 from fxdebug.blame.blame import Blame, error_text
-from fxdebug.blame.cuts import explain_refusal
 from fxdebug.blame.device import blame_kernel, failed_kernel
-from fxdebug.blame.reads import header, reads_behind
+from fxdebug.blame.graph_cuts import explain_refusal
+from fxdebug.blame.offending_values import explain_values
+from fxdebug.blame.python_reads import header, reads_behind
 from fxdebug.capture import graph_modules, source, specs, stacks
 from fxdebug.capture.evidence.errors import at_error, at_marker
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder

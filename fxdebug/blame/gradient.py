@@ -10,7 +10,7 @@ from fxdebug import compat
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit, Gradients, error_text
 from fxdebug.blame.checkpoints import explain_recomputation
 from fxdebug.blame.exception import is_out_of_memory
-from fxdebug.blame.spoiled import explain_spoiled
+from fxdebug.blame.overwritten_tensors import explain_spoiled
 from fxdebug.capture import stacks
 from fxdebug.capture.backward.flow import Birth, Edge, Trail
 from fxdebug.capture.backward.hooks import BackwardPass
@@ -74,7 +74,7 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
     if tape is not None and red is None:
         blame_history(blame, node)
     if tape is None:
-        blame.red, blame.is_in_the_loss = blame.tape.output, blame.tape.output is not None
+        blame.red, blame.is_in_unrecorded_loss = blame.tape.output, blame.tape.output is not None
         blame.circumstances["failed_outside"] = node.name()
     blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
     blame.tape.readable = not is_out_of_memory(error)
@@ -164,7 +164,7 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
     blame = Blame(tape, "nonfinite", "backward", red, message, leaf=leaf, is_incurable=birth.is_incurable)
     is_foreign = red is None or (birth.on_arrival and birth.node in watched.roots)
     if is_foreign and tape.output is not None:
-        blame.red, blame.is_in_the_loss = tape.output, True
+        blame.red, blame.is_in_unrecorded_loss = tape.output, True
     describe_birth(blame, birth)
     if watched.is_deferred:
         blame.notes.append(FLAGS_ONLY)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit
-from fxdebug.blame.meant import is_meant, unmeant_faults
-from fxdebug.blame.metrics import metric_slots, metrics_on_tape
+from fxdebug.blame.harmless_metrics import metric_slots, metrics_on_tape
+from fxdebug.blame.intended_nonfinite import is_meant, unmeant_faults
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.evidence.magnitudes import way_of_the_largest
@@ -22,7 +22,7 @@ from fxdebug.tensors.containers import find_tensors
 from fxdebug.tensors.reading import FLOATING
 
 
-def close_output(recorder: ActiveRecorder, result: Any, model: object = None) -> Blame | None:
+def blame_output(recorder: ActiveRecorder, result: Any, model: object = None) -> Blame | None:
     """End the tape with its output node, and judge what the call returned. `model` is as for `metric_slots`."""
     tape, values = recorder.tape, recorder.values
     output = tape.output = Op(specs.OUTPUT, tape.root, [])
@@ -48,7 +48,7 @@ def close_output(recorder: ActiveRecorder, result: Any, model: object = None) ->
     return judge(tape, bad_results(tape, results), "the output", output)
 
 
-def close_loss(recorder: ActiveRecorder, tensors: Sequence[Tensor]) -> Blame | None:
+def blame_loss(recorder: ActiveRecorder, tensors: Sequence[Tensor]) -> Blame | None:
     """Judge the tensors that a backward pass is about to start from."""
     recorder.tape.losses = read_results(recorder, tensors)
     return judge(recorder.tape, recorder.tape.losses, "the loss", None)

@@ -12,7 +12,7 @@ from fxdebug import compat
 from fxdebug.blame.blame import Blame, Gradients, error_text
 from fxdebug.blame.exception import is_failure, is_out_of_memory
 from fxdebug.blame.gradient import gradients_of
-from fxdebug.blame.output import close_output
+from fxdebug.blame.output import blame_output
 from fxdebug.calls.invocation import Invocation
 from fxdebug.calls.options import Options
 from fxdebug.calls.recording import FailureHandler, blame_for, close_recording, handlers, open_recording
@@ -122,7 +122,7 @@ class DryRun(FailureHandler, Generic[AnyRecorder]):
             return self.held
         if blame is not None:
             return blame
-        blame = close_output(self.recorder, result)
+        blame = blame_output(self.recorder, result)
         if self.has_run_backward and self.held is not None and self.held.kind == "nonfinite":
             return self.held
         if blame is not None:

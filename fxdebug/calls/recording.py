@@ -9,7 +9,7 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.exception import blame_exception, causes
-from fxdebug.blame.output import close_loss, is_from_a_backward
+from fxdebug.blame.output import blame_loss, is_from_a_backward
 from fxdebug.calls.invocation import Invocation
 from fxdebug.calls.options import Options
 from fxdebug.capture.backward.engine import EngineCall
@@ -108,7 +108,7 @@ def judge_loss(recorder: ActiveRecorder, losses: Sequence[Tensor]) -> None:
     """Report a recorded step's loss if it isn't finite, and raise if the options say so."""
     handler, error = handlers[recorder.tape], None
     with faults.contained("judge the loss"):
-        if (blame := close_loss(recorder, losses)) is not None:
+        if (blame := blame_loss(recorder, losses)) is not None:
             error = handler.take_nonfinite(blame, losses)
     handler.has_run_backward = True
     if error is not None:

@@ -21,14 +21,10 @@ def print_op(recorder: Recorder, op: Op) -> None:
     module = op.scope.site.path if op.scope.site else ""
     name = op.outputs[0].note.name if op.outputs and op.outputs[0].note else op.spec.name
     line = f"{len(recorder.tape.ops):>5}  {module or '-':<28} {name:<18} {results:<22} {place}"
-    _print(line)
+    print_line(line)
 
 
-def print_plan(name: str, call: int, plan: str) -> None:
-    _print(f"fxdebug: call {call:,} of {name} is {plan}")
-
-
-def _print(line: str) -> None:
+def print_line(line: str) -> None:
     with faults.contained("print a verbose line"):
         sys.stderr.write(visible(line.rstrip()) + "\n")  # a replay's `print` is muted
 

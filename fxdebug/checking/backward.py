@@ -164,7 +164,7 @@ def _judge_unrecorded_loss() -> None:
     with faults.contained("judge the loss"):
         trained = latest_step().trained.latest_first()[0]
         message = f"the loss is {'NaN' if math.isnan(loss) else loss}"
-        blame = Blame(trained.tape(), "nonfinite", "forward", None, message, is_in_the_loss=True)
+        blame = Blame(trained.tape(), "nonfinite", "forward", None, message, is_in_unrecorded_loss=True)
         publish.report_nonfinite(trained.check, blame, may_raise=False)
 
 
@@ -209,7 +209,7 @@ def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception
             _on_failed_kernel(watched, guards, error, lost)
         return
     blame = _if_wanted(blame_backward_exception(watched, error)) if watched.tapes else None
-    if (blame is None or blame.is_in_the_loss) and guards is not None and watched.outer is None:
+    if (blame is None or blame.is_in_unrecorded_loss) and guards is not None and watched.outer is None:
         blamed = guards.explain_exception(error)
         if blamed is not None and (blame is None or blamed.blame.red is not None):
             publish.report_failure(*blamed, error)
@@ -261,7 +261,7 @@ def _end_both(watched: BackwardPass, guards: Guards, result: Any, blame: Blame |
     judges = [functools.partial(_end_traced, watched, blame)]
     if watched.outer is None:
         judges.append(functools.partial(_end_guarded, guards, result, blame))
-    if blame is None or blame.is_in_the_loss or blame.facts.get("on_arrival"):
+    if blame is None or blame.is_in_unrecorded_loss or blame.facts.get("on_arrival"):
         judges.reverse()
     first_error = None
     for judge in judges:
@@ -275,7 +275,7 @@ def _end_guarded(guards: Guards, returned: Any, traced: Blame | None) -> BaseExc
     result = guards.result(returned)
     if traced is not None and result.blamed is not None:
         blame = result.blamed.blame
-        if blame.is_in_the_loss or blame.replayed:  # it wasn't born in the guarded calls
+        if blame.is_in_unrecorded_loss or blame.replayed:  # it wasn't born in the guarded calls
             result.blamed = None
     return policy.end_backward(result)
 

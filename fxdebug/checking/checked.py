@@ -15,7 +15,7 @@ from fxdebug import compat
 from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture.modules import MARK
-from fxdebug.checking import entry, generators, jobs, patches
+from fxdebug.checking import call_start, generators, job_lifecycle, patches
 from fxdebug.guard import forward as guard
 from fxdebug.job.job import DebugMode, Job
 from fxdebug.job.model import CheckedModel
@@ -45,7 +45,7 @@ class _Wrapped:
             return None
         method = getattr(type(args[0]), self._name, None) if args else None
         owner = args[0] if getattr(method, "__wrapped__", None) is self.function else self._bound
-        invocation = Invocation(self.function, None, args, kwargs, entry.caller())
+        invocation = Invocation(self.function, None, args, kwargs, call_start.caller())
         invocation.owner = owner if isinstance(owner, nn.Module) else None
         return self.model, invocation
 
@@ -115,7 +115,7 @@ def unchecked(model: Target) -> Target:
             for module in model.modules():
                 if module.__dict__.get(MARK, (None,))[0] is mark[0]:
                     del module.__dict__[MARK]
-            jobs.ensure_started()  # an unpickled model may be the first that fxdebug meets
+            job_lifecycle.ensure_started()  # an unpickled model may be the first that fxdebug meets
             memory = Job.current.model_of(mark[0]).guard
             for calls in (memory.awaiting_backward, memory.after_backward):
                 calls.keep_latest(0)
@@ -139,7 +139,7 @@ def set_debug(enabled: bool = True, **options: Any) -> None:
     if not isinstance(enabled, bool | int):
         raise TypeError(f"set_debug takes True or False, not {type(enabled).__name__}; for one model use checked")
     parsed = settings.parse(options, on_nonfinite="warn")
-    jobs.ensure_started()
+    job_lifecycle.ensure_started()
     job = Job.current
     if enabled:
         patches.hold(job)
@@ -152,7 +152,7 @@ def set_debug(enabled: bool = True, **options: Any) -> None:
 @switch
 def checking_a_test(reports: list[Unpublished]) -> Steps[None]:
     """Run the block as a job of its own under `set_debug(True)`, and collect its reports for the caller."""
-    with jobs.separate_job(reports), ensuring(lambda: set_debug(False)):
+    with job_lifecycle.separate_job(reports), ensuring(lambda: set_debug(False)):
         set_debug(True)
         yield
 
@@ -204,10 +204,10 @@ def _check_function(function: Callable[..., Any], options: settings.Options) -> 
 
 def _plain_wrapper(function: Callable[..., Any], state: _Wrapped) -> Callable[..., Any]:
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], callback: Any) -> Any:
-        described = state.describe(args, kwargs) if entry.is_outermost() else None
+        described = state.describe(args, kwargs) if call_start.is_outermost() else None
         if described is None:
             return guard.run_natively(function, None, args, kwargs, callback)
-        return entry.start(*described, state.is_compiled, callback)
+        return call_start.start(*described, state.is_compiled, callback)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -218,7 +218,7 @@ def _plain_wrapper(function: Callable[..., Any], state: _Wrapped) -> Callable[..
                 compat.set_dynamo_callback(None)
             return check(args, kwargs, callback)
         except Exception as error:
-            if entry.is_outermost():
+            if call_start.is_outermost():
                 tracebacks.drop_own_frames(error)
             raise
         finally:

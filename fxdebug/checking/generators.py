@@ -13,16 +13,16 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from fxdebug import compat
-from fxdebug.blame.output import close_output
+from fxdebug.blame.output import blame_output
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context
 from fxdebug.capture.context import thread
-from fxdebug.checking import entry
+from fxdebug.checking import call_start
 from fxdebug.checking.call_inputs import note_inputs
 from fxdebug.checking.step_recorders import FunctionRecorder
 from fxdebug.job.job import Job
 from fxdebug.job.model import CheckedModel
-from fxdebug.job.observer import Call
+from fxdebug.job.observer import ReturnedCall
 from fxdebug.reporting.reporter import report_exception
 from fxdebug.safety import faults, tracebacks
 from fxdebug.safety.interrupts import ensuring
@@ -42,13 +42,13 @@ class _Call:
 
     def resume(self, advance: Callable[[], Any], thrown: BaseException | None, *, yields_results: bool) -> Any:
         """Run the next stretch. Returns what it yields, and raises what it raises."""
-        described = self._describe() if entry.is_outermost() else None
+        described = self._describe() if call_start.is_outermost() else None
         if described is None or (recorder := self._take_up(*described)) is None:
             return advance()
         run = functools.partial(self._record, recorder, advance, thrown, yields_results)
         program = thread.recorder
         yielded = run() if program is None else program.take_call(recorder.reporter.check, described[1], run)
-        Job.current.observers.call_ended(Call(recorder.reporter.check, described[1].root))
+        Job.current.observers.call_ended(ReturnedCall(recorder.reporter.check, described[1].root))
         try:
             if self._end is not None:
                 raise self._end
@@ -64,7 +64,7 @@ class _Call:
         with faults.contained("start recording"):
             if self._recorder is None:
                 plan = model.schedule.plan_trace("a generator or a coroutine can't be replayed")
-                check = entry.open_check(model, invocation, model.count_call(), plan)
+                check = call_start.open_check(model, invocation, model.count_call(), plan)
                 note_inputs(check, invocation.root, invocation.args, invocation.kwargs)
                 self._recorder = FunctionRecorder(check, invocation)
             self._recorder.take_up()
@@ -224,7 +224,7 @@ def _judge(recorder: FunctionRecorder, result: Any) -> BaseException | None:
     """End the graph at a value that is handed out. Returns what to raise."""
     failure = None
     with faults.contained("judge this call's output"):
-        if (blame := close_output(recorder, result)) is not None:
+        if (blame := blame_output(recorder, result)) is not None:
             failure = recorder.reporter.take_nonfinite(blame, result)
         recorder.set_aside()
     return failure
@@ -239,7 +239,7 @@ def _modes_above(mode: object) -> list[Any]:
 
 
 def _tidy(error: Exception) -> None:
-    if entry.is_outermost():
+    if call_start.is_outermost():
         tracebacks.drop_own_frames(error)
 
 

@@ -8,7 +8,7 @@ from torch import fx, nn
 from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture import graph_modules
-from fxdebug.checking import entry, patches
+from fxdebug.checking import call_start, patches
 from fxdebug.job.model import CheckedModel
 from fxdebug.safety import tracebacks
 
@@ -52,10 +52,12 @@ class Interpreter(graph_modules.RecordingInterpreter):
                 return graph_modules.run_module(patches.call_module_natively, self.module, args, kwargs, self)
             return self._interpret(args, kwargs, dict(initial_env or {}), enable_io_processing)
 
-        if not entry.is_outermost():
+        if not call_start.is_outermost():
             return forward(*args, **kwargs)
         try:
-            return entry.start(self._model, Invocation(forward, None, args, kwargs, entry.caller(), self.module))
+            return call_start.start(
+                self._model, Invocation(forward, None, args, kwargs, call_start.caller(), self.module)
+            )
         except Exception as error:
             tracebacks.drop_own_frames(error)
             raise

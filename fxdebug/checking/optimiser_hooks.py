@@ -45,6 +45,7 @@ def before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     with faults.contained("follow the optimiser"), compat.no_torch_function():
         tracked = Job.current.optimisers.track(optimiser)
         if not tracked.is_ignored:
+            tracked.note_resumption(optimiser)
             tracked.weight_check.before_step(optimiser)
         if callable(closure):
             open_step().closure_passes = 0
@@ -214,8 +215,9 @@ def _end_step(optimiser: Optimizer, *, is_skipped: bool) -> None:
         update.step.clipping = None
         return
     job.observers.update_ended(Update(optimiser, tracked, is_skipped, latest_step()))
-    if trained is not None:  # so track it from its next step on
-        job.optimisers.forget(optimiser)
+    tracked.steps += 1
+    if trained is not None:  # so measure it from its next step on
+        tracked.is_ignored = False
 
 
 def _measure(optimiser: Optimizer, tracked: TrackedOptimiser, trained: TrainedModel | None, is_skipped: bool) -> Update:

@@ -18,7 +18,7 @@ from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK
 from fxdebug.capture.patching import Change, Hook, Patch
-from fxdebug.checking import backward, entry, grad_scalers, jobs, optimiser_hooks
+from fxdebug.checking import backward, call_start, grad_scalers, job_lifecycle, optimiser_hooks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.guard.calls import awaiting
 from fxdebug.job.job import Job
@@ -48,7 +48,7 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
             try:
                 if callback is not None:
                     set_dynamo_callback(None)
-                return entry.call_module(original, self, args, kwargs, callback)
+                return call_start.call_module(original, self, args, kwargs, callback)
             finally:
                 if callback is not None:
                     set_dynamo_callback(callback)
@@ -196,7 +196,7 @@ for _entry in warning_places.ENTRIES:
 
 def hold(holder: object) -> None:
     """Put the patches in, until every holder has released them."""
-    jobs.ensure_started()
+    job_lifecycle.ensure_started()
     for patch in _STANDING:
         patch.hold(holder)
 

@@ -16,7 +16,7 @@ from fxdebug.capture.context import unrecorded
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.checking import patches
 from fxdebug.report import Report
-from fxdebug.reporting.describe import make_report
+from fxdebug.reporting.describe import report_outside_a_job
 from fxdebug.tensors.containers import outputs_of, replace
 
 
@@ -41,7 +41,7 @@ def record(
             blame = run.find_failure(_seeds if backward else None)
         gradients = run.gradients if blame is None else blame.gradients
         with unrecorded():
-            return make_report(run.recorder.tape, name_of(invocation.root or model), blame, gradients)
+            return report_outside_a_job(run.recorder.tape, name_of(invocation.root or model), blame, gradients)
 
 
 def invocation_of(model: Any, args: Any, kwargs: Any) -> Invocation:

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from fxdebug.blame.output import bad_results, is_failure
-from fxdebug.blame.reads import header
+from fxdebug.blame.python_reads import header
 from fxdebug.capture import source, stacks
 from fxdebug.capture.nonfinite.taint import Tracker
 from fxdebug.capture.tape import OUTSIDE, Op, Pending, Tape, Value

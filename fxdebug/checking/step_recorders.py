@@ -13,9 +13,9 @@ from fxdebug import compat
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.output import judge
 from fxdebug.calls import ranks
-from fxdebug.calls.excerpt import Excerpt
 from fxdebug.calls.invocation import Invocation
 from fxdebug.calls.recording import close_recording, open_recording
+from fxdebug.calls.tape_excerpt import Excerpt
 from fxdebug.capture import context, specs, stacks
 from fxdebug.capture.modules import Tree, tree_of
 from fxdebug.capture.recorder import Recorder
@@ -25,7 +25,7 @@ from fxdebug.checking import skipped_losses
 from fxdebug.checking.call_inputs import note_inputs
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job
-from fxdebug.job.observer import Call
+from fxdebug.job.observer import ReturnedCall
 from fxdebug.reporting import publish
 from fxdebug.reporting.reporter import Reporter
 from fxdebug.safety import faults
@@ -89,7 +89,7 @@ class StepRecorder(Recorder, abc.ABC):
         if excerpt is not None:
             with faults.contained("lint this call"):
                 excerpt.end(result)
-        Job.current.observers.call_ended(Call(check, module, excerpt=excerpt))
+        Job.current.observers.call_ended(ReturnedCall(check, module, excerpt=excerpt))
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
         if self.scope is not self.tape.root:

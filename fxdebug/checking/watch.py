@@ -8,14 +8,14 @@ from typing import Any
 from torch import nn
 
 from fxdebug import compat
-from fxdebug.blame.metrics import metrics_on_tape
+from fxdebug.blame.harmless_metrics import metrics_on_tape
 from fxdebug.blame.output import bad_results, judge
 from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context, stacks
 from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.tape import Value
-from fxdebug.checking import entry, patches
+from fxdebug.checking import call_start, patches
 from fxdebug.checking.step_recorders import BlockRecorder
 from fxdebug.job.check import Check
 from fxdebug.job.model import CheckedModel
@@ -37,7 +37,7 @@ class watch(Switch[None]):
         super().__init__(self._check_block)
 
     def _check_block(self) -> Steps[None]:
-        if not entry.is_outermost():
+        if not call_start.is_outermost():
             yield
             return
         patches.hold_for_good()  # the backward may come after the block
@@ -126,6 +126,8 @@ class _WatchRecorder(BlockRecorder):
         number = self._model.count_call() if is_a_new_step else self.reporter.check.number
         check = Check.begin(self._model, number, self._model.schedule.plan_trace("a block can't be replayed"))
         check.name_inputs = self._name_inputs
+        if check.options.verbose and is_a_new_step:
+            call_start.print_plan(check)
         self._returned: list[list[Value]] = []  # each call's results
         # A block is a call of nothing, made by the line on which it now stands.
         invocation = Invocation(lambda: None, None, (), {}, stacks.nearest_user_frame(self._frame))

@@ -15,7 +15,7 @@ from fxdebug.comparing.paired_runs import PairedRuns
 from fxdebug.comparing.sides import Output, SideRun
 from fxdebug.render.wording import error_line, headline
 from fxdebug.report import Report
-from fxdebug.reporting.describe import finish
+from fxdebug.reporting.describe import with_hints
 from fxdebug.schema.data import Comparison, Phase, Run
 from fxdebug.schema.facts import Mismatch, Number
 from fxdebug.schema.wording import count, listed, rough, sizes
@@ -49,7 +49,7 @@ def report_of(runs: PairedRuns) -> Report:
         evidence = Evidence(runs, verdict, candidate, reference)
         run = _with_facts(run, run.failure.node, evidence.facts())
         comparison = dataclasses.replace(comparison, line=evidence.their_line())
-    return finish(dataclasses.replace(run, comparison=comparison), tape, builder.paths)
+    return with_hints(dataclasses.replace(run, comparison=comparison), tape, builder.paths)
 
 
 def _severity(verdict: Verdict) -> tuple[bool, float]:

@@ -113,7 +113,9 @@ class Guards:
 
     def _blame_the_loss(self, error: Exception) -> Blamed:
         check, tape = self.bare()
-        blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__, is_in_the_loss=True)
+        blame = Blame(
+            tape, "exception", "backward", None, error_text(error), type(error).__name__, is_in_unrecorded_loss=True
+        )
         tape.readable = not is_out_of_memory(error)
         failed = next((node for node in self._nearest if fails_to_unpack(node, error)), None)
         if failed is not None:
@@ -237,7 +239,7 @@ class Guards:
         if result.has_unsynced_failure or (blamed := self._explain(bounds)) is None:
             return None
         check, blame = blamed
-        if blame.red is not None or blame.is_in_the_loss:
+        if blame.red is not None or blame.is_in_unrecorded_loss:
             return blamed
         if any(other.model.gradients_are_bad for other in result.checks):
             return None  # an earlier backward left it there
@@ -263,7 +265,7 @@ class Guards:
         with compat.unobserved():
             shrunk = {call: {at: g / divisor for at, g in got.items()} for call, got in self._arrived.items()}
         blamed = self._explain(bounds, shrunk)
-        if blamed is None or blamed.blame.red is None or blamed.blame.is_in_the_loss:
+        if blamed is None or blamed.blame.red is None or blamed.blame.is_in_unrecorded_loss:
             return None
         blamed.blame.is_incurable |= self._step is None  # a step scales its own loss in the replay too
         return blamed
@@ -279,9 +281,9 @@ class Guards:
             return None
         blame = blamed.blame
         if born_in and blame.replayed:  # in a term of the loss that uses the weights
-            blame.is_in_the_loss = True
+            blame.is_in_unrecorded_loss = True
             blame.notes = []
-        if blame.is_in_the_loss:  # the replay knows only its own first node
+        if blame.is_in_unrecorded_loss:  # the replay knows only its own first node
             blame.facts = {"autograd_node": born_in}
             blame.bad_values = None
         return blamed

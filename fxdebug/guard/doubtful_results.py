@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.blame.metrics import metric_slots
+from fxdebug.blame.harmless_metrics import metric_slots
 from fxdebug.schema.data import Flag
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen

@@ -14,7 +14,7 @@ from fxdebug.guard.calls import GuardedCall
 from fxdebug.guard.doubtful_results import complaint, doubtful_results
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job
-from fxdebug.job.observer import Call
+from fxdebug.job.observer import ReturnedCall
 from fxdebug.job.schedule import Way
 from fxdebug.reporting import policy, publish, refused_backward
 from fxdebug.safety import faults
@@ -44,7 +44,7 @@ def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
             with faults.contained("find the failing node"):
                 publish.report_failure(check, replay.explain_exception(call.start, error), error)
         raise
-    Job.current.observers.call_ended(Call(check, invocation.root))
+    Job.current.observers.call_ended(ReturnedCall(check, invocation.root))
     if to_raise is not None:
         raise to_raise
     return result

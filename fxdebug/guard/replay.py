@@ -16,7 +16,7 @@ from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes, is_out_of_memory
 from fxdebug.blame.gradient import blame_history
 from fxdebug.blame.output import is_failure
-from fxdebug.blame.spoiled import explain_spoiled
+from fxdebug.blame.overwritten_tensors import explain_spoiled
 from fxdebug.calls import ranks
 from fxdebug.calls.dry_run import DryRun, Seeds
 from fxdebug.capture import source, specs, stacks

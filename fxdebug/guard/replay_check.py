@@ -71,7 +71,7 @@ class ReplayCheck:
             start.add_module(root)
         if any(op.spec.name == "backward" for op in ops):
             yield "it runs a backward pass"
-        yield _hooks_on(start.modules)
+        yield _hooks_on(start.modules, start.roots)
         yield _cudnn_dropout(start.modules)
         if any(map(compat.has_gradient_hooks, start.parameters)):
             yield "a weight has a hook"
@@ -80,7 +80,7 @@ class ReplayCheck:
         if any(_overwrites(start, tape, self._first, op) for op in ops):
             yield _OVERWRITES
         if any(map(self._is_a_result, _left_behind(start, result))):
-            yield "it hands out results that it doesn't return"
+            yield "it leaves a result with a gradient in an attribute or an argument, and doesn't return it"
         if self._reach is not None:
             yield self._reach.obstacle
             yield self._foreign
@@ -139,7 +139,7 @@ def after_a_guarded_call(start: StartingPoint) -> None:
     """Look for the obstacles that show without a tape. Call this with torch functions disabled."""
     model = start.check.model
     if start.hooked:
-        model.schedule.keep_traced(_hooks_on(start.hooked))
+        model.schedule.keep_traced(_hooks_on(start.hooked, start.roots))
     if start.overwritten():
         model.schedule.keep_traced(_OVERWRITES)
     if len(model.guard.awaiting_backward) >= MAX_AWAITING:
@@ -156,10 +156,14 @@ def _cudnn_dropout(modules: Iterable[nn.Module]) -> str:
     return ""
 
 
-def _hooks_on(modules: Iterable[nn.Module]) -> str:
-    hooks = (hook for module in modules for hook in compat.hooks_of(module))
-    has_a_users_hook = any(not _home(hook).startswith(_OF_NO_USER) for hook in hooks)
-    return "it has a hook" if has_a_users_hook else ""
+def _hooks_on(modules: Iterable[nn.Module], roots: Sequence[nn.Module]) -> str:
+    """The obstacle, if the user has a hook on one of these parts of the roots."""
+    hooked = {m for m in modules if any(not _home(hook).startswith(_OF_NO_USER) for hook in compat.hooks_of(m))}
+    if not hooked:
+        return ""
+    paths = (path for root in roots for path, module in root.named_modules() if module in hooked)
+    path = next(paths, "")
+    return f"its layer {path} has a hook" if path else "it has a hook"
 
 
 def _home(hook: Any) -> str:

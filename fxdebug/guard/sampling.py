@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from fxdebug.blame.blame import Blame
-from fxdebug.blame.output import close_output
+from fxdebug.blame.output import blame_output
 from fxdebug.calls.options import Options
 from fxdebug.calls.recording import FailureHandler, close_recording, handlers, open_recording
 from fxdebug.capture import context
@@ -36,7 +36,7 @@ def run(call: GuardedCall) -> Any:
             result = recorder.run(invocation.call, invocation.module, invocation.args, invocation.kwargs)
         replay_check.finish(result)
         with faults.contained("measure this call"):
-            close_output(recorder, result)
+            blame_output(recorder, result)
             call.tape = tape
             call.memory.only_parameters_are_leaves = False  # which its backward finds out anew
     return result

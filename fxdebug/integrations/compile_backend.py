@@ -9,7 +9,7 @@ from fxdebug import compat
 from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import graph_modules
-from fxdebug.checking import entry, patches
+from fxdebug.checking import call_start, patches
 from fxdebug.job.model import CheckedModel
 
 
@@ -26,8 +26,8 @@ def backend(
         return graph_modules.RecordingInterpreter(graph)._interpret(args, {}, enable_io_processing=False)
 
     def run(*args: Any) -> Any:
-        if not entry.is_outermost():
+        if not call_start.is_outermost():
             return interpret(*args)
-        return entry.start(model, Invocation(interpret, None, args, {}, entry.caller(), graph))
+        return call_start.start(model, Invocation(interpret, None, args, {}, call_start.caller(), graph))
 
     return run

@@ -54,7 +54,7 @@ class Job:
     and a `watch` in a loop goes on with the same history.
     """
 
-    current: ClassVar["Job"]  # checking/jobs.py sets it
+    current: ClassVar["Job"]  # checking/job_lifecycle.py sets it
 
     debug_mode: DebugMode | None = None
     held_back: list[Any] | None = None  # if a list, reports go into it and are not published

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from fxdebug.calls.excerpt import Excerpt
+from fxdebug.calls.tape_excerpt import Excerpt
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.tape import Tape
 from fxdebug.job.check import Check
@@ -21,7 +21,7 @@ from fxdebug.safety import faults
 _HUGE_NORM = 1e8
 
 
-class Call(NamedTuple):
+class ReturnedCall(NamedTuple):
     """A call of a model that has returned."""
 
     check: Check
@@ -65,9 +65,9 @@ class Update(NamedTuple):
 
 
 class Observer:
-    """Watches a job. Override the events that you need, and add the class to the table in checking/jobs.py."""
+    """Watches a job. Override the events that you need, and add the class to the table in checking/job_lifecycle.py."""
 
-    def call_ended(self, call: Call) -> None:
+    def call_ended(self, call: ReturnedCall) -> None:
         """A checked call has returned."""
 
     def backward_begins(self) -> None:
@@ -90,7 +90,7 @@ class Observers(Observer):
         events = [name for name in vars(Observer) if not name.startswith("_")]
         self._listeners = {event: [getattr(o, event) for o in observers if _overrides(o, event)] for event in events}
 
-    def call_ended(self, call: Call) -> None:
+    def call_ended(self, call: ReturnedCall) -> None:
         self._tell("call_ended", call)
 
     def backward_begins(self) -> None:

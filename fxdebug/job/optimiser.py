@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Collection
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from fxdebug.job.input_ranges import Outlier
 from fxdebug.job.spoiled_weights import WeightCheck
 from fxdebug.job.torch_optimisers import all_optimisers, parameters_of
 from fxdebug.safety.weak import WeakTable
+
+_MAX_FOLLOWERS = 16
 
 
 class TrackedOptimiser:
@@ -30,7 +33,8 @@ class TrackedOptimiser:
         self.steps = _steps_before(optimiser)  # finished or skipped
         self.log = Log()
         self.weight_check = WeightCheck()
-        self._followers: dict[TrackedOptimiser, int] = {}  # each with the step in which it is expected next
+        self._turns_due: dict[int, int] = {}  # by a follower's id: the step of this one in which it is expected next
+        self._followers: deque[TrackedOptimiser] = deque(maxlen=_MAX_FOLLOWERS)
 
     @property
     def leader(self) -> "TrackedOptimiser":
@@ -41,7 +45,7 @@ class TrackedOptimiser:
     def under_way(self) -> int:
         """The number of the training step that is under way."""
         leader = self.leader if self._is_following else self
-        waits_for_a_follower = leader.steps in leader._followers.values()
+        waits_for_a_follower = leader.steps in leader._turns_due.values()
         return leader.steps if waits_for_a_follower else leader.steps + 1
 
     @property
@@ -54,21 +58,28 @@ class TrackedOptimiser:
         leader = self.leader
         return [self, leader, *(follower for follower in leader._followers if follower.leader is leader)]
 
+    def note_resumption(self, optimiser: Optimizer) -> None:
+        """Take up the optimiser's own count, if its state has been loaded before its first step."""
+        if not self.stepped_at:
+            self.steps = max(self.steps, _steps_before(optimiser))
+
     def count_step(self, previous: "TrackedOptimiser | None") -> int:
         """Count a step that came after one of `previous`, and return its number."""
         leader = None if previous is None else previous.leader
         followed_at = self._followed_at if leader is self._leader else 0
         self.steps += 1
-        self._followers = {follower: step for follower, step in self._followers.items() if step >= self.steps}
+        self._turns_due = {key: step for key, step in self._turns_due.items() if step >= self.steps}
         if leader is None or leader is self or leader.steps < self.steps or leader.steps == followed_at:
             self._leader = None
             self._is_following = False
             return self.steps
         period = leader.steps - followed_at
-        leader._followers[self] = leader.steps + period
+        leader._turns_due[id(self)] = leader.steps + period
         self._leader = leader
         self._is_following = followed_at > 0
         self._followed_at = leader.steps
+        if self._is_following and self not in leader._followers:
+            leader._followers.append(self)
         return leader.steps if self._is_following else self.steps
 
 
@@ -82,9 +93,6 @@ class TrackedOptimisers:
     def track(self, optimiser: Optimizer) -> TrackedOptimiser:
         """What is known of an optimiser, which may be nothing yet."""
         return self._tracked.get(optimiser) or self._tracked.setdefault(optimiser, TrackedOptimiser(optimiser))
-
-    def forget(self, optimiser: Optimizer) -> None:
-        self._tracked.pop(optimiser)
 
     def have_bad_weights(self) -> bool:
         return any(tracked.has_bad_weights for _, tracked in self._tracked.items())
@@ -100,9 +108,10 @@ class TrackedOptimisers:
             return min(partners, key=lambda tracked: (not tracked.is_due, tracked.stepped_at))
         for optimiser in all_optimisers():  # in the first step, one may be still to come
             if updates_any(optimiser, weights) and self._tracked.get(optimiser) not in found:
-                if self.track(optimiser).is_ignored:
-                    self.forget(optimiser)
-                return self.track(optimiser)
+                waiting = self.track(optimiser)
+                waiting.is_ignored = False
+                waiting.note_resumption(optimiser)
+                return waiting
         return latest
 
 

@@ -71,7 +71,7 @@ class Schedule:
     _unsampled = 0  # calls that trained, since the latest sample
     _largest_input = 0  # the most elements that such a call was given
     _overflowed_at = -_ROUTINE_GAP
-    # The last call that is traced for each cause
+    # The last call that is traced for each cause. The first calls are read as closely as those after a report.
     _after_report_until = _after_overflow_until = FIRST_CALLS
     _traced_until = 0
     _traced_because = ""

@@ -6,17 +6,16 @@ import torch
 from torch import nn
 
 from fxdebug.calls.invocation import name_of
-from fxdebug.job.observer import Call, Update
+from fxdebug.job.observer import ReturnedCall, Update
 from fxdebug.lint.first_steps import FirstSteps, Lint, weights_with_gradients
-from fxdebug.safety.weak import WeakTable
 
 
 class EvalInTraining(Lint):
     def __init__(self, first_steps: FirstSteps) -> None:
         super().__init__(first_steps)
-        self._called_in_training: WeakTable[nn.Module, None] = WeakTable()  # since their latest update
+        self._called_in_training = first_steps.memories.called_in_training
 
-    def call_ended(self, call: Call) -> None:
+    def call_ended(self, call: ReturnedCall) -> None:
         """Note the call's mode, since a validation may come between it and the update."""
         if call.model is not None and call.model.training and torch.is_grad_enabled():
             self._called_in_training[call.model] = None

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from fxdebug.calls import ranks
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import Op, RawStack, Tape
@@ -38,6 +40,7 @@ class Memories:
     """What a job's lints remember, for as long as each model or check lives."""
 
     def __init__(self) -> None:
+        self.called_in_training: WeakTable[nn.Module, None] = WeakTable()  # since their latest update
         self._memories: WeakTable[object, Memory] = WeakTable()
 
     def of_check(self, check: Check) -> Memory:

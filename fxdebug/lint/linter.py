@@ -1,11 +1,11 @@
 """The observer behind `lint=True`. It hands a job's first steps to the lints."""
 
 from fxdebug import compat
-from fxdebug.job.observer import Backward, Call, Observer, Observers, Update
+from fxdebug.job.observer import Backward, Observer, Observers, ReturnedCall, Update
 from fxdebug.lint.eval_mode import EvalInTraining
 from fxdebug.lint.findings import Memories
 from fxdebug.lint.first_steps import FirstSteps
-from fxdebug.lint.graphs import GraphLints
+from fxdebug.lint.graph_lints import GraphLints
 from fxdebug.lint.losses import LossLints
 from fxdebug.lint.not_optimised import NotOptimised
 from fxdebug.lint.stale_gradients import StaleGradients
@@ -18,7 +18,7 @@ class Linter(Observer):
         self._memories = Memories()
         self._begin_anew()
 
-    def call_ended(self, call: Call) -> None:
+    def call_ended(self, call: ReturnedCall) -> None:
         if call.check.options.lint:
             with compat.no_torch_function():
                 self._lints.call_ended(call)

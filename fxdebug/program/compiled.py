@@ -14,7 +14,7 @@ from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import specs, stacks
 from fxdebug.capture.context import thread
 from fxdebug.capture.patching import Patch
-from fxdebug.checking import entry
+from fxdebug.checking import call_start
 from fxdebug.job.job import Job
 from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.safety.weak import WeakTable
@@ -53,11 +53,11 @@ def _as_one_node(compiled: Callable[..., Any]) -> Callable[..., Any]:
         recorder = thread.recorder
         if recorder is None or recorder.runs_eagerly or compat.dynamo_callback() is not None:
             return compiled(*args, **kwargs)
-        if Job.current.debug_mode is None or not entry.is_outermost():
+        if Job.current.debug_mode is None or not call_start.is_outermost():
             return recorder.run_opaque(specs.Spec(name, name, role="opaque"), compiled, args, kwargs)
-        invocation = Invocation(compiled, None, args, kwargs, entry.caller())
+        invocation = Invocation(compiled, None, args, kwargs, call_start.caller())
         invocation.owner = bound if isinstance(bound, nn.Module) else None
-        return entry.start(Job.current.debug_mode.model_of(compiled), invocation, is_compiled=True)
+        return call_start.start(Job.current.debug_mode.model_of(compiled), invocation, is_compiled=True)
 
     compat.hide_from_dynamo(wrapper, callees_too=False)
     _compiled[wrapper] = compiled

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from fxdebug import compat
-from fxdebug.blame.behind import faulty_behind
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import failed_kernel
 from fxdebug.blame.exception import causes, is_failure, is_out_of_memory, was_raised_by_hand
-from fxdebug.blame.metrics import metric_slots
+from fxdebug.blame.harmless_metrics import metric_slots
+from fxdebug.blame.offending_values import faulty_behind
 from fxdebug.blame.output import bad_results, judge, read_results
 from fxdebug.calls.errors import is_reported
 from fxdebug.calls.invocation import Invocation
@@ -35,7 +35,7 @@ from fxdebug.program.bad_outputs import BadOutput, Verdict, bad_output
 from fxdebug.program.compiled import checking_compiled_functions
 from fxdebug.program.folded_calls import FoldedCall, unfold, unfold_behind
 from fxdebug.program.step_reporter import StepReporter
-from fxdebug.reporting import publish, unsaved
+from fxdebug.reporting import publish, unsaved_errors
 from fxdebug.reporting.reporter import Reporter, report_exception
 from fxdebug.safety import faults, tracebacks
 from fxdebug.safety.interrupts import Steps, ensuring, switch
@@ -84,7 +84,7 @@ class ProgramRecorder(BlockRecorder):
         if Job.current.debug_mode is not self._debug_mode and not self._follow_set_debug():
             return run_checked()
         is_ours = check.incidents is self._model.incidents
-        is_inline = is_ours and not (check.plan.is_guarded and _is_worth_a_guard(check, invocation))
+        is_inline = is_ours and not check.plan.is_guarded
         check.is_folded = is_ours and not is_inline
         self._prepare_call(check, invocation)
         to_raise = None
@@ -115,7 +115,7 @@ class ProgramRecorder(BlockRecorder):
         else:
             self._report_last_exception(error)
         if error is not None:
-            unsaved.save(error)
+            unsaved_errors.save(error)
 
     def start_new_tape(self) -> None:
         if self._bad_outputs and not self.reporter.has_run_backward:
@@ -189,8 +189,7 @@ class ProgramRecorder(BlockRecorder):
                 self.values.tracker.settle()
                 self.tape.reads_at_once = True
         self.reporter.check.traced_schedules.add(check.model.schedule)
-        checks_replay = check.plan.checks_replay and not check.plan.is_guarded
-        replay_check = ReplayCheck(self, check, invocation) if checks_replay else None
+        replay_check = ReplayCheck(self, check, invocation) if check.plan.checks_replay else None
         model, args, kwargs = invocation.module, invocation.args, invocation.kwargs
         excerpt = self._begin_excerpt(check, model, args, kwargs)
         result = Recorder.run(self, invocation.call, model, args, kwargs)
@@ -331,11 +330,6 @@ class ProgramRecorder(BlockRecorder):
         handler = handlers[blame.tape]
         assert isinstance(handler, Reporter)
         publish.report_failure(handler.check, blame, error)
-
-
-def _is_worth_a_guard(check: Check, invocation: Invocation) -> bool:
-    """False for a module without weights. That is a part of the loss, which is recorded op by op."""
-    return check.plan.is_compiled or invocation.module is None or tree_of(invocation.module).has_weights
 
 
 def _run_apart(run_checked: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from fxdebug.blame.behind import explain_values
 from fxdebug.blame.blame import Blame
-from fxdebug.blame.cuts import explain_refusal
+from fxdebug.blame.graph_cuts import explain_refusal
+from fxdebug.blame.offending_values import explain_values
 from fxdebug.blame.output import judge
 from fxdebug.calls.recording import handlers
 from fxdebug.capture.backward.hooks import BackwardPass

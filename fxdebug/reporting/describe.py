@@ -44,18 +44,18 @@ def moment_of(check: Check, tape: Tape) -> Moment | None:
     return None if optimiser is None else Moment(optimiser, optimiser.under_way)
 
 
-def make_report(tape: Tape, name: str, blame: Blame | None, gradients: Gradients) -> Report:
+def report_outside_a_job(tape: Tape, name: str, blame: Blame | None, gradients: Gradients) -> Report:
     """The report of a run that is no part of a job."""
     from fxdebug.blame.build import Builder
 
     builder = Builder(tape, blame, gradients, {})
-    return finish(builder.build(name), tape, builder.paths)
+    return with_hints(builder.build(name), tape, builder.paths)
 
 
 def describe(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None) -> tuple[Report, int]:
     """A failure's report, and the id of the model that it is about."""
     from fxdebug.blame.build import Builder
-    from fxdebug.blame.parts import parts_of
+    from fxdebug.blame.step_parts import parts_of
 
     surroundings = Surroundings(error)
     if not blame.tape.readable:
@@ -84,7 +84,7 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     if moment is not None:
         with faults.contained("read the history"):
             run = dataclasses.replace(run, training_step=moment.step, history=_history(builder, moment))
-    report = finish(run, blame.tape, builder.paths)
+    report = with_hints(run, blame.tape, builder.paths)
     if error is not None and blame.kind == "nonfinite" and report.failure is not None:
         from fxdebug.render.wording import headline
 
@@ -92,7 +92,7 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     return report, id(model)
 
 
-def finish(run: Run, tape: Tape, paths: "Paths") -> Report:
+def with_hints(run: Run, tape: Tape, paths: "Paths") -> Report:
     """Add the hints, the rank and the time, and make it the latest report."""
     from fxdebug.analysis.diagnose import diagnose
 
@@ -162,7 +162,7 @@ def _add_circumstances(check: Check, blame: Blame, surroundings: Surroundings, m
     red = blame.red
     if blame.tape.is_of_a_program:
         _name_outsiders(blame.tape, surroundings)
-    if blame.is_in_the_loss:
+    if blame.is_in_unrecorded_loss:
         unrecorded_loss.explain(blame, surroundings)
     elif isinstance(red, Value) and blame.phase == "forward" and red.path and red.gradient_slot:
         blame.circumstances["input_is_unchecked"] = True

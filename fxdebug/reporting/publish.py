@@ -22,7 +22,7 @@ from fxdebug.job.failure_keys import key_of
 from fxdebug.job.incidents import Incident
 from fxdebug.job.job import Job, latest_step
 from fxdebug.report import Report
-from fxdebug.reporting import unsaved
+from fxdebug.reporting import unsaved_errors
 from fxdebug.reporting.describe import Moment, describe, moment_of
 from fxdebug.safety import faults
 from fxdebug.safety.gc_pause import collector_paused
@@ -92,7 +92,7 @@ def report_nonfinite(check: Check, blame: Blame, *, may_raise: bool = True) -> N
 
 
 def report_failure(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None = None) -> None:
-    """Report a failure, or count it under its incident. `error` is what the caller gets, if anything."""
+    """Report a failure, or only count it if it is no news. `error` is what the caller gets, if anything."""
     if error is not None:
         check.is_abandoned = True
     check.explained.add(id(blame.facts.get("nonfinite_operand_born_in", blame.red)))
@@ -175,7 +175,7 @@ def _leave_unsaved(unpublished: Unpublished, text: str) -> None:
     note = _add_note(unpublished.error, text)
     if unpublished.options.max_reports:
         bare = dataclasses.replace(unpublished, error=None, call=None, inputs={})  # these would keep tensors
-        unsaved.keep(note, lambda error: dataclasses.replace(bare, error=error).publish(sys.stderr))
+        unsaved_errors.keep(note, lambda error: dataclasses.replace(bare, error=error).publish(sys.stderr))
 
 
 def _add_note(error: BaseException, text: str) -> str:

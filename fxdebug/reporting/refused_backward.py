@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdebug import compat
-from fxdebug.blame import cuts
+from fxdebug.blame import graph_cuts
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.calls.errors import is_reported
@@ -61,7 +61,7 @@ def _no_tape() -> None:
 
 
 def is_refusal(error: BaseException) -> bool:
-    return bool(cuts.NO_GRAPH.search(error_text(error)) or cuts.NO_WAY.search(error_text(error)))
+    return bool(graph_cuts.NO_GRAPH.search(error_text(error)) or graph_cuts.NO_WAY.search(error_text(error)))
 
 
 def report(call: EngineCall, error: Exception) -> None:
@@ -86,11 +86,11 @@ def _blame(call: EngineCall, error: Exception, model: CheckedModel, returned: _R
     surroundings = Surroundings(error)
     node = Op(specs.BACKWARD, tape.root, surroundings.stack())
     blame = Blame(tape, "exception", "backward", node, error_text(error), type(error).__name__, sequel=[node])
-    if cuts.NO_WAY.search(blame.message):
+    if graph_cuts.NO_WAY.search(blame.message):
         named = (*(module.named_parameters() if module else ()), *surroundings.tensors())
         _add_unreached(blame, call, {id(tensor): name for name, tensor in named})
     elif tape.output is not None:
-        cuts.explain_no_graph(blame, tape.output.inputs)
+        graph_cuts.explain_no_graph(blame, tape.output.inputs)
     else:
         blame.circumstances["latest_call"] = _latest_call(model.name, returned, module, surroundings)
     return blame
@@ -111,7 +111,7 @@ def _latest_call(name: str, returned: _Returned, module: nn.Module | None, surro
 
 
 def _add_unreached(blame: Blame, call: EngineCall, names: dict[int, str]) -> None:
-    if (found := cuts.first_unreached(call.roots, call.inputs)) is None:
+    if (found := graph_cuts.first_unreached(call.roots, call.inputs)) is None:
         return
     index, is_an_offshoot = found
     tensor = call.inputs[index]

@@ -47,7 +47,7 @@ def suspect_labels(blame: Blame, nodes: Iterable[Any]) -> None:
     for node in nodes:
         if node.name().startswith("NllLoss") and node.next_functions[0][0] is not None:
             shape = compat.gradient_shape(*node.next_functions[0])
-            blame.is_in_the_loss = True
+            blame.is_in_unrecorded_loss = True
             blame.circumstances["classes_in_loss"] = shape[min(1, len(shape) - 1)]
             return
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fxdebug.capture.nonfinite import held
+from fxdebug.capture.nonfinite import waiting_calls
 
 
 def pytest_configure(config):
@@ -43,4 +43,4 @@ def two_devices(device):
 @pytest.fixture
 def large(monkeypatch):
     """Every tensor counts as too large to be held until its flag is read."""
-    monkeypatch.setattr(held, "_LARGEST", -1)
+    monkeypatch.setattr(waiting_calls, "_LARGEST", -1)

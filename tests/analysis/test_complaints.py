@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import fxdebug
 from fxdebug.analysis import diagnose
 from fxdebug.analysis.hints import broadcasting, dtypes, indices, layers, losses, products, views
-from fxdebug.analysis.hints.complaints import Explanation
+from fxdebug.analysis.hints.error_messages import Explanation
 from tests.analysis.asking import hints, ids, layer, x
 
 F64 = torch.float64

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import fxdebug
 from fxdebug import compat
-from fxdebug.capture.evidence import births, errors
+from fxdebug.capture.evidence import errors, first_nonfinite
 from fxdebug.schema.data import BadValues
 from fxdebug.tensors import reading
 from tests.analysis.asking import ids, leaf, values, x
@@ -95,7 +95,7 @@ def test_only_the_first_few_places_of_a_large_tensor_are_listed():
 
 
 def test_an_overwritten_operand_is_shown_as_unknown():
-    bad, facts = births.at_birth("mul", (births.LOST, 1e30), {}, values(inf))
+    bad, facts = first_nonfinite.at_birth("mul", (first_nonfinite.LOST, 1e30), {}, values(inf))
     assert bad.example == "? * 1e+30 = inf"
     assert facts["operand_values"] == [None, 1e30]
 

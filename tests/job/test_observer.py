@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxdebug
-from fxdebug.checking import jobs
+from fxdebug.checking import job_lifecycle
 from fxdebug.job.job import Job
 from fxdebug.job.observer import Observer
 from fxdebug.safety import faults
@@ -33,8 +33,10 @@ class Listener(Observer):
 
 
 def start_a_job_with(monkeypatch, *observers):
-    monkeypatch.setattr(jobs, "OBSERVERS", (*jobs.OBSERVERS, *(lambda one=one: one for one in observers)))
-    monkeypatch.setattr(Job, "current", jobs.new_job())
+    monkeypatch.setattr(
+        job_lifecycle, "OBSERVERS", (*job_lifecycle.OBSERVERS, *(lambda one=one: one for one in observers))
+    )
+    monkeypatch.setattr(Job, "current", job_lifecycle.new_job())
 
 
 @pytest.mark.parametrize("way", ["auto", *every_way.args[1]])
@@ -75,7 +77,7 @@ def test_a_fault_in_one_observer_costs_one_warning_and_stops_no_other(monkeypatc
 def test_a_separate_job_has_its_own_models_and_reports(reports):
     model, held_back = fxdebug.checked(Net()), []
     model(torch.ones(2, 4))
-    with jobs.separate_job(held_back):
+    with job_lifecycle.separate_job(held_back):
         assert failure_of(model, torch.ones(2, 5), error=RuntimeError).step == 1
     assert len(held_back) == 1 and not reports.exists()
     assert failure_of(model, torch.ones(2, 5), error=RuntimeError).step == 2

@@ -1,9 +1,15 @@
+import gc
 import itertools
+import weakref
 
 import pytest
 import torch
 
+import fxdebug
+from fxdebug.job.job import Job
 from fxdebug.job.optimiser import TrackedOptimiser
+from tests.jobs import checking, mlp, regress
+from tests.support import failure_of, program
 
 
 def tracked():
@@ -43,3 +49,42 @@ def test_an_earlier_job_does_not_shift_the_count():
     for _ in range(50):
         earlier.count_step(earlier)
     assert numbers("ab" * 6, earlier)[6:] == list(itertools.chain(*zip(range(4, 7), range(4, 7), strict=True)))
+
+
+def test_a_live_optimiser_keeps_no_later_ones_history():
+    first, model = mlp(), mlp()
+    with program():
+        kept = torch.optim.SGD(first.parameters(), 0.01)
+        regress(first, kept, 5)
+        later = []
+        for _ in range(6):
+            optimiser = torch.optim.SGD(model.parameters(), 0.01)
+            regress(model, optimiser, 3)
+            later.append(weakref.ref(Job.current.optimisers.track(optimiser)))
+    gc.collect()
+    assert [ref() for ref in later[:-1]] == [None] * 5
+
+
+def test_a_report_before_the_optimisers_state_is_loaded_does_not_fix_its_count(without_pictures):
+    model = mlp()
+    earlier, resumed = (torch.optim.Adam(model.parameters()) for _ in range(2))
+    regress(model, earlier, 20)
+    state = earlier.state_dict()
+    del earlier
+    gc.collect()
+    with checking("trace", model):
+        model(torch.full((2, 4), torch.nan))
+        resumed.load_state_dict(state)
+        regress(model, resumed, 3)
+        assert failure_of(model, torch.ones(2, 5), error=RuntimeError).training_step == 24
+
+
+def test_steps_count_from_the_first_even_if_its_weights_were_made_on_the_tape(without_pictures):
+    with program():
+        weight = torch.ones(3, requires_grad=True)
+        optimiser = torch.optim.SGD([weight], 0.001)
+        for step in range(1, 9):
+            optimiser.zero_grad()
+            (weight - (9 if step == 8 else 0)).log().sum().backward()
+            optimiser.step()
+    assert fxdebug.last_report().training_step == 8

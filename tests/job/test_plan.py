@@ -41,7 +41,7 @@ def train(model, calls=14):
         (Net, 2, "traced, because its first 10 calls always are"),
         (Net, 14, "guarded, because a replay can explain a failure"),
         (Timed, 14, "guarded, because a replay can explain a failure"),
-        (hooked, 14, "traced, because it has a hook"),
+        (hooked, 14, "traced, because its layer fc1 has a hook"),
     ],
 )
 def test_a_report_says_how_the_failed_call_was_checked(make, calls, plan, is_in_a_program, reports):
@@ -56,7 +56,7 @@ def test_a_report_says_how_the_failed_call_was_checked(make, calls, plan, is_in_
 @pytest.mark.parametrize(
     ("make", "mode", "plan"),
     [
-        (hooked, "auto", "traced, because it has a hook"),
+        (hooked, "auto", "traced, because its layer fc1 has a hook"),
         (Net, "auto", "traced, because verbose=True prints each op; without that it would be guarded"),
         (Net, "trace", 'traced, because the mode is "trace"'),
         (Net, "guard", 'guarded, because the mode is "guard"'),
@@ -66,6 +66,25 @@ def test_verbose_gives_the_reason_that_would_hold_without_it(make, mode, plan, c
     train(fxdebug.checked(make(), verbose=True, mode=mode))
     lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("fxdebug:")]
     assert len(lines) == 14 and lines[-1] == f"fxdebug: call 14 of Net is {plan}"
+
+
+def test_a_programs_loss_module_is_said_to_be_traced():
+    model, criterion = Net(), nn.MSELoss()
+    with program():
+        for _ in range(14):
+            criterion(model(X), X[:, :2]).backward()
+        report = failure_of(criterion, torch.ones(2, 3), torch.ones(2, 5), error=RuntimeError)
+    assert report.plan == "traced, because it has no weights, and so counts as a part of the program's loss"
+
+
+def test_verbose_names_a_part_of_a_model_and_a_block(capsys):
+    fxdebug.checked(Net(), verbose=True, mode="guard").fc1(X)
+    with fxdebug.watch(verbose=True):
+        pass
+    assert capsys.readouterr().err.splitlines() == [
+        'fxdebug: call 1 of Net.fc1 is guarded, because the mode is "guard"',
+        "fxdebug: call 1 of watch is traced, because a block can't be replayed",
+    ]
 
 
 def test_a_passing_reason_is_given_only_while_it_holds(capsys):

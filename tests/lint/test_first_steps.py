@@ -453,3 +453,20 @@ def test_a_job_that_makes_a_model_in_each_step_is_not_linted_for_ever(linted, mo
 
     monkeypatch.setattr(findings, "_MAX_MODELS", 2)
     assert linted(job) == []
+
+
+def test_the_end_of_one_models_first_steps_forgets_no_call_of_another(linted):
+    def job(check):
+        first, second = check(mlp(nn.Identity())), check(mlp(nn.Dropout()))
+        optimisers = [torch.optim.SGD(model.parameters(), 0.01) for model in (first, second)]
+        for step in range(1, first_steps.STEPS + 1):
+            optimisers[0].zero_grad()
+            first(torch.ones(N, 4)).sum().backward()
+            if step == first_steps.STEPS:
+                loss = second(torch.ones(N, 4)).sum()
+            optimisers[0].step()
+        second.eval()
+        loss.backward()
+        optimisers[1].step()
+
+    assert linted(job, "trace") == []

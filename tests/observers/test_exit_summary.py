@@ -6,11 +6,19 @@ import math
 import pytest
 import torch
 
+import fxdebug
+from fxdebug.checking import job_lifecycle
 from fxdebug.job.job import Job
 from tests.jobs import checking, every_way, mlp
 from tests.support import program
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
+
+FINITE = "  the trained weights were finite after the last update"
+SPOILED_EARLIER = (
+    "  the weights that failed in training step {} held NaN or inf after their last update,"
+    " and the job went on to train others"
+)
 
 
 def train(model, bad_step=None, skips=False):
@@ -32,14 +40,14 @@ def last_line(capsys):
 
 @every_way
 @pytest.mark.parametrize("bad_step", [1, 3])
-@pytest.mark.parametrize(("skips", "state"), [(False, "held NaN or inf"), (True, "were finite")])
+@pytest.mark.parametrize(("skips", "state"), [(False, SPOILED_EARLIER), (True, FINITE)])
 def test_a_model_that_trains_well_afterwards_is_not_the_one_spoken_of(way, bad_step, skips, state, capsys):
     first, second = mlp(), mlp()
     with checking(way, first):
         train(first, bad_step, skips)
     with checking(way, second):
         train(second)
-    assert last_line(capsys) == f"  the trained weights {state} after the last update"
+    assert last_line(capsys) == state.format(bad_step)
 
 
 def test_a_return_to_a_checkpoint_with_a_new_optimiser_leaves_the_weights_finite(capsys):
@@ -50,6 +58,16 @@ def test_a_return_to_a_checkpoint_with_a_new_optimiser_leaves_the_weights_finite
         model.load_state_dict(checkpoint)
         train(model)
     assert "were finite" in last_line(capsys)
+
+
+def test_a_tests_return_to_a_checkpoint_is_known_at_exit(capsys, tmp_path):
+    model = fxdebug.checked(mlp(), on_nonfinite="warn", out_dir=tmp_path)
+    checkpoint = copy.deepcopy(model.state_dict())
+    with job_lifecycle.separate_job([]):
+        train(model, bad_step=3)
+        model.load_state_dict(checkpoint)
+        train(model)
+    assert last_line(capsys) == FINITE
 
 
 def test_the_summary_is_printed_once(capsys):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.analysis.hints.complaints import (
+from fxdebug.analysis.hints.error_messages import (
     BROADCAST,
     EXPANSION,
     MISFIT,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fxdebug.analysis import lineage, words
 from fxdebug.analysis.finding import Finding, Findings, present
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.hints.complaints import TARGET_DTYPE, Explanations, explains
+from fxdebug.analysis.hints.error_messages import TARGET_DTYPE, Explanations, explains
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
 

@@ -6,7 +6,7 @@ from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, clash, interleaved, present, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.broadcasting import against, differences
-from fxdebug.analysis.hints.complaints import ASSERTED, Explanations, explains
+from fxdebug.analysis.hints.error_messages import ASSERTED, Explanations, explains
 from fxdebug.analysis.hints.losses import classes_of
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure

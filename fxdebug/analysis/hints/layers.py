@@ -8,7 +8,7 @@ from fxdebug.analysis.finding import Finding, Findings, clash, present, wrong_ra
 from fxdebug.analysis.graph import Axis, Vertex, are_sizes
 from fxdebug.analysis.hints import recurrent
 from fxdebug.analysis.hints.broadcasting import against, disagreement, overhang
-from fxdebug.analysis.hints.complaints import (
+from fxdebug.analysis.hints.error_messages import (
     BROADCAST,
     ELEMENT_COUNT,
     MISFIT,

@@ -4,7 +4,7 @@ from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, clash, present, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.broadcasting import against, differences, disagreement, mismatch, overhang
-from fxdebug.analysis.hints.complaints import (
+from fxdebug.analysis.hints.error_messages import (
     BROADCAST,
     EXPANSION,
     GROWTH,

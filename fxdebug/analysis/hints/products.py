@@ -3,11 +3,19 @@
 import math
 from typing import NamedTuple
 
-from fxdebug.analysis import axes, lineage, widths, words
+from fxdebug.analysis import axes, layer_widths, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, clash, present, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex, as_list
 from fxdebug.analysis.hints.broadcasting import against, differences, disagreement
-from fxdebug.analysis.hints.complaints import BROADCAST, MISFIT, NO_SUCH_DIM, PRODUCT, Explanations, explains, quotes
+from fxdebug.analysis.hints.error_messages import (
+    BROADCAST,
+    MISFIT,
+    NO_SUCH_DIM,
+    PRODUCT,
+    Explanations,
+    explains,
+    quotes,
+)
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
@@ -201,7 +209,7 @@ def _convolution(red: Vertex) -> _Convolution | None:
     spatial, groups = weight.rank - 2, red.number("groups", 1)
     if not red.function.endswith((f"{spatial}d", "convolution")) or groups < 1:
         return None
-    is_transposed = widths.is_transposed_convolution(red)
+    is_transposed = layer_widths.is_transposed_convolution(red)
     channels = weight.shape[0] if is_transposed else weight.shape[1] * groups
     return _Convolution(tensor, weight, spatial, channels, is_transposed)
 

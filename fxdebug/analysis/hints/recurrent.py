@@ -3,7 +3,7 @@
 from fxdebug.analysis import lineage, words
 from fxdebug.analysis.finding import Finding, Findings, clash, wrong_rank
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.hints.complaints import NO_SUCH_DIM, PRODUCT, Explanations, explains
+from fxdebug.analysis.hints.error_messages import NO_SUCH_DIM, PRODUCT, Explanations, explains
 from fxdebug.analysis.hints.products import wrong_width
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure

@@ -7,7 +7,7 @@ from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, clash, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex, are_sizes, as_list
 from fxdebug.analysis.hints.broadcasting import goal_shape
-from fxdebug.analysis.hints.complaints import ELEMENT_COUNT, NO_SUCH_DIM, Explanations, explains
+from fxdebug.analysis.hints.error_messages import ELEMENT_COUNT, NO_SUCH_DIM, Explanations, explains
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdebug.capture import source
-from fxdebug.capture.evidence.births import Args, given, ignored_index
+from fxdebug.capture.evidence.first_nonfinite import Args, given, ignored_index
 from fxdebug.schema import ops
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors import reading

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fxdebug import compat
-from fxdebug.capture.isolation.holders import Array, Container, Globals, Holder, LargeArray, Stream, Variables
+from fxdebug.capture.isolation.data_copies import Array, Container, Globals, Holder, LargeArray, Stream, Variables
 from fxdebug.capture.isolation.names import Names, read_names
 from fxdebug.capture.isolation.origins import Origin, is_of_a_library, module_name, origin_of, package_of
 from fxdebug.capture.snapshot import BOOKKEEPING

@@ -6,7 +6,7 @@ import types
 from typing import Any
 
 from fxdebug.capture import stacks
-from fxdebug.capture.isolation.holders import Variables
+from fxdebug.capture.isolation.data_copies import Variables
 from fxdebug.capture.isolation.reach import Reach
 
 

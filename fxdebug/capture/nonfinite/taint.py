@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.capture.evidence.births import LOST, at_birth
+from fxdebug.capture.evidence.first_nonfinite import LOST, at_birth
 from fxdebug.capture.evidence.magnitudes import way_of_the_largest
 from fxdebug.capture.nonfinite import masks, positions
-from fxdebug.capture.nonfinite.held import HeldCalls
 from fxdebug.capture.nonfinite.positions import RealCall
+from fxdebug.capture.nonfinite.waiting_calls import HeldCalls
 from fxdebug.capture.tape import OUTSIDE, UNREAD, Call, Op, Pending, Taint, Tape, Unread, Value, masks_of, taints_of
 from fxdebug.safety import faults
 from fxdebug.safety.weak import WeakTable

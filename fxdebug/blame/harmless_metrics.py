@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fxdebug import compat
-from fxdebug.blame.meant import RANDOM, carriers_of, holds_counts, is_a_ratio, only_moves, operands_of
+from fxdebug.blame.intended_nonfinite import RANDOM, carriers_of, holds_counts, is_a_ratio, only_moves, operands_of
 from fxdebug.capture.tape import OUTSIDE, Tape, Value, ancestors_of
 from fxdebug.safety.weak import WeakTable
 from fxdebug.schema import ops

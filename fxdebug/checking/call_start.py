@@ -12,7 +12,7 @@ from fxdebug.calls import ranks
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context, stacks
 from fxdebug.capture.context import thread
-from fxdebug.capture.modules import MARK
+from fxdebug.capture.modules import MARK, tree_of
 from fxdebug.capture.recorder import CompiledCall
 from fxdebug.checking import trace_mode
 from fxdebug.checking.call_inputs import note_inputs
@@ -58,7 +58,11 @@ def call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwar
 def start(model: CheckedModel, invocation: Invocation, is_compiled: bool = False, dynamo_callback: Any = None) -> Any:
     """Plan a checked call, and make it."""
     number = model.count_call(invocation.prefix)
-    plan = model.schedule.plan_call(invocation, number, is_compiled=is_compiled or dynamo_callback is not None)
+    is_compiled = is_compiled or dynamo_callback is not None
+    if thread.recorder is not None and not is_compiled and _is_part_of_a_programs_loss(model, invocation):
+        plan = model.schedule.plan_trace("it has no weights, and so counts as a part of the program's loss")
+    else:
+        plan = model.schedule.plan_call(invocation, number, is_compiled=is_compiled)
     if plan.is_automatic:
         model.guard.after_backward.keep_latest(0)
     check = open_check(model, invocation, number, plan)
@@ -72,10 +76,16 @@ def open_check(model: CheckedModel, invocation: Invocation, number: int, plan: P
     if ranks.has_peers():
         check.syncs_gradients = ranks.syncs_gradients(invocation.root)
     if model.options.verbose:
-        from fxdebug.calls.verbose import print_plan  # which loads the reading of source files
-
-        print_plan(model.name, number, str(plan))
+        print_plan(check, invocation.prefix)
     return check
+
+
+def print_plan(check: Check, path: str = "") -> None:
+    """For `verbose=True`, say how this call of the model, or of its part at this path, is checked."""
+    from fxdebug.calls.verbose import print_line  # which loads the reading of source files
+
+    name = f"{check.model.name}.{path}" if path else check.model.name
+    print_line(f"fxdebug: call {check.number:,} of {name} is {check.plan}")
 
 
 def is_outermost() -> bool:
@@ -87,6 +97,14 @@ def is_outermost() -> bool:
 def caller() -> stacks.RawStack:
     """The user's line that made the call. Frame 1 is always ours, so the search starts above it."""
     return stacks.nearest_user_frame(sys._getframe(2))
+
+
+def _is_part_of_a_programs_loss(model: CheckedModel, invocation: Invocation) -> bool:
+    """Whether this is a module without weights that only the program checks. A loss is recorded op by op."""
+    debug_mode = Job.current.debug_mode
+    if debug_mode is None or model.incidents is not debug_mode.incidents or model.options.mode != "auto":
+        return False
+    return invocation.module is not None and not tree_of(invocation.module).has_weights
 
 
 def _run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:

@@ -9,12 +9,12 @@ from fxdebug.lint.linter import Linter
 from fxdebug.observers.bad_updates import BadUpdates
 from fxdebug.observers.divergence import Divergence
 from fxdebug.observers.exit_summary import ExitSummary
-from fxdebug.observers.history import History
+from fxdebug.observers.history_writer import HistoryWriter
 from fxdebug.safety.interrupts import Steps, switch
 
 # They hear of each event in this order. A report shows the history, so that comes first.
 OBSERVERS = (
-    History,
+    HistoryWriter,
     BadUpdates,
     Divergence,
     Linter,
@@ -47,4 +47,6 @@ def separate_job(held_back: list[Any]) -> Steps[None]:
         yield
     finally:
         Job.current = outer
-        outer.survived += job.survived
+        outer.survived += job.survived  # to be told of at the very end, as without this block
+        job.survived.clear()
+    job.end()

@@ -4,7 +4,7 @@ from fxdebug.job.history import Row
 from fxdebug.job.observer import Observer, Update
 
 
-class History(Observer):
+class HistoryWriter(Observer):
     def update_ended(self, update: Update) -> None:
         tracked, norms, step = update.tracked, update.norms, update.step
         if tracked.is_ignored:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import Tape, Value
 from fxdebug.job.check import Check
-from fxdebug.job.observer import Call, Update
+from fxdebug.job.observer import ReturnedCall, Update
 from fxdebug.job.optimiser import updates_any
 from fxdebug.job.torch_optimisers import all_optimisers, parameters_of
 from fxdebug.lint.findings import Finding, spelled, stack_of, tell
@@ -25,7 +25,7 @@ class GraphLints(Lint):
         # The weights that a first call gave no gradient. In a training job, another call may yet give them one.
         self._waiting: WeakTable[Tensor, Finding] = WeakTable()
 
-    def call_ended(self, call: Call) -> None:
+    def call_ended(self, call: ReturnedCall) -> None:
         check, tape, excerpt = call.check, call.tape, call.excerpt
         if excerpt is not None:  # the code around the call computes much for nothing, such as metrics
             if self._is_first(call.model, check):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fxdebug.analysis import axes, widths, words
+from fxdebug.analysis import axes, layer_widths, words
 from fxdebug.analysis.finding import Finding, Findings, present
 from fxdebug.analysis.graph import Axis, Vertex, as_list
-from fxdebug.analysis.peers import Oddity, Weights, layer_of
-from fxdebug.analysis.widths import Source
+from fxdebug.analysis.layer_widths import Source
+from fxdebug.analysis.like_layers import Oddity, Weights, layer_of
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import part
@@ -64,7 +64,7 @@ def _size_error(red: Vertex, failure: Failure, findings: Sequence[Finding]) -> S
         unnamed = [axis for axis in stored if axis.size in quoted]
         sides += unnamed
         sizes = sizes | {axis.size for axis in unnamed}
-    sources = [source for side in dict.fromkeys(sides) for source in widths.parameters_behind(side)]
+    sources = [source for side in dict.fromkeys(sides) for source in layer_widths.parameters_behind(side)]
     weights = Weights(red)
     return SizeError(red, sides, sizes, [source for source in sources if not _is_a_bias(source, weights)], weights)
 
@@ -240,6 +240,6 @@ def _readers(width: Axis, red: Vertex) -> Iterator[Vertex]:
     """The layers whose matrices took this very dimension."""
     origins: dict[Axis, Axis] = {}
     for op in red.graph.vertices[: red.index]:
-        taken = widths.features_taken(op)
+        taken = layer_widths.features_taken(op)
         if taken and taken.size == width.size and axes.origin(taken, origins) == axes.origin(width, origins):
             yield op
