@@ -20,7 +20,8 @@ options = parser.parse_args()
 tokenizer = hf.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
 tokenizer.pad_token = tokenizer.eos_token
 model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-model.transformer.wte.requires_grad_(False)  # half of the weights, so this halves the time on a CPU
+for part in (model.transformer.wte, model.transformer.wpe, *model.transformer.h[:3]):
+    part.requires_grad_(False)  # only the upper blocks are tuned, which is much quicker on a CPU
 sentences = [f"{a} times {b} is {a * b}{'!' * (a % 3)}" for a in range(2, 9) for b in range(7, 13)]
 
 

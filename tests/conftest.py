@@ -13,6 +13,7 @@ from fxdebug.job.job import Job
 from fxdebug.safety import faults
 
 QUICK_START = str(Path(__file__).with_name("quick_start"))
+SLOWEST = ("test_samples.py", "test_interrupts.py", "test_ranks.py", "test_gradient.py", "test_workers.py")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,8 +38,8 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest file goes first. Near the end, it would leave the other worker idle."""
-    items.sort(key=lambda item: item.path.name != "test_samples.py")
+    """The slowest files go first. Near the end, one of them would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST)
 
 
 @pytest.fixture(autouse=True, scope="session")
