@@ -11,13 +11,12 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/python samples/wrong_size.py
 
-# Three workers keep two cores busy while some tests wait for a browser or a timeout.
 # tests/accelerator needs a process of its own. It runs beside the rest, and its output comes last.
 test: .venv/installed-dev
 	@mkdir -p build
 	$(BIN)/pytest tests/accelerator > build/accelerator.log 2>&1 & accelerator=$$!; \
 	trap 'kill $$accelerator' INT; \
-	$(BIN)/pytest -n 3 --no-loadscope-reorder; status=$$?; \
+	$(BIN)/pytest -n 2 --no-loadscope-reorder; status=$$?; \
 	wait $$accelerator || status=1; \
 	cat build/accelerator.log; \
 	exit $$status

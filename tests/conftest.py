@@ -14,6 +14,8 @@ from fxdebug.safety import faults
 
 QUICK_START = str(Path(__file__).with_name("quick_start"))
 SLOWEST = ("test_samples.py", "test_interrupts.py", "test_ranks.py", "test_gradient.py", "test_workers.py")
+# Or Inductor would first compile a trial program for each of the CPU's vector extensions, and load it in a new Python.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -38,7 +40,7 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest files go first. Near the end, one of them would leave the other workers idle."""
+    """The slowest files go first. Near the end, one of them would leave the other worker idle."""
     items.sort(key=lambda item: item.path.name not in SLOWEST)
 
 
