@@ -88,6 +88,10 @@ _GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
 # Modes
 
 
+def is_only_mode(mode: object) -> bool:
+    return function_mode_count() == 1 and _mode_at(0) is mode and are_modes_enabled()
+
+
 def is_top_mode(mode: object) -> bool:
     return function_mode_count() > 0 and _mode_at(function_mode_count() - 1) is mode
 

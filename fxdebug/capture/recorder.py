@@ -194,7 +194,7 @@ class Recorder(TorchFunctionMode):
 
     def size_read(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any) -> None:
         """Note that the code has read a tensor's size or `.grad`, so that the tensor doesn't look unused."""
-        if spec.name != "dtype" and args and (value := self.values.known(args[0])) is not None:
+        if spec.name not in ("dtype", "grad") and args and (value := self.values.known(args[0])) is not None:
             value.kept = True
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:

@@ -72,8 +72,10 @@ def walk(frame: FrameType | None, stop: CodeType) -> RawStack:
 
 def from_the_caller(stack: RawStack) -> RawStack:
     """An op's stack without the frames that a Python op such as `F.relu` adds: its dispatch's, and its own."""
-    is_of_a_python_op = bool(stack) and stack[0][0].co_name == "handle_torch_function"
-    return stack[2:] if is_of_a_python_op else stack
+    if not stack or stack[0][0].co_name != "handle_torch_function":
+        return stack
+    dispatches = sum(code.co_name == "handle_torch_function" for code, _ in stack[:2])  # our patch, torch's or both
+    return stack[dispatches + 1 :]
 
 
 def raw(traceback_entries: list[TracebackType]) -> RawStack:

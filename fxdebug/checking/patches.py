@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -26,6 +26,8 @@ from fxdebug.safety import faults, recursion_limit, tracebacks, warning_places
 from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.safety.weak import Ref
 from fxdebug.tensors import devices
+
+_PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 
 
 def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,6 +61,26 @@ def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
 
     compat.hide_from_dynamo(_call_impl, callees_too=False)
     return _call_impl
+
+
+def _python_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A short cut from `F.relu` and its like to the recorder. Torch's own way costs more than recording does."""
+
+    @functools.wraps(original)
+    def handle_torch_function(function: Any, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(function, operands, *args, **kwargs)
+        recorder = thread.recorder
+        if recorder is None or not compat.is_only_mode(recorder) or not _PLAIN.issuperset(map(type, operands)):
+            return original(function, operands, *args, **kwargs)
+        try:
+            compat.pop_mode()
+            return recorder.__torch_function__(function, (), args, kwargs)
+        finally:
+            compat.push_mode(recorder)
+
+    compat.hide_from_dynamo(handle_torch_function, callees_too=False)
+    return handle_torch_function
 
 
 def _mode_pop(original: Callable[[], Any]) -> Callable[[], Any]:
@@ -173,6 +195,7 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(*compat.ENGINE_CALL, _engine_call),
     Patch(*compat.FUNCTION_APPLY, _FunctionApply),
     Patch(torch.jit.ScriptFunction, "__call__", _script_call),
+    Patch(nn.functional, "handle_torch_function", _python_dispatch),
     Patch(*compat.MODE_POP, _mode_pop),
     Change(grad_scalers.patch_all, grad_scalers.unpatch_all),
     Patch(torch.amp.GradScaler, "__init__", grad_scalers.constructor),

@@ -45,7 +45,7 @@ class InputRanges:
 
 def is_mask(bounds: Bounds, dtype: torch.dtype) -> bool:
     """Whether its least element is one of the customary stand-ins for minus infinity."""
-    return bounds.low in (-1e4, -1e9, torch.finfo(dtype).min, -math.inf) and bounds.high in (0, bounds.low)
+    return bounds.high in (0, bounds.low) and bounds.low in (-1e4, -1e9, torch.finfo(dtype).min, -math.inf)
 
 
 def _describe(name: str, tensor: Tensor, usual: float | None) -> Outlier | None:
