@@ -1,11 +1,14 @@
 """An overflow is routine under any loss scale. A gradient that no scale cures, or that reaches the weights, is not."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import fxdebug
 from fxdebug.capture.backward.scale import has_a_bad_slope
+from fxdebug.capture.nonfinite import positions
 from fxdebug.guard import replay
 from tests.jobs import checking
 from tests.support import around, loaded, needs_saved_tensors, red, said
@@ -229,3 +232,13 @@ def test_a_formula_is_tried_again_only_on_plain_tensors():
     assert has_a_bad_slope(root.grad_fn, [torch.ones(2)]) is True
     assert has_a_bad_slope(root.exp().grad_fn, [torch.ones(2)]) is False
     assert has_a_bad_slope(root.grad_fn, [torch.Tensor._make_wrapper_subclass(Shard, (2,))]) is None
+
+
+def test_unscaling_many_overflowed_gradients_is_not_run_again_for_each(reports):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(10)))
+    optimiser, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", 2.0**127)
+    with mock.patch.object(positions, "split", wraps=positions.split) as split, checking("run", model):
+        scaler.scale(model(X).sum() * 64).backward()
+        scaler.unscale_(optimiser)
+    assert not any(weight.grad.isfinite().any() for weight in model.parameters())
+    assert split.call_count == 0 and not reports.exists()

@@ -347,6 +347,8 @@ class Tracker:
         faulty = [v for v in operands if v.faults]
         if not faulty or not op.spec.repeatable or not positions.is_traceable(result):
             return None
+        if op.several and len(faulty) > positions.MAX_ORIGINS:
+            return None  # each result of a `_foreach` op, such as GradScaler's unscaling, would copy every operand
         is_alone = len({fault for v in faulty for fault in v.faults}) == 1
         has_masks = bool(masks_of(operands))
         if is_alone and not has_masks and (op.spec.role == "view" or op.spec.keeps_positions):
