@@ -14,8 +14,8 @@ from fxdebug.safety import faults
 
 QUICK_START = str(Path(__file__).with_name("quick_start"))
 SLOWEST = ("test_samples.py", "test_interrupts.py", "test_ranks.py", "test_gradient.py", "test_workers.py")
-# Or Inductor would first compile a trial program for each of the CPU's vector extensions, and load it in a new Python.
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# Inductor is to use no vector extensions, or it would compile a trial program for each and load it in a new Python.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
