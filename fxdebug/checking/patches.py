@@ -138,6 +138,7 @@ def _apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     return custom_functions.apply(recorder, cls, args, kwargs)
 
 
+_apply.__name__ = "apply"  # a pickle looks a bound method up by this
 compat.hide_from_dynamo(_FunctionApply.__get__, callees_too=True)
 
 

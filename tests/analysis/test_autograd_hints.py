@@ -255,6 +255,8 @@ def test_a_missing_second_derivative_comes_with_the_way_round_it(function, phras
     def penalty(function, a):
         return torch.autograd.grad(function(a).square().sum(), a, create_graph=True)[0].square().sum()
 
+    if phrase == "use_mm_for_euclid_dist" and torch.__version__ >= "2.14":
+        pytest.skip("this torch has cdist's second derivative")
     a = torch.rand(2, 4, requires_grad=True)
     assert phrase in hints(penalty, function, a, backward=True)
     assert fxdebug.record(penalty, (mended, a), backward=True).failure is None

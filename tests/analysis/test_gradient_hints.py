@@ -173,6 +173,7 @@ def test_under_checkpointing_a_slope_is_explained_without_its_values():
     assert "slope" not in hints_for(lambda a: a**-2.0, 1e-15)
 
 
+@needs_saved_tensors
 def test_a_guard_names_the_optimiser_too():
     model = fxdebug.checked(nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1)), mode="guard", max_reports=0)
     model(x(4, 2)).sum().backward()

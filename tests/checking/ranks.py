@@ -173,6 +173,9 @@ def sharded(sharding, shift, folder):
         model(torch.randn(3, 4)).sum().backward()
 
 
+CAN_PIPE = torch.__version__ >= "2.10"  # in 2.9, a pipeline over gloo may abort even without fxdebug
+
+
 def piped(folder):
     """Two stages, of which the first makes a NaN."""
     stage = fxdebug.checked(Block(), on_nonfinite="warn", out_dir=folder, name="Model")
@@ -208,7 +211,8 @@ def main(folder):
         as_a_program(shift, folder / f"program {shift}")
         for sharding in SHARDINGS:
             sharded(sharding, shift, folder / f"{sharding} {shift}")
-    piped(folder / "piped")
+    if CAN_PIPE:
+        piped(folder / "piped")
     results["overflowed"] = overflow_in_one_shard(folder / "overflow")
     for job in UNSURE:
         job(functools.partial(fxdebug.checked, out_dir=folder / job.__name__))

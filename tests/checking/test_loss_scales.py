@@ -119,6 +119,7 @@ def test_so_are_those_of_a_subclass_with_its_own_scale_even_in_float32(way, repo
 
 
 @every_way
+@needs_saved_tensors
 def test_a_scale_may_settle_below_1(way, reports):
     model, scaler = around(torch.tanh), torch.amp.GradScaler("cpu", 4.0)
     with checking(way, model, on_nonfinite="raise"):
@@ -163,9 +164,11 @@ class NanSlope(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("mode", ["trace", "guard"])
-@pytest.mark.parametrize(("function", "name"), [(lambda x: (x * 0).sqrt(), "sqrt"), (NanSlope.apply, "NanSlope")])
+@pytest.mark.parametrize(
+    ("function", "name"), [(lambda x: (x * 0).sqrt(), "sqrt"), (lambda x: NanSlope.apply(x), "NanSlope")]
+)
 def test_a_nan_that_no_scale_cures_is_reported_once_and_never_raised(mode, function, name, reports):
-    model = fxdebug.checked(around(lambda x: function(x)), mode=mode)
+    model = fxdebug.checked(around(function), mode=mode)
     assert train(model, torch.amp.GradScaler("cpu", 16.0), 8) == 8
     assert [red(report).function for report in loaded(reports)] == [name]
 

@@ -80,6 +80,7 @@ def test_in_a_program_one_rank_has_the_origin_and_the_other_receives(folder, shi
     assert (receiver.failure.received, red(source).module, red(source).function) == (True, "module", "sqrt")
 
 
+@pytest.mark.skipif(not ranks.CAN_PIPE, reason="this torch's pipelines abort over gloo")
 def test_in_a_pipeline_the_next_stage_blames_its_input(folder):
     source, receiver = (fxdebug.load(folder / "piped" / f"Model-rank{rank}.json") for rank in (0, 1))
     assert (red(source).function, red(receiver).op) == ("sqrt", "placeholder")

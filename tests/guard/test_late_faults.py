@@ -17,7 +17,7 @@ from fxdebug.capture.context import is_replay
 from fxdebug.guard import replay
 from tests import models
 from tests.checking.test_planted_faults import FAULTS, HEALTHY, STEPS, WIDTH
-from tests.support import Apply, assert_identical, failure_of, loaded, program, red, related, said
+from tests.support import Apply, assert_identical, failure_of, loaded, needs_saved_tensors, program, red, related, said
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -216,6 +216,7 @@ def trained(function=torch.tanh, **options):
 @pytest.mark.parametrize(
     ("write", "module"), [(lambda model, out: model[2].weight.mul_(2), "2"), (lambda model, out: out.add_(1), "3")]
 )
+@needs_saved_tensors
 def test_a_write_between_the_forward_and_the_backward_is_placed(write, module):
     def report(mode):
         model = trained(mode=mode)
@@ -230,6 +231,7 @@ def test_a_write_between_the_forward_and_the_backward_is_placed(write, module):
 
 
 @pytest.mark.parametrize("end", [torch.sum, lambda out: out.exp().sum()], ids=["in the model", "in the loss"])
+@needs_saved_tensors
 def test_a_second_backward_is_placed(end):
     def report(mode):
         model = trained(mode=mode)
@@ -285,6 +287,7 @@ def test_the_update_after_a_failure_in_either_of_two_calls_is_no_news(reports, m
     assert [red(report).function for report in loaded(reports)] == ["sqrt"]
 
 
+@needs_saved_tensors
 def test_a_state_from_a_freed_graph_is_red():
     def report(mode):
         state = nn.Linear(4, 4)(torch.ones(2, 4)).exp()
