@@ -7,8 +7,8 @@ import torch
 
 from fxdebug import compat
 from fxdebug.capture.context import thread
-from fxdebug.capture.patching import Patch
-from fxdebug.safety.interrupts import Steps, ensuring, switch
+from fxdebug.capture.patching import Patch, held
+from fxdebug.safety.interrupts import Switch
 
 
 def _blind_to_the_recorder(original: Callable[..., bool]) -> Callable[..., bool]:
@@ -24,10 +24,6 @@ def _blind_to_the_recorder(original: Callable[..., bool]) -> Callable[..., bool]
 _PATCH = Patch(torch.overrides, "has_torch_function", _blind_to_the_recorder)
 
 
-@switch
-def fused_paths_kept() -> Steps[None]:
+def fused_paths_kept() -> Switch[None]:
     """Hide the recorder from torch's choice of a path. Only for one call, since TorchScript can't compile the patch."""
-    call = object()
-    with ensuring(lambda: _PATCH.release(call)):
-        _PATCH.hold(call)
-        yield
+    return held(_PATCH)

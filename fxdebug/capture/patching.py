@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fxdebug.safety.interrupts import holding
+from fxdebug.safety.interrupts import Steps, ensuring, holding, switch
 
 _ABSENT = object()
 _lock = threading.RLock()
@@ -79,3 +79,12 @@ class Hook(Change):
         if self._handle is not None:
             self._handle.remove()
             self._handle = None
+
+
+@switch
+def held(change: Change) -> Steps[None]:
+    """Keep the change in for a block."""
+    block = object()
+    with ensuring(lambda: change.release(block)):
+        change.hold(block)
+        yield

@@ -68,7 +68,7 @@ def after_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
             thread.recorder.resume(has_updated=True)
         with faults.contained("judge the update"), compat.unobserved():
             _end_step(optimiser, is_skipped=False)
-    note_step(optimiser, args, kwargs)
+    note_step(optimiser)
 
 
 def profiled_exit(original: Callable[..., Any]) -> Callable[..., Any]:

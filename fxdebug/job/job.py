@@ -51,7 +51,7 @@ class Job:
     """A process has one, and under `pytest --fxdebug` so has each test.
 
     All that is checked belongs to it, however it was checked: a GAN's two checked models share their training steps,
-    and a `watch` in a loop goes on with the same history.
+    and an optimiser keeps its history from one `watch` block to the next.
     """
 
     current: ClassVar["Job"]  # checking/job_lifecycle.py sets it

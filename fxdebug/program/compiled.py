@@ -13,10 +13,10 @@ from fxdebug import compat
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import specs, stacks
 from fxdebug.capture.context import thread
-from fxdebug.capture.patching import Patch
+from fxdebug.capture.patching import Patch, held
 from fxdebug.checking import call_start
 from fxdebug.job.job import Job
-from fxdebug.safety.interrupts import Steps, ensuring, switch
+from fxdebug.safety.interrupts import Switch
 from fxdebug.safety.weak import WeakTable
 
 _compiled: WeakTable[Callable[..., Any], Callable[..., Any]] = WeakTable()  # by our wrapper
@@ -67,9 +67,5 @@ def _as_one_node(compiled: Callable[..., Any]) -> Callable[..., Any]:
 _COMPILE = Patch(torch, "compile", _compile)
 
 
-@switch
-def checking_compiled_functions() -> Steps[None]:
-    block = object()
-    with ensuring(lambda: _COMPILE.release(block)):
-        _COMPILE.hold(block)
-        yield
+def checking_compiled_functions() -> Switch[None]:
+    return held(_COMPILE)

@@ -4,7 +4,6 @@ import threading
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from fxdebug import compat
@@ -13,10 +12,9 @@ from fxdebug.safety.weak import WeakTable
 _latest: WeakTable[Optimizer, tuple[int, int]] = WeakTable()  # the thread, and the number of its next node
 
 
-def note_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
-    """Remember that an optimiser has taken a step. Torch calls this as a hook."""
-    if not is_dynamo_compiling():
-        _latest[optimiser] = threading.get_ident(), compat.next_sequence_nr()
+def note_step(optimiser: Optimizer) -> None:
+    """Remember that an optimiser has taken a step."""
+    _latest[optimiser] = threading.get_ident(), compat.next_sequence_nr()
 
 
 def stepped_since(node: Any, weight: Tensor) -> Optimizer | None:
@@ -26,6 +24,3 @@ def stepped_since(node: Any, weight: Tensor) -> Optimizer | None:
         if is_later and any(held is weight for group in optimiser.param_groups for held in group["params"]):
             return optimiser
     return None
-
-
-compat.hide_from_dynamo(note_step, callees_too=True)
