@@ -15,7 +15,7 @@ from fxdebug.schema.data import History, Ranges, Run
 from fxdebug.schema.facts import Number
 
 FORMAT = "fxdebug-report"
-VERSION = 2  # it only added fields and choices, so a file of version 1 reads as it is
+VERSION = 3  # each version has only added fields and choices, so an older file reads as it is
 MAX_BYTES = 2**30  # a report of 100,000 nodes takes about a twentieth of this
 MAX_DEPTH = 64  # real reports nest about ten deep
 
@@ -139,6 +139,8 @@ def _check_names(run: Run) -> None:
         known.add(node.name)
     named = [name for lint in run.lints for name in (lint.node, *lint.related)]
     named += [name for part in run.parts for name in part.nodes]
+    if run.mistake is not None:
+        named += [weight.node for weight in run.mistake.weights if weight.node]
     if failure := run.failure:
         named += [*failure.related, *failure.path, *failure.candidates, *(o.node for o in failure.operands)]
         if failure.node is not None:

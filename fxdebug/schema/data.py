@@ -7,7 +7,7 @@ from fxdebug.schema.circumstances import Circumstances
 from fxdebug.schema.facts import Argument, Curve, Facts, Number
 
 Flag = Literal["nan", "inf", "-inf"]
-FailureKind = Literal["exception", "nonfinite", "divergence", "mismatch"]
+FailureKind = Literal["exception", "nonfinite", "divergence", "mismatch", "mistake"]
 Phase = Literal["forward", "backward", "update"]
 Opcode = Literal["placeholder", "get_attr", "call_function", "call_method", "call_module", "output"]
 PartKind = Literal["batch", "loss", "update"]
@@ -24,6 +24,14 @@ Kind = Literal[
     "marker",  # plain Python that failed between ops; inputs: the tensors that the line mentions
     "probe",
     "output",
+]
+WeightState = Literal[
+    "learning",
+    "frozen",  # it has requires_grad=False
+    "cut_off",  # the step uses it, and its gradient doesn't arrive or arrives as zero
+    "outside",  # it gets a gradient, and no optimiser holds it
+    "stuck",  # it gets a gradient and an optimiser holds it, but it doesn't change
+    "unused",  # the step doesn't use it
 ]
 
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
@@ -194,6 +202,27 @@ class Comparison:
     notes: tuple[str, ...] = ()  # what could not be compared
 
 
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """How one weight fared in a training step. A norm is None where there was nothing to measure."""
+
+    name: str
+    state: WeightState
+    node: str = ""  # if the graph has one for it
+    norm: Number = None
+    grad_norm: Number = None
+    update_norm: Number = None  # of what the step added to it
+
+
+@dataclass(frozen=True, slots=True)
+class Mistake:
+    """A mistake that raised nothing. The failure's message is its cause, and the first hint is what to try."""
+
+    rule: str  # such as "no-gradient"
+    symptom: str  # follows the model's name in the headline, such as "is not learning: its loss hasn't fallen"
+    weights: tuple[Weight, ...] = ()
+
+
 @dataclass(frozen=True, repr=False)
 class Run:
     """Everything known about one run of a model.
@@ -219,6 +248,7 @@ class Run:
     comparison: Comparison | None = None  # in a report from `compare`
     circumstances: Circumstances | None = None  # of the failure
     plan: str = ""  # how the model's call was checked, such as "traced, because it has a hook"
+    mistake: Mistake | None = None  # for a failure of that kind
 
 
 def short_dtype(dtype: str) -> str:
