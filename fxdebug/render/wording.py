@@ -48,6 +48,8 @@ def headline(run: Run) -> str:
         return f"{name} {_against(run, run.comparison, node)}"
     if failure is None:
         return f"{name} ran without a failure"
+    if failure.kind == "mistake":
+        return f"{name} {clip(run.mistake.symptom, 300) if run.mistake else 'has a mistake'}"
     onset = run.history.onset if run.history else None
     if failure.kind == "divergence":
         return f"{name} diverged from step {onset:,}" if onset else f"{name} diverged"
@@ -225,8 +227,18 @@ def growth(times: float) -> str:
 
 
 def error_line(failure: Failure) -> str:
-    """The error as Python prints it."""
+    """The error as Python prints it. A mistake is no error, and has only its cause."""
+    if failure.kind == "mistake":
+        return failure.message
     return ": ".join(part for part in (failure.error_type, failure.message) if part)
+
+
+def advice(failure: Failure) -> list[tuple[str, str]]:
+    """The hints, each with the word that leads it. A mistake's first one is what to try."""
+    rows = [("hint", hint) for hint in failure.hints]
+    if rows and failure.kind == "mistake":
+        rows[0] = ("try", failure.hints[0])
+    return rows
 
 
 def rank_of(run: Run) -> str:

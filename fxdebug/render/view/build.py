@@ -9,6 +9,7 @@ from typing import Any
 from fxdebug.render.view import folding, repeats
 from fxdebug.render.view.leaves import Wiring, wire
 from fxdebug.render.view.magnitudes import Magnitude, together
+from fxdebug.render.view.mistakes import is_a_mistake
 from fxdebug.render.view.nesting import nest, within
 from fxdebug.render.view.tree import Group, Leaf, View, collapse, unfold, walk, worst
 from fxdebug.schema.data import Run, TensorInfo
@@ -17,6 +18,7 @@ from fxdebug.schema.wording import is_stored
 __all__ = ["Group", "Leaf", "build_view", "collapse", "views", "walk"]
 
 _ROW, _RED_ROW, _OUTLINE = 62, 150, 34  # heights in points, as the picture draws them
+_BRIEF_ROW = 48  # in the picture of a mistake
 # These leave room for the header on a screen 1,000 high. Mere context must not cost as much size as the rest.
 _HEIGHT_WITH_CONTEXT, _HEIGHT = 1030, 1170
 _HEIGHT_WITH_RUNS = 1330  # any smaller view merges a run of like layers with its neighbours
@@ -44,7 +46,7 @@ def views(
     red = next((leaf for leaf in wiring.leaves if leaf.failed), None)
     leaves = {leaf.id: leaf for leaf in wiring.leaves}
     blank = View(run, calls, leaves, {}, wiring.edges, wiring.homes, red, backward)
-    levels = list(folding.AROUND_A_FAILURE if any(leaf.role for leaf in wiring.leaves) else folding.OVERVIEW)
+    levels = list(folding.AROUND_A_FAILURE if _has_a_centre(run, wiring) else folding.OVERVIEW)
     if full:
         yield _finish(blank, calls, open_all=True)
     elif depth is not None or focus is not None:
@@ -56,6 +58,14 @@ def views(
             root = _arrange(blank, wiring, detail)
             if detail is levels[-1] or _fits(replace(blank, root=root), _budget(detail, red)):
                 yield _finish(replace(blank, outlined=detail.outlined), root)
+
+
+def _has_a_centre(run: Run, wiring: Wiring) -> bool:
+    """Whether to fold around the marked nodes. A mistake outside the model's layers needs an overview of them all."""
+    marked = [leaf.node for leaf in wiring.leaves if leaf.role]
+    if is_a_mistake(run):
+        return any(node.module and not is_stored(node) for node in marked)
+    return bool(marked)
 
 
 def _budget(detail: folding.Detail, red: Leaf | None) -> int:
@@ -94,7 +104,8 @@ def _fits(view: View, budget: int) -> bool:
         if source != target:
             rows[target] = max(rows[target], rows[source] + 1)
     extra = _RED_ROW - _ROW if view.failed else 0
-    return max(rows, default=0) * _ROW + outlines * _OUTLINE + extra <= budget
+    row = _BRIEF_ROW if is_a_mistake(view.run) else _ROW
+    return max(rows, default=0) * row + outlines * _OUTLINE + extra <= budget
 
 
 def _finish(view: View, root: Group, *, open_all: bool = False) -> View:
@@ -137,6 +148,8 @@ def _summarise(group: Group) -> None:
     group.magnitude = _telling([child.magnitude for child in children])
     group.gradient_magnitude = _telling([child.gradient_magnitude for child in reversed(children)])
     group.norms = together(child.norms for child in children if any(child.norms))
+    group.weights = {name: state for child in children for name, state in child.weights.items()}
+    group.unreached = bool(children) and all(child.unreached for child in children)
 
 
 def _telling(magnitudes: list[Magnitude | None]) -> Magnitude | None:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fxdebug.render.view.mistakes import is_a_mistake
 from fxdebug.schema.curves import Points, known, peak_of
 from fxdebug.schema.data import History, Node, Run
 from fxdebug.schema.facts import Curve
@@ -22,6 +23,7 @@ _SERIES = {"loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate"}
 _LEAST_STEPS = 48
 _WIDE = 100  # times, between the least and the greatest value
 _MAX_TICKS = 4
+_STEPS_IN_AN_END = 10  # at least, of a noisy curve
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,10 @@ class Chart:
 
 
 def of_the_job(run: Run) -> Chart | None:
-    """The loss, the gradient norm and the learning rate, if the failure built up."""
+    """The loss, the gradient norm and the learning rate, if the failure built up. For a mistake, its own curves."""
     history, failure = run.history, run.failure
+    if history and is_a_mistake(run):
+        return _chart(run, {_SERIES[name]: points for name, points in curves_of_a_mistake(history).items()})
     if history is None or failure is None or (history.onset is None and failure.kind != "divergence"):
         return None
     return _chart(run, {title: _recent(history, history.series.get(name, ())) for name, title in _SERIES.items()})
@@ -69,8 +73,31 @@ def of_node(run: Run, node: Node) -> Chart | None:
     return _chart(run, {"largest magnitude": recent if len(recent) > 2 else sorted(peaks.items())})
 
 
+def curves_of_a_mistake(history: History) -> dict[str, Points]:
+    """The loss of the whole job, and its learning rate if that varies."""
+    curves = {name: known(history.steps, history.series.get(name, ())) for name in ("loss", "lr")}
+    if len({rate for _, rate in curves["lr"]}) < 2:
+        del curves["lr"]
+    return {name: points for name, points in curves.items() if len(points) > 1}
+
+
+def ends_of(values: Sequence[float], *, is_noisy: bool) -> tuple[float, float]:
+    """The first and the last value. Of a noisy curve, the means of its first and its last tenth."""
+    finite = [value for value in values if math.isfinite(value)]
+    if not is_noisy or len(finite) < 2:
+        return values[0], values[-1]
+    count = min(max(len(finite) // 10, _STEPS_IN_AN_END), len(finite) // 2)
+    return mean(finite[:count]), mean(finite[-count:])
+
+
+def mean(values: Sequence[float]) -> float:
+    return sum(value / len(values) for value in values)  # divided first, so that the sum is finite
+
+
 def whose_steps(run: Run) -> str:
     """` of critic`, if the history is that of an optimiser which trains only that part, and another is trained too."""
+    if is_a_mistake(run):  # there, weights are missing from the history because they don't learn
+        return ""
     trained = run.history.weight_norms if run.history else {}
     owners = {path.partition(".")[0] for path in trained}
     weights = (node for node in run.nodes if node.kind == "parameter" and node.target not in trained)
@@ -144,9 +171,9 @@ def _chart(run: Run, curves: dict[str, Points]) -> Chart | None:
     def across(step: float) -> int:
         return round(SIZE * (step - first) / max(last - first, 1))
 
-    verb = "reported" if run.failure and run.failure.kind == "divergence" else "failed"
+    verb = "reported" if run.failure and run.failure.kind in ("divergence", "mistake") else "failed"
     return Chart(
-        [_plot(title, points, across) for title, points in curves.items()],
+        [_plot(title, points, across, from_zero=is_a_mistake(run)) for title, points in curves.items()],
         [(across(step), f"{step:,.0f}") for step in _round_numbers(first, last) if step == int(step)],
         (across(onset), f"onset, step {onset:,}") if onset and first <= onset <= last else None,
         (across(end), f"{verb}, step {end:,}") if end and first <= end else None,
@@ -154,8 +181,13 @@ def _chart(run: Run, curves: dict[str, Points]) -> Chart | None:
     )
 
 
-def _plot(title: str, points: Points, across: Callable[[float], int]) -> Plot:
-    finite = [value for _, value in points if math.isfinite(value)]
+def _plot(title: str, points: Points, across: Callable[[float], int], *, from_zero: bool) -> Plot:
+    """`from_zero` keeps noise in proportion, so that a flat loss looks flat."""
+    values = [value for _, value in points]
+    first, last = ends_of(values, is_noisy=from_zero and title == _SERIES["loss"])
+    finite = [value for value in values if math.isfinite(value)]
+    if finite and from_zero:
+        finite.append(0)
     scale, is_flat = Scale(finite), len(set(finite)) < 2
 
     def down(value: float) -> int:
@@ -164,7 +196,7 @@ def _plot(title: str, points: Points, across: Callable[[float], int]) -> Plot:
     runs = itertools.groupby(points, lambda point: math.isfinite(point[1]))
     return Plot(
         f"{title}, log scale" if scale.is_logarithmic else title,
-        f"{_said(points[0][1])} → {_said(points[-1][1])}",
+        f"{_said(first)} → {_said(last)}",
         [[(across(step), down(value)) for step, value in run] for is_finite, run in runs if is_finite],
         sorted({across(step) for step, value in points if not math.isfinite(value)}),
         [(down(tick), rough(tick)) for tick in scale.ticks()] if finite else [],

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fxdebug.render.view.magnitudes import magnitudes_of, together
+from fxdebug.render.view.mistakes import behind_the_cut, shown_lints, states_by_node
 from fxdebug.render.view.tree import Edge, Leaf, Role, worst
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure, Lint, Node, Run, TensorInfo
@@ -29,7 +30,7 @@ def wire(run: Run, *, bridge: bool) -> Wiring:
     roles = _roles(run, nodes)
     path = run.failure.path if run.failure else ()
     lints: dict[str, list[Lint]] = {}
-    for lint in run.lints:
+    for lint in shown_lints(run):
         lints.setdefault(lint.node, []).append(lint)
     matters = {*roles, *lints, *path[-1:], *(n.name for n in run.nodes if n.description or n.attributes)}
     bridges = _bridges(run, nodes, matters) if bridge else {}
@@ -46,6 +47,7 @@ def wire(run: Run, *, bridge: bool) -> Wiring:
     edges = [edge for leaf in leaves.values() for edge in _connect(leaf, leaves, nodes, bridges)]
     _describe_operands(run, leaves, edges)
     _measure(run, leaves.values())
+    _mark_weights(run, leaves.values())
     edges += _into_the_update(run, leaves)
     ordered = sorted(leaves.values(), key=lambda leaf: (leaf.start, not is_stored(leaf.node)))
     return Wiring(ordered, tuple(edges), _homes(leaves, bridges))
@@ -190,6 +192,16 @@ def _measure(run: Run, leaves: Iterable[Leaf]) -> None:
     for leaf in leaves:
         leaf.magnitude, leaf.gradient_magnitude = magnitudes.on_the_way(leaf.node)
         leaf.norms = together(map(magnitudes.norms_of, (leaf.node, *leaf.parameters)))
+
+
+def _mark_weights(run: Run, leaves: Iterable[Leaf]) -> None:
+    """A weight's state goes where the model uses it, and not to the update, which takes them all."""
+    states, unreached = states_by_node(run), behind_the_cut(run)
+    update = {name for part in run.parts if part.kind == "update" for name in part.nodes}
+    for leaf in leaves:
+        own = [leaf.node] if leaf.node.name in update else [leaf.node, *leaf.parameters]
+        leaf.weights = {node.name: states[node.name] for node in own if node.name in states}
+        leaf.unreached = leaf.node.name in unreached
 
 
 def _into_the_update(run: Run, leaves: dict[str, Leaf]) -> list[Edge]:

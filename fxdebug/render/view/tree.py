@@ -5,9 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fxdebug.render.view.magnitudes import Magnitude, Norms
-from fxdebug.schema.data import Flag, Lint, ModuleInfo, Node, Run, TensorInfo
+from fxdebug.render.view.mistakes import BEHIND_THE_CUT, BY_URGENCY, WORDS, counts
+from fxdebug.schema.data import Flag, Lint, ModuleInfo, Node, Run, TensorInfo, WeightState
+from fxdebug.text import clip
 
 Role = Literal["failed", "candidate", "related", "operand", ""]
+State = WeightState | Literal["unreached"]
 GroupKind = Literal["root", "module", "repeat", "stretch", "part"]
 
 _NO_NORMS = Norms()
@@ -33,6 +36,8 @@ class Leaf:
     magnitude: Magnitude | None = None  # where it is on the way to a failure of values
     gradient_magnitude: Magnitude | None = None
     norms: Norms = _NO_NORMS  # of its weights
+    weights: dict[str, WeightState] = field(default_factory=dict)  # of a mistake, by their nodes' names
+    unreached: bool = False  # it lies behind the node that stops the gradient
 
     @property
     def failed(self) -> bool:
@@ -67,6 +72,8 @@ class Group:
     magnitude: Magnitude | None = None  # the largest inside that is far too large, or else the last
     gradient_magnitude: Magnitude | None = None
     norms: Norms = _NO_NORMS
+    weights: dict[str, WeightState] = field(default_factory=dict)
+    unreached: bool = False  # all of it is
 
     @property
     def count(self) -> int:
@@ -104,6 +111,11 @@ class View:
     backward: bool = False  # draw the gradient's flow
     outlined: bool = True  # False when there is room to outline only the red node's own module
 
+    @property
+    def has_a_cut(self) -> bool:
+        """Whether the red node stops the gradient."""
+        return any(leaf.unreached for leaf in self.leaves.values())
+
 
 @dataclass(frozen=True, slots=True)
 class Visible:
@@ -120,6 +132,31 @@ def worst(flags: Iterable[Flag | None]) -> Flag | None:
         if flag in found:
             return flag
     return None
+
+
+def state_of(item: Item) -> State | None:
+    """What colours a box in a mistake's picture: the most urgent state among its weights."""
+    found = set(item.weights.values())
+    if item.unreached and "cut_off" not in found:
+        return "unreached"
+    return next((state for state in BY_URGENCY if state in found), None)
+
+
+def marks_of(item: Item) -> dict[State, str]:
+    """Each of its states in words. A fold counts its weights, and a layer whose two weights differ names them."""
+    counted = counts(item.weights.values())
+    marks: dict[State, str] = {}
+    if isinstance(item, Leaf) and len(counted) == 1:
+        marks = {state: WORDS[state] for state in counted}
+    elif isinstance(item, Leaf) and len(item.weights) == 2:
+        for node in item.parameters:
+            if state := item.weights.get(node.name):
+                marks[state] = f"{clip(node.target.rpartition('.')[2], 20)} {WORDS[state]}"
+    else:
+        marks.update(counted.items())
+    if state_of(item) == "unreached":
+        marks["unreached"] = BEHIND_THE_CUT
+    return marks
 
 
 def walk(top: Item) -> Iterator[Item]:
