@@ -1,17 +1,18 @@
 """A history as a few lines of text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from fxdebug.render.view.chart import Scale, first_shown, whose_steps
+from fxdebug.render.view.chart import Scale, curves_of_a_mistake, ends_of, first_shown, mean, whose_steps
 from fxdebug.schema.curves import known
-from fxdebug.schema.data import Comparison, Run
+from fxdebug.schema.data import Comparison, History, Run
 from fxdebug.schema.wording import rough
 
 BARS = "▁▂▃▄▅▆▇█"
 
 _WIDTH = 24
 _MIN_STEPS = 4
+_STEPS_IN_A_BAR = 5  # at least, where a bar is a mean
 _TITLES = {"loss": "loss", "grad_norm": "grad norm", "lr": "lr", "loss_scale": "loss scale", "input_max": "inputs"}
 
 
@@ -22,6 +23,8 @@ def rows(run: Run) -> list[tuple[str, str]]:
         return _error_rows(run, run.comparison)
     if history is None or run.failure is None or len(history.steps) < _MIN_STEPS:
         return []
+    if run.failure.kind == "mistake":
+        return _mistake_rows(history)
     if run.failure.kind == "exception" and history.onset is None:
         return []
     first = first_shown(history, _WIDTH)
@@ -30,6 +33,17 @@ def rows(run: Run) -> list[tuple[str, str]]:
     for name, title in _TITLES.items():
         if points := known(history.steps[first:], history.series.get(name, ())[first:]):
             lines.append((title, _with_ends([value for _, value in points])))
+    return lines
+
+
+def _mistake_rows(history: History) -> list[tuple[str, str]]:
+    """The curves of the whole job, with no verdict on how they went."""
+    lines = []
+    for name, points in curves_of_a_mistake(history).items():
+        values = [value for _, value in points]
+        first, last = ends_of(values, is_noisy=name == "loss")
+        steps = f"steps {points[0][0]:,} to {points[-1][0]:,}"
+        lines.append((_TITLES[name], f"{_levels(values)}   {rough(first)} → {rough(last)}, {steps}"))
     return lines
 
 
@@ -52,8 +66,24 @@ def _with_ends(values: Sequence[float]) -> str:
 
 def sparkline(values: Sequence[float]) -> str:
     """The values as bars, each the highest of its stretch, on a log scale if they differ widely. `!` is NaN or inf."""
-    count = min(len(values), _WIDTH)
+    return _bars(_each_stretch(values, _WIDTH, max))
+
+
+def _levels(values: Sequence[float]) -> str:
+    """The values as bars, each the mean of its stretch, on a scale that holds 0. Noise then looks flat."""
+    width = min(max(len(values) // _STEPS_IN_A_BAR, _WIDTH // 3), _WIDTH)
+    return _bars(_each_stretch(values, width, mean), 0)
+
+
+def _each_stretch(
+    values: Sequence[float], width: int, sum_up: Callable[[Sequence[float]], float]
+) -> list[float | None]:
+    """One number for each of at most `width` stretches, or None for one that holds NaN or inf."""
+    count = min(len(values), width)
     stretches = [values[len(values) * at // count : len(values) * (at + 1) // count] for at in range(count)]
-    highs = [max(stretch) if all(map(math.isfinite, stretch)) else None for stretch in stretches]
-    scale = Scale([high for high in highs if high is not None])
-    return "".join("!" if high is None else BARS[round(scale.share(high) * (len(BARS) - 1))] for high in highs)
+    return [sum_up(stretch) if all(map(math.isfinite, stretch)) else None for stretch in stretches]
+
+
+def _bars(heights: list[float | None], *also_in_scale: float) -> str:
+    scale = Scale([*(height for height in heights if height is not None), *also_in_scale])
+    return "".join("!" if height is None else BARS[round(scale.share(height) * (len(BARS) - 1))] for height in heights)

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from fxdebug.render import sparklines, wording
 from fxdebug.render.view.magnitudes import Magnitude, Magnitudes, magnitudes_of
+from fxdebug.render.view.mistakes import tally
 from fxdebug.render.wording import headline
 from fxdebug.schema.data import Failure, Frame, Node, Operand, Run
 from fxdebug.schema.wording import flag_name, is_stored, name_of, title_of
@@ -24,8 +25,10 @@ Row = tuple[str, Text]  # a word for the margin, and the rest of the line
 
 _MAX_OPERANDS, _MAX_LISTED, _MAX_MESSAGE_LINES, _MAX_LINE = 6, 5, 12, 2000
 _MAX_HINTS = 8
+_MAX_ADVICE, _MAX_NOTES = 3, 2  # of a mistake
 _MAX_PATH = 28  # characters
 _WORD_STYLES = {"hint": "bold green", "warning": "bold yellow", "related": "yellow", "or from": "red"}
+_WORD_STYLES |= {"cause": "bold red", "try": "bold green"}
 _PLAIN = {"│": "|", "·": "*", "×": "x", "…": "...", "→": "->", "–": "-", "−": "-", "±": "+-"}
 _PLAIN |= dict(zip(sparklines.BARS, "_.-:=+*#", strict=True))
 
@@ -71,8 +74,17 @@ def _encodable(text: str, encoding: str) -> str:
 
 
 def _summary(run: Run, saved: Sequence[Path]) -> Text:
+    if run.failure and run.failure.kind == "mistake":
+        body = _mistake_blocks(run, run.failure)
+    else:
+        body = _blocks(run)
+    blocks = [[_title(run)], *body, _saved(saved)]
+    return Text("\n\n").join(Text("\n").join(block) for block in blocks if block) + Text("\n")
+
+
+def _blocks(run: Run) -> list[list[Text]]:
     nodes = {node.name: node for node in run.nodes}
-    blocks = [[_title(run)]]
+    blocks = []
     rows: list[Row] = []
     if failure := run.failure:
         red = wording.red_node(run)
@@ -82,8 +94,20 @@ def _summary(run: Run, saved: Sequence[Path]) -> Text:
         rows += _findings(failure, nodes)
     rows += _paragraphs("note", wording.notes(run))
     rows += _warnings(run, nodes)
-    blocks += [_aligned(rows), _saved(saved)]
-    return Text("\n\n").join(Text("\n").join(block) for block in blocks if block) + Text("\n")
+    return [*blocks, _aligned(rows)]
+
+
+def _mistake_blocks(run: Run, failure: Failure) -> list[list[Text]]:
+    """The line with the cause and what to try, and then the evidence. Both share one margin."""
+    red = wording.red_node(run)
+    verdict = [("cause", failure.message), *wording.advice(failure)[:_MAX_ADVICE]]
+    evidence = sparklines.rows(run)
+    if weights := tally(run):
+        evidence.insert(0, ("weights", weights))
+    evidence += [("note", note) for note in wording.notes(run)[:_MAX_NOTES]]
+    lines = _aligned([(word, Text(clip(" ".join(lines_of(text)), _MAX_LINE))) for word, text in verdict + evidence])
+    source = _source(run, red.stack if red else (), failure.frames)
+    return [[*source, *lines[: len(verdict)]], lines[len(verdict) :]]
 
 
 def _title(run: Run) -> Text:
