@@ -3,10 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from fxdebug.render import wording
 from fxdebug.render.picture import labels, style
 from fxdebug.render.picture.header import header
 from fxdebug.render.picture.tooltips import Tooltips
-from fxdebug.render.view.tree import Edge, Group, Item, Leaf, View, collapse, walk
+from fxdebug.render.view.mistakes import AT_THE_CUT, is_a_mistake
+from fxdebug.render.view.tree import Edge, Group, Item, Leaf, View, collapse, state_of, walk
+from fxdebug.schema.data import Failure
 from fxdebug.schema.wording import is_stored
 from fxdebug.text import clip_middle
 
@@ -111,24 +114,44 @@ class Drawing:
         attributes |= {"fontcolor": look.ink, "penwidth": f"{look.width:g}"}
         if isinstance(item, Group):
             self._looks.add("folded")
-            attributes |= {"style": "filled", "shape": "box3d", "margin": "0.15,0.08"}
-            return attributes | {"label": labels.fold_label(item, look)} | own
+            attributes |= {"style": "filled,dashed" if item.unreached else "filled"}
+            attributes |= {"shape": "box3d", "margin": "0.15,0.08"}
+            return attributes | {"label": self._label(item, look, path)} | own
         attributes["style"] = "rounded,filled,dashed" if look.dashed else "rounded,filled"
         if item.role == "failed" and (failure := self.view.run.failure):
-            attributes["label"] = labels.red_label(item, failure, self._nodes, self.red_size)
+            attributes["label"] = labels.red_label(item, failure, self._nodes, self.red_size, self._verdict(failure))
             attributes |= {"fontsize": f"{self.red_size:g}", "margin": "0.2,0.1"}
             return attributes | {key: value for key, value in own.items() if key not in _RED_STAYS}
-        return attributes | {"label": labels.leaf_label(item, look, with_module=_needs_module(item, path))} | own
+        return attributes | {"label": self._label(item, look, path)} | own
+
+    def _label(self, item: Item, look: style.Look, path: str) -> labels.Markup:
+        with_module = isinstance(item, Leaf) and _needs_module(item, path)
+        if is_a_mistake(self.view.run):
+            return labels.brief_label(item, look, with_module=with_module)
+        if isinstance(item, Group):
+            return labels.fold_label(item, look)
+        return labels.leaf_label(item, look, with_module=with_module)
+
+    def _verdict(self, failure: Failure) -> str:
+        """What the red node says went wrong."""
+        if self.view.has_a_cut:
+            return AT_THE_CUT
+        if failure.bad_values:
+            return wording.bad_values(failure.bad_values, failure.phase, spots=1)
+        return wording.error_line(failure)
 
     def _classes(self, item: Item) -> list[str]:
         """Every class that applies. The first decides the look."""
         role = item.role if isinstance(item, Leaf) else ""
         is_far = any(size and size.is_far for size in (item.magnitude, item.gradient_magnitude))
+        state = state_of(item)
         applies = {
             role: role in ("failed", "candidate", "related"),
             "nonfinite": item.on_path or bool({item.flag, item.gradient_flag} & {"nan", "inf"}),
             "large": is_far or item.norms.growth > 0,
             "warning": isinstance(item, Leaf) and bool(item.lints),
+            state or "": state is not None,
+            "unreached": item.unreached,
             "skipped": not (_has_gradient(item) if self.view.backward else item.ran),
             "folded": isinstance(item, Group),
         }
@@ -176,12 +199,14 @@ class Drawing:
             attributes = {"label" if self._roomy else "xlabel": label, "penwidth": "1.6", "weight": "4"}
             attributes["color"] = style.RED if edge.dims else style.INK
             attributes |= self._steering(edge)
-        elif positions:
+        elif positions and not is_a_mistake(view.run):
             attributes["headlabel"] = positions
         if edge.on_path:
             attributes |= {"class": "path", "color": style.VIOLET, "penwidth": "2.4", "weight": "4"}
         is_bad_gradient = edge.on_path and view.run.failure is not None and view.run.failure.phase == "backward"
         is_skipped = any("skipped" in self._homes[end].boxes[end]["class"] for end in (edge.source, edge.target))
+        if any("unreached" in self._homes[end].boxes[end]["class"] for end in (edge.source, edge.target)):
+            attributes["style"] = "dashed"
         if view.backward and is_skipped:
             attributes |= {"dir": "none", "style": "dotted"}
         elif view.backward or is_bad_gradient:

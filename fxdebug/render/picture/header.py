@@ -5,6 +5,7 @@ from collections.abc import Collection
 from fxdebug.render import wording
 from fxdebug.render.picture import style
 from fxdebug.render.picture.labels import Markup, cell, font, line, table
+from fxdebug.render.view.mistakes import is_a_mistake, shown_lints, tally
 from fxdebug.render.view.tree import Leaf, View, Visible
 from fxdebug.schema.data import Failure, Frame
 from fxdebug.schema.wording import is_a_comparison
@@ -24,11 +25,11 @@ def header(view: View, visible: Visible, looks: Collection[str], remark: str = "
         rows += _failure_rows(view, failure)
     for note in wording.notes(run)[:3]:
         rows += _paragraph("note", note, style.MUTED, 2)
-    listed = 1 if failure else 3
-    for lint in run.lints[:listed]:
+    lints, listed = shown_lints(run), 1 if failure else 3
+    for lint in lints[:listed]:
         rows += _paragraph("warning", lint.message, style.AMBER, 2)
-    if len(run.lints) > listed:
-        more = wording.plural(len(run.lints) - listed, "more warning")
+    if len(lints) > listed:
+        more = wording.plural(len(lints) - listed, "more warning")
         rows.append(line(font(f"… and {more}", style.AMBER, style.SMALL_SIZE), align="LEFT"))
     rows += _paragraph("note", remark, style.MUTED, 1)
     rows.append(line(font(_node_counts(view, visible), style.MUTED, style.SMALL_SIZE), align="LEFT"))
@@ -40,10 +41,13 @@ def _failure_rows(view: View, failure: Failure) -> list[str]:
     stack = (*(view.failed.node.stack if view.failed else ()), *failure.frames)
     rows = [_source(frame) for frame in wording.lines_to_show(view.run, stack)]
     rows += [_source(frame, "reference ") for frame in wording.reference_line(view.run)]
-    rows += [line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)]
-    for hint in failure.hints[:3]:
-        rows += _paragraph("hint", hint, "#17663a", 3)
-    return rows
+    if failure.kind == "mistake":
+        rows += _paragraph("cause", failure.message, style.INK, 3)
+    else:
+        rows += [line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)]
+    for word, hint in wording.advice(failure)[:3]:
+        rows += _paragraph(word, hint, style.GREEN, 3)
+    return rows + _paragraph("weights", tally(view.run), style.MUTED, 1)
 
 
 def _source(frame: Frame, lead: str = "") -> str:
@@ -63,6 +67,8 @@ def _paragraph(word: str, text: str, colour: str, limit: int) -> list[str]:
 
 def _legend(view: View, visible: Visible, looks: Collection[str]) -> str:
     texts = {"failed": "× failed"}  # where they aren't the look's own
+    if is_a_mistake(view.run):
+        texts["failed"] = "× cause"
     if view.backward:
         texts["skipped"] = "no gradient"
     if is_a_comparison(view.run):

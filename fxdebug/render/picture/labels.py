@@ -6,7 +6,7 @@ from fxdebug.render import wording
 from fxdebug.render.picture import style
 from fxdebug.render.picture.style import Look
 from fxdebug.render.view.magnitudes import Magnitude
-from fxdebug.render.view.tree import Edge, Group, Item, Leaf
+from fxdebug.render.view.tree import Edge, Group, Item, Leaf, marks_of
 from fxdebug.schema.data import Failure, Flag, Lint, Node, Operand, TensorInfo
 from fxdebug.schema.wording import flag_name, is_stored, name_of
 from fxdebug.text import clip, clip_middle, markup, wrap
@@ -102,6 +102,15 @@ def _growth(item: Item, look: Look) -> str:
     return _magnitude(Magnitude(wording.growth(times), times, is_far=True), look) if times else ""
 
 
+def _marks(item: Item, look: Look, size: float = style.SMALL_SIZE) -> list[str]:
+    """The states of a mistake's weights, each in its own colour."""
+    is_red = look is style.LOOKS["failed"]
+    return [
+        font(text, look.ink if is_red else style.LOOKS[state].border, size, bold=state != "unreached")
+        for state, text in marks_of(item).items()
+    ]
+
+
 def _remarks(description: str, lints: Sequence[Lint], look: Look) -> list[str]:
     rows = [line(font(text, look.muted, style.SMALL_SIZE)) for text in wrap(description, _NAME_WIDTH, 3)]
     for lint in lints[:2]:
@@ -122,10 +131,33 @@ def _unless_said(what: str, title: str) -> str:
     return "" if what in (title, title.rstrip("0123456789").removesuffix("_")) else what
 
 
+def _what(leaf: Leaf) -> str:
+    """The class of the module that the node stands for, or else its op."""
+    return clip(leaf.owner.type if leaf.owner and leaf.owner.type else wording.operation(leaf.node), _NAME_WIDTH)
+
+
+def brief_label(item: Item, look: Look, *, with_module: bool = False) -> Markup:
+    """A box of a mistake's picture. It has one row, so that a whole training step fits the screen."""
+    small, tag = style.SMALL_SIZE, ""
+    if isinstance(item, Leaf):
+        title, about = _title(item), item.node.description
+        details = [_unless_said(_what(item), title), *map(wording.flagged_shape, item.node.outputs[:1])]
+        if with_module and item.node.module:
+            details.append(f"in {clip_middle(item.node.module, _NAME_WIDTH)}")
+        if item.role == "related":
+            tag = font("RELATED", style.AMBER, small, bold=True)
+    else:
+        title = clip_middle(_users_label(item) or item.title, _NAME_WIDTH)
+        about = item.module.description if item.module else ""
+        details = [clip(item.subtitle, _NAME_WIDTH - 12), f"· {wording.plural(item.count, 'node')}"]
+    muted = [font(text, look.muted, small) for text in details]
+    return Markup(table([line(font(title, bold=True), *muted, *_marks(item, look), tag), *_remarks(about, (), look)]))
+
+
 def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
     """A node's name, op and shapes, with its parameters and its gradients."""
     node, small, title = leaf.node, style.SMALL_SIZE, _title(leaf)
-    what = clip(leaf.owner.type if leaf.owner and leaf.owner.type else wording.operation(node), _NAME_WIDTH)
+    what = _what(leaf)
     if leaf.owner and node.label and node.label != leaf.title:
         what = f"{what} → {clip(node.label, _NAME_WIDTH)}"
     tag = style.LOOKS[leaf.role].legend if leaf.role in ("related", "candidate") else ""
@@ -192,8 +224,8 @@ def outline_label(group: Group, *, whole_path: bool = False) -> Markup:
     return Markup(table([heading, *(line(font(text, style.MUTED), align="LEFT") for text in notes)]))
 
 
-def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float) -> Markup:
-    """The failed node: its line, its inputs' shapes and the error. No text is smaller than `size`."""
+def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float, verdict: str) -> Markup:
+    """The failed node: its line, its inputs' shapes and what went wrong. No text is smaller than `size`."""
     node, look, title = leaf.node, style.LOOKS["failed"], _title(leaf)
     what = clip(wording.operation(node), _NAME_WIDTH)
     operands, more = wording.operands(failure, node, nodes, wording.OPERANDS_IN_A_BOX)
@@ -204,8 +236,6 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
     ]
     if more:
         inputs.append(font(f"+{more:,} more"))
-    bad = failure.bad_values
-    error = wording.error_line(failure) if bad is None else wording.bad_values(bad, failure.phase, spots=1)
     rows = [
         line(
             font(f"× {title}", size=size + 4, bold=True), font(_unless_said(what, title)), font(wording.place_of(node))
@@ -214,9 +244,10 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float)
     ]
     if node.outputs:
         rows += _results(leaf, look, size, font("out"))
+    rows.append(line(*_marks(leaf, look, size)))
     rows += [line(font(text)) for text in wrap(node.description, _RED_WIDTH, 2)]
     rows.append(cell("", 'HEIGHT="5"'))
-    rows += [line(font(text, bold=True)) for text in wrap(error, _RED_WIDTH, 3)]
+    rows += [line(font(text, bold=True)) for text in wrap(verdict, _RED_WIDTH, 3)]
     return Markup(table(rows))
 
 

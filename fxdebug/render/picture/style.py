@@ -4,11 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fxdebug.render.view.mistakes import BEHIND_THE_CUT, WORDS
+
 SANS, MONO = "Helvetica", "Courier"  # the only names whose widths Graphviz knows without fonts installed
 FAMILIES = {SANS: "Helvetica,Arial,sans-serif", MONO: "Menlo,Consolas,Courier,monospace"}
 INK, MUTED, FAINT, LINE = "#1f2937", "#5b6675", "#9aa3af", "#8793a3"
 RED, AMBER, VIOLET, WHITE = "#c62828", "#a15c00", "#7b2cbf", "#ffffff"
-BLUE, ORANGE = "#1d62d1", "#b93f06"
+BLUE, ORANGE, GREEN, ICE = "#1d62d1", "#b93f06", "#17663a", "#1b6488"
 TEXT_SIZE, SMALL_SIZE, RED_SIZE = 14, 12, 15
 
 
@@ -32,6 +34,13 @@ LOOKS = {
     "nonfinite": Look("holds NaN or inf", "#f5edff", VIOLET, 1.5, dashed=True),
     "large": Look("▲ far too large", "#ffe8d9", ORANGE, 1.5),
     "warning": Look("warning", "#fffbe0", "#b59a00", 1.5),
+    "learning": Look(WORDS["learning"], "#e4f5e9", GREEN),
+    "frozen": Look(WORDS["frozen"], "#eaf6fb", ICE),
+    "cut_off": Look(WORDS["cut_off"], "#ffe8d9", ORANGE, 1.5, dashed=True),
+    "outside": Look(WORDS["outside"], "#f5edff", VIOLET, 1.5),
+    "stuck": Look(WORDS["stuck"], "#fffbe0", AMBER, 1.5),
+    "unused": Look(WORDS["unused"], "#f3f4f6", MUTED),
+    "unreached": Look(BEHIND_THE_CUT, "#f3f4f6", MUTED, dashed=True, ink=MUTED),
     "healthy": Look("ran", WHITE, LINE),
     "folded": Look("folded", "#e9f0fa", "#7089b0"),
     "skipped": Look("did not run", "#f3f4f6", "#c4c9d1", dashed=True, ink=FAINT, muted=FAINT),

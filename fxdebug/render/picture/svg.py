@@ -14,12 +14,14 @@ from fxdebug.render.picture.run_graphviz import LayoutError, LayoutTimeout, NoGr
 from fxdebug.render.picture.svg_cleanup import finish
 from fxdebug.render.view.build import views
 from fxdebug.render.view.chart import Chart, of_the_job
+from fxdebug.render.view.mistakes import is_a_mistake
 from fxdebug.render.view.tree import View
 from fxdebug.schema.data import Run
 
 SCREEN = (1440, 900)
 TIMEOUT = 10.0  # seconds for a picture that fits a screen; a larger one gets up to six times as long
 _GOOD_SCALE = 0.63  # at which the names of the ordinary nodes are still about 9 px high
+_GOOD_SCALE_OF_A_MISTAKE = 11 / style.SMALL_SIZE  # its picture is read from the small words in every box
 _WORTH_IT = 1.08  # times the scale, for which a view that shows less is taken
 _RED_PIXELS = 9.5
 _MAX_PIXELS = 16_000  # along one side of a PNG; cairo stops at twice that
@@ -89,10 +91,11 @@ def _choose(choices: Iterator[View], fit: bool) -> _Picture:
     best = _draw_with_retries(next(choices), fit)
     if not fit:
         return best
+    good = _GOOD_SCALE_OF_A_MISTAKE if is_a_mistake(best.drawing.view.run) else _GOOD_SCALE
     with contextlib.suppress(LayoutError):  # a picture that is too large is better than none
-        while best.scale < _GOOD_SCALE and (view := next(choices, None)):
+        while best.scale < good and (view := next(choices, None)):
             smaller = _draw(Drawing(view))
-            if smaller.scale >= min(_WORTH_IT * best.scale, _GOOD_SCALE):
+            if smaller.scale >= min(_WORTH_IT * best.scale, good):
                 best = smaller
         for _ in range(3):  # a larger red node makes a larger picture, so this takes more than one round
             if best.drawing.view.failed and best.drawing.red_size * best.scale < _RED_PIXELS:
