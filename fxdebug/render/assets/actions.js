@@ -1,6 +1,7 @@
 // What the user can do: select, fold and unfold, and move through the graph and along the NaN's path.
 
-const READING_ZOOM = 0.8;
+// A mistake is read from the words in many boxes, so none of them may be small.
+const READING_ZOOM = report.isMistake ? 1 : 0.8;
 
 // A parameter or a bridged node has no box, so `item` is then the box that took it in.
 const selection = { item: null, node: null, step: 0 };
@@ -11,6 +12,7 @@ function select(item, node = item?.node ?? null) {
   if (step >= 0) selection.step = step;
   showDetails();
   showStep();
+  markWeightRows();
   byId("announcement").textContent = announcement(item, node);
   redraw();
 }
@@ -18,7 +20,8 @@ function select(item, node = item?.node ?? null) {
 function announcement(item, node) {
   if (!item) return node?.title ?? "";
   const state = item.isGroup ? (item.open ? "unfolded" : "folded") : item.role;
-  return present([node ? titleOf(node) : item.title, state, FLAG_NAMES[item.flag]]).join(", ");
+  const marks = Object.values(item.marks ?? {});
+  return present([node ? titleOf(node) : item.title, state, FLAG_NAMES[item.flag], marks]).join(", ");
 }
 
 function refold() {
@@ -74,6 +77,7 @@ function resetView() {
   if (red) {
     camera.zoom = 1;
     goToFailure();
+    if (report.isMistake) fillWithGraph();
     // Bring in what fed the red node and what is related to it, as far as the red node stays in view.
     const related = report.failure.related.map((node) => node.home?.box);
     reveal(around([red, ...red.incoming.map((edge) => edge.source), ...present(related)]), READING_ZOOM);
@@ -84,6 +88,13 @@ function resetView() {
   const telling = report.failure?.related[0]?.home?.box ?? largest;
   if (telling) reveal(telling);
   select(null);
+}
+
+// A mistake's red node is often the last, and the layers above it say more than the space below it.
+function fillWithGraph() {
+  const { height } = report.root;
+  const lowest = Math.max(height + MARGIN - camera.height / 2, height / 2);
+  moveCamera(camera.x, Math.min(camera.y, lowest));
 }
 
 function stepAlongPath(by) {

@@ -97,6 +97,7 @@ function drawLink(link) {
   const state = classes(
     "link",
     isOnPath && "on-path",
+    link.edges.every((edge) => edge.source.unreached || edge.target.unreached) && "unreached",
     link.edges.some((edge) => edge.blamed) && "blamed",
     link.edges.some((edge) => edge.source === chosen || edge.target === chosen) && "selected",
   );
@@ -123,6 +124,8 @@ function boxClasses(item) {
     isSpoilt && item.role !== "failed" && "nonfinite",
     isLarge(item) && "large",
     tintOf(item),
+    item.state && `weighted state-${item.state}`,
+    item.unreached && "unreached",
     item.idle && "idle",
     item === selection.item?.box && "selected",
     search.boxes.has(item) && "hit",
@@ -166,11 +169,12 @@ function drawBox(item) {
 
 function drawLines({ face, role }) {
   let y = face.padding;
-  return face.lines.map(({ style, runs }) => {
+  return face.lines.map(({ style, runs, state }) => {
     y += STYLES[style].height;
     const spans = runs.map(([text, strong]) => (strong ? svg("tspan", { class: "clash" }, text) : text));
     const place = role === "failed" ? { x: PADDING.x } : { x: face.width / 2, "text-anchor": "middle" };
-    return svg("text", { class: style, ...place, y: y - STYLES[style].height * 0.27 }, spans);
+    const look = classes(style, state && `state-${state}`);
+    return svg("text", { class: look, ...place, y: y - STYLES[style].height * 0.27 }, spans);
   });
 }
 

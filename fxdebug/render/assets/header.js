@@ -1,7 +1,7 @@
 // The header, which says what failed, where and why, and the legend.
 
 function showHeader() {
-  const { failure, headline, context, lints, plan } = report;
+  const { failure, headline, context, lints, plan, isMistake } = report;
   const row = (name, ...content) => [html("dt", { class: `is-${name}` }, name), html("dd", {}, content)];
   const lineRow = (name, frame) => row(name, muted(frame.briefly), sourceLine(frame));
   const lintRow = ({ node, message }) => html("div", {}, node ? link(message, () => goToNode(node)) : message);
@@ -14,11 +14,11 @@ function showHeader() {
       {},
       failure?.places.map((frame) => lineRow("at", frame)),
       failure?.referenceLine.map((frame) => lineRow("reference", frame)),
-      failure && row("error", failure.error),
-      failure?.hints.map((hint) => row("hint", hint)),
+      failure && row(isMistake ? "cause" : "error", failure.error),
+      failure?.hints.map(([word, hint]) => row(word, hint)),
       report.notes.map((note) => row("note", note)),
       plan && row("checked", muted(plan)),
-      lints.length > 0 && row("warning", listing(lints, lintRow)),
+      lints.length > 0 && !isMistake && row("warning", listing(lints, lintRow)),
     ),
   );
 }
@@ -26,7 +26,7 @@ function showHeader() {
 function showLegend() {
   const some = (test) => report.items.some(test);
   const entries = [
-    some((item) => item.role === "failed") && ["failed", "✕", "failed"],
+    some((item) => item.role === "failed") && ["failed", "✕", report.redMark],
     ...Object.entries(ROLE_NAMES).map(
       ([role, text]) => some((item) => item.role === role) && [role, "", text],
     ),
@@ -37,6 +37,9 @@ function showLegend() {
     ],
     some(isLarge) && ["large", "▲", report.farMark],
     report.root.growth && ["growth", "", "how much its weights grew"],
+    ...report.stateWords.map(
+      ([state, text]) => some((item) => item.state === state) && [`state state-${state}`, "", text],
+    ),
     ["healthy", "", "ran"],
     some((item) => item.idle) && ["idle", "", "did not run"],
     ["folded", "▸", "folded"],

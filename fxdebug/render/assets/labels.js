@@ -10,7 +10,8 @@ const STYLES = {
   shape: { font: `11px ${MONO}`, height: 15 },
   operand: { font: `12px ${MONO}`, height: 18 },
   far: { font: `bold 11px ${SANS}`, height: 15 },
-  badge: { font: `bold 10px ${SANS}`, height: 15 },
+  state: { font: `bold 12px ${SANS}`, height: 16 },
+  badge: { font: `bold ${report.isMistake ? 11 : 10}px ${SANS}`, height: 15 },
 };
 const PADDING = { x: 12, y: 6 };
 const LINE_LIMIT = 44;
@@ -52,6 +53,9 @@ const magnitudeLines = ({ magnitude, gradientMagnitude, growth, parameters }) =>
   magnitudeLine(parameters?.length !== 0 && growth && { text: growth.text, isFar: true }),
 ];
 
+const stateLines = ({ marks = {} }) =>
+  Object.entries(marks).map(([state, text]) => ({ ...line("state", text), state }));
+
 const isLarge = (item) => item.magnitude?.isFar || item.gradientMagnitude?.isFar || item.growth;
 
 // Of a tensor and of its gradient, such as "NaN grad".
@@ -76,6 +80,7 @@ function leafLines(leaf) {
     line("title", leaf.title),
     line("shape", joined(action(leaf), leaf.idle ? "did not run" : shapesText(leaf.node.outputs))),
     parameters.map((text) => line("plain", text)),
+    stateLines(leaf),
     magnitudeLines(leaf),
     report.backward && line("shape", gradients.length ? `grad ${shapesText(gradients)}` : "no gradient"),
   ];
@@ -99,6 +104,8 @@ function failedLines(leaf) {
     leaf.node.outputs.length > 0 && line("operand", `→ ${shapesText(leaf.node.outputs)}`),
     magnitudeLines(leaf),
     line("operand", example),
+    stateLines(leaf),
+    line("title", report.cutMark),
   ];
 }
 
@@ -107,6 +114,7 @@ function foldLines(group) {
     line("title", `▸ ${group.title}`),
     line("plain", joined(shorten(group.subtitle, 30), counted(group.count, "node"))),
     line("shape", shapesText(group.outputs)),
+    stateLines(group),
     magnitudeLines(group),
   ];
 }
@@ -121,7 +129,7 @@ function stubLines({ edges }) {
 function badges(item) {
   return present(
     [
-      item.isGroup && item.failed && ["failed", "✕ failed inside"],
+      item.isGroup && item.failed && ["failed", `✕ ${report.redMark} inside`],
       ROLE_NAMES[item.role] && ["related", ROLE_NAMES[item.role]],
       item.flag && [item.flag === "-inf" ? "mask" : "flag", FLAG_NAMES[item.flag]],
       item.gradientFlag && ["flag", `grad ${FLAG_NAMES[item.gradientFlag]}`],

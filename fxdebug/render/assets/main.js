@@ -26,7 +26,8 @@ const KEYS = [
     "Next or previous step of the NaN's path",
     { n: () => stepAlongPath(1), p: () => stepAlongPath(-1) },
   ],
-  ["H", "Show or hide the history, where the failure built up", { h: () => showHistory() }],
+  ["H", "Show or hide the history of the loss", { h: () => showHistory() }],
+  ["W", "Show or hide the table of a mistake's weights", { w: () => showWeights() }],
   ["G", "Tint the modules by how much their weights grew", { g: tintByGrowth }],
   ["/", "Search", { "/": () => (byId("search").focus(), byId("search").select()) }],
   [". ,", "Next or previous match", { ".": () => nextHit(1), ",": () => nextHit(-1) }],
@@ -51,6 +52,7 @@ const BUTTONS = {
   "trail-back": "p",
   "trail-on": "n",
   "show-history": "h",
+  "show-weights": "w",
   tint: "g",
   "zoom-out": "-",
   "zoom-fit": "0",
@@ -73,7 +75,7 @@ function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input") || byId("help").open) return;
   // Enter presses a focused button, and the arrows scroll the text that has the focus.
   if (key === "Enter" && target.matches("button")) return;
-  if (ARROWS.has(key) && target.closest("#panel, #header, #history")) return;
+  if (ARROWS.has(key) && target.closest("#panel, #header, #side")) return;
   const action = ACTIONS.get(key.length === 1 ? key.toLowerCase() : key);
   if (!action) return;
   event.preventDefault();
@@ -93,6 +95,8 @@ function showKeys() {
   );
 }
 
+document.body.classList.toggle("mistake", report.isMistake);
+if (report.isMistake) byId("go-failure").textContent = "✕ Cause";
 showHeader();
 showLegend();
 showKeys();
@@ -100,6 +104,7 @@ showStep();
 buildScene();
 startSearch();
 startHistory();
+startWeights();
 byId("go-failure").hidden = !report.failure?.node;
 for (const [id, key] of Object.entries(BUTTONS)) byId(id).addEventListener("click", ACTIONS.get(key));
 document.addEventListener("keydown", onKey);

@@ -82,7 +82,7 @@ function breadcrumbs(item) {
 function tags(item) {
   const marks = badges(item).map(({ kind, text }) => tag(kind, text));
   const states = [
-    item.role === "failed" && tag("failed", "✕ failed"),
+    item.role === "failed" && tag("failed", `✕ ${report.redMark}`),
     item.idle && tag("mask", "did not run"),
   ];
   return present([states, marks]);
@@ -132,6 +132,14 @@ function historySection(node, item) {
   return section("History", own.slice(0, LISTED).map(drawOne));
 }
 
+// Those of a mistake: the node itself, or the weights that it takes.
+function weightSection(node) {
+  const own = new Set([node, ...node.inputs]);
+  const row = ({ name, state, cells: [[word]] }) =>
+    html("div", { class: "row" }, shorten(name, NAME_LIMIT), html("span", { class: `state state-${state}` }, word));
+  return section("Weights", listing(report.weights.filter((weight) => own.has(weight.node)), row));
+}
+
 function failureSections({ badValues, related, candidates, frames }) {
   return [
     section("Bad values", paragraph(badValues)),
@@ -169,6 +177,7 @@ function nodeDetails(node, item) {
       ),
     paragraph(node.description),
     node.lints?.map((message) => html("p", {}, tag("warning", "warning"), " ", message)),
+    weightSection(node),
     inputSections(node),
     section("Outputs", listing(node.outputs, tensorRow), rangeRow(node.magnitude)),
     gradientSections(node),

@@ -26,7 +26,9 @@ function unpack(data) {
   });
   const lints = data.lints.map(([node, message]) => ({ node: nodes[node], message }));
   for (const { node, message } of lints) if (node) (node.lints ??= []).push(message);
-  return { ...data.heading, ...tables, nodes, items, edges, lints, failure, notes: data.notes, root: items[0] };
+  const weights = data.weights.map((weight) => ({ ...weight, node: nodes[weight.node] }));
+  const parts = { nodes, items, edges, lints, weights, failure, notes: data.notes, root: items[0] };
+  return { ...data.heading, ...tables, ...parts };
 }
 
 function unpackNodes(rows, tables) {

@@ -7,9 +7,11 @@ from typing import Any, Generic, TypeVar
 from fxdebug.render import wording
 from fxdebug.render.view import chart
 from fxdebug.render.view.magnitudes import Magnitude, magnitudes_of
+from fxdebug.render.view.mistakes import AT_THE_CUT, BEHIND_THE_CUT, WORDS, is_a_mistake, tally, weights_of
 from fxdebug.render.view.nesting import call_site
-from fxdebug.render.view.tree import Group, Item, Leaf, View, walk
+from fxdebug.render.view.tree import Group, Item, Leaf, View, marks_of, state_of, walk
 from fxdebug.render.viewer.facts import in_words
+from fxdebug.render.viewer.weights import weight_row
 from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, Operand, TensorInfo, short_dtype, size_text
 from fxdebug.schema.wording import is_a_comparison, name_of
 from fxdebug.text import clip, lines_of, visible
@@ -70,10 +72,16 @@ class _Packer:
                 "backward": self.view.backward,
                 "chart": _chart_row(chart.of_the_job(run)),
                 "farMark": "differs" if is_a_comparison(run) else "far too large",
+                "isMistake": is_a_mistake(run),
+                "redMark": "cause" if is_a_mistake(run) else "failed",
+                "cutMark": AT_THE_CUT if self.view.has_a_cut else "",
+                "stateWords": [*WORDS.items(), ("unreached", BEHIND_THE_CUT)],
+                "tally": tally(run),
             },
             "notes": [_text(note) for note in wording.notes(run)],
             "failure": run.failure and self._failure(run.failure),
             "lints": [[self.places.get(lint.node, _NOWHERE), _text(lint.message)] for lint in run.lints],
+            "weights": [weight_row(weight, self.places.get(weight.node, _NOWHERE)) for weight in weights_of(run)],
             "nodes": [self._node(node) for node in run.nodes],
             "items": [[parents.get(item.id, _NOWHERE), *self._item(item)] for item in self.items],
             "edges": [[places[e.source], places[e.target], int(e.on_path)] for e in self.view.edges],
@@ -130,6 +138,9 @@ class _Packer:
             "magnitude": _magnitude_row(item.magnitude),
             "gradientMagnitude": _magnitude_row(item.gradient_magnitude),
             "growth": _growth_row(item.norms.growth),
+            "state": state_of(item),
+            "marks": marks_of(item),
+            "unreached": item.unreached,
         }
         details |= {name: state for name, state in states.items() if state}
         node = self.places[item.node.name] if isinstance(item, Leaf) else _NOWHERE
@@ -178,7 +189,7 @@ class _Packer:
             "node": self.places.get(failure.node or "", _NOWHERE),
             "phase": failure.phase,
             "error": _text(wording.error_line(failure)),
-            "hints": [_text(hint) for hint in failure.hints],
+            "hints": [[word, _text(hint)] for word, hint in wording.advice(failure)],
             "referenceLine": [self.frames[frame] for frame in wording.reference_line(self.run)],
             "related": self._indices(failure.related),
             "candidates": self._indices(failure.candidates),
