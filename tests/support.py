@@ -10,6 +10,7 @@ from torch import nn
 
 import fxdebug
 from fxdebug import compat
+from fxdebug.job.job import Job
 from fxdebug.program.recorder import checking_the_program
 from fxdebug.tensors.containers import find_tensors
 
@@ -81,6 +82,7 @@ def failure_of(call, *args, error=fxdebug.NonFiniteError, **kwargs):
 def program(**options):
     """Check the block as `fxdebug run` checks a program."""
     fxdebug.set_debug(True, **options)
+    Job.current.seeks_mistakes = True
     try:
         with checking_the_program():
             yield

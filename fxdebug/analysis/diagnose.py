@@ -50,6 +50,8 @@ _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
 
 def diagnose(run: Run, *, has_every_op: bool = True) -> Run:
     """The run with whatever its recorded facts prove. Only a whole graph can show what went unused."""
+    if run.mistake is not None:  # its rule has said all that is proved
+        return run
     graph, failure = Graph(run), run.failure
     if failure and run.circumstances:
         failure = dataclasses.replace(failure, hints=tuple(circumstances.hints(run.circumstances)))

@@ -6,7 +6,7 @@ from fxdebug.blame.python_reads import Reads
 from fxdebug.capture.tape import Call, Op, RawStack, Tape, Value
 from fxdebug.safety.interrupts import suppress
 from fxdebug.schema.circumstances import Circumstances
-from fxdebug.schema.data import BadValues, FailureKind, Phase
+from fxdebug.schema.data import BadValues, FailureKind, History, Mistake, Phase
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.screen import Bounds
 
@@ -42,6 +42,12 @@ class Blame:
     is_in_unrecorded_loss: bool = False  # it began after the model, in code that is on no tape
     replayed: bool = False  # a replay of the call ran to its end
     error_id: int | None = None  # of the exception, which the tape must not keep alive
+
+    # Of a mistake, which is reported some steps after the one on its tape
+    mistake: Mistake | None = None
+    advice: list[str] = field(default_factory=list)
+    weights: dict[str, Value] = field(default_factory=dict)  # those on the tape, by the names that `mistake` has
+    history: History | None = None
 
     @property
     def complaint(self) -> str:

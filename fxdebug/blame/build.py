@@ -20,7 +20,7 @@ from fxdebug.capture.tape import OUTSIDE, Note, Op, RawStack, Scope, Taint, Tape
 from fxdebug.capture.values import Unheld
 from fxdebug.schema import facts
 from fxdebug.schema.circumstances import Circumstances
-from fxdebug.schema.data import Failure, Flag, Frame, Node, Run, TensorInfo
+from fxdebug.schema.data import Failure, Flag, Frame, Mistake, Node, Run, TensorInfo
 from fxdebug.schema.wording import dtype_name
 from fxdebug.tensors.containers import spell
 from fxdebug.tensors.reading import known_sizes
@@ -66,7 +66,16 @@ class Builder:
             ranges = ranges_of(self.tape, self.names, self._blame, self._gradients)
         nodes = tuple(self.nodes.values())
         modules = self.paths.modules({node.module for node in nodes})
-        return Run(name, failure, nodes, modules, ranges=ranges, circumstances=self._circumstances())
+        run = Run(name, failure, nodes, modules, ranges=ranges, circumstances=self._circumstances())
+        return dataclasses.replace(run, mistake=self._mistake())
+
+    def _mistake(self) -> Mistake | None:
+        """The blame's, with each weight's node."""
+        if self._blame is None or self._blame.mistake is None:
+            return None
+        nodes = {name: self.names[value] for name, value in self._blame.weights.items() if value in self.names}
+        weights = [dataclasses.replace(one, node=nodes.get(one.name, "")) for one in self._blame.mistake.weights]
+        return dataclasses.replace(self._blame.mistake, weights=tuple(weights))
 
     def _circumstances(self) -> Circumstances | None:
         """The blame's, with lists for tuples, so that a report equals its saved copy."""
@@ -107,7 +116,7 @@ class Builder:
             message = blame.sentence(leaf.target if leaf.op == "get_attr" else leaf.label or leaf.name)
         return Failure(
             blame.kind, blame.phase, red, tuple(related[:_MAX_RELATED]), blame.error_type, message,
-            hints=(),
+            hints=tuple(blame.advice),
             bad_values=blame.bad_values,
             path=path,
             candidates=self._names(map(self._maker, blame.candidates)),

@@ -17,12 +17,11 @@ def is_reentrant(op: Op) -> bool:
     return any(code is checkpoint.CheckpointFunction.forward.__code__ for code, _ in stack)
 
 
-def add_node(blame: Blame, inside: Op) -> Op:
-    """Give a checkpoint's call a node at its own line, since the tape has only the ops inside it."""
+def node_around(inside: Op) -> Op:
+    """A node for a checkpoint's call, at its own line, since the tape has only the ops inside it."""
     scope, stack = _call_around(inside) or (inside.scope, inside.stack)
     node = Op(_CALL, scope, stack)
     node.inputs = list(inside.outputs[:1])
-    blame.sequel.append(node)
     return node
 
 

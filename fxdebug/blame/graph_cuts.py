@@ -41,21 +41,21 @@ def _explain_refusal(blame: Blame, red: Op) -> None:
             index, is_an_offshoot = found
             value = _values(red.args[1])[index]
             blame.facts |= {"unreached": value, "is_an_offshoot": is_an_offshoot}
-            _note_cuts(blame, _ancestors(blame.tape, results), _descendants(blame.tape, value))
+            _note_cuts(blame, ancestors_on(blame.tape, results), descendants_on(blame.tape, value))
 
 
 def explain_no_graph(blame: Blame, results: Sequence[Value]) -> None:
     """Note why these results have no graph. A cut may be meant, so frozen weights that no cut hides are named too."""
     tape = blame.tape
-    ancestors = _ancestors(tape, results)
+    ancestors = ancestors_on(tape, results)
     is_cut = _note_cuts(blame, ancestors, None)
     if not is_cut:
         _note_loose_ends(blame, ancestors)
 
     def is_no_cut(op: Op) -> bool:
-        return not _differentiable(op) and (op.had_grad_mode or not is_cut)
+        return not differentiable(op) and (op.had_grad_mode or not is_cut)
 
-    in_reach = _ancestors(tape, results, is_no_cut)
+    in_reach = ancestors_on(tape, results, is_no_cut)
     blame.facts["frozen"] = [value for value in in_reach if value.is_parameter and not value.requires_grad][:1]
 
 
@@ -63,14 +63,14 @@ def _note_loose_ends(blame: Blame, ancestors: Sequence[Value]) -> None:
     """Note where a result began, though no op took a tensor with a graph: in Python, or in a call that is one node."""
     tape = blame.tape
     made = {value: tape.ops[value.op] for value in ancestors if value.op != OUTSIDE}
-    rebuilt = [v for v in ancestors if v.is_floating and _is_from_python(tape, v) and not _is_literal(made.get(v))]
+    rebuilt = [v for v in ancestors if v.is_floating and is_from_python(tape, v) and not is_literal(made.get(v))]
     reads = [op for op in tape.ops if op.spec.role == "read" and _takes_a_graph_out(tape, op)]
     if rebuilt and reads:
         blame.facts["cuts"] = [["python", rebuilt[0], reads[-1]]]
     elif folded := [value for value, op in made.items() if op.spec.is_folded]:
         blame.facts["cuts"] = [["unseen" if made[folded[0]].had_grad_mode else "no_grad", folded[0], folded[0]]]
     elif sources := [value for value in ancestors if value not in made or not made[value].inputs]:
-        is_constant = all(_is_literal(made.get(value)) for value in sources)
+        is_constant = all(is_literal(made.get(value)) for value in sources)
         blame.facts["cuts"] = [["constant", sources[0], sources[0]]] if is_constant else []
 
 
@@ -89,7 +89,7 @@ def _values(item: Any) -> list[Value]:
     return [value for value in as_sequence(item) if isinstance(value, Value)]
 
 
-def _ancestors(tape: Tape, results: Sequence[Value], through: Callable[[Op], bool] = bool) -> list[Value]:
+def ancestors_on(tape: Tape, results: Sequence[Value], through: Callable[[Op], bool] = bool) -> list[Value]:
     """The results and all that they were made from, the nearest first. It looks behind the ops that pass `through`."""
 
     def parents(value: Value) -> list[Value]:
@@ -99,7 +99,7 @@ def _ancestors(tape: Tape, results: Sequence[Value], through: Callable[[Op], boo
     return list(ancestors_of(results, parents))
 
 
-def _descendants(tape: Tape, value: Value) -> set[Value]:
+def descendants_on(tape: Tape, value: Value) -> set[Value]:
     found = {value}
     for op in tape.ops:
         if not found.isdisjoint(op.inputs):
@@ -115,25 +115,27 @@ def _note_cuts(blame: Blame, ancestors: Sequence[Value], among: set[Value] | Non
         if value.op == OUTSIDE or value.requires_grad:
             continue
         op = blame.tape.ops[value.op]
-        given = [operand for operand in _differentiable(op) if among is None or operand in among]
+        given = [operand for operand in differentiable(op) if among is None or operand in among]
         is_off_later |= not (op.had_grad_mode or checkpoints.is_reentrant(op))
         if not given:
             continue
-        how = _how(op, value, is_off_later=is_off_later)
+        how = how_it_cuts(op, value, is_off_later=is_off_later)
         if how not in cuts:
-            node = checkpoints.add_node(blame, op) if how == "reentrant" else op
-            cuts[how] = [how, node, given[0]]
+            if how == "reentrant":
+                op = checkpoints.node_around(op)
+                blame.sequel.append(op)
+            cuts[how] = [how, op, given[0]]
     # A comparison or an argmax beside another cut is most likely meant.
     blame.facts["cuts"] = [cut for how, cut in cuts.items() if how != "discrete"] or list(cuts.values())
     return bool(cuts)
 
 
-def _differentiable(op: Op) -> list[Value]:
+def differentiable(op: Op) -> list[Value]:
     """The operands that have a graph, but for those that lend only their size or dtype."""
     return [value for value in op.inputs[: ops.count_operands(op.spec.name)] if value.requires_grad]
 
 
-def _how(op: Op, result: Value, *, is_off_later: bool) -> Cut:
+def how_it_cuts(op: Op, result: Value, *, is_off_later: bool) -> Cut:
     if op.spec.name in ("detach", "data", "requires_grad"):
         return "detach"
     if not result.is_inexact:
@@ -147,7 +149,7 @@ def _how(op: Op, result: Value, *, is_off_later: bool) -> Cut:
     return "unseen" if op.had_grad_mode else "no_grad"
 
 
-def _is_literal(op: Op | None) -> bool:
+def is_literal(op: Op | None) -> bool:
     """Whether its source spells out all its numbers, as in `torch.tensor(0.0)` or `torch.zeros(1)`."""
     if op is None or not op.stack or op.spec.name not in ops.FROM_PYTHON_DATA | {"zeros"}:
         return False
@@ -157,7 +159,7 @@ def _is_literal(op: Op | None) -> bool:
     return not any(isinstance(node, ast.Name) for node in ast.walk(call.args[0]))
 
 
-def _is_from_python(tape: Tape, value: Value) -> bool:
+def is_from_python(tape: Tape, value: Value) -> bool:
     if value.op == OUTSIDE:
         return not (value.is_parameter or value.owner or value.path or value.samples)
     return tape.function_of(value) in ops.FROM_PYTHON_DATA
@@ -165,4 +167,4 @@ def _is_from_python(tape: Tape, value: Value) -> bool:
 
 def _takes_a_graph_out(tape: Tape, read: Op) -> bool:
     is_of_numbers = read.spec.name in ops.TO_NUMPY | {"item", "tolist", "float"}
-    return is_of_numbers and any(value.requires_grad for value in _ancestors(tape, read.inputs)[:4])
+    return is_of_numbers and any(value.requires_grad for value in ancestors_on(tape, read.inputs)[:4])

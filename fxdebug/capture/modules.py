@@ -84,6 +84,11 @@ def tree_of(root: nn.Module) -> Tree:
     return tree
 
 
+def has_been_called(module: nn.Module) -> bool:
+    """Whether it has been the outermost module of a checked call."""
+    return module in _trees
+
+
 def _let_parameters_go(tree: Tree) -> None:
     """Hold a deleted model's parameters only weakly. A tape may still need the names of those that a graph holds."""
     for site in tree.sites.values():

@@ -44,6 +44,7 @@ class Recorder(TorchFunctionMode):
 
     is_for_a_graph = False  # the ops are to run again, so each is a whole call, even one that returns its operand
     on_op: "Callable[[Recorder, Op], None] | None" = None
+    listener: Callable[[Tape, Op], None] | None = None  # of this tape's ops, while their tensors are alive
     on_new_module: Callable[[nn.Module], None] | None = None  # before the call of one that is no part of its caller
     values_class = Values
     runs_eagerly = False  # compiled modules are made to, so their inside can be recorded
@@ -55,6 +56,7 @@ class Recorder(TorchFunctionMode):
         """Record onto this tape from now on."""
         self.values = self.values_class(tape, saves_calls=saves_calls)
         self.tape = tape
+        self.listener = None
         self._tree_is_fresh = False
         self.scope = tape.root
         self._sites = tape.main.sites if tape.main else {}  # of the running module's tree
@@ -68,6 +70,13 @@ class Recorder(TorchFunctionMode):
         self.values.by_id = {key: value for key, value in other.values.by_id.items() if value.op < len(self.tape.ops)}
         self.values.is_lazy_with_parameters = False
         self.values.tracker.places = other.values.tracker.places
+
+    def inspect(self, listener: Callable[[Tape, Op], None]) -> None:
+        """Measure the rest of this tape, and hand each of its ops to the listener."""
+        with no_torch_function():
+            self.values.tracker.settle()
+        self.tape.reads_at_once = self.tape.is_measured = True
+        self.listener = listener
 
     def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
         """Run a module, or with no module a function, in a scope of its own."""
@@ -253,6 +262,8 @@ class Recorder(TorchFunctionMode):
         self.tape.ops.append(op)
         if self.on_op is not None:
             self.on_op(self, op)
+        if self.listener is not None:
+            self.listener(self.tape, op)
 
     def append(self, op: Op) -> None:
         self.tape.ops.append(op)

@@ -12,7 +12,7 @@ from fxdebug import compat
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes, is_failure
-from fxdebug.blame.gradient import INNER, blame_backward_exception, blame_gradients
+from fxdebug.blame.gradient import INNER, blame_backward_exception, blame_gradients, gradients_of
 from fxdebug.calls import ranks
 from fxdebug.calls.errors import is_reported
 from fxdebug.calls.recording import handlers, judge_loss
@@ -55,9 +55,13 @@ def _run(call: EngineCall) -> Any:
         watched.find_tapes(handlers, guards.ends if guards else ())
     except Exception as fault:
         faults.contain(fault, "watch this backward pass")
-    if watched is None or not (watched.tapes or guards):
+    if watched is None:
         return call.run()
     recorder = _recorder_of_the_step(call)
+    if not (watched.tapes or guards):
+        if recorder is None or not recorder.tape.trees or not call.accumulates:
+            return call.run()
+        watched.tapes = [recorder.tape]  # no graph leads from the loss to the models, but it is their step
     try:
         result, error = _run_observed(watched, guards, recorder)
         _let_go(watched, guards)
@@ -93,7 +97,8 @@ def _run_observed(watched: BackwardPass, guards: Guards | None, recorder: Active
         return outcome
     finally:
         if passed:
-            Job.current.observers.backward_ended(Backward(passed, call, watched.roots))
+            gradients = functools.partial(gradients_of, watched)
+            Job.current.observers.backward_ended(Backward(passed, call, watched.roots, gradients))
 
 
 def _note_training(watched: BackwardPass, guards: Guards | None) -> list[PassedCall]:

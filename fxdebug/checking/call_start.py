@@ -57,6 +57,7 @@ def call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwar
 
 def start(model: CheckedModel, invocation: Invocation, is_compiled: bool = False, dynamo_callback: Any = None) -> Any:
     """Plan a checked call, and make it."""
+    Job.current.observers.call_begins(model, invocation.root, invocation.args)
     number = model.count_call(invocation.prefix)
     is_compiled = is_compiled or dynamo_callback is not None
     if thread.recorder is not None and not is_compiled and _is_part_of_a_programs_loss(model, invocation):

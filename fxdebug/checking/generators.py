@@ -20,9 +20,7 @@ from fxdebug.capture.context import thread
 from fxdebug.checking import call_start
 from fxdebug.checking.call_inputs import note_inputs
 from fxdebug.checking.step_recorders import FunctionRecorder
-from fxdebug.job.job import Job
 from fxdebug.job.model import CheckedModel
-from fxdebug.job.observer import ReturnedCall
 from fxdebug.reporting.reporter import report_exception
 from fxdebug.safety import faults, tracebacks
 from fxdebug.safety.interrupts import ensuring
@@ -48,7 +46,6 @@ class _Call:
         run = functools.partial(self._record, recorder, advance, thrown, yields_results)
         program = thread.recorder
         yielded = run() if program is None else program.take_call(recorder.reporter.check, described[1], run)
-        Job.current.observers.call_ended(ReturnedCall(recorder.reporter.check, described[1].root))
         try:
             if self._end is not None:
                 raise self._end

@@ -5,7 +5,8 @@ import os
 from typing import Any
 
 from fxdebug.job.job import Job
-from fxdebug.lint.linter import Linter
+from fxdebug.lint.graph_lints import GraphLints
+from fxdebug.lint.inspector import Inspector
 from fxdebug.observers.bad_updates import BadUpdates
 from fxdebug.observers.divergence import Divergence
 from fxdebug.observers.exit_summary import ExitSummary
@@ -17,7 +18,8 @@ OBSERVERS = (
     HistoryWriter,
     BadUpdates,
     Divergence,
-    Linter,
+    GraphLints,
+    Inspector,
     ExitSummary,
 )
 

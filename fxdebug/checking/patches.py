@@ -16,12 +16,13 @@ from fxdebug.calls.recording import handlers
 from fxdebug.capture import batches, context, custom_functions, specs
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.context import thread
-from fxdebug.capture.modules import MARK
+from fxdebug.capture.modules import MARK, has_been_called
 from fxdebug.capture.patching import Change, Hook, Patch
 from fxdebug.checking import backward, call_start, grad_scalers, job_lifecycle, optimiser_hooks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.guard.calls import awaiting
 from fxdebug.job.job import Job
+from fxdebug.job.observer import Load
 from fxdebug.safety import faults, recursion_limit, tracebacks, warning_places
 from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.safety.weak import Ref
@@ -164,6 +165,7 @@ def _next_batch(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
             batch = original(self)
         with faults.contained("note the batch's samples"):
             batches.note_batch(self, batch)
+        Job.current.observers.batch_loaded(self, batch)
         return batch
 
     compat.hide_from_dynamo(__next__, callees_too=False)
@@ -179,6 +181,34 @@ def _next_indices(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return indices
 
     return _next_index
+
+
+def _load_state(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def load_state_dict(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = original(self, state_dict, *args, **kwargs)
+        except Exception as error:
+            if thread.recorder is None and not thread.native:
+                tracebacks.drop_own_frames(error)
+            raise
+        if not is_dynamo_compiling():
+            Job.current.observers.state_loaded(Load(self, state_dict, *result))
+        return result
+
+    compat.hide_from_dynamo(load_state_dict, callees_too=False)
+    return load_state_dict
+
+
+def _set_mode(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def train(self: nn.Module, mode: bool = True) -> Any:
+        if not is_dynamo_compiling() and mode is False and has_been_called(self):
+            Job.current.observers.eval_called(self)
+        return original(self, mode)
+
+    compat.hide_from_dynamo(train, callees_too=False)
+    return train
 
 
 def _weak_references(original: Any) -> Any:
@@ -210,6 +240,8 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Hook(register_optimizer_step_post_hook, optimiser_hooks.after_step),
     Patch(*compat.NEXT_BATCH, _next_batch),
     Patch(*compat.NEXT_INDICES, _next_indices),
+    Patch(nn.Module, "load_state_dict", _load_state),
+    Patch(nn.Module, "train", _set_mode),
     Patch(torch.utils, "weakref", _weak_references),
     Change(recursion_limit.put_in, recursion_limit.take_out),
     Change(warning_places.put_in, warning_places.take_out),

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxdebug import compat
@@ -36,6 +37,13 @@ from fxdebug.tensors.containers import find_tensors
 _LONG = 2_000  # ops, after which a tape ends at the next step that it can make out
 _MANY_CALLS = 16  # of outermost modules: more than one step without a backward would make
 _MAX_CARRIED = 16  # faulty tensors, each of which keeps the tape that it was born on
+
+
+def inspect_if_due(recorder: Recorder) -> None:
+    """Before a call that may train, let the observer of mistakes see its ops, if that is inspecting this step."""
+    listener = Job.current.op_listener
+    if listener is not None and torch.is_grad_enabled():
+        recorder.inspect(listener)
 
 
 class StepRecorder(Recorder, abc.ABC):
@@ -71,11 +79,12 @@ class StepRecorder(Recorder, abc.ABC):
             return Recorder.run(self, call, module, args, kwargs)
         if context.is_standing_back():
             return call(module, *args, **kwargs)
+        Job.current.observers.call_begins(self.reporter.check.model, module, args)
         self.before_call(module, args, kwargs)
-        check = self.reporter.check
-        excerpt = self._begin_excerpt(check, module, args, kwargs)
+        first = len(self.tape.ops)
+        excerpt = self._begin_excerpt(self.reporter.check, module, args, kwargs)
         result = Recorder.run(self, call, module, args, kwargs)
-        self._end_call(check, module, excerpt, result)
+        self._end_call(ReturnedCall(self.reporter.check, module, self.tape, first, excerpt), result)
         return self.after_call(result)
 
     def _begin_excerpt(self, check: Check, module: nn.Module | None, args: Any, kwargs: Any) -> Excerpt | None:
@@ -85,11 +94,11 @@ class StepRecorder(Recorder, abc.ABC):
                 return Excerpt(self, module, args, kwargs) if tree_of(module).has_weights else None
         return None
 
-    def _end_call(self, check: Check, module: nn.Module | None, excerpt: Excerpt | None, result: Any) -> None:
-        if excerpt is not None:
+    def _end_call(self, call: ReturnedCall, result: Any) -> None:
+        if call.excerpt is not None:
             with faults.contained("lint this call"):
-                excerpt.end(result)
-        Job.current.observers.call_ended(ReturnedCall(check, module, excerpt=excerpt))
+                call.excerpt.end(result)
+        Job.current.observers.call_ended(call)
 
     def begin(self, spec: specs.Spec, args: Any, kwargs: Any, stack: stacks.RawStack) -> Op | None:
         if self.scope is not self.tape.root:
@@ -112,6 +121,7 @@ class StepRecorder(Recorder, abc.ABC):
             if self._is_step_over(module):
                 self.start_new_tape()
             self._calls += 1
+            inspect_if_due(self)
             self._forget_state(module)
             if ranks.has_peers():
                 self.reporter.check.syncs_gradients &= ranks.syncs_gradients(module)

@@ -10,7 +10,7 @@ from fxdebug.calls.recording import close_recording, handlers, open_recording
 from fxdebug.capture import context
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import Tape
-from fxdebug.checking.step_recorders import FunctionRecorder
+from fxdebug.checking.step_recorders import FunctionRecorder, inspect_if_due
 from fxdebug.guard.replay_check import ReplayCheck
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job
@@ -48,10 +48,13 @@ def run(check: Check, invocation: Invocation) -> Any:
 
 
 def _open(check: Check, invocation: Invocation) -> Recorder:
+    recorder: Recorder
     if invocation.module is None:  # a function may hold a whole training loop
-        return FunctionRecorder(check, invocation)
-    recorder = Recorder()
-    open_recording(recorder, invocation, check.options, Reporter(check))
+        recorder = FunctionRecorder(check, invocation)
+    else:
+        recorder = Recorder()
+        open_recording(recorder, invocation, check.options, Reporter(check))
+    inspect_if_due(recorder)
     return recorder
 
 

@@ -22,9 +22,11 @@ def checking_this_process(options: dict[str, Any]) -> Steps[None]:
     thread, program = threading.current_thread(), contextlib.ExitStack()
 
     def begin() -> None:
+        from fxdebug.job.job import Job
         from fxdebug.program.recorder import checking_the_program
 
         fxdebug.set_debug(True, **options)
+        Job.current.seeks_mistakes = True
         if threading.current_thread() is thread:
             program.enter_context(checking_the_program())
 

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-reports", metavar="N", type=int, help="later failures get one line and no files (default: 10)")
     add("--verbose", action="store_true", default=None, help="print each node as it runs")
     add("--save-tensors", action="store_true", default=None, help="save the inputs of the failing call and op")
-    add("--lint", action="store_true", default=None, help="look for mistakes that raise nothing, in the first steps")
+    add("--lint", action="store_true", default=None, help="also print what may be a mistake, at once")
     add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
     add("program", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="all that follows SCRIPT is its own")
 

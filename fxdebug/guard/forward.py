@@ -44,7 +44,8 @@ def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
             with faults.contained("find the failing node"):
                 publish.report_failure(check, replay.explain_exception(call.start, error), error)
         raise
-    Job.current.observers.call_ended(ReturnedCall(check, invocation.root))
+    if call is not None and call.tape is not None:
+        Job.current.observers.call_ended(ReturnedCall(check, invocation.root, call.tape))
     if to_raise is not None:
         raise to_raise
     return result

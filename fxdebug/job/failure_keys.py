@@ -30,6 +30,8 @@ def key_of(blame: Blame, *, is_raised: bool) -> Hashable:
     detail = red.facts.get("bad_state") if isinstance(red, Op) and red.facts else None
     if blame.kind == "exception":
         detail = _PARTICULARS.sub("", _END_OF_A_SENTENCE.split(blame.message, maxsplit=1)[0])
+    elif blame.mistake is not None:
+        detail = blame.mistake.rule
     elif blame.is_in_unrecorded_loss:
         detail = blame.facts.get("autograd_node")
     return blame.kind, blame.phase, blame.error_type, is_raised, model, where, detail

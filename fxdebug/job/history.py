@@ -38,6 +38,9 @@ class Thinned(Generic[Entry]):
         if len(self._older) > self._size:
             self._older, self._stride = self._older[::2], 2 * self._stride
 
+    def __bool__(self) -> bool:
+        return bool(self._recent)
+
     def entries(self) -> list[Entry]:
         return [*self._older, *self._recent]
 

@@ -31,6 +31,7 @@ class Incident:
     rank: int | None = None
     count: int = 1
     is_nonfinite: bool = False  # the job went on with a NaN or inf, which may have spoiled something
+    is_a_mistake: bool = False
     has_spread: bool = False  # the user has been told that it reached the weights
     successor: TrackedOptimiser | None = None  # a newer optimiser that has gone on with its weights
     weights: list[Ref] = field(default_factory=list)  # of the models in which it last happened

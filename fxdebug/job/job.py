@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import name_of
-from fxdebug.capture.tape import Tape
+from fxdebug.capture.tape import Op, Tape
 from fxdebug.job.incidents import Incident, Incidents
 from fxdebug.job.model import CheckedModel
 from fxdebug.job.observer import Observer, Observers
@@ -58,6 +58,8 @@ class Job:
 
     debug_mode: DebugMode | None = None
     held_back: list[Any] | None = None  # if a list, reports go into it and are not published
+    seeks_mistakes = False  # in all that it checks, as under `fxdebug run`, and not only with `lint=True`
+    op_listener: Callable[[Tape, Op], None] | None = None  # while a step is inspected for them
 
     def __init__(self, observers: Sequence[Observer]) -> None:
         self.observers = Observers(observers)

@@ -1,16 +1,18 @@
 """The events of a job, and the class to derive from in order to hear of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
 
+from fxdebug.blame.blame import Gradients
 from fxdebug.calls.tape_excerpt import Excerpt
 from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.tape import Tape
 from fxdebug.job.check import Check
 from fxdebug.job.incidents import Incident
+from fxdebug.job.model import CheckedModel
 from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.job.spoiled_weights import Spoiled
 from fxdebug.job.step import Step
@@ -22,12 +24,13 @@ _HUGE_NORM = 1e8
 
 
 class ReturnedCall(NamedTuple):
-    """A call of a model that has returned."""
+    """A call of a model that was recorded, and has returned."""
 
     check: Check
     model: nn.Module | None  # None for a function
-    tape: Tape | None = None  # if it was traced, and has a tape to itself
-    excerpt: Excerpt | None = None  # with `lint=True`, if it is a part of a longer tape
+    tape: Tape
+    first_op: int | None = None  # of the call, if it is a part of a longer tape
+    excerpt: Excerpt | None = None  # that part, with `lint=True`
 
 
 class Backward(NamedTuple):
@@ -36,6 +39,16 @@ class Backward(NamedTuple):
     calls: Sequence[PassedCall]
     engine_call: EngineCall  # with the losses
     roots: Sequence[Any]  # the losses' autograd nodes
+    gradients: Callable[[Tape], Gradients]  # works out what was measured of a tape's
+
+
+class Load(NamedTuple):
+    """A `load_state_dict` that has returned."""
+
+    module: nn.Module
+    given: Mapping[str, Any]
+    missing: Sequence[str]
+    unexpected: Sequence[str]
 
 
 class Update(NamedTuple):
@@ -67,8 +80,11 @@ class Update(NamedTuple):
 class Observer:
     """Watches a job. Override the events that you need, and add the class to the table in checking/job_lifecycle.py."""
 
+    def call_begins(self, model: CheckedModel, module: nn.Module | None, args: Sequence[Any]) -> None:
+        """A checked call is about to be planned, so the model's schedule can still be asked to trace it."""
+
     def call_ended(self, call: ReturnedCall) -> None:
-        """A checked call has returned."""
+        """A checked call that was traced or sampled has returned."""
 
     def backward_begins(self) -> None:
         """Any `backward` is about to run. The gradients are still as the job left them."""
@@ -78,6 +94,15 @@ class Observer:
 
     def update_ended(self, update: Update) -> None:
         """An optimiser has taken a step, or a step was skipped. Torch's modes and autograd are off."""
+
+    def batch_loaded(self, loader: Any, batch: Any) -> None:
+        """A DataLoader's iterator has returned a batch."""
+
+    def state_loaded(self, load: Load) -> None:
+        """A module has loaded a state dict."""
+
+    def eval_called(self, model: nn.Module) -> None:
+        """A model that has been called before is being put in `eval()`."""
 
     def job_ended(self, survived: Sequence[Incident]) -> None:
         """The job is over, and went on from these incidents."""
@@ -90,6 +115,9 @@ class Observers(Observer):
         events = [name for name in vars(Observer) if not name.startswith("_")]
         self._listeners = {event: [getattr(o, event) for o in observers if _overrides(o, event)] for event in events}
 
+    def call_begins(self, model: CheckedModel, module: nn.Module | None, args: Sequence[Any]) -> None:
+        self._tell("call_begins", model, module, args)
+
     def call_ended(self, call: ReturnedCall) -> None:
         self._tell("call_ended", call)
 
@@ -101,6 +129,15 @@ class Observers(Observer):
 
     def update_ended(self, update: Update) -> None:
         self._tell("update_ended", update)
+
+    def batch_loaded(self, loader: Any, batch: Any) -> None:
+        self._tell("batch_loaded", loader, batch)
+
+    def state_loaded(self, load: Load) -> None:
+        self._tell("state_loaded", load)
+
+    def eval_called(self, model: nn.Module) -> None:
+        self._tell("eval_called", model)
 
     def job_ended(self, survived: Sequence[Incident]) -> None:
         self._tell("job_ended", survived)

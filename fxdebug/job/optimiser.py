@@ -90,6 +90,9 @@ class TrackedOptimisers:
         self.clock = itertools.count(1)
         self._tracked: WeakTable[Optimizer, TrackedOptimiser] = WeakTable()
 
+    def __len__(self) -> int:
+        return len(self._tracked)
+
     def track(self, optimiser: Optimizer) -> TrackedOptimiser:
         """What is known of an optimiser, which may be nothing yet."""
         return self._tracked.get(optimiser) or self._tracked.setdefault(optimiser, TrackedOptimiser(optimiser))

@@ -117,6 +117,10 @@ class Schedule:
         """Stop relying on replays, for a cause that may pass."""
         self._trace_next(_A_LONG_WHILE, reason)
 
+    def trace_next_call(self, reason: str) -> None:
+        """Trace the call that is about to be planned, if the mode allows that."""
+        self._trace_next(1, reason)
+
     def note_overflow(self) -> None:
         """Trace the calls after an overflow under a loss scale, to see whether a smaller scale would cure it.
 

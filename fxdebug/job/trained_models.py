@@ -24,6 +24,13 @@ class PassedCall(NamedTuple):
     tape: Tape | None  # None if it was guarded, and no sample
 
 
+def bare_tape(models: Sequence[nn.Module]) -> Tape:
+    """A tape that can do no more than name the weights of the largest of these models."""
+    tape = Tape(Scope(None, None, []), [])
+    tape.main = max(map(tree_of, models), key=lambda tree: len(tree.sites), default=None)
+    return tape
+
+
 @dataclass
 class TrainedModel:
     """A model's latest call that got a backward pass."""
@@ -46,13 +53,11 @@ class TrainedModel:
         return {id(weight): name for module in self.live_modules() for name, weight in module.named_parameters()}
 
     def tape(self) -> Tape:
-        """Its graph, or else a tape that can do no more than name its weights."""
+        """Its graph, or else a bare tape."""
         tape = self.stand_in() or self.recorded()
         if tape is not None and not tape.broken:
             return tape
-        tape = Tape(Scope(None, None, []), [])
-        tape.main = max(map(tree_of, self.live_modules()), key=lambda tree: len(tree.sites), default=None)
-        return tape
+        return bare_tape(self.live_modules())
 
     def holds_any(self, weights: Sequence[Tensor]) -> bool:
         """Whether its modules hold any of these weights, or its call used one."""

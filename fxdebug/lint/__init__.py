@@ -1,1 +1,1 @@
-"""`lint=True`: mistakes that raise nothing, looked for in a job's first steps."""
+"""Finding the mistakes that raise nothing and spoil a training."""

@@ -1,86 +1,78 @@
-"""What a lint has found, and printing it once."""
+"""What a rule has found, and the words for the places that it names."""
 
-import sys
-from collections.abc import Hashable, Iterable, Sequence
+import os
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from torch import nn
-
-from fxdebug.calls import ranks
-from fxdebug.capture import stacks
+from fxdebug.blame.blame import Culprit
+from fxdebug.capture import source, stacks
 from fxdebug.capture.tape import Op, RawStack, Tape
-from fxdebug.job.check import Check
-from fxdebug.safety.weak import WeakTable
-from fxdebug.schema.data import Frame
-from fxdebug.text import clip, clip_middle
-
-_MAX_MODELS = 64  # of one check. A job may make a new one in each step.
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    place: str
-    message: str
-    cause: Hashable = None  # tells apart those of one kind at one place
-    is_placed: bool = True  # False if the place only stands for code that wasn't recorded
+from fxdebug.lint.symptoms import Symptom
+from fxdebug.lint.weights import Watched
 
 
 @dataclass
-class Memory:
-    """What is remembered about a model, or about a check. A `watch` in a loop is a new check in each step."""
+class Finding:
+    """A mistake that a rule suspects from one step. Without a symptom it is certain once it has been seen again."""
 
-    told: set[Hashable] = field(default_factory=set)
-    calls: set[bool] = field(default_factory=set)  # the grad modes in which a call has been linted
-    is_done: bool = False  # its first steps are over
-    models: int = 0  # that this check has met
+    wording: str  # its key in analysis/mistakes.py
+    red: Op | None  # it needn't be on the tape
+    stack: RawStack
+    names: dict[str, object] = field(default_factory=dict)  # for the blanks in the wording
+    symptom: Symptom | None = None
+    times: int = 2  # that it has to be seen
+    related: Sequence[Culprit] = ()
+    unmoved: Sequence[Watched] = ()  # it is void once one of these changes
+    starved: Sequence[Watched] = ()  # or once one of these gets a gradient
+    is_a_lint: bool = True  # `lint=True` prints it without waiting for the symptom
+    is_of_this_rank: bool = False  # no other rank reports it
 
-
-class Memories:
-    """What a job's lints remember, for as long as each model or check lives."""
-
-    def __init__(self) -> None:
-        self.called_in_training: WeakTable[nn.Module, None] = WeakTable()  # since their latest update
-        self._memories: WeakTable[object, Memory] = WeakTable()
-
-    def of_check(self, check: Check) -> Memory:
-        """The memory that all calls under the same `checked`, `watch` or `set_debug` share."""
-        return self._memories.setdefault(check.incidents, Memory())
-
-    def of_model(self, model: object, check: Check) -> Memory:
-        """A model's memory. Its first steps are over from the start if the check has met too many models."""
-        if model not in self._memories:
-            of_check = self.of_check(check)
-            of_check.models += 1
-            is_too_many = of_check.models > _MAX_MODELS
-            self._memories[model] = Memory(calls={False, True}, is_done=True) if is_too_many else Memory()
-        return self._memories[model]
+    @property
+    def key(self) -> Hashable:
+        return self.wording, *own_line(self.stack)
 
 
-def tell(findings: Iterable[Finding], memories: Sequence[Memory]) -> None:
-    """Print those that are new to all of these memories."""
-    for finding in findings:
-        key = finding.kind, finding.place, finding.cause
-        is_known = any((key if finding.is_placed else finding.kind) in memory.told for memory in memories)
-        for memory in memories:
-            memory.told |= {key, finding.kind}
-        if not is_known and sys.stderr is not None:
-            where = f" at {clip_middle(finding.place, 200)}" if finding.place else ""
-            where += ranks.on_rank(ranks.place()[0])
-            sys.stderr.write(f"fxdebug: {finding.kind}{where}: {clip(finding.message, 400)}\n")
+def found_at(tape: Tape, op: Op, wording: str, **names: object) -> Finding:
+    """A finding whose red node is this op. Its wording can name that as `op`."""
+    return Finding(wording, op, stack_of(tape, op), {"op": op_name(tape, op), **names})
 
 
 def stack_of(tape: Tape, op: Op) -> RawStack:
     return [*op.stack, *(place for scope in op.scope.outwards() for place in scope.stack), *tape.caller]
 
 
-def place_of(stack: RawStack) -> str:
+def own_line(stack: RawStack) -> RawStack:
     """The innermost line of the user's own script, or else of a library."""
-    from fxdebug.capture.source import Sources  # which a job without findings never loads
-
-    own = [place for place in stack if stacks.is_own_script(place[0].co_filename)]
-    return spelled(Sources().frames(own or stack))
+    visible = [place for place in stack if stacks.is_users(place[0].co_filename)]
+    return [place for place in visible if stacks.is_own_script(place[0].co_filename)][:1] or visible[:1]
 
 
-def spelled(frames: Sequence[Frame]) -> str:
-    return f"{frames[-1].file}:{frames[-1].line}" if frames else ""
+def is_written_by_the_user(stack: RawStack) -> bool:
+    """Whether the innermost line that isn't torch's is in the user's own script, and not in a library."""
+    files = (code.co_filename for code, _ in stack if stacks.is_users(code.co_filename))
+    return stacks.is_own_script(next(files, "<string>"))
+
+
+def at(stack: RawStack) -> str:
+    """` at net.py:31`, or nothing."""
+    lines = (f" at {os.path.basename(c.co_filename)}:{source.position(c, offset)[0]}" for c, offset in own_line(stack))
+    return next(lines, "")
+
+
+def op_name(tape: Tape, op: Op) -> str:
+    """`detach at net.py:14`, or for one of torch's layers `body.1 (ReLU) at net.py:12`."""
+    site, name = op.scope.site, op.spec.name
+    if site is not None and type(site.ref()).__module__.startswith("torch.nn."):
+        name = layer_name(site.path, site.type)
+    elif name == "data":
+        name = ".data"
+    elif name == "tensor":
+        name = "torch.tensor"
+    return name + at(stack_of(tape, op))
+
+
+def layer_name(path: str, kind: str) -> str:
+    """`body.1 (ReLU)`, or `layer 1 (ReLU)`."""
+    if not path:
+        return kind
+    return f"layer {path} ({kind})" if path.isdigit() else f"{path} ({kind})"

@@ -34,7 +34,7 @@ class ExitSummary(Observer):
     def job_ended(self, survived: Sequence[Incident]) -> None:
         if survived and sys.stderr is not None:
             lines = _list(survived)
-            if state := self._state_of_the_weights(survived):
+            if state := self._state_of_the_weights([one for one in survived if not one.is_a_mistake]):
                 lines.append(f"  {state}")
             sys.stderr.write("".join(f"{visible(line)}\n" for line in lines))
 

@@ -31,6 +31,7 @@ from fxdebug.guard.replay_check import ReplayCheck
 from fxdebug.job.check import Check
 from fxdebug.job.job import DebugMode, Job
 from fxdebug.job.model import CheckedModel
+from fxdebug.job.observer import ReturnedCall
 from fxdebug.program.bad_outputs import BadOutput, Verdict, bad_output
 from fxdebug.program.compiled import checking_compiled_functions
 from fxdebug.program.folded_calls import FoldedCall, unfold, unfold_behind
@@ -191,9 +192,10 @@ class ProgramRecorder(BlockRecorder):
         self.reporter.check.traced_schedules.add(check.model.schedule)
         replay_check = ReplayCheck(self, check, invocation) if check.plan.checks_replay else None
         model, args, kwargs = invocation.module, invocation.args, invocation.kwargs
+        first = len(self.tape.ops)
         excerpt = self._begin_excerpt(check, model, args, kwargs)
         result = Recorder.run(self, invocation.call, model, args, kwargs)
-        self._end_call(check, model, excerpt, result)
+        self._end_call(ReturnedCall(check, model, self.tape, first, excerpt), result)
         if replay_check is not None:
             replay_check.finish(result)
         return result

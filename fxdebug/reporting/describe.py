@@ -62,8 +62,9 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
         latest_step().abandon_unread()
     if check.name_inputs is not None:
         check.name_inputs()
-    with faults.contained("look around the failure"):
-        _add_circumstances(check, blame, surroundings, moment)
+    if blame.mistake is None:  # a mistake's step is over, and what lies around now is another's
+        with faults.contained("look around the failure"):
+            _add_circumstances(check, blame, surroundings, moment)
     names = surroundings.model_names()
     builder = Builder(blame.tape, blame, blame.gradients, names)
     model = builder.paths.main and builder.paths.main.root()
@@ -81,7 +82,9 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     )
     if moment is not None or blame.tape.losses:
         run = dataclasses.replace(run, parts=parts_of(blame.tape, builder.names, run.nodes))
-    if moment is not None:
+    if blame.mistake is not None:
+        run = dataclasses.replace(run, training_step=moment.step if moment else None, history=blame.history)
+    elif moment is not None:
         with faults.contained("read the history"):
             run = dataclasses.replace(run, training_step=moment.step, history=_history(builder, moment))
     report = with_hints(run, blame.tape, builder.paths)

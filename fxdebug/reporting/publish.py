@@ -112,6 +112,14 @@ def report_failure(check: Check, blame: Blame, error: BaseException | None, mome
         check.mark_failed()
 
 
+def report_mistake(check: Check, blame: Blame, moment: Moment | None) -> None:
+    """Report a mistake, unless it has had its report. It is never raised, and fails no check."""
+    with faults.contained("report this mistake"), unrecorded(), collector_paused(), private_python_stream():
+        key = key_of(blame, is_raised=False)
+        if key not in check.incidents.by_key:
+            _report(check, blame, None, moment, key)
+
+
 def mention_spread(check: Check, step: int) -> None:
     """Say that an update has put a reported failure into the weights, since a checkpoint may be saved next."""
     incident = check.incidents.latest
@@ -163,6 +171,7 @@ def _report(check: Check, blame: Blame, error: BaseException | None, moment: Mom
     step = moment.step if moment else report.step or 1
     incident = Incident(headline(report), moment.optimiser if moment else None, step, step, picture, report.rank)
     incident.is_nonfinite = blame.kind == "nonfinite" and error is None
+    incident.is_a_mistake = blame.kind == "mistake"
     # Only its repeat shows that the job went on from an error.
     if incidents.add(key, blame, incident) and held_back is None and error is None:
         job.add_survived(incident)

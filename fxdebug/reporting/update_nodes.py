@@ -15,14 +15,15 @@ MAX_SHOWN = 3  # weights
 def step_node(tape: Tape, optimiser: Optimizer, weights: Sequence[Tensor]) -> Op:
     """A node for the step that is running, with these weights as its operands."""
     spec = Spec("step", f"{type(optimiser).__name__}.step", "call_method", is_update=True)
-    return _node(tape, spec, weights, Surroundings().stack())
+    return node_on(tape, spec, weights, Surroundings().stack())
 
 
 def clip_node(tape: Tape, weights: Sequence[Tensor], stack: RawStack) -> Op:
-    return _node(tape, Spec("clip_grad_norm", "clip_grad_norm_", is_update=True), weights, stack)
+    return node_on(tape, Spec("clip_grad_norm", "clip_grad_norm_", is_update=True), weights, stack)
 
 
-def _node(tape: Tape, spec: Spec, weights: Sequence[Tensor], stack: RawStack) -> Op:
+def node_on(tape: Tape, spec: Spec, weights: Sequence[Tensor], stack: RawStack) -> Op:
+    """A node that is not on the tape, with the first few of these weights as its operands."""
     known = {id(value.tensor()): value for value in tape.outsiders}
     node = Op(spec, tape.root, stack)
     for weight in weights[:MAX_SHOWN]:

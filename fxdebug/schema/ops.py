@@ -104,6 +104,7 @@ FACTORIES = words("""
     zeros ones empty full rand randn randint arange linspace eye tensor as_tensor new_zeros new_ones new_empty
     new_full new_tensor
 """)
+RANDOM_DRAWS = words("rand randn randint randperm normal multinomial bernoulli rand_like randn_like randint_like")
 BROADCASTING = words("""
     add sub rsub mul div rdiv pow rpow floor_divide remainder fmod maximum minimum max min atan2 hypot xlogy
     logaddexp lerp addcmul addcdiv where masked_fill clamp eq ne lt le gt ge and or xor logical_and logical_or
@@ -115,10 +116,8 @@ ACTIVATIONS = words("""
     abs neg square sin cos
 """)
 CLASS_LOSSES = words("cross_entropy nll_loss")
-PAIR_LOSSES = words("""
-    mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss binary_cross_entropy
-    binary_cross_entropy_with_logits
-""")
+BINARY_LOSSES = words("binary_cross_entropy binary_cross_entropy_with_logits")
+PAIR_LOSSES = BINARY_LOSSES | words("mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss")
 MARGIN_LOSSES = words("hinge_embedding_loss soft_margin_loss multilabel_soft_margin_loss multilabel_margin_loss")
 RANKING_LOSSES = words("margin_ranking_loss cosine_embedding_loss")
 TRIPLET_LOSSES = words("triplet_margin_loss triplet_margin_with_distance_loss")

@@ -50,6 +50,11 @@ def root_nodes(roots: Sequence[Any]) -> list[Any]:
     return [node for node in nodes if node is not None]
 
 
+def leaves_behind(tensor: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from this one would leave a gradient in."""
+    return [node.variable for node in walk(root_nodes([tensor])) if type(node) is AccumulateGrad]
+
+
 class BackwardPass:
     """Screens the gradients of one pass, and follows them closely once one is non-finite."""
 

@@ -1,4 +1,4 @@
-"""`loss-broadcast` on a tape, which unlike autograd's graph has both operands and what made them."""
+"""A broadcast in the loss, read from a tape, which unlike autograd's graph has both operands and what made them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-from fxdebug.lint.findings import Finding, place_of, stack_of
+from fxdebug.lint.findings import Finding, found_at
 from fxdebug.schema import ops
 
 _COPIES = ops.COPIES | ops.words("to float double half bfloat16 long type type_as cpu cuda")
@@ -16,10 +16,6 @@ _PAIRING = ops.BROADCASTING | ops.PAIR_LOSSES
 _SUMMING_UP = (
     _ELEMENTWISE | ops.PAIR_LOSSES | ops.RESHAPES | ops.words("sum mean nanmean nansum norm vector_norm stack")
 )
-
-
-def message(what: str, n: int) -> str:
-    return f"{what} broadcasts [{n},1] against [{n}] to [{n},{n}], so each row meets all others; give both one shape"
 
 
 def recorded_broadcasts(tape: Tape, losses: Sequence[Tensor]) -> Iterator[Finding]:
@@ -36,7 +32,7 @@ def recorded_broadcasts(tape: Tape, losses: Sequence[Tensor]) -> Iterator[Findin
             n = column.shape[0] if len(column.shape) == 2 and column.shape[1] == 1 else 0
             row = next((value for value in op.inputs if n > 1 and value.shape == (n,)), None)
             if row is not None and (op.spec.name in ops.PAIR_LOSSES or not _is_meant(tape, op, column, row)):
-                yield Finding("loss-broadcast", place_of(stack_of(tape, op)), message(op.spec.name, n))
+                yield found_at(tape, op, "broadcast", n=n)
 
 
 def _is_meant(tape: Tape, op: Op, column: Value, row: Value) -> bool:

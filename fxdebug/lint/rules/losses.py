@@ -1,21 +1,19 @@
-"""The lints that read the loss from autograd's graph, which is there in every mode and crosses each call's boundary."""
+"""The loss is not what was meant. It is read from autograd's graph, which is there in every mode and has no seams."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from fxdebug import compat
-from fxdebug.blame.surroundings import Surroundings
 from fxdebug.capture.backward.hooks import walk
 from fxdebug.capture.backward.owners import Ownership
-from fxdebug.capture.tape import Op, RawStack
+from fxdebug.capture.tape import Op
 from fxdebug.job.observer import Backward
-from fxdebug.lint import broadcasts
-from fxdebug.lint.findings import Finding, place_of, stack_of
-from fxdebug.lint.first_steps import Lint
+from fxdebug.lint.findings import Finding, at, found_at, stack_of
+from fxdebug.lint.rules import broadcasts
+from fxdebug.lint.steps import Pass
 from fxdebug.schema.ops import words
 
-_LOSSES = 32  # how many are looked at
 _SAME_VALUES = words("""
     View UnsafeView ReshapeAlias Squeeze Unsqueeze Permute Transpose T Clone ToCopy Alias Slice Select Index
     IndexSelect Cat Stack
@@ -32,29 +30,32 @@ _TAKES = {
     "NllLoss2D": _NLL,
     "kl_div": ("kl_div", *_NLL[1:]),
 }
+_REMEDIES = {
+    "log-probabilities": "give it the log_softmax of the logits, or use cross_entropy on those",
+    "probabilities": "use binary_cross_entropy_with_logits",
+}
 _DISTANCES = {"MseLoss": "mse_loss", "SmoothL1Loss": "smooth_l1_loss", "HuberLoss": "huber_loss", "Abs": "l1_loss"}
 
 
-class LossLints(Lint):
-    """`softmax-twice` and `loss-broadcast`."""
-
-    def backward_ended(self, backward: Backward) -> None:
-        if self.first_steps.losses > _LOSSES:
-            return
-        losses = backward.engine_call.losses
-        for call in backward.calls:
-            if call.tape is not None and not call.tape.broken:
-                self.first_steps.tell(broadcasts.recorded_broadcasts(call.tape, losses))
-        self.first_steps.tell(_Graph(backward.roots, walk(backward.roots), Surroundings().stack()).findings())
+def wrong_losses(one: Pass, backward: Backward) -> Iterator[Finding]:
+    """A broadcast to a square, and scores on another scale than the loss takes."""
+    findings = [
+        *broadcasts.recorded_broadcasts(one.tape, backward.engine_call.losses),
+        *_Graph(one, backward).findings(),
+    ]
+    for finding in findings:
+        finding.times = 1
+        yield finding
 
 
 class _Graph:
     """The autograd graph of one loss."""
 
-    def __init__(self, roots: Sequence[Any], nodes: Collection[Any], backward_line: RawStack) -> None:
+    def __init__(self, one: Pass, backward: Backward) -> None:
+        nodes = walk(backward.roots)
+        self._pass = one
         self._kinds = {node: _kind(node) for node in nodes}
-        self._owners = Ownership(roots, nodes).of
-        self._backward_line = backward_line
+        self._owners = Ownership(backward.roots, nodes).of
 
     def findings(self) -> Iterator[Finding]:
         for node, kind in self._kinds.items():
@@ -72,10 +73,15 @@ class _Graph:
         while self._kinds.get(source) in _SAME_VALUES and self._has_one_kind_of_operand(source):
             source = source.next_functions[0][0]
         if (given := wrong.get(self._kinds.get(source, ""))) is not None:
-            op, place = self._op(node), self._place(source)
-            origin = "" if place in ("", self._place(node)) else f" at {place}"
-            message = f"{op.spec.name if op else loss} takes {wanted}, and gets {given}{origin}"
-            yield self._finding("softmax-twice", node, message)
+            origin = "" if self._place(source) == self._place(node) else self._place(source)
+            remedy = (
+                _REMEDIES.get(wanted) or f"leave that {self._kinds[source].lower()} out, since the loss applies its own"
+            )
+            finding = self._finding(
+                node, "softmax-twice", loss, wanted=wanted, given=given, origin=origin, remedy=remedy
+            )
+            finding.related = [op for op in [self._drawn(source)] if op is not None]
+            yield finding
 
     def _has_one_kind_of_operand(self, node: Any) -> bool:
         return len({self._kinds.get(child) for child, _ in node.next_functions}) == 1
@@ -101,20 +107,27 @@ class _Graph:
             is_by_hand = kind == "Abs" and shape == (n, 1) and self._kinds[source] in ("Unsqueeze", "View")
             is_meant = is_by_hand or type(source) is compat.AccumulateGrad
             if n > 1 and square == (n, n) and shape in ((n,), (n, 1)) and not is_meant:
-                yield self._finding("loss-broadcast", node, broadcasts.message(_DISTANCES[kind], n))
+                yield self._finding(node, "broadcast", _DISTANCES[kind], n=n)
 
     def _op(self, node: Any) -> Op | None:
         """The recorded op behind a node, unless that stands for a whole call."""
         _, op = self._owners.get(node, (None, None))
         return None if op is None or op.spec.role == "opaque" else op
 
-    def _place(self, node: Any) -> str:
-        return "" if self._op(node) is None else place_of(stack_of(*self._owners[node]))
+    def _drawn(self, node: Any) -> Op | None:
+        """That op, if it is on the tape that a report would show."""
+        op = self._op(node)
+        return op if op is not None and self._owners[node][0] is self._pass.tape else None
 
-    def _finding(self, kind: str, node: Any, message: str) -> Finding:
-        if place := self._place(node):
-            return Finding(kind, place, message)
-        return Finding(kind, place_of(self._backward_line), f"in the loss of this backward, {message}", is_placed=False)
+    def _place(self, node: Any) -> str:
+        return "" if self._op(node) is None else at(stack_of(*self._owners[node]))
+
+    def _finding(self, node: Any, wording: str, loss: str, **names: object) -> Finding:
+        """A finding at the node's op, or at the line of `backward` if that wasn't recorded."""
+        if (op := self._drawn(node)) is not None:
+            return found_at(self._pass.tape, op, wording, **names)
+        names["op"] = f"{loss}, in the loss of backward(){at(self._pass.stack)},"
+        return Finding(wording, self._pass.backward_node(), self._pass.stack, names)
 
 
 def _kind(node: Any) -> str:

@@ -1,0 +1,352 @@
+"""The words for each mistake. The rules in lint/rules fill in the blanks, with the user's own names and lines."""
+
+from typing import NamedTuple
+
+from fxdebug.schema.data import Phase
+
+
+class Wording(NamedTuple):
+    rule: str  # its name in the docs and in a lint's line
+    phase: Phase
+    symptom: str  # follows the model's name in the headline, and may use the numbers of the whole training
+    cause: str
+    advice: str
+
+
+_NO_GRADIENT = "is not learning: {count} of {total} weights have had no gradient in {steps} steps"
+_ZERO_GRADIENT = "is not learning: the gradient of {count} of {total} weights is zero"
+_LOSS = "is not learning: its loss has gone from {first_loss} to {last_loss} in {steps} steps"
+_UNCHANGED = "is not learning: none of its weights has changed"
+_LEFT_OUT = "is not learning: {count} of {total} weights get gradients and are never updated"
+_WRONG_LOSS = "is trained on another loss than was meant"
+_MIXED = "mixes the samples of its batch, and its loss has gone from {first_loss} to {last_loss} in {steps} steps"
+_SAME_BATCH = "has been trained on one and the same batch for {steps} steps"
+_WORKERS = "gets the same data from every worker of its DataLoader"
+_NOT_LOADED = "is used without the weights of its checkpoint"
+_HELD = "so {weights} never get a gradient, though {optimiser} holds them"
+_MATCHED = "load_state_dict(strict=False){where} matched {matched} of the checkpoint's {given} keys"
+_NO_OPTIMISER = "so the optimiser, {optimiser}, never got {weights}, and nothing updates them"
+
+WORDINGS = {
+    # The gradient doesn't arrive
+    "cut": Wording(
+        "no-gradient", "forward", _NO_GRADIENT,
+        "{op} cuts the graph on the way to the loss, " + _HELD,
+        "pass the tensor itself on; if that part is to stay frozen, say so with requires_grad_(False)",
+    ),
+    "cut-discrete": Wording(
+        "no-gradient", "forward", _NO_GRADIENT,
+        "{op} gives whole numbers or truth values, which are not differentiable, " + _HELD,
+        "compute the loss from the scores themselves, or use gumbel_softmax or a straight-through estimator",
+    ),
+    "cut-python": Wording(
+        "no-gradient", "forward", _NO_GRADIENT,
+        "{op} takes a result out of the graph as plain numbers, and the loss is made from {rebuilt}, " + _HELD,
+        "compute the loss from the tensors themselves, with torch's own ops; torch.stack joins them and keeps the graph",
+    ),
+    "cut-reentrant": Wording(
+        "no-gradient", "forward", _NO_GRADIENT,
+        "{op} is reentrant and none of its inputs needs a gradient, which cuts the graph inside it, " + _HELD,
+        "pass use_reentrant=False to checkpoint",
+    ),
+    "cut-no_grad": Wording(
+        "no-gradient", "forward", _NO_GRADIENT,
+        "{op} runs under no_grad or inference_mode, which builds no graph, " + _HELD,
+        "take that call out of the no_grad block",
+    ),
+    "unused": Wording(
+        "no-gradient", "update", _NO_GRADIENT,
+        "the loss doesn't use {weights}, which {optimiser} holds",
+        "use them, or leave them out of the model",
+    ),
+    # It arrives as zero
+    "dead": Wording(
+        "zero-gradient", "backward", _ZERO_GRADIENT,
+        "{op} is dead: it gives {result} for every input, so the gradient of {weights} is zero",
+        "use leaky_relu or softplus there, or nothing on an output; if it died in training, lower the learning rate",
+    ),
+    "zero-slope": Wording(
+        "zero-gradient", "backward", _ZERO_GRADIENT,
+        "{op} is a step function, whose slope is zero everywhere, so the gradient of {weights} is zero",
+        "leave it out while training, or pass the gradient straight through: x + (step(x) - x).detach()",
+    ),
+    "zero-factors": Wording(
+        "zero-gradient", "backward", _ZERO_GRADIENT,
+        "both factors of {op} start at zero, and each one's gradient is the other, so {weights} stay at zero",
+        "initialise one of the two at random",
+    ),
+    "single-element": Wording(
+        "zero-gradient", "backward", _ZERO_GRADIENT,
+        "{op} works over a dimension of size 1, so it always gives {result} and the gradient of {weights} is zero",
+        "check its dim; for one logit use sigmoid, or binary_cross_entropy_with_logits as the loss",
+    ),
+    "zero": Wording(
+        "zero-gradient", "backward", _LOSS,
+        "{op} gets a gradient and passes only zero on to {weights}",
+        "look at its operands: a mask or a factor that is 0 throughout, or values beyond where it has a slope",
+    ),
+    "equal-pair": Wording(
+        "zero-gradient", "forward", _LOSS,
+        "the two sides of {op} are identical in every batch, so their difference is zero and their gradients cancel",
+        "check that both halves of each pair, such as the chosen and the rejected answer, still differ after "
+        "truncation and masking",
+    ),
+    "unscaled": Wording(
+        "saturated", "forward", _LOSS,
+        "{op} is saturated in {share} of its results, where its gradient is nearly zero, because the input is "
+        "unscaled: its values reach {input_peak}",
+        "normalise the input to a scale of about 1",
+    ),
+    "saturated": Wording(
+        "saturated", "forward", _LOSS,
+        "{op} is saturated in {share} of its results, where its gradient is nearly zero: its operand reaches {peak}",
+        "scale that operand down, by a smaller initialisation, a norm, or for attention a division by sqrt(dim)",
+    ),
+    # The update doesn't happen
+    "no-step": Wording(
+        "no-update", "update", "is not learning: none of its weights has changed in {steps} backward passes",
+        "{backward} computes gradients, but the step() of their optimiser, {optimiser}, is never called",
+        "call optimizer.step() after backward()",
+    ),
+    "not-in-place": Wording(
+        "no-update", "update", "is not learning: none of its weights has changed in {steps} backward passes",
+        "{op} makes a new tensor from a weight, so the update never reaches the weight itself",
+        "update it in place under no_grad, as in p -= lr * p.grad",
+    ),
+    "cleared": Wording(
+        "no-update", "update", "is not learning: its gradients are gone before each update",
+        "the gradients from {backward} are cleared before {step} can use them",
+        "call zero_grad() before backward() or after step(), and not between the two",
+    ),
+    "thrown-away": Wording(
+        "lost-gradient", "update", "learns from only one batch in {passes}",
+        "{backward} runs {passes} times for each {step}, but the gradients are cleared between those passes, so only "
+        "the last batch counts",
+        "to accumulate, call zero_grad() only after step(); or else call step() after each backward()",
+    ),
+    "stale": Wording(
+        "stale-gradient", "update", "is updated with gradients that pile up",
+        "{step} uses the gradients of its last step again, in {weights}: they are never cleared, and accumulate",
+        "call its zero_grad() between two steps",
+    ),
+    "rate-vanished": Wording(
+        "no-rate", "update", "stopped learning at step {vanished_from} of {steps}",
+        "the learning rate of {step} had decayed from {peak_rate} to nearly zero by step {vanished_from}, and has "
+        "stayed there",
+        "see whether the scheduler counts epochs and is stepped after each batch, or was given too few steps",
+    ),
+    "rate-zero": Wording(
+        "no-rate", "update", _UNCHANGED,
+        "the learning rate of {step} has been zero in all of its steps",
+        "check lr; a scheduler that warms up from 0 needs its step() to be called, and must not round its factor down",
+    ),
+    "rounded": Wording(
+        "rounded-update", "update", _LOSS,
+        "the updates of {step} round away: at a learning rate of {rate} they are too small for the precision of "
+        "{dtype}, and leave {share} of the weights' elements unchanged",
+        "keep the weights in float32, and compute in {dtype} with torch.autocast",
+    ),
+    "too-small": Wording(
+        "rounded-update", "update", _LOSS,
+        "the updates of {step} round away: at a learning rate of {rate} they are too small for {dtype}, and leave "
+        "{share} of the weights' elements unchanged",
+        "raise the learning rate, and see whether the gradients vanish on their way",
+    ),
+    # It updates the wrong thing
+    "left-out": Wording(
+        "not-optimised", "update", _LOSS,
+        "gradients reach {weights}, which no optimiser holds and nothing updates",
+        "pass those parameters to the optimiser too; if they are to stay frozen, say so with requires_grad_(False)",
+    ),
+    "left-out-all": Wording(
+        "not-optimised", "update", _UNCHANGED,
+        "gradients reach {weights}, which no optimiser holds, and none of the parameters that {step} updates gets one",
+        "make the optimiser from this model, after the model has been built, copied or replaced",
+    ),
+    "left-out-replaced": Wording(
+        "not-optimised", "update", _LEFT_OUT,
+        "{weights} were replaced after the optimiser was made, so {step} still holds the old ones and never updates "
+        "the new",
+        "make the optimiser after the last change to the model, or add them with add_param_group",
+    ),
+    "left-out-container": Wording(
+        "not-optimised", "update", _LEFT_OUT,
+        "{attribute} is a plain {container}, which registers no parameters, " + _NO_OPTIMISER,
+        "use nn.ModuleList, nn.ModuleDict or nn.ParameterList",
+    ),
+    "left-out-converted": Wording(
+        "not-optimised", "update", _LEFT_OUT,
+        "{attribute} is no registered parameter, but the result of .to() or another op on one, " + _NO_OPTIMISER,
+        "convert first and wrap last, as in nn.Parameter(tensor.to(...))",
+    ),
+    "left-out-tensor": Wording(
+        "not-optimised", "update", _LEFT_OUT,
+        "{attribute} is a plain tensor and no registered parameter, " + _NO_OPTIMISER,
+        "wrap it in nn.Parameter",
+    ),
+    "made-in-forward": Wording(
+        "not-optimised", "forward", "makes a new layer in each call",
+        "a layer is created inside forward{where}, so its weights are random each time and no optimiser holds them",
+        "create it once, in __init__",
+    ),
+    # Samples are mixed
+    "mixed-by-view": Wording(
+        "mixed-samples", "forward", _MIXED,
+        "{op} turns {given} into {made} without moving the batch axis, so each row mixes different samples",
+        "move the axes with transpose or permute first, and reshape after that",
+    ),
+    "view-for-permute": Wording(
+        "mixed-samples", "forward", _LOSS,
+        "{op} turns {given} into {made}, which swaps no axes: it reads the same elements in rows of another length",
+        "use permute or transpose",
+    ),
+    "mixed-by-sequence": Wording(
+        "mixed-samples", "forward", _MIXED,
+        "{op} takes the batch for its sequence, so it runs across the samples and not along each one",
+        "set its batch_first to match its input (batch_first=True for [batch, time, features]), or transpose that",
+    ),
+    "mixed-by-softmax": Wording(
+        "mixed-samples", "forward", _MIXED,
+        "{op} normalises {given} over the batch dimension, so each sample's result depends on the other samples",
+        "give it the dim of the classes or the positions, often dim=-1",
+    ),
+    # The loss is not what was meant
+    "broadcast": Wording(
+        "loss-broadcast", "forward", _WRONG_LOSS,
+        "{op} broadcasts [{n},1] against [{n}] to [{n},{n}], so each row meets all others",
+        "give both one shape, with squeeze(1) or unsqueeze(1)",
+    ),
+    "softmax-twice": Wording(
+        "softmax-twice", "forward", _WRONG_LOSS,
+        "{op} takes {wanted}, and gets {given}{origin}",
+        "{remedy}",
+    ),
+    "shifted-twice": Wording(
+        "wrong-labels", "forward", "is trained to predict the token after the next",
+        "the labels of {loss} are two tokens ahead of the input: they were shifted already, and {op} shifts them again",
+        "pass the input ids themselves as labels to a model that shifts them itself",
+    ),
+    "not-shifted": Wording(
+        "wrong-labels", "forward", "is trained to copy its input",
+        "the labels of {op} are the input's own tokens and are not shifted, so a causal model sees each answer",
+        "compare logits[:, :-1] with labels[:, 1:], so that it predicts the next token",
+    ),
+    "one-class": Wording(
+        "wrong-labels", "forward", "is trained on a single class",
+        "every label that {loss} has been given is {label}, so the target has only one class",
+        "look at how the labels are loaded: a mask that is scaled to 0..1 and then cast to long has only zeros left",
+    ),
+    "one-class-by-cast": Wording(
+        "wrong-labels", "forward", "is trained on a single class",
+        "every label that {loss} has been given is {label}, so the target has only one class left after {op}",
+        "don't scale a mask of class numbers as an image is scaled, by 1/255, before it is cast to whole numbers",
+    ),
+    "faint-labels": Wording(
+        "wrong-labels", "forward", "is trained on a single class",
+        "no label that {loss} has been given is above 1/255, so the target is as good as all zero: one class is left",
+        "don't scale a mask of 0 and 1 as an image is scaled, by 1/255",
+    ),
+    # The mode is wrong
+    "eval-left-on": Wording(
+        "eval-in-training", "update", "is trained in eval mode",
+        "{model} is still in the eval() that was called{where} for an evaluation, and is trained on, so {layer} {effect}",
+        "call train() again after each evaluation",
+    ),
+    "trained-in-eval": Wording(
+        "eval-in-training", "update", "is trained in eval mode",
+        "{model} is updated while all of it is in eval(), so {layer} {effect}",
+        "call train() before training",
+    ),
+    "evaluated-in-train": Wording(
+        "train-in-evaluation", "forward", "is evaluated in train mode",
+        "the evaluation{where} runs {model} without eval(), so {effects}",
+        "call eval() before it, and train() after it",
+    ),
+    "dropout-on": Wording(
+        "dropout-in-eval", "forward", "drops units in eval mode",
+        "{op} is still on after eval(): the functional dropout takes training=True unless it is told otherwise",
+        "pass training=self.training, or use nn.Dropout",
+    ),
+    "attention-dropout-on": Wording(
+        "dropout-in-eval", "forward", "drops units in eval mode",
+        "the dropout of {op} is still on after eval(): it applies its dropout_p in any mode",
+        "pass dropout_p=self.p if self.training else 0.0",
+    ),
+    # The data doesn't change
+    "same-batch-loader": Wording(
+        "same-data", "forward", _SAME_BATCH,
+        "each step fetches a batch, and {op} gets the same {size} of the data set's {total} samples every time",
+        "loop over the DataLoader: next(iter(loader)) starts it from its first batch again",
+    ),
+    "same-batch-stale": Wording(
+        "same-data", "forward", _SAME_BATCH,
+        "the DataLoader gives new batches, which nothing uses, and {op} gets the same old batch in every step",
+        "pass the loop's own variables to the model",
+    ),
+    "same-draws": Wording(
+        "same-data", "forward", _SAME_BATCH,
+        "{op} draws the same random numbers in every step, so the batch never changes",
+        "set the seed once, before the loop",
+    ),
+    "same-rows": Wording(
+        "same-data", "forward", _SAME_BATCH,
+        "the slice{where} takes the same {size} of {total} rows in every step, so the batch never changes",
+        "advance its start from step to step",
+    ),
+    "workers-share-a-generator": Wording(
+        "same-data", "forward", _WORKERS,
+        "each of the {workers} workers of the DataLoader{where} has a copy of {data}'s generator {generator}, so all "
+        "draw the same random numbers, and again in every epoch",
+        "draw from torch's or NumPy's global generator, which each worker seeds anew, or seed it in a worker_init_fn",
+    ),
+    "workers-draw-alike": Wording(
+        "same-data", "forward", _WORKERS,
+        "the {workers} workers of the DataLoader{where} draw the same random numbers, so their batches are identical",
+        "give each worker its own seed, such as torch.utils.data.get_worker_info().seed",
+    ),
+    "workers-repeat-samples": Wording(
+        "same-data", "forward", _WORKERS,
+        "each of the {workers} workers of the DataLoader{where} runs the same copy of {data}, so their batches are "
+        "identical",
+        "split its samples between the workers, or seed each one's random draws, with get_worker_info()",
+    ),
+    # Loading
+    "load-strip-prefix": Wording(
+        "nothing-loaded", "update", _NOT_LOADED,
+        _MATCHED + ': they have the prefix "{theirs}", which the keys of {model} lack',
+        'remove "{theirs}" from each key, so that {would_match} match, and load with strict=True',
+    ),
+    "load-add-prefix": Wording(
+        "nothing-loaded", "update", _NOT_LOADED,
+        _MATCHED + ': they lack the prefix "{ours}", which the keys of {model} have',
+        'put "{ours}" before each key, so that {would_match} match, or load into that part of the model',
+    ),
+    "load-swap-prefix": Wording(
+        "nothing-loaded", "update", _NOT_LOADED,
+        _MATCHED + ': they have the prefix "{theirs}" where the keys of {model} have "{ours}"',
+        'replace "{theirs}" with "{ours}" in each key, so that {would_match} match',
+    ),
+    "load-nested": Wording(
+        "nothing-loaded", "update", _NOT_LOADED,
+        _MATCHED + ': the weights lie one level down, under "{their_key}"',
+        'load checkpoint["{their_key}"], with strict=True',
+    ),
+    "load-nothing": Wording(
+        "nothing-loaded", "update", _NOT_LOADED,
+        _MATCHED + ': it has keys such as "{their_key}", and {model} is missing such as "{our_key}"',
+        "rename the keys, and load with strict=True",
+    ),
+    # Ranks
+    "ddp-bypassed": Wording(
+        "ranks-apart", "update", "has different weights on different ranks",
+        "{model} is called{where} past its DistributedDataParallel, as through .module, so no gradient is "
+        "synchronised and the ranks' weights drift apart",
+        "call the DDP wrapper itself",
+    ),
+    "ranks-same-batches": Wording(
+        "same-data", "update", "gets the same batches on different ranks",
+        "the first two of DDP's {ranks} ranks got the same batch in each of {compared} steps, so they repeat each "
+        "other's work",
+        "give the DataLoader a DistributedSampler, or seed each rank's data with its rank",
+    ),
+}  # fmt: skip

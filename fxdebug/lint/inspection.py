@@ -1,0 +1,146 @@
+"""An inspection: a few steps in a row, whose calls are traced and whose facts go to the rules."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from fxdebug.capture.tape import Op, Tape
+from fxdebug.job.check import Check
+from fxdebug.job.observer import Backward, Update
+from fxdebug.lint.cases import Scene, Training
+from fxdebug.lint.findings import Finding
+from fxdebug.lint.op_notes import OpNotes
+from fxdebug.lint.rules import cuts, data, labels, left_out, losses, mixing, ranks, updates, zeros
+from fxdebug.lint.steps import InspectedStep, Pass
+from fxdebug.lint.weight_table import scene_of
+from fxdebug.lint.weights import WatchedWeights, gradient_norms
+from fxdebug.safety.weak import WeakTable
+
+PassRule = Callable[[Pass, Backward], Iterable[Finding]]
+StepRule = Callable[[InspectedStep, Training], Iterable[Finding]]
+
+# These are asked while a pass's autograd graph is still there.
+PASS_RULES: Sequence[PassRule] = (
+    losses.wrong_losses,
+    labels.shifted_labels,
+    left_out.layers_made_in_forward,
+)
+# Where several findings are proved together, the report is of the first, so a cause stands before what it leads to.
+STEP_RULES: Sequence[StepRule] = (
+    updates.no_step,
+    updates.cleared_gradients,
+    updates.thrown_away_gradients,
+    updates.stale_gradients,
+    cuts.cut_gradients,
+    left_out.weights_left_out,
+    updates.vanished_rate,
+    zeros.equal_pairs,
+    zeros.saturated_ops,
+    zeros.zero_gradients,
+    updates.rounded_updates,
+    labels.one_class,
+    mixing.mixed_samples,
+    ranks.ranks_apart,
+    data.same_batch,
+)
+
+_TRACED_PASSES = 2  # of one step
+PASSES_WITHOUT_A_STEP = 16  # count as a step of their own
+_MAX_PASSES = 256
+
+
+class Inspection:
+    """Call its methods inside `compat.unobserved`."""
+
+    def __init__(self, steps: int, weights: WatchedWeights) -> None:
+        self.thread = threading.get_ident()
+        self.passes: list[Pass] = []  # of the step under way: the first two and the last two
+        self.stale = updates.UsedGradients()
+        self._weights = weights
+        self._notes: WeakTable[Tape, OpNotes] = WeakTable()
+        self._steps = steps
+        self._steps_of: Counter[Training] = Counter()
+        self._is_step_over = False  # a second optimiser may still update from the same passes
+        self._passes_in_step = self._passes_in_all = 0
+
+    @property
+    def traces(self) -> bool:
+        """Whether the next call is to be traced."""
+        return self._is_step_over or self._passes_in_step < _TRACED_PASSES
+
+    @property
+    def is_over(self) -> bool:
+        return self._passes_in_all >= _MAX_PASSES or max(self._steps_of.values(), default=0) >= self._steps
+
+    @property
+    def lacks_a_step(self) -> bool:
+        return self._passes_in_step >= PASSES_WITHOUT_A_STEP
+
+    def prolong(self, steps: int) -> None:
+        self._steps = steps
+        self._steps_of.clear()
+        self._passes_in_all = 0
+
+    def note_op(self, tape: Tape, op: Op) -> None:
+        (self._notes.get(tape) or self._notes.setdefault(tape, OpNotes())).take_in(tape, op)
+
+    def before_pass(self) -> None:
+        self.stale.before_pass()
+        if self.passes and not self._is_step_over:
+            self.passes[-1].was_thrown_away = updates.is_thrown_away(self.passes[-1], self._weights)
+
+    def add_pass(self, number: int, check: Check, backward: Backward) -> None:
+        if self._is_step_over:
+            self.passes, self._passes_in_step, self._is_step_over = [], 0, False
+        is_traced = self.traces
+        new = Pass(number, check, backward, self._notes)
+        leaves = new.leaves()
+        for leaf, norm in zip(leaves, gradient_norms(leaves), strict=True):
+            self._weights[leaf].arrived = norm or 0.0
+        if is_traced:
+            new.findings = [finding for rule in PASS_RULES for finding in rule(new, backward)]
+        self.passes = [*self.passes[:_TRACED_PASSES], *self.passes[_TRACED_PASSES:][-1:], new]
+        self._passes_in_step += 1
+        self._passes_in_all += 1
+
+    def skip_step(self) -> None:
+        self.passes, self._is_step_over = [], True
+
+    def end_step(
+        self, update: Update | None, training: Training, rules: Sequence[StepRule]
+    ) -> list[tuple[Finding, Scene]] | None:
+        """Measure the weights and ask the rules. None if no pass of this step was seen."""
+        self._is_step_over = True
+        stale = [] if update is None else self.stale.after_step(update.optimiser)
+        if not self.passes:
+            self._weights.measure(weight for group in _groups(update) for weight in group["params"])
+            return None
+        step = InspectedStep(self.passes, update, self._weights)
+        step.stale = stale
+        self._weights.measure([*step.held, *step.leaves])
+        reached = set(map(id, step.leaves))
+        for weight in step.held:
+            watched = self._weights[weight]
+            watched.is_held = True
+            if id(weight) not in reached:
+                watched.arrived = 0.0
+        if update is not None or any(self._weights[leaf].has_moved for leaf in step.leaves):
+            self._steps_of[training] += 1 if update is not None else self._steps // 2 + 1
+        findings = [finding for one in self.passes for finding in one.findings]
+        findings += [finding for rule in rules for finding in rule(step, training)]
+        scenes: dict[Pass, Scene] = {}
+        found = []
+        for finding in findings:
+            shown = next((one for one in self.passes if _shows(one, finding)), step.shown)
+            scenes[shown] = scenes.get(shown) or scene_of(step, shown)
+            found.append((finding, scenes[shown]))
+        return found
+
+
+def _groups(update: Update | None) -> list[dict]:
+    return [] if update is None else update.optimiser.param_groups
+
+
+def _shows(one: Pass, finding: Finding) -> bool:
+    """Whether the finding's red node is on this pass's tape, or was made for that."""
+    return finding.red is not None and one.tape.root in finding.red.scope.outwards()

@@ -1,0 +1,104 @@
+"""The data doesn't change, though the loop takes a new batch in each step. Descent on one fixed batch is meant."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fxdebug.blame.graph_cuts import ancestors_on
+from fxdebug.capture import source
+from fxdebug.capture.batches import Samples, latest_samples
+from fxdebug.capture.tape import OUTSIDE, Op, Value
+from fxdebug.lint import symptoms
+from fxdebug.lint.cases import Training
+from fxdebug.lint.findings import Finding, at, found_at
+from fxdebug.lint.steps import InspectedStep, Pass
+from fxdebug.schema import ops
+
+
+@dataclass
+class _Seen:
+    """What a training's inspected steps were fed."""
+
+    checksums: list[list[int]]
+    has_changed: bool = False
+    samples: Samples | None = None  # of the latest step's batch, if that came from a DataLoader
+    latest: Samples | None = None  # of the latest batch that any DataLoader had given by then
+
+
+def checksums_of(step: InspectedStep) -> list[list[int]]:
+    return [[data.checksum for data in one.notes.data.values()] for one in step.inspected if one.notes is not None]
+
+
+def same_batch(step: InspectedStep, training: Training) -> Iterator[Finding]:
+    checksums = checksums_of(step)
+    if not any(checksums):
+        return
+    seen = training.memory.setdefault("data", _Seen(checksums))
+    seen.has_changed |= checksums != seen.checksums
+    if seen.has_changed:
+        return
+    one = step.inspected[-1]
+    assert one.notes is not None
+    sources = ancestors_on(one.tape, list(one.notes.data))
+    loaded = next((value for value in sources if value.samples is not None), None)
+    finding = _from_a_loader(one, loaded, seen) if loaded is not None else _from_the_loop(one, sources)
+    if finding is not None:
+        finding.symptom, finding.times = symptoms.has_lasted, 12  # more than one inspection has steps
+        yield finding
+
+
+def _from_a_loader(one: Pass, value: Value, seen: _Seen) -> Finding | None:
+    samples = value.samples
+    assert samples is not None
+    before, seen.samples = seen.samples, samples
+    latest_before, seen.latest = seen.latest, latest_samples()
+    user = next(op for op in one.tape.ops if value in op.inputs)
+    if before is None or not samples.is_batched:
+        return None
+    if before.indices is not samples.indices and (total := samples.total) > len(samples.indices):
+        finding = found_at(one.tape, user, "same-batch-loader", size=len(samples.indices), total=f"{total:,}")
+    elif (
+        before.indices is samples.indices and seen.latest is not latest_before and not _uses_another_batch(one, samples)
+    ):
+        finding = found_at(one.tape, user, "same-batch-stale")
+    else:
+        return None
+    finding.related = [value]
+    return finding
+
+
+def _uses_another_batch(one: Pass, samples: Samples) -> bool:
+    return any(
+        value.samples is not None and value.samples.indices is not samples.indices for value in one.tape.outsiders
+    )
+
+
+def _from_the_loop(one: Pass, sources: list[Value]) -> Finding | None:
+    makers = [one.tape.ops[value.op] for value in sources if value.op != OUTSIDE]
+    in_the_loop = [op for op in makers if op.scope is one.tape.root and one.tape.is_block]
+    if draw := next((op for op in in_the_loop if op.spec.name in ops.RANDOM_DRAWS), None):
+        return found_at(one.tape, draw, "same-draws")
+    if pick := next(filter(_picks_a_few_rows, in_the_loop), None):
+        return found_at(
+            one.tape,
+            pick,
+            "same-rows",
+            where=at(pick.stack),
+            size=pick.outputs[0].shape[0],
+            total=f"{pick.inputs[0].shape[0]:,}",
+        )
+    return None
+
+
+def _picks_a_few_rows(op: Op) -> bool:
+    """Whether it is a slice such as `x[i : i + 32]`, whose source has variables for its ends, of a small part."""
+    index = op.args[1] if op.spec.name == "getitem" else None
+    if not isinstance(index, slice) or index.start is None or not op.outputs[0].shape:
+        return False
+    return 4 * op.outputs[0].shape[0] <= op.inputs[0].shape[0] and _starts_at_a_variable(op)
+
+
+def _starts_at_a_variable(op: Op) -> bool:
+    written = source.expression(*op.stack[0]) if op.stack else None
+    start = written.slice.lower if isinstance(written, ast.Subscript) and isinstance(written.slice, ast.Slice) else None
+    return start is not None and not isinstance(start, ast.Constant)

@@ -1,0 +1,92 @@
+"""It updates the wrong thing: weights get gradients, though no optimiser holds them and nothing changes them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+
+from fxdebug.job.observer import Backward
+from fxdebug.job.torch_optimisers import all_optimisers, parameters_of
+from fxdebug.lint import symptoms
+from fxdebug.lint.cases import Training
+from fxdebug.lint.findings import Finding, at, found_at, stack_of
+from fxdebug.lint.steps import InspectedStep, Pass
+from fxdebug.schema import ops
+
+_INITIALISERS = ops.words("uniform normal kaiming_uniform kaiming_normal")
+
+
+def weights_left_out(step: InspectedStep, training: Training) -> Iterator[Finding]:
+    idle = _idle_weights(step, training)
+    by_wording: dict[str, list[Tensor]] = defaultdict(list)
+    for weight in idle:
+        if wording := _why_left_out(step, weight):
+            by_wording[wording].append(weight)
+    for wording, weights in by_wording.items():
+        finding = step.found_in_the_update(wording, weights, total=len(step.leaves))
+        finding.unmoved = finding.starved = [step.weights[weight] for weight in weights]
+        finding.symptom = _symptom(step, wording, weights)
+        if (named := step.names.by_id.get(id(weights[0]))) is not None:
+            finding.names |= {"attribute": named.attribute, "container": named.container}
+        yield finding
+
+
+def _idle_weights(step: InspectedStep, training: Training) -> list[Tensor]:
+    """The leaves that got a gradient in this step and an earlier one, are in no optimiser, and have never changed."""
+    if step.update is None:
+        return []
+    idle = [
+        leaf
+        for leaf in step.leaves
+        if (one := step.weights[leaf]).arrived and one.update_norm is not None and not (one.has_moved or one.is_held)
+    ]
+    if any(step.weights[leaf].is_held is None for leaf in idle):  # the search reads the whole heap
+        held = {id(weight) for optimiser in all_optimisers() for weight in parameters_of(optimiser)}
+        for leaf in idle:
+            step.weights[leaf].is_held = id(leaf) in held
+    return [leaf for leaf in idle if not step.weights[leaf].is_held]
+
+
+def _why_left_out(step: InspectedStep, weight: Tensor) -> str:
+    """The wording for this weight, or nothing for a tensor that is no weight, such as an input."""
+    named = step.names.by_id.get(id(weight))
+    if named is not None and named.holding != "registered":
+        return f"left-out-{named.holding}"
+    if not isinstance(weight, nn.Parameter):
+        return ""
+    if all(held.grad is None and not step.weights[held].arrived for held in step.held):
+        return "left-out-all"
+    return "left-out-replaced" if _was_replaced(step, weight) else "left-out"
+
+
+def _was_replaced(step: InspectedStep, weight: Tensor) -> bool:
+    """Whether the optimiser holds other weights of this one's model, and also some that no model has any more."""
+    model = next((model for model in step.models if any(weight is own for own in model.parameters())), None)
+    if model is None or set(map(id, step.held)).isdisjoint(map(id, model.parameters())):
+        return False
+    return any(held.grad is None and id(held) not in step.names.by_id for held in step.trainable())
+
+
+def _symptom(step: InspectedStep, wording: str, weights: Sequence[Tensor]) -> symptoms.Symptom | None:
+    """Leaving a part out of the optimiser is a common way to freeze it, and so is hiding one that is in `eval()`."""
+    if wording == "left-out-all":
+        return None if step.is_the_only_optimiser else symptoms.is_flat
+    modules = [named.module for weight in weights if (named := step.names.by_id.get(id(weight)))]
+    if not all(module.training for module in modules):
+        return symptoms.never
+    if wording == "left-out-tensor":  # it may be an input that the loss is differentiated by
+        is_differentiated = any(op.spec.name == "grad" for op in step.shown.tape.ops)
+        return symptoms.never if is_differentiated or not step.inspected else symptoms.has_lasted
+    return symptoms.is_flat if wording == "left-out" else symptoms.has_lasted
+
+
+def layers_made_in_forward(one: Pass, backward: Backward) -> Iterator[Finding]:
+    """A model draws the weights of a new layer in each call, as a lazy module does only in its first."""
+    for op in one.tape.ops:
+        is_in_a_model = op.scope.site is not None and op.scope.site.tree.has_weights
+        if is_in_a_model and op.spec.name in _INITIALISERS and any(target.is_parameter for target in op.targets):
+            if any(id(target.tensor()) in map(id, one.leaves()) for target in op.targets):
+                finding = found_at(one.tape, op, "made-in-forward", where=at(stack_of(one.tape, op)))
+                finding.times = 3
+                yield finding
+                return

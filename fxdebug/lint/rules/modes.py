@@ -1,0 +1,244 @@
+"""The mode is wrong: training in `eval()`, an evaluation in `train()`, or dropout that `eval()` doesn't reach."""
+
+import ast
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxdebug.calls.invocation import name_of
+from fxdebug.capture import source, stacks
+from fxdebug.capture.tape import Op, RawStack, Tape, Value
+from fxdebug.job.check import Check
+from fxdebug.job.observer import ReturnedCall
+from fxdebug.lint import symptoms
+from fxdebug.lint.cases import Scene, Training
+from fxdebug.lint.findings import Finding, at, found_at, layer_name, op_name, stack_of
+from fxdebug.lint.steps import InspectedStep
+from fxdebug.safety.weak import Ref, WeakTable
+from fxdebug.schema import ops
+
+_TRIALS = 4  # calls of one model that are traced to see what becomes of them, between two regular inspections
+_SEARCHED_CALLS = 3  # in `eval()`, for dropout
+_COMPARISONS = ops.LOSSES | ops.words("eq ne")
+
+
+class Mode:
+    """How one model has been called."""
+
+    is_new = True
+    trained_at = -1  # the number of the backward pass after its latest call in train mode with gradients
+    trials = _TRIALS
+    evaluations_in_train_mode = 0
+    searches = _SEARCHED_CALLS
+    has_evaluated = False  # since its latest `eval()`
+    eval_stack: RawStack = []  # noqa: RUF012 - it is only ever replaced
+    is_on_trial = False
+    _trained_on: Ref | None = None
+
+    def note_call(self, module: nn.Module, args: Sequence[Any], next_pass: int) -> bool:
+        """Note a call with gradients. True if the model used to be trained in train mode, and isn't now."""
+        if not module.training:
+            return 0 <= self.trained_at < next_pass - 1
+        self.trained_at = next_pass
+        if args and type(args[0]) is Tensor:
+            self._trained_on = Ref(args[0])
+        return False
+
+    def was_trained_on(self, args: Sequence[Any]) -> bool:
+        return bool(args) and self._trained_on is not None and self._trained_on() is args[0]
+
+
+class _Trial(NamedTuple):
+    """A traced call in train mode without gradients."""
+
+    mode: Mode
+    check: Check
+    tape: Tape
+    ops: Sequence[Op]
+    model: str
+
+
+class Modes:
+    has_loaded = False  # the job has loaded some state dict, so its models may be pretrained
+
+    def __init__(self) -> None:
+        self.trials: list[_Trial] = []
+        self._modes: WeakTable[object, Mode] = WeakTable()
+
+    def of(self, model: object) -> Mode:
+        return self._modes.get(model) or self._modes.setdefault(model, Mode())
+
+    def allow_new_trials(self) -> None:
+        for _, mode in self._modes.items():
+            mode.trials = _TRIALS
+
+    def note_eval(self, model: nn.Module) -> None:
+        if (mode := self._modes.get(model)) is not None and mode.trained_at >= 0:
+            mode.has_evaluated = False
+            mode.eval_stack = stacks.nearest_user_frame(sys._getframe())
+
+    def is_on_trial(self, mode: Mode, module: nn.Module, args: Sequence[Any]) -> bool:
+        """Note a call without gradients. True if it may be an evaluation in train mode, which a trace would show."""
+        mode.is_on_trial = False
+        if not module.training:
+            mode.has_evaluated = True
+        elif mode.trials and mode.trained_at >= 0 and not mode.was_trained_on(args):
+            mode.is_on_trial = any(layer.training and _effect_of_eval(layer) for layer in module.modules())
+            mode.trials = mode.trials - 1 if mode.is_on_trial else 0
+        return mode.is_on_trial
+
+    def after_call(self, call: ReturnedCall) -> tuple[Finding, Scene] | None:
+        """Keep a call that is on trial, and search one in `eval()` for dropout that is still on."""
+        assert call.model is not None
+        mode = self.of(call.model)
+        if mode.is_on_trial and call.first_op is not None and not torch.is_grad_enabled():
+            call.tape.is_cited = True
+            self.trials.append(_Trial(mode, call.check, call.tape, call.tape.ops[call.first_op :], name_of(call.model)))
+        if call.model.training or not mode.searches or call.tape.broken:
+            return None
+        mode.searches -= 1
+        op = next(filter(_drops_in_eval, call.tape.ops[call.first_op or 0 :]), None)
+        if op is None:
+            return None
+        wording = "attention-dropout-on" if op.spec.name == ops.ATTENTION else "dropout-on"
+        return found_at(call.tape, op, wording, model=name_of(call.model)), Scene(call.check, call.tape)
+
+    def judge_trials(self) -> tuple[Finding, Scene] | None:
+        """The mistake, once a second call in train mode has turned out to be an evaluation."""
+        trials, self.trials = self.trials, []
+        for trial in trials:
+            layers = [op for op in trial.ops if _is_of_train_mode(op)]
+            comparison = _comparison(trial) if layers and not trial.tape.broken else None
+            trial.mode.evaluations_in_train_mode += comparison is not None
+            if comparison is not None and trial.mode.evaluations_in_train_mode == 2:
+                effects = {_effect_in_train_mode(op): op for op in reversed(layers)}
+                named = [f"{op_name(trial.tape, op).partition(' at ')[0]} {effect}" for effect, op in effects.items()]
+                finding = found_at(trial.tape, layers[0], "evaluated-in-train", model=trial.model)
+                finding.names |= {
+                    "where": at(stack_of(trial.tape, comparison)),
+                    "effects": " and ".join(reversed(named)),
+                }
+                finding.related = [*effects.values(), comparison]
+                return finding, Scene(trial.check, trial.tape)
+        return None
+
+    def trained_in_eval(self, step: InspectedStep, training: Training) -> Iterator[Finding]:
+        """Every weight that the step updates is of a model in `eval()`, though that changes what a trained part does."""
+        updated = {id(weight) for weight in step.held if weight.grad is not None}
+        in_eval = [model for model in step.models if self._is_in_eval(model, step.passes[0].number)]
+        if not updated or not updated <= {id(weight) for model in in_eval for weight in model.parameters()}:
+            return
+        for model in in_eval:
+            if (affected := _first_affected(model, updated)) is not None:
+                yield self._eval_finding(step, training, model, *affected)
+                return
+
+    def _is_in_eval(self, model: nn.Module, first_pass: int) -> bool:
+        """A validation may come between a call and its update, so the call's own mode counts too."""
+        return self.of(model).trained_at < first_pass and not any(module.training for module in model.modules())
+
+    def _eval_finding(
+        self, step: InspectedStep, training: Training, model: nn.Module, path: str, layer: nn.Module
+    ) -> Finding:
+        mode = self.of(model)
+        is_left_on = mode.has_evaluated and mode.trained_at >= training.first_pass
+        finding = step.found_in_the_update(
+            "eval-left-on" if is_left_on else "trained-in-eval", (), model=name_of(model)
+        )
+        finding.names |= {"layer": layer_name(path, type(layer).__name__), "effect": _effect_of_eval(layer)}
+        finding.names["where"] = at(mode.eval_stack)
+        # People do fine-tune in `eval()`, to keep a model's statistics or to do without its dropout.
+        is_from_scratch = mode.trained_at < 0 and not (self.has_loaded or training.first_pass) and _looks_new(model)
+        if not is_left_on:
+            finding.symptom = symptoms.has_lasted if is_from_scratch else symptoms.never
+        return finding
+
+
+def _looks_new(model: nn.Module) -> bool:
+    """Whether it is built by the user, unlike one from a hub, and none of its norms has seen a batch."""
+    homes = (stacks.home_of(type(module)) for module in model.modules())
+    if any(stacks.is_users(home) and not stacks.is_own_script(home) for home in homes):
+        return False
+    means = (getattr(module, "running_mean", None) for module in model.modules())
+    return not any(mean.any() for mean in means if isinstance(mean, Tensor))
+
+
+def _first_affected(model: nn.Module, updated: set[int]) -> tuple[str, nn.Module] | None:
+    """The first layer that is updated and that `eval()` changes, with its path."""
+    for path, layer in model.named_modules():
+        # A layer without weights is as frozen as the module around it.
+        part = layer if list(layer.parameters()) else model.get_submodule(path.rpartition(".")[0])
+        if _effect_of_eval(layer) and not updated.isdisjoint(map(id, part.parameters())):
+            return path, layer
+    return None
+
+
+def _effect_of_eval(layer: nn.Module) -> str:
+    settings = vars(layer)
+    if settings.get("track_running_stats") is True:
+        return "never updates its running statistics"
+    rate = settings.get("p" if "Dropout" in type(layer).__name__ else "dropout")
+    return "drops nothing" if isinstance(rate, float) and rate > 0 else ""
+
+
+def _effect_in_train_mode(op: Op) -> str:
+    return "writes these batches into its running statistics" if "norm" in op.spec.name else "drops units"
+
+
+def _is_of_train_mode(op: Op) -> bool:
+    """Whether it is a dropout that drops, or a norm that writes its statistics."""
+    if op.spec.name == "batch_norm":
+        return bool(op.keyword("training")) and op.argument(1, "running_mean") is not None
+    return op.spec.name in ops.DROPOUTS and bool(op.keyword("training") and op.keyword("p"))
+
+
+def _drops_in_eval(op: Op) -> bool:
+    """Whether the user's own call drops elements in a module in `eval()`. `training=True` says that this is meant."""
+    is_attention = op.spec.name == ops.ATTENTION
+    if not (op.argument(4, "dropout_p") if is_attention else op.spec.name in ops.DROPOUTS and _is_of_train_mode(op)):
+        return False
+    module = op.scope.site and op.scope.site.ref()
+    callers = stacks.from_the_caller(op.stack)
+    if module is None or module.training or not callers or not stacks.is_own_script(callers[0][0].co_filename):
+        return False
+    call = source.expression(*callers[0])
+    if not isinstance(call, ast.Call):
+        return False
+    return is_attention or (len(call.args) < 3 and all(word.arg not in ("training", None) for word in call.keywords))
+
+
+def _comparison(trial: _Trial) -> Op | None:
+    """The op that holds the call's results against labels, if nothing is trained on them and they aren't samples."""
+    tape, inside = trial.tape, set(trial.ops)
+    made = {value for op in trial.ops for value in op.outputs}
+    given = next((value for op in trial.ops for value in op.inputs if _is_an_argument(value, made)), None)
+    if given is None or any(given in op.inputs and op.scope is not tape.root for op in tape.ops if op not in inside):
+        return None  # it is called on the same input again, as for Monte Carlo dropout
+    after = set(made)
+    found = None
+    for op in tape.ops[tape.ops.index(trial.ops[-1]) + 1 :]:
+        if after.isdisjoint(op.inputs):
+            continue
+        if op.spec.name in ("std", "var", "std_mean", "var_mean") or op.scope.site and op.scope.site.tree.has_weights:
+            return None
+        has_labels = any(value not in after and value.shape and not _is_constant(tape, value) for value in op.inputs)
+        if found is None and has_labels and op.spec.name in _COMPARISONS | {"sub"}:
+            found = op
+        after.update(op.outputs)
+    is_trained_on = any(value.requires_grad for value in after - made)
+    return None if is_trained_on or not _is_summed_up(after) else found
+
+
+def _is_an_argument(value: Value, made: set[Value]) -> bool:
+    return value not in made and not value.is_parameter and value.owner is None
+
+
+def _is_constant(tape: Tape, value: Value) -> bool:
+    return tape.function_of(value) in ops.words("zeros ones full zeros_like ones_like full_like")
+
+
+def _is_summed_up(values: set[Value]) -> bool:
+    return any(not value.shape for value in values)

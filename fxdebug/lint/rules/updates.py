@@ -1,0 +1,184 @@
+"""The update doesn't happen, or is made from the wrong gradients."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fxdebug import compat
+from fxdebug.capture.tape import Op
+from fxdebug.job.job import Job
+from fxdebug.job.optimiser import updates_any
+from fxdebug.job.torch_optimisers import all_optimisers, parameters_of
+from fxdebug.lint import symptoms
+from fxdebug.lint.cases import Training
+from fxdebug.lint.findings import Finding, at, found_at
+from fxdebug.lint.steps import InspectedStep, Pass
+from fxdebug.lint.weights import WatchedWeights, gradient_norms
+from fxdebug.safety.weak import Ref, WeakTable
+from fxdebug.schema.wording import dtype_name, rough
+
+_FEW = 0.2  # of the elements that have a gradient
+
+
+def no_step(step: InspectedStep, training: Training) -> Iterator[Finding]:
+    """Pass after pass leaves gradients in weights that never change, and their optimiser has never taken a step."""
+    watched = [step.weights[leaf] for leaf in step.leaves]
+    if step.update is not None or not step.shown.is_for_weights_alone() or any(one.has_moved for one in watched):
+        return
+    if "optimiser" not in training.memory:  # the search reads the whole heap
+        holders = (one for one in all_optimisers() if updates_any(one, {weight.id for weight in watched}))
+        training.memory["optimiser"] = [(type(one).__name__, Job.current.optimisers.track(one)) for one in holders]
+    holders_found = training.memory["optimiser"]
+    if holders_found and not any(tracked.steps for _, tracked in holders_found):
+        for one in watched:
+            one.is_held = True
+        finding = Finding("no-step", step.shown.backward_node(), step.shown.stack, {"optimiser": holders_found[0][0]})
+        finding.names["backward"] = f"backward(){at(step.shown.stack)}"
+    elif not holders_found and (op := _update_by_hand(step.shown)) is not None:
+        finding = found_at(step.shown.tape, op, "not-in-place")
+    else:
+        return
+    finding.symptom, finding.unmoved = symptoms.has_lasted, watched
+    yield finding
+
+
+def _update_by_hand(one: Pass) -> Op | None:
+    """A sum of a weight and something else, as in `p = p - lr * p.grad`, whose result nothing has used."""
+    used = {value for op in one.tape.ops for value in op.inputs}
+    sums = (
+        op for op in one.tape.ops if op.spec.name in ("sub", "add") and op.scope is one.tape.root and not op.targets
+    )
+    return next(
+        (op for op in sums if len(op.inputs) == 2 and op.inputs[0].is_parameter and used.isdisjoint(op.outputs)), None
+    )
+
+
+def cleared_gradients(step: InspectedStep, training: Training) -> Iterator[Finding]:
+    """The backward pass has left gradients in the optimiser's weights, and at its step all are gone."""
+    fed = [weight for weight in step.held if 0 < step.weights[weight].arrived < math.inf]
+    if not fed or any(step.weights[weight].grad_norm for weight in step.held):
+        return
+    # A step may clear the gradients itself, once it has used them. Weight decay moves a weight whose gradient is 0.
+    if any(weight.grad is None and step.weights[weight].has_moved for weight in fed):
+        return
+    finding = step.found_in_the_update("cleared", fed, backward=f"backward(){at(step.passes[-1].stack)}")
+    finding.times, finding.starved = 3, [step.weights[weight] for weight in fed]
+    finding.symptom = None if step.is_the_only_optimiser and all(w.grad is None for w in fed) else symptoms.is_flat
+    yield finding
+
+
+def is_thrown_away(one: Pass, weights: WatchedWeights) -> bool:
+    """As the next pass of its step begins: whether this one's gradients have been cleared, and nothing was updated."""
+    leaves = one.leaves()
+    had_gradients = 0 < sum(weights[leaf].arrived for leaf in leaves) < math.inf
+    if not (had_gradients and one.is_for_weights_alone()) or one.have_leaves_changed():
+        return False
+    return not any(gradient_norms(leaves))
+
+
+def thrown_away_gradients(step: InspectedStep, training: Training) -> Iterator[Finding]:
+    """Of several passes from one line, a step uses only the last. Whoever copies each gradient also writes the sum."""
+    *earlier, last = step.passes
+    if (
+        step.update is None
+        or not earlier
+        or not all(one.was_thrown_away and one.stack == last.stack for one in earlier)
+    ):
+        return
+    is_scaled = step.update.step.clipping is not None or "loss_scale" in step.update.series
+    fed = [weight for weight in step.held if step.weights[weight].grad_norm]
+    if fed and last.are_gradients_as_left(may_be_scaled=is_scaled):
+        finding = step.found_in_the_update("thrown-away", fed, backward=f"backward(){at(last.stack)}")
+        finding.names["passes"] = last.number - earlier[0].number + 1
+        finding.times = 3
+        yield finding
+
+
+@dataclass
+class _Used:
+    """A gradient that a step has used, for as long as nothing has cleared it."""
+
+    gradient: Ref
+    version: int | None  # None once a backward pass has begun with it still there
+
+    def is_in(self, weight: Tensor) -> bool:
+        if weight.grad is None or id(weight.grad) != id(self.gradient()):
+            return False
+        return self.version in (None, compat.version(weight.grad))
+
+
+class UsedGradients:
+    """Follows the gradients that each optimiser's latest step has used."""
+
+    def __init__(self) -> None:
+        self._used: WeakTable[Optimizer, WeakTable[Tensor, _Used]] = WeakTable()
+
+    def before_pass(self) -> None:
+        for _, used in self._used.items():
+            kept = set(map(id, _still_there(used)))
+            for weight, entry in used.items():
+                if id(weight) in kept:
+                    entry.version = None
+                else:
+                    used.pop(weight)
+
+    def after_step(self, optimiser: Optimizer) -> list[Tensor]:
+        """The weights whose gradients the step before has used too, with a backward pass between the two."""
+        before = self._used.get(optimiser) or WeakTable()
+        stale = [weight for weight in _still_there(before) if before[weight].version is None]
+        used = self._used[optimiser] = WeakTable[Tensor, _Used]()
+        for weight in parameters_of(optimiser):
+            if weight.grad is not None:
+                used[weight] = _Used(Ref(weight.grad), compat.version(weight.grad))
+        return stale
+
+
+def _still_there(used: WeakTable[Tensor, _Used]) -> list[Tensor]:
+    """The weights that still have these gradients. A write through `.data` moves no version, so they are read too."""
+    weights = [weight for weight, entry in used.items() if entry.is_in(weight)]
+    return [weight for weight, norm in zip(weights, gradient_norms(weights), strict=True) if norm]
+
+
+def stale_gradients(step: InspectedStep, training: Training) -> Iterator[Finding]:
+    if step.stale:
+        yield step.found_in_the_update("stale", step.stale)
+
+
+def vanished_rate(step: InspectedStep, training: Training) -> Iterator[Finding]:
+    """The learning rate is 0, or a thousandth of what it was. Whether it stays so is for the history to show."""
+    rate = None if step.update is None else step.update.series.get("lr")
+    if step.update is None or rate is None or not 0 <= rate <= symptoms.VANISHED * training.peak_rate:
+        return
+    is_scheduled = any("initial_lr" in group for group in step.update.optimiser.param_groups)  # and not by a plateau
+    finding = step.found_in_the_update("rate-vanished" if training.peak_rate else "rate-zero", (), rate=rough(rate))
+    finding.is_a_lint = False
+    if training.peak_rate:
+        finding.symptom = symptoms.has_lost_its_rate_early if is_scheduled else symptoms.has_no_rate
+    else:
+        finding.unmoved = [step.weights[weight] for weight in step.held]
+        finding.symptom = symptoms.has_no_rate if step.is_the_only_optimiser else symptoms.never
+    yield finding
+
+
+def rounded_updates(step: InspectedStep, training: Training) -> Iterator[Finding]:
+    """The step changes few of the elements that have a gradient, because their dtype can't hold so small a change."""
+    rate = None if step.update is None else step.update.series.get("lr")
+    measured = [weight for weight in step.trainable() if step.weights[weight].pushed and weight.ndim > 1]
+    if not measured or not rate or rate < training.peak_rate / 2:  # it is meant to fade out
+        return
+    share = _share_moved(step, measured)
+    is_narrow = all(weight.dtype in (torch.float16, torch.bfloat16) for weight in measured)
+    if share < (_FEW if is_narrow else _FEW / 100):
+        finding = step.found_in_the_update("rounded" if is_narrow else "too-small", measured, rate=rough(rate))
+        finding.names |= {"dtype": dtype_name(measured[0].dtype), "share": f"{1 - share:.0%}"}
+        finding.symptom = symptoms.is_flat
+        yield finding
+
+
+def _share_moved(step: InspectedStep, weights: Sequence[Tensor]) -> float:
+    watched = [step.weights[weight] for weight in weights]
+    return sum(one.moved for one in watched) / sum(one.pushed for one in watched)

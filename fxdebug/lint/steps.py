@@ -1,0 +1,138 @@
+"""What the rules are given: an inspected step, and each of its backward passes."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxdebug import compat
+from fxdebug.blame.blame import Gradients
+from fxdebug.blame.graph_cuts import ancestors_on
+from fxdebug.blame.surroundings import Surroundings
+from fxdebug.capture import specs
+from fxdebug.capture.backward.hooks import walk
+from fxdebug.capture.modules import tree_of
+from fxdebug.capture.tape import Op, Tape, Value
+from fxdebug.job.check import Check
+from fxdebug.job.job import Job
+from fxdebug.job.observer import Backward, Update
+from fxdebug.job.torch_optimisers import parameters_of
+from fxdebug.job.trained_models import bare_tape
+from fxdebug.lint.findings import Finding, at
+from fxdebug.lint.op_notes import OpNotes
+from fxdebug.lint.weight_names import WeightNames
+from fxdebug.lint.weights import WatchedWeights
+from fxdebug.reporting.update_nodes import step_node
+from fxdebug.safety.weak import Ref, WeakTable
+
+
+class Pass:
+    """One backward pass. It holds no model and no tensor."""
+
+    was_thrown_away = False  # the next pass of its step found its gradients cleared
+
+    def __init__(self, number: int, check: Check, backward: Backward, notes: WeakTable[Tape, OpNotes]) -> None:
+        self.number = number  # of the passes before it
+        self.check = check
+        self.stack = Surroundings().stack()
+        modules = [module for call in backward.calls for module in call.modules if tree_of(module).has_weights]
+        self._models = list(map(weakref.ref, dict.fromkeys(modules)))
+        self.tape = _main_tape(backward, modules, check)
+        self.tape.is_cited = True
+        self.losses: Sequence[Value] = self.tape.losses or (self.tape.output.inputs if self.tape.output else ())
+        self.notes = notes.get(self.tape)  # None if its calls weren't inspected
+        self.gradients: Gradients = {} if self.notes is None else backward.gradients(self.tape)
+        nodes = walk(backward.roots)
+        leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
+        self._leaves = list(map(Ref, leaves))
+        self._leaf_versions = compat.versions(leaves)
+        self._left = [(Ref(leaf.grad), compat.version(leaf.grad)) for leaf in leaves if leaf.grad is not None]
+        self.findings: list[Finding] = []
+
+    def models(self) -> list[nn.Module]:
+        return [model for ref in self._models if (model := ref()) is not None]
+
+    def leaves(self) -> list[Tensor]:
+        """The tensors that it sent a gradient to, if they still live."""
+        return [leaf for ref in self._leaves if (leaf := ref()) is not None]
+
+    def backward_node(self) -> Op:
+        """A node for the `backward` itself, which no tape has until it has returned."""
+        node = Op(specs.BACKWARD, self.tape.root, self.stack)
+        node.inputs = list(self.losses) if self.tape.losses else []
+        return node
+
+    def is_for_weights_alone(self) -> bool:
+        """Whether it has sent gradients only to parameters, and none to an input, as an attack does."""
+        return bool(self._leaves) and all(isinstance(ref(), nn.Parameter) for ref in self._leaves)
+
+    def have_leaves_changed(self) -> bool:
+        return compat.versions(self.leaves()) != self._leaf_versions
+
+    def are_gradients_as_left(self, *, may_be_scaled: bool) -> bool:
+        """Whether nothing has replaced the gradients that it left, or written to them."""
+        now = [leaf.grad for leaf in self.leaves() if leaf.grad is not None]
+        if [id(ref()) for ref, _ in self._left] != list(map(id, now)):
+            return False
+        return may_be_scaled or compat.versions(now) == [version for _, version in self._left]
+
+    @functools.cached_property
+    def behind_the_loss(self) -> set[Value]:
+        """The values that the loss was computed from, with a gradient or without."""
+        return set(ancestors_on(self.tape, self.losses))
+
+    def ops(self) -> list[Op]:
+        """The ops that the loss was computed by."""
+        return [op for op in self.tape.ops if not self.behind_the_loss.isdisjoint(op.outputs)]
+
+
+class InspectedStep:
+    """The passes that led to an update, or else many passes that led to none. Its weights have just been measured."""
+
+    def __init__(self, passes: Sequence[Pass], update: Update | None, weights: WatchedWeights) -> None:
+        self.passes = passes  # the first two and the last two
+        self.update = update
+        self.weights = weights
+        self.inspected = [one for one in passes if one.notes is not None]
+        self.shown = (self.inspected or passes)[-1]  # the one that a report draws
+        self.stale: list[Tensor] = []  # the weights whose gradients the step before has used too
+        self.held = [] if update is None else parameters_of(update.optimiser)
+        self.leaves = list({id(leaf): leaf for one in passes for leaf in one.leaves()}.values())
+        self.models = list(dict.fromkeys(model for one in passes for model in one.models()))
+
+    @functools.cached_property
+    def names(self) -> WeightNames:
+        return WeightNames(self.models)
+
+    @property
+    def optimiser_name(self) -> str:
+        return "" if self.update is None else type(self.update.optimiser).__name__
+
+    @property
+    def is_the_only_optimiser(self) -> bool:
+        """Whether no other has taken a step, which might be doing the training while this one waits for its turn."""
+        return len(Job.current.optimisers) == 1
+
+    def trainable(self) -> list[Tensor]:
+        """The optimiser's weights that take a gradient."""
+        return [weight for weight in self.held if weight.requires_grad]
+
+    def found_in_the_update(self, wording: str, weights: Sequence[Tensor], **names: Any) -> Finding:
+        """A finding whose red node is the optimiser's step. Its wording can name `step`, `optimiser` and `weights`."""
+        assert self.update is not None
+        node = step_node(self.shown.tape, self.update.optimiser, weights)
+        names |= {"optimiser": self.optimiser_name, "step": f"{self.optimiser_name}.step(){at(node.stack)}"}
+        if weights:
+            names |= {"weights": self.names.listed(weights), "count": len(weights)}
+        return Finding(wording, node, node.stack, names)
+
+
+def _main_tape(backward: Backward, models: Sequence[nn.Module], check: Check) -> Tape:
+    """The tape with the loss, or else the longest. A module's own holds its weights, so only `lint=True` keeps one."""
+    tapes = [call.tape for call in backward.calls if call.tape is not None and not call.tape.broken]
+    tapes = [tape for tape in tapes if tape.is_block or check.options.lint]
+    if tapes:
+        return max(tapes, key=lambda tape: (tape.is_block, tape.is_recording, len(tape.ops)))
+    return bare_tape(models)

@@ -1,0 +1,43 @@
+"""The state of each weight in an inspected step, as a mistake's report lists it."""
+
+from torch import Tensor
+
+from fxdebug.capture.tape import Value
+from fxdebug.lint.cases import Scene
+from fxdebug.lint.steps import InspectedStep, Pass
+from fxdebug.lint.weights import Watched
+from fxdebug.schema.data import Weight, WeightState
+from fxdebug.schema.facts import as_fact
+
+
+def scene_of(step: InspectedStep, shown: Pass) -> Scene:
+    """One pass of the step, with the weights of its models and of its optimiser."""
+    values = {id(value.tensor()): value for value in (*shown.tape.outsiders, *shown.tape.inputs)}
+    weights = {key: named.weight for key, named in step.names.by_id.items()}
+    weights |= {id(weight): weight for weight in step.held}
+    step.weights.measure(weight for weight in weights.values() if step.weights[weight].norm is None)
+    rows: list[Weight] = []
+    on_the_tape: dict[str, Value] = {}
+    for key, weight in weights.items():
+        name, watched, value = step.names.of(weight), step.weights[weight], values.get(key)
+        state = _state(weight, watched, is_used=value is not None or not shown.tape.ops)
+        norms = map(
+            as_fact, (watched.norm, watched.grad_norm or watched.arrived or watched.grad_norm, watched.update_norm)
+        )
+        rows.append(Weight(name, state, "", *norms))
+        if value is not None and key in step.names.by_id:
+            on_the_tape[name] = value
+            if step.names.by_id[key].holding != "registered":
+                value.state_path = name
+    return Scene(shown.check, shown.tape, shown.losses, rows, on_the_tape)
+
+
+def _state(weight: Tensor, watched: Watched, *, is_used: bool) -> WeightState:
+    if not weight.requires_grad:
+        return "frozen"
+    if not (watched.grad_norm or watched.arrived):
+        return "cut_off" if is_used else "unused"
+    if not watched.is_held:
+        return "learning" if watched.has_moved else "outside"
+    is_stuck = not watched.has_moved or watched.moved < watched.pushed / 5
+    return "stuck" if is_stuck and watched.update_norm is not None else "learning"
