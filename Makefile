@@ -1,7 +1,7 @@
 # Every target but test-gpu sets up what it needs in .venv. Only Python 3.11 or later and make have to be there.
 PYTHON ?= python3
 BIN := .venv/bin
-PICTURED := wrong_size nan_forward nan_backward inplace_error float16_overflow diverging
+PICTURED := wrong_size nan_forward nan_backward inplace_error float16_overflow diverging not_learning
 
 # Otherwise each Python that a test starts would compile fxdebug again.
 unexport PYTHONDONTWRITEBYTECODE

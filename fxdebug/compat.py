@@ -576,7 +576,7 @@ def workers_of(batches: Any) -> tuple[int, bool]:
 
 def size_at_the_start(batches: Any) -> int:
     """The number of samples, if an iterator has just given its first batch and torch's own sampler knows it; else 0."""
-    sampler = getattr(batches._index_sampler, "sampler", None) if batches._num_yielded == 1 else None
+    sampler: Any = getattr(batches._index_sampler, "sampler", None) if batches._num_yielded == 1 else None
     return len(sampler) if type(sampler) in (SequentialSampler, RandomSampler) else 0
 
 

@@ -13,19 +13,19 @@ class Wording(NamedTuple):
     advice: str
 
 
-_NO_GRADIENT = "is not learning: {count} of {total} weights have had no gradient in {steps} steps"
-_ZERO_GRADIENT = "is not learning: the gradient of {count} of {total} weights is zero"
+_NO_GRADIENT = "is not learning: no {gradient} has reached {count} of its {total} weights in {steps} steps"
+_ZERO_GRADIENT = "is not learning: the gradient of {count} of its {total} weights is zero"
 _LOSS = "is not learning: its loss has gone from {first_loss} to {last_loss} in {steps} steps"
 _UNCHANGED = "is not learning: none of its weights has changed"
-_LEFT_OUT = "is not learning: {count} of {total} weights get gradients and are never updated"
+_LEFT_OUT = "is not learning: nothing updates {count} of its {total} weights"
 _WRONG_LOSS = "is trained on another loss than was meant"
 _MIXED = "mixes the samples of its batch, and its loss has gone from {first_loss} to {last_loss} in {steps} steps"
 _SAME_BATCH = "has been trained on one and the same batch for {steps} steps"
 _WORKERS = "gets the same data from every worker of its DataLoader"
 _NOT_LOADED = "is used without the weights of its checkpoint"
-_HELD = "so {weights} never get a gradient, though {optimiser} holds them"
+_HELD = "so no {gradient} reaches {weights}, which {optimiser} is to train"
 _MATCHED = "load_state_dict(strict=False){where} matched {matched} of the checkpoint's {given} keys"
-_NO_OPTIMISER = "so the optimiser, {optimiser}, never got {weights}, and nothing updates them"
+_NO_OPTIMISER = "so the optimiser, {optimiser}, never got {weights}"
 
 WORDINGS = {
     # The gradient doesn't arrive
@@ -42,7 +42,12 @@ WORDINGS = {
     "cut-python": Wording(
         "no-gradient", "forward", _NO_GRADIENT,
         "{op} takes a result out of the graph as plain numbers, and the loss is made from {rebuilt}, " + _HELD,
-        "compute the loss from the tensors themselves, with torch's own ops; torch.stack joins them and keeps the graph",
+        "compute the loss from the tensors themselves, with torch's own ops; torch.stack joins them with their graphs",
+    ),
+    "cut-leaf": Wording(
+        "no-gradient", "forward", _NO_GRADIENT,
+        "the graph is cut after {op}: the loss is made from a new leaf tensor in the place of its result, " + _HELD,
+        "pass that result itself on, and don't wrap it in Variable, nn.Parameter or torch.Tensor",
     ),
     "cut-reentrant": Wording(
         "no-gradient", "forward", _NO_GRADIENT,
@@ -55,15 +60,25 @@ WORDINGS = {
         "take that call out of the no_grad block",
     ),
     "unused": Wording(
-        "no-gradient", "update", _NO_GRADIENT,
-        "the loss doesn't use {weights}, which {optimiser} holds",
-        "use them, or leave them out of the model",
+        "no-gradient", "update", _LOSS,
+        "the loss doesn't use {weights}, which {optimiser} is to train",
+        "use that part, or leave it out of the model",
+    ),
+    "all-frozen": Wording(
+        "no-gradient", "update", _UNCHANGED,
+        "every parameter that {step} holds is frozen, with requires_grad=False, so none gets a gradient",
+        "call requires_grad_() on those that are to be trained, and make the optimiser from those",
     ),
     # It arrives as zero
     "dead": Wording(
         "zero-gradient", "backward", _ZERO_GRADIENT,
         "{op} is dead: it gives {result} for every input, so the gradient of {weights} is zero",
         "use leaky_relu or softplus there, or nothing on an output; if it died in training, lower the learning rate",
+    ),
+    "clamped": Wording(
+        "zero-gradient", "backward", _ZERO_GRADIENT,
+        "{op} holds every input at its limit of {result}, where it has no slope, so the gradient of {weights} is zero",
+        "clamp only for evaluation, squash with a sigmoid, or start the values within the limits",
     ),
     "zero-slope": Wording(
         "zero-gradient", "backward", _ZERO_GRADIENT,
@@ -72,7 +87,7 @@ WORDINGS = {
     ),
     "zero-factors": Wording(
         "zero-gradient", "backward", _ZERO_GRADIENT,
-        "both factors of {op} start at zero, and each one's gradient is the other, so {weights} stay at zero",
+        "both factors of {op} start at zero, and each one's gradient is the other, so nothing moves {weights}",
         "initialise one of the two at random",
     ),
     "single-element": Wording(
@@ -105,7 +120,7 @@ WORDINGS = {
     # The update doesn't happen
     "no-step": Wording(
         "no-update", "update", "is not learning: none of its weights has changed in {steps} backward passes",
-        "{backward} computes gradients, but the step() of their optimiser, {optimiser}, is never called",
+        "backward(){where} computes gradients, but the step() of their optimiser, {optimiser}, is never called",
         "call optimizer.step() after backward()",
     ),
     "not-in-place": Wording(
@@ -115,13 +130,18 @@ WORDINGS = {
     ),
     "cleared": Wording(
         "no-update", "update", "is not learning: its gradients are gone before each update",
-        "the gradients from {backward} are cleared before {step} can use them",
+        "the gradients from backward(){where} are cleared before {step} can use them",
         "call zero_grad() before backward() or after step(), and not between the two",
+    ),
+    "clipped-to-zero": Wording(
+        "no-update", "update", "is not learning: its gradients are gone before each update",
+        "clip_grad_norm_{where} has a max_norm of 0, so it sets every gradient to zero before {step}",
+        "give it a positive max_norm, or leave the call out",
     ),
     "thrown-away": Wording(
         "lost-gradient", "update", "learns from only one batch in {passes}",
-        "{backward} runs {passes} times for each {step}, but the gradients are cleared between those passes, so only "
-        "the last batch counts",
+        "backward(){where} runs {passes} times for each {step}, but the gradients are cleared between those passes, "
+        "so only the last batch counts",
         "to accumulate, call zero_grad() only after step(); or else call step() after each backward()",
     ),
     "stale": Wording(
@@ -165,8 +185,8 @@ WORDINGS = {
     ),
     "left-out-replaced": Wording(
         "not-optimised", "update", _LEFT_OUT,
-        "{weights} were replaced after the optimiser was made, so {step} still holds the old ones and never updates "
-        "the new",
+        "a part of the model was replaced after the optimiser was made, so {step} still holds the old parameters and "
+        "never updates {weights}",
         "make the optimiser after the last change to the model, or add them with add_param_group",
     ),
     "left-out-container": Wording(
@@ -249,7 +269,7 @@ WORDINGS = {
     # The mode is wrong
     "eval-left-on": Wording(
         "eval-in-training", "update", "is trained in eval mode",
-        "{model} is still in the eval() that was called{where} for an evaluation, and is trained on, so {layer} {effect}",
+        "{model} is trained on in the eval() that was called{where} for an evaluation, so {layer} {effect}",
         "call train() again after each evaluation",
     ),
     "trained-in-eval": Wording(
@@ -277,6 +297,11 @@ WORDINGS = {
         "same-data", "forward", _SAME_BATCH,
         "each step fetches a batch, and {op} gets the same {size} of the data set's {total} samples every time",
         "loop over the DataLoader: next(iter(loader)) starts it from its first batch again",
+    ),
+    "same-sample": Wording(
+        "same-data", "forward", _SAME_BATCH,
+        "the DataLoader asks for other indices in each step, and {op} gets an identical batch every time",
+        "see whether the data set's __getitem__ uses its index",
     ),
     "same-batch-stale": Wording(
         "same-data", "forward", _SAME_BATCH,

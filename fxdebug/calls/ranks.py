@@ -44,11 +44,6 @@ def syncs_gradients(module: nn.Module | None) -> bool:
     return bool(ddp.require_backward_grad_sync)
 
 
-def has_been_called(ddp: DistributedDataParallel) -> bool:
-    """Whether a checked call has gone through it."""
-    return ddp in _keys
-
-
 def is_replicated(modules: Sequence[nn.Module]) -> bool:
     """Whether DDP gives every rank the same gradients for some of these modules' parameters."""
     return bool(_replicated(modules))

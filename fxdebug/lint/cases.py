@@ -17,15 +17,15 @@ from fxdebug.job.history import Log
 from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.lint.findings import Finding, own_line
 from fxdebug.lint.lint_lines import LintLines
-from fxdebug.lint.symptoms import VANISHED, Progress
+from fxdebug.lint.symptoms import VANISHED, Progress, has_lasted
 from fxdebug.lint.weights import WatchedWeights
 from fxdebug.reporting import publish
 from fxdebug.reporting.describe import Moment
 from fxdebug.schema.data import Mistake, Weight
 from fxdebug.schema.wording import rough
 
-PATIENCE = 500  # steps, before a suspect is reported in a job that goes on. It may be a warm-up.
-LEAST_STEPS = 40  # for a symptom to show in a job that ends sooner
+_PATIENCE = 500  # steps, before a suspect is reported in a job that goes on. It may be a warm-up.
+_LEAST_STEPS = 40  # for a symptom to show in a job that ends sooner
 _MAX_OTHERS = 2  # further mistakes that one report names
 
 
@@ -81,7 +81,7 @@ class Training:
             self._first_loss = progress.first_loss
         cases = [case for case in self.cases.values() if case.finding.wording not in self._told]
         weights.measure(w for case in cases for one in case.finding.unmoved if (w := one.ref()) is not None)
-        may_suspect = progress.steps >= (LEAST_STEPS if is_over else PATIENCE)
+        may_suspect = progress.steps >= (_LEAST_STEPS if is_over else _PATIENCE)
         proved = [case for case in cases if _is_proved(case, progress, may_suspect=may_suspect)]
         if proved:
             self._told.update(case.finding.wording for case in proved)
@@ -127,7 +127,8 @@ def report(
     blame.related = list(finding.related)
     blame.sequel = [] if red is None or red in tape.ops else [red]
     blame.advice = [words.advice.format(**names)]
-    for other in others[:_MAX_OTHERS]:
+    # The first mistake explains a loss that doesn't fall, which is then no proof of another.
+    for other in [other for other in others if other.symptom in (None, has_lasted)][:_MAX_OTHERS]:
         blame.advice.append("also, " + WORDINGS[other.wording].cause.format(**numbers | other.names))
     blame.mistake = Mistake(words.rule, words.symptom.format(**names), tuple(scene.weights))
     blame.weights = scene.weight_values

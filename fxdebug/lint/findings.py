@@ -10,17 +10,19 @@ from fxdebug.capture.tape import Op, RawStack, Tape
 from fxdebug.lint.symptoms import Symptom
 from fxdebug.lint.weights import Watched
 
+_SPELLINGS = {"data": ".data", "tensor": "torch.tensor", "getitem": "the indexing"}
+
 
 @dataclass
 class Finding:
-    """A mistake that a rule suspects from one step. Without a symptom it is certain once it has been seen again."""
+    """A mistake that a rule suspects from one step. One that needs no symptom is certain."""
 
     wording: str  # its key in analysis/mistakes.py
     red: Op | None  # it needn't be on the tape
     stack: RawStack
     names: dict[str, object] = field(default_factory=dict)  # for the blanks in the wording
     symptom: Symptom | None = None
-    times: int = 2  # that it has to be seen
+    times: int = 3  # steps in which it has to be seen
     related: Sequence[Culprit] = ()
     unmoved: Sequence[Watched] = ()  # it is void once one of these changes
     starved: Sequence[Watched] = ()  # or once one of these gets a gradient
@@ -64,11 +66,7 @@ def op_name(tape: Tape, op: Op) -> str:
     site, name = op.scope.site, op.spec.name
     if site is not None and type(site.ref()).__module__.startswith("torch.nn."):
         name = layer_name(site.path, site.type)
-    elif name == "data":
-        name = ".data"
-    elif name == "tensor":
-        name = "torch.tensor"
-    return name + at(stack_of(tape, op))
+    return _SPELLINGS.get(name, name) + at(stack_of(tape, op))
 
 
 def layer_name(path: str, kind: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from fxdebug.capture.tape import Op, Tape
 from fxdebug.job.check import Check
 from fxdebug.job.observer import Backward, Update
+from fxdebug.job.torch_optimisers import parameters_of
 from fxdebug.lint.cases import Scene, Training
 from fxdebug.lint.findings import Finding
 from fxdebug.lint.op_notes import OpNotes
@@ -33,6 +34,7 @@ STEP_RULES: Sequence[StepRule] = (
     updates.stale_gradients,
     cuts.cut_gradients,
     left_out.weights_left_out,
+    cuts.all_frozen,
     updates.vanished_rate,
     zeros.equal_pairs,
     zeros.saturated_ops,
@@ -93,7 +95,7 @@ class Inspection:
         if self._is_step_over:
             self.passes, self._passes_in_step, self._is_step_over = [], 0, False
         is_traced = self.traces
-        new = Pass(number, check, backward, self._notes)
+        new = Pass(number, check, backward, self._notes, self._weights)
         leaves = new.leaves()
         for leaf, norm in zip(leaves, gradient_norms(leaves), strict=True):
             self._weights[leaf].arrived = norm or 0.0
@@ -113,7 +115,7 @@ class Inspection:
         self._is_step_over = True
         stale = [] if update is None else self.stale.after_step(update.optimiser)
         if not self.passes:
-            self._weights.measure(weight for group in _groups(update) for weight in group["params"])
+            self._weights.measure([] if update is None else parameters_of(update.optimiser))
             return None
         step = InspectedStep(self.passes, update, self._weights)
         step.stale = stale
@@ -135,10 +137,6 @@ class Inspection:
             scenes[shown] = scenes.get(shown) or scene_of(step, shown)
             found.append((finding, scenes[shown]))
         return found
-
-
-def _groups(update: Update | None) -> list[dict]:
-    return [] if update is None else update.optimiser.param_groups
 
 
 def _shows(one: Pass, finding: Finding) -> bool:

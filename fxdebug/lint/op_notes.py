@@ -45,12 +45,20 @@ class OpNotes:
                 self._note_data(value)
             if name in ("sigmoid", "tanh", "softmax"):
                 self._note_saturation(op)
-            elif name == "embedding" and len(self.token_ids) < _MAX_NOTES:
-                ids = _on_the_host(op.argument(0, "input"))
-                self.token_ids += [ids] if ids is not None and ids.ndim == 2 and not ids.is_floating_point() else []
-            elif name in ops.CLASS_LOSSES | ops.BINARY_LOSSES and len(self.targets) < _MAX_NOTES:
-                if (target := _on_the_host(op.argument(1, "target"))) is not None:
-                    self.targets[op] = target
+            elif name == "embedding":
+                self._note_token_ids(op)
+            elif name in ops.CLASS_LOSSES | ops.BINARY_LOSSES:
+                self._note_target(op)
+
+    def _note_token_ids(self, op: Op) -> None:
+        ids = _on_the_host(op.argument(0, "input")) if len(self.token_ids) < _MAX_NOTES else None
+        if ids is not None and ids.ndim == 2 and not ids.is_floating_point():
+            self.token_ids.append(ids)
+
+    def _note_target(self, op: Op) -> None:
+        target = _on_the_host(op.argument(1, "target")) if len(self.targets) < _MAX_NOTES else None
+        if target is not None:
+            self.targets[op] = target
 
     def _note_data(self, value: Value) -> None:
         is_state = value.requires_grad or value.is_parameter or value.owner is not None

@@ -3,18 +3,17 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
 from fxdebug import compat
 from fxdebug.blame.blame import Gradients
-from fxdebug.blame.graph_cuts import ancestors_on
+from fxdebug.blame.graph_cuts import ancestors_on, descendants_on
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.capture import specs
 from fxdebug.capture.backward.hooks import walk
 from fxdebug.capture.modules import tree_of
-from fxdebug.capture.tape import Op, Tape, Value
+from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job
 from fxdebug.job.observer import Backward, Update
@@ -23,7 +22,7 @@ from fxdebug.job.trained_models import bare_tape
 from fxdebug.lint.findings import Finding, at
 from fxdebug.lint.op_notes import OpNotes
 from fxdebug.lint.weight_names import WeightNames
-from fxdebug.lint.weights import WatchedWeights
+from fxdebug.lint.weights import Watched, WatchedWeights
 from fxdebug.reporting.update_nodes import step_node
 from fxdebug.safety.weak import Ref, WeakTable
 
@@ -33,7 +32,9 @@ class Pass:
 
     was_thrown_away = False  # the next pass of its step found its gradients cleared
 
-    def __init__(self, number: int, check: Check, backward: Backward, notes: WeakTable[Tape, OpNotes]) -> None:
+    def __init__(
+        self, number: int, check: Check, backward: Backward, notes: WeakTable[Tape, OpNotes], weights: WatchedWeights
+    ) -> None:
         self.number = number  # of the passes before it
         self.check = check
         self.stack = Surroundings().stack()
@@ -47,6 +48,7 @@ class Pass:
         nodes = walk(backward.roots)
         leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
         self._leaves = list(map(Ref, leaves))
+        self._new_leaves = {id(leaf) for leaf in leaves if leaf not in weights}
         self._leaf_versions = compat.versions(leaves)
         self._left = [(Ref(leaf.grad), compat.version(leaf.grad)) for leaf in leaves if leaf.grad is not None]
         self.findings: list[Finding] = []
@@ -57,6 +59,10 @@ class Pass:
     def leaves(self) -> list[Tensor]:
         """The tensors that it sent a gradient to, if they still live."""
         return [leaf for ref in self._leaves if (leaf := ref()) is not None]
+
+    def is_a_new_leaf(self, value: Value) -> bool:
+        """Whether it is a leaf of this pass that no earlier one had, and that no recorded op made."""
+        return value.op == OUTSIDE and id(value.tensor()) in self._new_leaves
 
     def backward_node(self) -> Op:
         """A node for the `backward` itself, which no tape has until it has returned."""
@@ -87,6 +93,11 @@ class Pass:
         """The ops that the loss was computed by."""
         return [op for op in self.tape.ops if not self.behind_the_loss.isdisjoint(op.outputs)]
 
+    def ops_after(self, value: Value) -> list[Op]:
+        """The ops on the ways from this value to the loss."""
+        after = descendants_on(self.tape, value)
+        return [op for op in self.ops() if not after.isdisjoint(op.inputs)]
+
 
 class InspectedStep:
     """The passes that led to an update, or else many passes that led to none. Its weights have just been measured."""
@@ -107,10 +118,6 @@ class InspectedStep:
         return WeightNames(self.models)
 
     @property
-    def optimiser_name(self) -> str:
-        return "" if self.update is None else type(self.update.optimiser).__name__
-
-    @property
     def is_the_only_optimiser(self) -> bool:
         """Whether no other has taken a step, which might be doing the training while this one waits for its turn."""
         return len(Job.current.optimisers) == 1
@@ -119,14 +126,27 @@ class InspectedStep:
         """The optimiser's weights that take a gradient."""
         return [weight for weight in self.held if weight.requires_grad]
 
-    def found_in_the_update(self, wording: str, weights: Sequence[Tensor], **names: Any) -> Finding:
-        """A finding whose red node is the optimiser's step. Its wording can name `step`, `optimiser` and `weights`."""
+    def watched(self, weights: Sequence[Tensor]) -> list[Watched]:
+        return [self.weights[weight] for weight in weights]
+
+    def names_for(self, weights: Sequence[Tensor]) -> dict[str, object]:
+        """What a wording can say of these weights, and of the optimiser."""
+        assert self.update is not None
+        total = len(set(map(id, (*self.trainable(), *weights))))
+        listed = self.names.listed(weights) if weights else ""
+        return {
+            "optimiser": type(self.update.optimiser).__name__,
+            "weights": listed,
+            "count": len(weights),
+            "total": total,
+        }
+
+    def found_in_the_update(self, wording: str, weights: Sequence[Tensor], **names: object) -> Finding:
+        """A finding whose red node is the optimiser's step. Its wording can name that as `step`."""
         assert self.update is not None
         node = step_node(self.shown.tape, self.update.optimiser, weights)
-        names |= {"optimiser": self.optimiser_name, "step": f"{self.optimiser_name}.step(){at(node.stack)}"}
-        if weights:
-            names |= {"weights": self.names.listed(weights), "count": len(weights)}
-        return Finding(wording, node, node.stack, names)
+        names["step"] = f"{node.spec.target}(){at(node.stack)}"
+        return Finding(wording, node, node.stack, self.names_for(weights) | names)
 
 
 def _main_tape(backward: Backward, models: Sequence[nn.Module], check: Check) -> Tape:

@@ -32,15 +32,21 @@ class WeightNames:
     def __init__(self, models: Sequence[nn.Module]) -> None:
         """A lone model's weights go by their paths. Of several, each gets its variable or class in front."""
         self.by_id: dict[int, Named] = {}
+        parts = {id(part) for model in models for part in model.modules() if part is not model}
+        models = [model for model in models if id(model) not in parts]
         variables = Surroundings().model_names() if len(models) > 1 else {}
         for model in models:
-            prefix = variables.get(id(model)) or name_of(model) if len(models) > 1 else ""
+            prefix = variables.get(id(model), name_of(model)) if len(models) > 1 else ""
             for named in _weights_of(compat.compiled_original(model) or model, prefix):
                 self.by_id.setdefault(id(named.weight), named)
 
     def of(self, weight: Tensor) -> str:
         named = self.by_id.get(id(weight))
         return f"a parameter of size {sizes(weight.shape)}" if named is None else named.name
+
+    def are_in_train_mode(self, weights: Sequence[Tensor]) -> bool:
+        """False if the module of any is in `eval()`, which says that it isn't meant to be trained."""
+        return all(self.by_id[id(weight)].module.training for weight in weights if id(weight) in self.by_id)
 
     def listed(self, weights: Sequence[Tensor]) -> str:
         """Such as `body.0.weight and 3 more weights`."""
@@ -61,7 +67,7 @@ def _weights_of(model: nn.Module, prefix: str) -> Iterator[Named]:
 
 def _hidden_in(item: Any, attribute: str, module: nn.Module) -> Iterator[Named]:
     if isinstance(item, Tensor) and item.requires_grad:
-        leaves = [item] if item.is_leaf else leaves_behind(item)
+        leaves = leaves_behind(item)
         if len(leaves) == 1:
             holding: Holding = "converted" if isinstance(leaves[0], nn.Parameter) else "tensor"
             yield Named(leaves[0], attribute, module, holding, attribute)

@@ -43,7 +43,8 @@ class Watched:
             self.update_norm = float(np.linalg.norm(sample - before)) * math.sqrt(weight.numel() / max(sample.size, 1))
         self.pushed = self.moved = 0
         if gradient is not None and gradient.shape == sample.shape:
-            self.pushed, self.moved = np.count_nonzero(gradient), np.count_nonzero(gradient[has_changed])
+            self.pushed = int(np.count_nonzero(gradient))
+            self.moved = int(np.count_nonzero(gradient[has_changed]))
 
 
 class WatchedWeights:
@@ -51,6 +52,9 @@ class WatchedWeights:
 
     def __init__(self) -> None:
         self._watched: WeakTable[Tensor, Watched] = WeakTable()
+
+    def __contains__(self, weight: Tensor) -> bool:
+        return weight in self._watched
 
     def __getitem__(self, weight: Tensor) -> Watched:
         return self._watched.get(weight) or self._watched.setdefault(weight, Watched(weight))

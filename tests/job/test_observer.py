@@ -16,8 +16,8 @@ class Listener(Observer):
     def __init__(self):
         self.heard = []
 
-    def call_ended(self, call):
-        self.heard.append(type(call.model).__name__)
+    def call_begins(self, model, module, args):
+        self.heard.append(type(module).__name__)
 
     def backward_begins(self):
         self.heard.append("backward")
@@ -61,7 +61,7 @@ def test_a_replay_is_no_event(monkeypatch):
 
 def test_a_fault_in_one_observer_costs_one_warning_and_stops_no_other(monkeypatch):
     class Broken(Observer):
-        def call_ended(self, call):
+        def call_begins(self, model, module, args):
             raise KeyError("gone")
 
     listener = Listener()
@@ -69,7 +69,7 @@ def test_a_fault_in_one_observer_costs_one_warning_and_stops_no_other(monkeypatc
     monkeypatch.setattr(faults, "strict", False)
     monkeypatch.setattr(faults, "_warned", set())
     model = fxdebug.checked(Net())
-    with pytest.warns(RuntimeWarning, match="Broken.call_ended") as warned:
+    with pytest.warns(RuntimeWarning, match="Broken.call_begins") as warned:
         model(torch.ones(2, 4)), model(torch.ones(2, 4))
     assert len(warned) == 1 and listener.heard == ["Net", "Net"]
 

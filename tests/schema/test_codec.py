@@ -29,7 +29,7 @@ def test_a_report_of_format_1_opens_whole():
     report = fxdebug.load(SAMPLE)
     assert (report.name, report.failure.phase, red(report).name) == ("Siamese", "backward", "distance")
     assert red(report).stack[-1].code == "distance = gap.square().sum(-1).sqrt()"
-    assert json.loads(codec.dumps(report)) == json.loads(TEXT) | {"version": 2, "training_step": None}
+    assert json.loads(codec.dumps(report)) == json.loads(TEXT) | {"version": 3, "training_step": None}
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,7 @@ def test_a_report_of_format_1_opens_whole():
         ({"ranges": {"values": {"distance": [1]}}}, "range of 'distance' is not two finite numbers"),
         ({"ranges": {"values": {}, "gradients": {"gap": [0, "inf"]}}}, "range of 'gap' is not two finite numbers"),
         ({"parts": [{"kind": "loss", "nodes": ["nowhere"]}]}, "names a node 'nowhere'"),
+        ({"mistake": {"rule": "", "symptom": "", "weights": [{"name": "w", "state": "stuck", "node": "w"}]}}, "'w'"),
     ],
 )
 def test_damaged_ranges_and_parts_are_refused(tmp_path, fields, cause):
@@ -50,6 +51,14 @@ def test_a_report_of_format_2_opens_whole():
     report = fxdebug.load(path)
     assert report.history.onset < report.training_step == report.history.steps[-1]
     assert report.history.series["loss"][-1] == "inf" and report.history.series["lr"][0] == 0.01
+    assert json.loads(codec.dumps(report)) == json.loads(path.read_text(encoding="utf-8")) | {"version": 3}
+
+
+def test_a_report_of_format_3_opens_whole():
+    path = SAMPLE.with_name("report-v3.json")
+    report = fxdebug.load(path)
+    assert (report.failure.kind, report.mistake.rule, red(report).function) == ("mistake", "no-gradient", "detach")
+    assert [weight.state for weight in report.mistake.weights] == ["frozen", *["cut_off"] * 4, *["learning"] * 2]
     assert json.loads(codec.dumps(report)) == json.loads(path.read_text(encoding="utf-8"))
 
 
@@ -62,7 +71,7 @@ def test_a_damaged_history_is_refused(tmp_path, curve, cause):
 
 def test_the_promised_fields_are_written_even_when_empty():
     data = json.loads(codec.dumps(dataclasses.replace(fxdebug.load(SAMPLE), failure=None)))
-    assert (data["format"], data["version"], data["failure"]) == ("fxdebug-report", 2, None)
+    assert (data["format"], data["version"], data["failure"]) == ("fxdebug-report", 3, None)
     first = data["nodes"][0]
     assert (first["module"], first["inputs"], first["outputs"][0]["flag"]) == ("", [], None)
 
@@ -93,7 +102,7 @@ def test_any_text_survives(tmp_path_factory, odd, text):
         (b"\x89PNG\r\n\x1a\n\xff\xfe", "isn't UTF-8"),
         ('{"name": "mine"}', "not an fxdebug report"),
         ("[" * 100_000, "nested deeper"),
-        (edited(lambda data: data.update(version=3)), "format version 3, newer"),
+        (edited(lambda data: data.update(version=4)), "format version 4, newer"),
         (edited(lambda data: data.update(step=float("nan"))), "bare NaN"),
         (edited(lambda data: data["nodes"][2].pop("op")), r"nodes\[2\].op is missing"),
         (edited(lambda data: data["nodes"][0]["outputs"][0].update(shape=["2"])), r"shape\[0\] should be a whole"),

@@ -52,6 +52,8 @@ def root_nodes(roots: Sequence[Any]) -> list[Any]:
 
 def leaves_behind(tensor: Tensor) -> list[Tensor]:
     """The tensors that a backward pass from this one would leave a gradient in."""
+    if tensor.is_leaf:
+        return [tensor]
     return [node.variable for node in walk(root_nodes([tensor])) if type(node) is AccumulateGrad]
 
 

@@ -14,6 +14,8 @@ from fxdebug.lint.findings import Finding, at, found_at
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.schema import ops
 
+_OFTEN = 12  # steps: more than one inspection has, since a job may well use each batch for a few
+
 
 @dataclass
 class _Seen:
@@ -43,26 +45,27 @@ def same_batch(step: InspectedStep, training: Training) -> Iterator[Finding]:
     loaded = next((value for value in sources if value.samples is not None), None)
     finding = _from_a_loader(one, loaded, seen) if loaded is not None else _from_the_loop(one, sources)
     if finding is not None:
-        finding.symptom, finding.times = symptoms.has_lasted, 12  # more than one inspection has steps
+        finding.symptom = symptoms.has_lasted
+        finding.times = _OFTEN
         yield finding
 
 
 def _from_a_loader(one: Pass, value: Value, seen: _Seen) -> Finding | None:
-    samples = value.samples
-    assert samples is not None
-    before, seen.samples = seen.samples, samples
-    latest_before, seen.latest = seen.latest, latest_samples()
-    user = next(op for op in one.tape.ops if value in op.inputs)
-    if before is None or not samples.is_batched:
+    samples, before, latest = value.samples, seen.samples, latest_samples()
+    has_fetched = latest is not seen.latest
+    seen.samples, seen.latest = samples, latest
+    if samples is None or before is None or not samples.is_batched:
         return None
-    if before.indices is not samples.indices and (total := samples.total) > len(samples.indices):
-        finding = found_at(one.tape, user, "same-batch-loader", size=len(samples.indices), total=f"{total:,}")
-    elif (
-        before.indices is samples.indices and seen.latest is not latest_before and not _uses_another_batch(one, samples)
-    ):
-        finding = found_at(one.tape, user, "same-batch-stale")
+    if before.indices is samples.indices:  # the very same batch
+        wording = "same-batch-stale" if has_fetched and not _uses_another_batch(one, samples) else ""
+    elif sorted(map(repr, before.indices)) != sorted(map(repr, samples.indices)):
+        wording = "same-sample"
     else:
+        wording = "same-batch-loader" if samples.total > len(samples.indices) else ""
+    if not wording:
         return None
+    user = next(op for op in one.tape.ops if value in op.inputs)
+    finding = found_at(one.tape, user, wording, size=len(samples.indices), total=f"{samples.total:,}")
     finding.related = [value]
     return finding
 

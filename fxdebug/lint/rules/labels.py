@@ -10,7 +10,7 @@ from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.job.observer import Backward
 from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Training
-from fxdebug.lint.findings import Finding, found_at, op_name
+from fxdebug.lint.findings import Finding, found_at, op_name, own_line, stack_of
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.schema import ops
 from fxdebug.schema.wording import rough
@@ -77,39 +77,29 @@ def _is_causal(one: Pass) -> bool:
 
 
 def one_class(step: InspectedStep, training: Training) -> Iterator[Finding]:
-    """Every label that the data has given has been the same, and the loss has collapsed."""
+    """Every label that the data has given has been the same, or as good as 0."""
     for one in step.inspected:
         assert one.notes is not None
         for op, target in one.notes.targets.items():
             labels = target[target >= 0]
             if op.outputs[0] not in one.behind_the_loss or not labels.numel():
                 continue
-            seen = training.memory.setdefault(("labels", *op.stack[:3], *op.scope.stack[:1]), set())
-            ends = {labels.min().item(), labels.max().item()}
-            seen.update(ends if len(seen) < 3 else ())
-            is_faint = op.spec.name in ops.BINARY_LOSSES and seen <= {0, max(seen)} and _is_faint(max(seen))
-            if (len(seen) == 1 or is_faint) and _is_data(one.tape, op.argument(1, "target")):
-                yield _one_class(one.tape, op, max(seen), is_faint=is_faint)
-
-
-def _is_faint(label: float) -> bool:
-    return math.isclose(label, _ONE_GREY_LEVEL, rel_tol=0.01)
+            line = ("labels", *own_line(stack_of(one.tape, op)))
+            ends = (*training.memory.get(line, ()), labels.min().item(), labels.max().item())
+            low, high = training.memory[line] = min(ends), max(ends)
+            is_faint = op.spec.name in ops.BINARY_LOSSES and math.isclose(high, _ONE_GREY_LEVEL, rel_tol=0.01)
+            if (low == high or is_faint) and _is_data(one.tape, op.argument(1, "target")):
+                finding = found_at(one.tape, op, "faint-labels") if is_faint else _one_class(one.tape, op, high)
+                finding.symptom = symptoms.has_collapsed
+                yield finding
 
 
 def _is_data(tape: Tape, target: Value) -> bool:
     """Whether it came in with the batch. A GAN's labels, and a contrastive loss's, are constant on purpose."""
-    if any(value.samples is not None for value in ancestors_on(tape, [target], _is_no_factory)):
-        return True
-    makers = [
-        op
-        for op in _makers(tape, target)
-        if not set(op.outputs).isdisjoint(ancestors_on(tape, [target], _is_no_factory))
-    ]
-    return any(_picks_rows(op) or op.spec.name in ops.RANDOM_DRAWS for op in makers)
-
-
-def _is_no_factory(op: Op) -> bool:
-    return ops.count_operands(op.spec.name) != 0
+    sources = ancestors_on(tape, [target], lambda op: ops.count_operands(op.spec.name) != 0)
+    makers = [tape.ops[value.op] for value in sources if value.op != OUTSIDE]
+    is_loaded = any(value.samples is not None for value in sources)
+    return is_loaded or any(_picks_rows(op) or op.spec.name in ops.RANDOM_DRAWS for op in makers)
 
 
 def _picks_rows(op: Op) -> bool:
@@ -117,11 +107,12 @@ def _picks_rows(op: Op) -> bool:
     return isinstance(index, Value) or (isinstance(index, slice) and index.start is not None)
 
 
-def _one_class(tape: Tape, loss: Op, label: float, *, is_faint: bool) -> Finding:
-    casts = (op for op in _makers(tape, loss.argument(1, "target")) if op.spec.name in ops.CASTS and op.inputs)
-    cast = next((op for op in casts if op.inputs[0].is_floating and not op.outputs[0].is_floating), None)
-    wording = "faint-labels" if is_faint else "one-class" if cast is None else "one-class-by-cast"
-    finding = found_at(tape, loss if is_faint or cast is None else cast, wording, label=rough(label))
-    finding.names["loss"] = op_name(tape, loss)
-    finding.symptom, finding.times, finding.related = symptoms.has_collapsed, 3, [loss]
-    return finding
+def _one_class(tape: Tape, loss: Op, label: float) -> Finding:
+    """The finding at the cast that has made whole numbers of the labels, or else at the loss."""
+    names = {"label": rough(label), "loss": op_name(tape, loss)}
+    for op in _makers(tape, loss.argument(1, "target")):
+        if op.spec.name in ops.CASTS and op.inputs[0].is_floating and not op.outputs[0].is_floating:
+            finding = found_at(tape, op, "one-class-by-cast", **names)
+            finding.related = [loss]
+            return finding
+    return found_at(tape, loss, "one-class", **names)

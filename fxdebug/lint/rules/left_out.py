@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
+from fxdebug.capture.backward.hooks import leaves_behind
+from fxdebug.capture.tape import OUTSIDE, Op
 from fxdebug.job.observer import Backward
 from fxdebug.job.torch_optimisers import all_optimisers, parameters_of
 from fxdebug.lint import symptoms
@@ -17,29 +19,41 @@ _INITIALISERS = ops.words("uniform normal kaiming_uniform kaiming_normal")
 
 
 def weights_left_out(step: InspectedStep, training: Training) -> Iterator[Finding]:
-    idle = _idle_weights(step, training)
     by_wording: dict[str, list[Tensor]] = defaultdict(list)
-    for weight in idle:
+    for weight in _idle_weights(step):
         if wording := _why_left_out(step, weight):
             by_wording[wording].append(weight)
     for wording, weights in by_wording.items():
-        finding = step.found_in_the_update(wording, weights, total=len(step.leaves))
-        finding.unmoved = finding.starved = [step.weights[weight] for weight in weights]
+        finding = step.found_in_the_update(wording, weights)
+        finding.unmoved = finding.starved = step.watched(weights)
         finding.symptom = _symptom(step, wording, weights)
-        if (named := step.names.by_id.get(id(weights[0]))) is not None:
+        finding.times = 2
+        named = step.names.by_id.get(id(weights[0]))
+        if named is not None and named.holding != "registered":
             finding.names |= {"attribute": named.attribute, "container": named.container}
+            finding.red = _first_user(step.shown, weights) or finding.red  # the fault is the model's
         yield finding
 
 
-def _idle_weights(step: InspectedStep, training: Training) -> list[Tensor]:
+def _first_user(one: Pass, weights: Sequence[Tensor]) -> Op | None:
+    """The first op that takes one of these weights, or a tensor that was made from one before the step."""
+    wanted = set(map(id, weights))
+    for op in one.tape.ops:
+        given = (value.tensor() for value in op.inputs if value.op == OUTSIDE and value.requires_grad)
+        leaves = (leaf for tensor in given if tensor is not None for leaf in leaves_behind(tensor))
+        if not wanted.isdisjoint(map(id, leaves)):
+            return op
+    return None
+
+
+def _idle_weights(step: InspectedStep) -> list[Tensor]:
     """The leaves that got a gradient in this step and an earlier one, are in no optimiser, and have never changed."""
     if step.update is None:
         return []
-    idle = [
-        leaf
-        for leaf in step.leaves
-        if (one := step.weights[leaf]).arrived and one.update_norm is not None and not (one.has_moved or one.is_held)
-    ]
+    idle = []
+    for leaf, watched in zip(step.leaves, step.watched(step.leaves), strict=True):
+        if watched.arrived and watched.update_norm is not None and not (watched.has_moved or watched.is_held):
+            idle.append(leaf)
     if any(step.weights[leaf].is_held is None for leaf in idle):  # the search reads the whole heap
         held = {id(weight) for optimiser in all_optimisers() for weight in parameters_of(optimiser)}
         for leaf in idle:
@@ -71,8 +85,7 @@ def _symptom(step: InspectedStep, wording: str, weights: Sequence[Tensor]) -> sy
     """Leaving a part out of the optimiser is a common way to freeze it, and so is hiding one that is in `eval()`."""
     if wording == "left-out-all":
         return None if step.is_the_only_optimiser else symptoms.is_flat
-    modules = [named.module for weight in weights if (named := step.names.by_id.get(id(weight)))]
-    if not all(module.training for module in modules):
+    if not step.names.are_in_train_mode(weights):
         return symptoms.never
     if wording == "left-out-tensor":  # it may be an input that the loss is differentiated by
         is_differentiated = any(op.spec.name == "grad" for op in step.shown.tape.ops)
@@ -82,11 +95,10 @@ def _symptom(step: InspectedStep, wording: str, weights: Sequence[Tensor]) -> sy
 
 def layers_made_in_forward(one: Pass, backward: Backward) -> Iterator[Finding]:
     """A model draws the weights of a new layer in each call, as a lazy module does only in its first."""
+    leaves = set(map(id, one.leaves()))
     for op in one.tape.ops:
         is_in_a_model = op.scope.site is not None and op.scope.site.tree.has_weights
-        if is_in_a_model and op.spec.name in _INITIALISERS and any(target.is_parameter for target in op.targets):
-            if any(id(target.tensor()) in map(id, one.leaves()) for target in op.targets):
-                finding = found_at(one.tape, op, "made-in-forward", where=at(stack_of(one.tape, op)))
-                finding.times = 3
-                yield finding
-                return
+        is_of_a_weight = any(target.is_parameter and id(target.tensor()) in leaves for target in op.targets)
+        if is_in_a_model and is_of_a_weight and op.spec.name in _INITIALISERS:
+            yield found_at(one.tape, op, "made-in-forward", where=at(stack_of(one.tape, op)))
+            return

@@ -30,7 +30,6 @@ class _Doubtful(NamedTuple):
     finding: Finding
     missed: Sequence[Watched]
     weights: WatchedWeights
-    model: str
 
 
 class Loads:
@@ -52,10 +51,7 @@ class Loads:
                 weights = WatchedWeights()
                 weights.measure(missed)
                 watched = [weights[weight] for weight in missed]
-                self.doubtful = [
-                    *self.doubtful[1 - _MAX_DOUBTFUL :],
-                    _Doubtful(finding, watched, weights, name_of(load.module)),
-                ]
+                self.doubtful = [*self.doubtful[1 - _MAX_DOUBTFUL :], _Doubtful(finding, watched, weights)]
 
     def used_by(self, model: CheckedModel, module: nn.Module) -> tuple[Finding, Scene] | None:
         """The mistake, if this module that is about to be called has weights that a doubtful load has missed."""
@@ -88,12 +84,14 @@ def _judge(load: Load) -> Finding | None:
     (theirs, ours), would_match = _best_prefixes(load)
     names: dict[str, object] = {"model": name_of(load.module), "given": given, "matched": matched or "none"}
     names |= {"their_key": load.unexpected[0], "our_key": load.missing[0], "would_match": would_match + matched}
-    names |= {"theirs": theirs, "ours": ours, "missing": len(load.missing)}
+    names |= {"theirs": theirs, "ours": ours}
     nested = [key for key in load.unexpected if _holds_the_keys(load.given.get(key), load.missing)]
-    if would_match > 2 * matched:
-        wording = "load-add-prefix" if not theirs else "load-strip-prefix" if not ours else "load-swap-prefix"
-    elif matched:
+    if would_match > 2 * matched and not (theirs and ours):
+        wording = "load-strip-prefix" if theirs else "load-add-prefix"
+    elif matched:  # a part that is merely built like another may match under its name too
         return None
+    elif would_match:
+        wording = "load-swap-prefix"
     elif nested:
         wording, names["their_key"] = "load-nested", nested[0]
     else:

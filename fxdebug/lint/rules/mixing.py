@@ -129,6 +129,8 @@ def _follow(op: Op, value: Value, track: _Track, size: int, slot: int) -> _Track
         is_of_rows = math.prod(before) > size == before[track.dim] and before.count(size) == 1
         is_mixed = dim % len(before) == track.dim and is_of_rows and value.requires_grad
         return track._replace(mixer=op) if is_mixed else track
+    if name == "cat" and len(before) == len(after) and {tuple(other.shape) for other in op.inputs} == {before}:
+        return track  # which may now be the inner part of its dimension
     if name == "linear" and track.dim == len(before) - 1:
         return None
     return _by_sizes(track, before, after)
@@ -137,7 +139,7 @@ def _follow(op: Op, value: Value, track: _Track, size: int, slot: int) -> _Track
 def _by_sizes(track: _Track, before: Sequence[int], after: Sequence[int]) -> _Track | None:
     """The axis after any other op: where the sizes up to it are unchanged, or those from it on, or its own."""
     dim, behind = track.dim, len(before) - track.dim
-    if len(before) == len(after) and before[dim] == after[dim] or before[: dim + 1] == after[: dim + 1]:
+    if (len(before) == len(after) and before[dim] == after[dim]) or before[: dim + 1] == after[: dim + 1]:
         return track
     if before[dim:] == after[-behind:]:
         return track._replace(dim=len(after) - behind)
@@ -155,7 +157,7 @@ def _through_a_reshape(op: Op, track: _Track, size: int, before: Sequence[int], 
     takes_first_place = after[0] == size != before[0]
     if holders and (holders[0] == 0 or not takes_first_place):
         return track._replace(dim=holders[0], inner=stride // strides[holders[0]])
-    if op.spec.name in _RESHAPES and after.count(size) == 1 and before[track.dim] == size:
+    if op.spec.name in _RESHAPES and after.count(size) == 1 and (takes_first_place or before[track.dim] == size):
         return _Track(after.index(size), 1, op)  # where the user takes it to be
     raise _Unclear
 

@@ -22,7 +22,8 @@ from fxdebug.schema import ops
 
 _TRIALS = 4  # calls of one model that are traced to see what becomes of them, between two regular inspections
 _SEARCHED_CALLS = 3  # in `eval()`, for dropout
-_COMPARISONS = ops.LOSSES | ops.words("eq ne")
+_COMPARISONS = ops.LOSSES | ops.words("eq ne sub")
+_SPREADS = ops.words("std var std_mean var_mean")
 
 
 class Mode:
@@ -126,7 +127,7 @@ class Modes:
         return None
 
     def trained_in_eval(self, step: InspectedStep, training: Training) -> Iterator[Finding]:
-        """Every weight that the step updates is of a model in `eval()`, though that changes what a trained part does."""
+        """Every weight that the step updates is of a model in `eval()`, though that changes what a layer does."""
         updated = {id(weight) for weight in step.held if weight.grad is not None}
         in_eval = [model for model in step.models if self._is_in_eval(model, step.passes[0].number)]
         if not updated or not updated <= {id(weight) for model in in_eval for weight in model.parameters()}:
@@ -151,19 +152,16 @@ class Modes:
         finding.names |= {"layer": layer_name(path, type(layer).__name__), "effect": _effect_of_eval(layer)}
         finding.names["where"] = at(mode.eval_stack)
         # People do fine-tune in `eval()`, to keep a model's statistics or to do without its dropout.
-        is_from_scratch = mode.trained_at < 0 and not (self.has_loaded or training.first_pass) and _looks_new(model)
+        is_from_scratch = mode.trained_at < 0 and not self.has_loaded and _has_unused_statistics(model)
         if not is_left_on:
-            finding.symptom = symptoms.has_lasted if is_from_scratch else symptoms.never
+            finding.symptom = symptoms.is_stuck if is_from_scratch else symptoms.never
         return finding
 
 
-def _looks_new(model: nn.Module) -> bool:
-    """Whether it is built by the user, unlike one from a hub, and none of its norms has seen a batch."""
-    homes = (stacks.home_of(type(module)) for module in model.modules())
-    if any(stacks.is_users(home) and not stacks.is_own_script(home) for home in homes):
-        return False
-    means = (getattr(module, "running_mean", None) for module in model.modules())
-    return not any(mean.any() for mean in means if isinstance(mean, Tensor))
+def _has_unused_statistics(model: nn.Module) -> bool:
+    """Whether it has norms with running statistics, and none of them has ever seen a batch."""
+    means = [mean for part in model.modules() if isinstance(mean := getattr(part, "running_mean", None), Tensor)]
+    return bool(means) and not any(mean.any() for mean in means)
 
 
 def _first_affected(model: nn.Module, updated: set[int]) -> tuple[str, nn.Module] | None:
@@ -200,7 +198,7 @@ def _drops_in_eval(op: Op) -> bool:
     is_attention = op.spec.name == ops.ATTENTION
     if not (op.argument(4, "dropout_p") if is_attention else op.spec.name in ops.DROPOUTS and _is_of_train_mode(op)):
         return False
-    module = op.scope.site and op.scope.site.ref()
+    module = None if op.scope.site is None else op.scope.site.ref()
     callers = stacks.from_the_caller(op.stack)
     if module is None or module.training or not callers or not stacks.is_own_script(callers[0][0].co_filename):
         return False
@@ -222,10 +220,11 @@ def _comparison(trial: _Trial) -> Op | None:
     for op in tape.ops[tape.ops.index(trial.ops[-1]) + 1 :]:
         if after.isdisjoint(op.inputs):
             continue
-        if op.spec.name in ("std", "var", "std_mean", "var_mean") or op.scope.site and op.scope.site.tree.has_weights:
+        is_in_a_model = op.scope.site is not None and op.scope.site.tree.has_weights
+        if is_in_a_model or op.spec.name in _SPREADS:
             return None
         has_labels = any(value not in after and value.shape and not _is_constant(tape, value) for value in op.inputs)
-        if found is None and has_labels and op.spec.name in _COMPARISONS | {"sub"}:
+        if found is None and has_labels and op.spec.name in _COMPARISONS:
             found = op
         after.update(op.outputs)
     is_trained_on = any(value.requires_grad for value in after - made)

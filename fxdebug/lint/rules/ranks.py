@@ -6,6 +6,7 @@ The first two ranks each leave a note in the process group's store. Whichever co
 import gc
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from fxdebug import compat
 from fxdebug.calls import ranks
 from fxdebug.calls.invocation import name_of
+from fxdebug.capture.specs import Spec
+from fxdebug.capture.tape import Op, RawStack, Tape
 from fxdebug.lint.cases import Training
 from fxdebug.lint.findings import Finding, at
 from fxdebug.lint.rules.data import checksums_of
@@ -22,62 +25,61 @@ from fxdebug.lint.steps import InspectedStep
 from fxdebug.safety.interrupts import suppress
 
 _COMPARED_AFTER = 8  # inspected steps
-_COMPARED = 8  # weights
+_WEIGHTS, _ELEMENTS = 8, 64  # that are compared
+
+
+@dataclass
+class _Seen:
+    batches: list[list[list[int]]] = field(default_factory=list)  # the checksums of each of the first steps
+    wording: str = ""  # of what the comparison has shown
+    names: dict[str, object] = field(default_factory=dict)
 
 
 def ranks_apart(step: InspectedStep, training: Training) -> Iterator[Finding]:
-    if "ranks" in training.memory:
-        yield from training.memory["ranks"]
-        return
     if step.update is None or not ranks.has_peers():
         return
-    batches = training.memory.setdefault("batches", [])
-    batches.append(checksums_of(step))
-    if len(batches) == _COMPARED_AFTER:
-        training.memory["ranks"] = list(_compare(step, training, batches))
-        yield from training.memory["ranks"]
+    seen = training.memory.setdefault("ranks", _Seen())
+    if len(seen.batches) < _COMPARED_AFTER:
+        seen.batches.append(checksums_of(step))
+        if len(seen.batches) == _COMPARED_AFTER:
+            _compare(step, training, seen)
+    if seen.wording:
+        tape = step.shown.tape
+        call = _first_call(tape) or step.shown.stack
+        node = Op(Spec("DistributedDataParallel", "DistributedDataParallel"), tape.root, call)
+        yield Finding(seen.wording, node, call, seen.names | {"where": at(call)}, times=1, is_of_this_rank=True)
 
 
-def _compare(step: InspectedStep, training: Training, batches: list[Any]) -> Iterator[Finding]:
-    ddp, is_bypassed = _ddp_of(step)
-    if ddp is None or (rank := dist.get_rank(ddp.process_group)) > 1 or ddp.process_group.size() < 2:
+def _compare(step: InspectedStep, training: Training, seen: _Seen) -> None:
+    called = [compat.compiled_original(model) or model for model in step.models]
+    ddp = _ddp_around(step, called)
+    if ddp is None or ddp.process_group.size() < 2 or (rank := dist.get_rank(ddp.process_group)) > 1:
         return
     reduced = set(map(id, compat.reduced_parameters(ddp)))
-    samples = [step.weights[weight].sample for weight in step.held if id(weight) in reduced][:_COMPARED]
-    own = {
-        "batches": batches,
-        "weights": [number for one in samples if one is not None for number in one[:64].tolist()],
-    }
-    first = dist.get_global_rank(ddp.process_group, 0)
-    other = _exchange(
-        f"fxdebug/mistakes/{first}/{name_of(ddp.module)}/{training.first_pass}/{step.optimiser_name}", rank, own
-    )
-    if other is None or len(other["weights"]) != len(own["weights"]):
+    samples = [step.weights[weight].sample for weight in step.held if id(weight) in reduced][:_WEIGHTS]
+    numbers = [number for sample in samples if sample is not None for number in sample[:_ELEMENTS].tolist()]
+    seen.names = {"model": name_of(ddp.module), "ranks": ddp.process_group.size(), "compared": _COMPARED_AFTER}
+    group = dist.get_global_rank(ddp.process_group, 0)
+    key = f"fxdebug/mistakes/{group}/{name_of(ddp.module)}/{training.first_pass}"
+    other = _exchange(key, rank, {"batches": seen.batches, "weights": numbers})
+    if other is None or len(other["weights"]) != len(numbers):
         return
-    if is_bypassed and not np.allclose(own["weights"], other["weights"], rtol=1e-6, atol=0, equal_nan=True):
-        wording = "ddp-bypassed"
-    elif other["batches"] == batches and any(one != batches[0] for one in batches):
-        wording = "ranks-same-batches"
-    else:
-        return
-    finding = step.found_in_the_update(wording, (), model=name_of(ddp.module), ranks=ddp.process_group.size())
-    calls = (op for op in step.shown.tape.ops if op.scope.site is not None and op.scope.site.tree.has_weights)
-    outermost = next(([*op.scope.outwards()][-2].stack for op in calls if op.scope.parent is not None), [])
-    finding.names |= {"where": at(outermost), "compared": _COMPARED_AFTER}
-    finding.times, finding.is_of_this_rank = 1, True
-    yield finding
+    is_bypassed = ddp not in called and step.passes[-1].check.syncs_gradients
+    if is_bypassed and not np.allclose(numbers, other["weights"], rtol=1e-6, atol=0, equal_nan=True):
+        seen.wording = "ddp-bypassed"
+    elif other["batches"] == seen.batches and any(batch != seen.batches[0] for batch in seen.batches):
+        seen.wording = "ranks-same-batches"
 
 
-def _ddp_of(step: InspectedStep) -> tuple[DistributedDataParallel | None, bool]:
-    """The DDP around the step's weights, and whether the step has called what is inside it without going through it."""
+def _ddp_around(step: InspectedStep, called: list[Any]) -> DistributedDataParallel | None:
+    """The DDP that holds the step's weights. To find one that wasn't called takes a search of the whole heap."""
     held = set(map(id, step.held))
-    models = [compat.compiled_original(model) or model for model in step.models]
-    called = [model for model in models if isinstance(model, DistributedDataParallel)]
-    others = [item for item in gc.get_referrers(DistributedDataParallel) if type(item) is DistributedDataParallel]
-    for ddp in (*called, *others):
-        if hasattr(ddp, "reducer") and not held.isdisjoint(map(id, ddp.parameters())):
-            return ddp, ddp not in called and not ranks.has_been_called(ddp)
-    return None, False
+    wrappers = [model for model in called if isinstance(model, DistributedDataParallel)]
+    for item in wrappers or gc.get_referrers(DistributedDataParallel):
+        is_built = issubclass(type(item), DistributedDataParallel) and hasattr(item, "reducer")
+        if is_built and not held.isdisjoint(map(id, item.parameters())):
+            return item
+    return None
 
 
 def _exchange(key: str, rank: int, own: dict[str, Any]) -> dict[str, Any] | None:
@@ -88,3 +90,9 @@ def _exchange(key: str, rank: int, own: dict[str, Any]) -> dict[str, Any] | None
         if store.add(key, 1) == 2 and store.check([f"{key}/{1 - rank}"]):
             return json.loads(store.get(f"{key}/{1 - rank}"))
     return None
+
+
+def _first_call(tape: Tape) -> RawStack:
+    """The stack of the first call of a model."""
+    calls = (scope for scope in tape.scopes if scope.parent is tape.root and scope.site and scope.site.tree.has_weights)
+    return next((scope.stack for scope in calls), [])

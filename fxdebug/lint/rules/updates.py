@@ -26,48 +26,56 @@ _FEW = 0.2  # of the elements that have a gradient
 
 def no_step(step: InspectedStep, training: Training) -> Iterator[Finding]:
     """Pass after pass leaves gradients in weights that never change, and their optimiser has never taken a step."""
-    watched = [step.weights[leaf] for leaf in step.leaves]
-    if step.update is not None or not step.shown.is_for_weights_alone() or any(one.has_moved for one in watched):
+    one, watched = step.shown, step.watched(step.leaves)
+    if step.update is not None or not one.is_for_weights_alone() or any(weight.has_moved for weight in watched):
         return
-    if "optimiser" not in training.memory:  # the search reads the whole heap
-        holders = (one for one in all_optimisers() if updates_any(one, {weight.id for weight in watched}))
-        training.memory["optimiser"] = [(type(one).__name__, Job.current.optimisers.track(one)) for one in holders]
-    holders_found = training.memory["optimiser"]
-    if holders_found and not any(tracked.steps for _, tracked in holders_found):
-        for one in watched:
-            one.is_held = True
-        finding = Finding("no-step", step.shown.backward_node(), step.shown.stack, {"optimiser": holders_found[0][0]})
-        finding.names["backward"] = f"backward(){at(step.shown.stack)}"
-    elif not holders_found and (op := _update_by_hand(step.shown)) is not None:
-        finding = found_at(step.shown.tape, op, "not-in-place")
+    if "optimisers" not in training.memory:  # the search reads the whole heap
+        holders = (found for found in all_optimisers() if updates_any(found, {weight.id for weight in watched}))
+        training.memory["optimisers"] = {Job.current.optimisers.track(found): type(found).__name__ for found in holders}
+    optimisers = training.memory["optimisers"]
+    if any(tracked.steps for tracked in optimisers):
+        return
+    if optimisers:
+        for weight in watched:
+            weight.is_held = True
+        names = {"optimiser": next(iter(optimisers.values())), "where": at(one.stack)}
+        finding = Finding("no-step", one.backward_node(), one.stack, names)
+    elif (op := _update_by_hand(one)) is not None:
+        finding = found_at(one.tape, op, "not-in-place")
     else:
         return
-    finding.symptom, finding.unmoved = symptoms.has_lasted, watched
+    finding.symptom = symptoms.has_lasted
+    finding.unmoved = watched
+    finding.times = 2
     yield finding
 
 
 def _update_by_hand(one: Pass) -> Op | None:
-    """A sum of a weight and something else, as in `p = p - lr * p.grad`, whose result nothing has used."""
+    """A sum of a weight and another tensor, as in `p = p - lr * p.grad`, whose result nothing has used."""
     used = {value for op in one.tape.ops for value in op.inputs}
-    sums = (
-        op for op in one.tape.ops if op.spec.name in ("sub", "add") and op.scope is one.tape.root and not op.targets
-    )
-    return next(
-        (op for op in sums if len(op.inputs) == 2 and op.inputs[0].is_parameter and used.isdisjoint(op.outputs)), None
-    )
+    for op in one.tape.ops:
+        is_a_sum = op.spec.name in ("sub", "add") and len(op.inputs) == 2 and not op.targets
+        if is_a_sum and op.scope is one.tape.root and op.inputs[0].is_parameter and used.isdisjoint(op.outputs):
+            return op
+    return None
 
 
 def cleared_gradients(step: InspectedStep, training: Training) -> Iterator[Finding]:
     """The backward pass has left gradients in the optimiser's weights, and at its step all are gone."""
     fed = [weight for weight in step.held if 0 < step.weights[weight].arrived < math.inf]
-    if not fed or any(step.weights[weight].grad_norm for weight in step.held):
+    if step.update is None or not fed or any(step.weights[weight].grad_norm for weight in step.held):
         return
     # A step may clear the gradients itself, once it has used them. Weight decay moves a weight whose gradient is 0.
-    if any(weight.grad is None and step.weights[weight].has_moved for weight in fed):
+    are_none = all(weight.grad is None for weight in fed)
+    if are_none and any(weight.has_moved for weight in step.watched(fed)):
         return
-    finding = step.found_in_the_update("cleared", fed, backward=f"backward(){at(step.passes[-1].stack)}")
-    finding.times, finding.starved = 3, [step.weights[weight] for weight in fed]
-    finding.symptom = None if step.is_the_only_optimiser and all(w.grad is None for w in fed) else symptoms.is_flat
+    clipping = step.update.step.clipping
+    if clipping is not None and clipping.max_norm == 0:
+        finding = step.found_in_the_update("clipped-to-zero", fed, where=at(clipping.stack))
+    else:
+        finding = step.found_in_the_update("cleared", fed, where=at(step.passes[-1].stack))
+    finding.starved = step.watched(fed)
+    finding.symptom = None if step.is_the_only_optimiser and are_none else symptoms.is_flat
     yield finding
 
 
@@ -83,19 +91,14 @@ def is_thrown_away(one: Pass, weights: WatchedWeights) -> bool:
 def thrown_away_gradients(step: InspectedStep, training: Training) -> Iterator[Finding]:
     """Of several passes from one line, a step uses only the last. Whoever copies each gradient also writes the sum."""
     *earlier, last = step.passes
-    if (
-        step.update is None
-        or not earlier
-        or not all(one.was_thrown_away and one.stack == last.stack for one in earlier)
-    ):
+    if step.update is None or not earlier:
         return
+    are_lost = all(one.was_thrown_away and one.stack == last.stack for one in earlier)
     is_scaled = step.update.step.clipping is not None or "loss_scale" in step.update.series
     fed = [weight for weight in step.held if step.weights[weight].grad_norm]
-    if fed and last.are_gradients_as_left(may_be_scaled=is_scaled):
-        finding = step.found_in_the_update("thrown-away", fed, backward=f"backward(){at(last.stack)}")
-        finding.names["passes"] = last.number - earlier[0].number + 1
-        finding.times = 3
-        yield finding
+    if are_lost and fed and last.are_gradients_as_left(may_be_scaled=is_scaled):
+        passes = last.number - earlier[0].number + 1
+        yield step.found_in_the_update("thrown-away", fed, where=at(last.stack), passes=passes)
 
 
 @dataclass
@@ -145,7 +148,9 @@ def _still_there(used: WeakTable[Tensor, _Used]) -> list[Tensor]:
 
 def stale_gradients(step: InspectedStep, training: Training) -> Iterator[Finding]:
     if step.stale:
-        yield step.found_in_the_update("stale", step.stale)
+        finding = step.found_in_the_update("stale", step.stale)
+        finding.times = 2
+        yield finding
 
 
 def vanished_rate(step: InspectedStep, training: Training) -> Iterator[Finding]:
@@ -159,7 +164,7 @@ def vanished_rate(step: InspectedStep, training: Training) -> Iterator[Finding]:
     if training.peak_rate:
         finding.symptom = symptoms.has_lost_its_rate_early if is_scheduled else symptoms.has_no_rate
     else:
-        finding.unmoved = [step.weights[weight] for weight in step.held]
+        finding.unmoved = step.watched(step.held)
         finding.symptom = symptoms.has_no_rate if step.is_the_only_optimiser else symptoms.never
     yield finding
 
@@ -180,5 +185,5 @@ def rounded_updates(step: InspectedStep, training: Training) -> Iterator[Finding
 
 
 def _share_moved(step: InspectedStep, weights: Sequence[Tensor]) -> float:
-    watched = [step.weights[weight] for weight in weights]
+    watched = step.watched(weights)
     return sum(one.moved for one in watched) / sum(one.pushed for one in watched)

@@ -15,12 +15,14 @@ from fxdebug.schema.wording import rough
 from fxdebug.tensors.screen import Bounds
 
 _STEPS = ops.words("round floor ceil trunc sign sgn fix heaviside floor_divide")
-_CLAMPS = ops.words("relu relu6 clamp clamp_min clamp_max hardtanh threshold hardsigmoid")
+_RELUS = ops.words("relu relu6")
+_CLAMPS = ops.words("clamp clamp_min clamp_max hardtanh threshold hardsigmoid")
 _PRODUCTS = ops.MATMULS | ops.CONVOLUTIONS | ops.words("linear mul einsum")
 _OVER_AN_AXIS = ops.words("softmax log_softmax cross_entropy layer_norm")
 _KEEP_THE_SCALE = (
     _PRODUCTS | ops.RESHAPES | ops.TRANSPOSES | ops.CASTS | ops.COPIES | ops.JOINS | ops.POOLS | ops.ADAPTIVE_POOLS
 ) | ops.words("add div getitem mean sum relu leaky_relu gelu silu elu dropout masked_fill")
+_SUMS = ops.words("sum mean add mul div pow square")
 _SATURATED = 0.75  # of an op's results
 _UNSCALED = 20  # an input's greatest magnitude
 _HUGE = 50  # that of a squashing op's operand
@@ -35,10 +37,9 @@ def zero_gradients(step: InspectedStep, training: Training) -> Iterator[Finding]
             if id(value.tensor()) in starved:
                 by_op[op].append(starved.pop(id(value.tensor())))
         for op, weights in by_op.items():
-            if (finding := _explain(step, one, op, weights)) is not None:
-                finding.names |= {"weights": step.names.listed(weights), "count": len(weights)}
-                finding.names["total"] = len(step.trainable())
-                finding.starved = [step.weights[weight] for weight in weights]
+            if (finding := _explain(step, one, op)) is not None:
+                finding.names |= step.names_for(weights)
+                finding.starved = step.watched(weights)
                 yield finding
 
 
@@ -58,7 +59,8 @@ def _is_nonzero(bounds: Bounds | None) -> bool:
     return bounds is not None and bounds.largest != 0
 
 
-def _explain(step: InspectedStep, one: Pass, op: Op, weights: Sequence[Tensor]) -> Finding | None:
+def _explain(step: InspectedStep, one: Pass, op: Op) -> Finding | None:
+    """Why the op passes back only 0. A small dead branch, or a term that is weighted by 0, may well be harmless."""
     name, result = op.spec.name, op.outputs[0].bounds
     is_constant = result is not None and result.low == result.high
     learns_no_layer = not any(step.weights[weight].grad_norm for weight in step.trainable() if weight.ndim > 1)
@@ -66,16 +68,19 @@ def _explain(step: InspectedStep, one: Pass, op: Op, weights: Sequence[Tensor]) 
         wording, symptom = "zero-slope", symptoms.has_lasted
     elif name in _PRODUCTS and sum(_is_a_zero_factor(step, value) for value in op.inputs[:2]) == 2:
         wording, symptom = "zero-factors", symptoms.has_lasted
-    elif name in _CLAMPS and is_constant and not _is_a_hinge(one, op):
-        wording, symptom = "dead", symptoms.is_unsolved if learns_no_layer else symptoms.is_stuck
     elif name in _OVER_AN_AXIS and is_constant and op.inputs[0].shape[-1:] == (1,) and learns_no_layer:
         wording, symptom = "single-element", symptoms.has_lasted
-    elif learns_no_layer and not _is_a_hinge(one, op) and not op.spec.is_folded:
+    elif _is_a_hinge(one, op) or op.spec.is_folded:
+        return None
+    elif name in _RELUS | _CLAMPS and is_constant:
+        wording = "dead" if name in _RELUS else "clamped"
+        symptom = symptoms.is_unsolved if learns_no_layer else symptoms.is_stuck
+    elif learns_no_layer:
         wording, symptom = "zero", symptoms.is_flat
     else:
         return None
     finding = found_at(one.tape, op, wording, result="0" if result is None else rough(result.low))
-    finding.symptom, finding.times = symptom, 3
+    finding.symptom = symptom
     finding.related = op.inputs[:2] if wording == "zero-factors" else op.inputs[:1]
     return finding
 
@@ -87,14 +92,8 @@ def _is_a_zero_factor(step: InspectedStep, value: Value) -> bool:
 
 
 def _is_a_hinge(one: Pass, op: Op) -> bool:
-    """Whether the op lies in the loss and is only summed up from there, so that a 0 means "nothing left to learn"."""
-    after = set(op.outputs)
-    for later in one.ops():
-        if not after.isdisjoint(later.inputs):
-            if later.spec.name not in ("sum", "mean", "add", "mul", "div", "pow", "square"):
-                return False
-            after.update(later.outputs)
-    return True
+    """Whether it is a clamp that is only summed up into the loss, where a 0 means that nothing is left to learn."""
+    return op.spec.name in _RELUS | _CLAMPS and all(later.spec.name in _SUMS for later in one.ops_after(op.outputs[0]))
 
 
 def equal_pairs(step: InspectedStep, training: Training) -> Iterator[Finding]:
@@ -106,7 +105,8 @@ def equal_pairs(step: InspectedStep, training: Training) -> Iterator[Finding]:
             are_trained = all(_is_nonzero(one.gradients.get(value)) for value in op.inputs)
             if are_trained and op.outputs[0].peak <= 1e-6 * (op.inputs[0].peak or 0):
                 finding = found_at(one.tape, op, "equal-pair")
-                finding.symptom, finding.times, finding.related = symptoms.is_constant, 3, op.inputs
+                finding.symptom = symptoms.is_constant
+                finding.related = op.inputs
                 yield finding
                 break
 
@@ -120,9 +120,10 @@ def saturated_ops(step: InspectedStep, training: Training) -> Iterator[Finding]:
             if share < _SATURATED or peak < _UNSCALED or op.outputs[0] not in one.gradients:
                 continue
             finding = found_at(one.tape, op, "saturated", share=f"{share:.0%}", peak=rough(peak))
-            finding.times, finding.related = 3, op.inputs[:1]
             if (source := _unscaled_input(one, op)) is not None:
-                finding.wording, finding.symptom, finding.related = "unscaled", symptoms.is_stuck, [source]
+                finding.wording = "unscaled"
+                finding.symptom = symptoms.is_stuck
+                finding.related = [source]
                 finding.names["input_peak"] = rough(one.notes.data[source].peak)
                 yield finding
             elif peak > _HUGE and _is_hidden(one, op):
@@ -145,10 +146,4 @@ def _unscaled_input(one: Pass, op: Op) -> Value | None:
 
 def _is_hidden(one: Pass, op: Op) -> bool:
     """Whether a layer follows it. An output is saturated too when a model is sure of its answers."""
-    later = one.tape.ops[op.outputs[0].op + 1 :]
-    return any(
-        value.is_parameter
-        for user in later
-        if user.outputs and user.outputs[0] in one.behind_the_loss
-        for value in user.inputs
-    )
+    return any(later.spec.name in ops.WITH_WEIGHTS for later in one.ops_after(op.outputs[0]))
