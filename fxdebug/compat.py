@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _python_dispatch, checkpoint
-from torch.utils.data import RandomSampler, SequentialSampler, dataloader
+from torch.utils.data import dataloader
 
 from fxdebug.safety.interrupts import Steps, ensuring, let_through, suppress, switch
 
@@ -574,10 +574,8 @@ def workers_of(batches: Any) -> tuple[int, bool]:
     return batches._num_workers, getattr(batches, "_worker_init_fn", None) is not None
 
 
-def size_at_the_start(batches: Any) -> int:
-    """The number of samples, if an iterator has just given its first batch and torch's own sampler knows it; else 0."""
-    sampler: Any = getattr(batches._index_sampler, "sampler", None) if batches._num_yielded == 1 else None
-    return len(sampler) if type(sampler) in (SequentialSampler, RandomSampler) else 0
+def batches_given(batches: Any) -> int:
+    return int(batches._num_yielded)
 
 
 def source_of(batches: Any) -> tuple[Any, Any, bool]:

@@ -8,13 +8,13 @@ from torch import nn
 
 
 class Tagger(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(64, 16).requires_grad_(False)
         self.encoder = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4))
         self.head = nn.Linear(4, 8)
 
-    def forward(self, tokens):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         features = self.encoder(self.embed(tokens))
         self.features = features = features.detach()  # only the copy that is kept for logging was to be detached
         return self.head(features)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 
-from fxdebug.analysis import trends
+from fxdebug.analysis import mistakes, trends
 from fxdebug.analysis.finding import Finding, Rule, Table, apply
 from fxdebug.analysis.graph import Graph, Vertex
 from fxdebug.analysis.hints import (
@@ -50,8 +50,8 @@ _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
 
 def diagnose(run: Run, *, has_every_op: bool = True) -> Run:
     """The run with whatever its recorded facts prove. Only a whole graph can show what went unused."""
-    if run.mistake is not None:  # its rule has said all that is proved
-        return run
+    if run.mistake is not None:
+        return mistakes.explain(run)
     graph, failure = Graph(run), run.failure
     if failure and run.circumstances:
         failure = dataclasses.replace(failure, hints=tuple(circumstances.hints(run.circumstances)))

@@ -1,8 +1,9 @@
 """The words for each mistake. The rules in lint/rules fill in the blanks, with the user's own names and lines."""
 
+import dataclasses
 from typing import NamedTuple
 
-from fxdebug.schema.data import Phase
+from fxdebug.schema.data import Phase, Run
 
 
 class Wording(NamedTuple):
@@ -13,13 +14,26 @@ class Wording(NamedTuple):
     advice: str
 
 
-_NO_GRADIENT = "is not learning: no {gradient} has reached {count} of its {total} weights in {steps} steps"
+def explain(run: Run) -> Run:
+    """A mistake's report with its headline, its cause and its hints."""
+    assert run.failure is not None and run.mistake is not None and run.circumstances is not None
+    (key, names), *others = run.circumstances["mistakes"]
+    words = WORDINGS[key]
+    also = [f"also, {WORDINGS[other].cause.format(**its_names)}" for other, its_names in others]
+    failure = dataclasses.replace(
+        run.failure, message=words.cause.format(**names), hints=(words.advice.format(**names), *also)
+    )
+    mistake = dataclasses.replace(run.mistake, symptom=words.symptom.format(**names))
+    return dataclasses.replace(run, failure=failure, mistake=mistake)
+
+
+_NO_GRADIENT = "is not learning: no {gradient} has reached {count} of its {total} weights"
 _ZERO_GRADIENT = "is not learning: the gradient of {count} of its {total} weights is zero"
-_LOSS = "is not learning: its loss has gone from {first_loss} to {last_loss} in {steps} steps"
+_LOSS = "is not learning: its loss has gone from {first_loss} to {last_loss}"
 _UNCHANGED = "is not learning: none of its weights has changed"
 _LEFT_OUT = "is not learning: nothing updates {count} of its {total} weights"
 _WRONG_LOSS = "is trained on another loss than was meant"
-_MIXED = "mixes the samples of its batch, and its loss has gone from {first_loss} to {last_loss} in {steps} steps"
+_MIXED = "mixes the samples of its batch, and its loss has gone from {first_loss} to {last_loss}"
 _SAME_BATCH = "has been trained on one and the same batch for {steps} steps"
 _WORKERS = "gets the same data from every worker of its DataLoader"
 _NOT_LOADED = "is used without the weights of its checkpoint"
@@ -150,7 +164,7 @@ WORDINGS = {
         "call its zero_grad() between two steps",
     ),
     "rate-vanished": Wording(
-        "no-rate", "update", "stopped learning at step {vanished_from} of {steps}",
+        "no-rate", "update", "stopped learning at step {vanished_from}",
         "the learning rate of {step} had decayed from {peak_rate} to nearly zero by step {vanished_from}, and has "
         "stayed there",
         "see whether the scheduler counts epochs and is stepped after each batch, or was given too few steps",
@@ -263,7 +277,7 @@ WORDINGS = {
     ),
     "faint-labels": Wording(
         "wrong-labels", "forward", "is trained on a single class",
-        "no label that {loss} has been given is above 1/255, so the target is as good as all zero: one class is left",
+        "no label that {op} has been given is above 1/255, so the target is as good as all zero: one class is left",
         "don't scale a mask of 0 and 1 as an image is scaled, by 1/255",
     ),
     # The mode is wrong

@@ -45,7 +45,6 @@ class Blame:
 
     # Of a mistake, which is reported some steps after the one on its tape
     mistake: Mistake | None = None
-    advice: list[str] = field(default_factory=list)
     weights: dict[str, Value] = field(default_factory=dict)  # those on the tape, by the names that `mistake` has
     history: History | None = None
 

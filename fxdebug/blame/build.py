@@ -116,7 +116,7 @@ class Builder:
             message = blame.sentence(leaf.target if leaf.op == "get_attr" else leaf.label or leaf.name)
         return Failure(
             blame.kind, blame.phase, red, tuple(related[:_MAX_RELATED]), blame.error_type, message,
-            hints=tuple(blame.advice),
+            hints=(),
             bad_values=blame.bad_values,
             path=path,
             candidates=self._names(map(self._maker, blame.candidates)),

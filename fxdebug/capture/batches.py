@@ -26,7 +26,6 @@ class Samples:
     loader: "weakref.ref[Any]"  # the iterator, which knows the data set
     is_batched: bool  # False where the sampler's one index gave the whole tensor
     keeps_order: bool  # row n is known to be made from index n
-    total: int = 0  # in the data set, if this is the first batch of an epoch
     path: Path = ()  # the tensor's place in the batch
 
 
@@ -45,11 +44,6 @@ def samples_in(tensor: Tensor) -> Samples | None:
     return samples_of[base] if is_reshaped and tensor.shape[:1] == base.shape[:1] else None
 
 
-def latest_samples() -> Samples | None:
-    """Those of the latest batch that any DataLoader has given, of the batches that still live."""
-    return next((samples for _, samples in reversed(samples_of.items())), None)
-
-
 def note_indices(loader: Any, indices: Any) -> None:
     """Remember what a DataLoader's iterator has drawn from its sampler."""
     if compat.batch_just_received(loader) != -1:
@@ -63,7 +57,7 @@ def note_batch(loader: Any, batch: Any) -> None:
     indices = list(asked) if is_batched and isinstance(asked, list | tuple) else [asked]
     if not indices or indices[0] is None:  # an iterable data set has none
         return
-    samples = Samples(indices, weakref.ref(loader), is_batched, _keeps_order(collate), compat.size_at_the_start(loader))
+    samples = Samples(indices, weakref.ref(loader), is_batched, _keeps_order(collate))
     for found in find_tensors(batch):
         samples_of[found.tensor] = dataclasses.replace(samples, path=found.path)
     samples_of.keep_latest(_MAX_TENSORS)

@@ -53,9 +53,9 @@ class Case:
 class Training:
     """The open cases of one optimiser, or of the backward passes that no optimiser follows."""
 
-    def __init__(self, tracked: TrackedOptimiser | None, first_pass: int) -> None:
-        self.tracked = tracked
+    def __init__(self, first_pass: int) -> None:
         self.first_pass = first_pass
+        self.log = Log()  # of its losses, where the job's history has none
         self.cases: dict[Hashable, Case] = {}
         self.memory: dict[Hashable, Any] = {}  # what the rules carry from step to step
         self.fewest_fed = math.inf  # weights that got a gradient in one step
@@ -74,8 +74,9 @@ class Training:
                     tell_lint(finding, scene.check, lines)
         self.cases |= {key: dataclasses.replace(case, missed=1) for key, case in earlier.items() if not case.missed}
 
-    def judge(self, log: Log, weights: WatchedWeights, *, is_over: bool) -> None:
+    def judge(self, tracked: TrackedOptimiser | None, weights: WatchedWeights, *, is_over: bool) -> None:
         """Report the cases that are proved by now, all in one report."""
+        log = self.log if tracked is None or tracked.is_ignored else tracked.log
         progress = Progress(log.rows.entries(), self._first_loss)
         if progress.steps >= 10:
             self._first_loss = progress.first_loss
@@ -85,7 +86,7 @@ class Training:
         proved = [case for case in cases if _is_proved(case, progress, may_suspect=may_suspect)]
         if proved:
             self._told.update(case.finding.wording for case in proved)
-            report([case.finding for case in proved], proved[0].scene, self.tracked, log, progress)
+            report([case.finding for case in proved], proved[0].scene, tracked, log, progress)
 
 
 def _is_proved(case: Case, progress: Progress, *, may_suspect: bool) -> bool:
@@ -118,19 +119,15 @@ def report(
     finding, *others = findings
     if scene.process != os.getpid() or (scene.rank and not finding.is_of_this_rank):
         return
-    numbers = _numbers(progress)
-    words, names = WORDINGS[finding.wording], numbers | finding.names
+    # The first mistake explains a loss that doesn't fall, which is then no proof of another.
+    others = [other for other in others if other.symptom in (None, has_lasted)][:_MAX_OTHERS]
+    words, red = WORDINGS[finding.wording], finding.red
     tape = copy.copy(scene.tape)
     tape.losses = scene.losses if tape.is_block or tape.losses else ()
-    red = finding.red
-    blame = Blame(tape, "mistake", words.phase, red, words.cause.format(**names), "Mistake")
-    blame.related = list(finding.related)
+    blame = Blame(tape, "mistake", words.phase, red, "", "Mistake", related=list(finding.related))
     blame.sequel = [] if red is None or red in tape.ops else [red]
-    blame.advice = [words.advice.format(**names)]
-    # The first mistake explains a loss that doesn't fall, which is then no proof of another.
-    for other in [other for other in others if other.symptom in (None, has_lasted)][:_MAX_OTHERS]:
-        blame.advice.append("also, " + WORDINGS[other.wording].cause.format(**numbers | other.names))
-    blame.mistake = Mistake(words.rule, words.symptom.format(**names), tuple(scene.weights))
+    blame.circumstances["mistakes"] = [(one.wording, _numbers(progress) | one.names) for one in (finding, *others)]
+    blame.mistake = Mistake(words.rule, "", tuple(scene.weights))
     blame.weights = scene.weight_values
     history = log.history(None, {}, {})
     blame.history = history if history.steps else None

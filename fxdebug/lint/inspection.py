@@ -11,7 +11,7 @@ from fxdebug.job.torch_optimisers import parameters_of
 from fxdebug.lint.cases import Scene, Training
 from fxdebug.lint.findings import Finding
 from fxdebug.lint.op_notes import OpNotes
-from fxdebug.lint.rules import cuts, data, labels, left_out, losses, mixing, ranks, updates, zeros
+from fxdebug.lint.rules import cuts, labels, left_out, losses, mixing, ranks, updates, zeros
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.lint.weight_table import scene_of
 from fxdebug.lint.weights import WatchedWeights, gradient_norms
@@ -43,11 +43,11 @@ STEP_RULES: Sequence[StepRule] = (
     labels.one_class,
     mixing.mixed_samples,
     ranks.ranks_apart,
-    data.same_batch,
 )
 
 _TRACED_PASSES = 2  # of one step
-PASSES_WITHOUT_A_STEP = 16  # count as a step of their own
+_TRACED_CALLS = 32  # before one pass, which may never come
+_PASSES_WITHOUT_A_STEP = 16  # count as a step of their own
 _MAX_PASSES = 256
 
 
@@ -57,6 +57,7 @@ class Inspection:
     def __init__(self, steps: int, weights: WatchedWeights) -> None:
         self.thread = threading.get_ident()
         self.passes: list[Pass] = []  # of the step under way: the first two and the last two
+        self.calls = 0  # with gradients, since the latest pass
         self.stale = updates.UsedGradients()
         self._weights = weights
         self._notes: WeakTable[Tape, OpNotes] = WeakTable()
@@ -68,6 +69,10 @@ class Inspection:
     @property
     def traces(self) -> bool:
         """Whether the next call is to be traced."""
+        return self.calls < _TRACED_CALLS and self._is_early_in_a_step
+
+    @property
+    def _is_early_in_a_step(self) -> bool:
         return self._is_step_over or self._passes_in_step < _TRACED_PASSES
 
     @property
@@ -76,11 +81,12 @@ class Inspection:
 
     @property
     def lacks_a_step(self) -> bool:
-        return self._passes_in_step >= PASSES_WITHOUT_A_STEP
+        return self._passes_in_step >= _PASSES_WITHOUT_A_STEP
 
     def prolong(self, steps: int) -> None:
         self._steps = steps
         self._steps_of.clear()
+        self.calls = 0
         self._passes_in_all = 0
 
     def note_op(self, tape: Tape, op: Op) -> None:
@@ -94,12 +100,13 @@ class Inspection:
     def add_pass(self, number: int, check: Check, backward: Backward) -> None:
         if self._is_step_over:
             self.passes, self._passes_in_step, self._is_step_over = [], 0, False
-        is_traced = self.traces
+        is_early = self._is_early_in_a_step
+        self.calls = 0
         new = Pass(number, check, backward, self._notes, self._weights)
         leaves = new.leaves()
         for leaf, norm in zip(leaves, gradient_norms(leaves), strict=True):
             self._weights[leaf].arrived = norm or 0.0
-        if is_traced:
+        if is_early:
             new.findings = [finding for rule in PASS_RULES for finding in rule(new, backward)]
         self.passes = [*self.passes[:_TRACED_PASSES], *self.passes[_TRACED_PASSES:][-1:], new]
         self._passes_in_step += 1
@@ -126,19 +133,16 @@ class Inspection:
             watched.is_held = True
             if id(weight) not in reached:
                 watched.arrived = 0.0
-        if update is not None or any(self._weights[leaf].has_moved for leaf in step.leaves):
-            self._steps_of[training] += 1 if update is not None else self._steps // 2 + 1
+        if update is not None:
+            self._steps_of[training] += 1
+        elif any(self._weights[leaf].has_moved for leaf in step.leaves):  # so the job updates them by hand
+            self._steps_of[training] = self._steps
         findings = [finding for one in self.passes for finding in one.findings]
         findings += [finding for rule in rules for finding in rule(step, training)]
         scenes: dict[Pass, Scene] = {}
         found = []
         for finding in findings:
-            shown = next((one for one in self.passes if _shows(one, finding)), step.shown)
+            shown = next((one for one in self.passes if finding.red and one.shows(finding.red)), step.shown)
             scenes[shown] = scenes.get(shown) or scene_of(step, shown)
             found.append((finding, scenes[shown]))
         return found
-
-
-def _shows(one: Pass, finding: Finding) -> bool:
-    """Whether the finding's red node is on this pass's tape, or was made for that."""
-    return finding.red is not None and one.tape.root in finding.red.scope.outwards()

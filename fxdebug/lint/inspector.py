@@ -1,5 +1,6 @@
 """The observer that looks for mistakes. It inspects a few steps now and then, and only counts the others."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -18,20 +19,22 @@ from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.lint import cases
 from fxdebug.lint.cases import Scene, Training
 from fxdebug.lint.findings import Finding
-from fxdebug.lint.inspection import STEP_RULES, Inspection
+from fxdebug.lint.inspection import STEP_RULES, Inspection, StepRule
 from fxdebug.lint.lint_lines import LintLines
+from fxdebug.lint.rules import data
+from fxdebug.lint.rules.loaders import Loaders
 from fxdebug.lint.rules.loading import Loads
 from fxdebug.lint.rules.modes import Modes
-from fxdebug.lint.rules.workers import Loaders
 from fxdebug.lint.symptoms import VANISHED, Progress
 from fxdebug.lint.weights import WatchedWeights
+from fxdebug.safety.weak import WeakTable
 
 FIRST_STEPS = 10  # of a model, which are inspected
 _LATER_STEPS = 3  # of each later inspection
 _FIRST_GAP = 32  # backward passes
 _LONGEST_GAP = 4096
 MAX_MODELS = 64  # whose first steps are inspected. A job may make a new one in each step.
-_MAX_TRAININGS = 16
+_MAX_OPEN = 16  # trainings
 
 
 class Inspector(Observer):
@@ -39,8 +42,9 @@ class Inspector(Observer):
     _passes = 0
     _due = 0  # the pass after which the next inspection begins
     _gap = _FIRST_GAP
+    _has_had_a_second = True  # inspection, since the latest new model
     _models = 0
-    _is_update_due = False  # no optimiser that we measure has stepped since the latest pass
+    _is_update_due = False  # no optimiser has stepped since the latest pass
 
     def __init__(self) -> None:
         self._weights = WatchedWeights()
@@ -48,10 +52,17 @@ class Inspector(Observer):
         self._modes = Modes()
         self._loads = Loads()
         self._loaders = Loaders()
-        self._rules = (*STEP_RULES, self._modes.trained_in_eval, self._loaders.same_draws)
-        self._trainings: dict[TrackedOptimiser, Training] = {}
+        same_batch = functools.partial(data.same_batch, self._loaders)
+        self._rules: Sequence[StepRule] = (
+            same_batch,
+            *STEP_RULES,
+            self._modes.trained_in_eval,
+            self._loaders.same_draws,
+        )
+        self._trainings: WeakTable[TrackedOptimiser, Training] = WeakTable()
+        self._open: dict[TrackedOptimiser, Training] = {}  # those with cases, which outlive their optimisers
         self._signs: set[str] = set()  # that have had an inspection of their own since the latest regular one
-        self._forget_passes_without_steps()
+        self._unstepped = Training(0)  # the passes since the latest update
 
     def call_begins(self, model: CheckedModel, module: nn.Module | None, args: Sequence[Any]) -> None:
         if not (model.options.lint or Job.current.seeks_mistakes):
@@ -68,8 +79,11 @@ class Inspector(Observer):
             self._meet(module)
         if module is not None and mode.note_call(module, args, self._passes):
             self._inspect_for("a model has left train mode")
-        if self._inspection is not None and self._inspection.traces:
-            model.schedule.trace_next_call("its step is inspected for mistakes")
+        if (inspection := self._inspection) is not None:
+            self._follow(inspection)
+            if inspection.traces:
+                model.schedule.trace_next_call("its step is inspected for mistakes")
+            inspection.calls += 1
 
     def call_ended(self, call: ReturnedCall) -> None:
         if call.model is not None and (call.check.options.lint or Job.current.seeks_mistakes):
@@ -86,16 +100,20 @@ class Inspector(Observer):
             check = next((call.check for call in backward.calls if call.check.options.lint), check)
             if not (check.options.lint or Job.current.seeks_mistakes):
                 return
+        if check.failed:  # and its device may be beyond reading
+            if self._inspection is not None:
+                self._inspection.skip_step()
+            return
         if self._modes.trials:
             self._report_now(self._modes.judge_trials())
         if self._is_update_due or not self._passes:
-            self._unstepped_log.add(Row(self._passes + 1, {"loss": latest_step().latest_loss()}), {})
+            self._unstepped.log.add(Row(self._passes + 1, {"loss": latest_step().latest_loss()}), {})
         self._is_update_due = True
         self._passes += 1
         inspection = self._inspection
         if inspection is None:
             if self._passes >= self._due:
-                self._begin_regular(_LATER_STEPS)
+                self._when_due()
         elif inspection.thread != threading.get_ident():  # several threads train, so no step can be told apart
             self._inspection = Job.current.op_listener = None
         else:
@@ -111,22 +129,25 @@ class Inspector(Observer):
     def update_ended(self, update: Update) -> None:
         if not self._passes:
             return
-        if not update.tracked.is_ignored:
-            if self._unstepped_log.rows:
-                self._forget_passes_without_steps()
-            self._is_update_due = False
+        if self._unstepped.log.rows:
+            self._unstepped = Training(self._passes)
+        self._is_update_due = False
         training = self._trainings.get(update.tracked)
+        if training is None and self._inspection is not None:
+            training = self._trainings[update.tracked] = Training(self._passes - 1)
+        if training is not None and update.tracked.is_ignored:  # it holds none of the weights that are trained
+            training.log.add(Row(update.tracked.steps + 1, {"loss": update.step.latest_loss()}), {})
         inspection = self._inspection
         if inspection is None:
             if sign := _sign_in(update, training):
                 self._inspect_for(sign)
-        elif inspection.thread == threading.get_ident():
+        elif training is not None and inspection.thread == threading.get_ident():
             if update.is_skipped or update.follows_a_failure:
                 inspection.skip_step()
             else:
-                training = training or self._add_training(update.tracked)
                 _sign_in(update, training)
                 self._end_step(inspection, update, training)
+                self._keep_if_open(update.tracked, training)
             self._follow(inspection)
 
     def batch_loaded(self, loader: Any, batch: Any) -> None:
@@ -147,7 +168,7 @@ class Inspector(Observer):
         if latest_step().has_raised:  # that is why it has ended, and its device may be beyond reading
             return
         with compat.unobserved():
-            if inspection is not None and inspection.passes and not self._trainings:
+            if inspection is not None and inspection.passes and self._is_update_due:
                 self._end_step(inspection, None, self._unstepped)
             self._judge(is_over=True)
 
@@ -156,11 +177,19 @@ class Inspector(Observer):
         if (module is None or tree_of(module).has_weights) and self._models < MAX_MODELS:
             self._models += 1
             self._gap = _FIRST_GAP
+            self._has_had_a_second = False
             self._begin_regular(FIRST_STEPS)
 
+    def _when_due(self) -> None:
+        """The second inspection comes soon after the first, and is only to tell a suspect from a start-up."""
+        if self._has_had_a_second or self._open or self._unstepped.cases:
+            self._begin_regular(_LATER_STEPS)
+        else:
+            self._schedule_the_next()
+        self._has_had_a_second = True
+
     def _begin_regular(self, steps: int) -> None:
-        self._due = self._passes + self._gap
-        self._gap = min(4 * self._gap, _LONGEST_GAP)
+        self._schedule_the_next()
         self._signs.clear()
         self._modes.allow_new_trials()
         if self._inspection is None:
@@ -168,6 +197,10 @@ class Inspector(Observer):
         else:
             self._inspection.prolong(steps)
         self._follow(self._inspection)
+
+    def _schedule_the_next(self) -> None:
+        self._due = self._passes + self._gap
+        self._gap = min(4 * self._gap, _LONGEST_GAP)
 
     def _inspect_for(self, sign: str) -> None:
         """Begin an inspection out of turn. A sign that healthy jobs may show at each step gets only a few."""
@@ -189,24 +222,20 @@ class Inspector(Observer):
         if (found := inspection.end_step(update, training, self._rules)) is not None:
             training.add_step(found, self._lines)
 
-    def _add_training(self, tracked: TrackedOptimiser) -> Training:
-        if len(self._trainings) >= _MAX_TRAININGS:
-            del self._trainings[next(iter(self._trainings))]
-        training = self._trainings[tracked] = Training(tracked, self._passes - 1)
-        return training
-
-    def _forget_passes_without_steps(self) -> None:
-        self._unstepped = Training(None, self._passes)
-        self._unstepped_log = Log()
+    def _keep_if_open(self, tracked: TrackedOptimiser, training: Training) -> None:
+        self._open.pop(tracked, None)
+        if training.cases:
+            self._open[tracked] = training
+        if len(self._open) > _MAX_OPEN:
+            del self._open[next(iter(self._open))]
 
     def _judge(self, *, is_over: bool) -> None:
-        for tracked, training in list(self._trainings.items()):
+        for tracked, training in list(self._open.items()):
             is_gone = tracked.ref() is None
-            log = self._unstepped_log if tracked.is_ignored else tracked.log
-            training.judge(log, self._weights, is_over=is_over or is_gone)
+            training.judge(tracked, self._weights, is_over=is_over or is_gone)
             if is_gone:
-                del self._trainings[tracked]
-        self._unstepped.judge(self._unstepped_log, self._weights, is_over=is_over)
+                del self._open[tracked]
+        self._unstepped.judge(None, self._weights, is_over=is_over)
 
     def _report_now(self, found: tuple[Finding, Scene] | None) -> None:
         """Report a mistake that is proved as soon as it is seen."""

@@ -13,7 +13,7 @@ from fxdebug.blame.surroundings import Surroundings
 from fxdebug.capture import specs
 from fxdebug.capture.backward.hooks import walk
 from fxdebug.capture.modules import tree_of
-from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
+from fxdebug.capture.tape import Op, Tape, Value
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job
 from fxdebug.job.observer import Backward, Update
@@ -48,7 +48,8 @@ class Pass:
         nodes = walk(backward.roots)
         leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
         self._leaves = list(map(Ref, leaves))
-        self._new_leaves = {id(leaf) for leaf in leaves if leaf not in weights}
+        new = {id(leaf) for leaf in leaves if leaf not in weights}
+        self.new_leaves = {value for value in self.tape.outsiders if id(value.tensor()) in new}  # to the inspections
         self._leaf_versions = compat.versions(leaves)
         self._left = [(Ref(leaf.grad), compat.version(leaf.grad)) for leaf in leaves if leaf.grad is not None]
         self.findings: list[Finding] = []
@@ -60,9 +61,9 @@ class Pass:
         """The tensors that it sent a gradient to, if they still live."""
         return [leaf for ref in self._leaves if (leaf := ref()) is not None]
 
-    def is_a_new_leaf(self, value: Value) -> bool:
-        """Whether it is a leaf of this pass that no earlier one had, and that no recorded op made."""
-        return value.op == OUTSIDE and id(value.tensor()) in self._new_leaves
+    def shows(self, op: Op) -> bool:
+        """Whether the op is on this pass's tape, or was made for that."""
+        return self.tape.root in op.scope.outwards()
 
     def backward_node(self) -> Op:
         """A node for the `backward` itself, which no tape has until it has returned."""

@@ -62,11 +62,11 @@ def is_unsolved(progress: Progress) -> bool:
 
 
 def is_flat(progress: Progress) -> bool:
-    """Whether the loss has fallen by under 5%, or by under 15% and no more than its noise explains."""
+    """Whether the loss has fallen by under 5%, or by under 25% and no more than its noise explains."""
     if not is_unsolved(progress):
         return False
-    size = abs(progress.first_loss)
-    return progress.first_loss - progress.last_loss < max(0.05 * size, min(pstdev(progress.late_losses), 0.15 * size))
+    fall, size = progress.first_loss - progress.last_loss, abs(progress.first_loss)
+    return fall < 0.05 * size or fall < min(1.5 * pstdev(progress.late_losses), 0.25 * size)
 
 
 def is_stuck(progress: Progress) -> bool:

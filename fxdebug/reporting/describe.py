@@ -71,7 +71,7 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     own_line = builder.sources.frames(_script_line(blame, surroundings))
     subject = model if builder.paths.is_main_the_subject else None  # of several, an innocent one isn't named
     script = os.path.splitext(os.path.basename(own_line[0].file))[0] if own_line else "program"
-    run = builder.build(check.model.name or (script if subject is None else name_of(subject)))
+    run = builder.build(check.model.name or _name_of_the_subject(builder.paths) or script)
     number, plan = check.calls.get(id(model), (check.number, check.plan))
     run = dataclasses.replace(
         run,
@@ -93,6 +93,14 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
 
         error.args = (f"{headline(report)}: {report.failure.message}",)
     return report, id(model)
+
+
+def _name_of_the_subject(paths: "Paths") -> str:
+    """The class of the model that a report is about, which may be gone by the time that a mistake is proved."""
+    if paths.main is None or not paths.is_main_the_subject:
+        return ""
+    model = paths.main.root()
+    return paths.main.top.type if model is None else name_of(model)
 
 
 def with_hints(run: Run, tape: Tape, paths: "Paths") -> Report:

@@ -1,6 +1,6 @@
 """Facts about a failure that belong to no node: what the job did before it, and what lay around it.
 
-Each one that is present becomes a hint in analysis/hints/circumstances.py.
+Each one that is present becomes a hint, most of them in analysis/hints/circumstances.py.
 """
 
 from typing import Literal, TypedDict
@@ -90,6 +90,9 @@ class Circumstances(TypedDict, total=False):
     finite_after_update: int  # the last training step after which the weights were finite
     unusable_rates: list[tuple[Literal["complex", "string", "none"], str]]  # each with its value
     misfit: Misfit
+
+    # The mistakes that were proved, the report's own first: each a key in analysis/mistakes.py, and its blanks
+    mistakes: list[tuple[str, dict[str, object]]]
 
     # The data
     bad_index_from: tuple[int, Sample]

@@ -190,6 +190,7 @@ def as_a_program(shift, folder):
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
     with program(out_dir=folder, name="Model"):
         for step in range(1, FAULTY_STEP + 1):
+            optimiser.zero_grad()
             model(torch.randn(3, 4), shift if (step, dist.get_rank()) == (FAULTY_STEP, 1) else 1.0).sum().backward()
             optimiser.step()
 

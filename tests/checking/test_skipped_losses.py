@@ -94,6 +94,7 @@ def test_each_step_that_spoiled_weights_have_skipped_is_counted(reports, capsys)
 
 def test_a_closure_that_skips_its_loss_is_reported_in_its_own_step(reports, capsys):
     def closure():
+        model.zero_grad()
         loss = model(torch.full((4,), 1.0 if step != 3 else math.nan)).sum()
         if loss.isfinite():
             loss.backward()

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from fxdebug.blame.graph_cuts import ancestors_on
 from fxdebug.capture import source
-from fxdebug.capture.batches import Samples, latest_samples
+from fxdebug.capture.batches import Samples
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Training
 from fxdebug.lint.findings import Finding, at, found_at
+from fxdebug.lint.rules.loaders import Loaders
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.schema import ops
 
@@ -24,14 +25,14 @@ class _Seen:
     checksums: list[list[int]]
     has_changed: bool = False
     samples: Samples | None = None  # of the latest step's batch, if that came from a DataLoader
-    latest: Samples | None = None  # of the latest batch that any DataLoader had given by then
+    batches: int = 0  # that the job's DataLoaders had given by then
 
 
 def checksums_of(step: InspectedStep) -> list[list[int]]:
     return [[data.checksum for data in one.notes.data.values()] for one in step.inspected if one.notes is not None]
 
 
-def same_batch(step: InspectedStep, training: Training) -> Iterator[Finding]:
+def same_batch(loaders: Loaders, step: InspectedStep, training: Training) -> Iterator[Finding]:
     checksums = checksums_of(step)
     if not any(checksums):
         return
@@ -43,17 +44,17 @@ def same_batch(step: InspectedStep, training: Training) -> Iterator[Finding]:
     assert one.notes is not None
     sources = ancestors_on(one.tape, list(one.notes.data))
     loaded = next((value for value in sources if value.samples is not None), None)
-    finding = _from_a_loader(one, loaded, seen) if loaded is not None else _from_the_loop(one, sources)
+    finding = _from_a_loader(one, loaded, seen, loaders) if loaded is not None else _from_the_loop(one, sources)
     if finding is not None:
         finding.symptom = symptoms.has_lasted
         finding.times = _OFTEN
         yield finding
 
 
-def _from_a_loader(one: Pass, value: Value, seen: _Seen) -> Finding | None:
-    samples, before, latest = value.samples, seen.samples, latest_samples()
-    has_fetched = latest is not seen.latest
-    seen.samples, seen.latest = samples, latest
+def _from_a_loader(one: Pass, value: Value, seen: _Seen, loaders: Loaders) -> Finding | None:
+    samples, before, total = value.samples, seen.samples, loaders.restarted_size
+    has_fetched = loaders.batches > seen.batches
+    seen.samples, seen.batches = samples, loaders.batches
     if samples is None or before is None or not samples.is_batched:
         return None
     if before.indices is samples.indices:  # the very same batch
@@ -61,11 +62,11 @@ def _from_a_loader(one: Pass, value: Value, seen: _Seen) -> Finding | None:
     elif sorted(map(repr, before.indices)) != sorted(map(repr, samples.indices)):
         wording = "same-sample"
     else:
-        wording = "same-batch-loader" if samples.total > len(samples.indices) else ""
+        wording = "same-batch-loader" if total > len(samples.indices) else ""
     if not wording:
         return None
     user = next(op for op in one.tape.ops if value in op.inputs)
-    finding = found_at(one.tape, user, wording, size=len(samples.indices), total=f"{samples.total:,}")
+    finding = found_at(one.tape, user, wording, size=len(samples.indices), total=f"{total:,}")
     finding.related = [value]
     return finding
 

@@ -75,7 +75,7 @@ class Loads:
 
 def _was_loaded(weight: Watched) -> bool:
     """Whether it has changed by more than a cast would change it."""
-    return (weight.update_norm or 0) > 0.01 * (weight.norm or 0)
+    return weight.update_norm is not None and weight.norm is not None and weight.update_norm > weight.norm / 100
 
 
 def _judge(load: Load) -> Finding | None:

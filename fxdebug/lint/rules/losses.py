@@ -39,12 +39,14 @@ _DISTANCES = {"MseLoss": "mse_loss", "SmoothL1Loss": "smooth_l1_loss", "HuberLos
 
 def wrong_losses(one: Pass, backward: Backward) -> Iterator[Finding]:
     """A broadcast to a square, and scores on another scale than the loss takes."""
-    findings = [
-        *broadcasts.recorded_broadcasts(one.tape, backward.engine_call.losses),
-        *_Graph(one, backward).findings(),
-    ]
+    findings = list(_Graph(one, backward).findings())
+    for tape in (call.tape for call in backward.calls if call.tape is not None and not call.tape.broken):
+        findings += broadcasts.recorded_broadcasts(tape, backward.engine_call.losses)
     for finding in findings:
         finding.times = 1
+        if finding.red is None or not one.shows(finding.red):
+            finding.red = one.backward_node()
+        finding.related = [op for op in finding.related if isinstance(op, Op) and one.shows(op)]
         yield finding
 
 
@@ -80,7 +82,7 @@ class _Graph:
             finding = self._finding(
                 node, "softmax-twice", loss, wanted=wanted, given=given, origin=origin, remedy=remedy
             )
-            finding.related = [op for op in [self._drawn(source)] if op is not None]
+            finding.related = [op for op in [self._op(source)] if op is not None]
             yield finding
 
     def _has_one_kind_of_operand(self, node: Any) -> bool:
@@ -114,20 +116,16 @@ class _Graph:
         _, op = self._owners.get(node, (None, None))
         return None if op is None or op.spec.role == "opaque" else op
 
-    def _drawn(self, node: Any) -> Op | None:
-        """That op, if it is on the tape that a report would show."""
-        op = self._op(node)
-        return op if op is not None and self._owners[node][0] is self._pass.tape else None
-
     def _place(self, node: Any) -> str:
         return "" if self._op(node) is None else at(stack_of(*self._owners[node]))
 
     def _finding(self, node: Any, wording: str, loss: str, **names: object) -> Finding:
         """A finding at the node's op, or at the line of `backward` if that wasn't recorded."""
-        if (op := self._drawn(node)) is not None:
-            return found_at(self._pass.tape, op, wording, **names)
+        if self._op(node) is not None:
+            tape, op = self._owners[node]
+            return found_at(tape, op, wording, **names)
         names["op"] = f"{loss}, in the loss of backward(){at(self._pass.stack)},"
-        return Finding(wording, self._pass.backward_node(), self._pass.stack, names)
+        return Finding(wording, None, self._pass.stack, names)
 
 
 def _kind(node: Any) -> str:

@@ -17,7 +17,7 @@ from fxdebug.schema import ops
 from fxdebug.schema.wording import sizes
 
 _RESHAPES = ops.words("view view_as reshape reshape_as")
-_OF_THE_SAME_DATA = ops.RESHAPES | ops.TRANSPOSES | ops.CASTS | ops.COPIES
+_OF_THE_SAME_DATA = ops.RESHAPES | ops.TRANSPOSES | ops.CASTS | ops.COPIES | ops.words("add mul div dropout")
 
 
 class _Track(NamedTuple):
@@ -62,11 +62,11 @@ def _mixer(one: Pass) -> tuple[Op, str] | None:
 
 
 def _first_input(one: Pass, steps: Sequence[Op]) -> Value | None:
-    """The data that the first layer with weights takes, before any reshaping."""
+    """The data that the first layer with weights takes, before any reshaping or scaling."""
     layers = (op for op in steps if op.spec.name in ops.WITH_WEIGHTS and op.inputs)
     start = next((op.inputs[0] for op in layers if not op.inputs[0].is_parameter), None)
     while start is not None and (maker := one.tape.op_of(start)) and maker.spec.name in _OF_THE_SAME_DATA:
-        if len(maker.inputs[0].shape) < 2:
+        if len(maker.inputs[0].shape) < 2 or maker.inputs[0].is_parameter:
             break
         start = maker.inputs[0]
     return start if start is not None and len(start.shape) >= 2 and min(start.shape) > 0 else None

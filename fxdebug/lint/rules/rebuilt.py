@@ -47,7 +47,7 @@ def _new_tensors(one: Pass) -> dict[Value, int]:
     found = {}
     for value in one.behind_the_loss:
         is_from_numbers = is_from_python(tape, value) and not is_literal(tape.op_of(value))
-        if value.is_floating and (is_from_numbers or one.is_a_new_leaf(value)):
+        if value.is_floating and (is_from_numbers or value in one.new_leaves):
             found[value] = first_uses.get(value, len(tape.ops)) if value.op == OUTSIDE else value.op
     return found
 

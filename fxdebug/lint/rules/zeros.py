@@ -36,10 +36,10 @@ def zero_gradients(step: InspectedStep, training: Training) -> Iterator[Finding]
         for value, op in _blockers(one).items():
             if id(value.tensor()) in starved:
                 by_op[op].append(starved.pop(id(value.tensor())))
-        for op, weights in by_op.items():
+        for op in sorted(by_op, key=one.tape.ops.index):  # a layer behind a dead one has zero for its input
             if (finding := _explain(step, one, op)) is not None:
-                finding.names |= step.names_for(weights)
-                finding.starved = step.watched(weights)
+                finding.names |= step.names_for(by_op[op])
+                finding.starved = step.watched(by_op[op])
                 yield finding
 
 
@@ -103,7 +103,8 @@ def equal_pairs(step: InspectedStep, training: Training) -> Iterator[Finding]:
             if op.spec.name != "sub" or len(set(op.inputs)) != 2 or op.outputs[0].peak is None:
                 continue
             are_trained = all(_is_nonzero(one.gradients.get(value)) for value in op.inputs)
-            if are_trained and op.outputs[0].peak <= 1e-6 * (op.inputs[0].peak or 0):
+            size = op.inputs[0].peak or 0
+            if are_trained and op.outputs[0].peak <= 1e-6 * size:
                 finding = found_at(one.tape, op, "equal-pair")
                 finding.symptom = symptoms.is_constant
                 finding.related = op.inputs

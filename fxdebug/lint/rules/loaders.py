@@ -1,7 +1,7 @@
-"""Every worker of a DataLoader draws the same random numbers, or yields the same samples."""
+"""Following a job's DataLoaders. Every worker of one may draw the same random numbers, or yield the same samples."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,9 @@ Batch = tuple[list[int | None], object]  # a checksum for each tensor that isn't
 class Loaders:
     """Compares the first batches of the first two workers of each loader."""
 
+    batches = 0  # that any loader has given
+    restarted_size = 0  # of the data set, while one iterator after another gives only its first batch
+    _was_first = False
     _met = 0
 
     def __init__(self) -> None:
@@ -40,6 +43,7 @@ class Loaders:
 
     def take_in(self, loader: Any, batch: Any) -> bool:
         """Note a batch. True if it has shown the mistake."""
+        self._count(loader)
         workers, is_set_up = compat.workers_of(loader)
         if workers < 2 or (loader not in self._first_batches and self._met >= _MAX_LOADERS):
             return False
@@ -63,6 +67,15 @@ class Loaders:
         names = {"data": type(data).__name__, "workers": workers, "generator": generator, "where": at(stack)}
         self._found = Finding(wording, None, stack, names, times=1)
         return True
+
+    def _count(self, loader: Any) -> None:
+        self.batches += 1
+        is_first = compat.batches_given(loader) == 1
+        if not (is_first and self._was_first):
+            self.restarted_size = 0
+        elif not self.restarted_size and isinstance(data := compat.source_of(loader)[0], Sized):
+            self.restarted_size = len(data)  # only now, since that runs the user's code
+        self._was_first = is_first
 
     def same_draws(self, step: InspectedStep, training: Training) -> Iterator[Finding]:
         """The finding, for each inspected step from then on, whose graph its report shows."""

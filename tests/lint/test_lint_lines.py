@@ -11,10 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fxdebug
-from fxdebug.job.job import Job
-from fxdebug.job.observer import Observers
-from fxdebug.lint import findings, first_steps
-from fxdebug.lint.linter import Linter
+from fxdebug.lint import inspector
 from tests.support import assert_identical, program
 
 N = 6
@@ -22,7 +19,7 @@ WAYS = ["auto", "trace", "guard", "watch", "run", "run-guard"]
 
 
 @pytest.fixture
-def linted(capsys, reports):
+def linted(capsys, without_pictures):
     """Run a job, which hands each model to its argument. Gives each finding's kind, line of code and message."""
 
     def run(job, way="run"):
@@ -30,8 +27,7 @@ def linted(capsys, reports):
         blocks["run-guard"] = program(lint=True, mode="guard")
         with blocks.get(way, contextlib.nullcontext()):
             job(lambda model: model if way in blocks else fxdebug.checked(model, lint=True, mode=way))
-        assert not reports.exists()
-        lines = [re.fullmatch(r"fxdebug: (\S+) at (.+?):(\d+): (.*)", s) for s in capsys.readouterr().err.splitlines()]
+        lines = re.finditer(r"^fxdebug: (\S+) at (.+?):(\d+): (.*)", capsys.readouterr().err, re.MULTILINE)
         return [(m[1], linecache.getline(m[2], int(m[3])).strip(), m[4]) for m in lines]
 
     return run
@@ -111,9 +107,9 @@ def left_in_eval(check):
 @pytest.mark.parametrize(
     ("job", "kind", "code", "text"),
     [
-        (replaced_head, "not-optimised", "optimiser.step()", "Sequential.2.weight and 1 more parameter,"),
-        (never_zeroed, "stale-gradient", "optimiser.step()", "Sequential.0.weight and 3 more"),
-        (column_into_mse, "loss-broadcast", "F.mse_loss", "mse_loss broadcasts [6,1] against [6] to [6,6]"),
+        (replaced_head, "not-optimised", "optimiser.step()", "never updates 2.weight and 1 more weight"),
+        (never_zeroed, "stale-gradient", "optimiser.step()", "in 0.weight and 3 more"),
+        (column_into_mse, "loss-broadcast", "F.mse_loss", "broadcasts [6,1] against [6] to [6,6]"),
         (softmax_into_cross_entropy, "softmax-twice", "F.cross_entropy", "logits, and gets probabilities from softmax"),
         (left_in_eval, "eval-in-training", "optimiser.step()", "3 (Dropout) drops nothing"),
     ],
@@ -139,21 +135,9 @@ def test_a_healthy_job_is_silent_and_unchanged(linted, way):
     assert_identical(models[1].state_dict(), models[0].state_dict())
 
 
-def test_nothing_is_linted_by_default_or_after_the_first_steps(linted, capsys, monkeypatch):
-    linter = Linter()
-    monkeypatch.setattr(Job.current, "observers", Observers([linter]))
+def test_nothing_is_linted_by_default(capsys):
     never_zeroed(fxdebug.checked)
-    assert not linter.first_steps.has_begun
-
-    def late(check):
-        model = check(mlp(nn.Dropout()))
-        train(model, steps=1)
-        assert linter.first_steps.has_begun
-        train(model, steps=first_steps.STEPS)
-        train(model.eval())
-        assert not linter.first_steps.has_begun
-
-    assert linted(late, "guard") == []
+    assert not capsys.readouterr().err
 
 
 def test_a_watch_in_each_step_is_one_job(capsys):
@@ -197,7 +181,7 @@ def test_a_module_in_a_plain_list_is_named(linted):
 
     [(kind, _, message)] = linted(job)
     assert kind == "not-optimised"
-    assert "Net.layers[0].weight (in a plain list" in message
+    assert "layers is a plain list" in message
 
 
 def test_an_optimiser_of_another_copy_optimises_nothing(linted):
@@ -236,7 +220,6 @@ def test_weights_that_are_looked_after_are_not_left_out(linted, other):
         ("in_place forward backward step", False),
         ("data forward backward step", False),
         ("model forward backward step", False),
-        ("forward backward in_place forward backward step", False),
         ("zero forward backward step step", False),
     ],
 )
@@ -417,6 +400,11 @@ def test_without_an_optimiser_a_weight_has_no_later_chance(linted):
     assert [message for _, _, message in linted(job, "auto")] == ["body.weight gets no gradient: it is not used"]
 
 
+def test_with_an_optimiser_an_unused_weight_is_told_after_three_steps(linted):
+    [(kind, _, message)] = linted(lambda check: train(Net(lambda net, x: net.head(x))))
+    assert kind == "no-gradient" and "doesn't use body.weight and 1 more weight" in message
+
+
 @pytest.mark.parametrize("way", ["auto", "run"])
 def test_a_weight_may_be_used_elsewhere_or_be_frozen_by_no_grad(linted, way):
     def forward(net, x):
@@ -448,25 +436,8 @@ def test_a_layers_result_that_is_dropped_is_told(linted):
 
 def test_a_job_that_makes_a_model_in_each_step_is_not_linted_for_ever(linted, monkeypatch):
     def job(check):
-        for prepare in (nn.Module.train, nn.Module.train, nn.Module.eval):
-            train(prepare(mlp(nn.Dropout())), steps=1)
+        for last in (nn.Identity(), nn.Identity(), nn.Identity(), nn.Softmax(-1)):
+            train(mlp(last), loss=lambda model: F.cross_entropy(model(torch.randn(N, 4)), labels()), steps=10)
 
-    monkeypatch.setattr(findings, "_MAX_MODELS", 2)
+    monkeypatch.setattr(inspector, "MAX_MODELS", 2)
     assert linted(job) == []
-
-
-def test_the_end_of_one_models_first_steps_forgets_no_call_of_another(linted):
-    def job(check):
-        first, second = check(mlp(nn.Identity())), check(mlp(nn.Dropout()))
-        optimisers = [torch.optim.SGD(model.parameters(), 0.01) for model in (first, second)]
-        for step in range(1, first_steps.STEPS + 1):
-            optimisers[0].zero_grad()
-            first(torch.ones(N, 4)).sum().backward()
-            if step == first_steps.STEPS:
-                loss = second(torch.ones(N, 4)).sum()
-            optimisers[0].step()
-        second.eval()
-        loss.backward()
-        optimisers[1].step()
-
-    assert linted(job, "trace") == []
