@@ -1,5 +1,6 @@
 """The events of a job, and the class to derive from in order to hear of them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -112,42 +113,17 @@ class Observers(Observer):
     """Hands each event to several observers, in their order. A fault in one costs a warning, and stops no other."""
 
     def __init__(self, observers: Sequence[Observer]) -> None:
-        events = [name for name in vars(Observer) if not name.startswith("_")]
-        self._listeners = {event: [getattr(o, event) for o in observers if _overrides(o, event)] for event in events}
+        for event in [name for name in vars(Observer) if not name.startswith("_")]:
+            listeners = [getattr(observer, event) for observer in observers if _overrides(observer, event)]
+            setattr(self, event, functools.partial(_tell, listeners))
 
-    def call_begins(self, model: CheckedModel, module: nn.Module | None, args: Sequence[Any]) -> None:
-        self._tell("call_begins", model, module, args)
 
-    def call_ended(self, call: ReturnedCall) -> None:
-        self._tell("call_ended", call)
-
-    def backward_begins(self) -> None:
-        self._tell("backward_begins")
-
-    def backward_ended(self, backward: Backward) -> None:
-        self._tell("backward_ended", backward)
-
-    def update_ended(self, update: Update) -> None:
-        self._tell("update_ended", update)
-
-    def batch_loaded(self, loader: Any, batch: Any) -> None:
-        self._tell("batch_loaded", loader, batch)
-
-    def state_loaded(self, load: Load) -> None:
-        self._tell("state_loaded", load)
-
-    def eval_called(self, model: nn.Module) -> None:
-        self._tell("eval_called", model)
-
-    def job_ended(self, survived: Sequence[Incident]) -> None:
-        self._tell("job_ended", survived)
-
-    def _tell(self, event: str, *data: object) -> None:
-        for listener in self._listeners[event]:
-            try:
-                listener(*data)
-            except Exception as fault:
-                faults.contain(fault, f"run {listener.__qualname__}")
+def _tell(listeners: Sequence[Callable[..., None]], *data: object) -> None:
+    for listener in listeners:
+        try:
+            listener(*data)
+        except Exception as fault:
+            faults.contain(fault, f"run {listener.__qualname__}")
 
 
 def _overrides(observer: Observer, event: str) -> bool:

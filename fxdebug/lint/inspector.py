@@ -10,6 +10,7 @@ from torch import nn
 
 from fxdebug import compat
 from fxdebug.capture.modules import tree_of
+from fxdebug.job.check import Check
 from fxdebug.job.history import Log, Row
 from fxdebug.job.incidents import Incident
 from fxdebug.job.job import Job, latest_step
@@ -95,11 +96,9 @@ class Inspector(Observer):
                 self._inspection.before_pass()
 
     def backward_ended(self, backward: Backward) -> None:
-        check = backward.calls[0].check
-        if not check.options.lint:
-            check = next((call.check for call in backward.calls if call.check.options.lint), check)
-            if not (check.options.lint or Job.current.seeks_mistakes):
-                return
+        check = _check_of(backward)
+        if not (check.options.lint or Job.current.seeks_mistakes):
+            return
         if check.failed:  # and its device may be beyond reading
             if self._inspection is not None:
                 self._inspection.skip_step()
@@ -245,6 +244,14 @@ class Inspector(Observer):
             log = Log() if tracked is None else tracked.log
             cases.tell_lint(finding, scene.check, self._lines)
             cases.report([finding], scene, tracked, log, Progress(log.rows.entries()))
+
+
+def _check_of(backward: Backward) -> Check:
+    """The check that a pass's findings are reported under: one with `lint=True`, or else the nearest to the loss."""
+    for call in backward.calls:
+        if call.check.options.lint:
+            return call.check
+    return backward.calls[0].check
 
 
 def _sign_in(update: Update, training: Training | None) -> str:
