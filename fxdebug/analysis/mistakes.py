@@ -335,7 +335,7 @@ WORDINGS = {
     "workers-share-a-generator": Wording(
         "same-data", "forward", _WORKERS,
         "each of the {workers} workers of the DataLoader{where} has a copy of {data}'s generator {generator}, so all "
-        "draw the same random numbers, and again in every epoch",
+        "draw the same random numbers",
         "draw from torch's or NumPy's global generator, which each worker seeds anew, or seed it in a worker_init_fn",
     ),
     "workers-draw-alike": Wording(

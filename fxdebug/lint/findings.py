@@ -63,10 +63,20 @@ def at(stack: RawStack) -> str:
 
 def op_name(tape: Tape, op: Op) -> str:
     """`detach at net.py:14`, or for one of torch's layers `body.1 (ReLU) at net.py:12`."""
-    site, name = op.scope.site, op.spec.name
+    return layer_of(op) + at(stack_of(tape, op))
+
+
+def layer_of(op: Op) -> str:
+    """The layer of torch's own that ran the op, or else the op itself."""
+    site = op.scope.site
     if site is not None and type(site.ref()).__module__.startswith("torch.nn."):
-        name = layer_name(site.path, site.type)
-    return _SPELLINGS.get(name, name) + at(stack_of(tape, op))
+        return layer_name(site.path, site.type)
+    return _SPELLINGS.get(op.spec.name, op.spec.name)
+
+
+def is_in_a_model(op: Op) -> bool:
+    """False for an op of the loop, or of a module without weights, such as a loss."""
+    return op.scope.site is not None and op.scope.site.tree.has_weights
 
 
 def layer_name(path: str, kind: str) -> str:

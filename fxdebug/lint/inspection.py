@@ -124,8 +124,7 @@ class Inspection:
         if not self.passes:
             self._weights.measure([] if update is None else parameters_of(update.optimiser))
             return None
-        step = InspectedStep(self.passes, update, self._weights)
-        step.stale = stale
+        step = InspectedStep(self.passes, update, self._weights, stale)
         self._weights.measure([*step.held, *step.leaves])
         reached = set(map(id, step.leaves))
         for weight in step.held:

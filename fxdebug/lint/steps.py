@@ -103,13 +103,15 @@ class Pass:
 class InspectedStep:
     """The passes that led to an update, or else many passes that led to none. Its weights have just been measured."""
 
-    def __init__(self, passes: Sequence[Pass], update: Update | None, weights: WatchedWeights) -> None:
+    def __init__(
+        self, passes: Sequence[Pass], update: Update | None, weights: WatchedWeights, stale: Sequence[Tensor]
+    ) -> None:
         self.passes = passes  # the first two and the last two
         self.update = update
         self.weights = weights
         self.inspected = [one for one in passes if one.notes is not None]
         self.shown = (self.inspected or passes)[-1]  # the one that a report draws
-        self.stale: list[Tensor] = []  # the weights whose gradients the step before has used too
+        self.stale = stale  # the weights whose gradients the step before has used too
         self.held = [] if update is None else parameters_of(update.optimiser)
         self.leaves = list({id(leaf): leaf for one in passes for leaf in one.leaves()}.values())
         self.models = list(dict.fromkeys(model for one in passes for model in one.models()))

@@ -21,10 +21,8 @@ def scene_of(step: InspectedStep, shown: Pass) -> Scene:
     for key, weight in weights.items():
         name, watched, value = step.names.of(weight), step.weights[weight], values.get(key)
         state = _state(weight, watched, is_used=value is not None or not shown.tape.ops)
-        norms = map(
-            as_fact, (watched.norm, watched.grad_norm or watched.arrived or watched.grad_norm, watched.update_norm)
-        )
-        rows.append(Weight(name, state, "", *norms))
+        grad_norm = watched.arrived if watched.arrived and not watched.grad_norm else watched.grad_norm  # if cleared
+        rows.append(Weight(name, state, "", as_fact(watched.norm), as_fact(grad_norm), as_fact(watched.update_norm)))
         if value is not None and key in step.names.by_id:
             on_the_tape[name] = value
             if step.names.by_id[key].holding != "registered":

@@ -145,6 +145,16 @@ def test_a_load_that_matched_nothing_is_reported_when_its_model_is_used(expect, 
     expect(job, words, "load_state_dict")
 
 
+def test_one_checkpoint_may_be_offered_to_each_part(expect):
+    def job():
+        model, state = Net(), Net().body.state_dict()
+        for part in (model.head, model.body):
+            part.load_state_dict(state, strict=False)
+        model(X)
+
+    expect(job)
+
+
 @pytest.mark.parametrize("then", ["copied by hand", "never used"])
 def test_a_load_that_matched_nothing_may_do_no_harm(expect, then):
     def job():

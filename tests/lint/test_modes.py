@@ -70,6 +70,11 @@ def test_a_call_in_train_mode_is_an_evaluation_if_it_is_held_against_labels(expe
     expect(lambda: train(model, after=after), "running statistics and layer 3 (Dropout)" if is_an_evaluation else "")
 
 
+def test_one_validation_of_several_batches_is_enough(expect):
+    model = with_dropout()
+    expect(lambda: [train(model), validate(model)], "without eval()")
+
+
 def test_pseudo_labels_and_a_metric_on_the_training_batch_are_no_evaluation(expect):
     def self_taught(model):
         x, y = batch()

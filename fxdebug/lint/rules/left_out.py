@@ -11,7 +11,7 @@ from fxdebug.job.observer import Backward
 from fxdebug.job.torch_optimisers import all_optimisers, parameters_of
 from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Training
-from fxdebug.lint.findings import Finding, at, found_at, stack_of
+from fxdebug.lint.findings import Finding, at, found_at, is_in_a_model, stack_of
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.schema import ops
 
@@ -97,8 +97,7 @@ def layers_made_in_forward(one: Pass, backward: Backward) -> Iterator[Finding]:
     """A model draws the weights of a new layer in each call, as a lazy module does only in its first."""
     leaves = set(map(id, one.leaves()))
     for op in one.tape.ops:
-        is_in_a_model = op.scope.site is not None and op.scope.site.tree.has_weights
         is_of_a_weight = any(target.is_parameter and id(target.tensor()) in leaves for target in op.targets)
-        if is_in_a_model and is_of_a_weight and op.spec.name in _INITIALISERS:
+        if is_in_a_model(op) and is_of_a_weight and op.spec.name in _INITIALISERS:
             yield found_at(one.tape, op, "made-in-forward", where=at(stack_of(one.tape, op)))
             return

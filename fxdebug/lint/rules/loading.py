@@ -1,6 +1,6 @@
 """A `load_state_dict(strict=False)` that matched next to nothing, and whose model is then used as it was."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class _Doubtful(NamedTuple):
     finding: Finding
     missed: Sequence[Watched]
     weights: WatchedWeights
+    checkpoint: int  # a hash of its keys
 
 
 class Loads:
@@ -37,11 +38,15 @@ class Loads:
 
     def __init__(self) -> None:
         self.doubtful: list[_Doubtful] = []
+        self._fitting: deque[int] = deque(maxlen=_MAX_DOUBTFUL)  # the latest checkpoints that did match a module
 
     def take_in(self, load: Load) -> None:
         if self.doubtful:
             loaded = {id(weight) for name, weight in load.module.named_parameters() if name not in load.missing}
             self.doubtful = [one for one in self.doubtful if loaded.isdisjoint(weight.id for weight in one.missed)]
+        checkpoint = hash(frozenset(load.given))
+        if len(load.unexpected) < len(load.given):
+            self._fitting.append(checkpoint)
         if not (load.missing and load.unexpected):
             return
         with compat.unobserved():
@@ -51,7 +56,7 @@ class Loads:
                 weights = WatchedWeights()
                 weights.measure(missed)
                 watched = [weights[weight] for weight in missed]
-                self.doubtful = [*self.doubtful[1 - _MAX_DOUBTFUL :], _Doubtful(finding, watched, weights)]
+                self.doubtful = [*self.doubtful[1 - _MAX_DOUBTFUL :], _Doubtful(finding, watched, weights, checkpoint)]
 
     def used_by(self, model: CheckedModel, module: nn.Module) -> tuple[Finding, Scene] | None:
         """The mistake, if this module that is about to be called has weights that a doubtful load has missed."""
@@ -61,6 +66,8 @@ class Loads:
         if used is None:
             return None
         self.doubtful.remove(used)
+        if used.finding.wording == "load-nothing" and used.checkpoint in self._fitting:
+            return None  # one checkpoint is offered to each part, and this part is new
         missed = [weight for one in used.missed if (weight := one.ref()) is not None]
         with compat.unobserved():
             used.weights.measure(missed)

@@ -10,20 +10,19 @@ from torch import Tensor, nn
 
 from fxdebug.calls.invocation import name_of
 from fxdebug.capture import source, stacks
-from fxdebug.capture.tape import Op, RawStack, Tape, Value
+from fxdebug.capture.tape import Op, RawStack, Tape
 from fxdebug.job.check import Check
 from fxdebug.job.observer import ReturnedCall
 from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Scene, Training
-from fxdebug.lint.findings import Finding, at, found_at, layer_name, op_name, stack_of
+from fxdebug.lint.findings import Finding, at, found_at, layer_name
+from fxdebug.lint.rules.evaluations import evaluation_in_train_mode, is_of_train_mode
 from fxdebug.lint.steps import InspectedStep
 from fxdebug.safety.weak import Ref, WeakTable
 from fxdebug.schema import ops
 
 _TRIALS = 4  # calls of one model that are traced to see what becomes of them, between two regular inspections
 _SEARCHED_CALLS = 3  # in `eval()`, for dropout
-_COMPARISONS = ops.LOSSES | ops.words("eq ne sub")
-_SPREADS = ops.words("std var std_mean var_mean")
 
 
 class Mode:
@@ -111,18 +110,10 @@ class Modes:
         """The mistake, once a second call in train mode has turned out to be an evaluation."""
         trials, self.trials = self.trials, []
         for trial in trials:
-            layers = [op for op in trial.ops if _is_of_train_mode(op)]
-            comparison = _comparison(trial) if layers and not trial.tape.broken else None
-            trial.mode.evaluations_in_train_mode += comparison is not None
-            if comparison is not None and trial.mode.evaluations_in_train_mode == 2:
-                effects = {_effect_in_train_mode(op): op for op in reversed(layers)}
-                named = [f"{op_name(trial.tape, op).partition(' at ')[0]} {effect}" for effect, op in effects.items()]
-                finding = found_at(trial.tape, layers[0], "evaluated-in-train", model=trial.model)
-                finding.names |= {
-                    "where": at(stack_of(trial.tape, comparison)),
-                    "effects": " and ".join(reversed(named)),
-                }
-                finding.related = [*effects.values(), comparison]
+            if (finding := evaluation_in_train_mode(trial.tape, trial.ops, trial.model)) is None:
+                continue
+            trial.mode.evaluations_in_train_mode += 1
+            if trial.mode.evaluations_in_train_mode == 2:
                 return finding, Scene(trial.check, trial.tape)
         return None
 
@@ -182,21 +173,10 @@ def _effect_of_eval(layer: nn.Module) -> str:
     return "drops nothing" if isinstance(rate, float) and rate > 0 else ""
 
 
-def _effect_in_train_mode(op: Op) -> str:
-    return "writes these batches into its running statistics" if "norm" in op.spec.name else "drops units"
-
-
-def _is_of_train_mode(op: Op) -> bool:
-    """Whether it is a dropout that drops, or a norm that writes its statistics."""
-    if op.spec.name == "batch_norm":
-        return bool(op.keyword("training")) and op.argument(1, "running_mean") is not None
-    return op.spec.name in ops.DROPOUTS and bool(op.keyword("training") and op.keyword("p"))
-
-
 def _drops_in_eval(op: Op) -> bool:
     """Whether the user's own call drops elements in a module in `eval()`. `training=True` says that this is meant."""
     is_attention = op.spec.name == ops.ATTENTION
-    if not (op.argument(4, "dropout_p") if is_attention else op.spec.name in ops.DROPOUTS and _is_of_train_mode(op)):
+    if not (op.argument(4, "dropout_p") if is_attention else op.spec.name in ops.DROPOUTS and is_of_train_mode(op)):
         return False
     module = None if op.scope.site is None else op.scope.site.ref()
     callers = stacks.from_the_caller(op.stack)
@@ -206,38 +186,3 @@ def _drops_in_eval(op: Op) -> bool:
     if not isinstance(call, ast.Call):
         return False
     return is_attention or (len(call.args) < 3 and all(word.arg not in ("training", None) for word in call.keywords))
-
-
-def _comparison(trial: _Trial) -> Op | None:
-    """The op that holds the call's results against labels, if nothing is trained on them and they aren't samples."""
-    tape, inside = trial.tape, set(trial.ops)
-    made = {value for op in trial.ops for value in op.outputs}
-    given = next((value for op in trial.ops for value in op.inputs if _is_an_argument(value, made)), None)
-    if given is None or any(given in op.inputs and op.scope is not tape.root for op in tape.ops if op not in inside):
-        return None  # it is called on the same input again, as for Monte Carlo dropout
-    after = set(made)
-    found = None
-    for op in tape.ops[tape.ops.index(trial.ops[-1]) + 1 :]:
-        if after.isdisjoint(op.inputs):
-            continue
-        is_in_a_model = op.scope.site is not None and op.scope.site.tree.has_weights
-        if is_in_a_model or op.spec.name in _SPREADS:
-            return None
-        has_labels = any(value not in after and value.shape and not _is_constant(tape, value) for value in op.inputs)
-        if found is None and has_labels and op.spec.name in _COMPARISONS:
-            found = op
-        after.update(op.outputs)
-    is_trained_on = any(value.requires_grad for value in after - made)
-    return None if is_trained_on or not _is_summed_up(after) else found
-
-
-def _is_an_argument(value: Value, made: set[Value]) -> bool:
-    return value not in made and not value.is_parameter and value.owner is None
-
-
-def _is_constant(tape: Tape, value: Value) -> bool:
-    return tape.function_of(value) in ops.words("zeros ones full zeros_like ones_like full_like")
-
-
-def _is_summed_up(values: set[Value]) -> bool:
-    return any(not value.shape for value in values)
