@@ -29,11 +29,11 @@ def explain(run: Run) -> Run:
 
 _NO_GRADIENT = "is not learning: no {gradient} has reached {count} of its {total} weights"
 _ZERO_GRADIENT = "is not learning: the gradient of {count} of its {total} weights is zero"
-_LOSS = "is not learning: its loss has gone from {first_loss} to {last_loss}"
+_FLAT = "is not learning: its loss hasn't fallen"
 _UNCHANGED = "is not learning: none of its weights has changed"
 _LEFT_OUT = "is not learning: nothing updates {count} of its {total} weights"
 _WRONG_LOSS = "is trained on another loss than was meant"
-_MIXED = "mixes the samples of its batch, and its loss has gone from {first_loss} to {last_loss}"
+_MIXED = "mixes the samples of its batch"
 _SAME_BATCH = "has been trained on one and the same batch for {steps} steps"
 _WORKERS = "gets the same data from every worker of its DataLoader"
 _NOT_LOADED = "is used without the weights of its checkpoint"
@@ -74,9 +74,9 @@ WORDINGS = {
         "take that call out of the no_grad block",
     ),
     "unused": Wording(
-        "no-gradient", "update", _LOSS,
-        "the loss doesn't use {weights}, which {optimiser} is to train",
-        "use that part, or leave it out of the model",
+        "no-gradient", "update", _FLAT,
+        "no recorded op leads to the loss from {weights}, which {optimiser} is to train",
+        "see whether that part is meant to be used",
     ),
     "all-frozen": Wording(
         "no-gradient", "update", _UNCHANGED,
@@ -110,24 +110,24 @@ WORDINGS = {
         "check its dim; for one logit use sigmoid, or binary_cross_entropy_with_logits as the loss",
     ),
     "zero": Wording(
-        "zero-gradient", "backward", _LOSS,
+        "zero-gradient", "backward", _FLAT,
         "{op} gets a gradient and passes only zero on to {weights}",
         "look at its operands: a mask or a factor that is 0 throughout, or values beyond where it has a slope",
     ),
     "equal-pair": Wording(
-        "zero-gradient", "forward", _LOSS,
+        "zero-gradient", "forward", _FLAT,
         "the two sides of {op} are identical in every batch, so their difference is zero and their gradients cancel",
         "check that both halves of each pair, such as the chosen and the rejected answer, still differ after "
         "truncation and masking",
     ),
     "unscaled": Wording(
-        "saturated", "forward", _LOSS,
+        "saturated", "forward", "is held back by its unscaled input",
         "{op} is saturated in {share} of its results, where its gradient is nearly zero, because the input is "
         "unscaled: its values reach {input_peak}",
         "normalise the input to a scale of about 1",
     ),
     "saturated": Wording(
-        "saturated", "forward", _LOSS,
+        "saturated", "forward", _FLAT,
         "{op} is saturated in {share} of its results, where its gradient is nearly zero: its operand reaches {peak}",
         "scale that operand down, by a smaller initialisation, a norm, or for attention a division by sqrt(dim)",
     ),
@@ -175,20 +175,20 @@ WORDINGS = {
         "check lr; a scheduler that warms up from 0 needs its step() to be called, and must not round its factor down",
     ),
     "rounded": Wording(
-        "rounded-update", "update", _LOSS,
+        "rounded-update", "update", _FLAT,
         "the updates of {step} round away: at a learning rate of {rate} they are too small for the precision of "
         "{dtype}, and leave {share} of the weights' elements unchanged",
         "keep the weights in float32, and compute in {dtype} with torch.autocast",
     ),
     "too-small": Wording(
-        "rounded-update", "update", _LOSS,
+        "rounded-update", "update", _FLAT,
         "the updates of {step} round away: at a learning rate of {rate} they are too small for {dtype}, and leave "
         "{share} of the weights' elements unchanged",
         "raise the learning rate, and see whether the gradients vanish on their way",
     ),
     # It updates the wrong thing
     "left-out": Wording(
-        "not-optimised", "update", _LOSS,
+        "not-optimised", "update", _FLAT,
         "gradients reach {weights}, which no optimiser holds and nothing updates",
         "pass those parameters to the optimiser too; if they are to stay frozen, say so with requires_grad_(False)",
     ),
@@ -202,6 +202,11 @@ WORDINGS = {
         "a part of the model was replaced after the optimiser was made, so {step} still holds the old parameters and "
         "never updates {weights}",
         "make the optimiser after the last change to the model, or add them with add_param_group",
+    ),
+    "left-out-thawed": Wording(
+        "not-optimised", "update", _LEFT_OUT,
+        "the optimiser was made while a part was frozen, so {step} never updates {weights} now that it is unfrozen",
+        "add those parameters with add_param_group, or give the optimiser the frozen ones too",
     ),
     "left-out-container": Wording(
         "not-optimised", "update", _LEFT_OUT,
@@ -230,9 +235,9 @@ WORDINGS = {
         "move the axes with transpose or permute first, and reshape after that",
     ),
     "view-for-permute": Wording(
-        "mixed-samples", "forward", _LOSS,
+        "mixed-samples", "forward", "scrambles the elements of a tensor",
         "{op} turns {given} into {made}, which swaps no axes: it reads the same elements in rows of another length",
-        "use permute or transpose",
+        "move the axis with permute or transpose, and reshape after that if need be",
     ),
     "mixed-by-sequence": Wording(
         "mixed-samples", "forward", _MIXED,
@@ -268,7 +273,7 @@ WORDINGS = {
     "one-class": Wording(
         "wrong-labels", "forward", "is trained on a single class",
         "every label that {loss} has been given is {label}, so the target has only one class",
-        "look at how the labels are loaded: a mask that is scaled to 0..1 and then cast to long has only zeros left",
+        "look at the labels that the data set returns; a mask that is scaled to 0..1 and cast to long is all zero",
     ),
     "one-class-by-cast": Wording(
         "wrong-labels", "forward", "is trained on a single class",

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from fxdebug import compat
@@ -40,9 +39,8 @@ _MAX_CARRIED = 16  # faulty tensors, each of which keeps the tape that it was bo
 
 
 def inspect_if_due(recorder: Recorder) -> None:
-    """Before a call that may train, let the observer of mistakes see its ops, if that is inspecting this step."""
-    listener = Job.current.op_listener
-    if listener is not None and torch.is_grad_enabled():
+    """Before a call, let the observer of mistakes see its ops, if that has asked to."""
+    if (listener := Job.current.op_listener) is not None:
         recorder.inspect(listener)
 
 

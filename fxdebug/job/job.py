@@ -59,7 +59,7 @@ class Job:
     debug_mode: DebugMode | None = None
     held_back: list[Any] | None = None  # if a list, reports go into it and are not published
     seeks_mistakes = False  # in all that it checks, as under `fxdebug run`, and not only with `lint=True`
-    op_listener: Callable[[Tape, Op], None] | None = None  # while a step is inspected for them
+    op_listener: Callable[[Tape, Op], None] | None = None  # for the call that begins, if it is inspected for them
 
     def __init__(self, observers: Sequence[Observer]) -> None:
         self.observers = Observers(observers)

@@ -16,15 +16,17 @@ from fxdebug.job.check import Check
 from fxdebug.job.history import Log
 from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.lint.findings import Finding, own_line
+from fxdebug.lint.job_facts import JobFacts
 from fxdebug.lint.lint_lines import LintLines
-from fxdebug.lint.symptoms import VANISHED, Progress, has_lasted
+from fxdebug.lint.symptoms import VANISHED, Progress, has_lasted, is_flat
 from fxdebug.lint.weights import WatchedWeights
 from fxdebug.reporting import publish
 from fxdebug.reporting.describe import Moment
 from fxdebug.schema.data import Mistake, Weight
 from fxdebug.schema.wording import rough
 
-_PATIENCE = 500  # steps, before a suspect is reported in a job that goes on. It may be a warm-up.
+# A suspect may be a warm-up. In a job that goes on, it is reported after so many steps with a flat loss, or without.
+_PATIENCE, _LONG_PATIENCE = 500, 5000
 _LEAST_STEPS = 40  # for a symptom to show in a job that ends sooner
 _MAX_OTHERS = 2  # further mistakes that one report names
 
@@ -53,7 +55,8 @@ class Case:
 class Training:
     """The open cases of one optimiser, or of the backward passes that no optimiser follows."""
 
-    def __init__(self, first_pass: int) -> None:
+    def __init__(self, job: JobFacts, first_pass: int) -> None:
+        self.job = job
         self.first_pass = first_pass
         self.log = Log()  # of its losses, where the job's history has none
         self.cases: dict[Hashable, Case] = {}
@@ -82,7 +85,8 @@ class Training:
             self._first_loss = progress.first_loss
         cases = [case for case in self.cases.values() if case.finding.wording not in self._told]
         weights.measure(w for case in cases for one in case.finding.unmoved if (w := one.ref()) is not None)
-        may_suspect = progress.steps >= (_LEAST_STEPS if is_over else _PATIENCE)
+        patience = _PATIENCE if tracked is not None and is_flat(progress) else _LONG_PATIENCE
+        may_suspect = progress.steps >= (_LEAST_STEPS if is_over else patience)
         proved = [case for case in cases if _is_proved(case, progress, may_suspect=may_suspect)]
         if proved:
             self._told.update(case.finding.wording for case in proved)
@@ -138,8 +142,6 @@ def _numbers(progress: Progress) -> dict[str, object]:
     """What any wording may say of the whole training."""
     return {
         "steps": f"{progress.steps:,}",
-        "first_loss": rough(progress.first_loss),
-        "last_loss": rough(progress.last_loss),
         "peak_rate": rough(progress.peak_rate),
         "vanished_from": f"{progress.vanished_from(VANISHED * progress.peak_rate) or 1:,}",
     }

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture import source, stacks
@@ -57,13 +58,20 @@ def is_written_by_the_user(stack: RawStack) -> bool:
 
 def at(stack: RawStack) -> str:
     """` at net.py:31`, or nothing."""
-    lines = (f" at {os.path.basename(c.co_filename)}:{source.position(c, offset)[0]}" for c, offset in own_line(stack))
-    return next(lines, "")
+    return "".join(f" at {_line(*place)}" for place in own_line(stack))
+
+
+def _line(code: CodeType, offset: int) -> str:
+    return f"{os.path.basename(code.co_filename)}:{source.position(code, offset)[0]}"
 
 
 def op_name(tape: Tape, op: Op) -> str:
     """`detach at net.py:14`, or for one of torch's layers `body.1 (ReLU) at net.py:12`."""
-    return layer_of(op) + at(stack_of(tape, op))
+    stack = stack_of(tape, op)
+    innermost = next((place for place in stack if stacks.is_users(place[0].co_filename)), None)
+    if innermost is None or [innermost] == own_line(stack):
+        return layer_of(op) + at(stack)
+    return f"{layer_of(op)} at {_line(*innermost)} (called{at(stack)})"
 
 
 def layer_of(op: Op) -> str:

@@ -4,6 +4,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+import torch
+
 from fxdebug.capture.tape import Op, Tape
 from fxdebug.job.check import Check
 from fxdebug.job.observer import Backward, Update
@@ -11,7 +13,7 @@ from fxdebug.job.torch_optimisers import parameters_of
 from fxdebug.lint.cases import Scene, Training
 from fxdebug.lint.findings import Finding
 from fxdebug.lint.op_notes import OpNotes
-from fxdebug.lint.rules import cuts, labels, left_out, losses, mixing, ranks, updates, zeros
+from fxdebug.lint.rules import cuts, data, labels, left_out, losses, mixing, ranks, updates, zeros
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.lint.weight_table import scene_of
 from fxdebug.lint.weights import WatchedWeights, gradient_norms
@@ -40,6 +42,7 @@ STEP_RULES: Sequence[StepRule] = (
     zeros.saturated_ops,
     zeros.zero_gradients,
     updates.rounded_updates,
+    data.same_batch,
     labels.one_class,
     mixing.mixed_samples,
     ranks.ranks_apart,
@@ -57,7 +60,7 @@ class Inspection:
     def __init__(self, steps: int, weights: WatchedWeights) -> None:
         self.thread = threading.get_ident()
         self.passes: list[Pass] = []  # of the step under way: the first two and the last two
-        self.calls = 0  # with gradients, since the latest pass
+        self._calls = 0  # since the latest pass
         self.stale = updates.UsedGradients()
         self._weights = weights
         self._notes: WeakTable[Tape, OpNotes] = WeakTable()
@@ -66,10 +69,13 @@ class Inspection:
         self._is_step_over = False  # a second optimiser may still update from the same passes
         self._passes_in_step = self._passes_in_all = 0
 
-    @property
-    def traces(self) -> bool:
-        """Whether the next call is to be traced."""
-        return self.calls < _TRACED_CALLS and self._is_early_in_a_step
+    def takes_call(self) -> bool:
+        """Whether to trace the call that begins. One without gradients counts only if the last pass had no weights."""
+        lacked_weights = bool(self.passes) and not self.passes[-1].has_weights
+        if not (torch.is_grad_enabled() or lacked_weights):
+            return False
+        self._calls += 1
+        return self._calls <= _TRACED_CALLS and self._is_early_in_a_step
 
     @property
     def _is_early_in_a_step(self) -> bool:
@@ -86,7 +92,7 @@ class Inspection:
     def prolong(self, steps: int) -> None:
         self._steps = steps
         self._steps_of.clear()
-        self.calls = 0
+        self._calls = 0
         self._passes_in_all = 0
 
     def note_op(self, tape: Tape, op: Op) -> None:
@@ -97,12 +103,12 @@ class Inspection:
         if self.passes and not self._is_step_over:
             self.passes[-1].was_thrown_away = updates.is_thrown_away(self.passes[-1], self._weights)
 
-    def add_pass(self, number: int, check: Check, backward: Backward) -> None:
+    def add_pass(self, number: int, in_its_step: int, check: Check, backward: Backward) -> None:
         if self._is_step_over:
             self.passes, self._passes_in_step, self._is_step_over = [], 0, False
         is_early = self._is_early_in_a_step
-        self.calls = 0
-        new = Pass(number, check, backward, self._notes, self._weights)
+        self._calls = 0
+        new = Pass(number, in_its_step, check, backward, self._notes, self._weights)
         leaves = new.leaves()
         for leaf, norm in zip(leaves, gradient_norms(leaves), strict=True):
             self._weights[leaf].arrived = norm or 0.0
@@ -126,6 +132,9 @@ class Inspection:
             return None
         step = InspectedStep(self.passes, update, self._weights, stale)
         self._weights.measure([*step.held, *step.leaves])
+        for model in step.models:
+            for parameter in model.parameters():
+                self._weights[parameter].was_frozen |= not parameter.requires_grad
         reached = set(map(id, step.leaves))
         for weight in step.held:
             watched = self._weights[weight]
@@ -142,6 +151,6 @@ class Inspection:
         found = []
         for finding in findings:
             shown = next((one for one in self.passes if finding.red and one.shows(finding.red)), step.shown)
-            scenes[shown] = scenes.get(shown) or scene_of(step, shown)
+            scenes[shown] = scenes.get(shown) or scene_of(step, shown, findings)
             found.append((finding, scenes[shown]))
         return found

@@ -1,6 +1,5 @@
 """The observer that looks for mistakes. It inspects a few steps now and then, and only counts the others."""
 
-import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -21,8 +20,8 @@ from fxdebug.lint import cases
 from fxdebug.lint.cases import Scene, Training
 from fxdebug.lint.findings import Finding
 from fxdebug.lint.inspection import STEP_RULES, Inspection, StepRule
+from fxdebug.lint.job_facts import JobFacts
 from fxdebug.lint.lint_lines import LintLines
-from fxdebug.lint.rules import data
 from fxdebug.lint.rules.loaders import Loaders
 from fxdebug.lint.rules.loading import Loads
 from fxdebug.lint.rules.modes import Modes
@@ -45,17 +44,16 @@ class Inspector(Observer):
     _gap = _FIRST_GAP
     _has_had_a_second = True  # inspection, since the latest new model
     _models = 0
-    _is_update_due = False  # no optimiser has stepped since the latest pass
+    _since_update = 0  # passes
 
     def __init__(self) -> None:
+        self._job = JobFacts()
         self._weights = WatchedWeights()
         self._lines = LintLines()
         self._modes = Modes()
         self._loads = Loads()
-        self._loaders = Loaders()
-        same_batch = functools.partial(data.same_batch, self._loaders)
+        self._loaders = Loaders(self._job)
         self._rules: Sequence[StepRule] = (
-            same_batch,
             *STEP_RULES,
             self._modes.trained_in_eval,
             self._loaders.same_draws,
@@ -63,7 +61,7 @@ class Inspector(Observer):
         self._trainings: WeakTable[TrackedOptimiser, Training] = WeakTable()
         self._open: dict[TrackedOptimiser, Training] = {}  # those with cases, which outlive their optimisers
         self._signs: set[str] = set()  # that have had an inspection of their own since the latest regular one
-        self._unstepped = Training(0)  # the passes since the latest update
+        self._unstepped = Training(self._job, 0)  # the passes since the latest update
 
     def call_begins(self, model: CheckedModel, module: nn.Module | None, args: Sequence[Any]) -> None:
         if not (model.options.lint or Job.current.seeks_mistakes):
@@ -71,24 +69,24 @@ class Inspector(Observer):
         if self._loads.doubtful and module is not None:
             self._report_now(self._loads.used_by(model, module))
         mode = self._modes.of(model if module is None else module)
-        if not torch.is_grad_enabled():
-            if module is not None and self._modes.is_on_trial(mode, module, args):
-                model.schedule.trace_next_call("it may be an evaluation in train mode")
-            return
-        if mode.is_new:
-            mode.is_new = False
-            self._meet(module)
-        if module is not None and mode.note_call(module, args, self._passes):
-            self._inspect_for("a model has left train mode")
-        if (inspection := self._inspection) is not None:
-            self._follow(inspection)
-            if inspection.traces:
-                model.schedule.trace_next_call("its step is inspected for mistakes")
-            inspection.calls += 1
+        if mode.dropout is not None:
+            self._report_now(mode.judge_dropout(args))
+        if torch.is_grad_enabled():
+            if mode.is_new:
+                mode.is_new = False
+                self._meet(module)
+            if module is not None and mode.note_call(module, args, self._passes):
+                self._inspect_for("a model has left train mode")
+        elif module is not None and self._modes.is_on_trial(mode, module, args):
+            model.schedule.trace_next_call("it may be an evaluation in train mode")
+        Job.current.op_listener = None
+        if self._inspection is not None and self._inspection.takes_call():
+            Job.current.op_listener = self._inspection.note_op
+            model.schedule.trace_next_call("its step is inspected for mistakes")
 
     def call_ended(self, call: ReturnedCall) -> None:
         if call.model is not None and (call.check.options.lint or Job.current.seeks_mistakes):
-            self._report_now(self._modes.after_call(call))
+            self._modes.after_call(call)
 
     def backward_begins(self) -> None:
         if self._inspection is not None:
@@ -105,9 +103,9 @@ class Inspector(Observer):
             return
         if self._modes.trials:
             self._report_now(self._modes.judge_trials())
-        if self._is_update_due or not self._passes:
+        if self._since_update or not self._passes:
             self._unstepped.log.add(Row(self._passes + 1, {"loss": latest_step().latest_loss()}), {})
-        self._is_update_due = True
+        self._since_update += 1
         self._passes += 1
         inspection = self._inspection
         if inspection is None:
@@ -117,23 +115,23 @@ class Inspector(Observer):
             self._inspection = Job.current.op_listener = None
         else:
             with compat.unobserved():
-                inspection.add_pass(self._passes - 1, check, backward)
+                inspection.add_pass(self._passes - 1, self._since_update, check, backward)
                 for finding in inspection.passes[-1].findings:
                     if finding.times == 1:
                         cases.tell_lint(finding, check, self._lines)
                 if inspection.lacks_a_step:
                     self._end_step(inspection, None, self._unstepped)
-            self._follow(inspection)
+            self._end_if_over(inspection)
 
     def update_ended(self, update: Update) -> None:
         if not self._passes:
             return
         if self._unstepped.log.rows:
-            self._unstepped = Training(self._passes)
-        self._is_update_due = False
+            self._unstepped = Training(self._job, self._passes)
+        self._since_update = 0
         training = self._trainings.get(update.tracked)
         if training is None and self._inspection is not None:
-            training = self._trainings[update.tracked] = Training(self._passes - 1)
+            training = self._trainings[update.tracked] = Training(self._job, self._passes - 1)
         if training is not None and update.tracked.is_ignored:  # it holds none of the weights that are trained
             training.log.add(Row(update.tracked.steps + 1, {"loss": update.step.latest_loss()}), {})
         inspection = self._inspection
@@ -147,14 +145,14 @@ class Inspector(Observer):
                 _sign_in(update, training)
                 self._end_step(inspection, update, training)
                 self._keep_if_open(update.tracked, training)
-            self._follow(inspection)
+            self._end_if_over(inspection)
 
     def batch_loaded(self, loader: Any, batch: Any) -> None:
         if (self._due or Job.current.seeks_mistakes) and self._loaders.take_in(loader, batch):
             self._inspect_for("a loader's workers are alike")
 
     def state_loaded(self, load: Load) -> None:
-        self._modes.has_loaded = True
+        self._job.has_loaded = True
         self._loads.take_in(load)
 
     def eval_called(self, model: nn.Module) -> None:
@@ -162,12 +160,14 @@ class Inspector(Observer):
 
     def job_ended(self, survived: Sequence[Incident]) -> None:
         self._report_now(self._modes.judge_trials())
+        for mode in self._modes.with_dropout:
+            self._report_now(mode.judge_dropout(()))
         inspection, self._inspection = self._inspection, None
         Job.current.op_listener = None
         if latest_step().has_raised:  # that is why it has ended, and its device may be beyond reading
             return
         with compat.unobserved():
-            if inspection is not None and inspection.passes and self._is_update_due:
+            if inspection is not None and inspection.passes and self._since_update:
                 self._end_step(inspection, None, self._unstepped)
             self._judge(is_over=True)
 
@@ -195,7 +195,6 @@ class Inspector(Observer):
             self._inspection = Inspection(steps, self._weights)
         else:
             self._inspection.prolong(steps)
-        self._follow(self._inspection)
 
     def _schedule_the_next(self) -> None:
         self._due = self._passes + self._gap
@@ -206,16 +205,12 @@ class Inspector(Observer):
         if self._inspection is None and sign not in self._signs:
             self._signs.add(sign)
             self._inspection = Inspection(_LATER_STEPS, self._weights)
-            self._follow(self._inspection)
 
-    def _follow(self, inspection: Inspection) -> None:
-        """Have the next calls' ops noted if the inspection wants them, or else end it if it has seen enough."""
+    def _end_if_over(self, inspection: Inspection) -> None:
         if inspection.is_over:
             self._inspection = Job.current.op_listener = None
             with compat.unobserved():
                 self._judge(is_over=False)
-        else:
-            Job.current.op_listener = inspection.note_op if inspection.traces else None
 
     def _end_step(self, inspection: Inspection, update: Update | None, training: Training) -> None:
         if (found := inspection.end_step(update, training, self._rules)) is not None:

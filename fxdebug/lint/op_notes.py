@@ -74,14 +74,22 @@ class OpNotes:
         if result is None or result.numel() < 8:
             return
         if op.spec.name == "softmax":
-            dim = op.argument(1, "dim")
-            if type(dim) is not int or result.shape[dim] == 1:
+            dim = softmax_dim(op)
+            if dim is None or result.shape[dim] == 1:
                 return
             result = result.amax(dim)
         sample = spread(result, _SAMPLE).cpu().double()
         if op.spec.name == "sigmoid":
             sample = 2 * sample - 1
         self.saturated[op] = (sample.abs() > 0.99).double().mean().item()
+
+
+def softmax_dim(op: Op) -> int | None:
+    """The dimension of a softmax. If it is given none, torch goes by the rank."""
+    dim, rank = op.argument(1, "dim"), len(op.inputs[0].shape)
+    if dim is None:
+        dim = 0 if rank in (1, 3) else 1
+    return dim if type(dim) is int and rank else None
 
 
 def checksum(data: Tensor) -> int:

@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor, nn
 
 from fxdebug import compat
@@ -22,9 +23,11 @@ from fxdebug.job.trained_models import bare_tape
 from fxdebug.lint.findings import Finding, at
 from fxdebug.lint.op_notes import OpNotes
 from fxdebug.lint.weight_names import WeightNames
-from fxdebug.lint.weights import Watched, WatchedWeights
+from fxdebug.lint.weights import Watched, WatchedWeights, samples
 from fxdebug.reporting.update_nodes import step_node
 from fxdebug.safety.weak import Ref, WeakTable
+
+_COMPARED = 4  # gradients
 
 
 class Pass:
@@ -33,9 +36,16 @@ class Pass:
     was_thrown_away = False  # the next pass of its step found its gradients cleared
 
     def __init__(
-        self, number: int, check: Check, backward: Backward, notes: WeakTable[Tape, OpNotes], weights: WatchedWeights
+        self,
+        number: int,
+        in_its_step: int,
+        check: Check,
+        backward: Backward,
+        notes: WeakTable[Tape, OpNotes],
+        weights: WatchedWeights,
     ) -> None:
         self.number = number  # of the passes before it
+        self.in_its_step = in_its_step  # it is the first, the second and so on since the latest update
         self.check = check
         self.stack = Surroundings().stack()
         modules = [module for call in backward.calls for module in call.modules if tree_of(module).has_weights]
@@ -43,15 +53,17 @@ class Pass:
         self.tape = _main_tape(backward, modules, check)
         self.tape.is_cited = True
         self.losses: Sequence[Value] = self.tape.losses or (self.tape.output.inputs if self.tape.output else ())
-        self.notes = notes.get(self.tape)  # None if its calls weren't inspected
-        self.gradients: Gradients = {} if self.notes is None else backward.gradients(self.tape)
+        self.is_traced = self.tape in notes  # or else it has neither notes nor gradients
+        self.notes = notes.get(self.tape) or OpNotes()
+        self.gradients: Gradients = backward.gradients(self.tape) if self.is_traced else {}
         nodes = walk(backward.roots)
         leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
+        self.has_weights = any(isinstance(leaf, nn.Parameter) for leaf in leaves)
         self._leaves = list(map(Ref, leaves))
         new = {id(leaf) for leaf in leaves if leaf not in weights}
         self.new_leaves = {value for value in self.tape.outsiders if id(value.tensor()) in new}  # to the inspections
         self._leaf_versions = compat.versions(leaves)
-        self._left = [(Ref(leaf.grad), compat.version(leaf.grad)) for leaf in leaves if leaf.grad is not None]
+        self._left = samples([leaf.grad for leaf in leaves[:_COMPARED]])
         self.findings: list[Finding] = []
 
     def models(self) -> list[nn.Module]:
@@ -78,12 +90,11 @@ class Pass:
     def have_leaves_changed(self) -> bool:
         return compat.versions(self.leaves()) != self._leaf_versions
 
-    def are_gradients_as_left(self, *, may_be_scaled: bool) -> bool:
-        """Whether nothing has replaced the gradients that it left, or written to them."""
-        now = [leaf.grad for leaf in self.leaves() if leaf.grad is not None]
-        if [id(ref()) for ref, _ in self._left] != list(map(id, now)):
-            return False
-        return may_be_scaled or compat.versions(now) == [version for _, version in self._left]
+    def are_gradients_as_left(self) -> bool:
+        """Whether nothing but a scale, as of clipping, has been applied to the gradients that it left."""
+        now = samples([leaf.grad for leaf in self.leaves()[:_COMPARED]])
+        pairs = [(old, new) for old, new in zip(self._left, now, strict=False) if old is not None and old.any()]
+        return bool(pairs) and all(new is not None and _are_parallel(old, new) for old, new in pairs)
 
     @functools.cached_property
     def behind_the_loss(self) -> set[Value]:
@@ -109,7 +120,7 @@ class InspectedStep:
         self.passes = passes  # the first two and the last two
         self.update = update
         self.weights = weights
-        self.inspected = [one for one in passes if one.notes is not None]
+        self.inspected = [one for one in passes if one.is_traced]
         self.shown = (self.inspected or passes)[-1]  # the one that a report draws
         self.stale = stale  # the weights whose gradients the step before has used too
         self.held = [] if update is None else parameters_of(update.optimiser)
@@ -150,6 +161,10 @@ class InspectedStep:
         node = step_node(self.shown.tape, self.update.optimiser, weights)
         names["step"] = f"{node.spec.target}(){at(node.stack)}"
         return Finding(wording, node, node.stack, self.names_for(weights) | names)
+
+
+def _are_parallel(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.shape == new.shape and bool(old @ new >= 0.9999 * np.linalg.norm(old) * np.linalg.norm(new) > 0)
 
 
 def _main_tape(backward: Backward, models: Sequence[nn.Module], check: Check) -> Tape:

@@ -18,6 +18,7 @@ class Watched:
     """What is known of one weight. It outlives the weight, and holds no more of it than the sample."""
 
     has_moved = False  # ever
+    was_frozen = False  # in some inspected step
     is_held: bool | None = None  # by an optimiser; None until that has been looked for
     norm: float | None = None
     arrived = 0.0  # the norm of its gradient as the step's latest backward pass left it

@@ -83,7 +83,8 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
     if moment is not None or blame.tape.losses:
         run = dataclasses.replace(run, parts=parts_of(blame.tape, builder.names, run.nodes))
     if blame.mistake is not None:
-        run = dataclasses.replace(run, training_step=moment.step if moment else None, history=blame.history)
+        step = None if moment is None else moment.step
+        run = dataclasses.replace(run, step=None, plan="", training_step=step, history=blame.history)
     elif moment is not None:
         with faults.contained("read the history"):
             run = dataclasses.replace(run, training_step=moment.step, history=_history(builder, moment))

@@ -17,7 +17,7 @@ DATA = TensorDataset(X, Y)
 
 def train_on(fetch, steps=45):
     def loss(model):
-        x, y = fetch()
+        x, y, *_ = fetch()
         return F.cross_entropy(model(x), y)
 
     return lambda: train(Net(), loss=loss, steps=steps)
@@ -70,6 +70,10 @@ def test_one_batch_is_a_mistake_only_if_the_loop_takes_a_new_one_each_time(expec
     expect(lambda: train_on(make_fetch())(), words)
 
 
+def test_a_refit_on_one_window_after_another_is_meant(expect):
+    expect(lambda: [train_on(lambda start=start: at(start))() for start in (0, 16)])
+
+
 class Noisy(Dataset):
     def __init__(self):
         self.rng = np.random.default_rng(0)
@@ -79,6 +83,18 @@ class Noisy(Dataset):
 
     def __getitem__(self, index):
         return X[index] + self.rng.normal(), Y[index]
+
+
+class Clean(Noisy):
+    augments = False
+
+    def __getitem__(self, index):
+        return X[index] + self.rng.normal() if self.augments else X[index], Y[index]
+
+
+class Bucketed(Clean):
+    def __getitem__(self, index):
+        return X[index], Y[index], torch.arange(3.0 + index // 16)
 
 
 class Drawn(Dataset):
@@ -108,6 +124,8 @@ def seed_alike(worker):
     [
         (Noisy(), None, "has a copy of Noisy's generator rng"),
         (Noisy(), seed_apart, ""),
+        (Clean(), None, ""),
+        (Bucketed(), None, ""),
         (Drawn(), seed_alike, "draw the same random numbers"),
         (Drawn(), None, ""),
         (Stream(), None, "runs the same copy of Stream"),

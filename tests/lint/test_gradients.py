@@ -21,6 +21,7 @@ from tests.support import node_named, red
         (lambda x: F.one_hot(x.argmax(1), 3).float(), "argmax at", "argmax"),
         (lambda x: torch.from_numpy(x.detach().numpy() * 2), "as plain numbers", "numpy"),
         (lambda x: torch.tensor(x.tolist()), "the loss is made from torch.tensor", "tolist"),
+        (lambda x: torch.tensor([row.tolist() for row in x]), "as plain numbers", "tolist"),
         (lambda x: nn.Parameter(2 * x), "a new leaf tensor", "2 * x"),
         (lambda x: x.round(), "round at", "round"),
         (lambda x: x + (x.round() - x).detach(), "", ""),
@@ -30,6 +31,11 @@ from tests.support import node_named, red
 )
 def test_red_is_the_op_that_stops_the_gradient(expect, between, words, code):
     expect(lambda: train(Net(between)), words, code)
+
+
+def test_a_backbone_may_be_frozen_by_detach_as_long_as_the_job_learns(expect):
+    model = Net(forward=lambda net, x: net.head(net.body(x).detach() + 3 * x[:, :3]))
+    expect(lambda: train(model, adam(model, 0.1), steps=90))
 
 
 def test_the_report_has_each_weights_state_and_the_loss(expect):

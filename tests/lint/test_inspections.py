@@ -57,6 +57,7 @@ def test_a_job_is_bit_identical_with_its_mistake_reported(run):
 
 def test_a_suspect_is_reported_while_the_job_runs_once_it_has_lasted(run, monkeypatch):
     monkeypatch.setattr(cases, "_PATIENCE", 30)
+    monkeypatch.setattr(cases, "_LONG_PATIENCE", 30)
     assert run(lambda: train(cut(), steps=200)).training_step == 35
 
 

@@ -402,7 +402,7 @@ def test_without_an_optimiser_a_weight_has_no_later_chance(linted):
 
 def test_with_an_optimiser_an_unused_weight_is_told_after_three_steps(linted):
     [(kind, _, message)] = linted(lambda check: train(Net(lambda net, x: net.head(x))))
-    assert kind == "no-gradient" and "doesn't use body.weight and 1 more weight" in message
+    assert kind == "no-gradient" and "to the loss from body.weight and 1 more weight" in message
 
 
 @pytest.mark.parametrize("way", ["auto", "run"])

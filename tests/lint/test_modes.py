@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 from tests.lint.jobs import Net, adam, batch, classify, train
 
@@ -58,6 +59,8 @@ def monte_carlo(model):
     [
         (classify, True),
         (accuracy, True),
+        (lambda model: model(next(iter(DataLoader(batch()[0], 8)))).argmax(1).tolist(), True),
+        (lambda model: (model(batch()[0]).mean(0) - torch.randn(3)).abs().sum(), False),
         (monte_carlo, False),
         (lambda model: model(batch()[0]), False),
         (lambda model: model(batch()[0]).argmax(1).tolist(), False),
@@ -90,7 +93,15 @@ def test_pseudo_labels_and_a_metric_on_the_training_batch_are_no_evaluation(expe
             F.cross_entropy(model(x), y)
         return loss
 
-    expect(lambda: [train(with_dropout(), loss=loss) for loss in (self_taught, with_a_metric)])
+    def on_the_hardest(model):
+        x, y = batch()
+        with torch.no_grad():
+            losses = F.cross_entropy(model(x), y, reduction="none")
+            losses.mean()
+        hardest = losses.numpy().argsort()[16:]
+        return F.cross_entropy(model(x[hardest]), y[hardest])
+
+    expect(lambda: [train(with_dropout(), loss=loss) for loss in (self_taught, with_a_metric, on_the_hardest)])
 
 
 def test_a_model_that_eval_does_not_change_needs_none(expect):
@@ -111,3 +122,9 @@ def test_a_model_that_eval_does_not_change_needs_none(expect):
 def test_functional_dropout_stays_on_unless_it_is_told(expect, drop, words):
     model = Net(forward=lambda net, x: drop(net, net.body(x)))
     expect(lambda: [train(model), validate(model.eval())], words, "F.")
+
+
+@pytest.mark.parametrize("calls", [1, 5])
+def test_dropout_that_stays_on_is_meant_if_one_input_is_drawn_for_again(expect, calls):
+    model, x = Net(lambda x: F.dropout(x, 0.1)).eval(), batch()[0]
+    expect(lambda: [model(x) for _ in range(calls)], "still on" if calls == 1 else "")

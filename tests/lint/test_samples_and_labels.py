@@ -32,6 +32,7 @@ def attention(**options):
 BOTH_WAYS = {"batch_first": True, "bidirectional": True}
 
 
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
 @pytest.mark.parametrize(
     ("read", "parts", "mixer"),
     [
@@ -48,6 +49,8 @@ BOTH_WAYS = {"batch_first": True, "bidirectional": True}
         (lambda net, x: (net.body(x).softmax(0) * x[..., :3]).sum(1), {}, "softmax"),
         (lambda net, x: (net.body(x).softmax(1) * x[..., :3]).sum(1), {}, ""),
         (lambda net, x: net.body(x).view(BATCH, 3, TIME).mean(2), {}, "view"),
+        (lambda net, x: net.body(x).view(BATCH, 3, TIME).flatten(1), {}, ""),
+        (lambda net, x: (F.softmax(net.body(x)) * x[..., :3]).sum(1), {}, "softmax"),
         (lambda net, x: net.body(x.view(-1, 4)).view(BATCH, -1), {}, ""),
         (lambda net, x: net.norm(net.body(x).mean(1)), {"norm": nn.BatchNorm1d(3)}, ""),
     ],
@@ -59,19 +62,31 @@ def test_red_is_the_first_op_that_mixes_the_samples(run, read, parts, mixer):
     )
 
 
-@pytest.mark.parametrize(("sign", "is_mixed"), [("", False), ("loader", True), ("positions", True)])
+@pytest.mark.parametrize(
+    ("sign", "is_mixed"), [("", False), ("in order", False), ("loader", True), ("positions", True)]
+)
 def test_with_a_label_for_each_token_only_a_loader_or_a_table_of_positions_tells_the_axes(expect, sign, is_mixed):
     def forward(net, x):
         return net.body(net.layer(x + net.positions if sign == "positions" else x))
 
     def loss(model):
         x = torch.randn(BATCH, TIME, 4)
-        if sign == "loader":
-            [x] = next(iter(DataLoader(TensorDataset(x), BATCH)))
+        if sign in ("loader", "in order"):
+            [x] = next(iter(DataLoader(TensorDataset(x), BATCH, shuffle=sign == "loader")))
         return F.cross_entropy(model(x).flatten(0, 1), torch.randint(0, 3, (BATCH * TIME,)))
 
     model = Net(forward=forward, positions=nn.Parameter(torch.randn(TIME, 4)), **attention())
     expect(lambda: train(model, loss=loss), "batch_first" if is_mixed else "")
+
+
+@pytest.mark.parametrize("is_permuted", [True, False])
+def test_the_classes_are_moved_last_before_the_pixels_are_flattened(expect, is_permuted):
+    def loss(model):
+        scores = model(torch.randn(4, 1, 5, 5))
+        scores = scores.permute(0, 2, 3, 1) if is_permuted else scores
+        return F.cross_entropy(scores.reshape(-1, 3), torch.randint(0, 3, (100,)))
+
+    expect(lambda: train(nn.Conv2d(1, 3, 1), loss=loss), "" if is_permuted else "swaps no axes", "reshape")
 
 
 def test_mixing_is_meant_in_a_contrastive_loss_and_where_the_job_learns(expect):
@@ -145,6 +160,7 @@ def test_a_causal_models_labels_are_shifted_once(expect, shifts, by_the_caller, 
         (lambda out, y: F.cross_entropy(out, torch.zeros_like(y)), ""),
         (lambda out, y: F.binary_cross_entropy_with_logits(out, torch.ones(32, 3)), ""),
         (lambda out, y: F.cross_entropy(out, y), ""),
+        (lambda out, y: F.cross_entropy(out, y // 255) + F.cross_entropy(-out, torch.ones_like(y)), ""),
     ],
 )
 def test_labels_from_the_data_have_several_classes(expect, loss, words):
@@ -153,6 +169,14 @@ def test_labels_from_the_data_have_several_classes(expect, loss, words):
         return loss(model(x), y)
 
     expect(lambda: train(Net(), loss=of), words)
+
+
+def test_each_client_may_have_a_class_of_its_own(expect):
+    def job():
+        for client in range(2):
+            train(Net(), loss=lambda model, own=client: F.cross_entropy(model((b := batch())[0]), b[1] // 255 + own))
+
+    expect(job)
 
 
 def test_a_rare_class_may_miss_every_inspected_step(expect):

@@ -25,7 +25,9 @@ from tests.lint.jobs import Net, adam, batch, classify, states, train
         ("zero backward step", ""),
         ("backward backward step wipe", ""),
         ("zero attack zero backward step", ""),
-        ("zero backward zero backward average step", ""),
+        ("zero backward zero backward limit step", "runs 2 times"),
+        ("zero backward " * 20 + "step", "runs 20 times"),
+        ("zero backward limit zero backward limit add_earlier step", ""),
         ("zero backward by_hand", ""),
     ],
 )
@@ -40,11 +42,12 @@ def test_the_order_of_a_loop(expect, order, words):
             "zero": optimiser.zero_grad,
             "wipe": lambda: optimiser.zero_grad(set_to_none=False),
             "clip": lambda: nn.utils.clip_grad_norm_(model.parameters(), 0),
-            "average": lambda: [weight.grad.mul_(0.5) for weight in model.parameters()],
+            "add_earlier": lambda: [weight.grad.data.add_(0.1) for weight in model.parameters()],
+            "limit": lambda: nn.utils.clip_grad_norm_(model.parameters(), 1e-3),
             "rebind": lambda: [weight - weight.grad for weight in model.parameters()],
             "by_hand": lambda: [weight.data.sub_(0.1 * weight.grad) for weight in model.parameters()],
         }
-        for action in order.split() * 45:
+        for action in order.split() * (45 if len(order) < 100 else 11):
             actions[action]()
 
     expect(job, words)
@@ -144,6 +147,13 @@ def test_weights_that_a_model_has_not_registered(expect, extra, words):
     assert report is None or "outside" in states(report).values()
 
 
+def test_a_fixed_network_for_the_loss_may_be_hidden_in_a_list(expect):
+    def forward(net, x):
+        return F.mse_loss(net.judge[0](net.body(x)), net.judge[0](x[:, :3]))
+
+    expect(lambda: train(Net(forward=forward, judge=[nn.Linear(3, 8)]), loss=lambda model: model(batch()[0])))
+
+
 def test_a_hidden_layer_may_be_handed_to_the_optimiser(expect):
     model = holding([nn.Linear(3, 3)])
     expect(lambda: train(model, torch.optim.Adam([*model.parameters(), *model.extra[0].parameters()])))
@@ -168,6 +178,15 @@ def test_a_head_that_is_replaced_needs_a_new_optimiser(expect, at, is_renewed):
         train(model, adam(model) if is_renewed else optimiser)
 
     expect(job, "" if is_renewed else "still holds the old parameters and never updates head.weight")
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_part_that_is_unfrozen_has_to_be_in_the_optimiser(expect, is_held):
+    model = Net()
+    model.body.requires_grad_(False)
+    optimiser = adam(model if is_held else model.head, 1e-3)
+    thaw = lambda step: step == 5 and model.requires_grad_()  # noqa: E731
+    expect(lambda: train(model, optimiser, after=thaw), "" if is_held else "now that it is unfrozen")
 
 
 def test_an_optimiser_of_another_copy_is_reported_after_the_first_steps(expect):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
+from fxdebug.lint import symptoms
 from fxdebug.lint.findings import Finding, found_at
 from fxdebug.schema import ops
 
@@ -32,7 +33,10 @@ def recorded_broadcasts(tape: Tape, losses: Sequence[Tensor]) -> Iterator[Findin
             n = column.shape[0] if len(column.shape) == 2 and column.shape[1] == 1 else 0
             row = next((value for value in op.inputs if n > 1 and value.shape == (n,)), None)
             if row is not None and (op.spec.name in ops.PAIR_LOSSES or not _is_meant(tape, op, column, row)):
-                yield found_at(tape, op, "broadcast", n=n)
+                finding = found_at(tape, op, "broadcast", n=n)
+                if column.requires_grad and row.requires_grad and op.spec.name not in ops.PAIR_LOSSES:
+                    finding.symptom = symptoms.is_stuck  # it may be a ranking of all pairs
+                yield finding
 
 
 def _is_meant(tape: Tape, op: Op, column: Value, row: Value) -> bool:

@@ -112,14 +112,14 @@ def _finding(step: InspectedStep, one: Pass, cut: _Cut, weights: Sequence[Tensor
 
 
 def _symptom(step: InspectedStep, one: Pass, cut: _Cut, weights: Sequence[Tensor]) -> symptoms.Symptom | None:
-    """People do freeze a backbone by `no_grad`, and detach a teacher's answers, with its weights in the optimiser."""
+    """People do cut off a backbone or a teacher on purpose, and leave its weights in the optimiser."""
     if all(weight.grad is None for weight in step.held):
         return None if step.is_the_only_optimiser else symptoms.has_lasted
     if cut.how == "no_grad" or not step.names.are_in_train_mode(weights):
         return symptoms.never
     is_a_term_of_the_loss = math.prod(cut.result.shape) == 1
     if is_a_term_of_the_loss or cut.how == "leaf" or _feeds_a_trained_layer(one, cut.result):
-        return symptoms.has_lasted
+        return symptoms.is_stuck
     return symptoms.never
 
 
@@ -153,7 +153,8 @@ def _cuts_by_value(one: Pass) -> dict[Value, _Cut]:
     for op in reversed(one.tape.ops):
         results = [value for value in op.outputs if value in feeds]
         cut = next((behind[value] for value in results if value in behind), None)
-        if cut is None and results and not any(value.requires_grad for value in results):
+        is_discrete = bool(results and differentiable(op)) and not any(value.is_inexact for value in results)
+        if is_discrete or (cut is None and results and not any(value.requires_grad for value in results)):
             is_off_later |= not (op.had_grad_mode or checkpoints.is_reentrant(op))
             cut = _Cut(how_it_cuts(op, results[0], is_off_later=is_off_later), op, results[0])
         if cut is None:

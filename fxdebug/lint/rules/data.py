@@ -8,10 +8,9 @@ from fxdebug.blame.graph_cuts import ancestors_on
 from fxdebug.capture import source
 from fxdebug.capture.batches import Samples
 from fxdebug.capture.tape import OUTSIDE, Op, Value
-from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Training
 from fxdebug.lint.findings import Finding, at, found_at
-from fxdebug.lint.rules.loaders import Loaders
+from fxdebug.lint.job_facts import JobFacts
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.schema import ops
 
@@ -20,41 +19,39 @@ _OFTEN = 12  # steps: more than one inspection has, since a job may well use eac
 
 @dataclass
 class _Seen:
-    """What a training's inspected steps were fed."""
+    """What a training's latest inspected step was fed."""
 
-    checksums: list[list[int]]
-    has_changed: bool = False
-    samples: Samples | None = None  # of the latest step's batch, if that came from a DataLoader
+    samples: Samples | None = None  # if its batch came from a DataLoader
     batches: int = 0  # that the job's DataLoaders had given by then
 
 
 def checksums_of(step: InspectedStep) -> list[list[int]]:
-    return [[data.checksum for data in one.notes.data.values()] for one in step.inspected if one.notes is not None]
+    return [[data.checksum for data in one.notes.data.values()] for one in step.inspected]
 
 
-def same_batch(loaders: Loaders, step: InspectedStep, training: Training) -> Iterator[Finding]:
-    checksums = checksums_of(step)
+def same_batch(step: InspectedStep, training: Training) -> Iterator[Finding]:
+    """Every inspected step of the job has had the same data. One that refits on one window after another has not."""
+    job, checksums = training.job, checksums_of(step)
     if not any(checksums):
         return
-    seen = training.memory.setdefault("data", _Seen(checksums))
-    seen.has_changed |= checksums != seen.checksums
-    if seen.has_changed:
+    job.checksums = job.checksums or checksums
+    job.has_data_changed |= checksums != job.checksums
+    if job.has_data_changed:
         return
-    one = step.inspected[-1]
-    assert one.notes is not None
+    one, seen = step.inspected[-1], training.memory.setdefault("data", _Seen())
     sources = ancestors_on(one.tape, list(one.notes.data))
     loaded = next((value for value in sources if value.samples is not None), None)
-    finding = _from_a_loader(one, loaded, seen, loaders) if loaded is not None else _from_the_loop(one, sources)
+    finding = _from_a_loader(one, loaded, seen, job) if loaded is not None else _from_the_loop(one, sources)
     if finding is not None:
-        finding.symptom = symptoms.has_lasted
+        finding.symptom = lambda progress: not job.has_data_changed
         finding.times = _OFTEN
         yield finding
 
 
-def _from_a_loader(one: Pass, value: Value, seen: _Seen, loaders: Loaders) -> Finding | None:
-    samples, before, total = value.samples, seen.samples, loaders.restarted_size
-    has_fetched = loaders.batches > seen.batches
-    seen.samples, seen.batches = samples, loaders.batches
+def _from_a_loader(one: Pass, value: Value, seen: _Seen, job: JobFacts) -> Finding | None:
+    samples, before, total = value.samples, seen.samples, job.restarted_size
+    has_fetched = job.batches > seen.batches
+    seen.samples, seen.batches = samples, job.batches
     if samples is None or before is None or not samples.is_batched:
         return None
     if before.indices is samples.indices:  # the very same batch

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fxdebug.blame.graph_cuts import ancestors_on, descendants_on
 from fxdebug.capture.tape import Op, Tape, Value
 from fxdebug.lint.findings import Finding, at, found_at, is_in_a_model, layer_of, stack_of
 from fxdebug.schema import ops
@@ -37,38 +38,42 @@ def _effect(op: Op) -> str:
 
 
 def _comparison(tape: Tape, call: Sequence[Op]) -> Op | None:
-    """The op that holds the call's results against labels, on the way to one number.
+    """The op that holds the call's results against labels, or that picks a class for each sample of a data set.
 
-    There is none if the results are trained on, as pseudo-labels are, or if they are several draws for one input.
+    There is none if that input or those results are trained on, or if the results are several draws for one input.
     """
-    given = _argument_of(call)
-    others = set(tape.ops) - set(call)
-    if given is None or any(given in op.inputs and is_in_a_model(op) for op in others):
+    given = argument_of(call)
+    if given is None or any(value.requires_grad and not value.is_parameter for value in descendants_on(tape, given)):
         return None
-    after = {given}
+    if any(given in op.inputs and is_in_a_model(op) for op in set(tape.ops) - set(call)):
+        return None
+    results = {given}
     for op in call:
-        if not after.isdisjoint(op.inputs):
-            after.update(op.outputs)
-    after.remove(given)
-    found, is_summed_up = None, False
+        if not results.isdisjoint(op.inputs):
+            results.update(op.outputs)
+    results.remove(given)
+    users = []
     for op in tape.ops[tape.ops.index(call[-1]) + 1 :]:
-        if after.isdisjoint(op.inputs):
-            continue
-        if is_in_a_model(op) or op.spec.name in _SPREADS or any(value.requires_grad for value in op.outputs):
-            return None
-        labels = [value for value in op.inputs if value not in after and value.shape]
-        if (
-            found is None
-            and op.spec.name in _COMPARISONS
-            and any(tape.function_of(v) not in _CONSTANTS for v in labels)
-        ):
-            found = op
-        is_summed_up |= found is not None and any(not value.shape for value in op.outputs)
-        after.update(op.outputs)
-    return found if is_summed_up else None
+        if not results.isdisjoint(op.inputs):
+            users.append(op)
+            results.update(op.outputs)
+    if any(is_in_a_model(op) or op.spec.name in _SPREADS for op in users):
+        return None
+    if any(not value.shape for value in results):
+        return next((op for op in users if _holds_against_labels(tape, op, results, given)), None)
+    is_loaded = any(value.samples is not None for value in ancestors_on(tape, [given]))
+    return next((op for op in users if is_loaded and op.spec.name in ("argmax", "max")), None)
 
 
-def _argument_of(call: Sequence[Op]) -> Value | None:
+def _holds_against_labels(tape: Tape, op: Op, results: set[Value], given: Value) -> bool:
+    labels = [value for value in op.inputs if value not in results and value.shape]
+    if op.spec.name not in _COMPARISONS or all(tape.function_of(value) in _CONSTANTS for value in labels):
+        return False
+    is_of_each_sample = all(value.shape[:1] == given.shape[:1] for value in op.inputs)
+    return op.spec.name != "sub" or is_of_each_sample
+
+
+def argument_of(call: Sequence[Op]) -> Value | None:
     """The first tensor that the call takes from outside, and that is none of the model's own."""
     made = {value for op in call for value in op.outputs}
     taken = (value for op in call for value in op.inputs if value not in made)

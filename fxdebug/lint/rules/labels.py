@@ -1,7 +1,8 @@
 """The labels are not what was meant: shifted by the wrong amount, or all of one class."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from fxdebug.job.observer import Backward
 from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Training
 from fxdebug.lint.findings import Finding, found_at, op_name, own_line, stack_of
+from fxdebug.lint.job_facts import JobFacts
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.schema import ops
 from fxdebug.schema.wording import rough
@@ -21,8 +23,6 @@ _ONE_GREY_LEVEL = 1 / 255
 
 def shifted_labels(one: Pass, backward: Backward) -> Iterator[Finding]:
     """The labels are the input's tokens, but no loss has the next one: they are two ahead, or none."""
-    if one.notes is None:
-        return
     targets = {op: target for op, target in one.notes.targets.items() if op.outputs[0] in one.behind_the_loss}
     shifts = {(_shift(ids, target), op) for op, target in targets.items() for ids in one.notes.token_ids}
     if any(shift == 1 for shift, _ in shifts):
@@ -77,24 +77,33 @@ def _is_causal(one: Pass) -> bool:
 
 
 def one_class(step: InspectedStep, training: Training) -> Iterator[Finding]:
-    """Every label that the data has given has been the same, or as good as 0."""
+    """Every label that the job's data has given to its one loss has been the same, or as good as 0."""
+    seen = training.job.labels
     for one in step.inspected:
-        assert one.notes is not None
-        for op, target in one.notes.targets.items():
+        targets = {op: target for op, target in one.notes.targets.items() if op.outputs[0] in one.behind_the_loss}
+        for op, target in targets.items():
+            line = tuple(own_line(stack_of(one.tape, op)))
             labels = target[target >= 0]
-            if op.outputs[0] not in one.behind_the_loss or not labels.numel():
+            if not labels.numel():
                 continue
-            line = ("labels", *own_line(stack_of(one.tape, op)))
-            ends = (*training.memory.get(line, ()), labels.min().item(), labels.max().item())
-            low, high = training.memory[line] = min(ends), max(ends)
+            ends = (*seen.get(line, ()), labels.min().item(), labels.max().item())
+            low, high = seen[line] = min(ends), max(ends)
             is_faint = op.spec.name in ops.BINARY_LOSSES and math.isclose(high, _ONE_GREY_LEVEL, rel_tol=0.01)
-            if (low == high or is_faint) and _is_data(one.tape, op.argument(1, "target")):
+            if (
+                (low == high or is_faint)
+                and len(targets) == 1
+                and _is_from_the_batch(one.tape, op.argument(1, "target"))
+            ):
                 finding = found_at(one.tape, op, "faint-labels") if is_faint else _one_class(one.tape, op, high)
-                finding.symptom = symptoms.has_collapsed
+                finding.symptom = functools.partial(_has_seen_no_other, training.job, line, (low, high))
                 yield finding
 
 
-def _is_data(tape: Tape, target: Value) -> bool:
+def _has_seen_no_other(job: JobFacts, line: Hashable, ends: tuple[float, float], progress: symptoms.Progress) -> bool:
+    return job.labels[line] == ends and symptoms.has_collapsed(progress)
+
+
+def _is_from_the_batch(tape: Tape, target: Value) -> bool:
     """Whether it came in with the batch. A GAN's labels, and a contrastive loss's, are constant on purpose."""
     sources = ancestors_on(tape, [target], lambda op: ops.count_operands(op.spec.name) != 0)
     makers = [tape.ops[value.op] for value in sources if value.op != OUTSIDE]

@@ -26,7 +26,7 @@ def weights_left_out(step: InspectedStep, training: Training) -> Iterator[Findin
     for wording, weights in by_wording.items():
         finding = step.found_in_the_update(wording, weights)
         finding.unmoved = finding.starved = step.watched(weights)
-        finding.symptom = _symptom(step, wording, weights)
+        finding.symptom = _symptom(step, training, wording, weights)
         finding.times = 2
         named = step.names.by_id.get(id(weights[0]))
         if named is not None and named.holding != "registered":
@@ -70,6 +70,8 @@ def _why_left_out(step: InspectedStep, weight: Tensor) -> str:
         return ""
     if all(held.grad is None and not step.weights[held].arrived for held in step.held):
         return "left-out-all"
+    if step.weights[weight].was_frozen:
+        return "left-out-thawed"
     return "left-out-replaced" if _was_replaced(step, weight) else "left-out"
 
 
@@ -81,16 +83,23 @@ def _was_replaced(step: InspectedStep, weight: Tensor) -> bool:
     return any(held.grad is None and id(held) not in step.names.by_id for held in step.trainable())
 
 
-def _symptom(step: InspectedStep, wording: str, weights: Sequence[Tensor]) -> symptoms.Symptom | None:
+def _symptom(
+    step: InspectedStep, training: Training, wording: str, weights: Sequence[Tensor]
+) -> symptoms.Symptom | None:
     """Leaving a part out of the optimiser is a common way to freeze it, and so is hiding one that is in `eval()`."""
     if wording == "left-out-all":
         return None if step.is_the_only_optimiser else symptoms.is_flat
     if not step.names.are_in_train_mode(weights):
         return symptoms.never
-    if wording == "left-out-tensor":  # it may be an input that the loss is differentiated by
-        is_differentiated = any(op.spec.name == "grad" for op in step.shown.tape.ops)
-        return symptoms.never if is_differentiated or not step.inspected else symptoms.has_lasted
-    return symptoms.is_flat if wording == "left-out" else symptoms.has_lasted
+    if wording == "left-out":  # a trained model's loss may be flat because it is as low as it gets
+        is_from_scratch = training.first_pass == 0 and not training.job.has_loaded
+        return symptoms.is_flat if is_from_scratch else symptoms.never
+    is_differentiated = not step.inspected or any(op.spec.name == "grad" for op in step.shown.tape.ops)
+    if wording == "left-out-tensor" and is_differentiated:  # it may be an input, as in a physics-informed loss
+        return symptoms.never
+    # A fixed network that judges both the result and the target is often hidden on purpose.
+    uses = sum(id(value.tensor()) == id(weights[0]) for op in step.shown.tape.ops for value in op.inputs)
+    return symptoms.is_stuck if uses > 1 or wording == "left-out-thawed" else symptoms.has_lasted
 
 
 def layers_made_in_forward(one: Pass, backward: Backward) -> Iterator[Finding]:

@@ -19,6 +19,7 @@ from fxdebug.lint.cases import Scene
 from fxdebug.lint.findings import Finding, at
 from fxdebug.lint.weights import Watched, WatchedWeights
 from fxdebug.reporting.update_nodes import node_on
+from fxdebug.safety.weak import WeakTable
 
 _NODE = Spec("load_state_dict", "load_state_dict", "call_method")
 _PLAN = Plan(Way.GUARDED, "it had not begun", reads_at_once=False, is_measured=False)
@@ -38,6 +39,7 @@ class Loads:
 
     def __init__(self) -> None:
         self.doubtful: list[_Doubtful] = []
+        self._unaffected: WeakTable[nn.Module, None] = WeakTable()  # by those
         self._fitting: deque[int] = deque(maxlen=_MAX_DOUBTFUL)  # the latest checkpoints that did match a module
 
     def take_in(self, load: Load) -> None:
@@ -53,6 +55,7 @@ class Loads:
             own = dict(load.module.named_parameters())
             missed = [own[name] for name in load.missing if name in own][:_COMPARED]
             if missed and (finding := _judge(load)) is not None:
+                self._unaffected.keep_latest(0)
                 weights = WatchedWeights()
                 weights.measure(missed)
                 watched = [weights[weight] for weight in missed]
@@ -60,10 +63,13 @@ class Loads:
 
     def used_by(self, model: CheckedModel, module: nn.Module) -> tuple[Finding, Scene] | None:
         """The mistake, if this module that is about to be called has weights that a doubtful load has missed."""
+        if module in self._unaffected:
+            return None
         held = set(map(id, module.parameters()))
         self.doubtful = [one for one in self.doubtful if any(weight.ref() is not None for weight in one.missed)]
         used = next((one for one in self.doubtful if not held.isdisjoint(weight.id for weight in one.missed)), None)
         if used is None:
+            self._unaffected[module] = None
             return None
         self.doubtful.remove(used)
         if used.finding.wording == "load-nothing" and used.checkpoint in self._fitting:

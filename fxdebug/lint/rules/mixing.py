@@ -12,6 +12,7 @@ from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Training
 from fxdebug.lint.findings import Finding, found_at, is_written_by_the_user, stack_of
+from fxdebug.lint.op_notes import softmax_dim
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.schema import ops
 from fxdebug.schema.wording import sizes
@@ -47,8 +48,7 @@ def _mixer(one: Pass) -> tuple[Op, str] | None:
     start = _first_input(one, steps)
     if start is None:
         return None
-    is_from_a_loader = start.samples is not None and start.samples.keeps_order and start.samples.is_batched
-    axes = [dim for dim in range(1 if is_from_a_loader else 2) if start.shape[dim] > 1]
+    axes = [dim for dim in range(1 if _is_shuffled(start) else 2) if start.shape[dim] > 1]
     try:
         arrivals = [track for dim in axes for track in _arrivals(steps, start, dim)]
     except _Unclear:
@@ -59,6 +59,14 @@ def _mixer(one: Pass) -> tuple[Op, str] | None:
     if op.spec.name in _RESHAPES:
         return op, "mixed-by-view"
     return op, "mixed-by-softmax" if "softmax" in op.spec.name else "mixed-by-sequence"
+
+
+def _is_shuffled(value: Value) -> bool:
+    """Whether its rows are samples that a DataLoader drew in no order. In order, they may be steps in time."""
+    samples = value.samples
+    if samples is None or not (samples.keeps_order and samples.is_batched):
+        return False
+    return all(type(index) is int for index in samples.indices) and samples.indices != sorted(samples.indices)
 
 
 def _first_input(one: Pass, steps: Sequence[Op]) -> Value | None:
@@ -78,7 +86,9 @@ def _arrivals(steps: Sequence[Op], start: Value, dim: int) -> Iterator[_Track]:
     tracks = {start: _Track(dim)}
     of_data = {start}
     for op in steps:
-        if op.spec.name in ops.RANDOM_DRAWS or any(_is_data(value) or value in of_data for value in op.inputs):
+        if op.spec.name in ops.RANDOM_DRAWS or any(
+            _comes_from_outside(value) or value in of_data for value in op.inputs
+        ):
             of_data.update(op.outputs)
         tracked = [value for value in op.inputs[: ops.count_operands(op.spec.name)] if value in tracks]
         if not tracked or _adds_positions(op, tracked[0], tracks[tracked[0]], of_data):
@@ -95,7 +105,7 @@ def _arrivals(steps: Sequence[Op], start: Value, dim: int) -> Iterator[_Track]:
                 tracks[result] = track._replace(mixer=mixer or track.mixer)
 
 
-def _is_data(value: Value) -> bool:
+def _comes_from_outside(value: Value) -> bool:
     return value.op == OUTSIDE and not value.is_parameter and value.owner is None
 
 
@@ -105,7 +115,7 @@ def _adds_positions(op: Op, value: Value, track: _Track, of_data: set[Value]) ->
         return False
     other = op.inputs[op.inputs[0] is value]
     shape = (1, 1, 1, *other.shape)[-3:]
-    is_a_table = other not in of_data and not _is_data(other)
+    is_a_table = other not in of_data and not _comes_from_outside(other)
     return is_a_table and shape[track.dim] > 1 and shape[1 - track.dim] == 1 < value.shape[1 - track.dim]
 
 
@@ -124,7 +134,7 @@ def _follow(op: Op, value: Value, track: _Track, size: int, slot: int) -> _Track
         return track._replace(dim=_transposed(op, track.dim, len(before)))
     if name in ops.RECURRENT or name == ops.MULTI_HEAD:
         return _through_a_sequence(op, track, before, slot)
-    if name in ("softmax", "log_softmax") and type(dim := op.argument(1, "dim")) is int:
+    if name in ("softmax", "log_softmax") and (dim := softmax_dim(op)) is not None:
         # Weights for the samples have no other axis, and a contrastive loss has this one twice.
         is_of_rows = math.prod(before) > size == before[track.dim] and before.count(size) == 1
         is_mixed = dim % len(before) == track.dim and is_of_rows and value.requires_grad
@@ -193,11 +203,15 @@ def _through_a_sequence(op: Op, track: _Track, before: Sequence[int], slot: int)
 
 
 def _permuted_by_view(one: Pass) -> tuple[Op, str] | None:
-    """A reshape in the user's own code whose sizes are its operand's in another order. It moves no element."""
-    for op in one.ops():
-        if op.spec.name in _RESHAPES and op.outputs:
-            before, after = ([n for n in value.shape if n != 1] for value in (op.inputs[0], op.outputs[0]))
-            is_reordered = len(before) > 2 and before != after and sorted(before) == sorted(after)
-            if is_reordered and is_written_by_the_user(stack_of(one.tape, op)):
-                return op, "view-for-permute"
+    """A reshape in the user's own code that was meant to move an axis, and that the next op takes at its word."""
+    steps = one.ops()
+    for op in steps:
+        if op.spec.name not in _RESHAPES or not is_written_by_the_user(stack_of(one.tape, op)):
+            continue
+        before, after = ([size for size in value.shape if size != 1] for value in (op.inputs[0], op.outputs[0]))
+        users = {user.spec.name for user in steps if op.outputs[0] in user.inputs[:1]}
+        is_reordered = before != after and sorted(before) == sorted(after) and not users <= ops.RESHAPES
+        has_classes_last = len(after) == 2 and after[1] in before[1:-1] and after[1] != before[-1]
+        if len(before) > 2 and (is_reordered or (has_classes_last and not users.isdisjoint(ops.CLASS_LOSSES))):
+            return op, "view-for-permute"
     return None

@@ -2,7 +2,8 @@
 
 import ast
 import sys
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +17,12 @@ from fxdebug.job.observer import ReturnedCall
 from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Scene, Training
 from fxdebug.lint.findings import Finding, at, found_at, layer_name
-from fxdebug.lint.rules.evaluations import evaluation_in_train_mode, is_of_train_mode
+from fxdebug.lint.rules.evaluations import argument_of, evaluation_in_train_mode, is_of_train_mode
 from fxdebug.lint.steps import InspectedStep
 from fxdebug.safety.weak import Ref, WeakTable
 from fxdebug.schema import ops
 
 _TRIALS = 4  # calls of one model that are traced to see what becomes of them, between two regular inspections
-_SEARCHED_CALLS = 3  # in `eval()`, for dropout
 
 
 class Mode:
@@ -32,11 +32,13 @@ class Mode:
     trained_at = -1  # the number of the backward pass after its latest call in train mode with gradients
     trials = _TRIALS
     evaluations_in_train_mode = 0
-    searches = _SEARCHED_CALLS
+    is_searched = False  # for dropout that stays on
     has_evaluated = False  # since its latest `eval()`
     eval_stack: RawStack = []  # noqa: RUF012 - it is only ever replaced
     is_on_trial = False
+    dropout: tuple[Finding, Scene] | None = None  # that was on in its latest call in `eval()`
     _trained_on: Ref | None = None
+    evaluated_on: Callable[[], Tensor | None] | None = None  # the input of that call
 
     def note_call(self, module: nn.Module, args: Sequence[Any], next_pass: int) -> bool:
         """Note a call with gradients. True if the model used to be trained in train mode, and isn't now."""
@@ -46,6 +48,13 @@ class Mode:
         if args and type(args[0]) is Tensor:
             self._trained_on = Ref(args[0])
         return False
+
+    def judge_dropout(self, args: Sequence[Any]) -> tuple[Finding, Scene] | None:
+        """That mistake, unless the next call takes the same input, and so draws a second sample on purpose."""
+        found, self.dropout = self.dropout, None
+        if args and self.evaluated_on is not None and self.evaluated_on() is args[0]:
+            return None
+        return found
 
     def was_trained_on(self, args: Sequence[Any]) -> bool:
         return bool(args) and self._trained_on is not None and self._trained_on() is args[0]
@@ -62,10 +71,9 @@ class _Trial(NamedTuple):
 
 
 class Modes:
-    has_loaded = False  # the job has loaded some state dict, so its models may be pretrained
-
     def __init__(self) -> None:
         self.trials: list[_Trial] = []
+        self.with_dropout: deque[Mode] = deque(maxlen=8)  # which outlive their models
         self._modes: WeakTable[object, Mode] = WeakTable()
 
     def of(self, model: object) -> Mode:
@@ -90,21 +98,24 @@ class Modes:
             mode.trials = mode.trials - 1 if mode.is_on_trial else 0
         return mode.is_on_trial
 
-    def after_call(self, call: ReturnedCall) -> tuple[Finding, Scene] | None:
-        """Keep a call that is on trial, and search one in `eval()` for dropout that is still on."""
+    def after_call(self, call: ReturnedCall) -> None:
+        """Keep a call that is on trial, and search the first in `eval()` for dropout that is still on."""
         assert call.model is not None
-        mode = self.of(call.model)
+        mode, tape, name = self.of(call.model), call.tape, name_of(call.model)
         if mode.is_on_trial and call.first_op is not None and not torch.is_grad_enabled():
-            call.tape.is_cited = True
-            self.trials.append(_Trial(mode, call.check, call.tape, call.tape.ops[call.first_op :], name_of(call.model)))
-        if call.model.training or not mode.searches or call.tape.broken:
-            return None
-        mode.searches -= 1
-        op = next(filter(_drops_in_eval, call.tape.ops[call.first_op or 0 :]), None)
-        if op is None:
-            return None
-        wording = "attention-dropout-on" if op.spec.name == ops.ATTENTION else "dropout-on"
-        return found_at(call.tape, op, wording, model=name_of(call.model)), Scene(call.check, call.tape)
+            tape.is_cited = True
+            self.trials.append(_Trial(mode, call.check, tape, tape.ops[call.first_op :], name))
+        if call.model.training or mode.is_searched or tape.broken:
+            return
+        mode.is_searched = True
+        recorded = tape.ops[call.first_op or 0 :]
+        if (op := next(filter(_drops_in_eval, recorded), None)) is not None:
+            wording = "attention-dropout-on" if op.spec.name == ops.ATTENTION else "dropout-on"
+            tape.is_cited = True
+            mode.dropout = found_at(tape, op, wording, model=name), Scene(call.check, tape)
+            given = argument_of(recorded)
+            mode.evaluated_on = None if given is None else given.ref
+            self.with_dropout.append(mode)
 
     def judge_trials(self) -> tuple[Finding, Scene] | None:
         """The mistake, once a second call in train mode has turned out to be an evaluation."""
@@ -143,7 +154,7 @@ class Modes:
         finding.names |= {"layer": layer_name(path, type(layer).__name__), "effect": _effect_of_eval(layer)}
         finding.names["where"] = at(mode.eval_stack)
         # People do fine-tune in `eval()`, to keep a model's statistics or to do without its dropout.
-        is_from_scratch = mode.trained_at < 0 and not self.has_loaded and _has_unused_statistics(model)
+        is_from_scratch = mode.trained_at < 0 and not training.job.has_loaded and _has_unused_statistics(model)
         if not is_left_on:
             finding.symptom = symptoms.is_stuck if is_from_scratch else symptoms.never
         return finding

@@ -1,7 +1,8 @@
 """The tensors behind a loss that were made anew from a model's result, by a way that no tape records."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from fxdebug.blame.graph_cuts import is_from_python, is_literal
@@ -28,8 +29,16 @@ def rebuilt_tensors(one: Pass) -> Iterator[Rebuilt]:
     if not born:
         return
     has_a_layer = any(op.scope is not tape.root or op.spec.name in ops.WITH_WEIGHTS for op in _with_weights(one))
-    for at, op, source in _ways_out(tape):
-        later = [value for value, birth in born.items() if birth > at and _may_hold(op, source, value, has_a_layer)]
+    ways_out = _ways_out(tape)
+    sizes: Counter[Hashable] = Counter()  # of all that each line takes out, which may be row by row
+    for _, op, source in ways_out:
+        sizes[tuple(op.stack)] += math.prod(source.shape)
+    for at, op, source in ways_out:
+        later = [value for value, birth in born.items() if birth > at]
+        if has_a_layer:
+            later = [value for value in later if _may_be_a_copy(op, source, value, sizes[tuple(op.stack)])]
+        elif op.spec.role != "read":
+            later = [value for value in later if value.op == OUTSIDE]
         if later:
             yield Rebuilt(source, op, min(later, key=lambda value: (not value.requires_grad, born[value])))
 
@@ -64,10 +73,8 @@ def _ways_out(tape: Tape) -> list[tuple[int, Op, Value]]:
     return unused + reads
 
 
-def _may_hold(op: Op, source: Value, made: Value, has_a_layer: bool) -> bool:
-    if op.spec.role != "read":  # as by `Variable(result)`, `nn.Parameter(result)` or `torch.Tensor([result])`
-        is_its_copy = made.requires_grad and made.shape == source.shape
-        return made.op == OUTSIDE and (is_its_copy or not has_a_layer)
-    is_of_one_size = math.prod(source.shape) == math.prod(made.shape)
+def _may_be_a_copy(op: Op, source: Value, made: Value, read_by_its_line: int) -> bool:
+    if op.spec.role != "read":  # as by `Variable(result)` or `nn.Parameter(result)`
+        return made.op == OUTSIDE and made.requires_grad and made.shape == source.shape
     is_an_old_constant = made.op == OUTSIDE and not made.shape and not made.requires_grad
-    return not has_a_layer or (is_of_one_size and not is_an_old_constant)
+    return not is_an_old_constant and math.prod(made.shape) in (math.prod(source.shape), read_by_its_line)

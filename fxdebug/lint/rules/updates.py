@@ -94,11 +94,9 @@ def thrown_away_gradients(step: InspectedStep, training: Training) -> Iterator[F
     if step.update is None or not earlier:
         return
     are_lost = all(one.was_thrown_away and one.stack == last.stack for one in earlier)
-    is_scaled = step.update.step.clipping is not None or "loss_scale" in step.update.series
     fed = [weight for weight in step.held if step.weights[weight].grad_norm]
-    if are_lost and fed and last.are_gradients_as_left(may_be_scaled=is_scaled):
-        passes = last.number - earlier[0].number + 1
-        yield step.found_in_the_update("thrown-away", fed, where=at(last.stack), passes=passes)
+    if are_lost and fed and last.are_gradients_as_left():
+        yield step.found_in_the_update("thrown-away", fed, where=at(last.stack), passes=last.in_its_step)
 
 
 @dataclass

@@ -115,7 +115,6 @@ def equal_pairs(step: InspectedStep, training: Training) -> Iterator[Finding]:
 def saturated_ops(step: InspectedStep, training: Training) -> Iterator[Finding]:
     """A sigmoid, tanh or softmax that is at its limits nearly everywhere, with the unscaled input behind it."""
     for one in step.inspected:
-        assert one.notes is not None
         for op, share in one.notes.saturated.items():
             peak = op.inputs[0].peak or 0
             if share < _SATURATED or peak < _UNSCALED or op.outputs[0] not in one.gradients:
@@ -134,7 +133,6 @@ def saturated_ops(step: InspectedStep, training: Training) -> Iterator[Finding]:
 
 def _unscaled_input(one: Pass, op: Op) -> Value | None:
     """Data with large values, which nothing has normalised or squashed on its way to the op. A mask is no data."""
-    assert one.notes is not None
 
     def parents(value: Value) -> Sequence[Value]:
         maker = one.tape.op_of(value)

@@ -3,9 +3,9 @@
 const COLUMNS = [
   ["Name", "The weight's path in the model"],
   ["State", "Those that need a look come first"],
-  ["Size", "The weight's Euclidean norm"],
-  ["Gradient / size", "The norm of its gradient, divided by its own"],
-  ["Update / size", "The norm of what the step added to it, divided by its own"],
+  ["Norm", "The weight's Euclidean norm"],
+  ["Gradient / norm", "The norm of its gradient, divided by its own"],
+  ["Update / norm", "The norm of what the step added to it, divided by its own"],
 ];
 const STATE_COLUMN = 1;
 
