@@ -85,15 +85,13 @@ class Training:
             self._first_loss = progress.first_loss
         cases = [case for case in self.cases.values() if case.finding.wording not in self._told]
         weights.measure(w for case in cases for one in case.finding.unmoved if (w := one.ref()) is not None)
-        patience = _PATIENCE if tracked is not None and is_flat(progress) else _LONG_PATIENCE
-        may_suspect = progress.steps >= (_LEAST_STEPS if is_over else patience)
-        proved = [case for case in cases if _is_proved(case, progress, may_suspect=may_suspect)]
+        proved = [case for case in cases if _is_proved(case, progress, is_over=is_over)]
         if proved:
             self._told.update(case.finding.wording for case in proved)
             report([case.finding for case in proved], proved[0].scene, tracked, log, progress)
 
 
-def _is_proved(case: Case, progress: Progress, *, may_suspect: bool) -> bool:
+def _is_proved(case: Case, progress: Progress, *, is_over: bool) -> bool:
     finding = case.finding
     if case.seen < finding.times or any(weight.has_moved for weight in finding.unmoved):
         return False
@@ -102,7 +100,8 @@ def _is_proved(case: Case, progress: Progress, *, may_suspect: bool) -> bool:
     if finding.symptom is None:
         return True
     is_explained = case.scene.check.incidents.reports > 0  # an earlier failure may be behind any symptom
-    return may_suspect and not is_explained and finding.symptom(progress)
+    patience = _PATIENCE if is_flat(progress) and not finding.may_be_a_long_start else _LONG_PATIENCE
+    return progress.steps >= (_LEAST_STEPS if is_over else patience) and not is_explained and finding.symptom(progress)
 
 
 def tell_lint(finding: Finding, check: Check, lines: LintLines) -> None:

@@ -27,6 +27,7 @@ class Finding:
     related: Sequence[Culprit] = ()
     unmoved: Sequence[Watched] = ()  # it is void once one of these changes
     starved: Sequence[Watched] = ()  # or once one of these gets a gradient
+    may_be_a_long_start: bool = False  # so a flat loss is no reason to report it early
     is_a_lint: bool = True  # `lint=True` prints it without waiting for the symptom
     is_of_this_rank: bool = False  # no other rank reports it
 

@@ -74,6 +74,10 @@ def is_stuck(progress: Progress) -> bool:
     return is_flat(progress) or (is_unsolved(progress) and progress.last_loss > progress.first_loss / 5 > 0)
 
 
+def has_not_halved(progress: Progress) -> bool:
+    return is_flat(progress) or (is_unsolved(progress) and progress.last_loss > progress.first_loss / 2 > 0)
+
+
 def is_constant(progress: Progress) -> bool:
     first = progress.first_loss
     return is_unsolved(progress) and all(math.isclose(loss, first, rel_tol=1e-3) for loss in progress.late_losses)

@@ -63,6 +63,7 @@ class Stubborn(Dataset):
         (lambda: itertools.repeat(next(iter(DataLoader(DATA, 16)))).__next__, ""),
         (lambda: lambda: (X, Y), ""),
         (lambda: lambda: (X[0:16], Y[0:16]), ""),
+        (lambda: lambda: (torch.randn(256, 4, generator=torch.Generator().manual_seed(0)), Y), ""),
         (each_twice, ""),
     ],
 )

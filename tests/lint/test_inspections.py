@@ -61,6 +61,19 @@ def test_a_suspect_is_reported_while_the_job_runs_once_it_has_lasted(run, monkey
     assert run(lambda: train(cut(), steps=200)).training_step == 35
 
 
+@pytest.mark.parametrize("is_scheduled", [True, False])
+def test_a_flat_loss_brings_the_report_sooner_unless_it_may_be_a_warm_up(run, monkeypatch, is_scheduled):
+    def job():
+        model = Net()
+        optimiser = adam(model, 0.01 if is_scheduled else 0)
+        if is_scheduled:
+            torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 0)
+        train(model, optimiser)
+
+    monkeypatch.setattr(cases, "_PATIENCE", 30)
+    assert run(job).training_step == (45 if is_scheduled else 35)
+
+
 def test_a_short_job_has_no_symptom(run):
     assert run(lambda: train(cut(), steps=20)) is None
 

@@ -77,7 +77,8 @@ def _uses_another_batch(one: Pass, samples: Samples) -> bool:
 def _from_the_loop(one: Pass, sources: list[Value]) -> Finding | None:
     makers = [one.tape.ops[value.op] for value in sources if value.op != OUTSIDE]
     in_the_loop = [op for op in makers if op.scope is one.tape.root and one.tape.is_block]
-    if draw := next((op for op in in_the_loop if op.spec.name in ops.RANDOM_DRAWS), None):
+    draws = (op for op in in_the_loop if op.spec.name in ops.RANDOM_DRAWS)
+    if draw := next((op for op in draws if op.keyword("generator") is None), None):  # one's own may be for just that
         return found_at(one.tape, draw, "same-draws")
     if pick := next(filter(_picks_a_few_rows, in_the_loop), None):
         return found_at(

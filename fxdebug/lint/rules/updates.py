@@ -46,6 +46,7 @@ def no_step(step: InspectedStep, training: Training) -> Iterator[Finding]:
         return
     finding.symptom = symptoms.has_lasted
     finding.unmoved = watched
+    finding.may_be_a_long_start = True  # such as passes that weigh up what to prune
     finding.times = 2
     yield finding
 
@@ -163,6 +164,7 @@ def vanished_rate(step: InspectedStep, training: Training) -> Iterator[Finding]:
         finding.symptom = symptoms.has_lost_its_rate_early if is_scheduled else symptoms.has_no_rate
     else:
         finding.unmoved = step.watched(step.held)
+        finding.may_be_a_long_start = is_scheduled  # a warm-up that counts epochs
         finding.symptom = symptoms.has_no_rate if step.is_the_only_optimiser else symptoms.never
     yield finding
 

@@ -122,7 +122,7 @@ def saturated_ops(step: InspectedStep, training: Training) -> Iterator[Finding]:
             finding = found_at(one.tape, op, "saturated", share=f"{share:.0%}", peak=rough(peak))
             if (source := _unscaled_input(one, op)) is not None:
                 finding.wording = "unscaled"
-                finding.symptom = symptoms.is_stuck
+                finding.symptom = symptoms.has_not_halved
                 finding.related = [source]
                 finding.names["input_peak"] = rough(one.notes.data[source].peak)
                 yield finding
