@@ -188,6 +188,7 @@ def piped(folder):
 def as_a_program(shift, folder):
     model = wrap("ddp", lambda model: model)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.manual_seed(dist.get_rank())
     with program(out_dir=folder, name="Model"):
         for step in range(1, FAULTY_STEP + 1):
             optimiser.zero_grad()
