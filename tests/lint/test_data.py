@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from tests.lint.jobs import Net, batch, train
 
-X, Y = batch(256)
+X = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))  # the same in a worker that imports it anew
+Y = X[:, :3].argmax(1)
 DATA = TensorDataset(X, Y)
 
 
