@@ -387,6 +387,12 @@ WORDINGS = {
         "synchronised and the ranks' weights drift apart",
         "call the DDP wrapper itself",
     ),
+    "ddp-never-synced": Wording(
+        "ranks-apart", "update", "has different weights on different ranks",
+        "{model} is called{where} under DDP's no_sync even in the last pass of a step, so no gradient is "
+        "synchronised and the ranks' weights drift apart",
+        "run the last forward and backward before each step() outside no_sync",
+    ),
     "ranks-same-batches": Wording(
         "same-data", "update", "gets the same batches on different ranks",
         "the first two of DDP's {ranks} ranks got the same batch in each of {compared} steps, so they repeat each "

@@ -53,11 +53,7 @@ class Inspector(Observer):
         self._modes = Modes()
         self._loads = Loads()
         self._loaders = Loaders(self._job)
-        self._rules: Sequence[StepRule] = (
-            *STEP_RULES,
-            self._modes.trained_in_eval,
-            self._loaders.same_draws,
-        )
+        self._rules: Sequence[StepRule] = (*STEP_RULES, self._modes.trained_in_eval, self._loaders.same_draws)
         self._trainings: WeakTable[TrackedOptimiser, Training] = WeakTable()
         self._open: dict[TrackedOptimiser, Training] = {}  # those with cases, which outlive their optimisers
         self._signs: set[str] = set()  # that have had an inspection of their own since the latest regular one
@@ -142,17 +138,19 @@ class Inspector(Observer):
             if update.is_skipped or update.follows_a_failure:
                 inspection.skip_step()
             else:
-                _sign_in(update, training)
+                _sign_in(update, training)  # which keeps the numbers that later steps are held against
                 self._end_step(inspection, update, training)
                 self._keep_if_open(update.tracked, training)
             self._end_if_over(inspection)
 
     def batch_loaded(self, loader: Any, batch: Any) -> None:
-        if (self._due or Job.current.seeks_mistakes) and self._loaders.take_in(loader, batch):
+        is_wanted = Job.current.seeks_mistakes or self._models > 0  # the second with `lint=True`
+        if is_wanted and self._loaders.take_in(loader, batch):
             self._inspect_for("a loader's workers are alike")
 
     def state_loaded(self, load: Load) -> None:
         self._job.has_loaded = True
+        self._modes.of(load.module).is_loaded = True
         self._loads.take_in(load)
 
     def eval_called(self, model: nn.Module) -> None:

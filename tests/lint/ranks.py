@@ -1,5 +1,6 @@
 """Two gloo ranks that train one DDP model in each of a few ways. Each way's reports go to a folder of its own."""
 
+import contextlib
 import os
 import sys
 
@@ -15,7 +16,7 @@ from fxdebug.safety import faults
 from tests.lint.jobs import Net, batch, train
 from tests.support import program
 
-WAYS = ("healthy", "bypassed", "same batches", "full batch", "averaged by hand", "softmax")
+WAYS = ("healthy", "bypassed", "same batches", "full batch", "averaged by hand", "softmax", "never synced")
 
 
 def job(way, rank):
@@ -31,7 +32,8 @@ def job(way, rank):
     optimiser = torch.optim.Adam(ddp.parameters())
     if way == "averaged by hand":
         optimiser.register_step_pre_hook(lambda *_: [dist.all_reduce(w.grad) for w in ddp.parameters()] and None)
-    train(ddp, optimiser, loss, steps=12)
+    with ddp.no_sync() if way == "never synced" else contextlib.nullcontext():
+        train(ddp, optimiser, loss, steps=12)
 
 
 def main(rank, folder):

@@ -29,6 +29,12 @@ def reseeded():
     return batch()
 
 
+def reseeded_afterwards():
+    drawn = batch()
+    torch.manual_seed(7)
+    return drawn
+
+
 def at(start):
     return X[start : start + 16], Y[start : start + 16]
 
@@ -58,6 +64,7 @@ class Stubborn(Dataset):
         (fetched_for_nothing, "new batches, which nothing uses"),
         (lambda: iter(DataLoader(Stubborn(), 4)).__next__, "uses its index"),
         (lambda: reseeded, "randn at"),
+        (lambda: reseeded_afterwards, "set the seed once"),
         (lambda: lambda: at(0), "the same 16 of 256 rows"),
         (lambda: lambda: next(iter(DataLoader(DATA, 16, shuffle=True))), ""),
         (lambda: lambda: next(iter(DataLoader(DATA, 256))), ""),

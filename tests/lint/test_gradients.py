@@ -76,6 +76,17 @@ def test_a_penalty_on_the_weights_hides_no_cut(expect, is_cut):
     expect(lambda: train(model, torch.optim.SGD(model.parameters(), 0.1), loss), "but a penalty's" if is_cut else "")
 
 
+def test_a_frozen_judge_under_no_grad_cuts_off_the_model_before_it(expect):
+    def loss(model):
+        made = model(batch(256)[0])
+        with torch.no_grad():
+            judged = judge(made).square().mean()
+        return judged + 1e-6 * model.head.weight.square().sum()
+
+    model, judge = Net(), nn.Linear(3, 3).requires_grad_(False)
+    expect(lambda: train(model, torch.optim.SGD(model.parameters(), 0.1), loss), "under no_grad", "judge(made)")
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize(("reentrant", "needs_grad"), [(True, False), (True, True), (False, False)])
 def test_a_reentrant_checkpoint_needs_an_input_with_a_gradient(expect, reentrant, needs_grad):

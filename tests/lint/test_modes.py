@@ -78,6 +78,17 @@ def test_one_validation_of_several_batches_is_enough(expect):
     expect(lambda: [train(model), validate(model)], "without eval()")
 
 
+@pytest.mark.parametrize("is_loaded", [True, False])
+def test_a_model_that_was_loaded_counts_as_trained(expect, is_loaded):
+    def job():
+        model = with_dropout()
+        if is_loaded:
+            model.load_state_dict(with_dropout().state_dict())
+        validate(model)
+
+    expect(job, "without eval()" if is_loaded else "")
+
+
 def test_pseudo_labels_and_a_metric_on_the_training_batch_are_no_evaluation(expect):
     def self_taught(model):
         x, y = batch()

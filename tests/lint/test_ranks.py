@@ -31,6 +31,7 @@ def folder(tmp_path_factory):
     [
         ("bypassed", "the ranks' weights drift apart", "ddp.module(x)"),
         ("same batches", "DistributedSampler", "ddp(x)"),
+        ("never synced", "under DDP's no_sync", "ddp(x)"),
         ("softmax", "gets probabilities", "cross_entropy"),
     ],
 )

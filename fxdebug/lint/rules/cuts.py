@@ -72,9 +72,9 @@ def _only_penalised(one: Pass) -> set[int]:
     penalised: set[int] = set()
     used: set[int] = set()
     for op in one.tape.ops:
-        if op.spec.is_folded:
-            return set()
         if any(value in one.gradients for value in op.outputs):
+            if op.spec.is_folded:  # which hides the weights that it uses
+                return set()
             is_a_penalty = op.spec.name in _PENALTIES and len(set(op.inputs)) == 1 and op.scope is one.tape.root
             weights = {id(value.tensor()) for value in op.inputs if value.is_parameter}
             (penalised if is_a_penalty else used).update(weights)
@@ -103,7 +103,7 @@ def _finding(step: InspectedStep, one: Pass, cut: _Cut, weights: Sequence[Tensor
         finding.related = [cut.result]
     if any(weight.grad is not None for weight in weights):
         finding.names["gradient"] = "gradient but a penalty's"
-        finding.symptom = symptoms.is_flat if len(weights) == len(step.trainable()) else symptoms.never
+        finding.symptom = symptoms.has_lasted if len(weights) == len(step.trainable()) else symptoms.never
     else:
         finding.names["gradient"] = "gradient"
         finding.symptom = _symptom(step, one, cut, weights)

@@ -14,7 +14,8 @@ from fxdebug.lint.job_facts import JobFacts
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.schema import ops
 
-_OFTEN = 12  # steps: more than one inspection has, since a job may well use each batch for a few
+_UNSETTLED = 2  # steps at the start, which may come before the first reseeding
+_OFTEN = 10  # steps: more than one inspection has, since a job may well use each batch for a few
 
 
 @dataclass
@@ -32,7 +33,8 @@ def checksums_of(step: InspectedStep) -> list[list[int]]:
 def same_batch(step: InspectedStep, training: Training) -> Iterator[Finding]:
     """Every inspected step of the job has had the same data. One that refits on one window after another has not."""
     job, checksums = training.job, checksums_of(step)
-    if not any(checksums):
+    job.steps_with_data += any(checksums)
+    if not any(checksums) or job.steps_with_data <= _UNSETTLED:
         return
     job.checksums = job.checksums or checksums
     job.has_data_changed |= checksums != job.checksums
@@ -81,14 +83,8 @@ def _from_the_loop(one: Pass, sources: list[Value]) -> Finding | None:
     if draw := next((op for op in draws if op.keyword("generator") is None), None):  # one's own may be for just that
         return found_at(one.tape, draw, "same-draws")
     if pick := next(filter(_picks_a_few_rows, in_the_loop), None):
-        return found_at(
-            one.tape,
-            pick,
-            "same-rows",
-            where=at(pick.stack),
-            size=pick.outputs[0].shape[0],
-            total=f"{pick.inputs[0].shape[0]:,}",
-        )
+        size, total = pick.outputs[0].shape[0], pick.inputs[0].shape[0]
+        return found_at(one.tape, pick, "same-rows", where=at(pick.stack), size=size, total=f"{total:,}")
     return None
 
 

@@ -29,6 +29,7 @@ class Mode:
     """How one model has been called."""
 
     is_new = True
+    is_loaded = False  # from a state dict
     trained_at = -1  # the number of the backward pass after its latest call in train mode with gradients
     trials = _TRIALS
     evaluations_in_train_mode = 0
@@ -93,7 +94,7 @@ class Modes:
         mode.is_on_trial = False
         if not module.training:
             mode.has_evaluated = True
-        elif mode.trials and mode.trained_at >= 0 and not mode.was_trained_on(args):
+        elif mode.trials and (mode.trained_at >= 0 or mode.is_loaded) and not mode.was_trained_on(args):
             mode.is_on_trial = any(layer.training and _effect_of_eval(layer) for layer in module.modules())
             mode.trials = mode.trials - 1 if mode.is_on_trial else 0
         return mode.is_on_trial

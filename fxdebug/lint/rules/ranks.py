@@ -64,8 +64,10 @@ def _compare(step: InspectedStep, training: Training, seen: _Seen) -> None:
     other = _exchange(key, rank, {"batches": seen.batches, "weights": numbers})
     if other is None or len(other["weights"]) != len(numbers):
         return
-    is_bypassed = ddp not in called and step.passes[-1].check.syncs_gradients
-    if is_bypassed and not np.allclose(numbers, other["weights"], rtol=1e-6, atol=0, equal_nan=True):
+    are_apart = not np.allclose(numbers, other["weights"], rtol=1e-6, atol=0, equal_nan=True)
+    if are_apart and not step.passes[-1].check.syncs_gradients:
+        seen.wording = "ddp-never-synced"
+    elif are_apart and ddp not in called:
         seen.wording = "ddp-bypassed"
     elif other["batches"] == seen.batches and any(batch != seen.batches[0] for batch in seen.batches):
         seen.wording = "ranks-same-batches"
