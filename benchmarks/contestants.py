@@ -11,6 +11,7 @@ from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import fxdebug
+from fxdebug.job.job import Job
 from fxdebug.program.recorder import checking_the_program
 
 FIRST_STEPS = 12  # the default mode traces a model's first ten calls at most
@@ -28,6 +29,7 @@ def checked(models: Sequence[nn.Module], **options: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _as_under_run(models: Sequence[nn.Module]) -> Iterator[None]:
     fxdebug.set_debug(True)
+    Job.current.seeks_mistakes = True
     with checking_the_program():
         yield
     fxdebug.set_debug(False)
