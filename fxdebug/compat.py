@@ -9,7 +9,7 @@ import itertools
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -366,6 +366,15 @@ def is_freed(tensor: Tensor) -> bool:
     try:
         return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
     except RuntimeError as error:  # sparse and wrapped tensors have no storage of their own
+        let_through(error)
+        return False
+
+
+def have_memory(tensors: Sequence[Tensor]) -> bool:
+    """Whether none of these dense tensors is empty or freed. It is quick enough for every step."""
+    try:
+        return all(map(_C.StorageBase.nbytes, map(Tensor.untyped_storage, tensors)))
+    except RuntimeError as error:  # a wrapped tensor
         let_through(error)
         return False
 

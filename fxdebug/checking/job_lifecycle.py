@@ -11,7 +11,7 @@ from fxdebug.observers.bad_updates import BadUpdates
 from fxdebug.observers.divergence import Divergence
 from fxdebug.observers.exit_summary import ExitSummary
 from fxdebug.observers.history_writer import HistoryWriter
-from fxdebug.safety.interrupts import Steps, switch
+from fxdebug.safety.interrupts import Steps, keep_exit_by_signal, switch
 
 # They hear of each event in this order. A report shows the history, so that comes first.
 OBSERVERS = (
@@ -33,9 +33,14 @@ def ensure_started() -> None:
     if hasattr(Job, "current"):
         return
     Job.current = new_job()
-    atexit.register(lambda: Job.current.end())
+    atexit.register(_end_at_exit)
     if hasattr(os, "register_at_fork"):  # a child doesn't tell of its parent's incidents
         os.register_at_fork(after_in_child=lambda: Job.current.survived.clear())
+
+
+def _end_at_exit() -> None:
+    Job.current.end()
+    keep_exit_by_signal()
 
 
 @switch

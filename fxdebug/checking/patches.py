@@ -193,7 +193,8 @@ def _load_state(original: Callable[..., Any]) -> Callable[..., Any]:
                 tracebacks.drop_own_frames(error)
             raise
         if not is_dynamo_compiling():
-            Job.current.observers.state_loaded(Load(self, state_dict, *result))
+            missing, unexpected = (getattr(result, keys, ()) for keys in ("missing_keys", "unexpected_keys"))
+            Job.current.observers.state_loaded(Load(self, state_dict, missing, unexpected))
         return result
 
     compat.hide_from_dynamo(load_state_dict, callees_too=False)

@@ -5,10 +5,12 @@ entering a function, after a call into C, and where a loop turns. So a change is
 `try` whose `finally` only assigns attributes or makes one C call. Anything longer goes through `ensuring`.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
 import signal
+import sys
 import threading
 import weakref
 from bdb import BdbQuit
@@ -61,6 +63,16 @@ def let_through(error: BaseException) -> None:
     """
     if is_interrupt(error) or device_errors.belongs_to_the_job(error):
         raise error
+
+
+def keep_exit_by_signal() -> None:
+    """At exit: let a Ctrl-C that nothing caught still end the process by SIGINT, which is what stops a shell's loop.
+
+    Python remembers only how the latest code that it ran from text has ended, and imports run such code.
+    """
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 class suppress:

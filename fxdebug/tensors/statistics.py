@@ -50,7 +50,7 @@ class Measured:
 
 
 def _are_alike(tensors: Sequence[Tensor]) -> bool:
-    """Whether they are dense, of one wide dtype and on one device, so that one call measures them all."""
+    """Whether they are dense, of one wide dtype and in one device's memory, so that one call measures them all."""
     if not ORDINARY.issuperset(map(type, tensors)):
         return False
     kinds = set(map(_kind_of, tensors))
@@ -58,7 +58,7 @@ def _are_alike(tensors: Sequence[Tensor]) -> bool:
         return False
     layout, dtype, is_cpu = kinds.pop()
     is_on_one_device = is_cpu or (len({tensor.device for tensor in tensors}) == 1 and not tensors[0].is_meta)
-    return layout is torch.strided and dtype in SUMMABLE and is_on_one_device
+    return layout is torch.strided and dtype in SUMMABLE and is_on_one_device and compat.have_memory(tensors)
 
 
 def _plain_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -65,6 +65,22 @@ def test_an_interrupt_ends_the_process_as_under_python(python, tmp_path):
     assert plain.status == -signal.SIGINT and python("-m", "fxdebug", "run", "stop.py") == plain
 
 
+def test_a_report_at_exit_leaves_an_interrupted_process_its_signal(python, tmp_path):
+    (tmp_path / "stop.py").write_text(
+        "import torch\n"
+        "body, head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)\n"
+        "optimiser = torch.optim.SGD([*body.parameters(), *head.parameters()], 1e-4)\n"
+        "for _ in range(60):\n"
+        "    optimiser.zero_grad()\n"
+        "    (head(body(torch.randn(64, 4)).detach()) - 5).square().mean().backward()\n"
+        "    optimiser.step()\n"
+        "raise KeyboardInterrupt\n"
+    )
+    outcome = python("-m", "fxdebug", "run", "stop.py")
+    assert "not learning" in outcome.err.partition("KeyboardInterrupt")[2]
+    assert outcome.status == -signal.SIGINT
+
+
 def test_every_option_is_a_flag_and_none_is_passed_unasked(command, monkeypatch):
     given = []
     monkeypatch.setattr(fxdebug, "set_debug", lambda on, **options: given.append(options))

@@ -1,4 +1,4 @@
-"""Two gloo ranks that train one DDP model in each of a few ways. Each way's reports go to a folder of its own."""
+"""Two gloo ranks that train one model in each of a few ways. Each way's reports go to a folder of its own."""
 
 import contextlib
 import os
@@ -6,6 +6,8 @@ import sys
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,6 +19,7 @@ from tests.lint.jobs import Net, batch, train
 from tests.support import program
 
 WAYS = ("healthy", "bypassed", "same batches", "full batch", "averaged by hand", "softmax", "never synced")
+SHARDINGS = ("fully_shard", "flat weights", "own weights")
 
 
 def job(way, rank):
@@ -36,14 +39,27 @@ def job(way, rank):
         train(ddp, optimiser, loss, steps=12)
 
 
+def sharded(way, rank):
+    """FSDP frees the weights that a pass has used, and its older form keeps stale views of them in the layers."""
+    model = Net()
+    if way == "fully_shard":
+        mesh = init_device_mesh("cpu", (2,))
+        fully_shard(model.body, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    else:
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=way == "own weights")
+    torch.manual_seed(rank)
+    train(model, steps=12)
+
+
 def main(rank, folder):
     faults.strict = True
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     fxdebug.set_debug(False)
-    for way in WAYS:
+    for way in (*WAYS, *SHARDINGS):
         Job.current = job_lifecycle.new_job()
         with program(out_dir=os.path.join(folder, way)):
-            job(way, rank)
+            (job if way in WAYS else sharded)(way, rank)
         Job.current.end()
         dist.barrier()
     dist.destroy_process_group()

@@ -148,3 +148,18 @@ def test_threads_that_share_a_model_get_no_word(run):
             other.join()
 
     assert run(job) is None
+
+
+def test_a_weight_whose_memory_is_freed_between_passes_is_not_read(run):
+    def job():
+        layer = torch.nn.Linear(4, 3)
+        storage = layer.weight.untyped_storage()
+        kept = layer.weight.detach().clone()
+        for _ in range(20):
+            storage.resize_(kept.nbytes)
+            layer.weight.data.copy_(kept)
+            layer.weight.grad = None
+            layer(torch.randn(8, 4)).sum().backward()
+            storage.resize_(0)
+
+    assert run(job) is None

@@ -18,7 +18,7 @@ from fxdebug.capture.backward.scale import Multiplier, Scale, has_a_bad_slope, h
 from fxdebug.capture.tape import PIN, SHALLOW, TAG, Tape
 from fxdebug.compat import AccumulateGrad, no_torch_function, running_autograd_node
 from fxdebug.safety import faults
-from fxdebug.safety.interrupts import holding
+from fxdebug.safety.interrupts import holding, suppress
 from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import screen
 from fxdebug.tensors.screen import are_gradients_surely_finite
@@ -52,9 +52,11 @@ def root_nodes(roots: Sequence[Any]) -> list[Any]:
 
 def leaves_behind(tensor: Tensor) -> list[Tensor]:
     """The tensors that a backward pass from this one would leave a gradient in."""
-    if tensor.is_leaf:
-        return [tensor]
-    return [node.variable for node in walk(root_nodes([tensor])) if type(node) is AccumulateGrad]
+    with suppress(RuntimeError):  # autograd disowns a piece of a tensor that has been written since, as FSDP keeps
+        if tensor.is_leaf:
+            return [tensor]
+        return [node.variable for node in walk(root_nodes([tensor])) if type(node) is AccumulateGrad]
+    return []
 
 
 class BackwardPass:

@@ -62,6 +62,8 @@ def _starved(step: InspectedStep) -> list[Tensor]:
     found = []
     for weight in step.trainable():
         watched = step.weights[weight]
+        if watched.sample is None:  # under FSDP, a rank's share of a weight may be empty
+            continue
         if id(weight) in penalised or (weight.grad is None and not (watched.has_moved or watched.arrived)):
             found.append(weight)
     return found
