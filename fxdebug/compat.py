@@ -6,6 +6,7 @@ One private name stands elsewhere: fx reads `_is_impure` off the classes in trac
 import contextlib
 import functools
 import itertools
+import json
 import operator
 import re
 import sys
@@ -69,6 +70,9 @@ TOTAL_NORM = (nn.utils.clip_grad, "_get_total_norm")  # the two halves of `clip_
 CLIP_TO_NORM = (nn.utils.clip_grad, "_clip_grads_with_norm_")
 NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
 NEXT_INDICES = (dataloader._BaseDataLoaderIter, "_next_index")
+WORKER_CHECK = (dataloader._utils.signal_handling, "_error_if_any_worker_fails")  # raises for one that has died
+WORKER_ERROR = (torch._utils.ExceptionWrapper, "__init__")  # the wrapper takes an error from a worker to the loop
+LOADER_FILE = dataloader.__file__
 # From torch 2.14 `Function.apply` is the C++ one, and a stored `apply` no longer passes any patch.
 APPLY_IS_NATIVE = not isinstance(torch.autograd.Function.__dict__["apply"], classmethod)
 FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction, "apply")
@@ -81,6 +85,7 @@ DYNAMO = "torch._dynamo"
 COMPILED_CHILD = "_orig_mod"  # the name under which that module holds the original
 
 _STOCK_MODULES = frozenset(cls for cls in vars(nn).values() if isinstance(cls, type) and cls is not nn.Module)
+_GLOO_RECORD = "_dump_fr_trace_json"
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks
 _GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
 
@@ -528,6 +533,21 @@ def saved_tensor(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}")
 
 
+def saved_data(node: Any) -> list[Tensor]:
+    """The tensors that a node still keeps for its backward pass. No hook runs, and torch 2.9 shows none."""
+    found = []
+    for name in _raw_saved_names(type(node)):  # type: ignore[arg-type]
+        with suppress(RuntimeError):
+            saved = getattr(node, name)
+            found += [getattr(one, "data", None) for one in (saved if isinstance(saved, tuple) else (saved,))]
+    return [data for data in found if isinstance(data, Tensor)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _raw_saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def function_class(node: Any) -> type | None:
     """The custom autograd Function whose backward this node is."""
     return getattr(type(node), "_forward_cls", None)
@@ -590,6 +610,45 @@ def batches_given(batches: Any) -> int:
 def source_of(batches: Any) -> tuple[Any, Any, bool]:
     """An iterator's data set, its collate function, and whether it batches the samples itself."""
     return batches._dataset, batches._collate_fn, batches._auto_collation
+
+
+def workers_with_tasks(batches: Any) -> list[tuple[Any, list[int]]]:
+    """Each worker's process, with the numbers of the batches that it has yet to deliver."""
+    tasks = sorted(dict(getattr(batches, "_task_info", {})).items())
+    workers = enumerate(getattr(batches, "_workers", ()))
+    return [(process, [number for number, task in tasks if task == (at,)]) for at, process in workers]
+
+
+def is_fetch(code: Any) -> bool:
+    """Whether this code gets a batch's samples from the data set, and collates them."""
+    return code.co_name == "fetch" and code.co_filename == dataloader._utils.fetch.__file__
+
+
+def is_worker_loop(code: Any) -> bool:
+    return code.co_name == "_worker_loop"
+
+
+def state_of_a_fetch(variables: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """From the variables of such code: its fetcher, the batch's indices, and the samples if it has any yet."""
+    return variables["self"], variables["possibly_batched_index"], variables.get("data")
+
+
+# Memory
+
+
+def storage_of(tensor: Tensor) -> tuple[int, int]:
+    """The identity and the size in bytes of a dense tensor's storage."""
+    storage = tensor.untyped_storage()
+    return storage._cdata, storage.nbytes()
+
+
+def allocated_on(kind: str, index: int) -> int:
+    """The bytes that torch's tensors take on an accelerator. It waits for nothing."""
+    if kind == "mps":
+        return torch.mps.current_allocated_memory()
+    if not _C._accelerator_isAllocatorInitialized():
+        return 0
+    return int(_C._accelerator_getDeviceStats(index)["allocated_bytes"]["all"]["current"])
 
 
 # Compilers and graphs
@@ -729,6 +788,47 @@ def reduced_parameters(ddp: Any) -> list[Tensor]:
 def default_store() -> Any:
     """The key-value store through which the ranks found each other."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def meeting_place() -> tuple[str, str]:
+    """The host and the port of the ranks' store, or else its file. It asks nothing of the store."""
+    store = default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "host", ""), str(getattr(store, "port", "") or getattr(store, "path", ""))
+
+
+def collectives_begun() -> int | None:
+    """How many this rank has begun. Without the Flight Recorder, only those of the default group count."""
+    groups = [status for record in _flight_records().values() for status in record.get("pg_status", {}).values()]
+    if groups:
+        return sum(max(int(status["last_enqueued_collective"]), 0) for status in groups)
+    with suppress(RuntimeError):  # from a backend that doesn't count
+        return torch.distributed.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+    return None
+
+
+def has_an_unfinished_collective() -> bool | None:
+    """None where the Flight Recorder is off."""
+    statuses = {name: record.get("pg_status", {}).values() for name, record in _flight_records().items()}
+    if not any(statuses.values()):
+        return None
+    behind = {
+        name
+        for name, groups in statuses.items()
+        for status in groups
+        if int(status["last_enqueued_collective"]) > max(int(status["last_completed_collective"]), 0)
+    }
+    if behind == {_GLOO_RECORD}:  # its threads finish in any order, so the last that has may not be the latest
+        entries = json.loads(getattr(_C._distributed_c10d, _GLOO_RECORD)(includeCollectives=True)).get("entries", ())
+        return not all(entry["retired"] for entry in entries if not entry["is_p2p"])
+    return bool(behind)
+
+
+def _flight_records() -> dict[str, Any]:
+    """The state of each process group, as the Flight Recorders of gloo and of NCCL have it. It asks no device."""
+    dumps = {name: getattr(_C._distributed_c10d, name, None) for name in (_GLOO_RECORD, "_dump_nccl_trace_json")}
+    return {name: json.loads(dump(includeCollectives=False)) for name, dump in dumps.items() if dump is not None}
 
 
 def reduces_gradients(module: nn.Module) -> bool:

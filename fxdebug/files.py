@@ -7,7 +7,7 @@ import re
 import secrets
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import BinaryIO
 
 from fxdebug.safety.interrupts import let_through, suppress
@@ -91,3 +91,18 @@ def remove(path: Path) -> None:
 
 def report_folder(out_dir: str | None) -> Path:
     return Path(out_dir or os.environ.get("FXDEBUG_DIR") or "fxdebug-reports")
+
+
+def is_installed(filename: str) -> bool:
+    return any(f"{os.sep}{folder}{os.sep}" in filename for folder in ("site-packages", "dist-packages"))
+
+
+def shareable_path(filename: str, folder: str = "") -> str:
+    """A path relative to site-packages or to a folder, by default the working one, where it lies inside one."""
+    parts = PurePath(filename).parts
+    for index in reversed(range(len(parts))):
+        if parts[index] in ("site-packages", "dist-packages"):
+            return "/".join(parts[index + 1 :])
+    with suppress(ValueError, OSError):
+        return PurePath(filename).relative_to(folder or os.getcwd()).as_posix()
+    return filename

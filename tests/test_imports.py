@@ -22,8 +22,8 @@ TREES = {module: ast.parse(source) for module, source in SOURCES.items()}
 GROUND = {"safety", "console", "files", "text"}
 # The table in docs/internals.md. Each of these folders may import those before it.
 LAYERS = [
-    "tensors", "capture", "blame", "reproducer", "calls", "job", "reporting", "observers", "lint", "guard", "checking",
-    "program",
+    "tensors", "capture", "blame", "reproducer", "calls", "job", "memory", "reporting", "observers", "lint", "guard",
+    "checking", "program",
 ]  # fmt: skip
 BELOW_THE_LAYERS = GROUND | {"schema", "compat"}
 TENSORS = BELOW_THE_LAYERS | {"tensors"}
@@ -40,14 +40,16 @@ MAY_IMPORT = {
     "render.picture": RENDER,
     "render.viewer": RENDER,
     "report": GROUND | {"schema", "render"},
+    "journal": GROUND | {"schema", "analysis", "render"},
     "compat": GROUND,
     **{layer: BELOW_THE_LAYERS | set(LAYERS[:at]) for at, layer in enumerate(LAYERS)},
     "reproducer": TENSORS | {"capture.context"},
     "probes": TENSORS | {"capture.context", "capture.annotations", "render.display"},
+    "monitor": EVERY_LAYER | {"journal"},
     "tracing": EVERY_LAYER,
     "comparing": EVERY_LAYER,
     "integrations": EVERY_LAYER,
-    "commands": EVERY_LAYER | {"probes", "tracing", "__init__"},
+    "commands": EVERY_LAYER | {"journal", "monitor", "probes", "tracing", "__init__"},
     "cli": GROUND | {"commands"},
     "__main__": {"cli"},
     "__init__": {"calls.errors", "capture.annotations", "checking", "comparing", "probes", "report", "tracing"},
@@ -55,7 +57,7 @@ MAY_IMPORT = {
 MAY_IMPORT["reporting"] |= {"analysis", "render", "report"}
 MAY_IMPORT["lint"] |= {"analysis"}
 MAY_IMPORT["checking"] |= {"report"}
-WITHOUT_TORCH = GROUND | {"schema", "analysis", "render", "report", "cli"}
+WITHOUT_TORCH = GROUND | {"schema", "analysis", "render", "report", "journal", "cli"}
 
 
 def within(module, package):
@@ -94,6 +96,7 @@ def test_each_package_imports_only_what_its_row_allows(row):
 def test_what_reads_a_report_needs_no_torch(package):
     imported = {name.partition(".")[0] for m in FILES if within(m, package) for name in names_imported_by(m)}
     libraries = {"graphviz", "pydot", "rich"} if package in ("render", "report") else set()
+    libraries |= {"psutil"} if package == "journal" else set()
     assert imported - sys.stdlib_module_names - {"fxdebug"} <= libraries
 
 
@@ -136,7 +139,10 @@ def test_a_circle_between_folders_shows_though_their_files_form_none(imports):
     [
         (r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]", ["compat"]),
         (r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]", ["compat"]),
-        (r"\bhints ?(=|\+=|\.(append|extend|insert)\()(?!\(\))", ["analysis.diagnose", "analysis.mistakes"]),
+        (
+            r"\bhints ?(=|\+=|\.(append|extend|insert)\()(?!\(\))",
+            ["analysis.diagnose", "analysis.memory", "analysis.mistakes"],
+        ),
         (r"\b_is_impure\b", ["compat", "tracing.runtime"]),
         (r"[gs]et_rng_state|random\.[gs]etstate", ["capture.isolation.streams", "capture.random_state"]),
     ],

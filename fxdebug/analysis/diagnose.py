@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 
-from fxdebug.analysis import mistakes, trends
+from fxdebug.analysis import memory, mistakes, trends
 from fxdebug.analysis.finding import Finding, Rule, Table, apply
 from fxdebug.analysis.graph import Graph, Vertex
 from fxdebug.analysis.hints import (
@@ -61,7 +61,10 @@ def diagnose(run: Run, *, has_every_op: bool = True) -> Run:
         failure = _with_trends(run, failure)
     is_cut_short = failure is not None and (failure.kind, failure.phase) == ("exception", "forward")
     lints = find_lints(graph) if has_every_op and not is_cut_short else ()
-    return dataclasses.replace(run, failure=failure, lints=lints, nodes=_with_probe_gradients(run.nodes))
+    run = dataclasses.replace(run, failure=failure, lints=lints, nodes=_with_probe_gradients(run.nodes))
+    if run.circumstances and "memory" in run.circumstances:
+        return memory.explain(run, run.circumstances["memory"])
+    return run
 
 
 def _with_trends(run: Run, failure: Failure) -> Failure:

@@ -380,6 +380,12 @@ WORDINGS = {
         _MATCHED + ': it has keys such as "{their_key}", and {model} is missing such as "{our_key}"',
         "rename the keys, and load with strict=True",
     ),
+    # Memory
+    "kept-graphs": Wording(
+        "kept-graphs", "forward", "keeps the graph of every step, and will run out of memory",
+        "memory grows {growth}: {holds}",
+        "{advice}",
+    ),
     # Ranks
     "ddp-bypassed": Wording(
         "ranks-apart", "update", "has different weights on different ranks",

@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,6 +45,16 @@ class Surroundings:
             for name, item in stacks.variables_of(frame).items():
                 if isinstance(item, Tensor) or (type(item) in (list, tuple, dict) and len(item) <= _MAX_ITEMS):
                     yield from ((name + spell(f.path), f.tensor) for f in find_tensors(item) if not f.in_object)
+
+    def variables(self) -> Iterator[tuple[str, Any]]:
+        """The variables and the globals of the user's own code, the innermost first."""
+        for frame, _ in self._places:
+            if stacks.is_own_script(frame.f_code.co_filename):
+                named = frame.f_globals | stacks.variables_of(frame)
+                yield from ((name, item) for name, item in named.items() if not name.startswith("__"))
+
+    def codes(self) -> list[CodeType]:
+        return [frame.f_code for frame, _ in self._places]
 
     def model_names(self) -> dict[int, str]:
         """The variable or attribute of each module whose class has several in sight, by the module's id."""

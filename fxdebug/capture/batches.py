@@ -28,6 +28,10 @@ class Samples:
     keeps_order: bool  # row n is known to be made from index n
     path: Path = ()  # the tensor's place in the batch
 
+    @property
+    def are_shuffled(self) -> bool:
+        return all(type(index) is int for index in self.indices) and self.indices != sorted(self.indices)
+
 
 samples_of: WeakTable[Tensor, Samples] = WeakTable()
 _asked: WeakTable[Any, dict[int | None, Any]] = WeakTable()  # each iterator's indices, by the number of the batch
@@ -48,6 +52,15 @@ def note_indices(loader: Any, indices: Any) -> None:
     """Remember what a DataLoader's iterator has drawn from its sampler."""
     if compat.batch_just_received(loader) != -1:
         _asked.setdefault(loader, {})[compat.batch_being_sent(loader)] = indices
+
+
+def asked_for(loader: Any, number: int) -> Any:
+    """The indices of a batch that a worker has yet to deliver, or None."""
+    return (_asked.get(loader) or {}).get(number)
+
+
+def iterators() -> list[Any]:
+    return [loader for loader, _ in _asked.items()]
 
 
 def note_batch(loader: Any, batch: Any) -> None:

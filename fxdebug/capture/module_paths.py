@@ -49,6 +49,10 @@ class Paths:
     def of_site(self, site: Site | None) -> str:
         return "" if site is None else join(self._prefixes.get(site.tree, ""), _plain(site.path))
 
+    def sites(self) -> list[Site]:
+        """Every module of the models that were called."""
+        return [site for tree in self._prefixes for site in tree.sites.values()]
+
     def of_op(self, op: Op) -> str:
         if op.graph_module is None:
             return self.of_site(op.scope.site)
@@ -94,7 +98,7 @@ class Paths:
         for path in used:
             wanted.update(itertools.accumulate(path.split("."), "{}.{}".format))
         found = {path: ModuleInfo(path, kind) for path, kind in self._graph_types.items() if kind and path}
-        for site in (site for tree in self._prefixes for site in tree.sites.values()):
+        for site in self.sites():
             path, module = self.of_site(site), site.ref()
             note = None if module is None else module_notes.get(module)
             note = note or Note()

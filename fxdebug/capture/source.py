@@ -5,14 +5,13 @@ import builtins
 import itertools
 import os
 import re
-from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
 from fxdebug.capture import stacks
 from fxdebug.capture.edits.texts import is_untouched, text_of
 from fxdebug.capture.tape import RawStack
-from fxdebug.safety.interrupts import let_through
+from fxdebug.files import shareable_path
 from fxdebug.schema.data import Frame
 
 _MAX_LINE = 400
@@ -115,19 +114,6 @@ def statement(code: CodeType, offset: int) -> ast.stmt | None:
     line = position(code, offset)[0]
     text = text_of(code, line)
     return None if text is None else text.statement(line)
-
-
-def shareable_path(filename: str) -> str:
-    """A path relative to site-packages or the working folder, where it lies inside one."""
-    parts = PurePath(filename).parts
-    for index in reversed(range(len(parts))):
-        if parts[index] in ("site-packages", "dist-packages"):
-            return "/".join(parts[index + 1 :])
-    try:
-        return PurePath(filename).relative_to(os.getcwd()).as_posix()
-    except (ValueError, OSError) as error:
-        let_through(error)
-        return filename
 
 
 def parse_stack_trace(text: str) -> tuple[Frame, ...]:

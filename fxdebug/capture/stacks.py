@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fxdebug.capture.tape import RawStack
+from fxdebug.files import is_installed
 from fxdebug.safety.tracebacks import OWN_FOLDER
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -27,10 +28,6 @@ def is_own_script(filename: str) -> bool:
     """Whether the user wrote it: it is neither in an installed package nor in the standard library."""
     is_standard = filename.startswith((_STANDARD_LIBRARY, "<string>"))
     return is_users(filename) and not is_installed(filename) and not is_standard
-
-
-def is_installed(filename: str) -> bool:
-    return any(f"{os.sep}{folder}{os.sep}" in filename for folder in ("site-packages", "dist-packages"))
 
 
 def home_of(kind: type) -> str:

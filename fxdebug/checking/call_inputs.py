@@ -9,7 +9,7 @@ from fxdebug import compat
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.random_state import RandomState
 from fxdebug.job.check import Check
-from fxdebug.job.job import latest_step, open_step
+from fxdebug.job.job import Job, latest_step, open_step
 from fxdebug.safety import faults
 from fxdebug.tensors import reading
 from fxdebug.tensors.containers import Found, find_arguments, spell
@@ -30,7 +30,8 @@ def note_inputs(check: Check, model: nn.Module | None, args: Any, kwargs: Any) -
 def _measure(check: Check, model: nn.Module | None, args: Any, kwargs: Any) -> None:
     if check.number == 1 and latest_step().has_raised:  # another training run begins, as in a notebook
         latest_step().is_over = True
-    step = open_step()
+    step, memory = open_step(), Job.current.memory
+    memory.begin_call()
     inputs: Sequence[tuple[Any, Tensor, Any]]
     if len(args) == 1 and not kwargs and type(args[0]) is Tensor:  # the usual case needs no search
         inputs = [((0,), args[0], False)]
@@ -39,6 +40,7 @@ def _measure(check: Check, model: nn.Module | None, args: Any, kwargs: Any) -> N
     for path, tensor, _ in inputs:
         if tensor.ndim and not (tensor.requires_grad or tensor.is_nested):
             step.add_input(check.model.input_ranges, (id(model), path), _name(path), tensor)
+            memory.note_input(tensor.shape)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 from fxdebug.job.job import Job
 from fxdebug.lint.graph_lints import GraphLints
 from fxdebug.lint.inspector import Inspector
+from fxdebug.lint.kept_graphs import KeptGraphs
+from fxdebug.observers.activations import Activations
 from fxdebug.observers.bad_updates import BadUpdates
 from fxdebug.observers.divergence import Divergence
 from fxdebug.observers.exit_summary import ExitSummary
@@ -20,6 +22,8 @@ OBSERVERS = (
     Divergence,
     GraphLints,
     Inspector,
+    KeptGraphs,
+    Activations,
     ExitSummary,
 )
 

@@ -237,6 +237,7 @@ def _measure(optimiser: Optimizer, tracked: TrackedOptimiser, trained: TrainedMo
     tracked.has_bad_weights = tracked.weight_check.holds_nan
     has_failed = any(one.has_failed for one in step.trained.latest_first())
     series = _series(step, norms)
+    series.update(job.memory.end_update())
     return Update(optimiser, tracked, is_skipped, step, number, series, norms, spoiled, trained, has_failed)
 
 

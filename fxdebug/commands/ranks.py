@@ -1,11 +1,11 @@
 """Say on which rank a failure was born, from the reports that several ranks saved in one step."""
 
-import itertools
 from collections import defaultdict
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fxdebug.schema.data import Run
+from fxdebug.schema.wording import is_a_victim, rank_list
 
 _MAX_ACCUMULATED = 256  # calls between two reductions
 
@@ -13,7 +13,7 @@ _MAX_ACCUMULATED = 256  # calls between two reductions
 class Saved(NamedTuple):
     """A report, and the file it came from."""
 
-    path: Path
+    path: Path | None  # None for one that a journal has given
     run: Run
 
 
@@ -51,10 +51,10 @@ def _is_nonfinite(run: Run) -> bool:
 def _part(run: Run) -> Literal["made", "received", "undecided"]:
     """The rank's part in the failure. Without a replay, a guarded one can't tell whose a bad gradient is."""
     failure = run.failure
+    if is_a_victim(run):
+        return "received"
     if failure is None or failure.kind != "nonfinite":
         return "made"
-    if failure.received:
-        return "received"
     return "undecided" if failure.node is None and failure.phase == "backward" else "made"
 
 
@@ -73,7 +73,8 @@ def tell_origin(group: list[Saved]) -> tuple[list[str], list[Saved]]:
     if not origins:
         reason = "" if undecided else "; no report here is from the rank on which it began"
         lines = [f"{title}: origin unknown{reason}"]
-    for reports, verb in ((undecided, "may have made it or received it"), (receivers, "only received it")):
+    met = "only received it" if all(_is_nonfinite(saved.run) for saved in receivers) else "only waited for another rank"
+    for reports, verb in ((undecided, "may have made it or received it"), (receivers, met)):
         if reports:
             step = reports[0].run.step
             when = "" if step == run.step else f", at step {step}"
@@ -93,10 +94,4 @@ def _place(run: Run) -> str:
 
 
 def _ranks(reports: list[Saved]) -> str:
-    """Such as `rank 1`, or `ranks 0, 2-7`."""
-    ranks = [saved.run.rank or 0 for saved in reports]
-    words = []
-    for _, pairs in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
-        stretch = [str(rank) for _, rank in pairs]
-        words += stretch if len(stretch) < 4 else [f"{stretch[0]}-{stretch[-1]}"]
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(words)}"
+    return rank_list([saved.run.rank or 0 for saved in reports])

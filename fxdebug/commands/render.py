@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 from fxdebug.commands.errors import BadInput
-from fxdebug.commands.sources import is_exported, named_model, read_report
+from fxdebug.commands.sources import is_exported, named_model, read_folder, read_report
 from fxdebug.console import say
 from fxdebug.files import create_first, file_stem, numbered
 from fxdebug.schema.data import Run
+from fxdebug.schema.wording import is_a_victim
 from fxdebug.text import visible
 
 SUMMARY = "Draw a saved report, an exported program or a live model."
@@ -18,7 +19,11 @@ _SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".html", ".json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a .json report, a .pt2, file.py:name or package.module:name")
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a .json report, a folder of reports, a .pt2, file.py:name or package.module:name",
+    )
     add_picture_arguments(parser, backward="draw the gradient's flow; a live model also runs backward")
 
 
@@ -50,11 +55,19 @@ def execute(options: argparse.Namespace) -> int:
         if run.failure is not None:
             print_summary(run, file=sys.stdout)
     else:
-        run = read_report(options.source)
+        run = _latest_in(Path(options.source)) if os.path.isdir(options.source) else read_report(options.source)
         if options.input:
             raise BadInput(f"{options.source}: is a saved report, which can't be run on --input")
     write_picture(run, options)
     return 0
+
+
+def _latest_in(folder: Path) -> Run:
+    """The folder's latest failure, which may be that of a job that has died. A rank's that only followed gives way."""
+    runs = [saved.run for saved in read_folder(folder)[0]]
+    if not runs:
+        raise BadInput(f"{folder}: holds no failure to draw, and its job is still running")
+    return max(runs, key=lambda run: (not is_a_victim(run), run.time))
 
 
 def write_picture(run: Run, options: argparse.Namespace) -> None:

@@ -1,18 +1,23 @@
 """`fxdebug run`: run a program, unchanged, with all of it checked."""
 
 import argparse
+import contextlib
 import sys
-from typing import Any
+from pathlib import Path
 
 from fxdebug.calls.options import parse
-from fxdebug.commands.checking import checking_this_process
+from fxdebug.commands.checking import Settings, checking_this_process
 from fxdebug.commands.errors import BadInput
 from fxdebug.commands.program import Program, find_module, find_script
+from fxdebug.journal import reports
+from fxdebug.safety import faults
 from fxdebug.safety.tracebacks import drop_own_frames
 
 SUMMARY = "Run a program, unchanged, and explain its first failure: in a model, the loss, the update or the data."
 
 _OPTIONS = ("out_dir", "name", "on_nonfinite", "mode", "max_reports", "verbose", "save_tensors", "lint")
+_STALL_AFTER = 300
+_FOR_EVER = 1e12  # seconds. A journal holds no infinite number.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--verbose", action="store_true", default=None, help="print each node as it runs")
     add("--save-tensors", action="store_true", default=None, help="save the inputs of the failing call and op")
     add("--lint", action="store_true", default=None, help="also print what may be a mistake, at once")
+    add(
+        "--stall-after",
+        metavar="SECONDS",
+        type=_seconds,
+        default=_STALL_AFTER,
+        help=f"report a hang after so long a wait for a batch or for other ranks (default: {_STALL_AFTER})",
+    )
     add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
     add("program", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="all that follows SCRIPT is its own")
 
@@ -38,15 +50,25 @@ def execute(options: argparse.Namespace) -> int:
     script = None if options.as_module else find_script(target)
     try:
         given = {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
-        parse(given)
+        folder = parse(given).folder
     except (TypeError, ValueError) as error:
         raise BadInput(str(error)) from None
-    return _run(script, target, arguments, given)
+    with faults.contained("read the journals of earlier jobs"):
+        reports.tell_of_earlier_deaths(folder)
+    name = target if options.as_module else Path(target).stem
+    return _run(script, target, arguments, Settings(given, name, float(options.stall_after)))
 
 
-def _run(script: Program | None, target: str, arguments: list[str], options: dict[str, Any]) -> int:
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return min(float(text), _FOR_EVER)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _run(script: Program | None, target: str, arguments: list[str], settings: Settings) -> int:
     try:
-        with checking_this_process(options):
+        with checking_this_process(settings):
             # Finding a module imports its packages, which are the user's code too.
             program = script or find_module(target, arguments)
             program.run(arguments)

@@ -1,18 +1,23 @@
 """`fxdebug show`: print the summary of a report, or of every report in a folder."""
 
 import argparse
+import functools
 import os
 import re
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fxdebug.commands.errors import BadInput, complain, unreadable
 from fxdebug.commands.ranks import Saved, tell_origin, with_late_receivers
-from fxdebug.commands.sources import read_report
+from fxdebug.commands.sources import read_folder, read_report
 from fxdebug.console import say
+from fxdebug.schema.data import Run
 from fxdebug.text import visible
 
-SUMMARY = "Print the summary of a report, or of a folder of them."
+if TYPE_CHECKING:
+    from fxdebug.journal.launches import Launch
+
+SUMMARY = "Print the summary of a report, or of a folder: its reports, and the jobs that run or have died."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,34 +26,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     path = options.report
-    if os.path.isdir(path):
-        for number, group in enumerate(_failures(_read_folder(path))):
-            if number:
-                say("")
-            _show_group(group)
-    else:
+    if not os.path.isdir(path):
         _show_summary(Saved(path, read_report(path)))
+        return 0
+    found, running = read_folder(path)
+    parts = [functools.partial(_show_group, group) for group in _failures(found)]
+    parts += [functools.partial(_show_status, launch) for launch in running]
+    for number, show in enumerate(parts):
+        if number:
+            say("")
+        show()
     return 0
 
 
-def _read_folder(folder: Path) -> list[Saved]:
-    try:
-        paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json" and path.is_file())
-    except OSError as error:
-        raise unreadable(folder, error) from None
-    found, problems = [], []
-    for path in paths:
-        try:
-            found.append(Saved(path, read_report(path)))
-        except BadInput as error:
-            problems.append(error)
-    if not found:
-        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-        reason = f"no readable report: {problems[0]}{more}" if problems else "no .json report"
-        raise BadInput(f"{folder}: holds {reason}")
-    for problem in problems:
-        complain(f"skipped {problem}")
-    return found
+def _show_status(launch: "Launch") -> None:
+    from fxdebug.commands.journals import status_of
+
+    say("\n".join(map(visible, status_of(launch))))
 
 
 def _failures(reports: list[Saved]) -> list[list[Saved]]:
@@ -57,7 +51,7 @@ def _failures(reports: list[Saved]) -> list[list[Saved]]:
     latest: dict[object, list[Saved]] = {}
     for saved in sorted(reports, key=_age):
         run = saved.run
-        if run.rank is None or run.failure is None:
+        if _stands_alone(run):
             groups.append([saved])
             continue
         key = (run.name, run.step, run.world_size)
@@ -69,14 +63,19 @@ def _failures(reports: list[Saved]) -> list[list[Saved]]:
     return with_late_receivers(groups)
 
 
+def _stands_alone(run: Run) -> bool:
+    """Whether no other rank has a report of the same failure. That of a hang or a death speaks of them all."""
+    return run.rank is None or run.failure is None or run.failure.kind in ("hang", "killed")
+
+
 def _age(saved: Saved) -> tuple[object, ...]:
     """The key that sorts reports by time. Where that is equal, `Net`, `Net-2` and `Net-10` stand in that order."""
-    natural = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), saved.path.stem)
+    natural = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), saved.path.stem if saved.path else "")
     return saved.run.time, saved.run.step or 0, natural
 
 
 def _show_group(group: list[Saved]) -> None:
-    if group[0].run.rank is None or group[0].run.failure is None:
+    if _stands_alone(group[0].run):
         _show_summary(group[0])
         return
     lines, worth_reading = tell_origin(group)
@@ -89,6 +88,9 @@ def _show_group(group: list[Saved]) -> None:
 def _show_summary(saved: Saved) -> None:
     from fxdebug.render.terminal import print_summary
 
+    if saved.path is None:
+        print_summary(saved.run, file=sys.stdout)
+        return
     beside = [saved.path.parent / f"{saved.path.stem}{suffix}" for suffix in (".svg", ".html", ".dot")]
     files = [path for path in beside if path != saved.path and os.path.isfile(path)]
     print_summary(saved.run, saved=[*files, saved.path], file=sys.stdout)

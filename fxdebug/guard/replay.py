@@ -63,9 +63,12 @@ def explain_exception(start: StartingPoint, error: Exception, host: Recorder | N
 
 
 def explain_backward_exception(start: StartingPoint, error: Exception, gradients: dict[int, Tensor]) -> Blame:
-    outcome = Outcome("A replay would need the memory that just ran out")
-    if not is_out_of_memory(error):
-        outcome = _find_failure(start, gradients, is_in_a_backward=True)
+    if is_out_of_memory(error):
+        blame = _by_traceback(start, error, "backward", "No replay fits in the memory, so the op is not known.")
+        blame.tape = meta_replay.replay(start, None, is_device_lost=False)[0]
+        blame.tape.readable, blame.tape.is_partial = False, True
+        return blame
+    outcome = _find_failure(start, gradients, is_in_a_backward=True)
     why = f"{outcome.obstacle or 'A replay did not fail in the same way'}, so this shows only the traceback."
     return _if_the_same(start, outcome, error) or _by_traceback(start, error, "backward", why)
 

@@ -70,6 +70,12 @@ class Log:
         if peaks:
             self.peaks.append((row.step, peaks))
 
+    def of_series(self, names: Sequence[str]) -> History:
+        """A history of just these series. Another thread may ask for it."""
+        rows = self.rows.entries()
+        curves = _curves([row.series for row in rows], {name: name for name in names})
+        return History(tuple(row.step for row in rows), curves, None)
+
     def history(self, unfinished: Row | None, parameters: dict[int, str], nodes: dict[Hashable, str]) -> History:
         """The history as a report has it, but for the onset. `nodes` are named by their `places`."""
         rows = self.rows.entries()

@@ -12,6 +12,7 @@ from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import name_of
 from fxdebug.capture.tape import Op, Tape
 from fxdebug.job.incidents import Incident, Incidents
+from fxdebug.job.memory_log import MemoryLog
 from fxdebug.job.model import CheckedModel
 from fxdebug.job.observer import Observer, Observers
 from fxdebug.job.optimiser import TrackedOptimiser, TrackedOptimisers
@@ -65,6 +66,7 @@ class Job:
         self.observers = Observers(observers)
         self.optimisers = TrackedOptimisers()
         self.loop = TrainingLoop()
+        self.memory = MemoryLog()
         self.survived: list[Incident] = []  # the incidents that it went on from
         # The latest errors that got no files, each known by its note, with what saves it. Clean-up code may catch a
         # few more while the fatal one is on its way out.

@@ -113,6 +113,16 @@ class Observers(Observer):
     """Hands each event to several observers, in their order. A fault in one costs a warning, and stops no other."""
 
     def __init__(self, observers: Sequence[Observer]) -> None:
+        self._connect(observers)
+
+    def add(self, observer: Observer) -> None:
+        self._connect([*self._observers, observer])
+
+    def remove(self, observer: Observer) -> None:
+        self._connect([other for other in self._observers if other is not observer])
+
+    def _connect(self, observers: Sequence[Observer]) -> None:
+        self._observers = observers
         for event in [name for name in vars(Observer) if not name.startswith("_")]:
             listeners = [getattr(observer, event) for observer in observers if _overrides(observer, event)]
             setattr(self, event, functools.partial(_tell, listeners))

@@ -32,32 +32,32 @@ def find_sample(samples: Samples | None, shape: Sequence[int], place: Place, val
     holders = [index for index in indices if value is not None and _holds(_stored(data, index), value)]
     if len(holders) == 1:
         return _sample(data, holders[0], Sample(found_by="value"))
-    return Sample(among=list(map(_index, indices[:_MAX_LISTED])), batch_size=len(indices))
+    return Sample(among=list(map(index_text, indices[:_MAX_LISTED])), batch_size=len(indices))
 
 
 def _sample(data: Any, index: Any, sample: Sample) -> Sample:
     """The sample with its index in the data set added, and in its Subset if it is in one."""
-    whole, inner = _behind_subsets(data, index)
-    sample["index"] = _index(inner)
+    whole, inner = behind_subsets(data, index)
+    sample["index"] = index_text(inner)
     if whole is not data:
-        sample["index_in_subset"] = _index(index)
+        sample["index_in_subset"] = index_text(index)
     return sample
 
 
-def _behind_subsets(data: Any, index: Any) -> tuple[Any, Any]:
+def behind_subsets(data: Any, index: Any) -> tuple[Any, Any]:
     while type(data) is Subset and hasattr(index, "__index__"):
         data, index = data.dataset, data.indices[index]
     return data, index
 
 
-def _index(index: Any) -> str:
+def index_text(index: Any) -> str:
     is_whole_number = hasattr(index, "__index__") and not getattr(index, "ndim", 0)
     return str(operator.index(index)) if is_whole_number else clip(repr(index), 80)
 
 
 def _stored(data: Any, index: Any) -> Any:
     """The sample, if fetching it again runs none of the user's code, which may draw random numbers."""
-    data, index = _behind_subsets(data, index)
+    data, index = behind_subsets(data, index)
     return data[index] if type(data) in (list, tuple, TensorDataset) else None
 
 

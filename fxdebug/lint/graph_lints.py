@@ -10,6 +10,7 @@ import torch
 from fxdebug import compat
 from fxdebug.capture import stacks
 from fxdebug.capture.tape import Tape, Value
+from fxdebug.files import shareable_path
 from fxdebug.job.observer import Observer, ReturnedCall
 from fxdebug.job.optimiser import updates_any
 from fxdebug.job.torch_optimisers import all_optimisers
@@ -71,7 +72,6 @@ def _lints(tape: Tape, arguments: dict[Value, Any]) -> Iterator[tuple[Lint, tupl
     from fxdebug.analysis.lints import find_lints
     from fxdebug.blame.build import Builder
     from fxdebug.blame.variables import is_written_out
-    from fxdebug.capture.source import shareable_path
 
     tape.readable = False  # so that none of the run's values is screened before its time
     builder = Builder(tape, None, {}, {})

@@ -8,6 +8,7 @@ from fxdebug.job.history import Row
 
 VANISHED = 1e-3  # of the highest learning rate so far
 _NEGLIGIBLE_RATE = 1e-9  # ReduceLROnPlateau stops above this
+_LONG = 200  # steps
 _SOLVED = 1e-4  # a loss
 
 
@@ -67,6 +68,11 @@ def is_flat(progress: Progress) -> bool:
         return False
     fall, size = progress.first_loss - progress.last_loss, abs(progress.first_loss)
     return fall < 0.05 * size or fall < min(1.5 * pstdev(progress.late_losses), 0.25 * size)
+
+
+def is_flat_or_long(progress: Progress) -> bool:
+    """The symptom of a suspect that only wastes time, which a short job that learns can spare."""
+    return is_flat(progress) or progress.steps >= _LONG
 
 
 def is_stuck(progress: Progress) -> bool:

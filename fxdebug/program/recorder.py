@@ -341,7 +341,7 @@ def _run_apart(run_checked: Callable[[], Any], /, *args: Any, **kwargs: Any) -> 
 
 def _involves_tensors(blame: Blame, error: BaseException) -> bool:
     red = blame.red
-    if not isinstance(red, Op) or red.spec is not specs.MARKER:
+    if not isinstance(red, Op) or red.spec is not specs.MARKER or is_out_of_memory(error):
         return True
     files = [entry.tb_frame.f_code.co_filename for entry in tracebacks.entries(error.__traceback__)]
     if isinstance(error, _OF_SOMETHING_ELSE) or torch.serialization.__file__ in files:

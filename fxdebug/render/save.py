@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fxdebug.files import claim_stem, file_stem, put, remove, suffixed
+from fxdebug.render import index
 from fxdebug.render.picture.dot import to_dot
 from fxdebug.render.picture.drawing import Drawing
 from fxdebug.render.picture.run_graphviz import LayoutError
@@ -68,6 +69,9 @@ def save_all(run: Run, folder: str | os.PathLike[str]) -> Saved:
             trouble += f"; the report is at {visible(str(moved.paths[0]))} instead"
         if trouble:
             faults.warn(trouble)
+        elif saved.stem is not None:
+            with faults.contained("write the folder's index"):
+                index.update(saved.stem.parent)
         return saved
     return Saved()
 
@@ -91,6 +95,8 @@ def _save_in(run: Run, folder: Path) -> Saved:
     name = file_stem(run.name)
     if run.rank is not None:
         name += f"-rank{run.rank}"
+    elif name.lower() == index.NAME:
+        name += "-1"
     try:
         stem = claim_stem(folder, name, _SET)
     except (OSError, ValueError) as error:  # ValueError: a null byte in the path

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 
-from fxdebug.render.view.chart import Scale, curves_of_a_mistake, ends_of, first_shown, mean, whose_steps
+from fxdebug.render.view import chart
+from fxdebug.render.view.chart import Scale, ends_of, first_shown, mean, whose_steps
 from fxdebug.schema.curves import known
-from fxdebug.schema.data import Comparison, History, Run
-from fxdebug.schema.wording import rough
+from fxdebug.schema.data import Comparison, Run
+from fxdebug.schema.wording import amount, rough
 
 BARS = "▁▂▃▄▅▆▇█"
 
@@ -14,6 +15,7 @@ _WIDTH = 24
 _MIN_STEPS = 4
 _STEPS_IN_A_BAR = 5  # at least, where a bar is a mean
 _TITLES = {"loss": "loss", "grad_norm": "grad norm", "lr": "lr", "loss_scale": "loss scale", "input_max": "inputs"}
+_MEMORY = {"host_memory": "host", "device_memory": "device"}
 
 
 def rows(run: Run) -> list[tuple[str, str]]:
@@ -23,8 +25,8 @@ def rows(run: Run) -> list[tuple[str, str]]:
         return _error_rows(run, run.comparison)
     if history is None or run.failure is None or len(history.steps) < _MIN_STEPS:
         return []
-    if run.failure.kind == "mistake":
-        return _mistake_rows(history)
+    if chart.shows_the_whole_job(run):
+        return _rows_of_the_whole_job(run)
     if run.failure.kind == "exception" and history.onset is None:
         return []
     first = first_shown(history, _WIDTH)
@@ -36,14 +38,15 @@ def rows(run: Run) -> list[tuple[str, str]]:
     return lines
 
 
-def _mistake_rows(history: History) -> list[tuple[str, str]]:
-    """The curves of the whole job, with no verdict on how they went."""
+def _rows_of_the_whole_job(run: Run) -> list[tuple[str, str]]:
+    """The curves, with no verdict on how they went."""
     lines = []
-    for name, points in curves_of_a_mistake(history).items():
+    for name, points in chart.curves_of_the_whole_job(run).items():
         values = [value for _, value in points]
-        first, last = ends_of(values, is_noisy=name == "loss")
+        ends = ends_of(values, is_noisy=name == "loss")
+        first, last = (amount(end * 2**20) if name in chart.MEMORY else rough(end) for end in ends)
         steps = f"steps {points[0][0]:,} to {points[-1][0]:,}"
-        lines.append((_TITLES[name], f"{_levels(values)}   {rough(first)} → {rough(last)}, {steps}"))
+        lines.append((_MEMORY.get(name) or _TITLES[name], f"{_levels(values)}   {first} → {last}, {steps}"))
     return lines
 
 

@@ -25,7 +25,7 @@ Row = tuple[str, Text]  # a word for the margin, and the rest of the line
 
 _MAX_OPERANDS, _MAX_LISTED, _MAX_MESSAGE_LINES, _MAX_LINE = 6, 5, 12, 2000
 _MAX_HINTS = 8
-_MAX_ADVICE, _MAX_NOTES = 3, 2  # of a mistake
+_MAX_VERDICT, _MAX_EVIDENCE, _MAX_NOTES = 4, 12, 2  # lines of a report with one cause
 _MAX_PATH = 28  # characters
 _WORD_STYLES = {"hint": "bold green", "warning": "bold yellow", "related": "yellow", "or from": "red"}
 _WORD_STYLES |= {"cause": "bold red", "try": "bold green"}
@@ -74,8 +74,8 @@ def _encodable(text: str, encoding: str) -> str:
 
 
 def _summary(run: Run, saved: Sequence[Path]) -> Text:
-    if run.failure and run.failure.kind == "mistake":
-        body = _mistake_blocks(run, run.failure)
+    if run.failure and wording.has_one_cause(run):
+        body = _blocks_of_one_cause(run, run.failure)
     else:
         body = _blocks(run)
     blocks = [[_title(run)], *body, _saved(saved)]
@@ -97,17 +97,26 @@ def _blocks(run: Run) -> list[list[Text]]:
     return [*blocks, _aligned(rows)]
 
 
-def _mistake_blocks(run: Run, failure: Failure) -> list[list[Text]]:
+def _blocks_of_one_cause(run: Run, failure: Failure) -> list[list[Text]]:
     """The line with the cause and what to try, and then the evidence. Both share one margin."""
     red = wording.red_node(run)
-    verdict = [("cause", failure.message), *wording.advice(failure)[:_MAX_ADVICE]]
-    evidence = sparklines.rows(run)
+    source = list(_source(run, red.stack if red else (), failure.frames))
+    said = wording.advice(run)
+    if wording.is_an_error(failure):
+        source += _error(failure)
+    else:
+        said.insert(0, ("cause", failure.message))
+    verdict = [row for row in said if row[0] in ("cause", "try", "hint")][:_MAX_VERDICT]
+    evidence = [row for row in said if row[0] not in ("cause", "try", "hint")][:_MAX_EVIDENCE]
     if weights := tally(run):
-        evidence.insert(0, ("weights", weights))
+        evidence.append(("weights", weights))
+    evidence += sparklines.rows(run)
     evidence += [("note", note) for note in wording.notes(run)[:_MAX_NOTES]]
-    lines = _aligned([(word, Text(clip(" ".join(lines_of(text)), _MAX_LINE))) for word, text in verdict + evidence])
-    source = _source(run, red.stack if red else (), failure.frames)
-    return [[*source, *lines[: len(verdict)]], lines[len(verdict) :]]
+    above = [row for word, text in verdict for row in _paragraphs(word, [text])]
+    lines = _aligned([*above, *(row for word, text in evidence for row in _paragraphs(word, [text]))])
+    if wording.is_an_error(failure):
+        return [source, lines[: len(above)], lines[len(above) :]]
+    return [[*source, *lines[: len(above)]], lines[len(above) :]]
 
 
 def _title(run: Run) -> Text:

@@ -50,17 +50,28 @@ def headline(run: Run) -> str:
         return f"{name} ran without a failure"
     if failure.kind == "mistake":
         return f"{name} {clip(run.mistake.symptom, 300) if run.mistake else 'has a mistake'}"
+    if run.verdict and run.verdict.symptom:
+        return f"{name} {clip(run.verdict.symptom, 300)}"
     onset = run.history.onset if run.history else None
     if failure.kind == "divergence":
         return f"{name} diverged from step {onset:,}" if onset else f"{name} diverged"
     verb = f"diverged from step {onset:,}, and failed" if onset and failure.kind == "nonfinite" else "failed"
+    if is_short_of_memory(run):
+        verb = "ran out of memory"
+    elif run.circumstances and "lost_peer" in run.circumstances:
+        return f"{name} gave up waiting for another rank"
     if node is None:
-        return f"{name} {verb} in the {failure.phase} pass, at an unknown node"
+        unknown = "" if is_short_of_memory(run) else ", at an unknown node"
+        return f"{name} {verb} in the {failure.phase} pass{unknown}"
     if node.facts.get("outside_the_models") and not any(info.type for info in run.modules):
-        return f"{name} failed in Python code"
+        return f"{name} {verb} in Python code"
     if failure.phase == "update":
         return f"{name} {verb} in {clip(node.target, 60)}"
     return f"{name} {verb}{_symptom(failure, node)} {_whereabouts(run, node)}, {failure.phase} pass"
+
+
+def is_short_of_memory(run: Run) -> bool:
+    return run.circumstances is not None and "memory" in run.circumstances
 
 
 def _against(run: Run, comparison: Comparison, node: Node | None) -> str:
@@ -126,6 +137,8 @@ def operation(node: Node) -> str:
         return f"{function}_" if node.inplace and function != "setitem" else function
     if node.kind == "op":  # a report need not give kinds
         return {"placeholder": "input", "get_attr": "attribute"}.get(node.op, node.op)
+    if node.kind == "marker" and node.target == node.label:  # it stands for a rank or a sample
+        return node.label
     return _KIND_NAMES.get(node.kind, node.kind)
 
 
@@ -226,18 +239,34 @@ def growth(times: float) -> str:
     return f"weights grew {rough(two_digits)}×"
 
 
+def is_an_error(failure: Failure) -> bool:
+    """False where nothing was raised or would be, so that the message is the cause."""
+    return failure.kind not in ("mistake", "hang", "killed")
+
+
 def error_line(failure: Failure) -> str:
-    """The error as Python prints it. A mistake is no error, and has only its cause."""
-    if failure.kind == "mistake":
+    """The error as Python prints it, or else the cause."""
+    if not is_an_error(failure):
         return failure.message
     return ": ".join(part for part in (failure.error_type, failure.message) if part)
 
 
-def advice(failure: Failure) -> list[tuple[str, str]]:
-    """The hints, each with the word that leads it. A mistake's first one is what to try."""
-    rows = [("hint", hint) for hint in failure.hints]
-    if rows and failure.kind == "mistake":
-        rows[0] = ("try", failure.hints[0])
+def has_one_cause(run: Run) -> bool:
+    """Whether the report leads with a cause and what to try."""
+    return run.failure is not None and (run.verdict is not None or run.failure.kind == "mistake")
+
+
+def advice(run: Run) -> list[tuple[str, str]]:
+    """What follows the error line, each with the word that leads it: the cause, what to try, evidence and hints."""
+    if run.failure is None:
+        return []
+    rows = [("hint", hint) for hint in run.failure.hints]
+    if rows and has_one_cause(run):
+        rows[0] = ("try", run.failure.hints[0])
+    if run.verdict is not None:
+        rows[1:1] = [(clip(word, 40), text) for word, text in run.verdict.evidence]
+        if is_an_error(run.failure):
+            rows.insert(0, ("cause", run.verdict.cause))
     return rows
 
 

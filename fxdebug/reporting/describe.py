@@ -4,13 +4,16 @@ The modules that build one are imported on the first failure, so a healthy run n
 """
 
 import dataclasses
-import datetime
 import os
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 from fxdebug import compat
 from fxdebug.blame.blame import Blame, Gradients
+from fxdebug.blame.exception import causes, is_out_of_memory
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.calls import ranks
 from fxdebug.calls.invocation import name_of
@@ -21,10 +24,12 @@ from fxdebug.job.check import Check
 from fxdebug.job.job import Job, latest_step
 from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.job.torch_optimisers import parameters_of
+from fxdebug.memory import shortage
 from fxdebug.report import Report, as_report, remember
 from fxdebug.reporting import bad_samples, unrecorded_loss
-from fxdebug.safety import faults
+from fxdebug.safety import device_errors, faults
 from fxdebug.schema.data import History, Run
+from fxdebug.schema.wording import iso_time
 
 if TYPE_CHECKING:
     from fxdebug.capture.module_paths import Paths
@@ -67,6 +72,9 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
             _add_circumstances(check, blame, surroundings, moment)
     names = surroundings.model_names()
     builder = Builder(blame.tape, blame, blame.gradients, names)
+    if error is not None:
+        with faults.contained("look at the memory"):
+            _add_what_the_error_calls_for(blame, error, builder.paths, surroundings)
     model = builder.paths.main and builder.paths.main.root()
     own_line = builder.sources.frames(_script_line(blame, surroundings))
     subject = model if builder.paths.is_main_the_subject else None  # of several, an innocent one isn't named
@@ -110,9 +118,16 @@ def with_hints(run: Run, tape: Tape, paths: "Paths") -> Report:
 
     with faults.contained("work out the hints"):
         run = diagnose(_with_like_shapes(run, paths), has_every_op=not (tape.is_of_a_program or tape.is_partial))
-    rank, world_size = ranks.place()
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-    report = as_report(dataclasses.replace(run, rank=rank, world_size=world_size, time=now))
+    return stamped(run)
+
+
+def stamped(run: Run) -> Report:
+    """Add the rank and the time, unless it has a time of its own, and make it the latest report."""
+    if not run.time:
+        rank, world_size = ranks.place()
+        now, launched = iso_time(time.time()), iso_time(psutil.Process().create_time())
+        run = dataclasses.replace(run, rank=rank, world_size=world_size, time=now, launched=launched)
+    report = as_report(run)
     remember(report)
     return report
 
@@ -189,6 +204,19 @@ def _add_circumstances(check: Check, blame: Blame, surroundings: Surroundings, m
         bad_samples.add_sample(blame, moment.optimiser if moment else None, moment.step if moment else 0)
     if isinstance(red, Value) and red.op == OUTSIDE and blame.circumstances and moment is not None:
         blame.facts["source_is_known"] = True
+
+
+def _add_what_the_error_calls_for(
+    blame: Blame, error: BaseException, paths: "Paths", surroundings: Surroundings
+) -> None:
+    if any(map(device_errors.has_lost_a_peer, causes(error))):
+        blame.circumstances["lost_peer"] = True
+    elif is_out_of_memory(error):
+        is_of_the_host = any(map(device_errors.is_out_of_host_memory, causes(error)))
+        with compat.unobserved():
+            blame.circumstances["memory"] = shortage.facts_of(
+                blame.tape, paths, surroundings, is_of_the_host=is_of_the_host
+            )
 
 
 def _add_when_it_was_finite(check: Check, blame: Blame, moment: Moment | None) -> None:

@@ -23,9 +23,10 @@ from fxdebug.job.incidents import Incident
 from fxdebug.job.job import Job, latest_step
 from fxdebug.report import Report
 from fxdebug.reporting import unsaved_errors
-from fxdebug.reporting.describe import Moment, describe, moment_of
+from fxdebug.reporting.describe import Moment, describe, moment_of, stamped
 from fxdebug.safety import faults
 from fxdebug.safety.gc_pause import collector_paused
+from fxdebug.schema.data import Run
 from fxdebug.text import visible
 
 _logger = logging.getLogger("fxdebug")
@@ -118,6 +119,19 @@ def report_mistake(check: Check, blame: Blame, moment: Moment | None) -> None:
         key = key_of(blame, is_raised=False)
         if key not in check.incidents.by_key:
             _report(check, blame, None, moment, key)
+
+
+def publish_run(run: Run, options: Options, error: BaseException | None = None) -> None:
+    """Tell of a failure that belongs to no check: a hang, or a DataLoader's error."""
+    from fxdebug.render import terminal
+
+    report = stamped(run)
+    if options.max_reports:
+        Unpublished(report, None, error, dataclasses.replace(options, save_tensors=False), {}).publish(sys.stderr)
+        return
+    terminal.print_summary(report)
+    if error is not None:
+        _add_note(error, "no picture saved, since max_reports=0")
 
 
 def mention_spread(check: Check, step: int) -> None:

@@ -12,7 +12,16 @@ _STICKY = re.compile(
     rf"{_ASSERT}|illegal (memory access|instruction)|misaligned address|unspecified launch failure|uncorrectable ECC"
 )
 _LOST_WORK = "command buffer execution failed"  # on MPS, for any cause but a kernel's own check
-_NO_MEMORY = re.compile(r"(CUDA|HIP|XPU|MPS backend|error:) out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
+_NO_HOST_MEMORY = re.compile(r"can't allocate memory|not enough memory|std::bad_alloc")
+_NO_MEMORY = re.compile(
+    r"(CUDA|HIP|XPU|MPS backend|error:|\[(CUDA|HIP)\]:) out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED"
+    rf"|^Invalid buffer size: |{_NO_HOST_MEMORY.pattern}"
+)
+_NO_PEER = re.compile(
+    r"/gloo/.*(Timed out|Connection (closed|reset)|Read error|Broken pipe|Application timeout)"
+    r"|Watchdog caught collective|NCCL communicator was aborted|remote process exited",
+    re.I,
+)
 
 
 def is_of_a_device(error: BaseException) -> bool:
@@ -48,6 +57,15 @@ def belongs_to_the_job(error: BaseException) -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     is_named_so = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_named_so or bool(_NO_MEMORY.search(_first_line(error)))
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_HOST_MEMORY.search(_first_line(error)))
+
+
+def has_lost_a_peer(error: BaseException) -> bool:
+    """Whether a collective has given up, because another rank has ended or never came."""
+    return bool(_NO_PEER.search(_first_line(error)))
 
 
 def _is_accelerator_error(error: BaseException) -> bool:

@@ -1,7 +1,7 @@
 """Reading tracebacks, and keeping fxdebug's own frames out of them. Imports no torch."""
 
 import os
-from types import CodeType, TracebackType
+from types import CodeType, FrameType, TracebackType
 
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -17,6 +17,11 @@ def entries(traceback: TracebackType | None) -> list[TracebackType]:
         found.append(traceback)
         traceback = traceback.tb_next
     return found
+
+
+def frames_left_by(error: BaseException) -> list[FrameType]:
+    """The frames of its traceback, the innermost first."""
+    return [entry.tb_frame for entry in reversed(entries(error.__traceback__))]
 
 
 def drop_own_frames(error: BaseException) -> None:

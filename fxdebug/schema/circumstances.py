@@ -64,6 +64,28 @@ class Misfit(TypedDict):
     held: str
 
 
+class Holder(TypedDict):
+    """A variable in which tensors have piled up."""
+
+    name: str
+    tensors: int
+    bytes: int  # with their graphs
+    keeps_graphs: bool
+    made: str  # the line that made the latest of them, such as "train.py:31"; empty if unknown
+    kept: str  # the line that puts them there
+
+
+class MemoryFacts(TypedDict):
+    """What held the memory when it ran out."""
+
+    series: Literal["host_memory", "device_memory"]
+    holder: Holder | None  # one that accounts for it
+    batch: list[int]  # the shape of the largest input since the job last got through a step
+    largest_batch: list[int]  # before that
+    has_fitted: bool
+    modules: dict[str, dict[str, int]]  # by path: its own "weights", "gradients", "state" and "activations" in bytes
+
+
 class Circumstances(TypedDict, total=False):
     follows_from: tuple[str, str]  # when an earlier incident began, and its headline
 
@@ -93,6 +115,9 @@ class Circumstances(TypedDict, total=False):
 
     # The mistakes that were proved, the report's own first: each a key in analysis/mistakes.py, and its blanks
     mistakes: list[tuple[str, dict[str, object]]]
+
+    memory: MemoryFacts  # which analysis/memory.py words
+    lost_peer: bool  # a collective raised
 
     # The data
     bad_index_from: tuple[int, Sample]

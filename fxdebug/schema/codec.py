@@ -9,7 +9,7 @@ import types
 import typing
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from fxdebug.schema.data import History, Ranges, Run
 from fxdebug.schema.facts import Number
@@ -20,6 +20,7 @@ MAX_BYTES = 2**30  # a report of 100,000 nodes takes about a twentieth of this
 MAX_DEPTH = 64  # real reports nest about ten deep
 
 Decoder = Callable[[Any], Any]
+Record = TypeVar("Record")
 
 
 class ReportError(ValueError):
@@ -38,7 +39,6 @@ class _BadField(Exception):
 
 def dumps(run: Run) -> str:
     """The report as JSON, one node to a line, without the fields that hold their default."""
-    encode = json.JSONEncoder(default=_to_json, allow_nan=False, ensure_ascii=False).encode
     head: dict[str, Any] = {"format": FORMAT, "version": VERSION, "training_step": None} | _to_json(run)
     nodes = ",\n".join(map(encode, head.pop("nodes")))
     text = f'{encode(head)[:-1]},\n"nodes": [\n{nodes}\n]}}\n'
@@ -46,10 +46,24 @@ def dumps(run: Run) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
+def encode(item: Any) -> str:
+    """Plain data and dataclasses as one line of JSON."""
+    return json.dumps(item, default=_to_json, allow_nan=False, ensure_ascii=False)
+
+
+def decode(cls: type[Record], data: Any) -> Record:
+    """The dataclass that parsed JSON stands for."""
+    try:
+        record: Record = _decoder(cls)(data)  # type: ignore[arg-type]
+    except _BadField as bad:
+        raise ReportError(f"is damaged: {bad.where.lstrip('.')} {bad}") from None
+    return record
+
+
 def read(path: str | os.PathLike[str]) -> Run:
     """Load a saved report."""
     try:
-        return _to_run(_parse(_read_bytes(Path(path))))
+        return _to_run(parse(read_bytes(Path(path), MAX_BYTES)))
     except ReportError as error:
         shown = os.fspath(path)
         raise ReportError(f"{shown if shown.isprintable() else ascii(shown)}: {error}") from None
@@ -69,18 +83,18 @@ def _to_json(item: Any) -> dict[str, Any]:
     return {name: value for name, default in _defaults(cls).items() if (value := getattr(item, name)) != default}
 
 
-def _read_bytes(path: Path) -> bytes:
-    too_large = ReportError(f"is larger than the limit of {MAX_BYTES >> 20:,} MiB for a report")
+def read_bytes(path: Path, limit: int) -> bytes:
+    too_large = ReportError(f"is larger than the limit of {limit >> 20:,} MiB for such a file")
     try:
-        if path.stat().st_size > MAX_BYTES:
+        if path.stat().st_size > limit:
             raise too_large
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)  # a pipe has no size
+            raw = file.read(limit + 1)  # a pipe has no size
     except FileNotFoundError:
         raise ReportError("no such file") from None
     except OSError as error:
         raise ReportError(f"can't be read: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
+    if len(raw) > limit:
         raise too_large
     return raw
 
@@ -89,7 +103,7 @@ def _refuse_constant(word: str) -> None:
     raise ReportError(f"is not strict JSON: it holds a bare {word}")
 
 
-def _parse(raw: bytes) -> Any:
+def parse(raw: bytes) -> Any:
     try:
         return json.loads(raw, parse_constant=_refuse_constant)
     except UnicodeDecodeError as error:
@@ -108,23 +122,26 @@ def _parse(raw: bytes) -> Any:
         raise ReportError("is damaged: it holds an absurdly long number") from None
 
 
-def _to_run(data: Any) -> Run:
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise ReportError(f'is not an fxdebug report: it lacks "format": "{FORMAT}"')
+def check_format(data: Any, name: str, latest: int) -> None:
+    if not isinstance(data, dict) or data.get("format") != name:
+        raise ReportError(f'is not an {name.replace("-", " ")}: it lacks "format": "{name}"')
     version = data.get("version")
     if type(version) is not int or version < 1:
         raise ReportError("is damaged: its format version is not a positive whole number")
-    if version > VERSION:
-        raise ReportError(f"has format version {version}, newer than this fxdebug reads ({VERSION}); upgrade it")
-    try:
-        run: Run = _decoder(Run)(data)
-    except _BadField as bad:
-        raise ReportError(f"is damaged: {bad.where.lstrip('.')} {bad}") from None
+    if version > latest:
+        raise ReportError(f"has format version {version}, newer than this fxdebug reads ({latest}); upgrade it")
+
+
+def _to_run(data: Any) -> Run:
+    check_format(data, FORMAT, VERSION)
+    run = decode(Run, data)
     _check_names(run)
     if run.history is not None:
-        _check_lengths(run.history)
+        check_lengths(run.history)
     if run.ranges is not None:
         _check_ranges(run.ranges)
+    if run.verdict is not None and any(len(line) != 2 for line in run.verdict.evidence):
+        raise ReportError("is damaged: a line of its verdict's evidence is not a word and a text")
     return run
 
 
@@ -149,7 +166,7 @@ def _check_names(run: Run) -> None:
         raise ReportError(f"is damaged: it names a node {missing[0][:80]!r} that it doesn't hold")
 
 
-def _check_lengths(history: History) -> None:
+def check_lengths(history: History) -> None:
     tables = [(history.steps, table) for table in (history.series, history.weight_norms, history.grad_norms)]
     for steps, table in [*tables, (history.peak_steps, history.peaks)]:
         for name, curve in table.items():
@@ -171,6 +188,8 @@ def _decoder(hint: Any) -> Decoder:
         return _free_form
     if hint == Number:
         return _number
+    if hint is float:
+        return _finite
     if dataclasses.is_dataclass(hint):
         return _record_decoder(hint)
     if typing.is_typeddict(hint):  # unknown keys are kept
@@ -222,6 +241,12 @@ def _number(value: Any) -> Any:
     if not is_finite and value not in (None, "nan", "inf", "-inf"):
         raise _BadField("should be a number")
     return value
+
+
+def _finite(value: Any) -> float:
+    if type(value) not in (int, float) or abs(value) > sys.float_info.max:
+        raise _BadField("should be a finite number")
+    return float(value)
 
 
 def _one_of(choices: tuple[str, ...], value: Any) -> Any:

@@ -7,8 +7,8 @@ from fxdebug.schema.circumstances import Circumstances
 from fxdebug.schema.facts import Argument, Curve, Facts, Number
 
 Flag = Literal["nan", "inf", "-inf"]
-FailureKind = Literal["exception", "nonfinite", "divergence", "mismatch", "mistake"]
-Phase = Literal["forward", "backward", "update"]
+FailureKind = Literal["exception", "nonfinite", "divergence", "mismatch", "mistake", "hang", "killed"]
+Phase = Literal["forward", "backward", "update", "data", "loop"]  # the last is any other code of the job's
 Opcode = Literal["placeholder", "get_attr", "call_function", "call_method", "call_module", "output"]
 PartKind = Literal["batch", "loss", "update"]
 Kind = Literal[
@@ -164,7 +164,8 @@ class History:
 
     steps: tuple[int, ...]
     # Each curve has a number per step. The series are those of "loss", "grad_norm", "lr", "loss_scale",
-    # "max_norm" (of the clipping), "input_max" (the largest magnitude) and "input_elements" that the job has.
+    # "max_norm" (of the clipping), "input_max" (the largest magnitude), "input_elements", "host_memory" and
+    # "device_memory" (in bytes) that the job has.
     series: dict[str, Curve]
     onset: int | None  # the step at which the numbers left their course; None if they never did
     weight_norms: dict[str, Curve] = field(default_factory=dict)  # by the parameter's path
@@ -223,6 +224,15 @@ class Mistake:
     weights: tuple[Weight, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The one cause of a hang, a death, a loader's failure or a lack of memory. The first hint is what to try."""
+
+    symptom: str  # follows the job's name in the headline, such as "was killed by SIGTERM"; empty for the usual one
+    cause: str
+    evidence: tuple[tuple[str, ...], ...] = ()  # lines, each a word for the margin and its text
+
+
 @dataclass(frozen=True, repr=False)
 class Run:
     """Everything known about one run of a model.
@@ -249,6 +259,8 @@ class Run:
     circumstances: Circumstances | None = None  # of the failure
     plan: str = ""  # how the model's call was checked, such as "traced, because it has a hook"
     mistake: Mistake | None = None  # for a failure of that kind
+    verdict: Verdict | None = None
+    launched: str = ""  # when its process began, in the form of `time`
 
 
 def short_dtype(dtype: str) -> str:

@@ -1,5 +1,7 @@
 """A flag, a number, a place and a node's name as text, the same in every hint, summary and picture."""
 
+import datetime
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +9,8 @@ from fxdebug.schema.data import Flag, Frame, Node, Run
 
 # Matches the message of an error that a NaN or inf may be the cause of.
 OF_VALUES = re.compile(r"\bnans?\b|\binf\b|finit|between 0 and 1|converge|singular|invalid numeric|infeasible", re.I)
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_MAX_STRETCHES = 4
 _FLAGS: dict[Flag | None, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf", None: "a non-finite value"}
 
 
@@ -90,3 +94,37 @@ def title_of(node: Node, nodes: dict[str, Node]) -> str:
 def rough(value: float) -> str:
     """A measurement, in three digits."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e5 else f"{value + 0.0:.3g}"
+
+
+def amount(size: float) -> str:
+    """So many bytes, such as `1.25 GiB`."""
+    power = sum(size >= 1024**power for power in range(1, len(_UNITS)))
+    return f"{rough(size / 1024**power)} {_UNITS[power]}"
+
+
+def stretches(numbers: Sequence[int]) -> list[str]:
+    """Ascending numbers as words, in which four or more in a row are one, such as `2-7`."""
+    words = []
+    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        stretch = [str(number) for _, number in pairs]
+        words += stretch if len(stretch) < 4 else [f"{stretch[0]}-{stretch[-1]}"]
+    return words
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    """Such as `rank 1`, or `ranks 0, 2-7`."""
+    words = stretches(ranks)
+    if len(words) > 2 * _MAX_STRETCHES:
+        return f"{len(ranks):,} ranks ({', '.join(words[:_MAX_STRETCHES])}, …)"
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(words)}"
+
+
+def iso_time(seconds: float) -> str:
+    """A time since the epoch, as a report has it."""
+    within_reach = min(max(seconds, 0), 2**33)
+    return datetime.datetime.fromtimestamp(within_reach, datetime.UTC).isoformat(timespec="milliseconds")
+
+
+def is_a_victim(run: Run) -> bool:
+    """Whether the rank has only met another's failure: a NaN that came through a collective, or a wait in vain."""
+    return bool((run.failure and run.failure.received) or (run.circumstances and "lost_peer" in run.circumstances))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fxdebug import compat
 from fxdebug.capture import source, stacks
 from fxdebug.capture.tape import Op, RawStack, Tape, Value
+from fxdebug.files import shareable_path
 from fxdebug.tracing.memory import storage_of
 from fxdebug.tracing.new_objects import NewObjects, reachable
 from fxdebug.tracing.opaque_arguments import is_own
@@ -175,7 +176,7 @@ def spell_place(tape: Tape, place: Place) -> str:
     for code, offset in reversed(lines_of(tape, place)):
         is_pythons_own = os.path.dirname(code.co_filename) == os.path.dirname(os.__file__)
         if not is_pythons_own:
-            return f"at {source.shareable_path(code.co_filename)}:{source.position(code, offset)[0]}"
+            return f"at {shareable_path(code.co_filename)}:{source.position(code, offset)[0]}"
     return ""
 
 

@@ -170,6 +170,10 @@ def outlier(found: tuple[OutlierFacts, int | None]) -> Hints:
     yield hint if step is None else f"in step {step:,}, {hint}"
 
 
+def lost_peer(_: bool) -> Hints:
+    yield "this rank was waiting for another, which has ended or never came, so the cause lies with that one"
+
+
 def _sample(sample: Sample) -> str:
     """`row 3 of the batch is sample 417 of the data set`, or no more than is certain."""
     if "among" in sample:
@@ -192,5 +196,6 @@ _RULES: dict[str, Callable[[Any], Hints]] = {
         follows_from, failed_outside, failed_in_history, was_received, latest_call, unreached, only_suspect,
         classes_in_loss, unusable_rates, misfit, output_flag, gradient_in_loss, input_is_unchecked, bad_variables,
         finite_after_call, finite_after_update, is_incurable, bad_index_from, bad_value_from, outlier,
+        lost_peer,
     )
 }  # fmt: skip

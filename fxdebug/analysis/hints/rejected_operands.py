@@ -16,7 +16,6 @@ _CONSTRAINT = re.compile(
     re.S,
 )
 _MAX_LARGEST = 3
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
 def broken_constraint(red: Vertex, failure: Failure) -> Findings:
@@ -69,10 +68,10 @@ def singular_matrix(red: Vertex, failure: Failure) -> Findings:
 
 def out_of_memory(red: Vertex, failure: Failure) -> Findings:
     if failure.phase == "forward" and (result := _result_of(red)):
-        yield Finding(f"the result would be {result}, {_amount(_bytes(result))}")
+        yield Finding(f"the result would be {result}, {wording.amount(_bytes(result))}")
     owners = (v for v in red.graph.vertices if v.is_tensor and v.numel > 0 and not _is_view(v))
     if largest := heapq.nlargest(_MAX_LARGEST, owners, key=lambda tensor: _bytes(tensor.info)):
-        items = [f"{v.info}, {_amount(_bytes(v.info))}, from {words.source(v)}" for v in largest]
+        items = [f"{v.info}, {wording.amount(_bytes(v.info))}, from {words.source(v)}" for v in largest]
         yield Finding("\n  ".join(["the largest tensors recorded:", *items]), [v.maker for v in largest])
 
 
@@ -99,11 +98,6 @@ def _bytes(tensor: TensorInfo) -> int:
     bits = re.search(r"\d+", tensor.dtype)
     itemsize = max(int(bits[0]) // 8, 1) if bits else 1
     return math.prod(tensor.shape) * itemsize
-
-
-def _amount(size: int) -> str:
-    power = min((size.bit_length() - 1) // 10, 5) if size > 0 else 0
-    return f"{size / 1024**power:.4g} {_UNITS[power]}"
 
 
 RULES: Table = [

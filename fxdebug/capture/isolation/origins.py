@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxdebug.capture import stacks
+from fxdebug.files import is_installed
 from fxdebug.schema.ops import words
 
 
@@ -118,7 +118,7 @@ def _origin_of_module(home: str) -> Origin:
 
 def _is_installed(home: str) -> bool:
     file = getattr(sys.modules.get(home), "__dict__", {}).get("__file__")
-    return isinstance(file, str) and stacks.is_installed(file)
+    return isinstance(file, str) and is_installed(file)
 
 
 def _defines_models(package: str) -> bool:

@@ -66,7 +66,7 @@ def _is_shuffled(value: Value) -> bool:
     samples = value.samples
     if samples is None or not (samples.keeps_order and samples.is_batched):
         return False
-    return all(type(index) is int for index in samples.indices) and samples.indices != sorted(samples.indices)
+    return samples.are_shuffled
 
 
 def _first_input(one: Pass, steps: Sequence[Op]) -> Value | None:

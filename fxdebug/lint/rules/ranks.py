@@ -18,6 +18,7 @@ from fxdebug.calls import ranks
 from fxdebug.calls.invocation import name_of
 from fxdebug.capture.specs import Spec
 from fxdebug.capture.tape import Op, RawStack, Tape
+from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Training
 from fxdebug.lint.findings import Finding, at
 from fxdebug.lint.rules.data import checksums_of
@@ -47,7 +48,16 @@ def ranks_apart(step: InspectedStep, training: Training) -> Iterator[Finding]:
         tape = step.shown.tape
         call = _first_call(tape) or step.shown.stack
         node = Op(Spec("DistributedDataParallel", "DistributedDataParallel"), tape.root, call)
-        yield Finding(seen.wording, node, call, seen.names | {"where": at(call)}, times=1, is_of_this_rank=True)
+        finding = Finding(seen.wording, node, call, seen.names | {"where": at(call)}, times=1, is_of_this_rank=True)
+        if seen.wording == "ranks-same-batches" and _is_read_in_order(step):
+            finding.symptom = symptoms.is_flat_or_long
+        yield finding
+
+
+def _is_read_in_order(step: InspectedStep) -> bool:
+    """Whether the batch is from a DataLoader that doesn't shuffle, as in a smoke test, where it does no harm."""
+    loaded = [value.samples for value in step.shown.tape.outsiders if value.samples is not None]
+    return bool(loaded) and not any(samples.are_shuffled for samples in loaded)
 
 
 def _compare(step: InspectedStep, training: Training, seen: _Seen) -> None:

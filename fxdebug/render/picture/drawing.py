@@ -138,7 +138,8 @@ class Drawing:
             return AT_THE_CUT
         if failure.bad_values:
             return wording.bad_values(failure.bad_values, failure.phase, spots=1)
-        return wording.error_line(failure)
+        is_said_above = self.view.run.verdict is not None and not wording.is_an_error(failure)
+        return "" if is_said_above else wording.error_line(failure)
 
     def _classes(self, item: Item) -> list[str]:
         """Every class that applies. The first decides the look."""

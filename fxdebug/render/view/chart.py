@@ -16,11 +16,14 @@ from fxdebug.schema.wording import rough
 from fxdebug.text import clip_middle
 
 SIZE = 1000
+MEMORY = ("host_memory", "device_memory")
 
 Tick = tuple[int, str]
 
 _SERIES = {"loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate"}
+_TITLES = _SERIES | {"host_memory": "host memory, MiB", "device_memory": "device memory, MiB"}
 _LEAST_STEPS = 48
+_VERBS = {"divergence": "reported", "mistake": "reported", "killed": "killed"}
 _WIDE = 100  # times, between the least and the greatest value
 _MAX_TICKS = 4
 _STEPS_IN_AN_END = 10  # at least, of a noisy curve
@@ -49,10 +52,10 @@ class Chart:
 
 
 def of_the_job(run: Run) -> Chart | None:
-    """The loss, the gradient norm and the learning rate, if the failure built up. For a mistake, its own curves."""
+    """The loss, the gradient norm and the learning rate, if the failure built up. Or else the whole job's."""
     history, failure = run.history, run.failure
-    if history and is_a_mistake(run):
-        return _chart(run, {_SERIES[name]: points for name, points in curves_of_a_mistake(history).items()})
+    if history and shows_the_whole_job(run):
+        return _chart(run, {_TITLES[name]: points for name, points in curves_of_the_whole_job(run).items()})
     if history is None or failure is None or (history.onset is None and failure.kind != "divergence"):
         return None
     return _chart(run, {title: _recent(history, history.series.get(name, ())) for name, title in _SERIES.items()})
@@ -73,12 +76,30 @@ def of_node(run: Run, node: Node) -> Chart | None:
     return _chart(run, {"largest magnitude": recent if len(recent) > 2 else sorted(peaks.items())})
 
 
-def curves_of_a_mistake(history: History) -> dict[str, Points]:
-    """The loss of the whole job, and its learning rate if that varies."""
-    curves = {name: known(history.steps, history.series.get(name, ())) for name in ("loss", "lr")}
-    if len({rate for _, rate in curves["lr"]}) < 2:
-        del curves["lr"]
+def shows_the_whole_job(run: Run) -> bool:
+    """Whether its curves are a background to one cause, and not the way to an overflow."""
+    return is_a_mistake(run) or run.verdict is not None
+
+
+def curves_of_the_whole_job(run: Run) -> dict[str, Points]:
+    """Those that bear on the failure, of the loss, the learning rate and the memory, which is in MiB."""
+    history = run.history or History((), {}, None)
+    curves = {name: known(history.steps, history.series.get(name, ())) for name in _curves_for(run)}
+    if len({rate for _, rate in curves.get("lr", ())}) < 2:
+        curves.pop("lr", None)
+    for name in MEMORY:
+        is_used = any(size for _, size in curves.get(name, ()))
+        curves[name] = [(step, size / 2**20) for step, size in curves[name]] if is_used else []
     return {name: points for name, points in curves.items() if len(points) > 1}
+
+
+def _curves_for(run: Run) -> tuple[str, ...]:
+    kind = run.failure.kind if run.failure else ""
+    if kind == "killed":
+        return "loss", *MEMORY
+    if kind == "mistake" and not (run.mistake and run.mistake.rule == "kept-graphs"):
+        return "loss", "lr"
+    return () if kind == "hang" else MEMORY
 
 
 def ends_of(values: Sequence[float], *, is_noisy: bool) -> tuple[float, float]:
@@ -171,9 +192,9 @@ def _chart(run: Run, curves: dict[str, Points]) -> Chart | None:
     def across(step: float) -> int:
         return round(SIZE * (step - first) / max(last - first, 1))
 
-    verb = "reported" if run.failure and run.failure.kind in ("divergence", "mistake") else "failed"
+    verb = _VERBS.get(run.failure.kind if run.failure else "", "failed")
     return Chart(
-        [_plot(title, points, across, from_zero=is_a_mistake(run)) for title, points in curves.items()],
+        [_plot(title, points, across, from_zero=shows_the_whole_job(run)) for title, points in curves.items()],
         [(across(step), f"{step:,.0f}") for step in _round_numbers(first, last) if step == int(step)],
         (across(onset), f"onset, step {onset:,}") if onset and first <= onset <= last else None,
         (across(end), f"{verb}, step {end:,}") if end and first <= end else None,

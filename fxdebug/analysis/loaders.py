@@ -1,0 +1,93 @@
+"""The words and the picture for a batch that can't be loaded."""
+
+import signal
+from collections.abc import Sequence
+
+from fxdebug.analysis.verdicts import at, box
+from fxdebug.schema.data import Failure, Frame, Node, Run, Verdict
+from fxdebug.schema.journal import Batch
+from fxdebug.schema.wording import stretches
+
+_MAX_LISTED = 32
+_OF_A_SIGNAL = {
+    "SIGKILL": "that is usually for lack of memory; use fewer workers, or a smaller prefetch_factor",
+    "SIGBUS": "that is usually a full shared memory; enlarge /dev/shm (docker's --shm-size), or use fewer workers",
+}
+
+
+def report(name: str, batch: Batch, loop: Sequence[Frame], error_type: str, message: str) -> Run:
+    """The report of an exception that came out of a DataLoader."""
+    symptom, cause, advice = _words(batch)
+    nodes, red = nodes_of(batch, loop)
+    failure = Failure("exception", "data", red.name, (), error_type, message, (advice,))
+    evidence = (("loop", f"asked for the batch{at(loop)}"),) if loop and batch.stack else ()
+    return Run(
+        name, failure, tuple(nodes), script_line=next(iter(red.stack), None), verdict=Verdict(symptom, cause, evidence)
+    )
+
+
+def subject(batch: Batch) -> str:
+    """`sample 155`, or as near to that as is known."""
+    if batch.sample:
+        return f"sample {batch.sample}" + (f" (item {batch.item} of its Subset)" if batch.item else "")
+    if len(batch.samples) == 1:
+        return f"sample {batch.samples[0]}"
+    if not batch.samples:
+        return "the next batch"
+    return f"samples {_listed(batch.samples)}" if batch.is_collating else f"one of samples {_listed(batch.samples)}"
+
+
+def in_worker(batch: Batch) -> str:
+    return "" if batch.worker is None else f", in worker {batch.worker}"
+
+
+def nodes_of(batch: Batch, loop: Sequence[Frame]) -> tuple[list[Node], Node]:
+    """The way from the data set to the loop, and the red node on it."""
+    worker = "" if batch.worker is None else f"in worker {batch.worker}"
+    if batch.oddity:
+        sources = [box("sample", subject(batch), about=batch.oddity), box("others", "other samples", about=batch.usual)]
+    elif batch.is_collating:
+        sources = [box("samples", subject(batch))]
+    else:
+        sources = [box("sample", subject(batch), batch.stack or loop, about=worker)]
+    collate = box("collate", "collate_fn", (batch.stack or loop) if batch.is_collating else (), sources, worker)
+    nodes = [*sources, collate, box("loop", "the loop", loop, [collate], "asks for the batch")]
+    return nodes, collate if batch.is_collating else sources[0]
+
+
+def _words(batch: Batch) -> tuple[str, str, str]:
+    what = subject(batch)
+    if batch.exit_status is not None:
+        return "lost a worker of its DataLoader", *_of_a_death(batch, batch.exit_status)
+    if batch.oddity:
+        cause = f"{what} {batch.oddity}, where {'the others have' if batch.is_alone else 'another has'} {batch.usual}"
+        if "shape" not in batch.oddity:
+            advice = "have the data set return the same fields for every sample, or leave that sample out"
+        elif batch.is_alone:
+            advice = "mend that sample or leave it out; if sizes are meant to vary, resize them or pad in a collate_fn"
+        else:
+            advice = "resize the samples in the data set, or pad them in a collate_fn"
+        return "could not collate a batch", cause, advice
+    if batch.is_collating:
+        cause = f"the collate function raised for {what}{in_worker(batch)}"
+        return "could not collate a batch", cause, "call it on those samples yourself"
+    if not batch.error:
+        cause = f"{what} didn't arrive{in_worker(batch)}"
+        return "got no batch from its DataLoader", cause, "see whether that data can be read, and how long that takes"
+    advice = "mend that sample or leave it out" if batch.sample else "look at the data that this line was reading"
+    return "could not load a sample", f"the data set raised for {what}{in_worker(batch)}", advice
+
+
+def _of_a_death(batch: Batch, status: int) -> tuple[str, str]:
+    names = {-number.value: number.name for number in signal.Signals}
+    how = f"was killed by {names.get(status, f'signal {-status}')}" if status < 0 else f"exited with status {status}"
+    held = f", with samples {_listed(batch.samples)} in flight" if batch.samples else ""
+    otherwise = "load those samples on their own, to see which one brings the process down"
+    return f"worker {batch.worker} {how}{held}", _OF_A_SIGNAL.get(names.get(status, ""), otherwise)
+
+
+def _listed(samples: Sequence[str]) -> str:
+    is_numbered = all(sample.isdecimal() and len(sample) < 20 for sample in samples)
+    words = stretches(sorted(map(int, samples))) if is_numbered else list(samples)
+    more = f" and {len(words) - _MAX_LISTED:,} more" if len(words) > _MAX_LISTED else ""
+    return ", ".join(words[:_MAX_LISTED]) + more

@@ -1,0 +1,161 @@
+"""Why memory ran out: it grew step by step, this batch was larger, or the job never fitted."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from fxdebug.schema.circumstances import Holder, MemoryFacts
+from fxdebug.schema.curves import points
+from fxdebug.schema.data import History, Run, Verdict
+from fxdebug.schema.wording import amount, count, sizes
+
+KEEP_LESS = "look for a list, a cache or a sum that keeps something from every step"
+
+_LEAST_GROWTH = {"host_memory": 32 << 20, "device_memory": 0}  # bytes. The host's is noisy.
+_WARM_UP = 3  # steps, in which an optimiser's state and the libraries' workspaces are made
+_LARGER = 1.05  # times the largest batch before
+_PARTS = {"weights": "weights", "gradients": "gradients", "state": "optimiser state", "activations": "activations"}
+_MAX_MODULES = 4
+_FOR_ACTIVATIONS = "use a smaller batch with gradient accumulation, activation checkpointing, or mixed precision"
+_FOR_WEIGHTS = (
+    "train fewer weights, use a lower precision or an optimiser with less state, or shard the model with FSDP"
+)
+
+
+def is_steady_growth(readings: Sequence[float], series: str) -> bool:
+    """Whether memory has risen by a good part, and in each third of these readings rather than in one jump."""
+    if len(readings) < 4:
+        return False
+    marks = [readings[(len(readings) - 1) * third // 3] for third in range(4)]
+    growth = marks[-1] - marks[0]
+    is_large = growth > max(_LEAST_GROWTH[series], 0.1 * marks[0])
+    return is_large and all(marks[at + 1] - marks[at] > growth / 20 for at in range(3))
+
+
+def growth_in(history: History | None, series: str) -> str | None:
+    """Such as `by 2 MiB a step, from 310 MiB to 1.2 GiB`, if it has grown steadily."""
+    if history is None:
+        return None
+    known = points(history.steps, history.series.get(series, ()))[_WARM_UP:]
+    if len(known) < 4 or known[-1][0] <= known[0][0]:
+        return None
+    (first, low), (last, high) = known[0], known[-1]
+    # The recent steps are kept in full and the older ones thinned, so take points that are evenly spread.
+    spread = [next(size for step, size in known if step >= first + (last - first) * part / 6) for part in range(7)]
+    if not is_steady_growth(spread, series):
+        return None
+    return f"by {amount((high - low) / (last - first))} a step, from {amount(low)} to {amount(high)}"
+
+
+def explain(run: Run, facts: MemoryFacts) -> Run:
+    """The report of a lack of memory, with its cause, what to try, and the sizes of its modules."""
+    assert run.failure is not None
+    found = _of_growth(run, facts)
+    if found is not None:  # the sizes of one step's tensors are beside the point
+        failure = dataclasses.replace(run.failure, hints=(found[1],), related=())
+        return dataclasses.replace(run, failure=failure, verdict=Verdict("", found[0]))
+    cause, advice = _of_one_step(run, facts)
+    failure = dataclasses.replace(run.failure, hints=(advice, *run.failure.hints))
+    return _with_sizes(dataclasses.replace(run, failure=failure, verdict=Verdict("", cause, _rows(facts))), facts)
+
+
+def what_it_holds(holder: Holder) -> str:
+    """Such as `previews keeps 90 tensors with their autograd graphs, about 113 MiB, put there at job.py:18`."""
+    if holder["tensors"] > 1:
+        what = count(holder["tensors"], "tensor")
+        what += " with their autograd graphs" if holder["keeps_graphs"] else ", which have no graphs"
+    else:
+        what = "the autograd graph of everything that went into it"
+    made = f"made at {holder['made']}" if holder["made"] not in ("", holder["kept"]) else ""
+    kept = f"put there at {holder['kept']}" if holder["kept"] else ""
+    lines = " and ".join(filter(None, (made, kept)))
+    return f"{holder['name']} keeps {what}, about {amount(holder['bytes'])}" + (f", {lines}" if lines else "")
+
+
+def how_to_let_go(holder: Holder) -> str:
+    if holder["keeps_graphs"]:
+        return "keep .item() or .detach() in the place of the tensor, and evaluate under torch.no_grad()"
+    return "keep fewer of them, reduce each to the numbers that you need, or write them to disk"
+
+
+def _of_growth(run: Run, facts: MemoryFacts) -> tuple[str, str] | None:
+    growth = growth_in(run.history, facts["series"])
+    holder = facts["holder"]
+    if holder is not None:
+        how = growth or f"with each {'step' if run.history else 'call of the model'}"
+        return f"memory grew {how}: {what_it_holds(holder)}", how_to_let_go(holder)
+    if growth is not None:
+        return f"memory grew {growth}, and no variable in sight accounts for that", KEEP_LESS
+    return None
+
+
+def _of_one_step(run: Run, facts: MemoryFacts) -> tuple[str, str]:
+    batch, before = facts["batch"], facts["largest_batch"]
+    if batch and before and math.prod(batch) > _LARGER * math.prod(before):
+        cause = f"this batch is larger than any before it: {sizes(batch)}, where the largest was {sizes(before)}"
+        return cause, "cut or leave out the longest samples, or fill each batch by its size rather than by a count"
+    totals = _totals(facts)
+    advice = _FOR_ACTIVATIONS if 2 * totals["activations"] >= sum(totals.values()) else _FOR_WEIGHTS
+    if run.failure is not None and run.failure.phase == "update":
+        advice = _FOR_WEIGHTS
+    if facts["has_fitted"]:
+        cause = "memory hadn't grown and this batch is no larger, so something else is new: it has fitted before"
+        return cause, "see what this part of the job does that the earlier steps didn't, and what else uses the device"
+    return "the job has never fitted: memory ran out before a whole step could be repeated", advice
+
+
+def _totals(facts: MemoryFacts) -> dict[str, int]:
+    return {part: sum(own.get(part, 0) for own in facts["modules"].values()) for part in _PARTS}
+
+
+def _spelled(parts: dict[str, int]) -> str:
+    largest_first = sorted(parts, key=parts.__getitem__, reverse=True)
+    return ", ".join(f"{_PARTS[part]} {amount(parts[part])}" for part in largest_first if parts[part])
+
+
+def _by_module(facts: MemoryFacts) -> dict[str, dict[str, int]]:
+    """What each module holds, with all the modules inside it."""
+    whole: dict[str, dict[str, int]] = {}
+    for path, own in facts["modules"].items():
+        names = path.split(".") if path else []
+        for depth in range(1, len(names) + 1):
+            parts = whole.setdefault(".".join(names[:depth]), dict.fromkeys(_PARTS, 0))
+            for part, size in own.items():
+                parts[part] += size
+    return whole
+
+
+def _rows(facts: MemoryFacts) -> tuple[tuple[str, str], ...]:
+    """The totals, and the largest modules at the first depth at which there are several."""
+    totals, whole = _totals(facts), _by_module(facts)
+    if not any(totals.values()):
+        return ()
+    parent, level = "", []
+    while children := [path for path in whole if path.rpartition(".")[0] == parent]:
+        level = sorted(children, key=lambda path: sum(whole[path].values()), reverse=True)
+        parent = level[0]
+        if sum(whole[parent].values()) < 0.8 * sum(totals.values()):
+            break
+    listed = [("in", f"{path}: {_spelled(whole[path])}") for path in level[:_MAX_MODULES] if any(whole[path].values())]
+    return ("memory", _spelled(totals)), *listed
+
+
+def _with_sizes(run: Run, facts: MemoryFacts) -> Run:
+    """Write on each module, or on the op that stands for it, how much of the memory it holds."""
+    whole, total = _by_module(facts), sum(_totals(facts).values())
+
+    def share(path: str) -> str:
+        size = sum(whole.get(path, {}).values())
+        return f"holds {amount(size)}, {size / total:.0%}" if size * 100 >= total > 0 else ""
+
+    modules = tuple(dataclasses.replace(info, description=info.description or share(info.path)) for info in run.modules)
+    ops: dict[str, list[str]] = {}
+    for node in run.nodes:
+        if node.kind == "op":
+            ops.setdefault(node.module, []).append(node.name)
+    alone = {names[0] for names in ops.values() if len(names) == 1}
+    nodes = tuple(
+        dataclasses.replace(node, description=node.description or share(node.module)) if node.name in alone else node
+        for node in run.nodes
+    )
+    return dataclasses.replace(run, modules=modules, nodes=nodes)

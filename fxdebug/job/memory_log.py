@@ -1,0 +1,110 @@
+"""What a job remembers of its memory, by which a lack of it can be explained."""
+
+import functools
+import math
+import os
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch import nn
+
+from fxdebug import compat
+from fxdebug.safety.budget import Budget
+from fxdebug.safety.weak import WeakTable
+from fxdebug.tensors import devices
+
+CALLS_KEPT, UPDATES_KEPT = 8, 16
+
+_SHARE = 0.001  # of the job's time, that the readings at one point may take
+_SETTLED = 3  # readings, by which an optimiser's state and the libraries' workspaces are made
+
+
+class Gauge:
+    """Reads the memory in use at one point of the loop, as often as that is cheap."""
+
+    _readings = 0
+
+    def __init__(self) -> None:
+        self.latest: dict[str, float] = {}
+        self.early: dict[str, float] = {}
+        self._budget = Budget(_SHARE)
+
+    def read_if_due(self) -> None:
+        if not self._budget.has_time():
+            return
+        self.latest = _in_use()
+        self._readings += 1
+        if self._readings <= _SETTLED:
+            self.early = self.latest
+        self._budget.spend()
+
+    def growth(self, series: str) -> float:
+        return self.latest.get(series, 0) - self.early.get(series, 0)
+
+
+@dataclass
+class Batches:
+    """The shapes of the largest inputs, in training or else in evaluation."""
+
+    latest: Sequence[int] = ()  # since the job last got through a step
+    largest: Sequence[int] = ()  # before
+    fitted: int = 0  # steps
+
+    def end_step(self) -> None:
+        if self.latest:
+            self.fitted += 1
+            if math.prod(self.latest) > math.prod(self.largest):
+                self.largest = self.latest
+            self.latest = ()
+
+
+class MemoryLog:
+    is_training = False  # the latest call of a model had gradients on
+
+    def __init__(self) -> None:
+        self.at_updates, self.at_calls = Gauge(), Gauge()
+        self.training, self.evaluation = Batches(), Batches()
+        # Autograd's count of nodes as each of the latest calls began and updates ended, which gives a graph's age
+        self.calls: deque[int] = deque(maxlen=CALLS_KEPT)
+        self.updates: deque[int] = deque(maxlen=UPDATES_KEPT)
+        self.activations: WeakTable[nn.Module, int] = WeakTable()  # each module's own bytes, in an earlier call
+
+    @property
+    def series(self) -> dict[str, float]:
+        return self.at_updates.latest or self.at_calls.latest
+
+    def begin_call(self) -> None:
+        self.at_calls.read_if_due()
+        self.calls.append(compat.next_sequence_nr())
+        self.is_training = torch.is_grad_enabled()
+        if self.evaluation.latest:
+            self.evaluation.end_step()
+
+    def note_input(self, shape: Sequence[int]) -> None:
+        batches = self.training if self.is_training else self.evaluation
+        if not batches.latest or math.prod(shape) > math.prod(batches.latest):
+            batches.latest = shape
+
+    def end_update(self) -> dict[str, float]:
+        """Returns the memory for the step's history. Between two readings, that is the earlier one."""
+        self.at_updates.read_if_due()
+        self.updates.append(compat.next_sequence_nr())
+        self.training.end_step()
+        return self.at_updates.latest
+
+
+@functools.lru_cache(maxsize=1)
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)
+
+
+def _in_use() -> dict[str, float]:
+    """The process's resident memory, and what torch has allocated on its fullest device."""
+    found: dict[str, float] = {"host_memory": _process(os.getpid()).memory_info().rss}
+    if (used := devices.in_use()) is not None:
+        kind, module = used
+        found["device_memory"] = max((compat.allocated_on(kind, at) for at in range(module.device_count())), default=0)
+    return found

@@ -1,0 +1,103 @@
+"""The facts of a lack of memory: what has piled up, how large the batch is, and what each module holds."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor, nn
+
+from fxdebug import compat
+from fxdebug.blame.surroundings import Surroundings
+from fxdebug.capture.module_paths import Paths
+from fxdebug.capture.modules import Site
+from fxdebug.capture.tape import Op, Tape
+from fxdebug.job.job import Job
+from fxdebug.job.memory_log import CALLS_KEPT, MemoryLog
+from fxdebug.job.torch_optimisers import all_optimisers
+from fxdebug.memory import graphs, holders, lines
+from fxdebug.schema.circumstances import Holder, MemoryFacts
+
+_A_GOOD_PART = 0.25
+_NOISE = 16 << 20  # bytes, of the host's memory
+
+
+def facts_of(tape: Tape, paths: Paths, surroundings: Surroundings, *, is_of_the_host: bool) -> MemoryFacts:
+    """Call it inside `compat.unobserved`. It reads no tensor's data, and makes no tensor."""
+    log = Job.current.memory
+    on_the_host = is_of_the_host or not log.at_calls.latest.get("device_memory")
+    modules = _sizes(tape, paths, log, on_the_host)
+    in_the_models = sum(sum(parts.values()) for parts in modules.values())
+    batches = log.training if log.is_training else log.evaluation
+    before = [batches.largest, log.training.largest]
+    return MemoryFacts(
+        series="host_memory" if on_the_host else "device_memory",
+        holder=_holder(tape, surroundings, log, in_the_models, on_the_host),
+        batch=list(batches.latest),
+        largest_batch=list(max(before, key=lambda shape: (bool(shape), _elements(shape)))),
+        has_fitted=batches.fitted >= 2,
+        modules=modules,
+    )
+
+
+def activations_in(ops: Iterable[Op]) -> Counter[Site]:
+    """The bytes of each module's own results that a backward pass may need, or that something else keeps."""
+    found: Counter[Site] = Counter()
+    for op in ops:
+        if op.scope.site is not None and op.spec.role != "view" and not op.targets:
+            kept = (value for value in op.outputs if value.requires_grad or value.ref() is not None)
+            found[op.scope.site] += sum(_elements(value.shape) * value.dtype.itemsize for value in kept)
+    return found
+
+
+def _holder(tape: Tape, around: Surroundings, log: MemoryLog, in_the_models: int, on_the_host: bool) -> Holder | None:
+    """The pile that accounts for the memory. One without graphs may have been there from the start, as data is."""
+    if len(log.calls) < CALLS_KEPT:
+        return None
+    growth = log.at_calls.growth("host_memory" if on_the_host else "device_memory")
+    for pile in holders.piles_in(around.variables(), log.calls[0], log.calls[-1], on_the_host=on_the_host):
+        is_large = pile.size >= _A_GOOD_PART * max(in_the_models, growth - (_NOISE if on_the_host else 0))
+        has_grown = pile.oldest_node is not None or (growth >= pile.size / 2 and pile.size >= _A_GOOD_PART * growth)
+        if is_large and has_grown:
+            tapes = [tape, *(other for _, other in Job.current.latest_tapes.items())]
+            return lines.holder_of(pile, lines.maker_of(pile, tapes), lines.line_that_keeps(pile, around.codes()))
+    return None
+
+
+def _sizes(tape: Tape, paths: Paths, log: MemoryLog, on_the_host: bool) -> dict[str, dict[str, int]]:
+    states = {id(weight): state for one in all_optimisers() for weight, state in one.state.items()}
+    activations = activations_in(op for op in tape.ops if not op.spec.is_folded)
+    recorded = {site.tree for site in activations}
+    counted: set[int] = set()
+
+    def size(tensors: Iterable[object]) -> int:
+        """Each storage counts once, since weights may be tied."""
+        here = (tensor for tensor in tensors if isinstance(tensor, Tensor) and tensor.is_cpu == on_the_host)
+        new = {storage: size for storage, size in map(graphs.memory_of, here) if storage not in counted}
+        counted.update(new)
+        return sum(new.values())
+
+    found = {}
+    for site in paths.sites():
+        if (module := site.ref()) is not None:
+            weights = _weights_of(module)
+            held = (states.get(id(weight)) for weight in weights)
+            parts = {
+                "weights": size([*weights, *compat.own_buffers(module).values()]),
+                "gradients": size(weight.grad for weight in weights),
+                "state": size(tensor for state in held if isinstance(state, dict) for tensor in state.values()),
+                "activations": activations[site] if site.tree in recorded else log.activations.get(module) or 0,
+            }
+            if any(parts.values()):
+                found[paths.of_site(site)] = parts
+    return found
+
+
+def _weights_of(module: nn.Module) -> list[Tensor]:
+    weights = compat.own_parameters(module).values()
+    return [weight for weight in weights if weight is not None and not nn.parameter.is_lazy(weight)]
+
+
+def _elements(shape: Sequence[int]) -> int:
+    total = 1
+    for size in shape:
+        total *= size if type(size) is int and size >= 0 else 1  # a ragged or a symbolic one isn't known
+    return total

@@ -1,0 +1,1 @@
+"""Watching a process under `fxdebug run` from beside it: its journal, its hangs, and its DataLoaders' failures."""

@@ -1,0 +1,77 @@
+"""Reporting an exception from a DataLoader that has ended the job, as the data's failure."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+
+from fxdebug import compat
+from fxdebug.blame.blame import error_text
+from fxdebug.blame.exception import causes, is_out_of_memory
+from fxdebug.capture import batches
+from fxdebug.capture.patching import Patch
+from fxdebug.capture.stacks import variables_of
+from fxdebug.journal import stacks
+from fxdebug.monitor import loading
+from fxdebug.monitor.loader_workers import BATCH
+from fxdebug.safety import faults, tracebacks
+from fxdebug.safety.interrupts import is_interrupt
+from fxdebug.schema.data import Run
+from fxdebug.schema.journal import Batch, Entry
+
+_A_DEATH = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
+_MAX_DEATHS = 64
+
+_deaths: dict[int, Batch] = {}  # by the worker's pid
+
+
+def _noting_deaths(original: Callable[[], None]) -> Callable[[], None]:
+    """Torch raises for a dead worker from a signal handler, wherever the job is. The loop then drops its iterator."""
+
+    def check() -> None:
+        try:
+            original()
+        except RuntimeError:
+            with faults.contained("note a worker's death"):
+                if len(_deaths) > _MAX_DEATHS:
+                    _deaths.clear()
+                for iterator in batches.iterators():
+                    _deaths.update(loading.of_dead_workers(iterator))
+            raise
+
+    return check
+
+
+NOTING_DEATHS = Patch(*compat.WORKER_CHECK, _noting_deaths)
+
+
+def report_of(error: BaseException, entry: Entry) -> Run | None:
+    """None unless the error came out of a DataLoader."""
+    for cause in causes(error):
+        if (batch := _batch_behind(cause, entry)) is not None:
+            from fxdebug.analysis import loaders
+
+            frames = tracebacks.frames_left_by(cause)
+            outside = max((at + 1 for at, frame in enumerate(frames) if loading.is_of_a_loader(frame)), default=0)
+            loop = stacks.users_frames(stacks.places_in_traceback(cause)[outside:], entry)
+            error_type, _, message = batch.error.partition(": ")
+            if not batch.error:
+                error_type, message = type(cause).__name__, error_text(cause)
+            run = loaders.report(entry.name, batch, loop, error_type, message)
+            return dataclasses.replace(run, training_step=entry.step)
+    return None
+
+
+def _batch_behind(error: BaseException, entry: Entry) -> Batch | None:
+    frames = tracebacks.frames_left_by(error)
+    iterator = loading.iterator_in(frames)
+    if death := _A_DEATH.match(error_text(error)):
+        pid = int(death[1])
+        return _deaths.get(pid) or loading.of_dead_workers(iterator).get(pid)
+    if iterator is None or is_interrupt(error) or isinstance(error, StopIteration):
+        return None
+    if (sent := getattr(variables_of(frames[0]).get("self"), "__dict__", {}).get(BATCH)) is not None:
+        return sent
+    if any(compat.is_fetch(frame.f_code) for frame in frames):
+        return None if is_out_of_memory(error) else loading.being_loaded(frames, entry, error)
+    awaited = loading.awaited_worker(iterator)
+    return awaited[1] if awaited is not None and "timed out" in error_text(error) else None

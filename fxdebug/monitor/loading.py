@@ -1,0 +1,109 @@
+"""Reading from a DataLoader's frames which sample is being loaded, and from its iterator which are in flight."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from types import FrameType
+from typing import Any
+
+from fxdebug import compat
+from fxdebug.blame.blame import error_text
+from fxdebug.capture import batches
+from fxdebug.capture.stacks import variables_of
+from fxdebug.job.sample_names import behind_subsets, index_text
+from fxdebug.journal import stacks
+from fxdebug.monitor.odd_samples import odd_sample
+from fxdebug.schema.journal import Batch, Entry
+
+_MAX_SAMPLES = 4096
+_MAX_ERROR = 2000  # characters
+
+
+def is_of_a_loader(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == compat.LOADER_FILE
+
+
+def iterator_in(frames: Iterable[FrameType]) -> Any:
+    """The DataLoader's iterator that these frames are asking for a batch, or None."""
+    asking = (frame for frame in frames if is_of_a_loader(frame) and frame.f_code.co_name == "__next__")
+    return next((variables_of(frame).get("self") for frame in asking), None)
+
+
+def being_loaded(frames: Sequence[FrameType], entry: Entry, error: BaseException | None = None) -> Batch | None:
+    """What the frames say, which are those of the process that loads, with the innermost first. None if it doesn't."""
+    fetch = next((at for at, frame in enumerate(frames) if compat.is_fetch(frame.f_code)), None)
+    stack = stacks.users_frames(stacks.places_of(frames[:fetch]), entry)
+    text = "" if error is None else f"{type(error).__name__}: {error_text(error)[:_MAX_ERROR]}"
+    if fetch is None:
+        return Batch(stack=stack, error=text) if stack else None
+    fetcher, indices, samples = compat.state_of_a_fetch(variables_of(frames[fetch]))
+    data = fetcher.dataset
+    indices = _listed(indices, fetcher.auto_collation)
+    collate = getattr(fetcher.collate_fn, "__code__", None)
+    is_collating = samples is not None and (bool(indices) or (fetch > 0 and frames[fetch - 1].f_code is collate))
+    batch = Batch(_texts(data, indices), stack=stack, is_collating=is_collating, error=text)
+    if not is_collating:
+        return _with_sample(batch, data, _index_in(frames[:fetch], data, indices))
+    odd = odd_sample(samples, error) if error is not None and fetcher.auto_collation else None
+    if odd is None:
+        return batch
+    batch = dataclasses.replace(batch, oddity=odd.oddity, usual=odd.usual, is_alone=odd.is_alone)
+    if len(indices) != len(samples):
+        return dataclasses.replace(batch, sample=f"{odd.row} of the batch")
+    return _with_sample(batch, data, [indices[odd.row]])
+
+
+def in_flight(iterator: Any, worker: int, numbers: Sequence[int]) -> Batch:
+    """The samples of these batches, which a worker has been asked for."""
+    data, _, is_batched = compat.source_of(iterator)
+    indices = [index for number in numbers for index in _listed(batches.asked_for(iterator, number), is_batched)]
+    return Batch(_texts(data, indices), worker=worker)
+
+
+def awaited_worker(iterator: Any) -> tuple[int, Batch] | None:
+    """The pid of the worker whose batch is next, and that batch. None if the iterator has no worker at work."""
+    tasks = compat.workers_with_tasks(iterator)
+    busy = [(numbers[0], worker, process.pid) for worker, (process, numbers) in enumerate(tasks) if numbers]
+    if not busy:
+        return None
+    number, worker, pid = min(busy)
+    return pid, in_flight(iterator, worker, [number])
+
+
+def of_dead_workers(iterator: Any) -> dict[int, Batch]:
+    """By its pid, each dead worker's batches. It may have died before it could send one that it had finished."""
+    return {
+        process.pid: dataclasses.replace(in_flight(iterator, worker, numbers), exit_status=process.exitcode)
+        for worker, (process, numbers) in enumerate(compat.workers_with_tasks(iterator))
+        if process.exitcode is not None
+    }
+
+
+def _listed(indices: Any, is_batched: bool) -> list[Any]:
+    """A batch's indices. An iterable data set has None for each."""
+    listed = list(indices) if is_batched and isinstance(indices, list | tuple) else [indices]
+    return [] if not listed or listed[0] is None else listed
+
+
+def _texts(data: Any, indices: Sequence[Any]) -> tuple[str, ...]:
+    return tuple(index_text(behind_subsets(data, index)[1]) for index in indices[:_MAX_SAMPLES])
+
+
+def _index_in(frames: Sequence[FrameType], data: Any, indices: Sequence[Any]) -> list[Any]:
+    """The batch's index that the outermost `__getitem__` was called with, unless that has since changed it."""
+    if len(indices) == 1:
+        return list(indices)
+    for frame in reversed(frames):
+        code = frame.f_code
+        if code.co_name == "__getitem__" and code.co_argcount >= 2:
+            variables = variables_of(frame)
+            asked, index = behind_subsets(variables.get(code.co_varnames[0]), variables.get(code.co_varnames[1]))
+            wanted = index_text(index) if asked is behind_subsets(data, 0)[0] else None
+            return [index for index, text in zip(indices, _texts(data, indices), strict=False) if text == wanted][:1]
+    return []
+
+
+def _with_sample(batch: Batch, data: Any, found: Sequence[Any]) -> Batch:
+    if not found:
+        return batch
+    whole, inner = behind_subsets(data, found[0])
+    return dataclasses.replace(batch, sample=index_text(inner), item="" if whole is data else index_text(found[0]))

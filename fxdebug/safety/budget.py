@@ -1,0 +1,23 @@
+"""Keeping work that is done at every step to a small share of the job's time."""
+
+import time
+
+_ALLOWANCE = 0.02  # seconds, which the work may take at once
+
+
+class Budget:
+    """Ask `has_time`, and after the work call `spend`. Slow steps all get their turn, and quick ones some of them."""
+
+    _began = 0.0
+    _earned_at = 0.0  # the time by which the job has earned what was spent
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+
+    def has_time(self) -> bool:
+        self._began = time.perf_counter()
+        return (self._earned_at - self._began) * self._share < _ALLOWANCE
+
+    def spend(self) -> None:
+        spent = time.perf_counter() - self._began
+        self._earned_at = max(self._earned_at, self._began) + spent / self._share
