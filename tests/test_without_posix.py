@@ -9,7 +9,7 @@ from tests.support import saved
 
 PROGRAM = """
 import importlib, os, pkgutil, signal, subprocess, sys
-import torch, torch._dynamo  # torch asks which system it is on, which is still this one
+import psutil, torch, torch._dynamo  # they ask which system they are on, which is still this one
 
 for name in '''chown fchmod fork forkpty getpgid getuid geteuid kill killpg link mkfifo nice register_at_fork
         sched_getaffinity setpgid setsid sysconf uname wait3 wait4 O_NOFOLLOW O_NONBLOCK'''.split():

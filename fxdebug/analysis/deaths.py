@@ -69,7 +69,7 @@ def _words(process: Process) -> tuple[str, str, str]:
         return "ended abruptly", f"it called {entry.error}{at(entry.stack)}", "see what leads to that call"
     if signal in _CRASHES:
         cause = f"native code crashed{at(entry.stack)}" if process.is_stack_exact else "a native thread crashed"
-        return f"was killed by {_CRASHES[signal]} ({signal})", cause, _OF_A_CRASH.get(signal, _NATIVE)
+        return f"was killed by {signal}, {_CRASHES[signal]}", cause, _OF_A_CRASH.get(signal, _NATIVE)
     if signal:
         return f"was killed by {signal}", *_SENT[signal]
     return "was killed without warning", *_of_a_silent_end(process)

@@ -17,6 +17,10 @@ _SAME_STEPS = (
 _SAME_COLLECTIVES = (
     "make every rank run the same collectives in the same order; look for a branch on the rank or the data"
 )
+_BRANCH_OR_STEPS = (
+    "if only some ranks take that line, move the collective out of its branch;"
+    " or else that rank has skipped a step or had fewer batches, which must be equal on all"
+)
 _MAX_BOXES = 6
 
 
@@ -61,7 +65,7 @@ def of_ranks(processes: Sequence[Process]) -> Run:
     odd = ranks.odd_one(groups)
     other = next((group for group in reversed(groups) if group is not odd and group.is_waiting), groups[-1])
     reason, cause, advice = _without_an_odd_one(groups) if odd is None else _why(odd, other)
-    verb = "hung" if any(process.entry.ending == "lost_peer" for process in processes) else "hangs"
+    verb = "failed" if any(process.entry.ending == "lost_peer" for process in processes) else "hangs"
     verdict = Verdict(f"{verb}, because {reason}", cause, tuple(ranks.rows(groups, odd)))
 
     shown = list({id(group): group for group in (odd or other, other, *groups)}.values())[:_MAX_BOXES]
@@ -87,17 +91,16 @@ def _why(odd: Group, other: Group) -> tuple[str, str, str]:
         return f"{odd.name} {odd.verb('was', 'were')} killed", f"{odd.name} will never come, and {others}", advice
     if entry.ending == "raised":
         return f"{odd.name} {has} failed", f"{odd.name} ended by {entry.error}, and {others}", "mend that error first"
+    own = f"{odd.name} {is_} {doing(entry)}{at(entry.stack)}"
+    if ahead < 0 and odd.is_waiting and entry.activity != "backward":
+        cause = f"{own} after {count(entry.passes, 'backward pass')}, while {others}"
+        return f"{odd.name} {is_} in another collective", cause, _BRANCH_OR_STEPS
     if ahead and (odd.is_waiting or entry.ending):
-        passes = f"{count(abs(ahead), 'backward pass')} {'more' if ahead > 0 else 'fewer'}"
-        cause = f"{odd.name} {has} run {passes} than {other.name}, so their collectives don't match"
-        return (
-            f"{odd.name} {is_} {'ahead' if ahead > 0 else 'behind'} by {count(abs(ahead), 'backward pass')}",
-            cause,
-            _SAME_STEPS,
-        )
+        passes = count(abs(ahead), "backward pass")
+        cause = f"{odd.name} {has} run {passes} {'more' if ahead > 0 else 'fewer'} than {other.name}, and {others}"
+        return f"{odd.name} {is_} {'ahead' if ahead > 0 else 'behind'} by {passes}", cause, _SAME_STEPS
     if entry.ending == "returned":
         return f"{odd.name} {has} left", f"{odd.name} {has} ended, and {others}", _SAME_COLLECTIVES
-    own = f"{odd.name} {is_} {doing(entry)}{at(entry.stack)}"
     if not odd.is_waiting:
         advice = "if that work is meant to take so long, give init_process_group a longer timeout"
         return f"{odd.name} didn't come in time", f"{own}, while {others}", advice

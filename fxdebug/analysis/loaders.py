@@ -60,7 +60,8 @@ def _words(batch: Batch) -> tuple[str, str, str]:
     if batch.exit_status is not None:
         return "lost a worker of its DataLoader", *_of_a_death(batch, batch.exit_status)
     if batch.oddity:
-        cause = f"{what} {batch.oddity}, where {'the others have' if batch.is_alone else 'another has'} {batch.usual}"
+        oddity = "is None" if batch.oddity == "has None" else batch.oddity
+        cause = f"{what} {oddity}, where {'the others have' if batch.is_alone else 'another has'} {batch.usual}"
         if "shape" not in batch.oddity:
             advice = "have the data set return the same fields for every sample, or leave that sample out"
         elif batch.is_alone:

@@ -16,6 +16,7 @@ _WARM_UP = 3  # steps, in which an optimiser's state and the libraries' workspac
 _LARGER = 1.05  # times the largest batch before
 _PARTS = {"weights": "weights", "gradients": "gradients", "state": "optimiser state", "activations": "activations"}
 _MAX_MODULES = 4
+_DWARFS = 50  # times
 _FOR_ACTIVATIONS = "use a smaller batch with gradient accumulation, activation checkpointing, or mixed precision"
 _FOR_WEIGHTS = (
     "train fewer weights, use a lower precision or an optimiser with less state, or shard the model with FSDP"
@@ -51,11 +52,12 @@ def explain(run: Run, facts: MemoryFacts) -> Run:
     """The report of a lack of memory, with its cause, what to try, and the sizes of its modules."""
     assert run.failure is not None
     found = _of_growth(run, facts)
-    if found is not None:  # the sizes of one step's tensors are beside the point
+    if found is not None and not _is_one_huge_request(facts):  # the sizes of one step's tensors are beside the point
         failure = dataclasses.replace(run.failure, hints=(found[1],), related=())
         return dataclasses.replace(run, failure=failure, verdict=Verdict("", found[0]))
     cause, advice = _of_one_step(run, facts)
-    failure = dataclasses.replace(run.failure, hints=(advice, *run.failure.hints))
+    also = [f"also, {found[0]}; {found[1]}"] if found else []
+    failure = dataclasses.replace(run.failure, hints=(advice, *also, *run.failure.hints))
     return _with_sizes(dataclasses.replace(run, failure=failure, verdict=Verdict("", cause, _rows(facts))), facts)
 
 
@@ -94,6 +96,9 @@ def _of_one_step(run: Run, facts: MemoryFacts) -> tuple[str, str]:
     if batch and before and math.prod(batch) > _LARGER * math.prod(before):
         cause = f"this batch is larger than any before it: {sizes(batch)}, where the largest was {sizes(before)}"
         return cause, "cut or leave out the longest samples, or fill each batch by its size rather than by a count"
+    if _is_one_huge_request(facts):
+        cause = f"it could never have fitted: this one op asks for {amount(facts['asked'])}"
+        return cause, "check its operands' shapes for a broadcast that isn't meant; or else compute it in chunks"
     totals = _totals(facts)
     advice = _FOR_ACTIVATIONS if 2 * totals["activations"] >= sum(totals.values()) else _FOR_WEIGHTS
     if run.failure is not None and run.failure.phase == "update":
@@ -102,6 +107,11 @@ def _of_one_step(run: Run, facts: MemoryFacts) -> tuple[str, str]:
         cause = "memory hadn't grown and this batch is no larger, so something else is new: it has fitted before"
         return cause, "see what this part of the job does that the earlier steps didn't, and what else uses the device"
     return "the job has never fitted: memory ran out before a whole step could be repeated", advice
+
+
+def _is_one_huge_request(facts: MemoryFacts) -> bool:
+    """Whether the request dwarfs all that was in use, so that freeing any of that would not have helped."""
+    return facts["asked"] > _DWARFS * max(facts["in_use"], 1 << 30)
 
 
 def _totals(facts: MemoryFacts) -> dict[str, int]:
@@ -136,7 +146,8 @@ def _rows(facts: MemoryFacts) -> tuple[tuple[str, str], ...]:
         parent = level[0]
         if sum(whole[parent].values()) < 0.8 * sum(totals.values()):
             break
-    listed = [("in", f"{path}: {_spelled(whole[path])}") for path in level[:_MAX_MODULES] if any(whole[path].values())]
+    large = [path for path in level[:_MAX_MODULES] if 50 * sum(whole[path].values()) >= sum(totals.values())]
+    listed = [("in", f"{f'layer {path}' if path.isdigit() else path}: {_spelled(whole[path])}") for path in large]
     return ("memory", _spelled(totals)), *listed
 
 

@@ -382,7 +382,7 @@ WORDINGS = {
     ),
     # Memory
     "kept-graphs": Wording(
-        "kept-graphs", "forward", "keeps the graph of every step, and will run out of memory",
+        "kept-graphs", "forward", "keeps the graph of every step, so its memory grows",
         "memory grows {growth}: {holds}",
         "{advice}",
     ),

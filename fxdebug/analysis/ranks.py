@@ -87,7 +87,10 @@ def where(process: Process) -> str:
     entry = process.entry
     place = doing(entry) + at(entry.stack)
     if process.status == "killed":
-        return f"killed by {process.signal}, {place}" if process.signal else f"killed, last seen {place}"
+        how = f"killed by {process.signal}" if process.signal else "killed"
+        if not entry.stack:
+            return how
+        return f"{how}, {place}" if process.is_stack_exact else f"{how}, last seen {place}"
     if entry.ending == "lost_peer":
         return f"gave up {place}"
     if entry.ending == "raised":

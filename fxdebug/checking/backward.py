@@ -214,9 +214,11 @@ def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception
             _on_failed_kernel(watched, guards, error, lost)
         return
     blame = _if_wanted(blame_backward_exception(watched, error)) if watched.tapes else None
-    if (blame is None or blame.is_in_unrecorded_loss) and guards is not None and watched.outer is None:
+    is_placed = blame is not None and blame.red is not None and not blame.is_in_unrecorded_loss
+    if not is_placed and guards is not None and watched.outer is None:
         blamed = guards.explain_exception(error)
-        if blamed is not None and (blame is None or blamed.blame.red is not None):
+        may_be_in_the_loss = blame is not None and blame.is_in_unrecorded_loss
+        if blamed is not None and (blamed.blame.red is not None or not may_be_in_the_loss):
             publish.report_failure(*blamed, error)
             return
     if blame is None:

@@ -30,7 +30,9 @@ def execute(options: argparse.Namespace) -> int:
         _show_summary(Saved(path, read_report(path)))
         return 0
     found, running = read_folder(path)
-    parts = [functools.partial(_show_group, group) for group in _failures(found)]
+    explained = {saved.run.world_size for saved in found if _is_of_all_ranks(saved.run)}
+    groups = [group for group in _failures(found) if not (group[0].run.world_size in explained and _only_waited(group))]
+    parts = [functools.partial(_show_group, group) for group in groups]
     parts += [functools.partial(_show_status, launch) for launch in running]
     for number, show in enumerate(parts):
         if number:
@@ -64,8 +66,17 @@ def _failures(reports: list[Saved]) -> list[list[Saved]]:
 
 
 def _stands_alone(run: Run) -> bool:
-    """Whether no other rank has a report of the same failure. That of a hang or a death speaks of them all."""
-    return run.rank is None or run.failure is None or run.failure.kind in ("hang", "killed")
+    """Whether no other rank has a report of the same failure."""
+    return run.rank is None or run.failure is None or _is_of_all_ranks(run)
+
+
+def _is_of_all_ranks(run: Run) -> bool:
+    return run.failure is not None and run.failure.kind in ("hang", "killed")
+
+
+def _only_waited(group: list[Saved]) -> bool:
+    """Whether these ranks only gave up on another, which the report of a hang or a death says too."""
+    return all("lost_peer" in (saved.run.circumstances or {}) for saved in group)
 
 
 def _age(saved: Saved) -> tuple[object, ...]:

@@ -107,7 +107,7 @@ class Guards:
         blamed = _best(
             (call, replay.explain_backward_exception(call.start, error, got)) for call, got in reached.items()
         )
-        if blamed is not None and blamed.blame.red is not None:
+        if is_out_of_memory(error) or (blamed is not None and blamed.blame.red is not None):
             return blamed
         return self._explain_node(error) or blamed
 

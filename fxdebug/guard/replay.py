@@ -58,6 +58,8 @@ def explain_exception(start: StartingPoint, error: Exception, host: Recorder | N
     lost = failed_kernel(causes(error))
     if lost is not None or is_out_of_memory(error):
         return _explain_without_data(start, error, lost, host)
+    if device_errors.has_lost_a_peer(error):
+        return _by_traceback(start, error, "forward", "")
     outcome = attempt(start, host) if host is not None else _find_failure(start, None)
     return _if_the_same(start, outcome, error) or _by_traceback(start, error, "forward", _why_not(start, outcome))
 
@@ -68,6 +70,8 @@ def explain_backward_exception(start: StartingPoint, error: Exception, gradients
         blame.tape = meta_replay.replay(start, None, is_device_lost=False)[0]
         blame.tape.readable, blame.tape.is_partial = False, True
         return blame
+    if device_errors.has_lost_a_peer(error):
+        return _by_traceback(start, error, "backward", "")
     outcome = _find_failure(start, gradients, is_in_a_backward=True)
     why = f"{outcome.obstacle or 'A replay did not fail in the same way'}, so this shows only the traceback."
     return _if_the_same(start, outcome, error) or _by_traceback(start, error, "backward", why)
@@ -296,7 +300,7 @@ def _has_line(op: Any, line: TracebackType | None) -> bool:
 def _by_traceback(start: StartingPoint, error: Exception, phase: Phase, why: str) -> Blame:
     """The blame that the traceback alone proves."""
     tape: Tape = start.bare_tape()
-    blame = Blame(tape, "exception", phase, None, error_text(error), type(error).__name__, notes=[why])
+    blame = Blame(tape, "exception", phase, None, error_text(error), type(error).__name__, notes=[why] if why else [])
     found = stacks.raw(tracebacks.entries(error.__traceback__))
     if phase == "backward":
         blame.frames = found  # where it was noticed, which proves nothing about a node

@@ -18,7 +18,7 @@ from fxdebug.safety.interrupts import suppress
 
 SERIES = ("loss", "grad_norm", "lr", "host_memory", "device_memory")
 
-_RECORD = struct.Struct("<2q5d")  # the count of updates, the training step, and the series
+_RECORD = struct.Struct("<3q5d")  # the counts of updates and of backward passes, the training step, and the series
 _RING = 256  # records
 _STRETCH = 1 << 17  # bytes, which the hundred frames of a dump can't fill
 _DUMPS = ("crash", "SIGTERM", "SIGHUP")  # a dump doesn't name a signal that isn't a crash, so each has its own place
@@ -36,6 +36,7 @@ _MISSING = -math.inf
 
 class Record(NamedTuple):
     updates: int
+    passes: int
     step: int
     series: dict[str, float]
 
@@ -76,14 +77,14 @@ class Writer:
         for name, outlet in _outlets().items():
             _point(outlet, path, _STRETCH * (1 + _DUMPS.index(name)))
 
-    def add(self, updates: int, step: int, series: dict[str, float]) -> None:
+    def add(self, updates: int, passes: int, step: int, series: dict[str, float]) -> None:
         """Write a step's record, unless the steps are so quick or the disk so slow that it would cost too much."""
         if not self._budget.has_time():
             return
         if self._written % _RING == 0:
             self._file.seek(0)
         self._written += 1
-        self._file.write(_RECORD.pack(updates, step, *[series.get(name, _MISSING) for name in SERIES]))
+        self._file.write(_RECORD.pack(updates, passes, step, *[series.get(name, _MISSING) for name in SERIES]))
         self._budget.spend()
 
     def close(self) -> None:
@@ -112,8 +113,8 @@ def read(path: Path) -> LastWords:
     return LastWords(records, "", "")
 
 
-def _record(updates: int, step: int, *numbers: float) -> Record:
-    return Record(updates, step, {name: n for name, n in zip(SERIES, numbers, strict=True) if n != _MISSING})
+def _record(updates: int, passes: int, step: int, *numbers: float) -> Record:
+    return Record(updates, passes, step, {name: n for name, n in zip(SERIES, numbers, strict=True) if n != _MISSING})
 
 
 def _crash_in(dump: str) -> str:

@@ -119,12 +119,16 @@ def _process(journal: Path, entry: Entry) -> Process:
 
 def _at_its_death(entry: Entry, records: list[last_words.Record], places: list[stacks.Place]) -> Entry:
     """The entry, with what the process has written since."""
+    activity = stacks.activity_of(places)
     if records and records[-1].updates > entry.updates:
-        stack = entry.stack if entry.updates else ()  # a line from before the training says nothing of it
-        entry = dataclasses.replace(entry, step=records[-1].step + 1, stack=stack, waited=0.0, batch=None)
+        passes = records[-1].passes + 1 if activity in ("backward", "update") else records[-1].passes
+        entry = dataclasses.replace(
+            entry, step=records[-1].step + 1, passes=passes, collectives=None, collective="", batch=None, waited=0.0
+        )
+        if not entry.updates:  # a line from before the first update says nothing of the training
+            entry = dataclasses.replace(entry, activity="loop", stack=())
     if not places:
         return entry
-    activity = stacks.activity_of(places)
     if activity != entry.activity and not (activity == "backward" and entry.collective):
         entry = dataclasses.replace(entry, collective=stacks.collective_of(places), batch=None, waited=0.0)
     return dataclasses.replace(entry, activity=activity, stack=stacks.users_frames(places, entry))

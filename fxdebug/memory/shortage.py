@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -14,25 +15,29 @@ from fxdebug.job.job import Job
 from fxdebug.job.memory_log import CALLS_KEPT, MemoryLog
 from fxdebug.job.torch_optimisers import all_optimisers
 from fxdebug.memory import graphs, holders, lines
+from fxdebug.safety import device_errors
 from fxdebug.schema.circumstances import Holder, MemoryFacts
 
 _A_GOOD_PART = 0.25
 _NOISE = 16 << 20  # bytes, of the host's memory
 
 
-def facts_of(tape: Tape, paths: Paths, surroundings: Surroundings, *, is_of_the_host: bool) -> MemoryFacts:
+def facts_of(error: BaseException, tape: Tape, paths: Paths, surroundings: Surroundings) -> MemoryFacts:
     """Call it inside `compat.unobserved`. It reads no tensor's data, and makes no tensor."""
     log = Job.current.memory
-    on_the_host = is_of_the_host or not log.at_calls.latest.get("device_memory")
+    on_the_host = device_errors.is_out_of_host_memory(error) or not log.at_calls.latest.get("device_memory")
     modules = _sizes(tape, paths, log, on_the_host)
     in_the_models = sum(sum(parts.values()) for parts in modules.values())
+    series: Literal["host_memory", "device_memory"] = "host_memory" if on_the_host else "device_memory"
     batches = log.training if log.is_training else log.evaluation
     before = [batches.largest, log.training.largest]
     return MemoryFacts(
-        series="host_memory" if on_the_host else "device_memory",
+        series=series,
+        asked=device_errors.bytes_asked_for(error),
+        in_use=int(max(log.at_calls.latest.get(series, 0), in_the_models)),
         holder=_holder(tape, surroundings, log, in_the_models, on_the_host),
         batch=list(batches.latest),
-        largest_batch=list(max(before, key=lambda shape: (bool(shape), _elements(shape)))),
+        largest_batch=list(max(before, key=lambda shape: _elements(shape) if shape else 0)),
         has_fitted=batches.fitted >= 2,
         modules=modules,
     )

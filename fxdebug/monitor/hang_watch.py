@@ -61,10 +61,11 @@ class HangWatch:
     def _tell_of_the_ranks(self, entry: Entry) -> None:
         """The higher a rank, the more rarely it looks, so that a thousand don't each read a thousand journals."""
         pause = max(entry.stall_after / _LOOKS, period_for(entry.stall_after))
-        self._next_look = self._next_look or entry.stall_after + pause * (entry.rank or 0)
+        rank = entry.rank or 0
+        self._next_look = self._next_look or entry.stall_after + pause * rank
         if entry.waited < self._next_look:
             return
-        self._next_look += pause * ((entry.rank or 0) + 1)
+        self._next_look += pause * (rank + 1)
         from fxdebug.analysis import hangs
 
         launch = launches.launch_of(self._journal)

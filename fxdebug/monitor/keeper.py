@@ -80,7 +80,7 @@ class Keeper(Observer):
         self._step, self._log = update.number + 1, update.tracked.log
         try:
             if (words := self._words) is not None:
-                words.add(self._updates, update.number, update.series)
+                words.add(self._updates, self._passes, update.number, update.series)
         except (OSError, ValueError) as error:  # ValueError: the other thread has just closed it
             let_through(error)
 

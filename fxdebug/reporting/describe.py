@@ -211,12 +211,11 @@ def _add_what_the_error_calls_for(
 ) -> None:
     if any(map(device_errors.has_lost_a_peer, causes(error))):
         blame.circumstances["lost_peer"] = True
+        blame.frames = surroundings.stack()
     elif is_out_of_memory(error):
-        is_of_the_host = any(map(device_errors.is_out_of_host_memory, causes(error)))
+        lack = next(filter(device_errors.is_out_of_memory, causes(error)))
         with compat.unobserved():
-            blame.circumstances["memory"] = shortage.facts_of(
-                blame.tape, paths, surroundings, is_of_the_host=is_of_the_host
-            )
+            blame.circumstances["memory"] = shortage.facts_of(lack, blame.tape, paths, surroundings)
 
 
 def _add_when_it_was_finite(check: Check, blame: Blame, moment: Moment | None) -> None:

@@ -74,8 +74,8 @@ def test_a_forked_workers_exception_gets_the_report_and_its_parents_none(python,
 @pytest.mark.parametrize(
     ("command", "environment", "expected"),
     [
-        ("train.py --lr 1", {"LOCAL_RANK": "1"}, "-m fxdebug run --max-reports=2 --verbose train.py --lr 1"),
-        ("-u -m app", {"LOCAL_RANK": "1"}, "-u -m fxdebug run --max-reports=2 --verbose -m app"),
+        ("train.py --lr 1", {"LOCAL_RANK": "1"}, "-m fxdebug run --verbose --stall-after=9 train.py --lr 1"),
+        ("-u -m app", {"LOCAL_RANK": "1"}, "-u -m fxdebug run --verbose --stall-after=9 -m app"),
         ("train.py", {}, "train.py"),
         ("-c pass", {"LOCAL_RANK": "1"}, "-c pass"),
         ("-m fxdebug run train.py", {"LOCAL_RANK": "1"}, "-m fxdebug run train.py"),
@@ -84,7 +84,7 @@ def test_a_forked_workers_exception_gets_the_report_and_its_parents_none(python,
 def test_only_a_launched_rank_is_put_under_run(command, environment, expected):
     launched = []
     launch = checking._launching_checked(
-        lambda _, args, env: launched.append(args), {"max_reports": 2, "verbose": True}
+        lambda _, args, env: launched.append(args), checking.Settings({"verbose": True}, "train", 9)
     )
     launch(None, [sys.executable, *command.split()], env=environment)
     assert launched == [[sys.executable, *expected.split()]]

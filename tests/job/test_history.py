@@ -1,5 +1,6 @@
 import math
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -50,6 +51,7 @@ def test_each_step_has_its_numbers(way, reports):
     series = {name: list(curve[:3]) for name, curve in history.series.items()}
     assert series.pop("loss") == pytest.approx(losses, rel=1e-4)
     assert series.pop("grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert series.pop("host_memory") == pytest.approx([psutil.Process().memory_info().rss] * 3, rel=0.5)
     assert series == {"lr": [0.05] * 3, "max_norm": [1e-3] * 3, "input_max": [1, 2, 3], "input_elements": [8] * 3}
     assert history.weight_norms["0.weight"][2] == pytest.approx(model[0].weight.norm().item(), rel=1e-4)
     assert history.grad_norms["2.bias"][2] == pytest.approx(model[2].bias.grad.norm().item(), rel=1e-4)

@@ -94,7 +94,7 @@ def test_threads_and_processes_get_stems_of_their_own(reports):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(save_all, [classifier()] * 4, [reports] * 4))
     assert [process.wait() for process in others] == [0, 0]
-    assert len(names(reports)) == 6 * 4
+    assert len(names(reports)) == 6 * 4 + 1 and (reports / "index.html").read_text(encoding="utf-8").count("<li ") == 6
 
 
 @pytest.mark.parametrize("name", ["../up", "/", "..", "", "a\0b", "é" * 500])
