@@ -48,9 +48,9 @@ def of_a_loader(process: Process, starved: int = 1) -> Run:
         cause = f"loading {what} doesn't return{loaders.in_worker(batch)}"
     else:
         cause = f"{what} hasn't arrived" + ("" if batch.worker is None else f" from worker {batch.worker}")
-    advice = "give that call a time limit, and see whether the sample's file can be read"
+    advice = "give that call a time limit"
     if batch.worker is not None:
-        advice += "; a lock or a connection from before the worker's fork is a common cause, so open it in the worker"
+        advice += "; in a worker, also look for a lock or a connection from before the fork"
     evidence = [("loop", f"waits{at(entry.stack)}")] if entry.stack else []
     if starved > 1:
         evidence.append(("ranks", f"{starved:,} of them wait for a batch"))

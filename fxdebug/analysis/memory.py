@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from fxdebug.schema.circumstances import Holder, MemoryFacts
@@ -159,14 +160,17 @@ def _with_sizes(run: Run, facts: MemoryFacts) -> Run:
         size = sum(whole.get(path, {}).values())
         return f"holds {amount(size)}, {size / total:.0%}" if size * 100 >= total > 0 else ""
 
-    modules = tuple(dataclasses.replace(info, description=info.description or share(info.path)) for info in run.modules)
-    ops: dict[str, list[str]] = {}
-    for node in run.nodes:
-        if node.kind == "op":
-            ops.setdefault(node.module, []).append(node.name)
-    alone = {names[0] for names in ops.values() if len(names) == 1}
+    ops = Counter(node.module for node in run.nodes if node.kind == "op")
+    outer = {info.path.rpartition(".")[0] for info in run.modules}
+    one_op = {path for path, number in ops.items() if number == 1 and path not in outer}
+    modules = tuple(
+        info if info.path in one_op else dataclasses.replace(info, description=info.description or share(info.path))
+        for info in run.modules
+    )
     nodes = tuple(
-        dataclasses.replace(node, description=node.description or share(node.module)) if node.name in alone else node
+        dataclasses.replace(node, description=node.description or share(node.module))
+        if node.kind == "op" and node.module in one_op
+        else node
         for node in run.nodes
     )
     return dataclasses.replace(run, modules=modules, nodes=nodes)
