@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from benchmarks import comparing, launches, memory, repeating, rows, scaling, steps
+from benchmarks import comparing, journal, launches, memory, repeating, rows, scaling, steps
 from benchmarks.contestants import CONTESTANTS
 
 Table = Iterator[Sequence[str]]
@@ -32,6 +32,7 @@ def _gpu(options: argparse.Namespace) -> Table:
 
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Table]] = {
+    "journal": lambda options: journal.table(),  # first, since it forks this process
     "steps": lambda options: _timing(rows.CPU, "cpu", options),
     "device": lambda options: launches.table(),
     "repeating": lambda options: repeating.table(),

@@ -1,6 +1,7 @@
 """The ways of running a workload's models that are compared. Each keeps its state for as long as its `with` block."""
 
 import contextlib
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +12,9 @@ from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import fxdebug
+from fxdebug.calls.options import Options
 from fxdebug.job.job import Job
+from fxdebug.monitor import lifetime
 from fxdebug.program.recorder import checking_the_program
 
 FIRST_STEPS = 12  # the default mode traces a model's first ten calls at most
@@ -27,12 +30,26 @@ def checked(models: Sequence[nn.Module], **options: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _as_under_run(models: Sequence[nn.Module]) -> Iterator[None]:
+def without_a_journal(models: Sequence[nn.Module]) -> Iterator[None]:
     fxdebug.set_debug(True)
     Job.current.seeks_mistakes = True
     with checking_the_program():
         yield
     fxdebug.set_debug(False)
+
+
+@contextlib.contextmanager
+def journal() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        lifetime.start("benchmark", Options(out_dir=folder), 300.0, is_a_child=False)
+        yield
+        lifetime.end(None)
+
+
+@contextlib.contextmanager
+def _as_under_run(models: Sequence[nn.Module]) -> Iterator[None]:
+    with without_a_journal(models), journal():
+        yield
 
 
 @contextlib.contextmanager

@@ -1,3 +1,4 @@
+import re
 import runpy
 import subprocess
 import sys
@@ -35,13 +36,18 @@ def test_the_diverging_job_gets_one_report_though_it_overflows_in_several_places
     assert "the learning rate jumped from 0.05 to 0.5 at step 60" in said(report)
 
 
-def test_the_job_that_does_not_learn_gets_the_summary_that_the_docs_show():
-    script = (SAMPLES / "not_learning.py").relative_to(SAMPLES.parent)
-    command = [sys.executable, "-m", "fxdebug", "run", str(script)]
+@pytest.mark.parametrize(
+    ("sample", "page", "word", "end"),
+    [("not_learning", "not-learning", "detach", "loss"), ("stuck_sample", "hangs-and-deaths", "sample 155", "saved")],
+)
+def test_a_sample_gets_the_summary_that_the_docs_show(sample, page, word, end):
+    command = [sys.executable, "-m", "fxdebug", "run", "--stall-after", "2", f"samples/{sample}.py"]
     result = subprocess.run(command, cwd=SAMPLES.parent, capture_output=True, encoding="utf-8", timeout=900)
-    summary = result.stderr.partition("\n  loss")[0]
-    assert result.returncode == 0 and "detach" in summary
-    assert summary in (SAMPLES.parent / "docs" / "not-learning.md").read_text(encoding="utf-8")
+    summary = result.stderr.partition(f"\n  {end}")[0].rstrip()
+    assert result.returncode == 0 and word in summary
+    assert re.sub(r"waited \d+ s", "waited 2 s", summary) in (SAMPLES.parent / "docs" / f"{page}.md").read_text(
+        encoding="utf-8"
+    )
 
 
 @pytest.fixture

@@ -39,6 +39,8 @@ def growth_in(history: History | None, series: str) -> str | None:
     if history is None:
         return None
     known = points(history.steps, history.series.get(series, ()))[_WARM_UP:]
+    while len(known) > 1 and known[-1][1] == known[-2][1]:  # a step without a reading repeats the one before
+        known.pop()
     if len(known) < 4 or known[-1][0] <= known[0][0]:
         return None
     (first, low), (last, high) = known[0], known[-1]

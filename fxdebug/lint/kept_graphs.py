@@ -48,7 +48,7 @@ class KeptGraphs(Observer):
         tape = trained.recorded() or trained.tape()
         maker, keeping = lines.maker_of(pile, [tape]), lines.line_that_keeps(pile, around.codes())
         holder = lines.holder_of(pile, maker, keeping)
-        red = maker or Op(specs.MARKER, tape.root, keeping)
+        red = maker if maker in tape.ops else Op(specs.MARKER, tape.root, keeping)
         names = {"growth": growth, "holds": memory.what_it_holds(holder), "advice": memory.how_to_let_go(holder)}
         finding = Finding("kept-graphs", red, keeping, dict(names))
         rows = update.tracked.log.rows.entries()

@@ -6,7 +6,8 @@ from types import CodeType, FunctionType
 
 from fxdebug.capture import stacks
 from fxdebug.capture.source import Sources
-from fxdebug.capture.tape import Op, RawStack, Tape
+from fxdebug.capture.tape import TAG, Op, RawStack, Tape
+from fxdebug.memory import graphs
 from fxdebug.memory.holders import Pile
 from fxdebug.schema.circumstances import Holder
 from fxdebug.schema.wording import file_name
@@ -27,8 +28,13 @@ def holder_of(pile: Pile, maker: Op | None, keeping: RawStack) -> Holder:
 
 
 def maker_of(pile: Pile, tapes: Iterable[Tape]) -> Op | None:
-    ops = (op for tape in tapes for op in reversed(tape.ops))
-    return next((op for op in ops if pile.latest is not None and any(v.ref() is pile.latest for v in op.outputs)), None)
+    """The op that made its latest tensor, on one of these tapes or on that with which its graph is tagged."""
+    if pile.latest is None:
+        return None
+    node = graphs.node_of(pile.latest)
+    own = [node.metadata[TAG]] if node is not None and TAG in node.metadata else []
+    ops = (op for tape in (*tapes, *own) for op in reversed(tape.ops))
+    return next((op for op in ops if any(value.ref() is pile.latest for value in op.outputs)), None)
 
 
 def line_that_keeps(pile: Pile, running: Iterable[CodeType]) -> RawStack:

@@ -19,7 +19,8 @@ from fxdebug.safety import device_errors
 from fxdebug.schema.circumstances import Holder, MemoryFacts
 
 _A_GOOD_PART = 0.25
-_NOISE = 16 << 20  # bytes, of the host's memory
+_A_TRIFLE = 0.02  # of the memory in use
+_NOISE = 16 << 20  # bytes
 
 
 def facts_of(error: BaseException, tape: Tape, paths: Paths, surroundings: Surroundings) -> MemoryFacts:
@@ -57,11 +58,12 @@ def _holder(tape: Tape, around: Surroundings, log: MemoryLog, in_the_models: int
     """The pile that accounts for the memory. One without graphs may have been there from the start, as data is."""
     if len(log.calls) < CALLS_KEPT:
         return None
-    growth = log.at_calls.growth("host_memory" if on_the_host else "device_memory")
+    series = "host_memory" if on_the_host else "device_memory"
+    growth = log.at_calls.growth(series)
+    least = max(_A_GOOD_PART * in_the_models, _A_GOOD_PART * (growth - _NOISE), _A_TRIFLE * log.at_calls.latest[series])
     for pile in holders.piles_in(around.variables(), log.calls[0], log.calls[-1], on_the_host=on_the_host):
-        is_large = pile.size >= _A_GOOD_PART * max(in_the_models, growth - (_NOISE if on_the_host else 0))
         has_grown = pile.oldest_node is not None or (growth >= pile.size / 2 and pile.size >= _A_GOOD_PART * growth)
-        if is_large and has_grown:
+        if pile.size >= least and has_grown:
             tapes = [tape, *(other for _, other in Job.current.latest_tapes.items())]
             return lines.holder_of(pile, lines.maker_of(pile, tapes), lines.line_that_keeps(pile, around.codes()))
     return None
@@ -70,7 +72,7 @@ def _holder(tape: Tape, around: Surroundings, log: MemoryLog, in_the_models: int
 def _sizes(tape: Tape, paths: Paths, log: MemoryLog, on_the_host: bool) -> dict[str, dict[str, int]]:
     states = {id(weight): state for one in all_optimisers() for weight, state in one.state.items()}
     activations = activations_in(op for op in tape.ops if not op.spec.is_folded)
-    recorded = {site.tree for site in activations}
+    recorded = {site.tree for site, size in activations.items() if size}
     counted: set[int] = set()
 
     def size(tensors: Iterable[object]) -> int:

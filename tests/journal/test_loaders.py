@@ -1,0 +1,96 @@
+"""A DataLoader's failure is the data's."""
+
+import pytest
+from torch.utils.data import default_collate
+
+from fxdebug.monitor.odd_samples import odd_sample
+from tests.support import red
+
+try_both = pytest.mark.parametrize("workers", [0, 2])
+
+
+def failure(jobs, **job):
+    assert jobs.run(**job) == [1], jobs.log
+    report = jobs.report()
+    assert report.failure.phase == "data" and "forward pass" not in jobs.log
+    return report
+
+
+@try_both
+def test_a_sample_that_raises_is_named_with_its_own_error(jobs, workers):
+    report = failure(jobs, sample="if index == 155: raise KeyError('label')  # here", workers=workers)
+    assert (report.failure.error_type, report.failure.message, report.training_step) == ("KeyError", "'label'", 20)
+    assert report.verdict.cause.startswith("the data set raised for sample 155")
+    assert jobs.here.endswith(f":{red(report).stack[-1].line}")
+    assert ("Caught KeyError in DataLoader worker" in jobs.log) == bool(workers)
+
+
+def test_a_sample_goes_by_its_index_behind_a_subset(jobs):
+    report = failure(jobs, sample="assert index != 155", loader="DataLoader(Subset(Data(), range(100, 200)), 8, True)")
+    assert "sample 155 (item 55 of its Subset)" in report.verdict.cause
+
+
+def test_an_index_that_the_data_set_has_changed_is_not_trusted(jobs):
+    report = failure(jobs, sample="index += 1000\nassert index != 1155")
+    assert report.verdict.cause == "the data set raised for one of samples 152-159"
+
+
+def test_an_iterable_data_set_gives_its_line(jobs):
+    setup = (
+        "class Lines(IterableDataset):\n    def __iter__(self):\n        yield torch.randn(16)\n        1 / 0  # here"
+    )
+    report = failure(jobs, setup=setup, loader="DataLoader(Lines(), 8, num_workers=1)")
+    assert report.verdict.cause == "the data set raised for the next batch, in worker 0"
+    assert jobs.here.endswith(f":{red(report).stack[-1].line}")
+
+
+@try_both
+def test_a_sample_of_another_shape_is_named(jobs, workers):
+    report = failure(jobs, sample="if index == 155: x = x[:15]", workers=workers)
+    assert report.verdict.cause == "sample 155 has shape [15], where the others have shape [16]"
+
+
+@pytest.mark.parametrize("each", ["", "time.sleep(0.1)"], ids=["while the loop waits", "while it works"])
+def test_a_dead_worker_has_its_samples_in_flight(jobs, each):
+    report = failure(jobs, sample="if index == 43: os.kill(os.getpid(), 9)", workers=2, each=each)
+    assert report.verdict.cause.startswith("worker 1 was killed by SIGKILL, with samples")
+    assert "40-47" in report.verdict.cause
+
+
+def test_a_loaders_timeout_lists_its_batch(jobs):
+    loader, options = "DataLoader(Data(), 8, num_workers=1, timeout=1)", ["--stall-after", "100"]
+    report = failure(jobs, sample="if index == 155: time.sleep(3)", loader=loader, options=options)
+    assert report.verdict.cause.startswith("one of samples 152-159 didn't arrive")
+
+
+def test_an_error_that_the_loop_catches_gets_no_word(jobs):
+    after = "bad = True\ntry: list(DataLoader(Data(), 8, num_workers=1))\nexcept AssertionError: pass"
+    assert jobs.run(setup="bad = False", sample="assert not bad", after=after) == [0] and jobs.left_nothing
+
+
+def test_a_bad_batch_that_was_loaded_is_still_the_models_failure(jobs):
+    assert jobs.run(sample="if index >= 152: x = x[:15]") == [1]
+    assert red(jobs.report()).function == "linear"
+
+
+def samples(odd, usual, count=4):
+    return [usual] * 2 + [odd] + [usual] * (count - 3)
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"),
+    [
+        (samples({"ids": [1, 2, 3]}, {"ids": [1, 2]}), (2, "has shape [3] in ['ids']", "shape [2]", True)),
+        (samples(None, 1.0), (2, "has None", "a value of type float", True)),
+        (samples({"x": 1}, {"x": 1, "y": 2}), (2, "has nothing in ['y']", "a value of type int", True)),
+        ([[1], [1, 2], [1, 2, 3]], (1, "has shape [2]", "shape [1]", False)),
+    ],
+)
+def test_the_odd_sample_is_found_by_what_the_error_says(batch, expected):
+    with pytest.raises((RuntimeError, TypeError, KeyError)) as caught:
+        default_collate(batch)
+    assert odd_sample(batch, caught.value) == expected
+
+
+def test_sizes_that_a_collate_function_pads_are_not_blamed_for_its_other_errors():
+    assert odd_sample([[1], [1, 2], [1]], NameError("name 'pad' is not defined")) is None
