@@ -624,6 +624,11 @@ def is_fetch(code: Any) -> bool:
     return code.co_name == "fetch" and code.co_filename == dataloader._utils.fetch.__file__
 
 
+def index_being_fetched(code: Any, variables: dict[str, Any]) -> list[Any]:
+    """The index at which such code's loop stands, if it is this code. From Python 3.12 an exception takes it away."""
+    return [variables["idx"]] if code.co_filename == dataloader._utils.fetch.__file__ and "idx" in variables else []
+
+
 def is_worker_loop(code: Any) -> bool:
     return code.co_name == "_worker_loop"
 

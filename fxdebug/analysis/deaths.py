@@ -23,12 +23,19 @@ _OF_A_CRASH = {
     "SIGABRT": "read the last lines of the job's log, where a library usually says why it aborts",
 }
 _NATIVE = "look at the native code that this line calls: its operands, and whether it was built for this torch"
+_A_WARNING = (
+    "a scheduler sends that signal as a warning, and it ends a job that has no handler for it",
+    "handle the signal, and save a checkpoint there",
+)
 _SENT = {
     "SIGTERM": (
         "that signal comes from outside: from a scheduler at a time limit or a preemption, a launcher, or kill",
         "look at the scheduler's log; to save a checkpoint in time, handle the signal",
     ),
     "SIGHUP": ("that signal comes when the job's terminal closes", "start the job under nohup or tmux"),
+    "SIGUSR1": _A_WARNING,
+    "SIGUSR2": _A_WARNING,
+    "SIGXCPU": ("that signal comes when a limit on processor time is reached", "ask for more time"),
 }
 _LONG = 10  # seconds at one place
 _SCARCE = 0.1  # of the machine's memory
@@ -68,8 +75,11 @@ def _words(process: Process) -> tuple[str, str, str]:
     if entry.ending == "exited":
         return "ended abruptly", f"it called {entry.error}{at(entry.stack)}", "see what leads to that call"
     if signal in _CRASHES:
-        cause = f"native code crashed{at(entry.stack)}" if process.is_stack_exact else "a native thread crashed"
-        return f"was killed by {signal}, {_CRASHES[signal]}", cause, _OF_A_CRASH.get(signal, _NATIVE)
+        cause = f"native code crashed{at(entry.stack)}" if process.is_stack_exact else "native code crashed"
+        advice = _OF_A_CRASH.get(signal, _NATIVE)
+        if signal == "SIGABRT" and entry.rank is not None and entry.activity in ("collective", "backward"):
+            advice += "; gloo does so when the ranks' collectives don't match"
+        return f"was killed by {signal}, {_CRASHES[signal]}", cause, advice
     if signal:
         return f"was killed by {signal}", *_SENT[signal]
     return "was killed without warning", *_of_a_silent_end(process)

@@ -42,15 +42,21 @@ def of_a_loader(process: Process, starved: int = 1) -> Run:
     entry = process.entry
     batch = entry.batch or Batch()
     what = loaders.subject(batch)
-    if batch.is_collating:
+    advice = "give that call a time limit"
+    if batch.worker is not None:
+        advice += "; in a worker, also look for a lock or a connection from before the fork"
+    if batch.is_advancing:
+        cause = f"its samples load slowly, one after another, and it has got to {what}{loaders.in_worker(batch)}"
+        advice = "make that line quicker, or give the DataLoader more workers"
+    elif batch.is_collating:
         cause = f"the collate function doesn't return for {what}{loaders.in_worker(batch)}"
+    elif batch.is_starting:
+        cause = "the loader is still being set up" + loaders.in_worker(batch)
     elif batch.stack:
         cause = f"loading {what} doesn't return{loaders.in_worker(batch)}"
     else:
         cause = f"{what} hasn't arrived" + ("" if batch.worker is None else f" from worker {batch.worker}")
-    advice = "give that call a time limit"
-    if batch.worker is not None:
-        advice += "; in a worker, also look for a lock or a connection from before the fork"
+        advice = "load it without workers, to see where it stops; a worker that is slow to start looks the same"
     evidence = [("loop", f"waits{at(entry.stack)}")] if entry.stack else []
     if starved > 1:
         evidence.append(("ranks", f"{starved:,} of them wait for a batch"))

@@ -33,8 +33,9 @@ def subject(batch: Batch) -> str:
     if len(batch.samples) == 1:
         return f"sample {batch.samples[0]}"
     if not batch.samples:
-        return "the next batch"
-    return f"samples {_listed(batch.samples)}" if batch.is_collating else f"one of samples {_listed(batch.samples)}"
+        return "a sample" if batch.oddity else "the next batch"
+    is_of_all = batch.is_collating and not batch.oddity
+    return f"{'samples' if is_of_all else 'one of samples'} {_listed(batch.samples)}"
 
 
 def in_worker(batch: Batch) -> str:
@@ -75,7 +76,10 @@ def _words(batch: Batch) -> tuple[str, str, str]:
     if not batch.error:
         cause = f"{what} didn't arrive{in_worker(batch)}"
         return "got no batch from its DataLoader", cause, "see whether that data can be read, and how long that takes"
-    advice = "mend that sample or leave it out" if batch.sample else "look at the data that this line was reading"
+    if batch.is_starting:
+        cause = f"worker {batch.worker} raised as it was set up, before it had loaded anything"
+        return "could not start a worker of its DataLoader", cause, "mend that line"
+    advice = "see whether other samples load: if so, mend or leave out this one, and if not, mend that line"
     return "could not load a sample", f"the data set raised for {what}{in_worker(batch)}", advice
 
 

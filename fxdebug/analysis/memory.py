@@ -55,7 +55,8 @@ def explain(run: Run, facts: MemoryFacts) -> Run:
     """The report of a lack of memory, with its cause, what to try, and the sizes of its modules."""
     assert run.failure is not None
     found = _of_growth(run, facts)
-    if found is not None and not _is_one_huge_request(facts):  # the sizes of one step's tensors are beside the point
+    if found is not None and not (_is_one_huge_request(facts) or _times_larger(facts) >= 2):
+        # The sizes of one step's tensors are beside the point.
         failure = dataclasses.replace(run.failure, hints=(found[1],), related=())
         return dataclasses.replace(run, failure=failure, verdict=Verdict("", found[0]))
     cause, advice = _of_one_step(run, facts)
@@ -69,8 +70,10 @@ def what_it_holds(holder: Holder) -> str:
     if holder["tensors"] > 1:
         what = count(holder["tensors"], "tensor")
         what += " with their autograd graphs" if holder["keeps_graphs"] else ", which have no graphs"
-    else:
+    elif holder["keeps_graphs"]:
         what = "the autograd graph of everything that went into it"
+    else:
+        what = "one tensor that is ever longer, with no graph"
     made = f"made at {holder['made']}" if holder["made"] not in ("", holder["kept"]) else ""
     kept = f"put there at {holder['kept']}" if holder["kept"] else ""
     lines = " and ".join(filter(None, (made, kept)))
@@ -85,9 +88,11 @@ def how_to_let_go(holder: Holder) -> str:
 
 def _of_growth(run: Run, facts: MemoryFacts) -> tuple[str, str] | None:
     growth = growth_in(run.history, facts["series"])
-    holder = facts["holder"]
+    holder, readings = facts["holder"], facts["at_calls"]
+    if growth is None and is_steady_growth(readings, facts["series"]):
+        growth = f"with each call of the model, from {amount(readings[0])} to {amount(readings[-1])}"
     if holder is not None:
-        how = growth or f"with each {'step' if run.history else 'call of the model'}"
+        how = growth or "with each call of the model"
         return f"memory grew {how}: {what_it_holds(holder)}", how_to_let_go(holder)
     if growth is not None:
         return f"memory grew {growth}, and no variable in sight accounts for that", KEEP_LESS
@@ -96,7 +101,7 @@ def _of_growth(run: Run, facts: MemoryFacts) -> tuple[str, str] | None:
 
 def _of_one_step(run: Run, facts: MemoryFacts) -> tuple[str, str]:
     batch, before = facts["batch"], facts["largest_batch"]
-    if batch and before and math.prod(batch) > _LARGER * math.prod(before):
+    if _times_larger(facts) > _LARGER:
         cause = f"this batch is larger than any before it: {sizes(batch)}, where the largest was {sizes(before)}"
         return cause, "cut or leave out the longest samples, or fill each batch by its size rather than by a count"
     if _is_one_huge_request(facts):
@@ -106,10 +111,16 @@ def _of_one_step(run: Run, facts: MemoryFacts) -> tuple[str, str]:
     advice = _FOR_ACTIVATIONS if 2 * totals["activations"] >= sum(totals.values()) else _FOR_WEIGHTS
     if run.failure is not None and run.failure.phase == "update":
         advice = _FOR_WEIGHTS
-    if facts["has_fitted"]:
+    if facts["has_fitted"] and run.training_step not in (1, 2):  # or else it was another model that fitted
         cause = "memory hadn't grown and this batch is no larger, so something else is new: it has fitted before"
         return cause, "see what this part of the job does that the earlier steps didn't, and what else uses the device"
     return "the job has never fitted: memory ran out before a whole step could be repeated", advice
+
+
+def _times_larger(facts: MemoryFacts) -> float:
+    """This batch's size over that of the largest before it, or 0."""
+    batch, before = facts["batch"], facts["largest_batch"]
+    return math.prod(batch) / max(math.prod(before), 1) if batch and before else 0
 
 
 def _is_one_huge_request(facts: MemoryFacts) -> bool:

@@ -10,7 +10,7 @@ from fxdebug.schema.wording import file_name, iso_time
 Row = tuple[str, str]
 
 _DOING: dict[Activity, str] = {
-    "loop": "in its own code",
+    "loop": "in the script",
     "data": "loading a batch",
     "forward": "in the forward pass",
     "backward": "in the backward pass",

@@ -13,6 +13,7 @@ from typing import Any
 
 import fxdebug
 from fxdebug.commands.importing import after_import
+from fxdebug.journal import last_words
 from fxdebug.safety import warning_places
 from fxdebug.safety.interrupts import Steps, switch
 
@@ -48,6 +49,7 @@ def checking_this_process(settings: Settings, *, is_a_child: bool = False) -> St
         program.push(lambda kind, error, traceback: lifetime.report_a_loaders_error(error))
 
     warning_places.put_in()  # our frames are on the stack from the program's first line
+    last_words.listen_for_signals()
     _check_workers(settings)
     after_import("torch", begin)
     error = yield

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fxdebug import compat
+from fxdebug.job.history import Thinned
 from fxdebug.safety.budget import Budget
 from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import devices
@@ -19,6 +20,7 @@ from fxdebug.tensors import devices
 CALLS_KEPT, UPDATES_KEPT = 8, 16
 
 _SHARE = 0.001  # of the job's time, that the readings at one point may take
+_KEPT = 16  # readings
 _SETTLED = 3  # readings, by which an optimiser's state and the libraries' workspaces are made
 
 
@@ -29,7 +31,7 @@ class Gauge:
 
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}
-        self.early: dict[str, float] = {}
+        self.settled: Thinned[dict[str, float]] = Thinned(_KEPT)
         self._budget = Budget(_SHARE)
 
     def read_if_due(self) -> None:
@@ -37,12 +39,19 @@ class Gauge:
             return
         self.latest = _in_use()
         self._readings += 1
-        if self._readings <= _SETTLED:
-            self.early = self.latest
+        if self._readings >= _SETTLED:
+            self.settled.append(self.latest)
         self._budget.spend()
 
     def growth(self, series: str) -> float:
-        return self.latest.get(series, 0) - self.early.get(series, 0)
+        readings = self.readings(series)
+        return readings[-1] - readings[0] if readings else 0
+
+    def readings(self, series: str) -> list[int]:
+        """Some of them, evenly spread from the first that was settled, and the latest."""
+        readings = self.settled.entries()
+        spread = readings if self._readings < _SETTLED + 2 * _KEPT else [*readings[:-_KEPT], readings[-1]]
+        return [int(reading.get(series, 0)) for reading in spread]
 
 
 @dataclass

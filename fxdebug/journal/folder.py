@@ -22,6 +22,7 @@ MAX_BYTES = 1 << 20  # of one journal. The longest take a thirtieth of this.
 JOURNAL, LAST_WORDS, GRAPH = ".journal", ".last", ".graph"
 
 _FOLDER = "journals"
+_UNSEEN = ".gitignore"
 _MADE = ".made-"  # with a number: how many folders around this one were made only for it
 
 
@@ -42,6 +43,7 @@ def journals_in(reports: Path) -> list[Path]:
 def make_room(journal: Path) -> None:
     missing = [folder for folder in journal.parent.parents if not folder.exists()]
     journal.parent.mkdir(parents=True, exist_ok=True)
+    (journal.parent / _UNSEEN).write_text("*\n", encoding="utf-8")  # a job may insist on a clean working tree
     if missing:
         (journal.parent / f"{_MADE}{len(missing)}").touch()
 
@@ -97,10 +99,10 @@ def remove_journals(journals: Iterable[Path]) -> None:
 
 def _remove_if_unused(folder: Path) -> None:
     names = os.listdir(folder)
-    if not all(name.removeprefix(_MADE).isdecimal() for name in names):
+    if not all(name.startswith(".") for name in names):  # such as a write that a kill cut short
         return
     for name in names:
         remove(folder / name)
-    made = max((int(name.removeprefix(_MADE)) for name in names), default=0)
+    made = max((int(number) for name in names if (number := name.removeprefix(_MADE)).isdecimal()), default=0)
     for unused in [folder, *folder.parents[:made]]:
         unused.rmdir()  # which refuses a folder that holds anything

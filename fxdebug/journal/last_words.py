@@ -4,7 +4,6 @@ The file has a ring of records, and after it a stretch for each thing that `faul
 """
 
 import faulthandler
-import functools
 import math
 import os
 import re
@@ -21,7 +20,9 @@ SERIES = ("loss", "grad_norm", "lr", "host_memory", "device_memory")
 _RECORD = struct.Struct("<3q5d")  # the counts of updates and of backward passes, the training step, and the series
 _RING = 256  # records
 _STRETCH = 1 << 17  # bytes, which the hundred frames of a dump can't fill
-_DUMPS = ("crash", "SIGTERM", "SIGHUP")  # a dump doesn't name a signal that isn't a crash, so each has its own place
+# A dump doesn't name a signal that isn't a crash, so each has its own stretch. A crash's may run on past its end.
+_SIGNALS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_DUMPS = (*_SIGNALS, "crash")
 _CRASHES = {
     "Segmentation fault": "SIGSEGV",
     "Bus error": "SIGBUS",
@@ -31,6 +32,7 @@ _CRASHES = {
 }
 _CRASH = re.compile(f"Fatal Python error: ({'|'.join(_CRASHES)})")
 _SHARE = 0.003  # of the job's time, that the records may take
+_MAX_COUNT = 1 << 40
 _MISSING = -math.inf
 
 
@@ -47,26 +49,31 @@ class LastWords(NamedTuple):
     dump: str
 
 
-@functools.cache
-def _outlets() -> dict[str, int]:
-    """The descriptor for each dump, which leads nowhere until it is pointed at a file.
+# The descriptor for each dump, which leads nowhere until it is pointed at a file. They stay with `faulthandler` for
+# good, since to unregister a signal would put back the old handler over the job's own.
+_outlets: dict[str, int] = {}
 
-    They stay with `faulthandler` for good. To unregister a signal would put back the old handler over the job's own.
-    """
-    outlets = {}
-    if not faulthandler.is_enabled():
-        outlets["crash"] = os.open(os.devnull, os.O_WRONLY)
-        faulthandler.enable(outlets["crash"], all_threads=False)
-    for name in _DUMPS[1:]:
-        number = getattr(signal, name, None)
-        if hasattr(faulthandler, "register") and number and signal.getsignal(number) == signal.SIG_DFL:
-            outlets[name] = os.open(os.devnull, os.O_WRONLY)
-            faulthandler.register(number, outlets[name], all_threads=False, chain=True)
-    return outlets
+
+def listen_for_signals() -> None:
+    """Call it before the job's first line, so that whatever the job does with a signal has the last word."""
+    for name in _SIGNALS:
+        if name not in _outlets and hasattr(signal, name):
+            listen_for(getattr(signal, name))
+
+
+def listen_for(number: int) -> None:
+    """Have the stack dumped before a signal does what it does by default. To set a handler undoes that."""
+    name = next((name for name in _SIGNALS if getattr(signal, name, None) == number), None)
+    if name is not None and hasattr(faulthandler, "register") and signal.getsignal(number) == signal.SIG_DFL:
+        if name in _outlets:
+            faulthandler.unregister(number)
+        else:
+            _outlets[name] = os.open(os.devnull, os.O_WRONLY)
+        faulthandler.register(number, _outlets[name], all_threads=False, chain=True)
 
 
 def sees_crashes() -> bool:
-    return "crash" in _outlets()
+    return "crash" in _outlets
 
 
 class Writer:
@@ -74,7 +81,10 @@ class Writer:
         self._file = path.open("wb", buffering=0)
         self._written = 0
         self._budget = Budget(_SHARE)
-        for name, outlet in _outlets().items():
+        if not faulthandler.is_enabled():
+            _outlets.setdefault("crash", os.open(os.devnull, os.O_WRONLY))
+            faulthandler.enable(_outlets["crash"])
+        for name, outlet in _outlets.items():
             _point(outlet, path, _STRETCH * (1 + _DUMPS.index(name)))
 
     def add(self, updates: int, passes: int, step: int, series: dict[str, float]) -> None:
@@ -88,7 +98,7 @@ class Writer:
         self._budget.spend()
 
     def close(self) -> None:
-        for outlet in _outlets().values():
+        for outlet in _outlets.values():
             _point(outlet, Path(os.devnull), 0)
         with suppress(OSError):
             self._file.close()
@@ -106,11 +116,15 @@ def read(path: Path) -> LastWords:
     with suppress(OSError), path.open("rb") as file:
         data = file.read(_STRETCH * (1 + len(_DUMPS)))
     whole = min(len(data) // _RECORD.size, _RING) * _RECORD.size
-    records = [_record(*fields) for fields in sorted(_RECORD.iter_unpack(data[:whole])) if fields[0] > 0]
+    records = [_record(*fields) for fields in sorted(_RECORD.iter_unpack(data[:whole])) if _is_a_record(*fields[:3])]
     for number, name in enumerate(_DUMPS, 1):
         if dump := data[number * _STRETCH : (number + 1) * _STRETCH].rstrip(b"\0").decode(errors="replace"):
             return LastWords(records, _crash_in(dump) if name == "crash" else name, dump)
     return LastWords(records, "", "")
+
+
+def _is_a_record(updates: int, passes: int, step: int) -> bool:
+    return 0 < updates < _MAX_COUNT and 0 <= passes < _MAX_COUNT and 0 < step < _MAX_COUNT
 
 
 def _record(updates: int, passes: int, step: int, *numbers: float) -> Record:

@@ -2,12 +2,15 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 from fxdebug.journal import folder, launches
 from fxdebug.journal.launches import Launch
 from fxdebug.schema.data import Run
 from fxdebug.text import visible
+
+_LONG_SILENCE = 120  # seconds
 
 
 def worth_telling(found: list[Launch]) -> list[Launch]:
@@ -38,12 +41,18 @@ def of_a_hang(launch: Launch) -> Run | None:
     return hangs.of_ranks(processes) if hangs.are_stuck(processes) else None
 
 
+def _is_surely_dead(launch: Launch) -> bool:
+    """A process on another host that has only fallen silent may be held up, or have a slow clock."""
+    silent = [one for one in launch.processes if one.status == "killed" and one.is_elsewhere and not one.signal]
+    return launch.has_died and all(time.time() - one.entry.time > _LONG_SILENCE for one in silent)
+
+
 def tell_of_earlier_deaths(reports: Path) -> None:
     """Save a report in the place of each dead job's journals, and say so in one line."""
     if os.environ.get("RANK", "0") != "0":
         return
     found, _ = launches.read(reports)
-    dead = [launch for launch in found if launch.has_died and folder.claim(launch.first_journal, "death")]
+    dead = [launch for launch in found if _is_surely_dead(launch) and folder.claim(launch.first_journal, "death")]
     if not dead:
         return
     from fxdebug.render import wording

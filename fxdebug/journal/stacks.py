@@ -52,7 +52,9 @@ def places_in_traceback(error: BaseException) -> list[Place]:
 
 
 def places_in_dump(text: str) -> list[Place]:
-    """The places in what `faulthandler` has written."""
+    """The places in a dump of `faulthandler`'s: the crashed thread's, or else the main one's, which is last."""
+    stacks = re.split(r"^(?=Thread 0x|Current thread 0x)", text, flags=re.MULTILINE)
+    text = next((stack for stack in stacks if stack.startswith("Current") and '  File "' in stack), stacks[-1])
     return [Place(_unescaped(file), int(line), _unescaped(name)) for file, line, name in _DUMPED_LINE.findall(text)]
 
 
@@ -89,7 +91,8 @@ def users_frames(places: Sequence[Place], entry: Entry) -> tuple[Frame, ...]:
         if place.function == "run" and place.file.startswith(entry.hidden[:1]) and place.file.endswith("program.py"):
             break  # what lies beyond has only launched the program
         # Installed packages may lie inside the standard library's folder.
-        if not place.file.startswith(entry.hidden[:2] if is_installed(place.file) else entry.hidden):
+        hidden = entry.hidden[:2] if is_installed(place.file) else entry.hidden
+        if not (place.file.startswith(hidden) or place.file.endswith(".pyx")):
             shown.append(place)
     own = [place for place in shown if not is_installed(place.file)]
     return tuple(_frame(place, entry) for place in dict.fromkeys([*own[:1], *shown[:1]]))

@@ -37,7 +37,7 @@ class Pile:
 
 
 def piles_in(variables: Iterable[tuple[str, Any]], old: int, now: int, *, on_the_host: bool) -> list[Pile]:
-    """The containers of many tensors, and the tensors with a long past, the largest first.
+    """The containers of many tensors, and the tensors with no graph or a long one, the largest first.
 
     Graphs count if they reach back before the sequence number `old`, and then up to `now`.
     """
@@ -61,7 +61,7 @@ def _pile(entries: Sequence[Any], old: int, now: int, on_the_host: bool) -> Pile
     first = [graphs.node_of(array) for array in _arrays_in(entries[0]) if _is(array, Tensor)]
     oldest = min((graphs.oldest_behind(node) for node in (*first, *roots[:1]) if node is not None), default=None)
     keeps_graphs = oldest is not None and oldest < old and any(compat.sequence_nr(node) >= old for node in roots)
-    if not keeps_graphs and (roots or len(entries) == 1):
+    if roots and not keeps_graphs:
         return None
 
     stores = dict(_memory_of(array, on_the_host) for array in arrays)

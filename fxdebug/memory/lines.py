@@ -42,6 +42,8 @@ def line_that_keeps(pile: Pile, running: Iterable[CodeType]) -> RawStack:
     name = re.sub(r"\[.*?\]", "", pile.name).rpartition(".")[2]
     escaped = re.escape(name)
     adds = re.compile(rf"\b{escaped}({_ADDS}| *= .*\b{escaped}\b)")
+    if pile.count == 1 and pile.oldest_node is None:
+        adds = re.compile(rf"\b{escaped} *= .*(cat|stack|concatenate|append)\(.*\b{escaped}\b")
     methods = [one for kind in type(pile.owner).__mro__ for one in vars(kind).values() if type(one) is FunctionType]
     codes = [code for top in (*running, *(method.__code__ for method in methods)) for code in _with_inner(top)]
     sources, found = Sources(), {}

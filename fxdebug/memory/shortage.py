@@ -36,6 +36,7 @@ def facts_of(error: BaseException, tape: Tape, paths: Paths, surroundings: Surro
         series=series,
         asked=device_errors.bytes_asked_for(error),
         in_use=int(max(log.at_calls.latest.get(series, 0), in_the_models)),
+        at_calls=log.at_calls.readings(series),
         holder=_holder(tape, surroundings, log, in_the_models, on_the_host),
         batch=list(batches.latest),
         largest_batch=list(max(before, key=lambda shape: _elements(shape) if shape else 0)),
@@ -64,8 +65,10 @@ def _holder(tape: Tape, around: Surroundings, log: MemoryLog, in_the_models: int
     for pile in holders.piles_in(around.variables(), log.calls[0], log.calls[-1], on_the_host=on_the_host):
         has_grown = pile.oldest_node is not None or (growth >= pile.size / 2 and pile.size >= _A_GOOD_PART * growth)
         if pile.size >= least and has_grown:
-            tapes = [tape, *(other for _, other in Job.current.latest_tapes.items())]
-            return lines.holder_of(pile, lines.maker_of(pile, tapes), lines.line_that_keeps(pile, around.codes()))
+            keeping = lines.line_that_keeps(pile, around.codes())
+            if keeping or pile.count > 1 or pile.oldest_node is not None:  # one tensor counts if a line adds to it
+                tapes = [tape, *(other for _, other in Job.current.latest_tapes.items())]
+                return lines.holder_of(pile, lines.maker_of(pile, tapes), keeping)
     return None
 
 

@@ -15,23 +15,29 @@ _LOOKS = 30  # at the other ranks' journals, by rank 0 within the time that make
 
 class HangWatch:
     _next_look = 0.0  # in seconds of this wait
-    _reported_after = 0.0  # likewise, if this process has reported it
+    _reported: Entry | None = None  # the latest state of a hang that this process has reported
 
     def __init__(self, journal: Path, options: Options) -> None:
         self._journal, self._options = journal, options
         self._told: set[object] = set()
 
     def look(self, entry: Entry) -> None:
+        self.note_progress(entry)
         if entry.waited < entry.stall_after:
-            if self._reported_after:
-                print(f"fxdebug: the job has gone on, after a wait of {self._reported_after:.0f} s", file=sys.stderr)
-            self._next_look = self._reported_after = 0.0
-        elif self._reported_after:
-            self._reported_after = entry.waited
+            self._next_look = 0.0
+        elif self._reported is not None:
+            self._reported = entry
         elif entry.activity == "data":
             self._tell_of_the_loader(entry)
         elif entry.collective:
             self._tell_of_the_ranks(entry)
+
+    def note_progress(self, entry: Entry) -> None:
+        """Say so if a job that was reported to hang trains again."""
+        hung = self._reported
+        if hung is not None and (entry.passes, entry.updates) != (hung.passes, hung.updates):
+            self._reported = None
+            print(f"fxdebug: the job is training again, after a wait of {hung.waited:.0f} s", file=sys.stderr)
 
     def look_back(self, entry: Entry) -> None:
         """At the end of a rank whose collective has given up: report whom it waited for, unless that one has failed."""
@@ -79,5 +85,5 @@ class HangWatch:
 
     def _report(self, launch: Launch, entry: Entry) -> None:
         if (run := reports.of_a_hang(launch)) is not None:
-            self._reported_after = entry.waited
+            self._reported = entry
             publish.publish_run(run, self._options)

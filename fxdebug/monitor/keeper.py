@@ -25,11 +25,12 @@ from fxdebug.monitor.first_graph import FirstGraph
 from fxdebug.monitor.hang_watch import HangWatch
 from fxdebug.monitor.ticker import Ticker, period_for
 from fxdebug.safety import device_errors, faults
-from fxdebug.safety.interrupts import let_through, suppress
-from fxdebug.schema.journal import Ending, Entry, Memory
+from fxdebug.safety.interrupts import holding, let_through, suppress
+from fxdebug.schema.journal import Batch, Ending, Entry, Memory
 from fxdebug.text import clip, visible
 
 _IDLE = 0.2  # of a core
+_SET_UP = 20  # seconds, within which a job makes its folders
 
 
 class Keeper(Observer):
@@ -38,17 +39,24 @@ class Keeper(Observer):
     _log: Log | None = None
     _words: last_words.Writer | None = None
     _has_warned = False
+    _advanced_at = 0.0  # seconds into the wait for a batch, at which it last went on to another sample
 
     def __init__(self, name: str, options: Options, stall_after: float, *, is_a_child: bool) -> None:
-        """A child process keeps a journal only as a rank. Its parent may end any other as a matter of course."""
+        """A child process keeps a journal only as a rank. Its parent may end any other as a matter of course.
+
+        A folder that the user has named may be for the job to make, so the journal waits until the job is at work.
+        """
         identity, hidden = processes.own_identity(), stacks.hidden_paths(TORCH_FOLDER)
         self.entry = Entry(name, identity, os.getcwd(), hidden, stall_after, time.time())
         self.journal = folder.path_of(options.folder.absolute(), identity)
         self._is_a_child = is_a_child
         self._thread = threading.get_ident()
+        self._lock = threading.RLock()
+        self._is_held_back = options.out_dir is not None and not options.folder.exists()
         self._graph = FirstGraph()
         self._hangs = HangWatch(self.journal, options)
         self._period = period_for(stall_after)
+        self._began = time.time()
         self._progress: object = None
         self._looked = time.monotonic(), time.process_time()
         self._write()
@@ -58,6 +66,9 @@ class Keeper(Observer):
 
     def call_begins(self, model: CheckedModel, module: nn.Module | None, args: Sequence[Any]) -> None:
         self._events += 1
+        if self._is_held_back:
+            self._is_held_back = False
+            self._write()
 
     def call_ended(self, call: ReturnedCall) -> None:
         if self._words is not None and (text := self._graph.if_better(call)):
@@ -92,6 +103,7 @@ class Keeper(Observer):
     def close(self, error: BaseException | None) -> None:
         """End in good order. A rank's journal stays until the last rank has ended, since the others may need it."""
         self._ticker.stop()
+        self._hangs.note_progress(self.counted())
         if self.counted().rank is not None:
             self._end(*_ending_by(error))
             self._hangs.look_back(self.entry)
@@ -116,13 +128,15 @@ class Keeper(Observer):
             entry = dataclasses.replace(entry, collective=entry.collective or whereabouts.collective_behind(entry))
         else:
             entry = dataclasses.replace(entry, waited=0.0)
-        self.entry = dataclasses.replace(entry, ending=ending, error=error)
+        self.entry, self._is_held_back = dataclasses.replace(entry, ending=ending, error=error), False
         self._write()
 
     # On the other thread
 
     def _tick(self) -> None:
         self.entry = self._look()
+        if self._events or time.time() - self._began > min(_SET_UP, self.entry.stall_after / 2):
+            self._is_held_back = False
         self._write()
         self._hangs.look(self.entry)
 
@@ -139,15 +153,28 @@ class Keeper(Observer):
         # The time for which the whole process was suspended doesn't count.
         waited = entry.waited + min(passed, 2 * self._period) if before == self._progress else 0.0
         if waited and entry.activity == "data":
-            entry = dataclasses.replace(entry, batch=whereabouts.awaited_batch(entry, frames, self.journal))
+            batch = whereabouts.awaited_batch(entry, frames, self.journal)
+            entry = dataclasses.replace(entry, batch=batch and self._with_its_pace(batch, waited))
         elif waited and not entry.collective:
             collective = whereabouts.unseen_collective(entry, frames, is_idle=used < _IDLE * passed)
             entry = dataclasses.replace(entry, collective=collective)
         return dataclasses.replace(entry, waited=waited, memory=_memory())
 
+    def _with_its_pace(self, batch: Batch, waited: float) -> Batch:
+        """Tell a batch whose samples are all slow from one that is stuck on a sample."""
+        before = self.entry.batch
+        if before is None:
+            self._advanced_at = 0.0
+        elif before.sample and before.sample != batch.sample:
+            self._advanced_at = waited
+        return dataclasses.replace(batch, is_advancing=self._advanced_at > 0.75 * waited)
+
     def _write(self) -> None:
-        if self._is_a_child and self.entry.rank is None:
-            return
+        if not (self._is_held_back or (self._is_a_child and self.entry.rank is None)):
+            with holding(self._lock):
+                self._write_now()
+
+    def _write_now(self) -> None:
         words = self.journal.with_suffix(folder.LAST_WORDS)
         try:
             if self._words is None or not words.exists():  # the job may clear its folder

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,12 @@ from fxdebug.calls.options import Options
 from fxdebug.capture.patching import Patch
 from fxdebug.capture.stacks import frames_above
 from fxdebug.job.job import Job
-from fxdebug.journal import stacks
+from fxdebug.journal import last_words, stacks
 from fxdebug.monitor import loader_errors
 from fxdebug.monitor.keeper import Keeper
 from fxdebug.reporting import publish
 from fxdebug.safety import faults
+from fxdebug.safety.interrupts import is_in_a_handler
 
 _kept: list[tuple[Keeper, Job, Options]] = []  # at most one
 
@@ -84,10 +86,11 @@ def _exiting(original: Callable[[int], None]) -> Callable[[int], None]:
     @functools.wraps(original)
     def _exit(status: int) -> None:
         try:
-            if status == 0:
+            frames = list(frames_above(sys._getframe(1)))
+            if status == 0 or is_in_a_handler(frames):  # which has dealt with its signal
                 end(None)
             elif (keeper := _take()) is not None:
-                keeper.note_exit(f"os._exit({status})", stacks.places_of(frames_above(sys._getframe(1))))
+                keeper.note_exit(f"os._exit({status})", stacks.places_of(frames))
         finally:
             original(status)
 
@@ -103,9 +106,22 @@ def _replacing_the_program(original: Callable[..., None]) -> Callable[..., None]
     return execute
 
 
+def _setting_a_handler(original: Callable[[int, Any], Any]) -> Callable[[int, Any], Any]:
+    """Listen for a signal again once the job has put back its default, as Lightning does after `fit`."""
+
+    @functools.wraps(original)
+    def set_handler(signalnum: int, handler: Any) -> Any:
+        previous = original(signalnum, handler)
+        last_words.listen_for(signalnum)
+        return previous
+
+    return set_handler
+
+
 _HOLDER = "the journal"
 _PATCHES = (
     loader_errors.NOTING_DEATHS,
+    Patch(signal, "signal", _setting_a_handler),
     Patch(os, "_exit", _exiting),
     Patch(os, "execv", _replacing_the_program),
     Patch(os, "execve", _replacing_the_program),

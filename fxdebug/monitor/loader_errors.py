@@ -53,6 +53,8 @@ def report_of(error: BaseException, entry: Entry) -> Run | None:
             frames = tracebacks.frames_left_by(cause)
             outside = max((at + 1 for at, frame in enumerate(frames) if loading.is_of_a_loader(frame)), default=0)
             loop = stacks.users_frames(stacks.places_in_traceback(cause)[outside:], entry)
+            if not outside:  # a worker's death has interrupted some innocent line
+                loop = ()
             error_type, _, message = batch.error.partition(": ")
             if not batch.error:
                 error_type, message = type(cause).__name__, error_text(cause)

@@ -1,8 +1,9 @@
 """Reading from a DataLoader's frames which sample is being loaded, and from its iterator which are in flight."""
 
 import dataclasses
+import dis
 from collections.abc import Iterable, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from fxdebug import compat
@@ -15,6 +16,7 @@ from fxdebug.monitor.odd_samples import odd_sample
 from fxdebug.schema.journal import Batch, Entry
 
 _MAX_SAMPLES = 4096
+_REORDERS = frozenset({"sort", "reverse", "shuffle", "pop", "remove", "insert"})  # a list in place
 _MAX_ERROR = 2000  # characters
 
 
@@ -34,7 +36,7 @@ def being_loaded(frames: Sequence[FrameType], entry: Entry, error: BaseException
     stack = stacks.users_frames(stacks.places_of(frames[:fetch]), entry)
     text = "" if error is None else f"{type(error).__name__}: {error_text(error)[:_MAX_ERROR]}"
     if fetch is None:
-        return Batch(stack=stack, error=text) if stack else None
+        return Batch(stack=stack, is_starting=True, error=text) if stack else None
     fetcher, indices, samples = compat.state_of_a_fetch(variables_of(frames[fetch]))
     data = fetcher.dataset
     indices = _listed(indices, fetcher.auto_collation)
@@ -42,13 +44,14 @@ def being_loaded(frames: Sequence[FrameType], entry: Entry, error: BaseException
     is_collating = samples is not None and (bool(indices) or (fetch > 0 and frames[fetch - 1].f_code is collate))
     batch = Batch(_texts(data, indices), stack=stack, is_collating=is_collating, error=text)
     if not is_collating:
-        return _with_sample(batch, data, _index_in(frames[:fetch], data, indices))
+        return _with_sample(batch, data, _index_in(frames[: fetch + 1], data, indices))
     odd = odd_sample(samples, error) if error is not None and fetcher.auto_collation else None
     if odd is None:
         return batch
     batch = dataclasses.replace(batch, oddity=odd.oddity, usual=odd.usual, is_alone=odd.is_alone)
-    if len(indices) != len(samples):
-        return dataclasses.replace(batch, sample=f"{odd.row} of the batch")
+    may_be_reordered = any(not _REORDERS.isdisjoint(frame.f_code.co_names) for frame in frames[:fetch])
+    if may_be_reordered or len(indices) != len(samples):
+        return batch
     return _with_sample(batch, data, [indices[odd.row]])
 
 
@@ -89,17 +92,26 @@ def _texts(data: Any, indices: Sequence[Any]) -> tuple[str, ...]:
 
 
 def _index_in(frames: Sequence[FrameType], data: Any, indices: Sequence[Any]) -> list[Any]:
-    """The batch's index that the outermost `__getitem__` was called with, unless that has since changed it."""
-    if len(indices) == 1:
+    """The batch's index that is being read, from torch's own loop or else from the outermost `__getitem__`."""
+    if len(indices) <= 1:
         return list(indices)
     for frame in reversed(frames):
         code = frame.f_code
+        if found := compat.index_being_fetched(code, variables_of(frame)):
+            return found
         if code.co_name == "__getitem__" and code.co_argcount >= 2:
-            variables = variables_of(frame)
-            asked, index = behind_subsets(variables.get(code.co_varnames[0]), variables.get(code.co_varnames[1]))
-            wanted = index_text(index) if asked is behind_subsets(data, 0)[0] else None
-            return [index for index, text in zip(indices, _texts(data, indices), strict=False) if text == wanted][:1]
+            own, argument = (variables_of(frame).get(name) for name in code.co_varnames[:2])
+            asked, index = behind_subsets(own, argument)
+            if asked is not behind_subsets(data, indices[0])[0] or _assigns(code, code.co_varnames[1]):
+                return []
+            texts = _texts(data, indices)
+            return [one for one, text in zip(indices, texts, strict=False) if text == index_text(index)][:1]
     return []
+
+
+def _assigns(code: CodeType, name: str) -> bool:
+    stores = (one.argval for one in dis.get_instructions(code) if one.opname.startswith("STORE_"))
+    return any(name == stored or (isinstance(stored, tuple) and name in stored) for stored in stores)
 
 
 def _with_sample(batch: Batch, data: Any, found: Sequence[Any]) -> Batch:

@@ -1,6 +1,7 @@
 """Looking at the job from another thread: where it stands, and what it waits for."""
 
 import dataclasses
+import queue
 import socket
 import sys
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ import torch.distributed as dist
 
 from fxdebug import compat
 from fxdebug.calls import ranks
-from fxdebug.capture.stacks import frames_above
+from fxdebug.capture.stacks import TORCH_FOLDER, frames_above
+from fxdebug.job.job import Job
 from fxdebug.journal import folder, stacks
 from fxdebug.journal.stacks import Place
 from fxdebug.monitor import loading
@@ -20,14 +22,13 @@ from fxdebug.safety.tracebacks import is_own
 from fxdebug.schema.journal import Batch, Entry
 
 _LOOPBACK = ("", "localhost", "127.0.0.1", "::1")
-_WAITS_FOR_A_THREAD = ("threading.py", "queue.py")
 
 
 def frames_of(thread: int) -> list[FrameType]:
     """A thread's frames, the innermost first. If it waits for one that fetches batches ahead, that one's lead."""
     tops = sys._current_frames()
     frames = list(frames_above(tops.get(thread)))
-    if frames and frames[0].f_code.co_filename.endswith(_WAITS_FOR_A_THREAD) and not _load(frames):
+    if any(frame.f_code is queue.Queue.get.__code__ for frame in frames[:2]) and not _load(frames):
         others = (list(frames_above(top)) for top in tops.values())
         return next(filter(_load, others), []) + frames
     return frames
@@ -59,10 +60,16 @@ def unseen_collective(entry: Entry, frames: Sequence[FrameType], *, is_idle: boo
     """The collective that a rank which stands still waits for, though its stack doesn't show it."""
     if entry.rank is None or entry.activity not in ("loop", "forward", "backward", "update") or not ranks.has_peers():
         return ""
+    innermost = next((frame.f_code for frame in frames if not is_own(frame.f_code)), None)
+    is_in_the_engine = innermost is not None and innermost.co_name == compat.ENGINE_CALL[1]
+    # On an accelerator any line may wait for a collective. On the host, one may run beside other work.
+    is_in_torch = innermost is not None and innermost.co_filename.startswith(TORCH_FOLDER + "distributed")
+    may_wait = is_in_the_engine or is_in_torch or any("wait(" in frame.code for frame in entry.stack)
+    if not (may_wait or "device_memory" in Job.current.memory.series):
+        return ""
     is_waiting = compat.has_an_unfinished_collective()
     if is_waiting is None:  # without the Flight Recorder, only a backward pass that does nothing is known to wait
-        innermost = next((frame.f_code.co_name for frame in frames if not is_own(frame.f_code)), "")
-        is_waiting = is_idle and innermost == compat.ENGINE_CALL[1]
+        is_waiting = is_idle and is_in_the_engine
     return collective_behind(entry) if is_waiting else ""
 
 

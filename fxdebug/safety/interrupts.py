@@ -30,7 +30,11 @@ def is_interrupt(error: BaseException) -> bool:
     """Whether the exception has nothing to do with the code in which it was raised. Quitting a debugger counts."""
     if not isinstance(error, Exception) or isinstance(error, BdbQuit):
         return True
-    frames = [entry.tb_frame for entry in tracebacks.entries(error.__traceback__)]
+    return is_in_a_handler(tracebacks.frames_left_by(error))
+
+
+def is_in_a_handler(frames: list[FrameType]) -> bool:
+    """Whether one of these frames is a signal handler's."""
     foreign = [frame for frame in frames if not tracebacks.is_own(frame.f_code)]
     if not foreign:
         return False

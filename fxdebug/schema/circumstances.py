@@ -81,6 +81,7 @@ class MemoryFacts(TypedDict):
     series: Literal["host_memory", "device_memory"]
     asked: int  # the bytes that could not be had; 0 if the error doesn't say
     in_use: int  # before that, at least
+    at_calls: list[int]  # what was in use as some of the job's calls began
     holder: Holder | None  # one that accounts for it
     batch: list[int]  # the shape of the largest input since the job last got through a step
     largest_batch: list[int]  # before that

@@ -25,6 +25,8 @@ class Batch:
     worker: int | None = None
     stack: tuple[Frame, ...] = ()  # from the data set or the collate function inwards
     is_collating: bool = False
+    is_starting: bool = False  # the worker has yet to load anything
+    is_advancing: bool = False  # its samples are slow, and none is stuck
     oddity: str = ""  # of a batch that can't be collated: how `sample` differs, such as "has shape [15]"
     usual: str = ""  # and what the others have
     is_alone: bool = False  # most samples are alike, and `sample` isn't one of them

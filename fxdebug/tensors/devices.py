@@ -165,8 +165,12 @@ def _likely_devices() -> set[torch.device]:
     return set() if device is None else {device}
 
 
-@functools.cache
 def _built_in(device: torch.device | None) -> tuple[str, Any] | None:
-    if device is None or not hasattr(torch, device.type):
-        return None
-    return device.type, getattr(torch, device.type)
+    """A backend from outside torch may register its module at any time."""
+    module = None if device is None else vars(torch).get(_type_of(device))
+    return None if device is None or module is None else (_type_of(device), module)
+
+
+@functools.cache
+def _type_of(device: torch.device) -> str:
+    return device.type

@@ -17,7 +17,7 @@ model.insert(1, Kernel())"""
 
 def waiting(jobs, **job):
     (name,) = jobs.start(each=WAIT, **job)
-    jobs.wait_for(lambda: jobs.out.exists() and f"in its own code at {jobs.here}" in jobs.shown())
+    jobs.wait_for(lambda: jobs.out.exists() and f"in the script at {jobs.here}" in jobs.shown())
     return name
 
 
@@ -37,10 +37,23 @@ def test_a_job_is_running_until_it_is_killed_and_the_next_run_says_so_once(jobs)
     assert loaded(jobs.out)[0].failure.kind == "killed" and not (jobs.out / "journals").exists()
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_is_named_and_still_ends_the_job(jobs, sent):
     assert jobs.run(each=f"if step == 20: os.kill(os.getpid(), {sent:d})  # here") == [-sent]
     assert f"killed by {sent.name} (training step 20)" in jobs.shown() and jobs.here in jobs.shown()
+
+
+def test_a_signal_is_named_after_the_job_has_put_back_its_default(jobs):
+    assert jobs.run(each="signal.signal(15, signal.signal(15, print))", after="os.kill(os.getpid(), 15)") == [-15]
+    assert "killed by SIGTERM" in jobs.shown()
+
+
+def test_a_crash_on_a_native_thread_gives_the_jobs_line(jobs):
+    setup = "libc, thread = ctypes.CDLL(None), ctypes.byref(ctypes.c_long())"
+    assert jobs.run(
+        setup=setup, after="libc.pthread_create(thread, None, libc.abort, None); time.sleep(9)  # here"
+    ) == [-signal.SIGABRT]
+    assert "SIGABRT" in jobs.shown() and jobs.here in jobs.shown()
 
 
 def test_a_crash_turns_its_line_red_in_the_models_graph(jobs, tmp_path):
@@ -79,6 +92,15 @@ def test_growth_is_told_of_a_job_that_was_killed_and_only_if_it_grew(jobs):
         ({"after": "import shutil; shutil.rmtree('out'); time.sleep(0.6); assert os.path.exists('out')"}, 0),
         ({"after": "[t.join() for t in threading.enumerate() if t is not threading.current_thread()]"}, 0),
         ({"setup": "signal.signal(15, lambda *_: exit(0))", "after": "os.kill(os.getpid(), 15); time.sleep(60)"}, 0),
+        ({"setup": "signal.signal(15, lambda *_: os._exit(143))", "after": "os.kill(os.getpid(), 15)"}, 143),
+        (
+            {
+                "setup": "import faulthandler; faulthandler.register(10, open(os.devnull, 'w'))",
+                "after": "os.kill(os.getpid(), 10)",
+            },
+            0,
+        ),
+        ({"setup": "os.mkdir('out'); os.rmdir('out')"}, 0),
         ({"after": "assert signal.getsignal(15) == signal.SIG_DFL"}, 0),
         (
             {"after": "import multiprocessing\nwith multiprocessing.get_context('fork').Pool(2) as p: p.map(abs, [1])"},

@@ -19,6 +19,16 @@ class Person:
     def readline(self): return time.sleep(2) or "continue"
 def pause():
     pdb.Pdb(stdin=Person(), stdout=open("pdb", "w")).set_trace()"""
+BESIDE = """\
+if rank: dist.barrier()
+work = dist.all_reduce(torch.ones(1), group=other, async_op=True)
+if not rank: time.sleep(2.5); dist.barrier()
+work.wait()"""
+UNRELATED = """\
+class Idle(IterableDataset):
+    def __iter__(self): yield time.sleep(200)
+threading.Thread(target=list, args=[DataLoader(Idle())], daemon=True).start()
+(upload := threading.Timer(2, int)).start(); upload.join()"""
 
 
 def place(report):
@@ -35,9 +45,14 @@ def test_a_wait_for_a_batch_names_the_sample_and_its_line(jobs, job):
     assert jobs.is_running(name) and jobs.shown().count("hangs") == 1
 
 
+def test_a_batch_of_slow_samples_blames_none_of_them(jobs):
+    jobs.start(sample="time.sleep(0.2 * (index > 7))", loader="DataLoader(Data(), 64)")
+    assert jobs.report().failure.message.startswith("its samples load slowly")
+
+
 def test_a_line_that_is_slow_again_gets_no_second_report(jobs):
     assert jobs.run(sample="if index in (80, 155): time.sleep(2.5)") == [0]
-    assert len(loaded(jobs.out)) == jobs.log.count("the job has gone on") == 1
+    assert len(loaded(jobs.out)) == jobs.log.count("is training again") == 1
 
 
 @pytest.mark.parametrize(
@@ -47,11 +62,14 @@ def test_a_line_that_is_slow_again_gets_no_second_report(jobs):
         {"sample": "time.sleep(0.008)"},
         {"after": "for index in range(200): Subset(Data(), [0])[0]; time.sleep(0.01)"},
         {"sample": "if index == 155: pause()", "setup": DEBUGGER},
+        {"ranks": 2, "setup": "other = dist.new_group()", "after": BESIDE},
+        {"after": UNRELATED},
         {"ranks": 2, "each": "if step == 20: time.sleep(2.5 * rank); dist.barrier()"},
         {"ranks": 2, "each": "if (rank, step) == (0, 20): time.sleep(2.5)"},
         {"ranks": 2, "setup": "model.module[0].weight.register_hook(lambda _: time.sleep(2.5 * (step == 20)))"},
     ],
-    ids=["pause", "slow loader", "data set alone", "debugger", "checkpoint", "slow rank", "slow backward"],
+    ids=["pause", "slow loader", "data set alone",
+         "debugger", "async", "unrelated", "checkpoint", "slow rank", "slow backward"],
 )  # fmt: skip
 def test_a_pause_is_no_hang(jobs, job):
     assert set(jobs.run(**job)) == {0}, jobs.log

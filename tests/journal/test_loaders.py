@@ -31,8 +31,21 @@ def test_a_sample_goes_by_its_index_behind_a_subset(jobs):
 
 
 def test_an_index_that_the_data_set_has_changed_is_not_trusted(jobs):
-    report = failure(jobs, sample="index += 1000\nassert index != 1155")
-    assert report.verdict.cause == "the data set raised for one of samples 152-159"
+    report = failure(jobs, sample="index += 3\nassert index != 158")
+    assert report.verdict.cause.removeprefix("the data set raised for ") in ("sample 155", "one of samples 152-159")
+
+
+def test_no_sample_is_named_by_its_row_if_the_collate_function_sorts(jobs):
+    setup = "def collate(batch):\n    batch.sort(key=len)\n    return torch.stack(batch)"
+    report = failure(
+        jobs, sample="x = x[: 15 + (index != 155)]", setup=setup, loader="DataLoader(Data(), 8, collate_fn=collate)"
+    )
+    assert report.verdict.cause.startswith("one of samples 152-159 has shape [15]")
+
+
+def test_a_worker_that_cannot_start_blames_no_sample(jobs):
+    report = failure(jobs, loader="DataLoader(Data(), 8, num_workers=1, worker_init_fn=lambda _: 1 / 0)")
+    assert report.verdict.symptom == "could not start a worker of its DataLoader"
 
 
 def test_an_iterable_data_set_gives_its_line(jobs):

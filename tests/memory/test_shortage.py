@@ -114,6 +114,38 @@ def test_an_attribute_without_graphs_is_named_if_memory_grew_by_as_much(growth):
     assert "self.seen keeps 40 tensors, which have no graphs, about 40 MiB" in shortage(job).verdict.cause
 
 
+def test_a_tensor_that_an_evaluation_makes_ever_longer_is_named(growth):
+    @torch.no_grad()
+    def job(model):
+        predictions = torch.empty(0)
+        for _ in range(40):
+            predictions = torch.cat([predictions, model(torch.randn(8, 16)).repeat(1, 1 << 15)])
+            growth.append(1 << 20)
+        run_out(model, 8)
+
+    cause = shortage(job).verdict.cause
+    assert cause.startswith("memory grew with each call of the model, from 102 MiB to 140 MiB: predictions keeps one")
+
+
+def test_a_far_larger_batch_outweighs_a_buffer_that_has_filled(growth):
+    def job(model):
+        train(model, 40, lambda step, loss: (model.seen.append(torch.ones(1 << 18)), growth.append(1 << 20)))
+        run_out(model, 2560)
+
+    report = shortage(job)
+    assert "this batch is larger" in report.verdict.cause and "self.seen keeps" in report.failure.hints[1]
+
+
+def test_a_second_model_has_not_fitted_because_the_first_has(growth):
+    def job(model):
+        train(model, 5)
+        second = Net()
+        second.is_full = True
+        train(second, 5)
+
+    assert "never fitted" in shortage(job).verdict.cause
+
+
 def test_growth_that_no_variable_accounts_for_names_none(growth):
     def job(model):
         losses = []
