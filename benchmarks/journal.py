@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import multiprocessing
 import os
 import random
@@ -14,11 +15,13 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.contestants import FIRST_STEPS, journal, without_a_journal
 from fxdebug import cli
+from fxdebug.job.job import Job
 from fxdebug.journal import folder, launches, reports
+from fxdebug.monitor import lifetime
 from fxdebug.schema.data import Frame, History
 from fxdebug.schema.journal import Entry, Identity
 
-_PAIRS, _SECONDS = 60, 1.5  # so that each block holds one write of the journal's thread at least
+_PAIRS, _STEPS = 10_000, 4
 _KILLS, _HEALTHY = 200, 100
 _JOB = """\
 import sys, torch
@@ -32,27 +35,34 @@ for _ in range(int(sys.argv[1])):
 """
 
 
-def _cost() -> str:
-    """Short blocks of steps with and without the journal take turns in one process."""
+def _cost() -> tuple[str, str]:
+    """What the journal takes on the job's own thread, and on its other one, each over the time of the steps.
+
+    The first is far below a machine's noise, so blocks of a few steps with and without it take turns many times.
+    """
     workload, order = workloads.build(workloads.mlp), random.Random(0)
-
-    def seconds_a_step(is_kept: bool) -> float:
-        with journal() if is_kept else contextlib.nullcontext():
-            for _ in range(FIRST_STEPS):
-                workload.step()
-            start, steps = time.perf_counter(), 0
-            while (passed := time.perf_counter() - start) < _SECONDS:
-                workload.step()
-                steps += 1
-        return passed / steps
-
-    ratios = []
-    with without_a_journal(workload.models):
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    with without_a_journal(workload.models), journal():
+        keeper, observers = lifetime.current(), Job.current.observers
+        for _ in range(FIRST_STEPS):
+            workload.step()
+        elsewhere = time.process_time() - time.thread_time()
         for _ in range(_PAIRS):
-            times = {is_kept: seconds_a_step(is_kept) for is_kept in order.sample([True, False], 2)}
-            ratios.append(times[True] / times[False])
-    low, median, high = statistics.quantiles(ratios, n=4)
-    return f"{median:.3f} ({low:.3f}–{high:.3f})"
+            for is_kept in order.sample([True, False], 2):
+                observers.remove(keeper)
+                if is_kept:
+                    observers.add(keeper)
+                workload.step()  # which pays for the switch
+                start = time.perf_counter()
+                for _ in range(_STEPS):
+                    workload.step()
+                seconds[is_kept].append(time.perf_counter() - start)
+        elsewhere = time.process_time() - time.thread_time() - elsewhere
+    total = sum(seconds[False])
+    more = [kept - plain for kept, plain in zip(seconds[True], seconds[False], strict=True)]
+    error = 2 * statistics.stdev(more) * math.sqrt(_PAIRS) / total
+    running = (total + sum(seconds[True])) * (_STEPS + 1) / _STEPS
+    return f"{sum(more) / total:.2%} ± {error:.2%}", f"{elsewhere / running:.2%}"
 
 
 def _seconds_to_show(ranks: int) -> float:
@@ -117,4 +127,6 @@ def table() -> Iterator[Sequence[str]]:
     yield ["Healthy jobs that leave nothing", f"{clean} of {_HEALTHY}"]
     few, many = _seconds_to_show(128), _seconds_to_show(1024)
     yield ["`fxdebug show` on 1,024 ranks over 128", f"{many / few:.1f} ({many:.2f} and {few:.3f} s)"]
-    yield ["MLP step under `run`, with the journal over without: median (quartiles)", _cost()]
+    own, other = _cost()
+    yield ["Time that it adds to the MLP's step under `run`, with two standard errors", own]
+    yield ["Processor time of its thread, over that of those steps", other]

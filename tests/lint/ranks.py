@@ -1,6 +1,7 @@
 """Two gloo ranks that train one model in each of a few ways. Each way's reports go to a folder of its own."""
 
 import contextlib
+import itertools
 import os
 import sys
 
@@ -10,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
 
 import fxdebug
 from fxdebug.checking import job_lifecycle
@@ -18,17 +20,18 @@ from fxdebug.safety import faults
 from tests.lint.jobs import Net, batch, train
 from tests.support import program
 
-WAYS = ("healthy", "bypassed", "same batches", "full batch", "averaged by hand", "softmax", "never synced")
+WAYS = ("healthy", "bypassed", "same batches", "full batch", "in order", "averaged by hand", "softmax", "never synced")
 SHARDINGS = ("fully_shard", "flat weights", "own weights")
 
 
 def job(way, rank):
     ddp = DistributedDataParallel(type(way.title().replace(" ", ""), (Net,), {})())
-    torch.manual_seed(0 if way in ("same batches", "full batch") else rank)
+    torch.manual_seed(0 if way in ("same batches", "full batch", "in order") else rank)
     whole = batch()
+    batches = {"full batch": itertools.repeat(whole), "in order": iter(DataLoader(TensorDataset(*batch(400)), 32))}
 
     def loss(ddp):
-        x, y = whole if way == "full batch" else batch()
+        x, y = next(batches[way]) if way in batches else batch()
         scores = ddp.module(x) if way in ("bypassed", "averaged by hand") else ddp(x)
         return F.cross_entropy(scores.softmax(1) if way == "softmax" else scores, y)
 

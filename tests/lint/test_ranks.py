@@ -41,6 +41,6 @@ def test_two_ranks_leave_one_report(folder, way, words, code):
     assert code in line_of(red(report))
 
 
-@pytest.mark.parametrize("way", ["healthy", "full batch", "averaged by hand", *ranks.SHARDINGS])
+@pytest.mark.parametrize("way", ["healthy", "full batch", "in order", "averaged by hand", *ranks.SHARDINGS])
 def test_ranks_that_stay_in_step_get_no_word(folder, way):
     assert not (folder / way).exists()

@@ -90,6 +90,27 @@ def test_an_uncaught_exception_that_involves_tensors_gets_a_report(fail, mode, r
     assert [report.failure.message for report in loaded(reports)] == [str(caught.value)]
 
 
+def test_an_error_in_a_late_backward_pass_of_a_guarded_model_has_its_node(reports):
+    class Fragile(torch.autograd.Function):
+        is_broken = False
+
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient.view(-7) if Fragile.is_broken else gradient
+
+    model = around(lambda x: Fragile.apply(x))
+    with pytest.raises(RuntimeError), program():
+        for step in range(30):
+            Fragile.is_broken = step == 25
+            model(X).square().mean().backward()
+    (report,) = loaded(reports)
+    assert report.failure.phase == "backward" and "Fragile.apply" in line_of(red(report))
+
+
 @pytest.mark.parametrize("mistake", ["folder", "file", "flag", "exit"])
 def test_a_missing_file_or_a_bad_flag_gets_none(mistake, reports, tmp_path):
     with pytest.raises((OSError, RuntimeError, ValueError, SystemExit)), program():
