@@ -18,6 +18,7 @@ from fxdebug import cli
 from fxdebug.job.job import Job
 from fxdebug.journal import folder, launches, reports
 from fxdebug.monitor import lifetime
+from fxdebug.schema import codec
 from fxdebug.schema.data import Frame, History
 from fxdebug.schema.journal import Entry, Identity
 
@@ -39,6 +40,7 @@ def _cost() -> tuple[str, str]:
     """What the journal takes on the job's own thread, and on its other one, each over the time of the steps.
 
     The first is far below a machine's noise, so blocks of a few steps with and without it take turns many times.
+    That overstates it, since the blocks without it leave their share of time for records to the others.
     """
     workload, order = workloads.build(workloads.mlp), random.Random(0)
     seconds: dict[bool, list[float]] = {True: [], False: []}
@@ -62,12 +64,14 @@ def _cost() -> tuple[str, str]:
     more = [kept - plain for kept, plain in zip(seconds[True], seconds[False], strict=True)]
     error = 2 * statistics.stdev(more) * math.sqrt(_PAIRS) / total
     running = (total + sum(seconds[True])) * (_STEPS + 1) / _STEPS
-    return f"{sum(more) / total:.2%} ± {error:.2%}", f"{elsewhere / running:.2%}"
+    median = statistics.median(more) / statistics.median(seconds[False])
+    return f"{median:.2%}; {sum(more) / total:.2%} ± {error:.2%}", f"{elsewhere / running:.2%}"
 
 
 def _seconds_to_show(ranks: int) -> float:
     """Each journal has a full history, and one rank is in a barrier."""
     history = History(tuple(range(256)), dict.fromkeys("abcde", tuple(step / 7 for step in range(256))), None)
+    text = codec.encode(history)
     with tempfile.TemporaryDirectory() as out:
         now, odd = time.time(), ranks * 3 // 5
         for rank in range(ranks):
@@ -78,7 +82,7 @@ def _seconds_to_show(ranks: int) -> float:
             state = {"rank": rank, "world_size": ranks, "waited": 400.0, "stack": (Frame("train.py", 9, "main"),)}
             path = folder.path_of(Path(out), identity)
             folder.make_room(path)
-            folder.write(path, Entry("train", identity, "/", (), 300.0, now, **state, **place), history)
+            folder.write(path, Entry("train", identity, "/", (), 300.0, now, **state, **place), text)
         times = []
         for _ in range(5):
             with contextlib.redirect_stdout(io.StringIO()) as shown:
@@ -128,5 +132,5 @@ def table() -> Iterator[Sequence[str]]:
     few, many = _seconds_to_show(128), _seconds_to_show(1024)
     yield ["`fxdebug show` on 1,024 ranks over 128", f"{many / few:.1f} ({many:.2f} and {few:.3f} s)"]
     own, other = _cost()
-    yield ["Time that it adds to the MLP's step under `run`, with two standard errors", own]
+    yield ["Time that it adds to the MLP's step under `run`: the median; the mean with two standard errors", own]
     yield ["Processor time of its thread, over that of those steps", other]

@@ -48,10 +48,10 @@ def make_room(journal: Path) -> None:
         (journal.parent / f"{_MADE}{len(missing)}").touch()
 
 
-def write(journal: Path, entry: Entry, history: History | None) -> None:
+def write(journal: Path, entry: Entry, history: str) -> None:
     """One line of JSON for the entry, and one for the history, which a file that was cut off loses first."""
     head = {"format": FORMAT, "version": VERSION, "entry": entry}
-    put(journal, f"{codec.encode(head)}\n{codec.encode(history)}\n")
+    put(journal, f"{codec.encode(head)}\n{history}\n")
 
 
 def read(journal: Path) -> tuple[Entry, str]:

@@ -31,7 +31,7 @@ _CRASHES = {
     "Aborted": "SIGABRT",
 }
 _CRASH = re.compile(f"Fatal Python error: ({'|'.join(_CRASHES)})")
-_SHARE = 0.003  # of the job's time, that the records may take
+_SHARE = 0.001  # of the job's time, that the records may take
 _MAX_COUNT = 1 << 40
 _MISSING = -math.inf
 

@@ -46,7 +46,8 @@ class Launch:
         with suppress(codec.ReportError):
             entry, text = folder.read(journal)
             records = last_words.read(journal.with_suffix(folder.LAST_WORDS)).records
-            history = _extended(folder.history_in(text), [one for one in records if one.updates > entry.updates])
+            later = [record for record in records if record.updates > entry.updates_in_history]
+            history = _extended(folder.history_in(text), later)
         with suppress(codec.ReportError):
             graph = codec.read(journal.with_suffix(folder.GRAPH))
         return dataclasses.replace(process, history=history, graph=graph)

@@ -25,10 +25,13 @@ from fxdebug.monitor.first_graph import FirstGraph
 from fxdebug.monitor.hang_watch import HangWatch
 from fxdebug.monitor.ticker import Ticker, period_for
 from fxdebug.safety import device_errors, faults
+from fxdebug.safety.budget import Budget
 from fxdebug.safety.interrupts import holding, let_through, suppress
+from fxdebug.schema import codec
 from fxdebug.schema.journal import Batch, Ending, Entry, Memory
 from fxdebug.text import clip, visible
 
+_SHARE = 0.0004  # of the job's time, that putting its history together may take
 _IDLE = 0.2  # of a core
 _SET_UP = 20  # seconds, within which a job makes its folders
 
@@ -37,6 +40,7 @@ class Keeper(Observer):
     _events = _passes = _updates = 0
     _step: int | None = None
     _log: Log | None = None
+    _history = "null"  # as JSON
     _words: last_words.Writer | None = None
     _has_warned = False
     _advanced_at = 0.0  # seconds into the wait for a batch, at which it last went on to another sample
@@ -54,6 +58,7 @@ class Keeper(Observer):
         self._lock = threading.RLock()
         self._is_held_back = options.out_dir is not None and not options.folder.exists()
         self._graph = FirstGraph()
+        self._budget = Budget(_SHARE)
         self._hangs = HangWatch(self.journal, options)
         self._period = period_for(stall_after)
         self._began = time.time()
@@ -182,8 +187,8 @@ class Keeper(Observer):
                 folder.make_room(self.journal)
                 self._words = last_words.Writer(words)
                 self.entry = dataclasses.replace(self.entry, sees_crashes=last_words.sees_crashes())
-            history = None if self._log is None else self._log.of_series(last_words.SERIES)
-            folder.write(self.journal, self.entry, history)
+            self._renew_the_history()
+            folder.write(self.journal, self.entry, self._history)
         except (OSError, ValueError) as error:  # ValueError: a null byte in the path
             let_through(error)
             if not (self._has_warned or isinstance(error, FileNotFoundError) or self.entry.rank):
@@ -191,6 +196,13 @@ class Keeper(Observer):
                 reason = getattr(error, "strerror", None) or error
                 where = visible(str(self.journal.parents[1]))
                 faults.warn(f"can't keep its journal in {where} ({reason}), so a job that is killed leaves no report")
+
+    def _renew_the_history(self) -> None:
+        """It is slow to put together, and the file of last words has the steps since."""
+        if self._log is not None and self._updates > self.entry.updates_in_history and self._budget.has_time():
+            self._history = codec.encode(self._log.of_series(last_words.SERIES))
+            self.entry = dataclasses.replace(self.entry, updates_in_history=self._updates)
+            self._budget.spend()
 
 
 def _memory() -> Memory:

@@ -72,6 +72,7 @@ class Entry:
     group: str = ""  # where the ranks met, which no two live jobs share
 
     updates: int = 0  # by all of its optimisers
+    updates_in_history: int = 0  # which may be a few seconds older
     step: int | None = None  # the training step that is under way; None before the first has ended
     passes: int = 0  # the backward passes that it has begun
     collectives: int | None = None  # that it has begun

@@ -28,7 +28,7 @@ def write(out, rank=None, size=None, age=0, began=1000, **fields):
     journal = folder.path_of(out, identity)
     folder.make_room(journal)
     folder.write(
-        journal, Entry("train", identity, "/", (), 300.0, now - age, rank=rank, world_size=size, **fields), None
+        journal, Entry("train", identity, "/", (), 300.0, now - age, rank=rank, world_size=size, **fields), "null"
     )
     return journal
 
@@ -113,6 +113,13 @@ def test_the_stored_journal_opens_without_torch():
     shown = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
     assert "train was killed by SIGSEGV, a segmentation fault (training step 20)" in shown
     assert "train.py:18 in forward" in shown and "steps 1 to 19" in shown
+
+
+def test_a_history_that_is_older_than_its_entry_loses_no_step(tmp_path, show):
+    shutil.copytree(STORED / "journal-v1", tmp_path, dirs_exist_ok=True)
+    (path,) = folder.journals_in(tmp_path)
+    path.write_text(path.read_text().replace('"updates": 12,', '"updates": 19,'))
+    assert "steps 1 to 19" in show().out
 
 
 @pytest.mark.parametrize("suffix", [folder.JOURNAL, folder.LAST_WORDS, folder.GRAPH])
