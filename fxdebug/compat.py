@@ -648,7 +648,7 @@ def storage_of(tensor: Tensor) -> tuple[int, int]:
 
 
 def allocated_on(kind: str, index: int) -> int:
-    """The bytes that torch's tensors take on an accelerator. It waits for nothing."""
+    """The bytes that torch's tensors take on an accelerator. It waits for nothing, and raises if none are counted."""
     if kind == "mps":
         return torch.mps.current_allocated_memory()
     if not _C._accelerator_isAllocatorInitialized():

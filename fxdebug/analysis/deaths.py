@@ -30,7 +30,7 @@ _A_WARNING = (
 _SENT = {
     "SIGTERM": (
         "that signal comes from outside: from a scheduler at a time limit or a preemption, a launcher, or kill",
-        "look at the scheduler's log; to save a checkpoint in time, handle the signal",
+        "look at the scheduler's log; if the job saved no checkpoint, do that in a handler for the signal",
     ),
     "SIGHUP": ("that signal comes when the job's terminal closes", "start the job under nohup or tmux"),
     "SIGUSR1": _A_WARNING,
@@ -44,10 +44,11 @@ _SCARCE = 0.1  # of the machine's memory
 def first_to_fail(processes: Sequence[Process]) -> Process:
     """The rank with which the end began. A launcher then stops the others with SIGTERM, or with SIGKILL later."""
 
-    def innocence(process: Process) -> tuple[bool, bool, bool, float]:
+    def innocence(process: Process) -> tuple[int, bool, float]:
         entry = process.entry
         has_failed = entry.ending == "raised" or (process.status == "killed" and process.signal not in _SENT)
-        return not has_failed, process.status != "killed" and not has_failed, bool(entry.collective), entry.time
+        blame = 0 if has_failed else 1 if process.status == "killed" else 2
+        return blame, bool(entry.collective), entry.time  # of equals: one that wasn't waiting, and then the earliest
 
     return min(processes, key=innocence)
 
@@ -56,6 +57,8 @@ def report(process: Process, processes: Sequence[Process]) -> Run:
     """`process` is the first to fail, with its history and its graph."""
     entry = process.entry
     symptom, cause, advice = _words(process)
+    if not entry.ending and process.signal not in _CRASHES:
+        cause, advice = _of_an_earlier_wait(process, processes) or (cause, advice)
     evidence = [*_whereabouts(process), *_memory(entry)]
     if entry.rank is not None:
         groups = ranks.groups_of(processes)
@@ -83,6 +86,18 @@ def _words(process: Process) -> tuple[str, str, str]:
     if signal:
         return f"was killed by {signal}", *_SENT[signal]
     return "was killed without warning", *_of_a_silent_end(process)
+
+
+def _of_an_earlier_wait(process: Process, processes: Sequence[Process]) -> tuple[str, str] | None:
+    """If the job was stopped because it had got stuck, the signal is beside the point."""
+    entry, entries = process.entry, [other.entry for other in processes]
+    if (first := next((other for other in entries if other.has_timed_out), None)) is not None:
+        cause = f"rank {first.rank} had given up {doing(first)}{at(first.stack)}, and the others were then stopped"
+        return cause, "see the report of that wait"
+    is_starved = entry.activity == "data" and entry.has_stalled
+    if is_starved or all(other.collective and other.has_stalled for other in entries):
+        return f"it had hung for {duration(entry.waited)} by then, {doing(entry)}{at(entry.stack)}", "mend that hang"
+    return None
 
 
 def _of_a_silent_end(process: Process) -> tuple[str, str]:

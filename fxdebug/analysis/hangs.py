@@ -7,7 +7,7 @@ from fxdebug.analysis import loaders, ranks, verdicts
 from fxdebug.analysis.ranks import Group
 from fxdebug.analysis.verdicts import at, box, doing, duration
 from fxdebug.schema.data import Run, Verdict
-from fxdebug.schema.journal import Batch, Process
+from fxdebug.schema.journal import BROADCAST, Batch, Process
 from fxdebug.schema.wording import count
 
 _SAME_STEPS = (
@@ -17,16 +17,20 @@ _SAME_STEPS = (
 _SAME_COLLECTIVES = (
     "make every rank run the same collectives in the same order; look for a branch on the rank or the data"
 )
-_BRANCH_OR_STEPS = (
-    "if only some ranks take that line, move the collective out of its branch;"
-    " or else that rank has skipped a step or had fewer batches, which must be equal on all"
+_STEPS_OR_BRANCH = (
+    "give every rank the same number of batches and let none skip a step, or use DDP's join();"
+    " if only some ranks take that line, move the collective out of its branch"
+)
+_THROUGH_DDP = (
+    "each call of a DDP model needs every rank: where one evaluates alone, call model.module;"
+    " or else give every rank the same number of batches"
 )
 _MAX_BOXES = 6
 
 
 def is_starved(process: Process) -> bool:
     entry = process.entry
-    return process.status == "running" and entry.activity == "data" and entry.waited >= entry.stall_after
+    return process.status == "running" and entry.activity == "data" and entry.has_stalled
 
 
 def are_stuck(processes: Sequence[Process]) -> bool:
@@ -34,7 +38,7 @@ def are_stuck(processes: Sequence[Process]) -> bool:
     running = [process.entry for process in processes if process.status == "running"]
     if not running or len(processes) != running[0].world_size:
         return False
-    return all(entry.collective and entry.waited >= entry.stall_after for entry in running)
+    return all(entry.collective and entry.has_stalled for entry in running)
 
 
 def of_a_loader(process: Process, starved: int = 1) -> Run:
@@ -71,6 +75,8 @@ def of_ranks(processes: Sequence[Process]) -> Run:
     odd = ranks.odd_one(groups)
     other = next((group for group in reversed(groups) if group is not odd and group.is_waiting), groups[-1])
     reason, cause, advice = _without_an_odd_one(groups) if odd is None else _why(odd, other)
+    if advice == _SAME_COLLECTIVES and any(group.entry.collective == BROADCAST for group in groups):
+        advice = _THROUGH_DDP
     verb = "failed" if any(process.entry.ending == "lost_peer" for process in processes) else "hangs"
     verdict = Verdict(f"{verb}, because {reason}", cause, tuple(ranks.rows(groups, odd)))
 
@@ -100,7 +106,7 @@ def _why(odd: Group, other: Group) -> tuple[str, str, str]:
     own = f"{odd.name} {is_} {doing(entry)}{at(entry.stack)}"
     if ahead < 0 and odd.is_waiting and entry.activity != "backward":
         cause = f"{own} after {count(entry.passes, 'backward pass')}, while {others}"
-        return f"{odd.name} {is_} in another collective", cause, _BRANCH_OR_STEPS
+        return f"{odd.name} {is_} in another collective", cause, _STEPS_OR_BRANCH
     if ahead and (odd.is_waiting or entry.ending):
         passes = count(abs(ahead), "backward pass")
         cause = f"{odd.name} {has} run {passes} {'more' if ahead > 0 else 'fewer'} than {other.name}, and {others}"

@@ -9,7 +9,9 @@ from fxdebug.schema.journal import Batch
 from fxdebug.schema.wording import stretches
 
 _MAX_LISTED = 32
+_FROM_OUTSIDE = "that signal comes from outside, as when a scheduler stops the whole job, and not from a sample"
 _OF_A_SIGNAL = {
+    **dict.fromkeys(("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2"), _FROM_OUTSIDE),
     "SIGKILL": "that is usually for lack of memory; use fewer workers, or a smaller prefetch_factor",
     "SIGBUS": "that is usually a full shared memory; enlarge /dev/shm (docker's --shm-size), or use fewer workers",
 }
@@ -60,6 +62,9 @@ def _words(batch: Batch) -> tuple[str, str, str]:
     what = subject(batch)
     if batch.exit_status is not None:
         return "lost a worker of its DataLoader", *_of_a_death(batch, batch.exit_status)
+    if batch.lacks_files:
+        cause = "it has too many open files; each tensor from a worker holds one for as long as it is kept"
+        return "got no batch from its DataLoader", cause, "clone what you keep of a batch; or else raise ulimit -n"
     if batch.oddity:
         oddity = "is None" if batch.oddity == "has None" else batch.oddity
         cause = f"{what} {oddity}, where {'the others have' if batch.is_alone else 'another has'} {batch.usual}"

@@ -18,6 +18,11 @@ _LARGER = 1.05  # times the largest batch before
 _PARTS = {"weights": "weights", "gradients": "gradients", "state": "optimiser state", "activations": "activations"}
 _MAX_MODULES = 4
 _DWARFS = 50  # times
+_HUGE = 1 << 30  # bytes
+_IN_TRAINER = (
+    "Trainer gathers the logits of every batch of an evaluation in one tensor, which grows",
+    "reduce them with preprocess_logits_for_metrics, or move them off the device with eval_accumulation_steps",
+)
 _FOR_ACTIVATIONS = "use a smaller batch with gradient accumulation, activation checkpointing, or mixed precision"
 _FOR_WEIGHTS = (
     "train fewer weights, use a lower precision or an optimiser with less state, or shard the model with FSDP"
@@ -87,6 +92,9 @@ def how_to_let_go(holder: Holder) -> str:
 
 
 def _of_growth(run: Run, facts: MemoryFacts) -> tuple[str, str] | None:
+    red = [node for node in run.nodes if run.failure is not None and node.name == run.failure.node]
+    if any(frame.function == "torch_pad_and_concatenate" for node in red for frame in node.stack):
+        return _IN_TRAINER
     growth = growth_in(run.history, facts["series"])
     holder, readings = facts["holder"], facts["at_calls"]
     if growth is None and is_steady_growth(readings, facts["series"]):
@@ -105,7 +113,7 @@ def _of_one_step(run: Run, facts: MemoryFacts) -> tuple[str, str]:
         cause = f"this batch is larger than any before it: {sizes(batch)}, where the largest was {sizes(before)}"
         return cause, "cut or leave out the longest samples, or fill each batch by its size rather than by a count"
     if _is_one_huge_request(facts):
-        cause = f"it could never have fitted: this one op asks for {amount(facts['asked'])}"
+        cause = f"this one op asks for {amount(facts['asked'])}, far more than all that the job had in use"
         return cause, "check its operands' shapes for a broadcast that isn't meant; or else compute it in chunks"
     totals = _totals(facts)
     advice = _FOR_ACTIVATIONS if 2 * totals["activations"] >= sum(totals.values()) else _FOR_WEIGHTS
@@ -125,7 +133,7 @@ def _times_larger(facts: MemoryFacts) -> float:
 
 def _is_one_huge_request(facts: MemoryFacts) -> bool:
     """Whether the request dwarfs all that was in use, so that freeing any of that would not have helped."""
-    return facts["asked"] > _DWARFS * max(facts["in_use"], 1 << 30)
+    return facts["asked"] > max(_DWARFS * facts["in_use"], _HUGE)
 
 
 def _totals(facts: MemoryFacts) -> dict[str, int]:

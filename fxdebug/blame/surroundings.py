@@ -47,11 +47,14 @@ class Surroundings:
                     yield from ((name + spell(f.path), f.tensor) for f in find_tensors(item) if not f.in_object)
 
     def variables(self) -> Iterator[tuple[str, Any]]:
-        """The variables and the globals of the user's own code, the innermost first."""
+        """The variables and the globals of the user's own code, the innermost first, and then libraries' models."""
         for frame, _ in self._places:
             if stacks.is_own_script(frame.f_code.co_filename):
                 named = frame.f_globals | stacks.variables_of(frame)
                 yield from ((name, item) for name, item in named.items() if not name.startswith("__"))
+        for frame, _ in reversed(self._places):  # as in `trainer.fit(Net())`
+            named = stacks.variables_of(frame)
+            yield from ((name, item) for name, item in named.items() if issubclass(type(item), nn.Module))
 
     def codes(self) -> list[CodeType]:
         return [frame.f_code for frame, _ in self._places]

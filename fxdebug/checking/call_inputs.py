@@ -31,7 +31,7 @@ def _measure(check: Check, model: nn.Module | None, args: Any, kwargs: Any) -> N
     if check.number == 1 and latest_step().has_raised:  # another training run begins, as in a notebook
         latest_step().is_over = True
     step, memory = open_step(), Job.current.memory
-    memory.begin_call()
+    memory.begin_call(model)
     inputs: Sequence[tuple[Any, Tensor, Any]]
     if len(args) == 1 and not kwargs and type(args[0]) is Tensor:  # the usual case needs no search
         inputs = [((0,), args[0], False)]

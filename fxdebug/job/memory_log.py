@@ -14,6 +14,7 @@ from torch import nn
 from fxdebug import compat
 from fxdebug.job.history import Thinned
 from fxdebug.safety.budget import Budget
+from fxdebug.safety.interrupts import suppress
 from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import devices
 
@@ -27,31 +28,41 @@ _SETTLED = 3  # readings, by which an optimiser's state and the libraries' works
 class Gauge:
     """Reads the memory in use at one point of the loop, as often as that is cheap."""
 
-    _readings = 0
-
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}
-        self.settled: Thinned[dict[str, float]] = Thinned(_KEPT)
+        self.readings = Readings()
         self._budget = Budget(_SHARE)
 
-    def read_if_due(self) -> None:
+    def read_if_due(self) -> bool:
         if not self._budget.has_time():
-            return
+            return False
         self.latest = _in_use()
-        self._readings += 1
-        if self._readings >= _SETTLED:
-            self.settled.append(self.latest)
+        self.readings.add(self.latest)
         self._budget.spend()
+        return True
 
-    def growth(self, series: str) -> float:
-        readings = self.readings(series)
-        return readings[-1] - readings[0] if readings else 0
 
-    def readings(self, series: str) -> list[int]:
-        """Some of them, evenly spread from the first that was settled, and the latest."""
-        readings = self.settled.entries()
-        spread = readings if self._readings < _SETTLED + 2 * _KEPT else [*readings[:-_KEPT], readings[-1]]
+class Readings:
+    """Some of a gauge's readings, evenly spread from the first that was settled."""
+
+    _count = 0
+
+    def __init__(self) -> None:
+        self._kept: Thinned[dict[str, float]] = Thinned(_KEPT)
+
+    def add(self, reading: dict[str, float]) -> None:
+        self._count += 1
+        if self._count >= _SETTLED:
+            self._kept.append(reading)
+
+    def of(self, series: str) -> list[int]:
+        kept = self._kept.entries()
+        spread = kept if self._count < _SETTLED + 2 * _KEPT else [*kept[:-_KEPT], kept[-1]]
         return [int(reading.get(series, 0)) for reading in spread]
+
+    def growth(self, series: str) -> int:
+        sizes = self.of(series)
+        return sizes[-1] - sizes[0] if sizes else 0
 
 
 @dataclass
@@ -71,10 +82,11 @@ class Batches:
 
 
 class MemoryLog:
-    is_training = False  # the latest call of a model had gradients on
+    is_training = False  # the latest call of a model had gradients on, and was in train mode
 
     def __init__(self) -> None:
         self.at_updates, self.at_calls = Gauge(), Gauge()
+        self.since_update = Readings()  # at calls
         self.training, self.evaluation = Batches(), Batches()
         # Autograd's count of nodes as each of the latest calls began and updates ended, which gives a graph's age
         self.calls: deque[int] = deque(maxlen=CALLS_KEPT)
@@ -85,10 +97,11 @@ class MemoryLog:
     def series(self) -> dict[str, float]:
         return self.at_updates.latest or self.at_calls.latest
 
-    def begin_call(self) -> None:
-        self.at_calls.read_if_due()
+    def begin_call(self, model: nn.Module | None) -> None:
+        if self.at_calls.read_if_due():
+            self.since_update.add(self.at_calls.latest)
         self.calls.append(compat.next_sequence_nr())
-        self.is_training = torch.is_grad_enabled()
+        self.is_training = torch.is_grad_enabled() and getattr(model, "training", True)
         if self.evaluation.latest:
             self.evaluation.end_step()
 
@@ -102,6 +115,7 @@ class MemoryLog:
         self.at_updates.read_if_due()
         self.updates.append(compat.next_sequence_nr())
         self.training.end_step()
+        self.since_update = Readings()
         return self.at_updates.latest
 
 
@@ -115,5 +129,7 @@ def _in_use() -> dict[str, float]:
     found: dict[str, float] = {"host_memory": _process(os.getpid()).memory_info().rss}
     if (used := devices.in_use()) is not None:
         kind, module = used
-        found["device_memory"] = max((compat.allocated_on(kind, at) for at in range(module.device_count())), default=0)
+        with suppress(RuntimeError):  # a backend's allocator need keep no statistics
+            sizes = [compat.allocated_on(kind, index) for index in range(module.device_count())]
+            found["device_memory"] = max(sizes, default=0)
     return found

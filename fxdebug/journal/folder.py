@@ -105,4 +105,5 @@ def _remove_if_unused(folder: Path) -> None:
         remove(folder / name)
     made = max((int(number) for name in names if (number := name.removeprefix(_MADE)).isdecimal()), default=0)
     for unused in [folder, *folder.parents[:made]]:
-        unused.rmdir()  # which refuses a folder that holds anything
+        with suppress(FileNotFoundError):  # another rank may be removing them too
+            unused.rmdir()  # which refuses a folder that holds anything

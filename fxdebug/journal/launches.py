@@ -132,7 +132,10 @@ def _at_its_death(entry: Entry, records: list[last_words.Record], places: list[s
         return entry
     if activity != entry.activity and not (activity == "backward" and entry.collective):
         entry = dataclasses.replace(entry, collective=stacks.collective_of(places), batch=None, waited=0.0)
-    return dataclasses.replace(entry, activity=activity, stack=stacks.users_frames(places, entry))
+    stack = stacks.users_frames(places, entry)
+    if entry.batch is not None and entry.batch.worker is None:  # the dump has the data set's line, not the loop's
+        return dataclasses.replace(entry, batch=dataclasses.replace(entry.batch, stack=stack))
+    return dataclasses.replace(entry, activity=activity, stack=stack)
 
 
 def _extended(history: History | None, records: list[last_words.Record]) -> History | None:

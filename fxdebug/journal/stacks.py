@@ -12,7 +12,7 @@ from fxdebug.files import is_installed, shareable_path
 from fxdebug.safety.interrupts import suppress
 from fxdebug.safety.tracebacks import OWN_FOLDER, entries
 from fxdebug.schema.data import Frame
-from fxdebug.schema.journal import Activity, Entry
+from fxdebug.schema.journal import BROADCAST, Activity, Entry
 
 _MAX_LINE = 400
 _COARSE_CLOCK = 1  # seconds by which the start of a process may be off
@@ -73,7 +73,7 @@ def collective_of(places: Sequence[Place]) -> str:
         if _COLLECTIVES.search(_slashed(place)):
             name = name if place.function == "wrapper" else place.function
         elif _DDP.search(_slashed(place)) and not name:
-            return "DDP's broadcast"
+            return BROADCAST
         elif place.function not in ("handle_torch_function", "wrapper"):
             break
     return name

@@ -26,8 +26,8 @@ class KeptGraphs(Observer):
         self._reading, trained = log.at_updates.latest, update.trained
         if self._has_reported or trained is None or len(log.updates) < UPDATES_KEPT:
             return
-        series = max(log.at_updates.latest, key=log.at_updates.growth)
-        growth = log.at_updates.growth(series)
+        series = max(log.at_updates.latest, key=log.at_updates.readings.growth)
+        growth = log.at_updates.readings.growth(series)
         if growth >= self._due and (Job.current.seeks_mistakes or trained.check.options.lint):
             self._due = int(1.25 * growth)
             self._search(update, trained, log.at_updates, series)
@@ -42,7 +42,7 @@ class KeptGraphs(Observer):
         )
         pile = next((pile for pile in piles if pile.oldest_node is not None and not pile.is_bounded), None)
         growth = memory.growth_in(update.tracked.log.of_series([series]), series)
-        if pile is None or growth is None or pile.size < max(_LEAST / 2, gauge.growth(series) / 4):
+        if pile is None or growth is None or pile.size < max(_LEAST / 2, gauge.readings.growth(series) / 4):
             return
         self._has_reported = True
         tape = trained.recorded() or trained.tape()

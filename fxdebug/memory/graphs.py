@@ -54,6 +54,7 @@ def bytes_kept(roots: Sequence[Any], oldest: int, before: int, *, on_the_host: b
         return 0
     size = sum(size for (storage, _), size in saved.items() if storage not in weights)
     size += _NODE * len(numbers) if on_the_host else 0
+    # The walk may have stopped short, so scale up from the nodes that it covered to all since the oldest.
     return size * (numbers[0] - min(oldest, numbers[-1]) + 1) // (numbers[0] - numbers[-1] + 1)
 
 

@@ -32,11 +32,12 @@ def facts_of(error: BaseException, tape: Tape, paths: Paths, surroundings: Surro
     series: Literal["host_memory", "device_memory"] = "host_memory" if on_the_host else "device_memory"
     batches = log.training if log.is_training else log.evaluation
     before = [batches.largest, log.training.largest]
+    lately = log.since_update.of(series)  # an evaluation's growth would be lost among the training's readings
     return MemoryFacts(
         series=series,
         asked=device_errors.bytes_asked_for(error),
         in_use=int(max(log.at_calls.latest.get(series, 0), in_the_models)),
-        at_calls=log.at_calls.readings(series),
+        at_calls=lately if len(lately) >= CALLS_KEPT else log.at_calls.readings.of(series),
         holder=_holder(tape, surroundings, log, in_the_models, on_the_host),
         batch=list(batches.latest),
         largest_batch=list(max(before, key=lambda shape: _elements(shape) if shape else 0)),
@@ -60,9 +61,11 @@ def _holder(tape: Tape, around: Surroundings, log: MemoryLog, in_the_models: int
     if len(log.calls) < CALLS_KEPT:
         return None
     series = "host_memory" if on_the_host else "device_memory"
-    growth = log.at_calls.growth(series)
+    growth = max(log.at_calls.readings.growth(series), log.since_update.growth(series))
+    # A pile matters if it is large beside the models, beside the growth, and beside all that is in use.
     least = max(_A_GOOD_PART * in_the_models, _A_GOOD_PART * (growth - _NOISE), _A_TRIFLE * log.at_calls.latest[series])
     for pile in holders.piles_in(around.variables(), log.calls[0], log.calls[-1], on_the_host=on_the_host):
+        # Old graphs prove that it has grown. Without them, its size has to match the growth.
         has_grown = pile.oldest_node is not None or (growth >= pile.size / 2 and pile.size >= _A_GOOD_PART * growth)
         if pile.size >= least and has_grown:
             keeping = lines.line_that_keeps(pile, around.codes())

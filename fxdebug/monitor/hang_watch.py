@@ -8,25 +8,28 @@ from fxdebug.journal import folder, launches, reports
 from fxdebug.journal.launches import Launch
 from fxdebug.monitor.ticker import period_for
 from fxdebug.reporting import publish
-from fxdebug.schema.journal import Entry, Process
+from fxdebug.schema.journal import Batch, Entry, Process
+from fxdebug.text import visible
 
 _LOOKS = 30  # at the other ranks' journals, by rank 0 within the time that makes a hang
 
 
 class HangWatch:
     _next_look = 0.0  # in seconds of this wait
-    _reported: Entry | None = None  # the latest state of a hang that this process has reported
+    _is_told = False  # this wait has had its report, or its line
+    _hung: Entry | None = None  # the latest state of such a wait, until the job trains again
 
     def __init__(self, journal: Path, options: Options) -> None:
         self._journal, self._options = journal, options
-        self._told: set[object] = set()
+        self._seen: set[object] = set()  # the data set's lines at which it has waited
+        self._reported: set[object] = set()
 
     def look(self, entry: Entry) -> None:
         self.note_progress(entry)
-        if entry.waited < entry.stall_after:
-            self._next_look = 0.0
-        elif self._reported is not None:
-            self._reported = entry
+        if not entry.has_stalled:
+            self._next_look, self._is_told = 0.0, False
+        elif self._is_told:
+            self._hung = entry
         elif entry.activity == "data":
             self._tell_of_the_loader(entry)
         elif entry.collective:
@@ -34,9 +37,9 @@ class HangWatch:
 
     def note_progress(self, entry: Entry) -> None:
         """Say so if a job that was reported to hang trains again."""
-        hung = self._reported
+        hung = self._hung
         if hung is not None and (entry.passes, entry.updates) != (hung.passes, hung.updates):
-            self._reported = None
+            self._hung = None
             print(f"fxdebug: the job is training again, after a wait of {hung.waited:.0f} s", file=sys.stderr)
 
     def look_back(self, entry: Entry) -> None:
@@ -47,21 +50,29 @@ class HangWatch:
         others = [process for process in launch.processes if process.entry.rank != entry.rank]
         if any(process.status == "killed" or process.entry.ending == "raised" for process in others):
             return
-        has_timed_out = entry.waited > 0
-        if (has_timed_out or any(one.entry.ending == "returned" for one in others)) and self._claim(launch):
+        if (entry.has_timed_out or any(one.entry.ending == "returned" for one in others)) and self._claim(launch):
             from fxdebug.analysis import hangs
 
             publish.publish_run(hangs.of_ranks(launch.processes), self._options)
 
     def _tell_of_the_loader(self, entry: Entry) -> None:
-        """One line of a data set gets one report, however often it is slow."""
-        line = [(frame.file, frame.line) for frame in (entry.batch and entry.batch.stack) or entry.stack]
-        if tuple(line) in self._told:
+        """One line of a data set gets one report. If it is slow again, that gets a line."""
+        from fxdebug.analysis import loaders, verdicts
+
+        stack = (entry.batch and entry.batch.stack) or entry.stack
+        line = tuple((frame.file, frame.line) for frame in stack)
+        if line in self._reported:
+            self._is_told, self._hung = True, entry
+            what = loaders.subject(entry.batch or Batch()) + verdicts.at(stack)
+            print(visible(f"fxdebug: the job hangs again, waiting for {what}"), file=sys.stderr)
             return
-        self._told.add(tuple(line))
+        if line in self._seen:  # another rank has reported it
+            return
+        self._seen.add(line)
         launch = launches.launch_of(self._journal) or Launch()
         launch.journals[self._journal] = Process(entry, "running")  # as its journal may not be writable
         if folder.claim(launch.first_journal, ["batch", line]):
+            self._reported.add(line)
             self._report(launch, entry)
 
     def _tell_of_the_ranks(self, entry: Entry) -> None:
@@ -85,5 +96,5 @@ class HangWatch:
 
     def _report(self, launch: Launch, entry: Entry) -> None:
         if (run := reports.of_a_hang(launch)) is not None:
-            self._reported = entry
+            self._is_told, self._hung = True, entry
             publish.publish_run(run, self._options)

@@ -14,12 +14,15 @@ from fxdebug.journal import stacks
 from fxdebug.monitor import loading
 from fxdebug.monitor.loader_workers import BATCH
 from fxdebug.safety import faults, tracebacks
+from fxdebug.safety.device_errors import bytes_asked_for
 from fxdebug.safety.interrupts import is_interrupt
 from fxdebug.schema.data import Run
 from fxdebug.schema.journal import Batch, Entry
 
 _A_DEATH = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
+_NO_MORE_FILES = re.compile(r"Too many open files|received 0 items of ancdata")
 _MAX_DEATHS = 64
+_LARGE = 1 << 30  # bytes
 
 _deaths: dict[int, Batch] = {}  # by the worker's pid
 
@@ -74,6 +77,10 @@ def _batch_behind(error: BaseException, entry: Entry) -> Batch | None:
     if (sent := getattr(variables_of(frames[0]).get("self"), "__dict__", {}).get(BATCH)) is not None:
         return sent
     if any(compat.is_fetch(frame.f_code) for frame in frames):
-        return None if is_out_of_memory(error) else loading.being_loaded(frames, entry, error)
+        # A leak may run out of memory anywhere. Only a request for more than the job has is the sample's own.
+        is_the_last_straw = is_out_of_memory(error) and bytes_asked_for(error) <= max(entry.memory.host, _LARGE)
+        return None if is_the_last_straw else loading.being_loaded(frames, entry, error)
+    if _NO_MORE_FILES.search(error_text(error)):
+        return Batch(lacks_files=True)
     awaited = loading.awaited_worker(iterator)
     return awaited[1] if awaited is not None and "timed out" in error_text(error) else None

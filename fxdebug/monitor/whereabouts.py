@@ -28,9 +28,9 @@ def frames_of(thread: int) -> list[FrameType]:
     """A thread's frames, the innermost first. If it waits for one that fetches batches ahead, that one's lead."""
     tops = sys._current_frames()
     frames = list(frames_above(tops.get(thread)))
-    if any(frame.f_code is queue.Queue.get.__code__ for frame in frames[:2]) and not _load(frames):
+    if any(frame.f_code is queue.Queue.get.__code__ for frame in frames[:2]) and not _is_loading(frames):
         others = (list(frames_above(top)) for top in tops.values())
-        return next(filter(_load, others), []) + frames
+        return next(filter(_is_loading, others), []) + frames
     return frames
 
 
@@ -64,7 +64,8 @@ def unseen_collective(entry: Entry, frames: Sequence[FrameType], *, is_idle: boo
     is_in_the_engine = innermost is not None and innermost.co_name == compat.ENGINE_CALL[1]
     # On an accelerator any line may wait for a collective. On the host, one may run beside other work.
     is_in_torch = innermost is not None and innermost.co_filename.startswith(TORCH_FOLDER + "distributed")
-    may_wait = is_in_the_engine or is_in_torch or any("wait(" in frame.code for frame in entry.stack)
+    calls_wait = any("wait(" in frame.code for frame in entry.stack)  # `work.wait()` has no frame of its own
+    may_wait = is_in_the_engine or is_in_torch or calls_wait
     if not (may_wait or "device_memory" in Job.current.memory.series):
         return ""
     is_waiting = compat.has_an_unfinished_collective()
@@ -86,5 +87,5 @@ def awaited_batch(entry: Entry, frames: Sequence[FrameType], journal: Path) -> B
     return folder.read_note(folder.note_of(journal, pid)) or in_flight
 
 
-def _load(frames: Sequence[FrameType]) -> bool:
+def _is_loading(frames: Sequence[FrameType]) -> bool:
     return any(map(loading.is_of_a_loader, frames))

@@ -17,7 +17,7 @@ _NO_MEMORY = re.compile(
     r"(CUDA|HIP|XPU|MPS backend|error:|\[(CUDA|HIP)\]:) out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED"
     rf"|^Invalid buffer size: |{_NO_HOST_MEMORY.pattern}"
 )
-_ASKED = re.compile(r"(?:ried to allocate|Invalid buffer size:) (\d{1,20}(?:\.\d+)?) ([bKMGT])")
+_ASKED = re.compile(r"(?:ried to allocate|Unable to allocate|Invalid buffer size:) (\d{1,20}(?:\.\d*)?) ([bKMGTPE])")
 _NO_PEER = re.compile(
     r"/gloo/.*(Timed out|Connection (closed|reset)|Read error|Broken pipe|Application timeout)"
     r"|Watchdog caught collective|NCCL communicator was aborted|remote process exited",
@@ -67,7 +67,7 @@ def is_out_of_host_memory(error: BaseException) -> bool:
 def bytes_asked_for(error: BaseException) -> int:
     """What an allocation that failed was for, or 0."""
     found = _ASKED.search(_first_line(error))
-    return int(float(found[1]) * 1024 ** "bKMGT".index(found[2])) if found else 0
+    return int(float(found[1]) * 1024 ** "bKMGTPE".index(found[2])) if found else 0
 
 
 def has_lost_a_peer(error: BaseException) -> bool:

@@ -14,6 +14,8 @@ Ending = Literal[
     "exited",  # through os._exit, with a status other than 0
 ]
 
+BROADCAST = "DDP's broadcast"  # the collective with which a call of a DDP model may begin
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -27,6 +29,7 @@ class Batch:
     is_collating: bool = False
     is_starting: bool = False  # the worker has yet to load anything
     is_advancing: bool = False  # its samples are slow, and none is stuck
+    lacks_files: bool = False  # the process may open no more, so it can't take a worker's batch
     oddity: str = ""  # of a batch that can't be collated: how `sample` differs, such as "has shape [15]"
     usual: str = ""  # and what the others have
     is_alone: bool = False  # most samples are alike, and `sample` isn't one of them
@@ -86,6 +89,15 @@ class Entry:
 
     ending: Ending = ""
     error: str = ""  # with which it ended
+
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether it ended because a collective took too long, and not because another rank had gone."""
+        return self.ending == "lost_peer" and any(word in self.error.lower() for word in ("timed out", "timeout"))
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.waited >= self.stall_after
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,38 @@ def test_a_batch_of_slow_samples_blames_none_of_them(jobs):
 
 def test_a_line_that_is_slow_again_gets_no_second_report(jobs):
     assert jobs.run(sample="if index in (80, 155): time.sleep(2.5)") == [0]
-    assert len(loaded(jobs.out)) == jobs.log.count("is training again") == 1
+    assert len(loaded(jobs.out)) == jobs.log.count("hangs again, waiting for sample 155") == 1
+    assert jobs.log.count("is training again") == 2
+
+
+def test_a_job_that_does_not_train_gets_a_report_for_each_line(jobs):
+    sample = "if index == 8: time.sleep(2.5)\nif index == 155: time.sleep(2.5)"
+    assert jobs.run(sample=sample, each="continue") == [0]
+    assert len(loaded(jobs.out)) == 2
+
+
+def test_a_job_that_is_killed_as_it_hangs_has_the_hang_as_its_cause(jobs):
+    (name,) = jobs.start(sample="if index == 155: time.sleep(200)  # here")
+    jobs.report()
+    jobs.send(name, signal.SIGTERM)
+    assert jobs.status_of(name) == -signal.SIGTERM
+    assert "it had hung for" in jobs.shown() and "scheduler" not in jobs.shown()
+    assert f"waiting for sample 155 at {jobs.here}" in jobs.shown()
+
+
+def test_a_rank_that_evaluates_alone_through_ddp_is_told_of_its_module(jobs):
+    setup = "model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(16), model.module))"
+    jobs.start(ranks=2, setup=setup, after="if not rank: model(x)\ndist.barrier()")
+    assert "model.module" in jobs.report().failure.hints[0]
+
+
+def test_ranks_that_are_stopped_after_a_timeout_do_not_blame_a_scheduler(jobs):
+    busy, waiting = jobs.start(ranks=2, timeout=3, after="if not rank: time.sleep(200)\ndist.barrier()")
+    assert jobs.status_of(waiting) == 1
+    jobs.send(busy, signal.SIGTERM)
+    jobs.status_of(busy)
+    assert "because rank 0 didn't come in time" in jobs.log
+    assert "rank 1 had given up waiting in barrier" in jobs.shown() and "scheduler" not in jobs.shown()
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,23 @@ def test_a_worker_that_cannot_start_blames_no_sample(jobs):
     assert report.verdict.symptom == "could not start a worker of its DataLoader"
 
 
+def test_a_sample_that_asks_for_more_memory_than_the_job_has_is_named(jobs):
+    report = failure(jobs, sample="if index == 155: torch.empty(1 << 50)")
+    assert report.verdict.cause == "the data set raised for sample 155"
+
+
+def test_a_worker_that_is_stopped_from_outside_blames_no_sample(jobs):
+    report = failure(jobs, sample="if index == 155: os.kill(os.getpid(), signal.SIGTERM); time.sleep(9)", workers=1)
+    assert "not from a sample" in report.failure.hints[0]
+
+
+def test_batches_that_are_kept_until_no_file_can_be_opened(jobs):
+    setup = "import resource; kept = []"
+    each = "kept.append(x)\nif step == 2: resource.setrlimit(resource.RLIMIT_NOFILE, [64, 64])"
+    report = failure(jobs, setup=setup, each=each, loader="DataLoader(Data(), 2, num_workers=1)")
+    assert report.failure.phase == "data" and "too many open files" in report.verdict.cause
+
+
 def test_an_iterable_data_set_gives_its_line(jobs):
     setup = (
         "class Lines(IterableDataset):\n    def __iter__(self):\n        yield torch.randn(16)\n        1 / 0  # here"

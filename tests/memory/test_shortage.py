@@ -127,6 +127,30 @@ def test_a_tensor_that_an_evaluation_makes_ever_longer_is_named(growth):
     assert cause.startswith("memory grew with each call of the model, from 102 MiB to 140 MiB: predictions keeps one")
 
 
+@needs_saved_tensors
+def test_an_evaluation_that_keeps_graphs_is_not_blamed_on_its_larger_batches(growth):
+    def job(model):
+        train(model, 5, rows=lambda step: 64)
+        model.eval()
+        for _ in range(40):
+            model.seen.append(model(torch.randn(256, 16)))
+        run_out(model)
+
+    assert "seen keeps 40 tensors with their autograd graphs" in shortage(job).verdict.cause
+
+
+def test_growth_in_an_evaluation_is_seen_after_a_long_flat_training(growth):
+    def job(model):
+        train(model, 200, rows=lambda step: 8)
+        with torch.no_grad():
+            for _ in range(40):
+                model(torch.randn(8, 16))
+                growth.append(1 << 20)
+            run_out(model, 8)
+
+    assert shortage(job).verdict.cause.startswith("memory grew with each call of the model")
+
+
 def test_a_far_larger_batch_outweighs_a_buffer_that_has_filled(growth):
     def job(model):
         train(model, 40, lambda step, loss: (model.seen.append(torch.ones(1 << 18)), growth.append(1 << 20)))
@@ -204,7 +228,7 @@ def test_one_huge_request_is_the_cause_whatever_else_has_grown(growth):
         torch.empty(2**45)
 
     report = shortage(job)
-    assert report.verdict.cause.endswith("this one op asks for 128 TiB")
+    assert report.verdict.cause.startswith("this one op asks for 128 TiB")
     assert report.failure.hints[1].startswith("also, memory grew by 1 MiB a step")
 
 
