@@ -66,7 +66,8 @@ def is_out_of_host_memory(error: BaseException) -> bool:
 
 def bytes_asked_for(error: BaseException) -> int:
     """What an allocation that failed was for, or 0."""
-    found = _ASKED.search(_first_line(error))
+    is_numpys = isinstance(error, MemoryError) and type(error).__module__.startswith("numpy")
+    found = _ASKED.search(str(error) if is_numpys else _first_line(error))
     return int(float(found[1]) * 1024 ** "bKMGTPE".index(found[2])) if found else 0
 
 

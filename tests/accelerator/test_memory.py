@@ -33,3 +33,13 @@ def test_a_larger_batch_on_the_device_is_no_leak(sim):
     previews = []
     report = fill(sim, lambda model, x: previews.append(model(x).mean().item()), lambda step: 64 if step < 40 else 8192)
     assert report.verdict.cause.startswith("this batch is larger than any before it: [8192,16]")
+
+
+def test_logits_that_trainer_gathers_are_the_cause(sim):
+    from transformers.trainer_pt_utils import nested_concat
+
+    model, gathered = nn.Linear(16, 4096).to("sim"), torch.zeros(1, 4096).to("sim")
+    with pytest.raises(torch.OutOfMemoryError), sim.memory_limit(8 << 20), program(), torch.no_grad():
+        for _ in range(200):
+            gathered = nested_concat(gathered, model(torch.randn(8, 16).to("sim")))
+    assert "preprocess_logits_for_metrics" in fxdebug.last_report().failure.hints[0]

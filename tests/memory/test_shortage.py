@@ -3,6 +3,7 @@
 import collections
 import gc
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -114,6 +115,20 @@ def test_an_attribute_without_graphs_is_named_if_memory_grew_by_as_much(growth):
     assert "self.seen keeps 40 tensors, which have no graphs, about 40 MiB" in shortage(job).verdict.cause
 
 
+def test_a_model_that_only_a_library_has_a_name_for_is_searched(growth):
+    library = {}
+    exec(compile("def fit(model, job): job(lambda: model)", "/lib/site-packages/fitting.py", "exec"), library)
+
+    def job(get):
+        for _ in range(40):
+            get()(torch.randn(8, 16))
+            get().seen.append(torch.ones(1 << 18))
+            growth.append(1 << 20)
+        torch.empty(2**60)
+
+    assert "model.seen keeps 40 tensors" in said(shortage(lambda _: library["fit"](Net(), job)))
+
+
 def test_a_tensor_that_an_evaluation_makes_ever_longer_is_named(growth):
     @torch.no_grad()
     def job(model):
@@ -222,10 +237,11 @@ def test_the_sizes_are_there_in_each_phase_and_late_in_a_run(growth, steps, phas
     assert totals.startswith("activations 51") and "weights 18 KiB" in totals and "optimiser state 36 KiB" in totals
 
 
-def test_one_huge_request_is_the_cause_whatever_else_has_grown(growth):
+@pytest.mark.parametrize("library", [torch, np])
+def test_one_huge_request_is_the_cause_whatever_else_has_grown(growth, library):
     def job(model):
         train(model, 60, lambda step, loss: growth.append(1 << 20))
-        torch.empty(2**45)
+        library.empty(2**45, dtype=library.float32)
 
     report = shortage(job)
     assert report.verdict.cause.startswith("this one op asks for 128 TiB")
