@@ -46,7 +46,8 @@ def checking_this_process(settings: Settings, *, is_a_child: bool = False) -> St
         program.push(lambda kind, error, traceback: lifetime.end(error))
         if threading.current_thread() is thread:
             program.enter_context(checking_the_program())
-        program.push(lambda kind, error, traceback: lifetime.report_a_loaders_error(error))
+        for _ in range(2):  # torch may raise for a worker's death during the first, and the second then gets that
+            program.push(lambda kind, error, traceback: lifetime.report_a_loaders_error(error))
 
     warning_places.put_in()  # our frames are on the stack from the program's first line
     last_words.listen_for_signals()

@@ -82,5 +82,7 @@ def _batch_behind(error: BaseException, entry: Entry) -> Batch | None:
         return None if is_the_last_straw else loading.being_loaded(frames, entry, error)
     if _NO_MORE_FILES.search(error_text(error)):
         return Batch(lacks_files=True)
+    if isinstance(error, ConnectionError | EOFError | FileNotFoundError):  # a dying worker's sockets close first
+        return loading.of_a_dying_worker(iterator)
     awaited = loading.awaited_worker(iterator)
     return awaited[1] if awaited is not None and "timed out" in error_text(error) else None

@@ -3,6 +3,7 @@
 import dataclasses
 import dis
 from collections.abc import Iterable, Sequence
+from multiprocessing import connection
 from types import CodeType, FrameType
 from typing import Any
 
@@ -17,6 +18,7 @@ from fxdebug.schema.journal import Batch, Entry
 
 _MAX_SAMPLES = 4096
 _REORDERS = frozenset({"sort", "reverse", "shuffle", "pop", "remove", "insert"})  # a list in place
+_DYING = 3  # seconds
 _MAX_ERROR = 2000  # characters
 
 
@@ -79,6 +81,16 @@ def of_dead_workers(iterator: Any) -> dict[int, Batch]:
         for worker, (process, numbers) in enumerate(compat.workers_with_tasks(iterator))
         if process.exitcode is not None
     }
+
+
+def of_a_dying_worker(iterator: Any) -> Batch | None:
+    """The batches of a worker that is dead within a moment."""
+    workers = [process for process, _ in compat.workers_with_tasks(iterator)]
+    ended = connection.wait([process.sentinel for process in workers], _DYING) if workers else []
+    for process in workers:
+        if process.sentinel in ended:
+            process.join(_DYING)
+    return next(iter(of_dead_workers(iterator).values()), None)
 
 
 def _listed(indices: Any, is_batched: bool) -> list[Any]:

@@ -58,6 +58,13 @@ def test_a_worker_that_is_stopped_from_outside_blames_no_sample(jobs):
     assert "not from a sample" in report.failure.hints[0]
 
 
+def test_a_worker_whose_sockets_close_before_it_is_dead_has_still_died(jobs):
+    sample = "if index == 155: time.sleep(0.1); resource_sharer.stop(); time.sleep(1.5); os._exit(7)"
+    setup, each = "from multiprocessing import resource_sharer", "time.sleep(0.6 * (step == 18))"
+    report = failure(jobs, sample=sample, setup=setup, each=each, workers=1, options=["--stall-after", "100"])
+    assert report.verdict.cause.startswith("worker 0 exited with status 7")
+
+
 def test_batches_that_are_kept_until_no_file_can_be_opened(jobs):
     setup = "import resource; kept = []"
     each = "kept.append(x)\nif step == 2: resource.setrlimit(resource.RLIMIT_NOFILE, [64, 64])"
