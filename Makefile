@@ -11,12 +11,13 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/python samples/wrong_size.py
 
-# tests/accelerator needs a process of its own. It runs beside the rest, and its output comes last.
+# tests/accelerator needs a process of its own, and tests/journal mostly waits for other processes. The two run beside
+# the rest, and their output comes last.
 test: .venv/installed-dev
 	@mkdir -p build
-	$(BIN)/pytest tests/accelerator > build/accelerator.log 2>&1 & accelerator=$$!; \
+	$(BIN)/pytest tests/accelerator tests/journal > build/accelerator.log 2>&1 & accelerator=$$!; \
 	trap 'kill $$accelerator' INT; \
-	$(BIN)/pytest -n 2 --no-loadscope-reorder; status=$$?; \
+	$(BIN)/pytest -n 2 --no-loadscope-reorder --ignore tests/journal; status=$$?; \
 	wait $$accelerator || status=1; \
 	cat build/accelerator.log; \
 	exit $$status

@@ -240,7 +240,13 @@ struct SimAllocator : c10::DeviceAllocator {
       return {nullptr, Device(SIM, current)};
     }
     reserve(bytes);
-    auto* block = static_cast<char*>(c10::alloc_cpu(HEADER + bytes));
+    char* block;
+    try {
+      block = static_cast<char*>(c10::alloc_cpu(HEADER + bytes));
+    } catch (...) {  // the host has no room either
+      sim_live -= bytes;
+      throw;
+    }
     *reinterpret_cast<long*>(block) = bytes;
     return {block + HEADER, block + HEADER, &release, Device(SIM, current)};
   }
