@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from fxdebug.safety.interrupts import let_through, suppress
 
+STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _MAX_STEM_BYTES = 120  # leaves room for counters and suffixes within the usual 255
 

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from fxdebug.capture.tape import RawStack
-from fxdebug.files import is_installed
+from fxdebug.files import STANDARD_LIBRARY, is_installed
 from fxdebug.safety.tracebacks import OWN_FOLDER
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _HIDDEN = (OWN_FOLDER, TORCH_FOLDER, contextlib.__file__, "<eval_with_key>", "<frozen ")
 
 
@@ -26,7 +25,7 @@ def is_users(filename: str) -> bool:
 
 def is_own_script(filename: str) -> bool:
     """Whether the user wrote it: it is neither in an installed package nor in the standard library."""
-    is_standard = filename.startswith((_STANDARD_LIBRARY, "<string>"))
+    is_standard = filename.startswith((STANDARD_LIBRARY, "<string>"))
     return is_users(filename) and not is_installed(filename) and not is_standard
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from fxdebug.files import is_installed, shareable_path
+from fxdebug.files import STANDARD_LIBRARY, is_installed, shareable_path
 from fxdebug.safety.interrupts import suppress
 from fxdebug.safety.tracebacks import OWN_FOLDER, entries
 from fxdebug.schema.data import Frame
@@ -16,7 +16,6 @@ from fxdebug.schema.journal import BROADCAST, Activity, Entry
 
 _MAX_LINE = 400
 _COARSE_CLOCK = 1  # seconds by which the start of a process may be off
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 # Each with the files in which it goes on. The first that a stack passes through counts.
 _ACTIVITIES: dict[Activity, re.Pattern[str]] = {
@@ -81,7 +80,7 @@ def collective_of(places: Sequence[Place]) -> str:
 
 def hidden_paths(torch_folder: str) -> tuple[str, ...]:
     """How the paths begin whose frames aren't the user's: ours, torch's, and the standard library's."""
-    return OWN_FOLDER, torch_folder, _STANDARD_LIBRARY, "<"
+    return OWN_FOLDER, torch_folder, STANDARD_LIBRARY, "<"
 
 
 def users_frames(places: Sequence[Place], entry: Entry) -> tuple[Frame, ...]:

@@ -26,6 +26,7 @@ Row = tuple[str, Text]  # a word for the margin, and the rest of the line
 _MAX_OPERANDS, _MAX_LISTED, _MAX_MESSAGE_LINES, _MAX_LINE = 6, 5, 12, 2000
 _MAX_HINTS = 8
 _MAX_VERDICT, _MAX_EVIDENCE, _MAX_NOTES = 4, 12, 2  # lines of a report with one cause
+_VERDICT_WORDS = ("cause", "try", "hint")  # the other lines are evidence
 _MAX_PATH = 28  # characters
 _WORD_STYLES = {"hint": "bold green", "warning": "bold yellow", "related": "yellow", "or from": "red"}
 _WORD_STYLES |= {"cause": "bold red", "try": "bold green"}
@@ -106,8 +107,8 @@ def _blocks_of_one_cause(run: Run, failure: Failure) -> list[list[Text]]:
         source += _error(failure)
     else:
         said.insert(0, ("cause", failure.message))
-    verdict = [row for row in said if row[0] in ("cause", "try", "hint")][:_MAX_VERDICT]
-    evidence = [row for row in said if row[0] not in ("cause", "try", "hint")][:_MAX_EVIDENCE]
+    verdict = [row for row in said if row[0] in _VERDICT_WORDS][:_MAX_VERDICT]
+    evidence = [row for row in said if row[0] not in _VERDICT_WORDS][:_MAX_EVIDENCE]
     if weights := tally(run):
         evidence.append(("weights", weights))
     evidence += sparklines.rows(run)

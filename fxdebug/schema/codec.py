@@ -48,7 +48,7 @@ def dumps(run: Run) -> str:
 
 def encode(item: Any) -> str:
     """Plain data and dataclasses as one line of JSON."""
-    return json.dumps(item, default=_to_json, allow_nan=False, ensure_ascii=False)
+    return _ENCODER.encode(item)
 
 
 def decode(cls: type[Record], data: Any) -> Record:
@@ -81,6 +81,9 @@ def _defaults(cls: type) -> dict[str, object]:
 def _to_json(item: Any) -> dict[str, Any]:
     cls: type = type(item)
     return {name: value for name, default in _defaults(cls).items() if (value := getattr(item, name)) != default}
+
+
+_ENCODER = json.JSONEncoder(default=_to_json, allow_nan=False, ensure_ascii=False)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
