@@ -25,6 +25,12 @@ class Report(Run):
 
         return write(self, path)
 
+    def summary(self) -> str:
+        """The text that the terminal shows, without colour."""
+        from fxdebug.render.terminal import summary_text
+
+        return summary_text(self)
+
     def show(self) -> None:
         """Open the viewer in the browser, or inline in a notebook. With no display, print its path."""
         from fxdebug.render import display

@@ -73,7 +73,7 @@ class DryRun(FailureHandler, Generic[AnyRecorder]):
     def find_failure(self, seeds: Seeds | None) -> Blame | None:
         """Record the call, and blame the first failure: of its forward pass or, with seeds, of its backward."""
         self._first_node = compat.next_sequence_nr()
-        self.invocation = _cut_loose(self.invocation)
+        self.invocation = cut_loose(self.invocation)
         if self.invocation.root is not None:
             self.preserved.module(self.invocation.root)
         self.open()
@@ -129,27 +129,13 @@ class DryRun(FailureHandler, Generic[AnyRecorder]):
             return self.traced_back(blame)
         self.held = None
         if seeds is not None:
-            self._differentiate([(tensor, gradient) for tensor, gradient in seeds(result) if tensor.requires_grad])
+            self._differentiate(seeds(result))
         return self.held
 
     def _differentiate(self, seeds: Sequence[tuple[Tensor, Tensor]]) -> None:
-        if not seeds:
-            return
         tape = self.recorder.tape
-        outputs, gradients = zip(*seeds, strict=True)
-        nodes = walk(root_nodes(outputs))
-        leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
-        # The graph may reach into the caller's, through a tensor that the model holds. Then it is retained.
-        own = range(self._first_node, compat.next_sequence_nr())
-        retains = any(type(node) is not compat.AccumulateGrad and compat.sequence_nr(node) not in own for node in nodes)
-        # `grad` runs no accumulation hook, such as DDP's, but a reentrant checkpoint refuses it.
-        is_reentrant = any(compat.function_class(node) is CheckpointFunction for node in nodes)
         try:
-            if is_reentrant:
-                torch.autograd.backward(outputs, gradients, retain_graph=retains)
-            elif leaves:
-                with _keeping_only_flags(leaves):
-                    torch.autograd.grad(outputs, leaves, gradients, retain_graph=retains, allow_unused=True)
+            differentiate(seeds, self._first_node)
         except Exception as error:  # the model's own
             let_through(error)
             blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
@@ -184,14 +170,34 @@ def dry_run(
         yield run
 
 
+def differentiate(seeds: Sequence[tuple[Tensor, Tensor]], first_node: int) -> None:
+    """Run the backward pass of a call that began at this autograd node. Only hooks get to see the gradients."""
+    seeds = [(tensor, gradient) for tensor, gradient in seeds if tensor.requires_grad]
+    if not seeds:
+        return
+    outputs, gradients = zip(*seeds, strict=True)
+    nodes = walk(root_nodes(outputs))
+    leaves = [node.variable for node in nodes if type(node) is compat.AccumulateGrad]
+    # The graph may reach into the caller's, through a tensor that the model holds. Then it is retained.
+    own = range(first_node, compat.next_sequence_nr())
+    retains = any(type(node) is not compat.AccumulateGrad and compat.sequence_nr(node) not in own for node in nodes)
+    # `grad` runs no accumulation hook, such as DDP's, but a reentrant checkpoint refuses it.
+    if any(compat.function_class(node) is CheckpointFunction for node in nodes):
+        torch.autograd.backward(outputs, gradients, retain_graph=retains)
+    elif leaves:
+        with _keeping_only_flags(leaves):
+            torch.autograd.grad(outputs, leaves, gradients, retain_graph=retains, allow_unused=True)
+
+
 @switch
 def _keeping_only_flags(leaves: Sequence[Tensor]) -> Steps[None]:
     """Shrink each leaf's gradient to its worst element, since a second set beside the real ones might not fit."""
 
     def shrink(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or reading.real(gradient) is None or (bounds := screen.read(gradient)) is None:
-            return None
-        return gradient.new_full((), bounds.low if bounds.flag == "-inf" else bounds.high).expand_as(gradient)
+        with compat.no_torch_function():
+            if gradient is None or reading.real(gradient) is None or (bounds := screen.read(gradient)) is None:
+                return None
+            return gradient.new_full((), bounds.low if bounds.flag == "-inf" else bounds.high).expand_as(gradient)
 
     hooks: list[Any] = []
     with ensuring(lambda: [hook.remove() for hook in hooks]):
@@ -199,7 +205,7 @@ def _keeping_only_flags(leaves: Sequence[Tensor]) -> Steps[None]:
         yield
 
 
-def _cut_loose(invocation: Invocation) -> Invocation:
+def cut_loose(invocation: Invocation) -> Invocation:
     """Give inputs that have a history a fresh one, so that the backward stops short of the caller's graph."""
     copies: dict[int, Tensor] = {}
 

@@ -74,6 +74,11 @@ class Side:
         return name_of(self.invocation.root or self.model)
 
     @property
+    def model_to_call(self) -> Any:
+        """The model as it was given, which may be compiled. An exported program is called through its module."""
+        return self.invocation.module if isinstance(self.model, torch.export.ExportedProgram) else self.model
+
+    @property
     def has_weights_to_train(self) -> bool:
         root = self.invocation.root
         return root is not None and any(weight.requires_grad for weight in root.parameters())

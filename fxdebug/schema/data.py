@@ -49,10 +49,6 @@ class Frame:
     last_line: int = 0  # of that expression, if it goes on past `line`
 
 
-# A pickle lists the fields in order, and an older one lacks the last. Python 3.11.0 would replace a method.
-Frame.__setstate__ = lambda frame, state: Frame.__init__(frame, *state)  # type: ignore[attr-defined]
-
-
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
     """A summary of one tensor. A ragged dimension has size -1."""
@@ -201,6 +197,8 @@ class Comparison:
     gradient_errors: dict[str, Number] = field(default_factory=dict)
     line: Frame | None = None  # the reference's own, for the red node
     notes: tuple[str, ...] = ()  # what could not be compared
+    own_errors: dict[str, Number] = field(default_factory=dict)  # each op's, when it is given the reference's inputs
+    stage: str | None = None  # the first wrong pass, or the stage of torch.compile at which the difference begins
 
 
 @dataclass(frozen=True, slots=True)
@@ -261,6 +259,11 @@ class Run:
     mistake: Mistake | None = None  # for a failure of that kind
     verdict: Verdict | None = None
     launched: str = ""  # when its process began, in the form of `time`
+
+
+# A pickle lists the fields in order, and an older one lacks the last. Python 3.11.0 would replace a method.
+for _grown in (Frame, Comparison):
+    _grown.__setstate__ = lambda self, state: self.__init__(*state)  # type: ignore[union-attr]
 
 
 def short_dtype(dtype: str) -> str:

@@ -1,0 +1,86 @@
+"""Running a model in float64 whatever its own dtypes are, without changing the model."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from fxdebug import compat
+from fxdebug.capture import specs
+from fxdebug.schema import ops
+from fxdebug.tensors.containers import ATOMS, as_sequence
+
+_NAMED_CASTS = ops.words("float half bfloat16")
+_IN_THE_DEFAULT_DTYPE = ops.words("rand randn linspace logspace")  # and not the same numbers in another
+
+
+class Widening(TorchFunctionMode):
+    """Hands each op a float64 stand-in for every floating operand, and turns each floating cast into one to float64."""
+
+    foreign_calls = 0  # so far, of kernels that may round as they like
+
+    def __init__(
+        self, stored_as: Callable[[Tensor], torch.dtype] = lambda tensor: tensor.dtype, written: Collection[Tensor] = ()
+    ) -> None:
+        """`stored_as` gives the dtype to round a tensor to first. `written` are the weights that the model writes."""
+        self._stored_as = stored_as
+        self._written = set(map(id, written))
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by its id: a tensor, and its stand-in
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """The tensor in float64. Those of parameters are made anew for each use, as together they might not fit."""
+        if id(tensor) in self._stand_ins:
+            return self._stand_ins[id(tensor)][1]
+        wide, stored = _wide(tensor.dtype), self._stored_as(tensor)
+        if tensor.dtype is wide and stored is wide:
+            return tensor
+        with torch.enable_grad():
+            made = tensor.to(stored).to(wide)
+        if id(tensor) in self._written or not isinstance(tensor, nn.Parameter):
+            self._stand_ins[id(tensor)] = tensor, made
+        return made
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.autograd.grad:
+            return self._grad(*args, **kwargs)
+        spec = specs.known.get(func) or specs.describe(func)
+        if spec.role in ("size", "ignored"):
+            result = func(*args, **kwargs)
+            return _wide(result) if isinstance(result, torch.dtype) else result
+        if spec.is_foreign or spec.role == "address":
+            self.foreign_calls += 1
+        if spec.name in _NAMED_CASTS and spec.role == "view":
+            func, args = Tensor.to, (args[0], torch.float64)
+        if spec.name in _IN_THE_DEFAULT_DTYPE:
+            kwargs = kwargs | {"dtype": kwargs.get("dtype") or torch.float64}
+        widened = self._widened(args)
+        result = func(*widened, **{key: self._widened(item) for key, item in kwargs.items()})
+        if args and result is widened[0]:  # an op in place, or one that changes nothing
+            return args[0]
+        is_new = isinstance(result, Tensor) and spec.role != "view"
+        return result.to(_wide(result.dtype)) if is_new else result
+
+    def _widened(self, item: Any) -> Any:
+        if type(item) in ATOMS:
+            return item
+        if isinstance(item, Tensor):
+            return self.stand_in(item)
+        if type(item) in (list, tuple):
+            return type(item)(map(self._widened, item))
+        return _wide(item) if isinstance(item, torch.dtype) else item
+
+    def _grad(self, outputs: Any, inputs: Any, **options: Any) -> Any:
+        """Keep the mode on in the backward pass, for custom Functions. Given edges, `grad` doesn't take it off."""
+        roots, leaves = (tuple(map(get_gradient_edge, as_sequence(tensors))) for tensors in (outputs, inputs))
+        with compat.with_mode(self):
+            return torch.autograd.grad(roots, leaves, **options)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
