@@ -21,7 +21,7 @@ from fxdebug.capture.values import Unheld
 from fxdebug.schema import facts
 from fxdebug.schema.circumstances import Circumstances
 from fxdebug.schema.data import Failure, Flag, Frame, Mistake, Node, Run, TensorInfo
-from fxdebug.schema.wording import dtype_name
+from fxdebug.schema.wording import dtype_name, is_generated
 from fxdebug.tensors.containers import spell
 from fxdebug.tensors.reading import known_sizes
 
@@ -153,6 +153,8 @@ class Builder:
         if value is not None:
             fx_name = fx_name or value.fx_name
             label = note.name or value.variable or label or self._variables.get(value, "")
+            if value.op == OUTSIDE and value.graph_stack:
+                fields["stack"] = self._caller + value.graph_stack
             fields["outputs"] = (self._info(value),)
             fields["gradients"] = self._gradient_infos((value,))
             if (kind := _subclass_of(value)) is not None:
@@ -240,7 +242,10 @@ class Builder:
         if op.scope is self.tape.root and not is_cut_already:
             stack = self._inside_the_block(stack)
         own = self.sources.frames(stack)
-        return self._frames_of(op.scope) + (op.graph_stack or ()) + own or self._caller
+        around, remembered = self._frames_of(op.scope), op.graph_stack or ()
+        if is_generated(remembered) and not around:
+            around = self._caller
+        return around + remembered + own or self._caller
 
     def _frames_of(self, scope: Scope) -> tuple[Frame, ...]:
         if scope not in self._scope_frames:

@@ -1,8 +1,9 @@
 """Running a GraphModule under the recorder: its own generated code, or its graph in an interpreter."""
 
 import inspect
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -12,6 +13,7 @@ from fxdebug import compat
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.capture.graphs import generated, nodes
+from fxdebug.capture.graphs.lines import GeneratedCode
 from fxdebug.capture.tape import Op
 from fxdebug.safety import tracebacks
 from fxdebug.safety.interrupts import ensuring
@@ -19,6 +21,10 @@ from fxdebug.safety.interrupts import ensuring
 
 class RecordingInterpreter(fx.Interpreter):
     """An Interpreter that takes keywords, counts its inputs and leaves exceptions as they are."""
+
+    def __init__(self, module: Any, garbage_collect_values: bool = True, graph: fx.Graph | None = None) -> None:
+        super().__init__(module, garbage_collect_values, graph)
+        self._labelled: list[tuple[list[Any], list[nodes.Label]]] = [([], [])]  # in a list, which copies share
 
     def _interpret(
         self,
@@ -29,9 +35,10 @@ class RecordingInterpreter(fx.Interpreter):
     ) -> Any:
         self.env = initial_env if initial_env is not None else {}
         self.args_iter = iter(self._bind(args, kwargs) if enable_io_processing and not initial_env else args)
-        for node in self.graph.nodes:
+        labels = self._labels()
+        for index, node in enumerate(self.graph.nodes):
             if node not in self.env:
-                self.env[node] = self._run_recorded(node)
+                self.env[node] = self._run_recorded(node, labels, index)
             if self.garbage_collect_values:
                 for dead in self.user_to_last_uses.get(node, ()):
                     del self.env[dead]
@@ -64,18 +71,28 @@ class RecordingInterpreter(fx.Interpreter):
         names = [node.name for node in self.graph.find_nodes(op="placeholder")]
         return inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names])
 
-    def _run_recorded(self, node: fx.Node) -> Any:
-        if thread.recorder is None or node.op == "output":
-            return self.run_node(node)
-        _fxdebug_running = nodes.start(nodes.label_of(node), lambda: _labels_after(node))  # see `nodes.RUNNING`
+    def _labels(self) -> list[nodes.Label]:
+        """The nodes' labels, which are made anew only once the graph has been edited."""
+        if thread.recorder is None:
+            return []
+        parts = [
+            part
+            for node in self.graph.nodes
+            for part in (node.name, node.op, node.target, node.args, node.kwargs, node.meta.get("stack_trace"))
+        ]
+        known, labels = self._labelled[0]
+        if len(known) != len(parts) or not all(map(operator.is_, known, parts)):
+            labels = nodes.labels_of(self.graph, GeneratedCode(self.graph))
+            self._labelled[0] = parts, labels
+        return labels
+
+    def _run_recorded(self, node: fx.Node, labels: list[nodes.Label], index: int) -> Any:
+        if index >= len(labels) or labels[index].node.name != node.name or node.op == "output":
+            return self.run_node(node)  # nothing is recording, or a subclass edits the graph as it runs
+        _fxdebug_running = nodes.start(labels[index], lambda: labels[index + 1 :])  # see `nodes.RUNNING`
         result = self.run_node(node)
         nodes.finish(_fxdebug_running, result)
         return result
-
-
-def _labels_after(node: fx.Node) -> Iterator[nodes.Label]:
-    while (node := node.next).op != "root":
-        yield nodes.label_of(node)
 
 
 def count_inputs(signature: inspect.Signature, given: int) -> str:

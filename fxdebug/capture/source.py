@@ -14,7 +14,7 @@ from fxdebug.capture.tape import RawStack
 from fxdebug.files import shareable_path
 from fxdebug.schema.data import Frame
 
-_MAX_LINE = 400
+MAX_LINE = 400
 _TRACE_LINE = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)\n(?!\s*File ")(.*)', re.MULTILINE)
 
 
@@ -41,7 +41,7 @@ class Sources:
         start = re.compile(rf"\s*(async )?def {re.escape(code.co_name)}\b")
         line = next((line for line in range(first, first + 30) if start.match(text.line(line))), first)
         is_as_it_ran = code.co_name.startswith("<") or _has_parameters(text.statement(line), code)
-        return Frame(file, line, code.co_name, text.line(line).strip()[:_MAX_LINE] if is_as_it_ran else "")
+        return Frame(file, line, code.co_name, text.line(line).strip()[:MAX_LINE] if is_as_it_ran else "")
 
     def notes(self) -> list[str]:
         """What to say of the files, among those quoted so far, that no longer hold the code that ran."""
@@ -75,21 +75,21 @@ class Sources:
         if key not in self._frames:
             line, end_line, start, end = position(code, offset)
             raw = self._line(code, line)
-            span = _span(raw, start, end, is_on_one_line=end_line == line)
+            span = span_in(raw, start, end, is_on_one_line=end_line == line)
             last = end_line if end_line and end_line > line else 0
-            file, text = self._file(code.co_filename), raw.lstrip()[:_MAX_LINE]
+            file, text = self._file(code.co_filename), raw.lstrip()[:MAX_LINE]
             self._frames[key] = Frame(file, line, code.co_name, text, span, last)
         return self._frames[key]
 
 
-def _span(raw: str, start: int | None, end: int | None, *, is_on_one_line: bool) -> tuple[int, ...]:
+def span_in(raw: str, start: int | None, end: int | None, *, is_on_one_line: bool = True) -> tuple[int, ...]:
     """Where the carets go in a line without its indent, if anywhere. `start` and `end` count bytes."""
     if start is None or end is None or not raw:
         return ()
     indent, encoded = len(raw) - len(raw.lstrip()), raw.encode(errors="replace")
 
     def column(offset: int) -> int:
-        return min(len(encoded[:offset].decode(errors="replace")) - indent, _MAX_LINE)
+        return min(len(encoded[:offset].decode(errors="replace")) - indent, MAX_LINE)
 
     first, last = column(start), column(end if is_on_one_line else len(encoded))
     return (first, last) if 0 <= first < last else ()
@@ -119,7 +119,7 @@ def statement(code: CodeType, offset: int) -> ast.stmt | None:
 def parse_stack_trace(text: str) -> tuple[Frame, ...]:
     """The user's frames in the `stack_trace` of an fx node."""
     return tuple(
-        Frame(shareable_path(file), int(line), function.strip(), code.strip()[:_MAX_LINE])
+        Frame(shareable_path(file), int(line), function.strip(), code.strip()[:MAX_LINE])
         for file, line, function, code in _TRACE_LINE.findall(text + "\n")
         if stacks.is_users(file)
     )

@@ -94,6 +94,7 @@ class Value:
     note: Note | None = None
     variable = ""
     fx_name = ""
+    graph_stack: tuple[Frame, ...] = ()  # for a graph's placeholder or attribute: its line of the generated code
     state_path = ""  # for a parameter or buffer that a graph takes as an input
     bad_values: BadValues | None = None
     stands_for: tuple["Value", ...] = ()  # later origins whose positions were merged with its own
@@ -246,7 +247,7 @@ class Op:
     first_node = end_node = 0  # the sequence numbers of the autograd nodes that it made
     facts: Facts | None = None
     graph_node: GraphNode | None = None
-    graph_stack: tuple[Frame, ...] | None = None  # the source lines that a GraphModule's node remembers
+    graph_stack: tuple[Frame, ...] | None = None  # the lines that a graph's node remembers, or its generated one
     graph_module: tuple[str, str] | None = None  # and its module's path and type
     ran = True
     had_grad_mode = True

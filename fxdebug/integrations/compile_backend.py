@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="fxdebug")`: Dynamo's graphs, run in the Interpreter."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,8 +23,11 @@ def backend(
     graph_modules.remember_parameters(graph)
     patches.hold_for_good()
 
+    interpreter = graph_modules.RecordingInterpreter(graph)
+
     def interpret(*args: Any) -> Any:
-        return graph_modules.RecordingInterpreter(graph)._interpret(args, {}, enable_io_processing=False)
+        own = copy.copy(interpreter)  # each call has its own values, since threads may share a graph
+        return own._interpret(args, {}, enable_io_processing=False)
 
     def run(*args: Any) -> Any:
         if not call_start.is_outermost():

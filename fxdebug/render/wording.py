@@ -14,7 +14,18 @@ from fxdebug.schema.data import (
     short_dtype,
     size_text,
 )
-from fxdebug.schema.wording import file_name, flag_name, function_of, is_a_comparison, is_stored, name_of, rough, sizes
+from fxdebug.schema.wording import (
+    GENERATED_CODE,
+    file_name,
+    flag_name,
+    function_of,
+    is_a_comparison,
+    is_generated,
+    is_stored,
+    name_of,
+    rough,
+    sizes,
+)
 from fxdebug.text import clip, clip_middle
 
 OPERANDS_IN_A_BOX = 5  # that of the red node, in the picture and in the viewer
@@ -192,6 +203,8 @@ def lines_to_show(run: Run, stack: Sequence[Frame]) -> list[Frame]:
 
 def caller_outside(stack: Sequence[Frame]) -> Frame | None:
     """Where a stack that ends inside a package, such as transformers, first entered that package."""
+    if is_generated(stack):
+        return next((frame for frame in reversed(stack) if frame.file != GENERATED_CODE), None)
     if not stack or "/" not in stack[-1].file:
         return None
     package = stack[-1].file.partition("/")[0]

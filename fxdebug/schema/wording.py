@@ -9,6 +9,7 @@ from fxdebug.schema.data import Flag, Frame, Node, Run
 
 # Matches the message of an error that a NaN or inf may be the cause of.
 OF_VALUES = re.compile(r"\bnans?\b|\binf\b|finit|between 0 and 1|converge|singular|invalid numeric|infeasible", re.I)
+GENERATED_CODE = "<generated code>"  # the file of a frame in a GraphModule's `code`
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _MAX_STRETCHES = 4
 _FLAGS: dict[Flag | None, str] = {"nan": "NaN", "inf": "inf", "-inf": "-inf", None: "a non-finite value"}
@@ -58,6 +59,11 @@ def listed(items: Sequence[str]) -> str:
 def file_name(frame: Frame) -> str:
     """The frame's file without its folders, on whichever system the report was made."""
     return frame.file.replace("\\", "/").rpartition("/")[2]
+
+
+def is_generated(stack: Sequence[Frame]) -> bool:
+    """Whether the stack ends in a GraphModule's generated code."""
+    return bool(stack) and stack[-1].file == GENERATED_CODE
 
 
 def is_stored(node: Node) -> bool:

@@ -13,6 +13,7 @@ from fxdebug.capture import source, specs
 from fxdebug.capture.module_paths import Paths
 from fxdebug.capture.recorder import BoundModule
 from fxdebug.capture.tape import Op, Scope, Value
+from fxdebug.schema.wording import is_generated
 from fxdebug.tensors.containers import Attribute, Path, find_tensors, replace, spell
 from fxdebug.tracing import runtime
 from fxdebug.tracing.module import KEYWORD
@@ -242,7 +243,7 @@ class GraphWriter:
         return {path: (path, kind) for path, kind in paths.items() if path}
 
     def _stack_trace(self, op: Op) -> str:
-        if op.graph_stack:
+        if op.graph_stack and not is_generated(op.graph_stack):
             frames = op.graph_stack
             files = [frame.file for frame in frames]
         else:

@@ -20,6 +20,7 @@ from torch import fx
 
 from fxdebug.capture import stacks
 from fxdebug.capture.graphs import nodes
+from fxdebug.capture.graphs.lines import GeneratedCode, assigned_name
 from fxdebug.capture.graphs.nodes import RUNNING, Label, Running
 from fxdebug.safety.interrupts import suppress
 from fxdebug.safety.warning_places import ignoring_warnings
@@ -55,10 +56,11 @@ def announcing(forward: Any, graph: fx.Graph) -> Any:
 
 
 def _copy(forward: Any, graph: fx.Graph) -> FunctionType | None:
-    definition = _definition(forward, graph)
-    if definition is None:
+    code = GeneratedCode(graph)
+    definition = code.definition
+    if definition is None or not _is_what_runs(definition, forward):
         return None
-    labels = [nodes.label_of(node) for node in graph.nodes]
+    labels = nodes.labels_of(graph, code)
     definition.body = list(_with_announcements(definition.body, labels))
     definition.args.kwonlyargs.append(ast.copy_location(ast.arg(_NODES), definition))
     definition.args.kw_defaults.append(None)
@@ -67,13 +69,10 @@ def _copy(forward: Any, graph: fx.Graph) -> FunctionType | None:
     return copy
 
 
-def _definition(forward: Any, graph: fx.Graph) -> ast.FunctionDef | None:
-    """The function that the graph generates now, if that is the one that runs."""
-    with suppress(Exception), ignoring_warnings():  # a graph in the middle of an edit may generate nothing
-        for statement in ast.parse(graph.python_code("self").src).body:
-            if isinstance(statement, ast.FunctionDef) and _compile(statement, forward) == forward.__code__:
-                return statement
-    return None
+def _is_what_runs(definition: ast.FunctionDef, forward: Any) -> bool:
+    with suppress(Exception):  # a `forward` of the user's own may be any callable
+        return _compile(definition, forward) == forward.__code__
+    return False
 
 
 def _compile(definition: ast.FunctionDef, original: FunctionType) -> CodeType:
@@ -88,23 +87,16 @@ def _with_announcements(body: list[ast.stmt], labels: list[Label]) -> Iterator[a
     are_inputs_named = False
     for _, group in itertools.groupby(body, lambda statement: statement.lineno):
         line = list(group)
-        result = next((statement for statement in line if _assigned_name(statement) in waiting), None)
+        result = next((statement for statement in line if assigned_name(statement) in waiting), None)
         if not are_inputs_named and (result is not None or isinstance(line[0], ast.Return)):
             are_inputs_named = True
             yield _statement(f"{_NODES}.name_inputs()", line[0])
         if result is not None:
-            name = _assigned_name(result)
+            name = assigned_name(result)
             finish = _statement(f"{RUNNING} = {_NODES}.finish({RUNNING}, {name})", result)
             line.insert(line.index(result) + 1, finish)
             yield _statement(f"{RUNNING} = {_NODES}.start({waiting.pop(name)})", line[0])
         yield from line
-
-
-def _assigned_name(statement: ast.stmt) -> str:
-    match statement:
-        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr()):
-            return name
-    return ""
 
 
 def _statement(text: str, beside: ast.stmt) -> ast.stmt:

@@ -9,9 +9,11 @@ from torch import Tensor, fx
 from fxdebug import compat
 from fxdebug.capture import source, specs
 from fxdebug.capture.context import ActiveRecorder, thread
+from fxdebug.capture.graphs.lines import GeneratedCode
 from fxdebug.capture.tape import GraphNode, Op, Scope
 from fxdebug.safety import faults
 from fxdebug.schema.data import Frame, Kind
+from fxdebug.schema.wording import is_generated
 
 RUNNING = "_fxdebug_running"  # the variable in which a frame holds its `Running`, to be found from a traceback
 STATE_PATH = "fxdebug_state_path"  # in a placeholder's meta: the parameter or buffer that it stands for
@@ -39,12 +41,18 @@ class Running(NamedTuple):
     later: Callable[[], Iterable[Label]]  # the nodes that follow it
 
 
-def label_of(node: fx.Node) -> Label:
+def labels_of(graph: fx.Graph, code: GeneratedCode) -> list[Label]:
+    """The labels of a graph's nodes. One that remembers no line of the user's gets its line of the generated code."""
+    lines = code.lines()
+    return [_label_of(node, lines.get(node.name)) for node in graph.nodes]
+
+
+def _label_of(node: fx.Node, generated: Frame | None) -> Label:
     target = _target(node)
     return Label(
         GraphNode(node.name, node.op, target, tuple(argument.name for argument in node.all_input_nodes)),
         target.removesuffix(".default").rpartition(".")[2] if node.op != "output" else "output",
-        source.parse_stack_trace(node.meta.get("stack_trace") or ""),
+        source.parse_stack_trace(node.meta.get("stack_trace") or "") or ((generated,) if generated else ()),
         _module_path(node),
         node.meta.get(STATE_PATH, ""),
         node.target is operator.getitem,
@@ -88,6 +96,7 @@ def _adopt(recorder: ActiveRecorder, label: Label, first: int, result: Any) -> N
     is_piece = label.is_getitem and value is not None and value.op >= 0
     if value is not None and (node.opcode in ("placeholder", "get_attr") or is_piece) and not value.fx_name:
         value.fx_name, value.state_path = node.name, label.state_path
+        value.graph_stack = label.frames if is_generated(label.frames) else ()
         return
     if node.opcode == "placeholder":
         return
