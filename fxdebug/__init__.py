@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fxdebug.checking.record import record
     from fxdebug.checking.watch import watch
     from fxdebug.comparing.compare import compare
+    from fxdebug.passes.check import check_passes
     from fxdebug.probes.breakpoint import Breakpoint
     from fxdebug.probes.inspector import TensorInspector
     from fxdebug.probes.probe import Probe
@@ -27,6 +28,7 @@ _HOMES = {
     "TensorInspector": "probes.inspector",
     "annotate": "capture.annotations",
     "annotate_nodes": "capture.annotations",
+    "check_passes": "passes.check",
     "checked": "checking.checked",
     "compare": "comparing.compare",
     "last_report": "report",
@@ -47,6 +49,7 @@ __all__ = [
     "TensorInspector",
     "annotate",
     "annotate_nodes",
+    "check_passes",
     "checked",
     "compare",
     "last_report",

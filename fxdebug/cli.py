@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fxdebug.commands import compare, inspect, render, run, show
+from fxdebug.commands import compare, inspect, passes, render, run, show
 from fxdebug.commands.errors import BadInput, complain
 
-_COMMANDS = {"render": render, "show": show, "inspect": inspect, "run": run, "compare": compare}
+_COMMANDS = {"render": render, "show": show, "inspect": inspect, "run": run, "compare": compare, "passes": passes}
 
 
 class _Parser(argparse.ArgumentParser):

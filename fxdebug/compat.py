@@ -4,6 +4,7 @@ One private name stands elsewhere: fx reads `_is_impure` off the classes in trac
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import json
@@ -777,6 +778,24 @@ def unguarded_module(program: torch.export.ExportedProgram) -> nn.Module:
     module: Any = program.module(check_guards=False)
     module.validate_inputs = False
     return module
+
+
+def empty_graph_like(graph: torch.fx.Graph) -> torch.fx.Graph:
+    """A graph without nodes that takes its inputs, returns its outputs and generates its code as this one does."""
+    empty = torch.fx.Graph(tracer_cls=graph._tracer_cls, tracer_extras=graph._tracer_extras)
+    empty.set_codegen(copy.copy(graph._codegen))
+    return empty
+
+
+def is_lazy_graph_module(module: torch.fx.GraphModule) -> bool:
+    """Whether it generates its code only when that is first needed."""
+    return isinstance(module, torch.fx._lazy_graph_module._LazyGraphModule)
+
+
+def generate_code(module: torch.fx.GraphModule) -> torch.fx.graph.PythonCode | None:
+    """What `recompile` would generate now. None where it would add marks for the profiler, which can't be foretold."""
+    config = sys.modules.get("torch.fx.experimental._config")
+    return None if getattr(config, "enrich_profiler_metadata", False) else module.graph.python_code("self")
 
 
 # Many processes

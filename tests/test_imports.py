@@ -48,11 +48,21 @@ MAY_IMPORT = {
     "monitor": EVERY_LAYER | {"journal"},
     "tracing": EVERY_LAYER,
     "comparing": EVERY_LAYER,
+    "passes": EVERY_LAYER | {"comparing"},
     "integrations": EVERY_LAYER,
     "commands": EVERY_LAYER | {"journal", "monitor", "probes", "tracing", "__init__"},
     "cli": GROUND | {"commands"},
     "__main__": {"cli"},
-    "__init__": {"calls.errors", "capture.annotations", "checking", "comparing", "probes", "report", "tracing"},
+    "__init__": {
+        "calls.errors",
+        "capture.annotations",
+        "checking",
+        "comparing",
+        "passes",
+        "probes",
+        "report",
+        "tracing",
+    },
 }
 MAY_IMPORT["reporting"] |= {"analysis", "render", "report"}
 MAY_IMPORT["lint"] |= {"analysis"}
@@ -141,7 +151,7 @@ def test_a_circle_between_folders_shows_though_their_files_form_none(imports):
         (r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]", ["compat"]),
         (
             r"\bhints ?(=|\+=|\.(append|extend|insert)\()(?!\(\))",
-            ["analysis.diagnose", "analysis.memory", "analysis.mistakes"],
+            ["analysis.diagnose", "analysis.memory", "analysis.mistakes", "analysis.passes"],
         ),
         (r"\b_is_impure\b", ["compat", "tracing.runtime"]),
         (r"[gs]et_rng_state|random\.[gs]etstate", ["capture.isolation.streams", "capture.random_state"]),

@@ -1,4 +1,4 @@
-"""Find the model that a command names, and record one run of it or compare it with another."""
+"""Find the model that a command names, and record one run of it, compare it with another or check passes on it."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -59,13 +59,46 @@ def compare_sources(reference: str, candidate: str, inputs: Sequence[str], backw
     return dataclasses.replace(run, name=mine.name or run.name, comparison=comparison)
 
 
-def _find(source: str, inputs: Sequence[str]) -> Call:
+def check_passes_on(
+    source: str, names: Sequence[str], inputs: Sequence[str], backward: bool, limit: float | None
+) -> Run:
+    """Check the named passes. A model that is no graph yet is traced symbolically."""
+    load = functools.cache(_import)  # a pass may test for the model's classes, so their file is imported once
+    call = _find(source, inputs, load)
+    _check_inputs(source, call, inputs)
+    passes = [function for name in names for function in _passes(name, load)]
+    graph = call.model
+    if not isinstance(graph, torch.fx.GraphModule | torch.export.ExportedProgram):
+        with _users_code(f"{source}: can't be traced symbolically; name a function that returns its graph"):
+            graph = torch.fx.symbolic_trace(graph)
+    try:
+        run = fxdebug.check_passes(graph, passes, call.args, call.kwargs, backward, limit)
+    except (TypeError, ValueError) as error:  # a pass's own errors are in the report
+        raise BadInput(str(error)) from None
+    return dataclasses.replace(run, name=call.name or run.name)
+
+
+def _passes(source: str, load: Callable[[str], ModuleType]) -> list[Any]:
+    """The passes in a list, or the one pass or PassManager. A class is built without arguments."""
+    place, _, name = source.rpartition(":")
+    if not (place and name):
+        raise BadInput(f"{source}: name the passes as file.py:name or package.module:name")
+    found = _attribute(load(place), place, name)
+    if isinstance(found, type):
+        with _users_code(f"{source}: can't be built without arguments"):
+            found = found()
+    if not (callable(found) or isinstance(found, list | tuple)):
+        raise BadInput(f"{source}: is {_a(found)}, not a pass, a list of passes or a PassManager")
+    return [found] if callable(found) else list(found)
+
+
+def _find(source: str, inputs: Sequence[str], load: Callable[[str], ModuleType] | None = None) -> Call:
     """Load a `.pt2`, or a module, class, function or factory. Its inputs are the given ones, or else its own."""
     args, kwargs = make_inputs(inputs)
     if (named := named_model(source)) is not None:
         torch.manual_seed(0)  # the same weights, and so the same picture, on every run
         place, name = named
-        call = _build(_attribute(_import(place), place, name), source, bool(inputs))
+        call = _build(_attribute((load or _import)(place), place, name), source, bool(inputs))
     elif is_exported(source):
         path = Path(source)
         program = read_program(path)

@@ -1,10 +1,12 @@
 """The phrases that the picture and the terminal share."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from fxdebug.schema.data import (
     BadValues,
     Comparison,
+    Edit,
     Failure,
     Frame,
     Node,
@@ -55,14 +57,14 @@ def headline(run: Run) -> str:
     name, failure, node = clip_middle(run.name, 80), run.failure, red_node(run)
     if run.variable:
         name = f"{clip_middle(run.variable, 40)} ({name})"
+    if run.verdict and run.verdict.symptom:
+        return f"{name} {clip(run.verdict.symptom, 300)}"
     if run.comparison and is_a_comparison(run):
         return f"{name} {_against(run, run.comparison, node)}"
     if failure is None:
         return f"{name} ran without a failure"
     if failure.kind == "mistake":
         return f"{name} {clip(run.mistake.symptom, 300) if run.mistake else 'has a mistake'}"
-    if run.verdict and run.verdict.symptom:
-        return f"{name} {clip(run.verdict.symptom, 300)}"
     onset = run.history.onset if run.history else None
     if failure.kind == "divergence":
         return f"{name} diverged from step {onset:,}" if onset else f"{name} diverged"
@@ -105,6 +107,8 @@ def notes(run: Run) -> list[str]:
     if run.failure is None and comparison.error is not None and comparison.tolerance is not None:
         error, tolerance = rough(float(comparison.error)), rough(float(comparison.tolerance))
         found.append(f"The largest error of a result is {error} of its size, where the tolerance is {tolerance}.")
+    elif run.failure is None and comparison.error is not None:
+        found.append(f"The largest error of a result is {rough(float(comparison.error))} of its size.")
     return [*found, *comparison.notes]
 
 
@@ -246,6 +250,17 @@ def bad_values(bad: BadValues, phase: str, spots: int = 3) -> str:
     return f"{text}: {bad.example}" if bad.example else text
 
 
+def edit_lines(edit: Edit, width: int) -> list[str]:
+    """A node's lines of generated code for its box, as in a diff. They are cut to show where they part."""
+    before, after = (text.partition(" = ")[2] or text for text in (edit.before, edit.after))
+    if edit.kind != "changed":
+        return [clip_middle(before or after, width)]
+    shared = next((at for at, pair in enumerate(zip_longest(before, after)) if pair[0] != pair[1]), 0)
+    if max(len(before), len(after)) > width and shared > width // 2:
+        before, after = (f"…{text[shared - width // 3 :]}" for text in (before, after))
+    return [f"- {clip(before, width)}", f"+ {clip(after, width)}"]
+
+
 def growth(times: float) -> str:
     """`weights grew 900×`."""
     two_digits = float(f"{times:.2g}")
@@ -254,6 +269,8 @@ def growth(times: float) -> str:
 
 def is_an_error(failure: Failure) -> bool:
     """False where nothing was raised or would be, so that the message is the cause."""
+    if failure.kind == "mismatch":
+        return bool(failure.error_type)
     return failure.kind not in ("mistake", "hang", "killed")
 
 
@@ -269,16 +286,21 @@ def has_one_cause(run: Run) -> bool:
     return run.failure is not None and (run.verdict is not None or run.failure.kind == "mistake")
 
 
+def is_from_compare(run: Run) -> bool:
+    """Whether the failure is one that `compare` has found. Its hints explain it, and don't say what to try."""
+    return run.comparison is not None and run.failure is not None and is_an_error(run.failure)
+
+
 def advice(run: Run) -> list[tuple[str, str]]:
     """What follows the error line, each with the word that leads it: the cause, what to try, evidence and hints."""
     if run.failure is None:
         return []
     rows = [("hint", hint) for hint in run.failure.hints]
-    if rows and has_one_cause(run):
+    if rows and has_one_cause(run) and not is_from_compare(run):
         rows[0] = ("try", run.failure.hints[0])
     if run.verdict is not None:
         rows[1:1] = [(clip(word, 40), text) for word, text in run.verdict.evidence]
-        if is_an_error(run.failure):
+        if is_an_error(run.failure) and run.verdict.cause:
             rows.insert(0, ("cause", run.verdict.cause))
     return rows
 

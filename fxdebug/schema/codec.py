@@ -159,6 +159,7 @@ def _check_names(run: Run) -> None:
         known.add(node.name)
     named = [name for lint in run.lints for name in (lint.node, *lint.related)]
     named += [name for part in run.parts for name in part.nodes]
+    named += [name for own, edit in (run.edits or {}).items() for name in (own, *edit.former_inputs)]
     if run.mistake is not None:
         named += [weight.node for weight in run.mistake.weights if weight.node]
     if failure := run.failure:

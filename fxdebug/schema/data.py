@@ -11,6 +11,7 @@ FailureKind = Literal["exception", "nonfinite", "divergence", "mismatch", "mista
 Phase = Literal["forward", "backward", "update", "data", "loop"]  # the last is any other code of the job's
 Opcode = Literal["placeholder", "get_attr", "call_function", "call_method", "call_module", "output"]
 PartKind = Literal["batch", "loss", "update"]
+EditKind = Literal["added", "removed", "changed"]
 Kind = Literal[
     "op",
     "input",
@@ -224,11 +225,21 @@ class Mistake:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """The one cause of a hang, a death, a loader's failure or a lack of memory. The first hint is what to try."""
+    """The one cause of a hang, a death, a loader's failure, a lack of memory or a broken graph."""
 
     symptom: str  # follows the job's name in the headline, such as "was killed by SIGTERM"; empty for the usual one
     cause: str
     evidence: tuple[tuple[str, ...], ...] = ()  # lines, each a word for the margin and its text
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """What a pass did to one node, with the node's line of generated code before and after."""
+
+    kind: EditKind
+    before: str = ""
+    after: str = ""
+    former_inputs: tuple[str, ...] = ()  # the removed nodes that it used
 
 
 @dataclass(frozen=True, repr=False)
@@ -259,6 +270,7 @@ class Run:
     mistake: Mistake | None = None  # for a failure of that kind
     verdict: Verdict | None = None
     launched: str = ""  # when its process began, in the form of `time`
+    edits: dict[str, Edit] | None = None  # by the node's name, in a report from `check_passes`
 
 
 # A pickle lists the fields in order, and an older one lacks the last. Python 3.11.0 would replace a method.

@@ -98,6 +98,7 @@ function drawLink(link) {
     "link",
     isOnPath && "on-path",
     link.edges.every((edge) => edge.source.unreached || edge.target.unreached) && "unreached",
+    link.edges.every((edge) => edge.isRemoved) && "removed",
     link.edges.some((edge) => edge.blamed) && "blamed",
     link.edges.some((edge) => edge.source === chosen || edge.target === chosen) && "selected",
   );
@@ -120,6 +121,7 @@ function boxClasses(item) {
     item.isGroup ? "fold" : "node",
     item.node?.op.kind,
     item.role,
+    item.edit?.kind,
     item.isGroup && item.failed && "holds-failure",
     isSpoilt && item.role !== "failed" && "nonfinite",
     isLarge(item) && "large",

@@ -35,6 +35,9 @@ function showLegend() {
       "",
       "holds NaN or inf",
     ],
+    ...report.editWords.map(
+      ([kind, text]) => some((item) => item.edit?.kind === kind) && [kind, ...text.split(" ")],
+    ),
     some(isLarge) && ["large", "▲", report.farMark],
     report.root.growth && ["growth", "", "how much its weights grew"],
     ...report.stateWords.map(

@@ -56,6 +56,8 @@ const magnitudeLines = ({ magnitude, gradientMagnitude, growth, parameters }) =>
 const stateLines = ({ marks = {} }) =>
   Object.entries(marks).map(([state, text]) => ({ ...line("state", text), state }));
 
+const codeLines = ({ edit }) => edit?.code.map((text) => line("shape", text));
+
 const isLarge = (item) => item.magnitude?.isFar || item.gradientMagnitude?.isFar || item.growth;
 
 // Of a tensor and of its gradient, such as "NaN grad".
@@ -78,6 +80,7 @@ function leafLines(leaf) {
   }
   return [
     line("title", leaf.title),
+    codeLines(leaf),
     line("shape", joined(action(leaf), leaf.idle ? "did not run" : shapesText(leaf.node.outputs))),
     parameters.map((text) => line("plain", text)),
     stateLines(leaf),
@@ -99,6 +102,7 @@ function failedLines(leaf) {
   return [
     line("headline", `✕ ${leaf.title}`),
     line("plain", joined(action(leaf), leaf.node.stack.at(-1)?.briefly)),
+    codeLines(leaf),
     boxed.map(operandLine),
     unboxed > 0 && line("plain", `and ${grouped(unboxed)} more`),
     leaf.node.outputs.length > 0 && line("operand", `→ ${shapesText(leaf.node.outputs)}`),
@@ -131,6 +135,7 @@ function badges(item) {
     [
       item.isGroup && item.failed && ["failed", `✕ ${report.redMark} inside`],
       ROLE_NAMES[item.role] && ["related", ROLE_NAMES[item.role]],
+      ...Object.entries(item.edits ?? {}),
       item.flag && [item.flag === "-inf" ? "mask" : "flag", FLAG_NAMES[item.flag]],
       item.gradientFlag && ["flag", `grad ${FLAG_NAMES[item.gradientFlag]}`],
       item.linted && ["warning", "warning"],

@@ -140,12 +140,17 @@ function weightSection(node) {
   return section("Weights", listing(report.weights.filter((weight) => own.has(weight.node)), row));
 }
 
+function editSections({ before, after }) {
+  const code = (text) => text && html("pre", { class: "source" }, text);
+  return [section("Before the pass", code(before)), section("After the pass", code(after))];
+}
+
 function failureSections({ badValues, related, candidates, frames }) {
   return [
     section("Bad values", paragraph(badValues)),
     section("Related", nodeRows(related)),
     section("Other possible origins", nodeRows(candidates)),
-    section("Raised inside", frames.toReversed().map(frameRow)),
+    section(report.innerLines, frames.toReversed().map(frameRow)),
   ];
 }
 
@@ -177,6 +182,7 @@ function nodeDetails(node, item) {
       ),
     paragraph(node.description),
     node.lints?.map((message) => html("p", {}, tag("warning", "warning"), " ", message)),
+    isDrawn && item.edit && editSections(item.edit),
     weightSection(node),
     inputSections(node),
     section("Outputs", listing(node.outputs, tensorRow), rangeRow(node.magnitude)),

@@ -21,8 +21,9 @@ function unpack(data) {
   const items = unpackItems(data.items, nodes, tables);
   for (const node of nodes) node.home = items[node.home] ?? null;
   const failure = data.failure && unpackFailure(data.failure, nodes, frames);
-  const edges = data.edges.map(([source, target, onPath]) => {
-    return { source: items[source], target: items[target], onPath, blamed: items[target].role === "failed" };
+  const edges = data.edges.map(([source, target, onPath, isRemoved]) => {
+    const blamed = items[target].role === "failed" && !isRemoved;
+    return { source: items[source], target: items[target], onPath, isRemoved, blamed };
   });
   const lints = data.lints.map(([node, message]) => ({ node: nodes[node], message }));
   for (const { node, message } of lints) if (node) (node.lints ??= []).push(message);

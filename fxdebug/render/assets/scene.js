@@ -45,16 +45,17 @@ function collect(item, fold) {
 
 function gatherEdges() {
   const edges = new Map();
-  for (const { source: from, target: to, onPath, blamed } of report.edges) {
+  for (const { source: from, target: to, onPath, isRemoved, blamed } of report.edges) {
     const [source, target] = [from.box, to.box];
     if (source === target) continue;
     const edge = remember(edges, source.order * scene.boxes.length + target.order, () => {
-      const made = { source, target, origin: from };
+      const made = { source, target, origin: from, isRemoved };
       source.outgoing.push(made);
       target.incoming.push(made);
       return made;
     });
     edge.onPath ||= onPath;
+    edge.isRemoved &&= isRemoved;
     edge.blamed ||= blamed;
   }
 }

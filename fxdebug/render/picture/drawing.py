@@ -8,7 +8,7 @@ from fxdebug.render.picture import labels, style
 from fxdebug.render.picture.header import header
 from fxdebug.render.picture.tooltips import Tooltips
 from fxdebug.render.view.mistakes import AT_THE_CUT, is_a_mistake
-from fxdebug.render.view.tree import Edge, Group, Item, Leaf, View, collapse, state_of, walk
+from fxdebug.render.view.tree import EDIT_WORDS, Edge, Group, Item, Leaf, View, collapse, state_of, walk
 from fxdebug.schema.data import Failure
 from fxdebug.schema.wording import is_stored
 from fxdebug.text import clip_middle
@@ -105,8 +105,7 @@ class Drawing:
     def _box(self, item: Item, path: str) -> Attributes:
         classes = self._classes(item)
         self._looks.add(classes[0])
-        if "large" in classes:  # its mark shows under any look
-            self._looks.add("large")
+        self._looks.update({"large", *EDIT_WORDS} & set(classes))  # their marks show under any look
         look = style.LOOKS[classes[0]]
         about = item.node if isinstance(item, Leaf) else item.module
         own = style.user_attributes(about.attributes if about else {})
@@ -139,6 +138,7 @@ class Drawing:
         if failure.bad_values:
             return wording.bad_values(failure.bad_values, failure.phase, spots=1)
         is_said_above = self.view.run.verdict is not None and not wording.is_an_error(failure)
+        is_said_above = is_said_above and self.view.run.edits is None
         return "" if is_said_above else wording.error_line(failure)
 
     def _classes(self, item: Item) -> list[str]:
@@ -146,8 +146,10 @@ class Drawing:
         role = item.role if isinstance(item, Leaf) else ""
         is_far = any(size and size.is_far for size in (item.magnitude, item.gradient_magnitude))
         state = state_of(item)
+        edit = item.edit.kind if isinstance(item, Leaf) and item.edit else ""
         applies = {
             role: role in ("failed", "candidate", "related"),
+            edit: bool(edit),
             "nonfinite": item.on_path or bool({item.flag, item.gradient_flag} & {"nan", "inf"}),
             "large": is_far or item.norms.growth > 0,
             "warning": isinstance(item, Leaf) and bool(item.lints),
@@ -208,6 +210,8 @@ class Drawing:
         is_skipped = any("skipped" in self._homes[end].boxes[end]["class"] for end in (edge.source, edge.target))
         if any("unreached" in self._homes[end].boxes[end]["class"] for end in (edge.source, edge.target)):
             attributes["style"] = "dashed"
+        if edge.is_removed:
+            attributes |= {"style": "dashed", "color": style.FAINT}
         if view.backward and is_skipped:
             attributes |= {"dir": "none", "style": "dotted"}
         elif view.backward or is_bad_gradient:

@@ -6,7 +6,7 @@ from fxdebug.render import wording
 from fxdebug.render.picture import style
 from fxdebug.render.picture.style import Look
 from fxdebug.render.view.magnitudes import Magnitude
-from fxdebug.render.view.tree import Edge, Group, Item, Leaf, marks_of
+from fxdebug.render.view.tree import Edge, Group, Item, Leaf, edit_marks, marks_of
 from fxdebug.schema.data import Failure, Flag, Lint, Node, Operand, TensorInfo
 from fxdebug.schema.wording import flag_name, is_stored, name_of
 from fxdebug.text import clip, clip_middle, markup, wrap
@@ -111,6 +111,18 @@ def _marks(item: Item, look: Look, size: float = style.SMALL_SIZE) -> list[str]:
     ]
 
 
+def _edit_marks(item: Item, look: Look, size: float = style.SMALL_SIZE) -> list[str]:
+    is_red = look is style.LOOKS["failed"]
+    marks = edit_marks(item).items()
+    return [font(text, look.ink if is_red else style.LOOKS[kind].border, size, bold=True) for kind, text in marks]
+
+
+def _code(leaf: Leaf, look: Look, size: float = style.SMALL_SIZE - 1) -> list[str]:
+    """The lines of generated code of a node that a pass has touched."""
+    lines = wording.edit_lines(leaf.edit, _RED_WIDTH) if leaf.edit else []
+    return [line(font(text, look.muted, size, mono=True), align="LEFT") for text in lines]
+
+
 def _remarks(description: str, lints: Sequence[Lint], look: Look) -> list[str]:
     rows = [line(font(text, look.muted, style.SMALL_SIZE)) for text in wrap(description, _NAME_WIDTH, 3)]
     for lint in lints[:2]:
@@ -162,7 +174,10 @@ def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
         what = f"{what} → {clip(node.label, _NAME_WIDTH)}"
     tag = style.LOOKS[leaf.role].legend if leaf.role in ("related", "candidate") else ""
     tag = font(tag.upper(), style.AMBER if leaf.role == "related" else style.RED, small - 1, bold=True)
-    rows = [line(font(title, bold=True), font(_unless_said(what, title), look.muted, small), tag)]
+    rows = [
+        line(font(title, bold=True), font(_unless_said(what, title), look.muted, small), tag, *_edit_marks(leaf, look))
+    ]
+    rows += _code(leaf, look)
     if with_module and node.module:
         rows.append(line(font(f"in {clip_middle(node.module, _NAME_WIDTH)}", look.muted, small)))
     rows += [*_results(leaf, look), *_parameters(leaf, look), *_remarks(node.description, leaf.lints, look)]
@@ -200,7 +215,7 @@ def fold_label(group: Group, look: Look) -> Markup:
             font(wording.plural(len(group.lints), "warning"), style.AMBER, small, bold=True) if group.lints else "",
         ),
         line(below, _magnitude(group.gradient_magnitude, look, lead="grad ")),
-        line(_growth(group, look)),
+        line(_growth(group, look), *_edit_marks(group, look)),
         *_remarks(module.description if module else "", (), look),
     ]
     return Markup(table(rows))
@@ -238,8 +253,12 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float,
         inputs.append(font(f"+{more:,} more"))
     rows = [
         line(
-            font(f"× {title}", size=size + 4, bold=True), font(_unless_said(what, title)), font(wording.place_of(node))
+            font(f"× {title}", size=size + 4, bold=True),
+            font(_unless_said(what, title)),
+            font(wording.place_of(node)),
+            *_edit_marks(leaf, look, size),
         ),
+        *_code(leaf, look, size),
         *(line("   ·   ".join(inputs[start : start + 3])) for start in range(0, len(inputs), 3)),
     ]
     if node.outputs:

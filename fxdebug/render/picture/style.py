@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fxdebug.render.view.mistakes import BEHIND_THE_CUT, WORDS
+from fxdebug.render.view.tree import EDIT_WORDS
 
 SANS, MONO = "Helvetica", "Courier"  # the only names whose widths Graphviz knows without fonts installed
 FAMILIES = {SANS: "Helvetica,Arial,sans-serif", MONO: "Menlo,Consolas,Courier,monospace"}
@@ -31,6 +32,9 @@ LOOKS = {
     "failed": Look("failed", RED, "#7f1414", 3, ink=WHITE, muted=WHITE),
     "candidate": Look("possible origin", "#fdecea", RED, 2.5, dashed=True),
     "related": Look("related", "#fff3d6", "#d98a00", 2.5),
+    "added": Look(EDIT_WORDS["added"], "#e4f5e9", GREEN, 2.5),
+    "removed": Look(EDIT_WORDS["removed"], "#f3f4f6", MUTED, 1.5, dashed=True, ink=MUTED),
+    "changed": Look(EDIT_WORDS["changed"], "#e8f0fe", BLUE, 1.5),
     "nonfinite": Look("holds NaN or inf", "#f5edff", VIOLET, 1.5, dashed=True),
     "large": Look("▲ far too large", "#ffe8d9", ORANGE, 1.5),
     "warning": Look("warning", "#fffbe0", "#b59a00", 1.5),

@@ -40,6 +40,8 @@ class Tooltips:
             parts += _quoted(node.stack)
         else:
             parts += _quoted(self._nearest_stack(leaf.start), "near ")
+        if edit := leaf.edit:
+            parts += [f"{word}: {text}" for word, text in (("before", edit.before), ("after", edit.after)) if text]
         parts += [node.description, f"module {node.module or self.run.name}", f"node {node.name}"]
         for name in node.inputs[:_MAX_LISTED]:
             parts += [f"in {name_of(self.nodes[name])}: {_spelled(t)}" for t in self.nodes[name].outputs[:1]]

@@ -1,5 +1,6 @@
 """Build the view: the one model of what is shown, shared by every output."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from difflib import get_close_matches
@@ -65,7 +66,7 @@ def _has_a_centre(run: Run, wiring: Wiring) -> bool:
     marked = [leaf.node for leaf in wiring.leaves if leaf.role]
     if is_a_mistake(run):
         return any(node.module and not is_stored(node) for node in marked)
-    return bool(marked)
+    return bool(marked or run.edits)
 
 
 def _budget(detail: folding.Detail, red: Leaf | None) -> int:
@@ -150,6 +151,10 @@ def _summarise(group: Group) -> None:
     group.norms = together(child.norms for child in children if any(child.norms))
     group.weights = {name: state for child in children for name, state in child.weights.items()}
     group.unreached = bool(children) and all(child.unreached for child in children)
+    group.edits = Counter(child.edit.kind for child in children if isinstance(child, Leaf) and child.edit)
+    for child in children:
+        if isinstance(child, Group) and child.edits:
+            group.edits += child.edits
 
 
 def _telling(magnitudes: list[Magnitude | None]) -> Magnitude | None:

@@ -16,6 +16,7 @@ from fxdebug.schema.wording import is_stored
 _MAX_SHOWN_INPUTS = 6
 _ASKED_FOR = 64  # a module that the user asked to see shows this many children before any of them fold
 _MAX_FOCUSED_CALLS = 3
+_LEAST_EDITS = 3  # of a pass, that any view shows: such as the red node, the one that it replaces, and their user
 _MINOR = 20  # an overview opens no module with less than this part of the nodes, such as a rotary embedding
 
 
@@ -73,6 +74,9 @@ def pinned(run: Run, wiring: Wiring, detail: Detail) -> list[Leaf]:
         pins += [*near, *path[-1:]]
     if red := next((leaf for leaf in pins if leaf.failed), None):
         pins += _context(wiring, red, detail.context)
+    if edited := [leaf for leaf in leaves if leaf.edit]:
+        centre = (red or edited[0]).start
+        pins += sorted(edited, key=lambda leaf: abs(leaf.start - centre))[: detail.marked + _LEAST_EDITS]
     return pins
 
 

@@ -33,6 +33,8 @@ def wire(run: Run, *, bridge: bool) -> Wiring:
     for lint in shown_lints(run):
         lints.setdefault(lint.node, []).append(lint)
     matters = {*roles, *lints, *path[-1:], *(n.name for n in run.nodes if n.description or n.attributes)}
+    edits = run.edits or {}
+    matters.update(edits)
     bridges = _bridges(run, nodes, matters) if bridge else {}
     anchors = _anchors(run, roles, matters, bridges)
     on_path = _carriers(run, path)
@@ -43,12 +45,13 @@ def wire(run: Run, *, bridge: bool) -> Wiring:
             leaf = Leaf(f"n{index}", node, place, place + 1, title_of(node, nodes), roles.get(node.name, ""))
             leaf.on_path = node.name in on_path
             leaf.lints = tuple(lints.get(node.name, ()))
+            leaf.edit = edits.get(node.name)
             leaves[node.name] = leaf
     edges = [edge for leaf in leaves.values() for edge in _connect(leaf, leaves, nodes, bridges)]
     _describe_operands(run, leaves, edges)
     _measure(run, leaves.values())
     _mark_weights(run, leaves.values())
-    edges += _into_the_update(run, leaves)
+    edges += _into_the_update(run, leaves) + _out_of_the_removed(leaves)
     ordered = sorted(leaves.values(), key=lambda leaf: (leaf.start, not is_stored(leaf.node)))
     return Wiring(ordered, tuple(edges), _homes(leaves, bridges))
 
@@ -157,7 +160,8 @@ def _connect(
                 inside[source_name] = nodes[source_name]
             else:
                 on_path = source.on_path and leaf.on_path
-                edges.append(Edge(source.id, leaf.id, position, _tensor(given), on_path=on_path))
+                is_removed = leaf.edit is not None and leaf.edit.kind == "removed"
+                edges.append(Edge(source.id, leaf.id, position, _tensor(given), on_path=on_path, is_removed=is_removed))
     if edges and edges[0].position == edges[-1].position:
         for edge in edges:
             edge.position = None
@@ -210,6 +214,18 @@ def _into_the_update(run: Run, leaves: dict[str, Leaf]) -> list[Edge]:
     if "loss" in ends and "update" in ends and ends["loss"].start < ends["update"].start:
         return [Edge(ends["loss"].id, ends["update"].id)]
     return []
+
+
+def _out_of_the_removed(leaves: dict[str, Leaf]) -> list[Edge]:
+    """The edges from the nodes that a pass has removed to their former users."""
+    pairs = (
+        (leaves[name], leaf)
+        for leaf in leaves.values()
+        if leaf.edit
+        for name in leaf.edit.former_inputs
+        if name in leaves
+    )
+    return [Edge(source.id, user.id, is_removed=True) for source, user in pairs if source.start < user.start]
 
 
 def _homes(leaves: dict[str, Leaf], bridges: dict[str, tuple[str, ...]]) -> dict[str, str]:

@@ -120,7 +120,7 @@ def _name_the_only_op(call: Group) -> None:
     if len(ops) != 1 or len(call.children) == 1:
         return
     op = ops[0]
-    if isinstance(op, Leaf) and not (op.failed or op.owner or op.node.label):
+    if isinstance(op, Leaf) and not (op.failed or op.edit or op.owner or op.node.label):
         op.title = call.title
 
 
@@ -136,7 +136,7 @@ def _tidy(group: Group, merge_single_ops: bool) -> None:
         plain = child.module is not None and not _is_annotated(child.module)
         if merge_single_ops and plain and isinstance(only, Leaf) and not only.owner and not only.failed:
             only.owner = child.module
-            if only.node.kind != "probe":
+            if only.node.kind != "probe" and not only.edit:
                 only.title = child.title
             only.start, only.stop = child.start, child.stop
             children.append(only)

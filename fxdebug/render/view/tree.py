@@ -1,17 +1,20 @@
 """The view's data: a tree of groups over the shown nodes, and the edges between those nodes."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fxdebug.render.view.magnitudes import Magnitude, Norms
 from fxdebug.render.view.mistakes import BEHIND_THE_CUT, BY_URGENCY, WORDS, counts
-from fxdebug.schema.data import Flag, Lint, ModuleInfo, Node, Run, TensorInfo, WeightState
+from fxdebug.schema.data import Edit, EditKind, Flag, Lint, ModuleInfo, Node, Run, TensorInfo, WeightState
 from fxdebug.text import clip
 
 Role = Literal["failed", "candidate", "related", "operand", ""]
 State = WeightState | Literal["unreached"]
 GroupKind = Literal["root", "module", "repeat", "stretch", "part"]
+
+EDIT_WORDS: dict[EditKind, str] = {"added": "+ added", "removed": "− removed", "changed": "~ changed"}
 
 _NO_NORMS = Norms()
 _FLAGS: tuple[Flag, ...] = ("nan", "inf", "-inf")
@@ -38,6 +41,7 @@ class Leaf:
     norms: Norms = _NO_NORMS  # of its weights
     weights: dict[str, WeightState] = field(default_factory=dict)  # of a mistake, by their nodes' names
     unreached: bool = False  # it lies behind the node that stops the gradient
+    edit: Edit | None = None  # what a pass did to it
 
     @property
     def failed(self) -> bool:
@@ -74,6 +78,7 @@ class Group:
     norms: Norms = _NO_NORMS
     weights: dict[str, WeightState] = field(default_factory=dict)
     unreached: bool = False  # all of it is
+    edits: Counter[EditKind] = field(default_factory=Counter)  # how many of its nodes a pass has touched
 
     @property
     def count(self) -> int:
@@ -95,6 +100,7 @@ class Edge:
     role: str = ""  # into the red node: "input", "weight"
     dims: tuple[int, ...] = ()  # into the red node: the dimensions that disagree
     on_path: bool = False
+    is_removed: bool = False  # by a pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +165,15 @@ def marks_of(item: Item) -> dict[State, str]:
     return marks
 
 
+def edit_marks(item: Item) -> dict[EditKind, str]:
+    """What a pass did to a node, such as `+ added`, or to the nodes in a fold, such as `+ 3 added`."""
+    if isinstance(item, Leaf):
+        return {item.edit.kind: EDIT_WORDS[item.edit.kind]} if item.edit else {}
+    return {
+        kind: words.replace(" ", f" {item.edits[kind]:,} ") for kind, words in EDIT_WORDS.items() if item.edits[kind]
+    }
+
+
 def walk(top: Item) -> Iterator[Item]:
     """The item and everything in it, in drawing order."""
     pending = [top]
@@ -195,6 +210,7 @@ def collapse(view: View, opened: Container[str] | None = None) -> Visible:
         key = (source, target, edge.position if target == edge.target else None)
         if key not in edges:
             edges[key] = replace(edge, source=source, target=target, position=key[2])
-        elif edge.on_path:
-            edges[key].on_path = True
+        else:
+            edges[key].on_path |= edge.on_path
+            edges[key].is_removed &= edge.is_removed
     return Visible(tuple(boxes), tuple(edges.values()))

@@ -9,7 +9,7 @@ from fxdebug.render.view import chart
 from fxdebug.render.view.magnitudes import Magnitude, magnitudes_of
 from fxdebug.render.view.mistakes import AT_THE_CUT, BEHIND_THE_CUT, WORDS, is_a_mistake, tally, weights_of
 from fxdebug.render.view.nesting import call_site
-from fxdebug.render.view.tree import Group, Item, Leaf, View, marks_of, state_of, walk
+from fxdebug.render.view.tree import EDIT_WORDS, Group, Item, Leaf, View, edit_marks, marks_of, state_of, walk
 from fxdebug.render.viewer.facts import in_words
 from fxdebug.render.viewer.weights import weight_row
 from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, Operand, TensorInfo, short_dtype, size_text
@@ -19,7 +19,7 @@ from fxdebug.text import clip, lines_of, visible
 Key = TypeVar("Key", bound=Hashable)
 Call = list[str | int]  # text, and between it the places of tensors among the node's inputs
 
-_LINE, _PARAGRAPH = 400, 20_000  # characters
+_CODE, _LINE, _PARAGRAPH = 42, 400, 20_000  # characters
 _MAX_ARGUMENTS = 24  # in one list; `stack` may take thousands
 _NOWHERE = -1
 
@@ -76,6 +76,8 @@ class _Packer:
                 "redMark": "cause" if is_a_mistake(run) else "failed",
                 "cutMark": AT_THE_CUT if self.view.has_a_cut else "",
                 "stateWords": [*WORDS.items(), ("unreached", BEHIND_THE_CUT)],
+                "editWords": list(EDIT_WORDS.items()),
+                "innerLines": "Raised inside" if run.edits is None else "In the pass",
                 "tally": tally(run),
             },
             "notes": [_text(note) for note in wording.notes(run)],
@@ -84,7 +86,7 @@ class _Packer:
             "weights": [weight_row(weight, self.places.get(weight.node, _NOWHERE)) for weight in weights_of(run)],
             "nodes": [self._node(node) for node in run.nodes],
             "items": [[parents.get(item.id, _NOWHERE), *self._item(item)] for item in self.items],
-            "edges": [[places[e.source], places[e.target], int(e.on_path)] for e in self.view.edges],
+            "edges": [[places[e.source], places[e.target], int(e.on_path), int(e.is_removed)] for e in self.view.edges],
         }
         tables = ("tensors", "results", "frames", "stacks", "ops", "calls", "modules")
         return data | {name: getattr(self, name).rows for name in tables}
@@ -141,6 +143,7 @@ class _Packer:
             "state": state_of(item),
             "marks": marks_of(item),
             "unreached": item.unreached,
+            "edits": edit_marks(item),
         }
         details |= {name: state for name, state in states.items() if state}
         node = self.places[item.node.name] if isinstance(item, Leaf) else _NOWHERE
@@ -156,6 +159,9 @@ class _Packer:
             details["parameters"] = self._indices(node.name for node in leaf.parameters)
         if leaf.owner:
             details["module"] = self.modules[leaf.owner.path]
+        if edit := leaf.edit:
+            lines = {"before": clip(edit.before, _LINE), "after": clip(edit.after, _LINE)}
+            details["edit"] = {"kind": edit.kind, "code": wording.edit_lines(edit, _CODE), **lines}
         if not leaf.node.ran:
             details["idle"] = True
         return details | _own_words(leaf.node.attributes)

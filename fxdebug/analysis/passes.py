@@ -1,0 +1,176 @@
+"""The words of a report from `check_passes`: which pass broke the graph and how, and the lines that show it."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, get_args
+
+from fxdebug.schema.data import Edit, EditKind, Failure, Run, Verdict
+from fxdebug.schema.wording import count, is_generated, listed
+
+Rule = Literal[
+    "raised",  # by the pass
+    "refused",  # its result, by a PassManager
+    "returned",  # something that is no module
+    "order",
+    "own input",
+    "foreign node",
+    "erased node",
+    "same name",
+    "target",
+    "no attribute",
+    "no submodule",
+    "no output",
+    "stale code",
+    "stale meta",
+    "number",  # among the results
+    "results",  # by the verdict of `compare`
+]
+Row = tuple[str, str]
+
+_SIDES = re.compile(r"\b([Tt]he) (reference|candidate)\b")
+_MAX_NEARBY, _NEAR = 3, 6  # edits beside the red node's, and nodes between the two
+_HINTS: dict[Rule, str] = {
+    "returned": "return the module; in a list of passes, a PassResult or nothing will do too",
+    "order": "a node goes after all its inputs and before all its users; see Graph.inserting_after and Node.append",
+    "own input": "replace_all_uses_with also rewires the new node if that uses the old one; leave it out with "
+    "delete_user_cb, or set its args afterwards",
+    "foreign node": "map each argument to this graph's own node, as the arg_transform of Graph.node_copy does",
+    "erased node": "erase a node only once nothing is going to use it",
+    "no attribute": "give the module that attribute, as with register_buffer, and keep it while a node reads it",
+    "no submodule": "give the module that submodule with add_submodule, and keep it while a node calls it",
+    "no output": "end the graph with Graph.output",
+    "stale code": "call recompile() on the module after the last edit of its graph",
+    "stale meta": "later passes and compilers trust it, so set it anew, as FakeTensorProp does, or delete it",
+}
+_DEEDS: dict[Rule, str] = {
+    "raised": "raised",
+    "refused": "was refused by the PassManager",
+    "returned": "returned no module",
+    "stale code": "left the code stale",
+    "stale meta": "left stale meta",
+    "number": "changed the results",
+}
+
+
+def explain_right(run: Run, passes: int) -> Run:
+    """The run of passes that all kept the graph's results."""
+    number = "1 pass" if passes == 1 else f"{passes:,} passes"
+    assert run.comparison is not None
+    notes = (f"In all, {_tally(run)}.", *map(_reworded, run.comparison.notes))
+    comparison = dataclasses.replace(run.comparison, notes=notes)
+    return dataclasses.replace(run, verdict=Verdict(f"came through {number} intact", ""), comparison=comparison)
+
+
+def explain_broken_graph(run: Run, rule: Rule) -> Run:
+    """The run of a graph that was broken as it was given."""
+    assert run.failure is not None
+    symptom = f"is broken{_at(run)} before any pass has run"
+    verdict = Verdict(symptom, "the graph or its inputs, as they were given; no pass was checked")
+    return dataclasses.replace(run, verdict=verdict, failure=_with_advice(run.failure, rule))
+
+
+def explain(run: Run, rule: Rule, place: str, line: str, edited: str | None, replaced: str | None) -> Run:
+    """The run of a wrong pass, which `comparison.stage` names.
+
+    `line` is the red node's in the generated code, `edited` the nearest node that the pass has touched, and
+    `replaced` the one in whose place a new red node stands.
+    """
+    assert run.failure is not None and run.comparison is not None
+    failure, stage = run.failure, run.comparison.stage
+    deed = _deed_on_results(failure) if rule == "results" else _DEEDS.get(rule, "left the graph malformed")
+    rows = tuple(_lines(run, line, edited, replaced))
+    cause = _cause(run, failure, edited, replaced) if rule == "results" else ""
+    verdict = Verdict(f"was broken by {stage} ({place}), which {deed}{_at(run)}", cause, rows)
+    comparison = dataclasses.replace(run.comparison, notes=tuple(map(_reworded, run.comparison.notes)))
+    failure = _with_advice(_in_our_words(failure), rule)
+    return dataclasses.replace(run, verdict=verdict, failure=failure, comparison=comparison)
+
+
+def _tally(run: Run) -> str:
+    """`1 node was added, 2 removed and 2 changed`."""
+    kinds = Counter(edit.kind for edit in (run.edits or {}).values())
+    found = [(kinds[kind], kind) for kind in get_args(EditKind) if kinds[kind]]
+    if not found:
+        return "no node was touched"
+    (number, kind), *others = found
+    first = f"{count(number, 'node')} {'was' if number == 1 else 'were'} {kind}"
+    return listed([first, *(f"{number:,} {kind}" for number, kind in others)])
+
+
+def _reworded(text: str) -> str:
+    """What `compare` says of its two sides, said of the graph before a pass and after it."""
+    return _SIDES.sub(lambda found: f"{found[1]} {'old' if found[2] == 'reference' else 'new'} graph", text)
+
+
+def _in_our_words(failure: Failure) -> Failure:
+    hints, notes = (tuple(map(_reworded, texts)) for texts in (failure.hints, failure.notes))
+    message = _reworded(failure.message) if failure.kind == "mismatch" else failure.message
+    return dataclasses.replace(failure, message=message, hints=hints, notes=notes)
+
+
+def _with_advice(failure: Failure, rule: Rule) -> Failure:
+    return dataclasses.replace(failure, hints=(_HINTS[rule],)) if rule in _HINTS else failure
+
+
+def _deed_on_results(failure: Failure) -> str:
+    backward = failure.phase == "backward"
+    if failure.kind == "exception":
+        return "made its backward pass raise" if backward else "made it raise"
+    if failure.kind == "nonfinite":
+        return "made a gradient non-finite" if backward else "made it yield NaN or inf"
+    return "changed the gradients" if backward else "changed the results"
+
+
+def _title(run: Run, name: str | None) -> str:
+    return next((node.label or node.name for node in run.nodes if node.name == name), "")
+
+
+def _at(run: Run) -> str:
+    red = next((node for node in run.nodes if run.failure and node.name == run.failure.node), None)
+    if red is None:
+        return ""
+    return " at the output" if red.op == "output" else f" at {red.label or red.name}"
+
+
+def _cause(run: Run, failure: Failure, edited: str | None, replaced: str | None) -> str:
+    """What the pass did at the red node."""
+    if edited is None or run.edits is None or run.comparison is None:
+        return ""
+    stage, red, kind = run.comparison.stage, _title(run, failure.node), run.edits[edited].kind
+    if replaced is not None:
+        return f"{stage} put {red} in the place of {_title(run, replaced)}"
+    if edited == failure.node:
+        return f"{stage} {kind} {red}"
+    return f"{stage} left {red} as it was; its nearest edit is that it {kind} {_title(run, edited)}"
+
+
+def _lines(run: Run, line: str, edited: str | None, replaced: str | None) -> Iterator[Row]:
+    """The red node's line of generated code before and after, and the edits that are next to it."""
+    red, edits = run.failure.node if run.failure else None, run.edits or {}
+    if red is None:
+        return
+    if red not in edits:
+        if not any(node.name == red and is_generated(node.stack) for node in run.nodes):
+            yield "node", line
+    elif replaced is not None:
+        yield from (("before", edits[replaced].before), ("after", edits[red].after))
+    else:
+        yield from _of_edit(edits[red], "before", "after")
+    places = {node.name: place for place, node in enumerate(run.nodes)}
+    others = [name for name in edits if name not in (red, replaced)]
+    near = [name for name in others if abs(places[name] - places[red]) <= _NEAR and edits[name].kind != "changed"]
+    near.sort(key=lambda name: abs(places[name] - places[red]))
+    shown = list(dict.fromkeys([edited, *near] if edited in others else near))[:_MAX_NEARBY]
+    for name in sorted(filter(None, shown), key=places.__getitem__):
+        yield from _of_edit(edits[name], "changed", "into")
+    if len(edits) > 1:
+        yield "in all", _tally(run)
+
+
+def _of_edit(edit: Edit, first: str, second: str) -> Iterator[Row]:
+    if edit.kind == "changed":
+        yield from ((first, edit.before), (second, edit.after))
+    else:
+        yield edit.kind, edit.before or edit.after

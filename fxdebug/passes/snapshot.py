@@ -1,0 +1,162 @@
+"""A module as it stood between two passes, from which a copy can be built later.
+
+`deepcopy` costs more than most passes do, and drops a GraphModule's hooks and its name. A snapshot only lists the
+nodes, whose arguments are immutable, and copies only the tensors that have changed since the previous one.
+"""
+
+import copy
+import operator
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxdebug import compat
+from fxdebug.capture.snapshot import write_back
+from fxdebug.safety.interrupts import suppress
+from fxdebug.safety.warning_places import ignoring_warnings
+
+_CONTAINERS = frozenset({dict, OrderedDict, list, set})
+_fields_of = operator.attrgetter("name", "op", "target", "args", "kwargs", "type")
+
+
+class _Graph(NamedTuple):
+    graph: fx.Graph
+    nodes: list[fx.Node]
+    fields: list[tuple[Any, ...]]
+    metas: list[dict[str, Any]]
+
+
+class _Tensor(NamedTuple):
+    live: Tensor
+    saved: Tensor  # which nothing writes
+
+
+class Copy(NamedTuple):
+    module: nn.Module
+    origins: dict[fx.Node, fx.Node]  # for each of its nodes, the one that the passes had
+
+
+class Snapshot:
+    def __init__(self, root: nn.Module, previous: "Snapshot | None" = None) -> None:
+        """The first one is of the user's own module, which no pass gets, so its tensors need no copies."""
+        self._root = root
+        self._modules: dict[nn.Module, dict[str, Any]] = {}
+        self._graphs: dict[fx.GraphModule, _Graph] = {}
+        self._tensors: dict[tuple[str, str], _Tensor] = {}
+        with compat.unobserved():
+            for path, module in root.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
+                    self._add(path, module, previous)
+
+    def _add(self, path: str, module: nn.Module, previous: "Snapshot | None") -> None:
+        state = {name: item.copy() if type(item) in _CONTAINERS else item for name, item in vars(module).items()}
+        self._modules[module] = state
+        for name, tensor in own_tensors(module).items():
+            saved = tensor if previous is None else previous._saved((path, name), tensor)
+            self._tensors[path, name] = _Tensor(tensor, saved)
+        if isinstance(module, fx.GraphModule):
+            nodes = list(module.graph.nodes)
+            metas = [node.meta.copy() for node in nodes]
+            self._graphs[module] = _Graph(module.graph, nodes, list(map(_fields_of, nodes)), metas)
+
+    def _saved(self, place: tuple[str, str], tensor: Tensor) -> Tensor:
+        known = self._tensors.get(place)
+        return known.saved if known is not None and are_alike(known.saved, tensor) else _copied(tensor, {})
+
+    def edited_since(self, earlier: "Snapshot") -> list[fx.GraphModule]:
+        """The GraphModules that are new, or whose nodes have been edited."""
+
+        def is_as_it_was(now: _Graph, then: _Graph | None) -> bool:
+            if then is None or now.nodes != then.nodes:
+                return False
+            return all(all(map(operator.is_, *pair)) for pair in zip(now.fields, then.fields, strict=True))
+
+        return [module for module, now in self._graphs.items() if not is_as_it_was(now, earlier._graphs.get(module))]
+
+    def has_the_tensors_of(self, earlier: "Snapshot") -> bool:
+        """Whether it holds no tensor that the earlier one doesn't."""
+        known = {id(tensor) for pair in earlier._tensors.values() for tensor in pair}
+        return all(id(tensor) in known for pair in self._tensors.values() for tensor in pair)
+
+    def undo_writes(self) -> bool:
+        """Give the module's tensors their values back, and say whether any had been written."""
+        with compat.unobserved():
+            written = [pair for pair in self._tensors.values() if _is_written(pair)]
+        for live, saved in written:
+            write_back(live, saved.detach().clone(), compat.version(live))
+        return bool(written)
+
+    def rebuild(self) -> Copy:
+        """A copy of the module as it was, with tensors of its own. Its graphs must have been well formed."""
+        memo: dict[int, Any] = {}
+        origins: dict[fx.Node, fx.Node] = {}
+        with compat.unobserved(), ignoring_warnings():
+            for live, saved in self._tensors.values():
+                if id(live) not in memo:
+                    memo[id(live)] = _copied(saved, memo if saved is live else {})
+            memo |= {id(module): _empty_like(module) for module in self._modules}
+            memo |= {id(listed.graph): _rebuilt(listed, origins) for listed in self._graphs.values()}
+            for module, state in self._modules.items():
+                vars(memo[id(module)]).update({name: _copied_or_shared(item, memo) for name, item in state.items()})
+        for module in self._graphs:
+            built = memo[id(module)]
+            built.graph = built.graph  # which generates its code
+        return Copy(copy.deepcopy(self._root, memo), origins)
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters, buffers and tensor attributes, without those of its submodules."""
+    items = vars(module) | compat.own_parameters(module) | compat.own_buffers(module)
+    return {name: item for name, item in items.items() if Tensor in type(item).__mro__}
+
+
+def are_alike(one: Tensor, other: Tensor) -> bool:
+    """Whether either could stand for the other. Those that torch can't compare are not."""
+    with suppress(RuntimeError, ValueError):
+        return _kind(one) == _kind(other) and torch.equal(one, other)
+    return False
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, tensor.stride()
+
+
+def _is_written(pair: _Tensor) -> bool:
+    return not are_alike(*pair) and are_alike(pair.saved, pair.saved)  # one with NaN equals nothing
+
+
+def _copied(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    return copy.deepcopy(tensor, memo) if tensor.is_leaf else tensor.detach().clone().requires_grad_()
+
+
+def _copied_or_shared(item: Any, memo: dict[int, Any]) -> Any:
+    if type(item) in _CONTAINERS and not item:
+        return item.copy()
+    with suppress(Exception):  # a lock or a process group can't be copied
+        return copy.deepcopy(item, memo)
+    return item
+
+
+def _empty_like(module: nn.Module) -> nn.Module:
+    kind = type(module)
+    if not isinstance(module, fx.GraphModule):
+        return object.__new__(kind)
+    empty = kind.__new__(kind)  # of a new class, which will hold its `forward`
+    type(empty).__name__ = kind.__name__
+    return empty
+
+
+def _rebuilt(listed: _Graph, origins: dict[fx.Node, fx.Node]) -> fx.Graph:
+    graph = compat.empty_graph_like(listed.graph)
+    made: dict[fx.Node, fx.Node] = {}
+    for node, fields, meta in zip(listed.nodes, listed.fields, listed.metas, strict=True):
+        name, op, target, args, kwargs, annotation = fields
+        args, kwargs = fx.node.map_arg((args, kwargs), made.__getitem__)
+        new = made[node] = graph.create_node(op, target, args, kwargs, name, annotation)
+        if new.name != name:
+            new.name = name
+        new.meta.update(meta)
+        origins[new] = node
+    return graph
