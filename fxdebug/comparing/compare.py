@@ -7,6 +7,7 @@ from typing import Any
 from fxdebug.capture.context import unrecorded
 from fxdebug.checking import patches
 from fxdebug.checking.record import with_gradients
+from fxdebug.comparing.outcome import outcome_of
 from fxdebug.comparing.paired_runs import PairedRuns
 from fxdebug.comparing.reporting import report_of
 from fxdebug.comparing.sides import side_of
@@ -33,13 +34,15 @@ def compare(
     theirs, mine = side_of(reference, args, kwargs), side_of(candidate, args, kwargs)
     with patches.installed():
         runs = PairedRuns(theirs, mine, tolerance)
-        if backward and runs.values is not None and runs.values.red is None:
+        if backward and runs.agree_in_values:
             # Only now is it known which outputs both have. The first runs' tensors go before the next ones' come.
-            paths = runs.paths_to_differentiate()
+            places = runs.places_to_differentiate()
             del runs
             if not (theirs.has_weights_to_train or mine.has_weights_to_train):
                 theirs = side_of(reference, *with_gradients(tuple(args), dict(kwargs or {})))
                 mine = side_of(candidate, *with_gradients(tuple(args), dict(kwargs or {})))
-            runs = PairedRuns(theirs, mine, tolerance, paths)
+            runs = PairedRuns(theirs, mine, tolerance, places)
+        outcome = outcome_of(runs, tolerance)
+        # COMPILED: the sides have run eagerly so far. Here each one's compiled code is held against its eager run.
         with unrecorded():
-            return report_of(runs)
+            return report_of(outcome)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxdebug.tensors import reading
+
 Layout = Callable[[Tensor], Tensor]  # gives a tensor of the reference's the candidate's shape
 
 NEAR = 0.25  # an error up to which one tensor may pass for a spoiled copy of another
@@ -21,6 +23,11 @@ _PIECE = 1 << 20  # elements that are compared at a time
 def precision_of(dtype: torch.dtype) -> float:
     """The relative size of one rounding."""
     return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0
+
+
+def tolerance_for(precision: float) -> float:
+    """The error that many roundings may add up to. A third of the digits may go."""
+    return precision ** (2 / 3)
 
 
 def coarser_precision(mine: Tensor, theirs: Tensor) -> float:
@@ -47,6 +54,46 @@ def without_masks(mine: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Both in float64, with 0 where both are masked or hold the same non-finite value."""
     alike = (mine.isnan() & theirs.isnan()) | (mine.isinf() & (mine == theirs)) | (_masked(mine) & _masked(theirs))
     return mine.double().masked_fill(alike, 0), theirs.double().masked_fill(alike, 0)
+
+
+class Strays(NamedTuple):
+    """A few elements that are far off. The norm hardly shows one wrong column of a thousand."""
+
+    number: int
+    first: tuple[int, ...]
+    shared: tuple[bool, ...]  # for each dimension, whether they all have the first one's index
+    mine: float  # at the first
+    theirs: float
+
+
+def find_strays(mine: Tensor, theirs: Tensor, share: float) -> Strays | None:
+    """The elements that are off by more than this share of their own size, their row's or the tensor's."""
+    a, b = without_masks(mine, theirs)
+    rows = torch.linalg.vector_norm(b, dim=-1, keepdim=True) / math.sqrt(b.shape[-1]) if b.ndim else b.abs()
+    is_off = (a - b).abs() > share * torch.maximum(b.abs(), rows.clamp(min=root_mean_square(b)))
+    if not (number := int(is_off.count_nonzero())):
+        return None
+    first = reading.places(is_off)[0]
+    shared = tuple(int(is_off.select(dim, at).count_nonzero()) == number for dim, at in enumerate(first))
+    return Strays(number, first, shared, float(mine[first]), float(theirs[first]))
+
+
+def is_a_rounding_of(mine: Tensor, theirs: Tensor) -> bool:
+    """Whether each element is the other's but for a rounding or two."""
+    a, b = without_masks(mine, theirs)
+    return bool(((a - b).abs() <= 2 * coarser_precision(mine, theirs) * (b.abs() + root_mean_square(b) / 100)).all())
+
+
+def in_place_of(mine: Tensor, theirs: Tensor) -> Tensor:
+    """Their values in my dtype. I keep my own masks, and my elements where theirs wouldn't be finite."""
+    others = theirs.to(mine.dtype)
+    if _norm(others) < _PLAIN_NORMS[1]:
+        return others
+    return torch.where(others.isfinite() & ~(_masked(mine) & _masked(theirs)), others, mine)
+
+
+def is_expanded(data: Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(data.shape, data.stride(), strict=True))
 
 
 def root_mean_square(data: Tensor) -> float:

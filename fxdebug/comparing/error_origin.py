@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
+from fxdebug.comparing.listening import operands_of
 from fxdebug.comparing.matching import JUMP
-from fxdebug.comparing.sides import operands_of
+from fxdebug.comparing.pairs import Pair
+from fxdebug.comparing.results import Result
 
+Item = TypeVar("Item", bound=Culprit)
 Before = Callable[[Culprit], Sequence[Culprit]]  # what an item has its error from
 
 _SHARP = 32  # times. Such a jump is no rounding, however small the error still is.
@@ -38,6 +41,20 @@ class Verdict:
     jump: Jump | None = None  # None if they agree
     red: Culprit | None = None
     other_suspects: list[Op] = field(default_factory=list)  # that may be to blame instead
+    mine: Result | None = None  # the result in which they differ most. One side may lack it.
+    theirs: Result | None = None
+    own_error: float | None = None  # of the red op, if it is to blame for that alone
+
+    @property
+    def is_of_numbers(self) -> bool:
+        """False for a write or an output that one side lacks, and for another kind of dtype."""
+        if self.mine is None or self.theirs is None:
+            return self.mine is self.theirs
+        pair = Pair(self.mine, self.theirs, self.error)
+        return pair.is_made_by_both and pair.has_one_kind
+
+    def concerns(self, pair: Pair) -> None:
+        self.mine, self.theirs, self.error = pair
 
 
 def find_jump(
@@ -78,7 +95,9 @@ def made_from(tape: Tape, value: Value) -> list[Value]:
     return [] if value.op == OUTSIDE else operands_of(tape.ops[value.op])
 
 
-def reached(starts: Sequence[Culprit], before: Before, counts: Callable[[Culprit], bool]) -> set[Culprit]:
+def reached(
+    starts: Sequence[Item], before: Callable[[Item], Sequence[Item]], counts: Callable[[Item], bool]
+) -> set[Item]:
     """The starts, and all that lies before them by way of items that count."""
     waiting, found = list(starts), set(starts)
     for item in waiting:

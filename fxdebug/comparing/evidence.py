@@ -14,11 +14,10 @@ from fxdebug.comparing import distance
 from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.fused_ops import VARIANCE, arguments_of, eps_of
 from fxdebug.comparing.gradients import KINKED
+from fxdebug.comparing.listening import operands_of
 from fxdebug.comparing.matching import JUMP, Basis, Match
-from fxdebug.comparing.outputs import worst_of
-from fxdebug.comparing.paired_runs import PairedRuns
+from fxdebug.comparing.paired_runs import PairedRuns, Runs
 from fxdebug.comparing.reference import Entry
-from fxdebug.comparing.sides import operands_of
 from fxdebug.schema import ops
 from fxdebug.schema.data import Frame
 from fxdebug.schema.facts import Mismatch, as_fact, as_node, as_text, encode
@@ -41,7 +40,7 @@ class NamedGraph(NamedTuple):
 
 @dataclass
 class Evidence:
-    runs: PairedRuns
+    runs: Runs
     verdict: Verdict
     candidate: NamedGraph
     reference: NamedGraph
@@ -50,6 +49,8 @@ class Evidence:
         red, match = self.verdict.red, self._red_match()
         if self.verdict is self.runs.gradients:
             return self._of_a_gradient(match)
+        if not self.verdict.is_of_numbers:
+            return self._of_a_side_effect()
         if red is self.runs.mine.tape.output:
             return self._of_the_output()
         if isinstance(red, Op):
@@ -61,8 +62,20 @@ class Evidence:
     def their_line(self) -> Frame | None:
         """The line of the reference's op that stands where the red one does."""
         match = self._red_match()
-        stack = self._theirs(match.entry).node.stack if match else ()
-        return stack[-1] if stack else None
+        theirs = self._their_lone_maker() or (match and self._theirs(match.entry))
+        return theirs.node.stack[-1] if theirs and theirs.node.stack else None
+
+    def _their_lone_maker(self) -> Vertex | None:
+        """The reference's op that makes a write or an output which the candidate lacks."""
+        mine, theirs = self.verdict.mine, self.verdict.theirs
+        if theirs is None or (mine is not None and mine.is_made):
+            return None
+        maker = self.runs.theirs.maker_of(theirs)
+        return self.reference.vertex(maker) if isinstance(maker, Op) else None
+
+    def _of_a_side_effect(self) -> Mismatch:
+        maker = self._their_lone_maker()
+        return {} if maker is None else {"their_lone_op": words.source(maker)}
 
     def _red_match(self) -> Match | None:
         """The match of the red node's worst result."""
@@ -80,6 +93,9 @@ class Evidence:
         return self.reference.vertex(entry.value).maker
 
     def _name(self, entry: Entry) -> str:
+        if entry.op.spec.kind == "rewritten" and entry.operands[0] and entry.operands[-1]:
+            write = words.source(self._theirs(entry.operands[-1]))
+            return f"{self._name(entry.operands[0])} after {write} has written to it"
         source = words.source(self._theirs(entry))
         return source if entry.is_outsider else f"the {entry.stage or 'result'} of {source}"
 
@@ -131,9 +147,14 @@ class Evidence:
         facts: Mismatch = {"their_result": self._name(match.entry)}
         if match.factor is not None:
             facts["factor"] = match.factor
+        if (strays := match.strays) is not None:
+            index = [at if is_shared else None for at, is_shared in zip(strays.first, strays.shared, strict=True)]
+            facts["strays"] = [strays.number, index]
+            facts["first_difference"] = [list(strays.first), as_fact(strays.mine), as_fact(strays.theirs)]
         if match.basis is Basis.SAME_OP:
             facts["their_settings"] = settings_of(self._theirs(match.entry))
-            facts |= self._of_rounding(op, match.entry)
+            if isinstance(self.runs, PairedRuns):  # in float64 nothing is put down to rounding
+                facts |= self._of_rounding(op, match.entry)
         elif match.basis is not Basis.GUESS and not self.verdict.other_suspects and not match.entry.stage:
             facts |= self._of_another_op(op, match.entry)
         return facts
@@ -169,19 +190,23 @@ class Evidence:
 
     def _of_the_output(self) -> Mismatch:
         """For an output that agrees with some tensor of the reference's: which that is."""
-        pair = worst_of(self.runs.pairs)
-        got = self._agreeing(pair.mine.value)
-        wanted = self.runs.matcher.reference.entries.get(pair.theirs.value)
-        if got is None or wanted is None:
+        mine, theirs = self.verdict.mine, self.verdict.theirs
+        assert mine is not None and theirs is not None
+        got = self._agreeing(self.runs.mine.values[mine.place])
+        wanted = self.runs.matcher.reference.entries.get(self.runs.theirs.values[theirs.place])
+        if got is None or wanted is None or got is wanted:
             return {}
-        if got is wanted:
-            return {"is_from_compiling": pair.is_compiled}
         return {"their_result": self._name(got), "their_output": self._name(wanted)}
 
     def _of_a_gradient(self, own: Match | None) -> Mismatch:
         """For the op that sends an operand a wrong gradient. `own` is the match of its result."""
         op, jump = self.verdict.red, self.verdict.jump
-        if not isinstance(op, Op) or jump is None or not isinstance(jump.at, Value):
+        if (
+            not isinstance(op, Op)
+            or jump is None
+            or not isinstance(jump.at, Value)
+            or jump.at not in self.candidate.names
+        ):
             return {}
         operand = self.runs.matcher.matches[jump.at]
         facts: Mismatch = {"gradient_of": as_node(self.candidate.names[jump.at])}

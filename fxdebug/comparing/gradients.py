@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-from fxdebug.comparing.distance import NEAR
+from fxdebug.comparing.distance import tolerance_for
 from fxdebug.comparing.error_origin import Limits, Verdict, find_jump, leading_to, made_from
+from fxdebug.comparing.listening import only_passes_on
 from fxdebug.comparing.matching import JUMP, Basis, Match, Matcher
-from fxdebug.comparing.sides import only_passes_on
 from fxdebug.schema import ops
 
 # A rounding can take an element across the kink, and with that change its whole gradient.
@@ -28,7 +28,12 @@ def judge_gradients(tape: Tape, matcher: Matcher, ends: Sequence[Value], forward
         if value.is_floating or value.dtype.is_complex:
             for operand in dict.fromkeys(made_from(tape, value)):
                 results[operand].append(value)
-        if (error := _error_of(tape, value, matcher.matches.get(value))) is not None:
+    # A rewrite, such as a folded scale, gives other gradients to its tensors, and to the weights that go into them.
+    agrees = max(forward.limits.tolerance, tolerance_for(forward.limits.precision))
+    differing = {value for value, match in matcher.matches.items() if match.error > agrees}
+    for value in order:
+        is_rewritten = value in differing or (_is_a_weight(value) and not differing.isdisjoint(results[value]))
+        if not is_rewritten and (error := _error_of(tape, value, matcher.matches.get(value))) is not None:
             errors[value] = error
     leaves = {value: error for value, error in errors.items() if value.op == OUTSIDE}
     verdict = Verdict(_limits(tape, order, forward), errors, max(leaves.values(), default=0))
@@ -57,9 +62,19 @@ def frozen_on_one_side(matcher: Matcher) -> list[Value]:
     return [mine for mine, theirs in weights if mine.requires_grad != theirs.requires_grad]
 
 
+def rewritten_weights(matcher: Matcher, verdict: Verdict) -> list[Value]:
+    """Those that both sides train, and whose gradients could not be compared."""
+    weights = ((value, match) for value, match in matcher.matches.items() if value.is_parameter and value.requires_grad)
+    return [value for value, match in weights if match.entry.gradient is not None and value not in verdict.errors]
+
+
+def _is_a_weight(value: Value) -> bool:
+    return value.op == OUTSIDE and value.path is None
+
+
 def _error_of(tape: Tape, value: Value, match: Match | None) -> float | None:
     """The error of a value's gradient, or None if it can't be compared."""
-    if match is None or match.basis is Basis.GUESS or match.error >= NEAR or match.entry.stage:
+    if match is None or match.basis is Basis.GUESS or match.entry.stage:
         return None
     if value.op == OUTSIDE and not (value.requires_grad and match.entry.value.requires_grad):
         return None

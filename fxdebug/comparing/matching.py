@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +12,15 @@ from torch import Tensor
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.distance import NEAR, Layout
+from fxdebug.comparing.listening import Listener, have_one_setting, only_passes_on, operands_of, path_of
 from fxdebug.comparing.reference import Entry, Reference
-from fxdebug.comparing.sides import Listener, only_passes_on, operands_of, path_of
 from fxdebug.schema import ops
 
 _PRODUCTS = ops.words("linear matmul mm addmm")
 
 JUMP = 4  # times the error that an op was given
+
+Key = tuple[object, ...]  # a tensor's place in one side's run, which is the same in its other runs
 
 
 class Basis(enum.IntEnum):
@@ -38,26 +41,66 @@ class Match:
     layout: Layout
     basis: Basis
     factor: float | None = None  # by which mine is a multiple of it
+    strays: distance.Strays | None = None  # if all other elements agree
     gradient_error: float | None = None
     gradient_factor: float | None = None
 
+    @property
+    def theirs(self) -> Tensor:
+        return self.layout(self.entry.data.cpu())
+
 
 class Matcher(Listener):
-    def __init__(self, reference: Reference) -> None:
-        self.reference = reference
+    def __init__(self, reference: Reference, finest: float = 0) -> None:
+        """No dtype counts as more precise than `finest`."""
+        self.reference, self.finest = reference, finest
+        self.keys: dict[Value, Key] = {}
+        self.matched_outsiders: set[Entry] = set()
+        self._counts: Counter[Key] = Counter()
         self.matches: dict[Value, Match] = {}
         self.outsiders: dict[Value, Tensor] = {}
         self._latest_match: dict[Entry, Match] = {}
         self._position = 0  # of the latest sure match
 
     def on_outsider(self, value: Value, data: Tensor, user: Op) -> None:
+        self._give_key(value, user, "operand")
         self.outsiders[value] = data if value.is_parameter else data.to("cpu", copy=True)
         entry = self.reference.inputs.get(value.path)
         if entry is not None and entry.data.shape == data.shape:
-            self.matches[value] = _measure(data.cpu(), entry, Basis.SAME_OP)
+            self._match_outsider(value, _measure(data.cpu(), entry, Basis.SAME_OP))
 
-    def on_result(self, value: Value, data: Tensor, op: Op) -> None:
-        mine = data.cpu()
+    def on_result(self, value: Value, data: Tensor, op: Op) -> Tensor | None:
+        self._give_key(value, op, "copy" if only_passes_on(op, value) else "result")
+        self._match_result(value, data.cpu(), op)
+        return None
+
+    def on_gradient(self, value: Value, gradient: Tensor) -> None:
+        match = self.matches.get(value)
+        if match is None:
+            return
+        if match.entry.gradient is None:
+            match.gradient_error = float(gradient.any())
+            return
+        mine, theirs = gradient.cpu(), match.layout(match.entry.gradient)
+        match.gradient_error = distance.error(mine, theirs, self._least_gradient(match.entry))
+        if match.gradient_error > JUMP * distance.precision_of(mine.dtype):
+            match.gradient_factor = distance.factor_between(mine, theirs, match.gradient_error)
+
+    def given_error(self, op: Op) -> float:
+        """The largest among the op's operands."""
+        matches = filter(None, map(self.matches.get, operands_of(op)))
+        return max((match.error for match in matches if match.basis is not Basis.GUESS), default=0)
+
+    def _give_key(self, value: Value, op: Op, role: str) -> None:
+        kind = path_of(op), op.spec.name, role
+        self._counts[kind] += 1
+        self.keys[value] = (*kind, self._counts[kind])
+
+    def _match_outsider(self, value: Value, match: Match) -> None:
+        self.matches[value] = match
+        self.matched_outsiders.add(match.entry)
+
+    def _match_result(self, value: Value, mine: Tensor, op: Op) -> None:
         if only_passes_on(op, value):
             if (before := self._match_of(op.inputs[0])) is not None:
                 self.matches[value] = _measure(mine, before.entry, before.basis, before.layout)
@@ -79,18 +122,6 @@ class Matcher(Listener):
             match.entry.is_taken = True
             self._position = match.entry.position
 
-    def on_gradient(self, value: Value, gradient: Tensor) -> None:
-        match = self.matches.get(value)
-        if match is None:
-            return
-        if match.entry.gradient is None:
-            match.gradient_error = float(gradient.any())
-            return
-        mine, theirs = gradient.cpu(), match.layout(match.entry.gradient)
-        match.gradient_error = distance.error(mine, theirs, self._least_gradient(match.entry))
-        if match.gradient_error > JUMP * distance.precision_of(mine.dtype):
-            match.gradient_factor = distance.factor_between(mine, theirs, match.gradient_error)
-
     def _match_of(self, value: Value) -> Match | None:
         """The value's match. A weight that has none yet is looked for by its values."""
         if value not in self.matches and value in self.outsiders:
@@ -98,7 +129,7 @@ class Matcher(Listener):
             if own.numel() > 1 and own.min() != own.max():
                 found = _nearest(own, self.reference.like(own, self._position))
                 if found is not None and found.error <= _rounding(own, found):
-                    self.matches[value] = found
+                    self._match_outsider(value, found)
         return self.matches.get(value)
 
     def _by_structure(self, mine: Tensor, op: Op, value: Value) -> Match | None:
@@ -132,13 +163,32 @@ class Matcher(Listener):
         found = _nearest(mine, [*successors[:2], *alike, *stages])
         if found is not None and found.error >= NEAR:
             found = None
-        if not successors or (found is not None and self._is_plain(mine, op, found)):
+        if found is not None and self._is_plain(mine, op, found):
+            return found
+        if (skipping := self._after_skipped_ops(mine, op)) is not None:
+            return found if found is not None and found.error < skipping.error / JUMP else skipping
+        if not successors:
             return found
         basis = Basis.ROLE if _shares_a_weight(op, successors[0], given) else Basis.GUESS
         successor = _measure(mine, successors[0], basis)
         if found is not None and op.spec.role != "view" and found.error < JUMP * successor.error:
             return found
         return successor
+
+    def _after_skipped_ops(self, mine: Tensor, op: Op) -> Match | None:
+        """The same call in the reference, one of whose operands has been through more ops there."""
+        operands = operands_of(op)
+        matches = [self.matches.get(operand) for operand in operands]
+        for match in matches:
+            if match is None or match.basis is Basis.GUESS or op.spec.role == "view":
+                continue
+            for entry in self.reference.beyond(match.entry, op.spec.name):
+                if entry.data.shape != mine.shape or len(entry.operands) != len(operands):
+                    continue
+                others = list(map(_fits, operands, matches, entry.operands)).count(False)
+                if others == 1 and path_of(entry.op) == path_of(op) and have_one_setting(op, entry.op):
+                    return _measure(mine, entry, Basis.ROLE)
+        return None
 
     def _successors(self, mine: Tensor, op: Op, given: Sequence[Match]) -> list[Entry]:
         """What the reference makes next from the same operands, the likeliest first."""
@@ -157,7 +207,7 @@ class Matcher(Listener):
         """Whether it is a match but for rounding. A wrong transpose is one too, in some other layout."""
         if op.spec.role == "view":
             return _measure(mine, found.entry, found.basis).error == found.error
-        return found.error <= JUMP * max(self._given_error(op), _rounding(mine, found))
+        return found.error <= JUMP * max(self.given_error(op), _rounding(mine, found), self.finest)
 
     def _match_operands(self, op: Op, match: Match, *, has_jumped: bool) -> None:
         """Learn from a matched op which weights of the reference's its own stand for, and which guesses were right."""
@@ -191,22 +241,19 @@ class Matcher(Listener):
         mine = self.outsiders[value].cpu()
         if layout(entry.data).shape != mine.shape:
             return False
-        match = self.matches[value] = _measure(mine, entry, Basis.SAME_OP, layout)
+        match = _measure(mine, entry, Basis.SAME_OP, layout)
+        self._match_outsider(value, match)
         match.factor = self._factor(mine, match)
         return True
 
-    def _given_error(self, op: Op) -> float:
-        matches = filter(None, map(self.matches.get, operands_of(op)))
-        return max((match.error for match in matches if match.basis is not Basis.GUESS), default=0)
-
     def _jumps(self, match: Match, op: Op, value: Value) -> bool:
         rounding = max(distance.precision_of(value.dtype), distance.precision_of(match.entry.data.dtype))
-        return match.error > JUMP * max(self._given_error(op), rounding)
+        return match.error > JUMP * max(self.given_error(op), rounding, self.finest)
 
     def _factor(self, mine: Tensor, match: Match) -> float | None:
-        if match.error <= _rounding(mine, match):
+        if match.error <= max(_rounding(mine, match), self.finest):
             return None
-        factor = distance.factor_between(mine, match.layout(match.entry.data.cpu()), match.error)
+        factor = distance.factor_between(mine, match.theirs, match.error)
         if factor is not None and match.entry.stage:
             match.basis = max(match.basis, Basis.ROLE)
         return factor

@@ -16,7 +16,7 @@ from fxdebug.capture.snapshot import Preserved
 from fxdebug.comparing import results
 from fxdebug.comparing.results import Place, Reach, Results
 from fxdebug.comparing.sides import Side
-from fxdebug.comparing.widening import Widening
+from fxdebug.comparing.widening import Widening, in_force
 from fxdebug.safety.interrupts import ensuring
 from fxdebug.tensors.containers import Path, find_arguments
 
@@ -37,7 +37,7 @@ def run_natively(side: Side, *, backward: bool, reach: Reach | None = None, is_w
         keeping_the_streams(),
         compat.backward_on_this_thread(),
         compat.grad_mode(has_grad=True, is_inference=False) if backward else contextlib.nullcontext(),
-        compat.with_mode(widening) if is_wide else contextlib.nullcontext(),
+        in_force(widening) if is_wide else contextlib.nullcontext(),
     ):
         for model in reach.models:
             preserved.module(model)

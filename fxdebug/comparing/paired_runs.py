@@ -3,38 +3,62 @@
 from collections.abc import Sequence
 
 from fxdebug.capture.context import unrecorded
+from fxdebug.capture.tape import Value
 from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.gradients import judge_gradients
 from fxdebug.comparing.matching import Matcher
-from fxdebug.comparing.outputs import pair_outputs
+from fxdebug.comparing.pairs import Pair, pair_results
 from fxdebug.comparing.reference import Reference
-from fxdebug.comparing.sides import Side
+from fxdebug.comparing.results import Place, places_to_differentiate
+from fxdebug.comparing.side_effects import judge_side_effects
+from fxdebug.comparing.sides import Side, SideRun
 from fxdebug.comparing.values import judge_values
-from fxdebug.tensors.containers import Path
 
-Paths = Sequence[tuple[Path, Path]]  # of outputs: the reference's, and the candidate's
+Places = Sequence[tuple[Place, Place]]  # of outputs: the reference's, and the candidate's
 
 
-class PairedRuns:
+class Runs:
+    """What is known once both sides have run, in their own dtypes or in float64."""
+
+    theirs: SideRun
+    mine: SideRun
+    matcher: Matcher
+    pairs: Sequence[Pair] = ()
     values: Verdict | None = None  # None if there is nothing to compare
     gradients: Verdict | None = None
 
-    def __init__(self, reference: Side, candidate: Side, tolerance: float | None, differentiated: Paths = ()) -> None:
-        self.reference, self.candidate = reference, candidate
-        self.matcher = Matcher(Reference())
-        own_paths = [path for _, path in differentiated]
-        self.theirs = reference.run(self.matcher.reference, [path for path, _ in differentiated])
-        self.mine = candidate.run(self.matcher, own_paths)
-        is_whole = not any(ran.blame or ran.tape.broken for ran in (self.theirs, self.mine))
-        with unrecorded():
-            self.pairs = pair_outputs(self.mine.outputs, self.theirs.outputs) if is_whole else []
-            if self.pairs:
-                self.values = judge_values(self.mine.tape, self.matcher, self.pairs, tolerance)
-            if self.values is not None and self.values.red is None and differentiated:
-                ends = [pair.mine.value for pair in self.pairs if pair.mine.path in own_paths]
-                self.gradients = judge_gradients(self.mine.tape, self.matcher, ends, self.values)
+    @property
+    def agree_in_values(self) -> bool:
+        return self.values is not None and self.values.red is None
 
-    def paths_to_differentiate(self) -> Paths:
-        """The paths of the loss if both have one, and otherwise of all the outputs that both have."""
-        pairs = [pair for pair in self.pairs if pair.theirs.path == ("loss",)] or self.pairs
-        return [(pair.theirs.path, pair.mine.path) for pair in pairs]
+    def ends(self, places: Sequence[Place]) -> list[Value]:
+        return [self.mine.values[place] for place in places if place in self.mine.values]
+
+
+class PairedRuns(Runs):
+    """The two sides as they are."""
+
+    def __init__(self, reference: Side, candidate: Side, tolerance: float | None, differentiated: Places = ()) -> None:
+        self.reference, self.candidate = reference, candidate
+        self.their_places = [place for place, _ in differentiated]
+        self.own_places = [place for _, place in differentiated]
+        self.matcher = Matcher(Reference())
+        self.theirs = reference.run(self.matcher.reference, self.their_places)
+        self.mine = candidate.run(self.matcher, self.own_places)
+        if not (self.theirs.is_whole and self.mine.is_whole):
+            return
+        with unrecorded():
+            self.pairs = pair_results(self.mine.results, self.theirs.results)
+            is_returned = any(result.place.kind == "output" for result in self.theirs.results.values())
+            if not self.pairs or (is_returned and all(pair.mine.place.kind != "output" for pair in self.pairs)):
+                return
+            self.values = judge_values(self.mine, self.theirs, self.matcher, self.pairs, tolerance)
+            if self.values.red is None:
+                judge_side_effects(self.mine, self.theirs, self.pairs, self.values)
+            if self.values.red is None and differentiated:
+                self.gradients = judge_gradients(self.mine.tape, self.matcher, self.ends(self.own_places), self.values)
+
+    def places_to_differentiate(self) -> Places:
+        """Those of the loss if both have one, and otherwise of all the outputs that both have."""
+        own = {pair.theirs.place: pair.mine.place for pair in self.pairs}
+        return [(place, own[place]) for place in places_to_differentiate(own)]

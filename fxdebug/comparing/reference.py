@@ -2,24 +2,25 @@
 
 import bisect
 import functools
-import itertools
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.fused_ops import ATTENTIONS, VARIANCE, Attention, arguments_of, attention_steps, norm_steps
-from fxdebug.comparing.sides import Listener, on_the_host, only_passes_on, operands_of, path_of
+from fxdebug.comparing.listening import Listener, only_passes_on, operands_of, path_of
 from fxdebug.schema import ops
 from fxdebug.tensors.containers import replace
 
 _WINDOW = 48  # tensors of one size on each side of the latest match, so that a larger model slows no search
 _FEW = 4
+_SKIPPED = 3  # ops in a row
 _VIEWS = "any view"
 
 _Inside = TypeVar("_Inside")
@@ -60,7 +61,8 @@ class Reference(Listener):
     def __init__(self) -> None:
         self.entries: dict[Value, Entry] = {}
         self.inputs: dict[Hashable, Entry] = {}  # by their places among the arguments
-        self._lists: dict[Hashable, deque[Entry]] = defaultdict(deque)
+        self._lists: dict[Hashable, list[Entry]] = defaultdict(list)
+        self._first_free: dict[Hashable, int] = {}  # in each list
         self._by_size: dict[int, list[Entry]] = defaultdict(list)
         self._attentions: list[Entry] = []
         self._attention_steps = _from_an_entry(attention_steps)
@@ -68,7 +70,7 @@ class Reference(Listener):
         self._stages: dict[Entry, dict[str, Entry]] = defaultdict(dict)
 
     def on_outsider(self, value: Value, data: Tensor, user: Op) -> None:
-        entry = self._add(data if value.is_parameter else on_the_host(data), value, user)
+        entry = self._add(data if value.is_parameter else _on_the_host(data), value, user)
         if value.path is not None:
             self.inputs[value.path] = entry
 
@@ -89,7 +91,20 @@ class Reference(Listener):
 
     def on_gradient(self, value: Value, gradient: Tensor) -> None:
         if (entry := self.entries.get(value)) is not None and entry.value is value:
-            entry.gradient = on_the_host(gradient)
+            entry.gradient = _on_the_host(gradient)
+
+    def rewind(self) -> None:
+        """Make every tensor free for a match again, for another run of the candidate."""
+        self._first_free.clear()
+        for entry in self._every_entry():
+            entry.is_taken = False
+
+    def forget_tensors(self) -> None:
+        """Free the memory, once only the entries' places are of use."""
+        nothing = torch.empty(0, device="cpu")
+        for entry in self._every_entry():
+            entry.source = nothing
+            entry.gradient = None if entry.gradient is None else nothing
 
     def in_module(self, path: str, name: str) -> list[Entry]:
         """The next results of this op in the module at that path."""
@@ -101,6 +116,14 @@ class Reference(Listener):
 
     def views_of(self, operand: Entry) -> list[Entry]:
         return self._free((operand, _VIEWS))
+
+    def beyond(self, operand: Entry, name: str) -> list[Entry]:
+        """The next results that this op made from it by way of a few others, which the candidate may have left out."""
+        found, between = [], [operand]
+        for _ in range(_SKIPPED):
+            between = [user for entry in between for user in (*self.users_of(entry), *self.views_of(entry))][:_FEW]
+            found += [user for entry in between for user in self.users_of(entry, name)]
+        return found
 
     def like(self, data: Tensor, position: int, more: Iterable[Entry] = ()) -> list[Entry]:
         """The few that have as many elements and look most alike, of those near this position."""
@@ -137,6 +160,9 @@ class Reference(Listener):
         self._add_stages(fused, functools.partial(self._norm_steps, fused))
         return self._stages_like(fused, data)
 
+    def _every_entry(self) -> list[Entry]:
+        return [*self.entries.values(), *(entry for stages in self._stages.values() for entry in stages.values())]
+
     def _add(self, data: Tensor, value: Value, op: Op) -> Entry:
         entry = self.entries[value] = Entry(data, value, op, len(self.entries))
         self._by_size[data.numel()].append(entry)
@@ -147,20 +173,21 @@ class Reference(Listener):
     def _kept(self, data: Tensor, op: Op, base: Entry | None) -> Tensor:
         """The data on the host. A view is made again from the copy of what it views, and so costs no memory."""
         if base is None or op.spec.role != "view" or op.spec.kind == "rewritten":
-            return on_the_host(data)
+            return _on_the_host(data)
         viewed = op.inputs[0].tensor()
         if viewed is None or not compat.shares_memory(viewed, data):
-            return on_the_host(data)
+            return _on_the_host(data)
         if (base.data.dtype, base.data.stride()) != (data.dtype, viewed.stride()) or op.spec.name == "as_strided":
-            return on_the_host(data)
+            return _on_the_host(data)
         offset = base.data.storage_offset() + data.storage_offset() - viewed.storage_offset()
         return base.data.as_strided(data.shape, data.stride(), offset)
 
     def _free(self, key: Hashable) -> list[Entry]:
-        waiting = self._lists.get(key, deque())
-        while waiting and waiting[0].is_taken:
-            waiting.popleft()
-        return [entry for entry in itertools.islice(waiting, _FEW * _FEW) if not entry.is_taken][:_FEW]
+        waiting, start = self._lists.get(key, []), self._first_free.get(key, 0)
+        while start < len(waiting) and waiting[start].is_taken:
+            start += 1
+        self._first_free[key] = start
+        return [entry for entry in waiting[start : start + _FEW * _FEW] if not entry.is_taken][:_FEW]
 
     def _add_stages(self, fused: Entry, steps: Callable[[], dict[str, Tensor]], *, is_a_chain: bool = False) -> None:
         """Give each step of a fused op an entry. In a chain, each is the user of the one before."""
@@ -182,8 +209,13 @@ def _from_an_entry(compute: Callable[[str, dict[str, Any]], _Inside]) -> Callabl
     @functools.lru_cache(maxsize=1)
     def inside(fused: Entry) -> _Inside:
         kept = (entry.data.cpu() for entry in filter(None, fused.operands))
-        widened = (data.float() if data.is_floating_point() and data.itemsize < 4 else data for data in kept)
+        dtype = torch.promote_types(fused.data.dtype, torch.float32)
+        widened = (data.to(dtype) if data.is_floating_point() else data for data in kept)
         given = dict(zip(operands_of(fused.op), widened, strict=True))
         return compute(fused.op.spec.name, replace(arguments_of(fused.op), Value, given.__getitem__))
 
     return inside
+
+
+def _on_the_host(data: Tensor) -> Tensor:
+    return data.to("cpu", copy=True)

@@ -1,5 +1,6 @@
 """Running a model in float64 whatever its own dtypes are, without changing the model."""
 
+import contextlib
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from fxdebug import compat
 from fxdebug.capture import specs
+from fxdebug.safety.interrupts import Steps, switch
 from fxdebug.schema import ops
-from fxdebug.tensors.containers import ATOMS, as_sequence
+from fxdebug.tensors.containers import ATOMS, as_sequence, replace
 
 _NAMED_CASTS = ops.words("float half bfloat16")
 _IN_THE_DEFAULT_DTYPE = ops.words("rand randn linspace logspace")  # and not the same numbers in another
@@ -23,22 +25,34 @@ class Widening(TorchFunctionMode):
     foreign_calls = 0  # so far, of kernels that may round as they like
 
     def __init__(
-        self, stored_as: Callable[[Tensor], torch.dtype] = lambda tensor: tensor.dtype, written: Collection[Tensor] = ()
+        self,
+        stored_as: Callable[[Tensor], torch.dtype] = lambda tensor: tensor.dtype,
+        written: Collection[Tensor] = (),
+        *,
+        saves_tensors: bool = True,
     ) -> None:
         """`stored_as` gives the dtype to round a tensor to first. `written` are the weights that the model writes."""
-        self._stored_as = stored_as
+        self._stored_as, self.saves_tensors = stored_as, saves_tensors
         self._written = set(map(id, written))
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by its id: a tensor, and its stand-in
+
+    def arguments(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        """A call's arguments with stand-ins. Given those from the start, a recorder sees writes through their views."""
+        with compat.no_torch_function():
+            return dict(zip(("args", "kwargs"), replace((args, kwargs), Tensor, self.stand_in), strict=True))
+
+    def rounded(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._stored_as(tensor))
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """The tensor in float64. Those of parameters are made anew for each use, as together they might not fit."""
         if id(tensor) in self._stand_ins:
             return self._stand_ins[id(tensor)][1]
-        wide, stored = _wide(tensor.dtype), self._stored_as(tensor)
-        if tensor.dtype is wide and stored is wide:
+        wide = _wide(tensor.dtype)
+        if tensor.dtype is wide and self._stored_as(tensor) is wide:
             return tensor
         with torch.enable_grad():
-            made = tensor.to(stored).to(wide)
+            made = self.rounded(tensor).to(wide)
         if id(tensor) in self._written or not isinstance(tensor, nn.Parameter):
             self._stand_ins[id(tensor)] = tensor, made
         return made
@@ -78,6 +92,13 @@ class Widening(TorchFunctionMode):
         roots, leaves = (tuple(map(get_gradient_edge, as_sequence(tensors))) for tensors in (outputs, inputs))
         with compat.with_mode(self):
             return torch.autograd.grad(roots, leaves, **options)
+
+
+@switch
+def in_force(widening: Widening) -> Steps[None]:
+    """Widen the block's ops. With no backward pass to come, autograd keeps nothing: it would keep every stand-in."""
+    with compat.with_mode(widening), contextlib.nullcontext() if widening.saves_tensors else compat.saving_nothing():
+        yield
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

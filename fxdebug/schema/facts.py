@@ -48,6 +48,7 @@ class Mismatch(TypedDict, total=False):
     their_settings: dict[str, Argument]  # if the reference has the same op on the same operands
     variance: str  # inside the reference's fused norm, which the op adds to
     their_eps: Argument
+    strays: list[Any]  # how many elements differ, if few do, and the index that they share, with None for a slice
     is_extra_op: bool
     their_op: str  # which takes the same operands
     has_lone_bias: bool  # only one side's op has a bias
@@ -55,7 +56,7 @@ class Mismatch(TypedDict, total=False):
     coarse_dtype: str  # if the two sides compute it in different ones
     cancellation: list[float | str]  # the size of the numbers that it subtracts, and of what is left
     their_output: str
-    is_from_compiling: bool
+    their_lone_op: str  # which makes a write or an output that the candidate lacks
 
     # An op that sends a wrong gradient back
     gradient_of: Argument

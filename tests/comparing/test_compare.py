@@ -40,7 +40,7 @@ def test_it_leaves_no_mark(backward, reports, capsys):
 
 def test_a_side_that_overwrites_its_input_does_not_change_the_others():
     x = X.clone()
-    assert fxdebug.compare(lambda x: x.mul_(2) + 1, lambda x: x * 2 + 1, (x,)).failure is None
+    assert fxdebug.compare(lambda x: x.mul_(2) + 1, lambda x: x.add_(x) + 1, (x,)).failure is None
     assert torch.equal(x, X)
 
 
@@ -78,9 +78,9 @@ def test_a_sides_own_failure_comes_first(fault, kind, function):
 
 
 def test_outputs_are_matched_by_place_or_else_by_value():
-    report = fxdebug.compare(lambda x: {"a": x.sin(), "b": x.cos(), "c": x.sum()}, lambda x: (x.cos(), x.sin()), (X,))
+    report = fxdebug.compare(lambda x: (x.cos(), x.sin()), lambda x: {"a": x.sin(), "b": x.cos(), "c": x.sum()}, (X,))
     assert report.failure is None
-    assert "Only the reference returns the output['c']" in summary_text(report)
+    assert "Only the candidate returns or writes the output['c']" in summary_text(report)
     assert fxdebug.compare(lambda x: (x.sin(), x.cos()), lambda x: (x.cos(), x.sin()), (X,)).failure.kind == "mismatch"
 
 
@@ -110,23 +110,6 @@ def test_a_table_that_is_compared_in_pieces_has_the_error_of_the_whole():
     x = torch.ones(3, 1_000_000)
     report = fxdebug.compare(lambda x: x * torch.ones(3, 1), lambda x: x * torch.tensor([[1], [1], [0]]), (x,))
     assert report.comparison.error == pytest.approx(3**-0.5, rel=1e-3)
-
-
-def test_a_compiled_side_gives_its_real_outputs_and_says_what_was_not_seen():
-    def careless(graph, inputs):
-        return lambda *args: [result * 1.5 for result in graph(*args)]
-
-    report = fxdebug.compare(model().eval(), torch.compile(model().eval(), backend="eager"), (X,))
-    assert report.failure is None
-    assert "The candidate is compiled" in summary_text(report)
-    report = fxdebug.compare(model().eval(), torch.compile(model().eval(), backend=careless), (X,))
-    assert (red(report).op, report.failure.hints) == (
-        "output",
-        ("run eagerly the two agree, so the difference comes from compiling",),
-    )
-    assert (
-        red(fxdebug.compare(model().eval(), torch.compile(scaled(2).eval(), backend="eager"), (X,))).function == "mul"
-    )
 
 
 def test_the_summary_the_picture_and_the_saved_report_have_each_nodes_error(tmp_path):

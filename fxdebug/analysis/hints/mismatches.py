@@ -79,6 +79,19 @@ def constant_factor(red: Vertex, failure: Failure) -> Findings:
         yield Finding(f"this is {number(facts['factor'])} times {facts['their_result']} in the reference")
 
 
+def few_elements(red: Vertex, failure: Failure) -> Findings:
+    facts = _facts(red)
+    if "strays" not in facts or any(other_arguments(red, failure)):
+        return
+    (differing, index), (place, here, there) = facts["strays"], facts["first_difference"]
+    where = f"at {sizes(place)} this has {number(float(here))}, and the reference {number(float(there))}"
+    if differing == 1:
+        yield Finding(f"one element is far off: {where}")
+    elif any(at is not None for at in index):
+        subscript = ", ".join(":" if at is None else str(at) for at in index)
+        yield Finding(f"{differing:,} elements are far off, all of them in [{subscript}]: {where}")
+
+
 def random_draws(red: Vertex, failure: Failure) -> Findings:
     if "factor" in _facts(red):
         return
@@ -111,8 +124,8 @@ def wrong_output(red: Vertex, failure: Failure) -> Findings:
     facts = _facts(red)
     if "their_output" in facts:
         yield Finding(f"the reference has this as {facts['their_result']}, but it returns {facts['their_output']}")
-    elif facts.get("is_from_compiling"):
-        yield Finding("run eagerly the two agree, so the difference comes from compiling")
+    if "their_lone_op" in facts:
+        yield Finding(f"in the reference that comes from {facts['their_lone_op']}")
 
 
 def wrong_gradient(red: Vertex, failure: Failure) -> Findings:
@@ -172,6 +185,7 @@ RULES: Table = [
     (None, other_arguments),
     (None, other_op),
     (None, constant_factor),
+    (None, few_elements),
     (_RANDOM, random_draws),
     (None, rounding),
     (None, wrong_output),

@@ -1,0 +1,90 @@
+"""The further runs that two sides' first ones call for, and which of all their verdicts stands."""
+
+from dataclasses import dataclass, field
+
+from fxdebug.blame.blame import Culprit
+from fxdebug.capture.context import unrecorded
+from fxdebug.capture.tape import OUTSIDE, Value
+from fxdebug.comparing import own_errors
+from fxdebug.comparing.error_origin import Verdict
+from fxdebug.comparing.listening import have_one_setting, only_passes_on
+from fxdebug.comparing.matching import Basis
+from fxdebug.comparing.paired_runs import PairedRuns, Runs
+from fxdebug.comparing.unwidened import judge_unwidened
+from fxdebug.comparing.wide_runs import WideRuns
+
+
+@dataclass
+class Outcome:
+    real: PairedRuns
+    wide: WideRuns | None = None
+    own_errors: dict[Value, float] = field(default_factory=dict)  # in the real dtypes
+
+    def difference(self) -> tuple[Runs, Verdict] | None:
+        """The runs that show how the sides differ, and their verdict. Those in float64 see more sharply."""
+        every: list[Runs] = [self.real] if self.wide is None else [self.wide, self.real]
+        verdicts = [*((runs, runs.values) for runs in every), *((runs, runs.gradients) for runs in every)]
+        for runs, verdict in verdicts:
+            if verdict is not None and verdict.red is not None and verdict.red in self.as_it_ran(runs):
+                return runs, verdict
+        return None
+
+    def as_it_ran(self, runs: Runs) -> dict[Culprit, Culprit]:
+        """For each op and value of the candidate's in these runs, the same in its own dtypes."""
+        tape, real = runs.mine.tape, self.real.mine.tape
+        by_key = {key: value for value, key in self.real.matcher.keys.items()}
+        ends = self.real.mine.values
+        values = {value: ends[place] for place, value in runs.mine.values.items() if place in ends}
+        values |= {value: by_key[key] for value, key in runs.matcher.keys.items() if key in by_key}
+        found: dict[Culprit, Culprit] = dict(values.items())
+        for value, same in values.items():
+            if value.op != OUTSIDE and same.op != OUTSIDE:
+                found[tape.ops[value.op]] = real.ops[same.op]
+        if tape is real:
+            found |= {op: op for op in tape.ops}
+        if tape.output is not None and real.output is not None:
+            found[tape.output] = real.output
+        return found
+
+
+def outcome_of(real: PairedRuns, tolerance: float | None) -> Outcome:
+    """Measure the candidate's own errors and, unless the user has set the tolerance, run both sides in float64."""
+    outcome, verdict = Outcome(real), real.values
+    if verdict is None:
+        return outcome
+    if _are_identical(real):
+        outcome.own_errors = {value: 0 for value in verdict.errors if value.op != OUTSIDE}
+        return outcome
+    replacing = own_errors.Replacing(real.matcher.reference, verdict.limits.precision)
+    real.candidate.run(replacing, ())
+    found = own_errors.by_value(replacing.own_errors, real.matcher, list(verdict.errors))
+    own = {value: each.error for value, each in found.items()}
+    rewritten = own_errors.made_up_for(real.mine.tape, verdict.errors, own_errors.making_up(verdict.errors, own))
+    outcome.own_errors = {
+        value: error for value, error in own.items() if not (value in rewritten and found[value].is_wrong)
+    }
+    if tolerance is not None:
+        return outcome
+    if outcome.difference() is None and not any(each.is_wrong for each in found.values()):
+        real.matcher.reference.forget_tensors()
+    outcome.wide = WideRuns(real, verdict.limits)
+    if verdict.red is None:
+        with unrecorded():
+            vouched = {} if outcome.wide.obstacle else outcome.wide.own_errors
+            judge_unwidened(real, verdict, replacing.own_errors, vouched)
+    return outcome
+
+
+def _are_identical(runs: PairedRuns) -> bool:
+    """Whether the two sides made the same calls, and got the same bits from each."""
+    matches = runs.matcher.matches
+    if any(match.error or match.gradient_error for match in matches.values()) or any(pair.error for pair in runs.pairs):
+        return False
+    for op in runs.mine.tape.ops:
+        for value in op.outputs:
+            if value not in runs.matcher.keys or only_passes_on(op, value):
+                continue
+            match = matches.get(value)
+            if match is None or match.basis is not Basis.SAME_OP or not have_one_setting(op, match.entry.op):
+                return False
+    return True

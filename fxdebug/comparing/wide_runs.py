@@ -1,0 +1,178 @@
+"""Both sides in float64, which tells a difference that drowns in rounding from one that is made up for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fxdebug.blame.blame import Culprit
+from fxdebug.capture.context import unrecorded
+from fxdebug.capture.tape import OUTSIDE, Value
+from fxdebug.comparing import distance, own_errors
+from fxdebug.comparing.error_origin import Jump, Limits, Verdict, leading_to, made_from, reached
+from fxdebug.comparing.gradients import judge_gradients
+from fxdebug.comparing.matching import JUMP, Basis, Key
+from fxdebug.comparing.paired_runs import PairedRuns, Runs
+from fxdebug.comparing.pairs import Pair, pair_of, worst_of
+from fxdebug.comparing.reference import Reference
+from fxdebug.comparing.sides import SideRun
+from fxdebug.comparing.values import blame_jump
+from fxdebug.comparing.wide_matching import EXACT, Settling, WideReplacing
+from fxdebug.comparing.widening import Widening
+
+
+class WideRuns(Runs):
+    """The candidate runs with each result replaced by the reference's. If one is wrong, it runs again and keeps it."""
+
+    matcher: WideReplacing
+    obstacle = ""  # why they prove nothing
+
+    def __init__(self, real: PairedRuns, limits: Limits) -> None:
+        self._real, self._precision = real, limits.precision
+        self._stored_as, self._stored_precision = _common_dtypes(real.theirs, real.mine)
+        self._explained = _explained_errors(real)
+        self._reference = Reference()
+        self.own_errors: own_errors.OwnErrors = {}
+        self._foreign_calls = 0
+        widening = self._widening(real.theirs)
+        self.theirs = real.reference.run(self._reference, real.their_places, widening)
+        self._foreign_calls = widening.foreign_calls
+        if not self._is_whole(self.theirs, "reference"):
+            return
+        self._run_candidate(WideReplacing)
+        self.own_errors = self.matcher.own_errors
+        if not self.mine.is_whole or any(own.is_wrong for own in self.own_errors.values()):
+            self._run_candidate(Settling)
+        if self._is_whole(self.mine, "candidate"):
+            with unrecorded():
+                self._judge()
+
+    def _widening(self, ran: SideRun) -> Widening:
+        widening = Widening(self._stored_as, ran.reach.written, saves_tensors=ran.needs_saved_tensors)
+        widening.foreign_calls = self._foreign_calls
+        return widening
+
+    def _run_candidate(self, kind: type[WideReplacing]) -> None:
+        widening = self._widening(self._real.mine)
+        self.matcher = kind(self._reference, self._precision, widening, self._explained)
+        if isinstance(self.matcher, Settling):
+            self.matcher.first = self.own_errors
+        self.mine = self._real.candidate.run(self.matcher, self._real.own_places, widening)
+        self._foreign_calls = widening.foreign_calls
+
+    def _is_whole(self, ran: SideRun, side: str) -> bool:
+        if not ran.is_whole:
+            why = f"{ran.blame.error_type}: {ran.blame.sentence()}" if ran.blame else "it could not be recorded"
+            self.obstacle = f"The {side} doesn't run in float64 ({why.splitlines()[0][:200]})"
+        return ran.is_whole
+
+    def _judge(self) -> None:
+        mine, theirs, matcher = self.mine.results, self.theirs.results, self.matcher
+        real = [pair for pair in self._real.pairs if pair.mine.place in mine and pair.theirs.place in theirs]
+        real = [pair for pair in real if pair.is_made_by_both]
+        self.pairs = [pair_of(mine[pair.mine.place], theirs[pair.theirs.place], theirs) for pair in real]
+        errors = {value: match.error for value, match in matcher.matches.items() if match.basis is not Basis.GUESS}
+        error = max((pair.error for pair in self.pairs), default=0)
+        self.values = Verdict(Limits(matcher.finest, matcher.least, is_given=False), errors, error)
+        if off := [wide for wide, pair in zip(self.pairs, real, strict=True) if self._is_off(wide, pair)]:
+            self.values.concerns(worst_of(off))
+            ends = self.ends([pair.mine.place for pair in off])
+            order = leading_to(self.mine.tape, ends)
+            self.values.jump = self._origin(ends, order, errors)
+            blame_jump(self.values, self.mine, order, matcher)
+        elif self._real.gradients is not None:
+            self.gradients = self._judge_gradients(errors)
+
+    def _is_off(self, wide: Pair, real: Pair) -> bool:
+        if not wide.has_one_shape:
+            return not real.has_one_shape
+        if wide.error <= EXACT or wide.error > 2 * real.error + self._precision:  # more than that comes of widening
+            return False
+        value = self.mine.values[wide.mine.place]
+        own = self.matcher.own_errors.get(self.matcher.keys.get(value, ()))
+        if own is not None and own.is_wrong:
+            return True
+        left = self.matcher.matches[value].error if value in self.matcher.matches else 0
+        return wide.error > max(self.matcher.least, 2 * left if own or value.op == OUTSIDE else 0)
+
+    def _origin(self, ends: list[Value], order: Sequence[Value], errors: dict[Value, float]) -> Jump:
+        """Where the difference begins that lasts to these outputs."""
+        tape, matcher = self.mine.tape, self.matcher
+        assert tape.output is not None
+
+        def before(item: Culprit) -> Sequence[Culprit]:
+            return made_from(tape, item) if isinstance(item, Value) else ends
+
+        unsettled = [end for end in ends if not matcher.is_settled(end)]
+        lasting = reached(unsettled, lambda value: made_from(tape, value), lambda value: not matcher.is_settled(value))
+        own = own_errors.by_value(
+            {**matcher.own_errors, **self.own_errors}, matcher, [value for value in order if value in lasting]
+        )
+        wrong = {value: each for value, each in own.items() if each.is_wrong and value in errors}
+        at = self._likeliest({value: each.error for value, each in wrong.items() if value.is_inexact}, errors)
+
+        # Its own error may be inherited from a weight, a view or whole numbers, none of which were replaced.
+        def is_inherited(item: Culprit) -> bool:
+            assert isinstance(item, Value)
+            if item.op == OUTSIDE:
+                return matcher.is_other_weight(item)
+            return item in lasting and (item not in own or (own[item].is_wrong and not own[item].is_replaced))
+
+        behind = reached([at or tape.output], before, lambda item: item not in errors or is_inherited(item))
+        origin = next((value for value in order if value in behind and value in errors), tape.output)
+        between = reached([origin], before, lambda item: item not in errors)
+        return Jump(origin, [value for value in order if value in between and value is not origin])
+
+    def _likeliest(self, wrong: dict[Value, float], errors: dict[Value, float]) -> Value | None:
+        """The first of the largest own errors. Ops that make up for each other come last."""
+        making_up = own_errors.making_up(errors, wrong)
+        rewritten = own_errors.made_up_for(self.mine.tape, errors, making_up)
+        left = [value for value in wrong if value not in rewritten] or making_up
+        largest = max((wrong[value] for value in left), default=0)
+        return next((value for value in left if JUMP * wrong[value] >= largest), None)
+
+    def _judge_gradients(self, errors: dict[Value, float]) -> Verdict:
+        """A leaf's gradient is still rounded to the leaf's dtype."""
+        matcher = self.matcher
+        precision = max(matcher.finest, self._precision if self._foreign_calls else matcher.coarsest_rounding)
+        tolerance = max(distance.tolerance_for(precision), self._stored_precision)
+        rounding = max((own.error for own in self.own_errors.values() if not own.is_wrong), default=0)
+        forward = Verdict(Limits(precision, tolerance, is_given=False), errors, rounding if rounding > EXACT else 0)
+        return judge_gradients(self.mine.tape, matcher, self.ends(self._real.own_places), forward)
+
+
+def _common_dtypes(theirs: SideRun, mine: SideRun) -> tuple[Callable[[Tensor], torch.dtype], float]:
+    """The dtype to round each stored tensor to, so that a copy in another dtype holds the same numbers again.
+
+    With it comes the precision of the coarsest.
+    """
+    stored = [[value.tensor() for value in (*ran.tape.inputs, *ran.tape.outsiders)] for ran in (theirs, mine)]
+    sides = [[tensor for tensor in side if tensor is not None and tensor.is_floating_point()] for side in stored]
+    dtypes: dict[int, set[torch.dtype]] = defaultdict(set)  # by the number of elements
+    for tensor in (*sides[0], *sides[1]):
+        if tensor.element_size() > 1:
+            dtypes[tensor.numel()].add(tensor.dtype)
+    chosen: dict[int, tuple[Tensor, torch.dtype]] = {}  # holding the tensor keeps its id from any other
+    for side, other in (sides, sides[::-1]):
+        sizes = {tensor.numel() for tensor in other}
+        # A port may hold three weights in the place of one, and those have the dtype of its weights.
+        usual = {tensor.dtype for tensor in other if isinstance(tensor, torch.nn.Parameter) and tensor.itemsize > 1}
+        for tensor in side:
+            is_lone_weight = isinstance(tensor, torch.nn.Parameter) and tensor.numel() not in sizes
+            options = {tensor.dtype} | (usual if is_lone_weight else dtypes[tensor.numel()])
+            chosen[id(tensor)] = tensor, max(options, key=distance.precision_of)
+
+    def stored_as(tensor: Tensor) -> torch.dtype:
+        return chosen[id(tensor)][1] if id(tensor) in chosen else tensor.dtype
+
+    return stored_as, max((distance.precision_of(dtype) for _, dtype in chosen.values()), default=0)
+
+
+def _explained_errors(real: PairedRuns) -> dict[Key, float]:
+    explained = {}
+    for value, match in real.matcher.matches.items():
+        if match.basis is not Basis.GUESS and value.op != OUTSIDE:
+            precision = max(distance.precision_of(value.dtype), distance.precision_of(match.entry.value.dtype))
+            explained[real.matcher.keys[value]] = 2 * match.error + precision
+    return explained
