@@ -55,6 +55,7 @@ CAN_READ_SAVED_TENSORS = hasattr(_C._autograd.SavedTensor, "unpack_hook")  # to 
 AccumulateGrad = _C._functions.AccumulateGrad
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
+HigherOrderOperator = torch._ops.HigherOrderOperator
 StopRecomputation = checkpoint._StopRecomputationError
 each_norm = torch._foreach_norm
 find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
@@ -64,6 +65,7 @@ find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
 _VMAP: Any = sys.modules[torch.vmap.__globals__["vmap_impl"].__module__]
 VMAP_ENTER, VMAP_LEAVE = (_VMAP, "_vmap_increment_nesting"), (_VMAP, "_vmap_decrement_nesting")
 VMAP_BATCH, VMAP_UNBATCH = (_VMAP, "_add_batch_dim"), (_VMAP, "_remove_batch_dim")
+BATCHING_STEPS = (VMAP_BATCH[1], VMAP_UNBATCH[1])  # which an exported graph has nodes for
 MODULE_CALL = (nn.Module, "_call_impl")
 ENGINE_CALL = (torch.autograd, "_engine_run_backward")
 MODE_POP = (torch.overrides, "_pop_mode_temporarily")  # around each call of a mode from torch's Python code
@@ -82,8 +84,16 @@ FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd
 PASSAGES = frozenset({"handle_torch_function", "wrapped", "fn", "_fn", "__call__", "_wrapped_call_impl", "apply"})
 COMPILE_WRAPPER_KEY = "dynamo_ctx"  # in the `__dict__` of the module that `torch.compile` returns
 NEEDS_SAVED_TENSORS = "saved tensor hooks"  # in the errors of code that can't run under `saving_nothing`
+TANGENT = "tangents"  # how AOTAutograd begins the name of a backward graph's incoming gradient
 DYNAMO = "torch._dynamo"
 COMPILED_CHILD = "_orig_mod"  # the name under which that module holds the original
+# The higher-order ops that just call their subgraph, past any mode, and the block of the user's that each stands for
+BLOCK_OPS = {
+    "wrap": "wrap",
+    "wrap_with_autocast": "autocast",
+    "wrap_activation_checkpoint": "checkpoint",
+    "tag_activation_checkpoint": "checkpoint",
+}
 
 _STOCK_MODULES = frozenset(cls for cls in vars(nn).values() if isinstance(cls, type) and cls is not nn.Module)
 _GLOO_RECORD = "_dump_fr_trace_json"
@@ -165,7 +175,7 @@ def with_dispatch_mode(mode: object) -> Steps[None]:
 
 
 @switch
-def _without_dispatch_modes() -> Steps[None]:
+def without_dispatch_modes() -> Steps[None]:
     outer = _dispatch_modes()
     with ensuring(lambda: _set_dispatch_modes(outer)):
         _set_dispatch_modes([])
@@ -186,7 +196,7 @@ def _set_dispatch_modes(modes: list[Any]) -> None:
 @switch
 def unobserved() -> Steps[None]:
     """Hide the block's ops from autograd and every mode and transform. Selective checkpointing counts what it sees."""
-    modes = _without_dispatch_modes() if dispatch_mode_count() else contextlib.nullcontext()
+    modes = without_dispatch_modes() if dispatch_mode_count() else contextlib.nullcontext()
     had_grad = torch.is_grad_enabled()
     with no_torch_function(), modes, _C._DisableFuncTorch():
         try:
@@ -444,7 +454,18 @@ def schemas_of(operator: Any) -> list[Any]:
     return [operator._schema] if isinstance(operator, OpOverload) else []
 
 
+def plain_kernel(operator: Any) -> Any:
+    """A higher-order op's kernel of ordinary ops and Python, which autograd can follow. Else None."""
+    kernels = operator.py_kernels if isinstance(operator, HigherOrderOperator) else {}
+    return kernels.get(_C.DispatchKey.CompositeExplicitAutograd)
+
+
 # Autograd
+
+
+def is_graph_retained() -> bool:
+    """Whether the running backward pass leaves its graph fit for another."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
 def in_backward() -> bool:
@@ -751,6 +772,8 @@ def state_path(placeholder: torch.fx.Node) -> str:
 
 def plain_path(path: str) -> str:
     """`layers.0.fc` for Dynamo's `L['self']._modules['layers'][0].fc`."""
+    if path.partition(".")[0] == "_export_root":  # as in a subgraph of a strict export
+        return path.partition(".")[2]
     if not path.startswith(("L[", "G[", "getattr(")):
         return path
     path = path.replace("L['args'][0]", "L['self']")  # a forward behind a decorator
@@ -771,6 +794,19 @@ def flatten_graph_inputs(graph: torch.fx.Graph, values: list[Any]) -> list[Any] 
         named = dict(zip(parts[1].context, values[positional:], strict=False))
         return list(fx_pytree.tree_flatten_spec((tuple(values[:positional]), named), spec))
     return list(fx_pytree.tree_flatten_spec(values, spec))
+
+
+def saved_for_backward(graph: torch.fx.Graph) -> list[bool]:
+    """For each result of one of AOTAutograd's forward graphs, whether only the backward graph takes it."""
+    outputs = graph.find_nodes(op="output")
+    described = outputs[0].meta.get("desc") if outputs else None
+    return [type(one).__name__.startswith("SavedForBackwards") for one in described or ()]
+
+
+def takes_a_list(function: Any) -> Any:
+    """Tell AOTAutograd that a function takes its arguments in one list."""
+    function._boxed_call = True
+    return function
 
 
 def unguarded_module(program: torch.export.ExportedProgram) -> nn.Module:

@@ -16,7 +16,7 @@ from fxdebug.capture.module_paths import Paths
 from fxdebug.capture.nonfinite.taint import Tracker
 from fxdebug.capture.source import Sources
 from fxdebug.capture.stacks import is_own_script, is_users
-from fxdebug.capture.tape import OUTSIDE, Note, Op, RawStack, Scope, Taint, Tape, Value
+from fxdebug.capture.tape import OUTSIDE, Note, Op, RawStack, Scope, Subgraph, Taint, Tape, Value
 from fxdebug.capture.values import Unheld
 from fxdebug.schema import facts
 from fxdebug.schema.circumstances import Circumstances
@@ -24,6 +24,8 @@ from fxdebug.schema.data import Failure, Flag, Frame, Mistake, Node, Run, Tensor
 from fxdebug.schema.wording import dtype_name, is_generated
 from fxdebug.tensors.containers import spell
 from fxdebug.tensors.reading import known_sizes
+
+Within = tuple[Subgraph, ...]
 
 _MAX_RELATED = 5
 _NO_NOTE = Note()
@@ -48,11 +50,14 @@ class Builder:
         self._scope_frames: dict[Scope, tuple[Frame, ...]] = {tape.root: ()}
         self._infos: dict[tuple[Any, ...], TensorInfo] = {}
         self._counts: dict[str, int] = {}
-        self._by_fx_name: dict[str, str] = {}
+        self._by_fx_name: dict[tuple[Within, str], str] = {}
         # A name that the user or a graph chose must not be used up by a node that comes earlier.
         values = [*tape.inputs, *tape.outsiders, *(value for op in tape.ops for value in op.outputs)]
         self._reserved = {value.fx_name or (value.note or _NO_NOTE).name for value in values}
         self._reserved |= {op.graph_node.name for op in tape.ops if op.graph_node}
+        outermost = [op for op in tape.ops if not op.subgraphs]
+        self._outer_names = {value.fx_name for op in outermost for value in op.outputs}
+        self._outer_names |= {op.graph_node.name for op in outermost if op.graph_node}
         code = tape.signature[0] if tape.signature else None
         is_visible = code is not None and is_users(code.co_filename)
         self._caller = self.sources.frames(tape.caller)
@@ -92,7 +97,10 @@ class Builder:
         for value in self.tape.outsiders:
             if value.samples is not None and value in used:
                 self._add_outsider(value, "", self._stack(next(op for op in self.ops if value in op.inputs)))
+        unrecorded = {subgraph.caller: op for op in self._sequel for subgraph in op.subgraphs}  # an iteration's
         for op in self.ops:
+            if op in unrecorded and unrecorded[op] not in self.names:
+                self._add_op(unrecorded[op])
             self._add_op(op)
         if self.tape.output is not None:
             for path, tensor in self.paths.unused_parameters():
@@ -101,7 +109,8 @@ class Builder:
                 self._add_outsider(value, path.rpartition(".")[0], self._entry)
             self._add_op(self.tape.output)
         for op in self._sequel:
-            self._add_op(op)
+            if op not in self.names:
+                self._add_op(op)
 
     def _failure(self, blame: Blame) -> Failure:
         red = None if blame.red is None else self._name(self._maker(blame.red))
@@ -120,10 +129,16 @@ class Builder:
             bad_values=blame.bad_values,
             path=path,
             candidates=self._names(map(self._maker, blame.candidates)),
-            frames=self.sources.frames(blame.frames),
+            frames=self.sources.frames(blame.frames) or self._generated_line(blame),
             notes=(*blame.notes, *self.sources.notes()),
             received=blame.received,
         )  # fmt: skip
+
+    def _generated_line(self, blame: Blame) -> tuple[Frame, ...]:
+        """The red node's own line, where export has kept only that of the higher-order op around it."""
+        red = None if blame.red is None else self._maker(blame.red)
+        node = red.graph_node if isinstance(red, Op) and red.subgraphs else None
+        return (node.line,) if node and node.line else ()
 
     def _maker(self, culprit: Culprit) -> Culprit:
         """The op itself, for one of its results."""
@@ -148,7 +163,9 @@ class Builder:
             if name not in self.nodes and name not in self._reserved:
                 return name
 
-    def _add(self, value: Value | None, fallback: str, fx_name: str = "", label: str = "", **fields: Any) -> str:
+    def _add(
+        self, value: Value | None, fallback: str, fx_name: str = "", label: str = "", within: Within = (), **fields: Any
+    ) -> str:
         note = (value.note if value else None) or _NO_NOTE
         if value is not None:
             fx_name = fx_name or value.fx_name
@@ -160,12 +177,15 @@ class Builder:
             if (kind := _subclass_of(value)) is not None:
                 fields["facts"] = fields.get("facts", {}) | {"tensor_type": kind}
             fields["kept"] = value.kept or (value.op != OUTSIDE and value.ref() is not None)
-        name = self._claim(fx_name or note.name, label or fallback)
+        if within and fx_name and (fx_name in self._outer_names or fx_name in self.nodes):
+            name, label = self._claim("", fx_name), label or fx_name  # each subgraph has names of its own
+        else:
+            name = self._claim(fx_name or note.name, label or fallback)
         self.nodes[name] = Node(name, label=label, description=note.description, attributes=note.attributes, **fields)
         if value is not None:
             self.names[value] = name
         if fx_name:
-            self._by_fx_name[fx_name] = name
+            self._by_fx_name[within, fx_name] = name
         return name
 
     def _add_input(self, value: Value) -> None:
@@ -205,13 +225,14 @@ class Builder:
             inputs.insert(0, self.names[self.tape.output])
         spec, node = op.spec, op.graph_node
         if node is not None:
-            others = [self._by_fx_name[name] for name in node.inputs if name in self._by_fx_name]
+            others = filter(None, (self._by_fx_name.get((op.subgraphs, name)) for name in node.inputs))
             inputs += [name for name in others if not op.inputs or self.nodes[name].kind == "number"]
         self.names[op] = self._add(
             op.outputs[0] if op.outputs and not op.several else None,
             spec.name,
             node.name if node else "",
             spec.target if spec.is_update else "",
+            op.subgraphs,
             op=node.opcode if node else spec.opcode,
             target=node.target if node else spec.target,
             module=module,
@@ -230,7 +251,7 @@ class Builder:
         fields = {"op": "call_function", "target": "operator.getitem", "kind": "piece", "function": "getitem"}
         for index, value in enumerate(op.outputs if op.several else ()):
             inside = {"module": module, "inputs": (self.names[op],), "stack": stack, "piece": index}
-            self._add(value, f"{self.names[op]}_piece_{index}", **fields, **inside)  # type: ignore[arg-type]
+            self._add(value, f"{self.names[op]}_piece_{index}", within=op.subgraphs, **fields, **inside)  # type: ignore[arg-type]
 
     def _read(self, value: Value) -> None:
         if self.tape.readable:
@@ -243,6 +264,8 @@ class Builder:
             stack = self._inside_the_block(stack)
         own = self.sources.frames(stack)
         around, remembered = self._frames_of(op.scope), op.graph_stack or ()
+        if op.subgraphs and op.graph_node is not None:  # the live frames are those around the higher-order op
+            around, own = around + own, ()
         if is_generated(remembered) and not around:
             around = self._caller
         return around + remembered + own or self._caller

@@ -141,9 +141,11 @@ def gradients_of(watched: BackwardPass, tape: Tape, until: Any = None) -> Gradie
 
 
 def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) -> Blame | None:
-    if (inner := birth.node.metadata.get(INNER)) and not birth.on_arrival:
-        return inner
     owners, route = watched.owners, watched.flow.route(edge[0], birth)
+    inner = None if birth.on_arrival else birth.node.metadata.get(INNER)
+    is_higher_order = birth.node in owners.of and owners.of[birth.node][1].spec.is_higher_order
+    if inner and not is_higher_order:
+        return inner
     tape = next((owners.of[node][0] for node in route if node in owners.of), None)
     if tape is None and birth.node is edge[0]:
         tape = owners.below.get(birth.node)
@@ -175,7 +177,23 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
         blame.candidates = blame.related = [other for other in others if other not in (None, red) and other]
         if blame.candidates:
             blame.notes.append("Several origins share a gradient, and their positions could not be followed.")
+    if inner and inner.tape is tape:
+        _move_inside(blame, inner)
     return blame
+
+
+def _move_inside(blame: Blame, inner: Blame) -> None:
+    """Move the blame from a higher-order op to the node in its subgraph that a nested pass has found."""
+    red = inner.red
+    if not isinstance(red, Op) or red is blame.red:
+        return
+    blame.red, blame.bad_values, blame.facts, blame.gradients = red, inner.bad_values, inner.facts, inner.gradients
+    on_the_tape = set(blame.tape.ops)
+    inside = [stop for stop in inner.path if isinstance(stop, Value) or stop in on_the_tape]
+    blame.path = [*inside, *blame.path[1:]]
+    if red not in on_the_tape:
+        blame.sequel.append(red)
+        blame.notes.append("The forward pass of this iteration was not recorded, so only its red node is drawn.")
 
 
 def describe_birth(blame: Blame, birth: Birth) -> None:

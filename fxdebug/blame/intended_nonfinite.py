@@ -18,6 +18,7 @@ _MOVERS = (
     (_WRITERS | ops.MAY_RETURN_A_VIEW | ops.SLICES | ops.COPIES | ops.CASTS | ops.STORES)
     | ops.words("cat stack hstack vstack repeat tile repeat_interleave flip roll tril triu take_along_dim")
     | ops.words("masked_scatter index_copy")
+    | ops.PASS_RESULTS_ON
 )
 RANDOM = ops.words("rand randn rand_like randn_like")
 # These divide by a count, or by whatever they are given.
@@ -84,7 +85,7 @@ def _is_a_factory(op: Op) -> bool:
 def only_moves(tape: Tape, value: Value) -> bool:
     """Whether the op that made it computes nothing from its operands' elements."""
     op = tape.op_of(value)
-    return op is None or op.spec.name in _MOVERS or _fills_in(tape, op)
+    return op is None or op.spec.name in _MOVERS or op.spec.is_glue or _fills_in(tape, op)
 
 
 def _fills_in(tape: Tape, op: Op) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, float16
 
 from fxdebug import compat
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit
@@ -13,6 +13,7 @@ from fxdebug.blame.intended_nonfinite import is_meant, unmeant_faults
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.evidence.magnitudes import way_of_the_largest
+from fxdebug.capture.graphs import aot
 from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value, masks_of
 from fxdebug.safety import faults
 from fxdebug.schema import ops
@@ -45,7 +46,23 @@ def blame_output(recorder: ActiveRecorder, result: Any, model: object = None) ->
     output.inputs += [value for value in held if not tensors or is_failure(tape, value)]
     metrics = metric_slots(tensors, model)
     results = [value for slot, value in enumerate(output.inputs) if slot not in metrics]
+    if tape.is_of_gradients:
+        return _judge_gradients(tape, output)
+    results = [value for value in results if value not in tape.saved_for_backward]
     return judge(tape, bad_results(tape, results), "the output", output)
+
+
+def _judge_gradients(tape: Tape, output: Op) -> Blame | None:
+    """Judge a backward graph's results. It can't see the rest of the pass, where a loss scale may be at work."""
+
+    def is_its_own(gradient: Value) -> bool:
+        origins = gradient.faults or masks_of([gradient])
+        return not all(aot.is_a_tangent(one) or (one.dtype is float16 and _flag(one) != "nan") for one in origins)
+
+    blame = judge(tape, list(filter(is_its_own, output.inputs)), "a gradient", output)
+    if blame is not None and isinstance(blame.red, Value) and blame.red.op == OUTSIDE:
+        blame.notes.append("The forward graph saved this tensor as it is, and it spoils a gradient only here.")
+    return blame
 
 
 def blame_loss(recorder: ActiveRecorder, tensors: Sequence[Tensor]) -> Blame | None:
@@ -72,6 +89,8 @@ def is_failure(tape: Tape, value: Value) -> bool:
     taint = value.taint
     if not isinstance(taint, Taint):
         return False
+    if tape.is_of_gradients:
+        return True
     # Inside an opaque node a written infinity can't be told from a computed one.
     computed = any(fault.op == OUTSIDE or tape.ops[fault.op].spec.role != "opaque" for fault in taint.faults)
     return taint.bounds.flag == "nan" or taint.whole or (taint.bounds.high == math.inf and computed)
@@ -88,7 +107,7 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     failed = [value for value in values if value.taint is not None and is_failure(tape, value)]
     if not failed or tape.broken:
         return None
-    origins = {value: unmeant_faults(tape, value) or value.faults for value in failed}
+    origins = {value: _faults_to_blame(tape, value) for value in failed}
     escaped = min(failed, key=lambda value: origins[value][0].op if origins[value] else math.inf)
     taint = escaped.taint
     assert isinstance(taint, Taint)
@@ -118,6 +137,12 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     if any(value.is_by_flags for value in path):
         _admit_flags(blame, path)
     return blame
+
+
+def _faults_to_blame(tape: Tape, value: Value) -> Sequence[Value]:
+    if tape.is_of_gradients:
+        return sorted(value.faults, key=aot.is_a_tangent)
+    return unmeant_faults(tape, value) or value.faults
 
 
 def explain_origin(blame: Blame, origin: Value) -> None:

@@ -24,7 +24,7 @@ def variable_names(tape: Tape, sources: Sources) -> dict[Value, str]:
             names.update({v: t for v, t in zip(several, targets[1:], strict=True) if v and t and v not in names})
 
     for op in tape.ops:
-        if not op.outputs or op.spec.kind != "op" or op.graph_stack is not None:
+        if not op.outputs or op.spec.kind != "op" or op.graph_stack is not None or op.spec.is_glue:
             continue
         if op.several:
             assign(op.stack, _spelling(op), None, op.outputs)

@@ -26,6 +26,7 @@ class ActiveRecorder(Protocol):
     values: Values
     scope: Scope
     inlines_checkpoints: bool
+    first_iterations: int
     skips_stock_stacks: bool
     runs_eagerly: bool
     is_between_calls: bool

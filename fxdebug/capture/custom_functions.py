@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from fxdebug import compat
 from fxdebug.capture import context, specs, stacks
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.recorder import SCOPE_CODE
-from fxdebug.capture.tape import PIN, Op, RawStack, Tape, Value
+from fxdebug.capture.tape import PIN, Op, RawStack, Tape, Value, restore_requires_grad
 from fxdebug.safety import faults, tracebacks
 from fxdebug.tensors.containers import find_tensors
 from fxdebug.tensors.screen import read_nonfinite
@@ -132,21 +132,13 @@ class _Forward:
             results = [found.tensor for found in find_tensors(result)]
             self._own_up_to_writes(self._op, results)
             if any(tensor.requires_grad for tensor in results):
-                _restore_requires_grad(self._tape.ops[self._first :])
+                restore_requires_grad(self._tape.ops[self._first :])
             return
         for item in (*self._args, *self._kwargs.values()):
             if isinstance(item, nn.Module):  # which it didn't call, so it is there for its tensors
                 values.convert((*item.parameters(), *item.buffers()), self._op)
         if isinstance(result, Tensor) and (values.known(result) or values.known(compat.base_of(result))):
             self._own_up_to_writes(self._op, [result])
-
-
-def _restore_requires_grad(ops: Sequence[Op]) -> None:
-    """Give the values of a Function's forward the `requires_grad` that they will have in its backward."""
-    for op in ops:
-        if op.spec.name not in ("detach", "data") and any(value.requires_grad for value in op.inputs):
-            for value in op.outputs:
-                value.requires_grad = value.is_inexact
 
 
 class _Checkpoint:
@@ -172,7 +164,7 @@ class _Checkpoint:
             outputs = [found.tensor for found in find_tensors(result) if found.tensor.grad_fn]
             if outputs and self._ops:
                 compat.metadata(outputs[0])[PIN] = (self._tape, self._ops[-1])
-                _restore_requires_grad(self._ops)
+                restore_requires_grad(self._ops)
         return result
 
     def __call__(self, *args: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx
 
 from fxdebug import compat
-from fxdebug.capture import specs
+from fxdebug.capture import specs, stacks
 from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.capture.graphs import generated, nodes
 from fxdebug.capture.graphs.lines import GeneratedCode
@@ -45,7 +45,7 @@ class RecordingInterpreter(fx.Interpreter):
             if node.op == "output":
                 result = self.env.pop(node)
                 if self.garbage_collect_values:
-                    self.env = {}
+                    self.env, self.args_iter = {}, iter(())
                 return self.graph.process_outputs(result) if enable_io_processing else result
         return None
 
@@ -144,7 +144,7 @@ def _keep_traceback(error: Exception) -> None:
     """End the traceback in a frame of ours. fx throws away one that ends in generated code, and the blame needs it."""
     entries = tracebacks.entries(error.__traceback__)
     ours, last = entries[0], entries[-1]
-    if last.tb_frame.f_code.co_filename.startswith("<eval_with_key>"):
+    if last.tb_frame.f_code.co_filename.startswith(stacks.GENERATED_FILES):
         last.tb_next = TracebackType(None, ours.tb_frame, ours.tb_lasti, ours.tb_lineno)
 
 
@@ -157,12 +157,13 @@ def remember_parameters(module: fx.GraphModule) -> None:
 
 def explain_failure(recorder: ActiveRecorder, error: BaseException, failed: Op) -> None:
     """If a graph's node was running, make the failed op that node. Else see if a graph got the wrong inputs."""
-    for entry in reversed(tracebacks.entries(error.__traceback__)):
-        if nodes.RUNNING in entry.tb_frame.f_code.co_varnames:
-            running = entry.tb_frame.f_locals.get(nodes.RUNNING)
-            if running is not None and running.recorder is recorder:
-                nodes.fail(running, failed)
-                return
+    frames = tracebacks.frames_left_by(error)
+    held = (
+        f.f_locals.get(name) for f in frames for name in (nodes.RUNNING, nodes.ENTERED) if name in f.f_code.co_varnames
+    )
+    if begun := [one for one in held if one is not None and one.recorder is recorder]:
+        nodes.fail(begun, failed)
+        return
     module = failed.scope.site.ref() if failed.scope.site else None
     if isinstance(module, fx.GraphModule) and isinstance(error, TypeError) and failed.spec is specs.MARKER:
         signature, kwargs = inspect.signature(module.forward), failed.kwargs or {}

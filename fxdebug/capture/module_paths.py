@@ -1,6 +1,7 @@
 """The paths that a report gives to the modules, parameters and buffers of a tape."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,15 @@ def _plain(path: str) -> str:
     return join(*(part for part in path.split(".") if part != compat.COMPILED_CHILD))
 
 
+def _beyond(path: str, other: str) -> str:
+    """A path without the levels at its start that it shares with another."""
+    if not other:
+        return path
+    parts = path.split(".")
+    shared = itertools.takewhile(bool, map(operator.eq, parts, other.split(".")))
+    return join(*parts[len(list(shared)) :])
+
+
 class Paths:
     """The names, in one report, of the modules that a tape's ops ran in and of the tensors that those hold."""
 
@@ -40,7 +50,7 @@ class Paths:
         self.is_main_the_subject = self.main is not None and (is_alone or _holds(self.main, culprit))
         self._prefixes = _prefixes(tape, trees, self.main, variables)
         self._state: dict[int, tuple[str, Kind, Tensor]] = {}
-        self._graph_types: dict[str, str] = {}
+        self._from_graphs: dict[str, ModuleInfo] = {}  # the modules that nodes remember, and the subgraphs
         for tree, prefix in self._prefixes.items():
             tree.refresh()
             for path, kind, tensor in _tensors(tree):
@@ -54,11 +64,26 @@ class Paths:
         return [site for tree in self._prefixes for site in tree.sites.values()]
 
     def of_op(self, op: Op) -> str:
-        if op.graph_module is None:
-            return self.of_site(op.scope.site)
-        path = join(self.of_site(op.scope.site), op.graph_module[0])
-        self._graph_types[path] = op.graph_module[1]
+        """Its module's path, with a level for each subgraph that it lies in: `block.cond.true_branch.fc`."""
+        path = reached = ""
+        for subgraph in op.subgraphs:
+            around = self._in_the_model(subgraph.caller, op)
+            path, reached = join(path, _beyond(around, reached), subgraph.path), around
+            self._from_graphs[path] = ModuleInfo(path, subgraph.type, subgraph.label)
+        own = _beyond(self._in_the_model(op, op), reached)
+        path = join(path, own)
+        if own and op.graph_module is not None and op.graph_module[0] and op.graph_module[1]:
+            self._from_graphs[path] = ModuleInfo(path, op.graph_module[1])
+        elif own and op.subgraphs and op.scope.site is not None:
+            self._from_graphs[path] = ModuleInfo(path, op.scope.site.type)
         return path
+
+    def _in_the_model(self, op: Op, inner: Op) -> str:
+        """The module's path for an op that is `inner`, or has called one of the subgraphs around that."""
+        site = op.scope.site
+        if inner.subgraphs and site is not None and site.is_graph:  # a block's graph is no module of the user's
+            site = inner.subgraphs[0].caller.scope.site
+        return join(self.of_site(site), op.graph_module[0] if op.graph_module else "")
 
     def of_state(self, value: Value) -> tuple[str, Kind]:
         """The path and kind of a tensor that no op made. The path is empty if no module holds it."""
@@ -97,7 +122,7 @@ class Paths:
         wanted = {""}
         for path in used:
             wanted.update(itertools.accumulate(path.split("."), "{}.{}".format))
-        found = {path: ModuleInfo(path, kind) for path, kind in self._graph_types.items() if kind and path}
+        found = dict(self._from_graphs)
         for site in self.sites():
             path, module = self.of_site(site), site.ref()
             note = None if module is None else module_notes.get(module)

@@ -27,6 +27,7 @@ from fxdebug.capture.fused_paths import fused_paths_kept
 from fxdebug.capture.modules import Site, tree_of
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.stacks import walk
+from fxdebug.capture.subgraphs import forward as subgraphs
 from fxdebug.capture.tape import OUTSIDE, Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
 from fxdebug.compat import function_mode_count, next_sequence_nr, no_torch_function
@@ -49,6 +50,7 @@ class Recorder(TorchFunctionMode):
     values_class = Values
     runs_eagerly = False  # compiled modules are made to, so their inside can be recorded
     inlines_checkpoints = False
+    first_iterations = 8  # of a higher-order op's loop are recorded, and then those that raise or bring a new NaN
     is_between_calls = False  # it records a program, where each outermost call starts as if nothing were recording
     skips_stock_stacks = True  # they hold none of the user's frames, and this saves a small MLP 1% of its step
 
@@ -119,6 +121,8 @@ class Recorder(TorchFunctionMode):
             spec = specs.known.get(func) or specs.describe(func)
             if spec.role == "size":
                 self.size_read(spec, func, args, kwargs)
+            elif spec.is_higher_order and subgraphs.can_open(self, spec, args):
+                func = functools.partial(subgraphs.run, self, spec, func)
             elif spec.role != "ignored" and not self.tape.broken:
                 # No frame of torch's C++ counts, so frame 1 made the call.
                 stack = [] if self.scope.is_stock else walk(_getframe(1), SCOPE_CODE)

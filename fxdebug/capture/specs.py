@@ -58,6 +58,8 @@ class Spec:
     keeps_positions: bool = False  # it is random, but leaves each element where it was
     may_assert: bool = False  # on an accelerator, where that ends the process's use of the device
     is_foreign: bool = False  # it runs kernels that aren't known, such as a custom op's
+    is_higher_order: bool = False  # it may take subgraphs, as `cond` does
+    is_glue: bool = False  # the work of such an op between the calls of its subgraphs
     may_transfer: bool = False  # between devices
     is_folded: bool = False  # a checked call that is one node of a program's step
     is_update: bool = False  # an optimiser's step, or the clipping before it
@@ -100,7 +102,8 @@ def _describe(func: Any) -> Spec:
         from_torch = target.startswith("torch.") and not target.startswith(("torch.distributed", "torch.autograd"))
     name, inplace = ops.bare_name(spelled)
     role = _ROLE_OF.get(name, "compute")
-    is_foreign = not from_torch or name in ops.HIGHER_ORDER
+    is_higher_order = isinstance(func, compat.HigherOrderOperator)
+    is_foreign = not from_torch or is_higher_order
     if from_torch:
         writes = None if inplace else hidden_writes.of_torchs(func, name)
     elif (writes := hidden_writes.declared(func)) is not None:  # another library's name for it promises nothing
@@ -117,13 +120,14 @@ def _describe(func: Any) -> Spec:
         kind="read" if role == "read" else "op",
         inplace=inplace,
         overwrites=inplace and name in ops.OVERWRITING,
-        repeatable=from_torch,
+        repeatable=not is_foreign,
         allocates=from_torch and name in ops.ALLOCATING,
         hidden_writes=writes,
         has_a_domain=name in ops.HAVE_A_DOMAIN,
         keeps_positions=name in ops.DROPOUTS,
         may_assert=is_foreign or name in ops.INDEXING or name in ops.ASSERT_ON_VALUES,
         is_foreign=is_foreign,
+        is_higher_order=is_higher_order,
         may_transfer=name in ops.TRANSFERS,
     )
 

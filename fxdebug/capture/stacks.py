@@ -15,7 +15,8 @@ from fxdebug.files import STANDARD_LIBRARY, is_installed
 from fxdebug.safety.tracebacks import OWN_FOLDER
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_HIDDEN = (OWN_FOLDER, TORCH_FOLDER, contextlib.__file__, "<eval_with_key>", "<frozen ")
+GENERATED_FILES = "<eval_with_key>"  # how fx begins the name of each
+_HIDDEN = (OWN_FOLDER, TORCH_FOLDER, contextlib.__file__, GENERATED_FILES, "<frozen ")
 
 
 def is_users(filename: str) -> bool:

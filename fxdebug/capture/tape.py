@@ -222,6 +222,16 @@ class GraphNode:
     opcode: Any
     target: str
     inputs: tuple[str, ...] = ()
+    line: Frame | None = None  # of the generated code, if the user's line is only that of a call around it
+
+
+class Subgraph(NamedTuple):
+    """One call of a subgraph by a higher-order op."""
+
+    caller: "Op"
+    path: str  # under the caller's module, such as "cond.true_branch"
+    label: str
+    type: str = "subgraph"
 
 
 class Update(NamedTuple):
@@ -249,6 +259,8 @@ class Op:
     graph_node: GraphNode | None = None
     graph_stack: tuple[Frame, ...] | None = None  # the lines that a graph's node remembers, or its generated one
     graph_module: tuple[str, str] | None = None  # and its module's path and type
+    subgraphs: tuple[Subgraph, ...] = ()  # that it lies in, the outermost first
+    sources: Sequence[list[Value]] = ()  # of a higher-order op: for each result, the values that it comes from
     ran = True
     had_grad_mode = True
 
@@ -271,6 +283,14 @@ class Op:
     def keyword(self, name: str) -> Any:
         """An argument that was passed by name, or None."""
         return self.kwargs.get(name) if self.kwargs else None
+
+
+def restore_requires_grad(ops: Sequence[Op]) -> None:
+    """Give the values of a Function's forward the `requires_grad` that they will have in its backward."""
+    for op in ops:
+        if op.spec.name not in ("detach", "data") and any(value.requires_grad for value in op.inputs):
+            for value in op.outputs:
+                value.requires_grad = value.is_inexact
 
 
 @dataclass(frozen=True)
@@ -303,6 +323,8 @@ class Tape:
     is_measured = False  # its values have their `bounds`, and so do their gradients
     outer_frames = 0  # how many frames of a top-level op's stack lie outside the block
     losses: Sequence[Value] = ()  # from which a backward pass has started
+    is_of_gradients = False  # it is the run of one of AOTAutograd's backward graphs
+    saved_for_backward: Sequence[Value] = ()  # the results of a forward graph that only such a graph takes
     readable = True  # False once a failure makes it unsafe or costly to read more tensors
     broken = False  # fxdebug failed while recording, so the tape proves nothing
 

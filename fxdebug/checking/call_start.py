@@ -89,10 +89,14 @@ def print_plan(check: Check, path: str = "") -> None:
     print_line(f"fxdebug: call {check.number:,} of {name} is {check.plan}")
 
 
-def is_outermost() -> bool:
-    """Whether a checked function called now starts a check, rather than being a part of one."""
+def is_outermost(*, is_of_gradients: bool = False) -> bool:
+    """Whether a checked function called now starts a check, rather than being a part of one.
+
+    In a backward pass it is a recomputation, unless it is there to compute the gradients.
+    """
+    is_recomputed = compat.in_backward() and not is_of_gradients
     is_free = thread.recorder is None or thread.recorder.is_between_calls
-    return is_free and not (thread.native or compat.in_backward() or context.is_standing_back())
+    return is_free and not (thread.native or is_recomputed or context.is_standing_back())
 
 
 def caller() -> stacks.RawStack:

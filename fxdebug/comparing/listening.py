@@ -37,6 +37,8 @@ class Listener(abc.ABC):
 class ShowingRecorder(RestoringRecorder):
     """Shows each tensor to the listener. Given a list for its hooks, it shows the gradients too."""
 
+    first_iterations = 64  # since a difference raises no flag that would have a later one recorded
+
     def __init__(
         self, listener: Listener, hooks: list[Any] | None, widening: Widening | None, preserved: Preserved
     ) -> None:

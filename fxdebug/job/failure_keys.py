@@ -46,7 +46,8 @@ def _of_op(op: Op) -> Hashable:
     own = [(code, offset) for code, offset in stack if stacks.is_users(code.co_filename)]
     lines = tuple((code, source.position(code, offset)) for code, offset in own[:_LINES])
     inputs = tuple(value.path[0] for value in op.inputs if value.path)
-    return op.spec.name, op.graph_node and op.graph_node.name, op.scope.site and _of_site(op.scope.site), lines, inputs
+    node = op.graph_node and (op.graph_node.name, op.graph_stack)  # each subgraph has names of its own
+    return op.spec.name, node, op.scope.site and _of_site(op.scope.site), lines, inputs
 
 
 def _of_outsider(value: Value, tape: Tape) -> Hashable:

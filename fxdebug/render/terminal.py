@@ -267,7 +267,7 @@ def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
         end, between = nodes[failure.path[-1]], len(failure.path) - 2
         goal = "the output" if end.op == "output" else clip_middle(name_of(end), 80)
         if failure.phase == "backward":
-            goal = f"the gradient of {goal}"
+            goal = "a gradient that the graph returns" if end.op == "output" else f"the gradient of {goal}"
         if between:
             goal += f", through {wording.plural(between, 'node')}"
         yield "reaches", Text(goal)

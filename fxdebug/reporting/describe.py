@@ -118,6 +118,8 @@ def with_hints(run: Run, tape: Tape, paths: "Paths") -> Report:
 
     with faults.contained("work out the hints"):
         run = diagnose(_with_like_shapes(run, paths), has_every_op=not (tape.is_of_a_program or tape.is_partial))
+    if tape.is_of_gradients and run.failure is not None:  # only now, since to the hints its ops are like any others
+        run = dataclasses.replace(run, failure=dataclasses.replace(run.failure, phase="backward"))
     return stamped(run)
 
 

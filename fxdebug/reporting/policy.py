@@ -153,7 +153,7 @@ def _may_be_meant(blame: Blame, results: Sequence[Tensor]) -> bool:
     """Whether this is an output outside training, which may rightly be inf, as a perfect image's PSNR is."""
     is_a_weight = isinstance(blame.red, Value) and blame.red.is_parameter
     is_training = any(tensor.requires_grad for tensor in results) and all(m.training for m in blame.tape.models())
-    return not (is_a_weight or is_training or blame.tape.is_block or blame.tape.losses)
+    return not (is_a_weight or is_training or blame.tape.is_block or blame.tape.losses or blame.tape.is_of_gradients)
 
 
 def _is_handed_on(blame: Blame, check: Check) -> bool:

@@ -146,8 +146,10 @@ ASSERT_ON_VALUES = _in_each_rank("max_unpool", "fractional_max_pool") | words(""
     embedding_bag_forward_only unsafe_index unsafe_index_put index_put_impl sparse_coo_tensor sparse_csr_tensor
     sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor sparse_compressed_tensor to_dense
 """)
-# These run functions that they are handed, whose ops aren't recorded.
-HIGHER_ORDER = words("cond while_loop scan associative_scan map_impl flex_attention invoke_subgraph")
+# The higher-order ops that compute nothing themselves. Each result is their subgraph's, or a stack of those.
+PASS_RESULTS_ON = words("""
+    cond while_loop while_loop_stack_output scan associative_scan map_impl invoke_subgraph hints_wrapper
+""")
 # With `non_blocking` these return before the data has reached the host.
 TRANSFERS = words("to type to_copy copy foreach_copy")
 

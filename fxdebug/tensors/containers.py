@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 MAX_DEPTH = 8
 MAX_OBJECT_DEPTH = 3  # a cache holds layers that hold tensors; a Trainer passed along holds everything
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), type(Ellipsis)})
+_MUTABLE_KINDS: dict[type, Any] = {immutable_list: list, immutable_dict: dict}  # an fx Interpreter passes those
 _NEVER_ENTERED = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, BaseException)
 
 
@@ -163,7 +165,7 @@ def replace(item: Any, leaf_type: type, change: Callable[[Any], Any], depth: int
     if isinstance(item, tuple):
         items = [new for _, _, new in pairs]
         return tuple.__new__(type(item), items) if hasattr(item, "_fields") else type(item)(items)
-    clone = copy.copy(item)
+    clone = _MUTABLE_KINDS.get(type(item), copy.copy)(item)
     for step, old, new in pairs:
         if new is old:
             continue

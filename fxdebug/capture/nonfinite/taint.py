@@ -164,7 +164,8 @@ class Tracker:
                     tensor, call, slot = found
                     self._examine(op, value, tensor, bounds, call, slot)
                 else:
-                    value.taint = self._by_flags(op, value, None, bounds, self._resolved_operands(op))
+                    slot = op.outputs.index(value) if op.sources and value in op.outputs else 0
+                    value.taint = self._by_flags(op, value, None, bounds, self._resolved_operands(op, slot))
                     value.is_by_flags = op.spec.role != "view" or op.spec.name in ops.DROP_ELEMENTS
 
     def _inherit(self, op: Op, value: Value) -> None:
@@ -213,8 +214,8 @@ class Tracker:
             return [v for v in op.inputs if not any(v is update.old for update in op.updates)]
         return op.inputs[:1] if op.spec.name.endswith("_as") else op.inputs
 
-    def _resolved_operands(self, op: Op) -> list[Value]:
-        operands = self._operands(op)
+    def _resolved_operands(self, op: Op, slot: int) -> list[Value]:
+        operands = op.sources[slot] if op.sources else self._operands(op)
         if op.spec.kind == "rewritten":  # the old value's tensor already holds what was written
             return [v for v in operands if isinstance(v.taint, Taint)]
         for value in operands:
@@ -224,7 +225,7 @@ class Tracker:
 
     def _examine(self, op: Op, value: Value, tensor: Tensor, bounds: Bounds, call: RealCall, slot: int) -> None:
         """Give a non-finite result its taint: by positions where they can be followed, and else by flags."""
-        operands = self._resolved_operands(op)
+        operands = self._resolved_operands(op, slot)
         if not any(v.faults for v in operands) and not masks.sources(op, value, bounds, operands):
             self._look_again(op, operands)
         call = self._as_before(call)
