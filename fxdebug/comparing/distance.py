@@ -78,6 +78,11 @@ def find_strays(mine: Tensor, theirs: Tensor, share: float) -> Strays | None:
     return Strays(number, first, shared, float(mine[first]), float(theirs[first]))
 
 
+def is_a_cast_of(mine: Tensor, theirs: Tensor) -> bool:
+    coarser = max(mine.dtype, theirs.dtype, key=precision_of)
+    return torch.equal(mine.to(coarser), theirs.to(coarser))
+
+
 def is_a_rounding_of(mine: Tensor, theirs: Tensor) -> bool:
     """Whether each element is the other's but for a rounding or two."""
     a, b = without_masks(mine, theirs)

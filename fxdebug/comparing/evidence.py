@@ -7,17 +7,17 @@ from torch import Tensor
 
 from fxdebug.analysis import words
 from fxdebug.analysis.graph import Graph, Vertex
-from fxdebug.analysis.hints.mismatches import settings_of
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.error_origin import Verdict
-from fxdebug.comparing.fused_ops import VARIANCE, arguments_of, eps_of
+from fxdebug.comparing.fused_ops import ATTENTIONS, VARIANCE, arguments_of, eps_of
 from fxdebug.comparing.gradients import KINKED
 from fxdebug.comparing.listening import operands_of
 from fxdebug.comparing.matching import JUMP, Basis, Match
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
 from fxdebug.comparing.reference import Entry
+from fxdebug.comparing.settings import other_settings, settings_of
 from fxdebug.schema import ops
 from fxdebug.schema.data import Frame
 from fxdebug.schema.facts import Mismatch, as_fact, as_node, as_text, encode
@@ -139,7 +139,11 @@ class Evidence:
         if variance is None or variance.stage != VARIANCE.get(variance.op.spec.name):
             return {}
         eps = eps_of(variance.op.spec.name, arguments_of(variance.op))
-        return {"variance": self._name(variance), "their_eps": encode(eps, lambda item: as_text(repr(item)))}
+        added = settings_of(self.candidate.vertex(op)).get("other")
+        if type(added) is not float or added == eps:
+            return {}
+        their_eps = encode(eps, lambda item: as_text(repr(item)))
+        return {"variance": self._name(variance), "own_eps": added, "their_eps": their_eps}
 
     def _of_an_op(self, op: Op, match: Match | None) -> Mismatch:
         if match is None or (match.basis is Basis.GUESS and self.verdict.other_suspects):
@@ -152,11 +156,14 @@ class Evidence:
             facts["strays"] = [strays.number, index]
             facts["first_difference"] = [list(strays.first), as_fact(strays.mine), as_fact(strays.theirs)]
         if match.basis is Basis.SAME_OP:
-            facts["their_settings"] = settings_of(self._theirs(match.entry))
+            facts["other_settings"] = other_settings(self.candidate.vertex(op), self._theirs(match.entry))
             if isinstance(self.runs, PairedRuns):  # in float64 nothing is put down to rounding
                 facts |= self._of_rounding(op, match.entry)
         elif match.basis is not Basis.GUESS and not self.verdict.other_suspects and not match.entry.stage:
             facts |= self._of_another_op(op, match.entry)
+        if match.basis is not Basis.SAME_OP and _is_the_same_call(op, match):
+            others = other_settings(self.candidate.vertex(op), self._theirs(match.entry))
+            facts["other_settings"] = [other for other in others if None not in other]
         return facts
 
     def _of_another_op(self, op: Op, entry: Entry) -> Mismatch:
@@ -214,10 +221,15 @@ class Evidence:
         if operand.entry.gradient is None:
             facts["they_have_no_gradient"] = True
         elif own and own.basis is Basis.SAME_OP and may_have_tipped and not self.verdict.other_suspects:
-            facts |= {"is_at_a_kink": True, "their_settings": settings_of(self._theirs(own.entry))}
+            facts["is_at_a_kink"] = not other_settings(self.candidate.vertex(op), self._theirs(own.entry))
         elif operand.gradient_factor is not None:
             facts["factor"] = operand.gradient_factor
         return facts
+
+
+def _is_the_same_call(op: Op, match: Match) -> bool:
+    """Whether both sides call one fused op here, whose operands may have come by other ways."""
+    return op.spec.name == match.entry.op.spec.name and op.spec.name in ATTENTIONS and not match.entry.stage
 
 
 def _cancellation(function: str, operands: list[Tensor], result: Tensor) -> tuple[float, float]:

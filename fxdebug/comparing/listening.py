@@ -18,6 +18,9 @@ from fxdebug.comparing.widening import Widening
 from fxdebug.safety import faults
 from fxdebug.schema import ops
 
+# The places of the Python function's tensors among the arguments of the ATen op.
+_REORDERED = {"embedding": (1, 0), "batch_norm": (0, 3, 4, 1, 2), "instance_norm": (0, 3, 4, 1, 2)}
+
 
 class Listener(abc.ABC):
     """Is shown a run's tensors. They are detached, live only for the call, and may be on any device."""
@@ -102,7 +105,11 @@ def only_passes_on(op: Op, result: Value) -> bool:
 
 
 def operands_of(op: Op) -> list[Value]:
-    """The op's inputs, without those that lend only a size or a dtype."""
+    """The op's inputs, without those that lend only a size or a dtype. Their order is that of the Python function."""
+    if op.spec.name in _REORDERED and op.spec.target.startswith(("aten.", f"torch.{op.spec.name}")):
+        given = (op.args[at] for at in _REORDERED[op.spec.name] if at < len(op.args))
+        if len(operands := [item for item in given if isinstance(item, Value)]) == len(op.inputs):
+            return operands
     return op.inputs[: ops.count_operands(op.spec.name)]
 
 

@@ -160,6 +160,7 @@ class Matcher(Listener):
             return found if found is not None and found.error < known.error / (JUMP * JUMP) else known
         successors = self._successors(mine, op, given)
         stages = [stage for match in given for stage in reference.stages_after(match.entry, mine)]
+        stages = [stage for stage in stages if stage.op.spec.name != op.spec.name]  # a fused norm is no step of one
         found = _nearest(mine, [*successors[:2], *alike, *stages])
         if found is not None and found.error >= NEAR:
             found = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.tape import OUTSIDE, Value
-from fxdebug.comparing import own_errors
+from fxdebug.comparing import distance, own_errors
 from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.listening import have_one_setting, only_passes_on
 from fxdebug.comparing.matching import Basis
@@ -52,7 +52,9 @@ def outcome_of(real: PairedRuns, tolerance: float | None) -> Outcome:
     outcome, verdict = Outcome(real), real.values
     if verdict is None:
         return outcome
-    if _are_identical(real):
+    is_one_program = _is_one_program(real)
+    errors = [error for match in real.matcher.matches.values() for error in (match.error, match.gradient_error)]
+    if is_one_program and not any(errors) and not any(pair.error for pair in real.pairs):
         outcome.own_errors = {value: 0 for value in verdict.errors if value.op != OUTSIDE}
         return outcome
     replacing = own_errors.Replacing(real.matcher.reference, verdict.limits.precision)
@@ -63,7 +65,8 @@ def outcome_of(real: PairedRuns, tolerance: float | None) -> Outcome:
     outcome.own_errors = {
         value: error for value, error in own.items() if not (value in rewritten and found[value].is_wrong)
     }
-    if tolerance is not None:
+    has_kernels = any(op.spec.hides_kernels for op in real.mine.tape.ops)
+    if tolerance is not None or (is_one_program and not has_kernels and real.gradients is None):
         return outcome
     if outcome.difference() is None and not any(each.is_wrong for each in found.values()):
         real.matcher.reference.forget_tensors()
@@ -75,11 +78,9 @@ def outcome_of(real: PairedRuns, tolerance: float | None) -> Outcome:
     return outcome
 
 
-def _are_identical(runs: PairedRuns) -> bool:
-    """Whether the two sides made the same calls, and got the same bits from each."""
-    matches = runs.matcher.matches
-    if any(match.error or match.gradient_error for match in matches.values()) or any(pair.error for pair in runs.pairs):
-        return False
+def _is_one_program(runs: PairedRuns) -> bool:
+    """Whether both sides make the same calls on the same stored numbers, so that only their dtypes can differ."""
+    matches, entries = runs.matcher.matches, runs.matcher.reference.entries
     for op in runs.mine.tape.ops:
         for value in op.outputs:
             if value not in runs.matcher.keys or only_passes_on(op, value):
@@ -87,4 +88,8 @@ def _are_identical(runs: PairedRuns) -> bool:
             match = matches.get(value)
             if match is None or match.basis is not Basis.SAME_OP or not have_one_setting(op, match.entry.op):
                 return False
-    return True
+    for value, data in runs.matcher.outsiders.items():
+        if value in matches and matches[value].error and not distance.is_a_cast_of(data.cpu(), matches[value].theirs):
+            return False
+    ends = ((runs.mine.values[pair.mine.place], runs.theirs.values[pair.theirs.place]) for pair in runs.pairs)
+    return all(own in matches and matches[own].entry is entries.get(theirs) for own, theirs in ends)

@@ -91,7 +91,7 @@ def _precision_in(op: Op, result: Value) -> float:
 
 def _is_exact(tape: Tape, end: Value) -> bool:
     """Whether no rounding has had a part in it."""
-    return not any(precision_of(value.dtype) for value in leading_to(tape, [end]))
+    return not end.is_inexact and not any(value.is_inexact for value in leading_to(tape, [end]))
 
 
 def _jump_before(ends: Sequence[Value], tape: Tape, order: Sequence[Value], verdict: Verdict) -> Jump | None:
@@ -110,12 +110,17 @@ def _suspects(jump: Jump, tape: Tape, order: Sequence[Value], matcher: Matcher) 
     last = tape.ops[at.op] if isinstance(at, Value) and at.op != OUTSIDE else at
     unmatched = (item for item in jump.unmatched if isinstance(item, Value) and item.op != OUTSIDE)
     steps = list(dict.fromkeys(tape.ops[value.op] for value in unmatched if value in from_data))
-    steps = [op for op in steps if op.spec.role != "view" and op.spec.name not in _MOVING] or steps
     match = matcher.matches.get(at) if isinstance(at, Value) else None
+    computing = [op for op in steps if op.spec.role != "view" and op.spec.name not in _MOVING]
+    is_attention = (
+        match is not None and isinstance(last, Op) and last.spec.name == match.entry.op.spec.name == ops.ATTENTION
+    )
+    steps = computing or steps
     is_against_one_node = match is not None and match.entry.op.spec.role == "opaque"
     # A write that leaves a few elements wrong has had right values to write.
     is_partial = match is not None and match.strays is not None and isinstance(last, Op) and bool(last.targets)
-    suspects = dict.fromkeys([last, *steps] if is_against_one_node or is_partial else [*steps, last])
+    is_last_likeliest = is_against_one_node or is_partial or (is_attention and not computing)
+    suspects = dict.fromkeys([last, *steps] if is_last_likeliest else [*steps, last])
     # Each side builds its masks in its own way, so those ops come last.
     activations = _downstream(tape, order, *(value for value in order if value.op == OUTSIDE and value.is_floating))
     return sorted(suspects, key=lambda each: not isinstance(each, Op) or activations.isdisjoint(each.outputs))

@@ -1,7 +1,9 @@
 """Both sides in float64, which tells a difference that drowns in rounding from one that is made up for."""
 
+import dataclasses
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -16,10 +18,13 @@ from fxdebug.comparing.matching import JUMP, Basis, Key
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
 from fxdebug.comparing.pairs import Pair, pair_of, worst_of
 from fxdebug.comparing.reference import Reference
+from fxdebug.comparing.results import Place
 from fxdebug.comparing.sides import SideRun
 from fxdebug.comparing.values import blame_jump
-from fxdebug.comparing.wide_matching import EXACT, Settling, WideReplacing
+from fxdebug.comparing.wide_matching import EXACT, Repeating, Settling, WideReplacing
 from fxdebug.comparing.widening import Widening
+
+_GROWS = 1.5  # times, at least, for an error that is a rounding of the tensors that are shaken
 
 
 class WideRuns(Runs):
@@ -32,34 +37,64 @@ class WideRuns(Runs):
         self._real, self._precision = real, limits.precision
         self._stored_as, self._stored_precision = _common_dtypes(real.theirs, real.mine)
         self._explained = _explained_errors(real)
-        self._reference = Reference()
-        self.own_errors: own_errors.OwnErrors = {}
         self._foreign_calls = 0
-        widening = self._widening(real.theirs)
-        self.theirs = real.reference.run(self._reference, real.their_places, widening)
-        self._foreign_calls = widening.foreign_calls
+        self.own_errors: dict[Key, own_errors.OwnError] = {}
+        self._reference = Reference()
+        self.theirs = self._run_reference(self._reference, real.their_places)
         if not self._is_whole(self.theirs, "reference"):
             return
-        self._run_candidate(WideReplacing)
-        self.own_errors = self.matcher.own_errors
+        self.matcher, self.mine = self._run_candidate(WideReplacing, self._reference)
+        self.own_errors = dict(self.matcher.own_errors)
+        for key in self._unexplained():
+            self.own_errors[key] = dataclasses.replace(self.own_errors[key], is_wrong=True)
         if not self.mine.is_whole or any(own.is_wrong for own in self.own_errors.values()):
-            self._run_candidate(Settling)
+            self._settle(())
+            if unexplained := self._unexplained():
+                self._settle(unexplained)
         if self._is_whole(self.mine, "candidate"):
             with unrecorded():
                 self._judge()
 
-    def _widening(self, ran: SideRun) -> Widening:
-        widening = Widening(self._stored_as, ran.reach.written, saves_tensors=ran.needs_saved_tensors)
-        widening.foreign_calls = self._foreign_calls
-        return widening
+    def _settle(self, unexplained: Collection[Key]) -> None:
+        settling = functools.partial(Settling, self.own_errors, unexplained)
+        self.matcher, self.mine = self._run_candidate(settling, self._reference)
 
-    def _run_candidate(self, kind: type[WideReplacing]) -> None:
-        widening = self._widening(self._real.mine)
-        self.matcher = kind(self._reference, self._precision, widening, self._explained)
-        if isinstance(self.matcher, Settling):
-            self.matcher.first = self.own_errors
-        self.mine = self._real.candidate.run(self.matcher, self._real.own_places, widening)
+    def _unexplained(self) -> list[Key]:
+        """Of the errors that were put down to stored tensors, those that stay as they are when these are shaken.
+
+        Only a run can tell how much of a tensor's rounding reaches a result. A softmax of small scores lets next to
+        nothing through, of a rounding or of a wrong rope.
+        """
+        errors, sources = self.matcher.put_down_to_storage, self.matcher.stored_sources
+        if not errors:
+            return []
+        shaken = {id(value.tensor()) for value in sources}
+        reference = self._reference
+        if not sources.isdisjoint(reference.entries):
+            self._run_reference(reference := Reference(), (), shaken)
+        again, _ = self._run_candidate(functools.partial(Repeating, self.matcher.own_errors), reference, shaken)
+        return [key for key, own in again.own_errors.items() if key in errors and own.error < _GROWS * errors[key]]
+
+    def _run_reference(self, kept: Reference, places: Sequence[Place], shaken: Collection[int] = ()) -> SideRun:
+        widening = self._widening(self._real.theirs, shaken)
+        widening.seed = 1
+        ran = self._real.reference.run(kept, places, widening)
         self._foreign_calls = widening.foreign_calls
+        return ran
+
+    def _run_candidate(
+        self, kind: Callable[..., WideReplacing], reference: Reference, shaken: Collection[int] = ()
+    ) -> tuple[WideReplacing, SideRun]:
+        widening = self._widening(self._real.mine, shaken)
+        matcher = kind(reference, self._precision, widening, self._explained)
+        ran = self._real.candidate.run(matcher, () if shaken else self._real.own_places, widening)
+        self._foreign_calls = widening.foreign_calls
+        return matcher, ran
+
+    def _widening(self, ran: SideRun, shaken: Collection[int]) -> Widening:
+        widening = Widening(self._stored_as, ran.reach.written, saves_tensors=ran.needs_saved_tensors)
+        widening.foreign_calls, widening.shaken = self._foreign_calls, shaken
+        return widening
 
     def _is_whole(self, ran: SideRun, side: str) -> bool:
         if not ran.is_whole:

@@ -23,6 +23,8 @@ class Widening(TorchFunctionMode):
     """Hands each op a float64 stand-in for every floating operand, and turns each floating cast into one to float64."""
 
     foreign_calls = 0  # so far, of kernels that may round as they like
+    shaken: Collection[int] = ()  # the ids of the stored tensors that are to be off by several roundings
+    seed = 0  # for that
 
     def __init__(
         self,
@@ -53,6 +55,8 @@ class Widening(TorchFunctionMode):
             return tensor
         with torch.enable_grad():
             made = self.rounded(tensor).to(wide)
+            if id(tensor) in self.shaken:
+                made = made * _near_one(made, torch.finfo(self._stored_as(tensor)).eps, self.seed)
         if id(tensor) in self._written or not isinstance(tensor, nn.Parameter):
             self._stand_ins[id(tensor)] = tensor, made
         return made
@@ -99,6 +103,13 @@ def in_force(widening: Widening) -> Steps[None]:
     """Widen the block's ops. With no backward pass to come, autograd keeps nothing: it would keep every stand-in."""
     with compat.with_mode(widening), contextlib.nullcontext() if widening.saves_tensors else compat.saving_nothing():
         yield
+
+
+def _near_one(like: Tensor, eps: float, seed: int) -> Tensor:
+    """Factors that are off by 2 eps each, and by one more together, as the roundings of a constant are."""
+    generator = torch.Generator().manual_seed(seed + like.numel())
+    signs = 2 * torch.randint(2, like.shape, generator=generator, device="cpu", dtype=torch.float64) - 1
+    return (1 + eps * (2 * signs + 1)).to(like.device)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

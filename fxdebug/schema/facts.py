@@ -45,8 +45,9 @@ class Mismatch(TypedDict, total=False):
 
     # An op, or the output
     their_result: str
-    their_settings: dict[str, Argument]  # if the reference has the same op on the same operands
+    other_settings: list[list[Any]]  # than the reference's same op: each a name, and the argument on each side
     variance: str  # inside the reference's fused norm, which the op adds to
+    own_eps: Argument
     their_eps: Argument
     strays: list[Any]  # how many elements differ, if few do, and the index that they share, with None for a slice
     is_extra_op: bool

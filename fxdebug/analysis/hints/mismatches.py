@@ -7,12 +7,11 @@ from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
-from fxdebug.schema.facts import Argument, Mismatch, part
+from fxdebug.schema.facts import Mismatch, part
 from fxdebug.schema.wording import number, rough, sizes
 
 _CANCELS = 8  # times, by which an op's operands are larger than what is left of them
 _RANDOM = ops.DROPOUTS | ops.words("rand randn rand_like randn_like randint bernoulli multinomial normal uniform")
-_NO_SETTINGS = ops.words("dtype device inplace requires_grad _stacklevel out")
 
 
 def wrong_weight(red: Vertex, failure: Failure) -> Findings:
@@ -44,20 +43,16 @@ def wrong_weight(red: Vertex, failure: Failure) -> Findings:
 
 
 def other_eps(red: Vertex, failure: Failure) -> Findings:
-    facts, added = _facts(red), settings_of(red).get("the operand")
-    if "variance" in facts and type(added) is float and added != facts["their_eps"]:
-        eps = _spelled(facts["their_eps"])
-        yield Finding(f"this adds {_spelled(added)} to {facts['variance']}, where the reference has eps {eps}")
+    facts = _facts(red)
+    if "variance" in facts:
+        added, eps = _spelled(facts["own_eps"]), _spelled(facts["their_eps"])
+        yield Finding(f"this adds {added} to {facts['variance']}, where the reference has eps {eps}")
 
 
 def other_arguments(red: Vertex, failure: Failure) -> Findings:
-    mine, theirs = settings_of(red), _facts(red).get("their_settings")
-    if theirs is None:
-        return
-    for name in mine | theirs:
-        if mine.get(name) != theirs.get(name):
-            here, there = _spelled(mine.get(name)), _spelled(theirs.get(name))
-            yield Finding(f"{words.subject(red)} has {name} {here}, where the reference has {there}")
+    for name, here, there in _facts(red).get("other_settings", []):
+        name = "the operand" if name == "other" else name
+        yield Finding(f"{words.subject(red)} has {name} {_spelled(here)}, where the reference has {_spelled(there)}")
 
 
 def other_op(red: Vertex, failure: Failure) -> Findings:
@@ -141,28 +136,12 @@ def wrong_gradient(red: Vertex, failure: Failure) -> Findings:
         advice = "look for a detach or a no_grad that is missing here"
         yield Finding(f"in the reference no gradient reaches {name}; {advice}")
         return
-    if facts.get("is_at_a_kink") and not any(other_arguments(red, failure)):
+    if facts.get("is_at_a_kink"):
         yield Finding(f"{words.subject(red)} chooses between its elements, and the rounding of {name} has tipped some")
     if "factor" in facts:
         yield Finding(f"the gradient of {name} is {number(facts['factor'])} times the reference's")
     if red.node.target.endswith(".apply") and not failure.candidates:
         yield Finding(f"the error in the gradient of {name} begins in {red.function}.backward; its forward agrees")
-
-
-def settings_of(op: Vertex) -> dict[str, Argument]:
-    """The op's arguments that are no tensors, by name. A dim counts from the front."""
-    names = ops.parameters_of(op.node)
-    given = {names[at] if at < len(names) else f"argument {at + 1}": item for at, item in enumerate(op.node.args)}
-    found = {}
-    for name, item in (given | op.node.kwargs).items():
-        is_a_type = str(part(item, "text", "")).startswith("torch.")
-        if item is None or name in _NO_SETTINGS or is_a_type or any(op.graph.tensors_in(item)):
-            continue
-        if name == "dim" and type(item) is int and op.operands and op.operands[0].rank:
-            new_dims = 1 if op.function in ("unsqueeze", "stack") else 0
-            item %= op.operands[0].rank + new_dims
-        found["the operand" if name == "other" else name] = item
-    return found
 
 
 def _facts(red: Vertex) -> Mismatch:
