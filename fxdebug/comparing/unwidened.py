@@ -17,8 +17,8 @@ _STEEP = 32  # times
 def judge_unwidened(runs: PairedRuns, verdict: Verdict, real: OwnErrors, wide: OwnErrors) -> None:
     """Put the first wrong one into a verdict that has none. `wide` is empty if there was no run in float64."""
     tape, errors, matches = runs.mine.tape, verdict.errors, runs.matcher.matches
-    differing = [pair for pair in runs.pairs if pair.error and pair.is_made_by_both]
-    order = leading_to(tape, runs.ends([pair.mine.place for pair in differing]))
+    pairs = [pair for pair in runs.pairs if pair.is_made_by_both]
+    order = leading_to(tape, runs.ends([pair.mine.place for pair in pairs]))
     own = {value: each for value, each in own_errors.by_value(real, runs.matcher, order).items() if value in errors}
 
     def undoes(value: Value) -> bool:
@@ -37,7 +37,7 @@ def judge_unwidened(runs: PairedRuns, verdict: Verdict, real: OwnErrors, wide: O
         if _is_to_blame(each, wide.get(runs.matcher.keys[value]), has_a_kernel or bool(weights and not wide)):
             unmatched = [item for item in order if item in between and item is not value]
             verdict.jump = Jump(weights[0]) if weights else Jump(value, unmatched)
-            verdict.concerns(worst_of(differing))
+            verdict.concerns(worst_of(pairs))
             verdict.own_error, matches[value].strays = each.error, each.strays
             blame_jump(verdict, runs.mine, order, runs.matcher)
             return

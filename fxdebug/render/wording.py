@@ -24,6 +24,7 @@ from fxdebug.schema.wording import (
     is_a_comparison,
     is_generated,
     is_stored,
+    listed,
     name_of,
     rough,
     sizes,
@@ -109,7 +110,22 @@ def notes(run: Run) -> list[str]:
         found.append(f"The largest error of a result is {error} of its size, where the tolerance is {tolerance}.")
     elif run.failure is None and comparison.error is not None:
         found.append(f"The largest error of a result is {rough(float(comparison.error))} of its size.")
+    if run.failure is None and len(hurt := hurt_layers(run)) > 1:
+        worst = [
+            f"{rough(float(comparison.own_errors[node.name] or 0))} {_whereabouts(run, node)}" for node in hurt[:3]
+        ]
+        found.append(f"The largest own errors are {listed(worst)}.")
     return [*found, *comparison.notes]
+
+
+def hurt_layers(run: Run) -> list[Node]:
+    """Each layer's op with the largest own error, if it has any, the worst first. An op outside all layers is one."""
+    errors = run.comparison.own_errors if run.comparison else {}
+    hurt = [node for node in run.nodes if errors.get(node.name)]
+    worst: dict[str, Node] = {}
+    for node in sorted(hurt, key=lambda node: -float(errors[node.name] or 0)):
+        worst.setdefault(node.module or f" {node.name}", node)
+    return list(worst.values())
 
 
 def reference_line(run: Run) -> list[Frame]:

@@ -12,7 +12,7 @@ function select(item, node = item?.node ?? null) {
   if (step >= 0) selection.step = step;
   showDetails();
   showStep();
-  markWeightRows();
+  markTableRows();
   byId("announcement").textContent = announcement(item, node);
   redraw();
 }

@@ -63,6 +63,6 @@ function tintByGrowth() {
 function startHistory() {
   byId("show-history").hidden = !report.chart;
   byId("tint").hidden = !report.root.growth;
-  if (report.chart) replace(byId("history"), drawChart(report.chart, report.weights.length ? 64 : 120));
+  if (report.chart) replace(byId("history"), drawChart(report.chart, report.table.rows.length ? 64 : 120));
   showHistory(innerWidth >= WIDE_ENOUGH);
 }

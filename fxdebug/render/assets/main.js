@@ -27,7 +27,7 @@ const KEYS = [
     { n: () => stepAlongPath(1), p: () => stepAlongPath(-1) },
   ],
   ["H", "Show or hide the history of the loss", { h: () => showHistory() }],
-  ["W", "Show or hide the table of a mistake's weights", { w: () => showWeights() }],
+  ["W", "Show or hide the table of weights, or of own errors", { w: () => showTable() }],
   ["G", "Tint the modules by how much their weights grew", { g: tintByGrowth }],
   ["/", "Search", { "/": () => (byId("search").focus(), byId("search").select()) }],
   [". ,", "Next or previous match", { ".": () => nextHit(1), ",": () => nextHit(-1) }],
@@ -52,7 +52,7 @@ const BUTTONS = {
   "trail-back": "p",
   "trail-on": "n",
   "show-history": "h",
-  "show-weights": "w",
+  "show-table": "w",
   tint: "g",
   "zoom-out": "-",
   "zoom-fit": "0",
@@ -104,7 +104,7 @@ showStep();
 buildScene();
 startSearch();
 startHistory();
-startWeights();
+startTable();
 byId("go-failure").hidden = !report.failure?.node;
 for (const [id, key] of Object.entries(BUTTONS)) byId(id).addEventListener("click", ACTIONS.get(key));
 document.addEventListener("keydown", onKey);

@@ -137,7 +137,7 @@ function weightSection(node) {
   const own = new Set([node, ...node.inputs]);
   const row = ({ name, state, cells: [[word]] }) =>
     html("div", { class: "row" }, shorten(name, NAME_LIMIT), html("span", { class: `state state-${state}` }, word));
-  return section("Weights", listing(report.weights.filter((weight) => own.has(weight.node)), row));
+  return section("Weights", listing(report.table.rows.filter((entry) => entry.state && own.has(entry.node)), row));
 }
 
 function editSections({ before, after }) {

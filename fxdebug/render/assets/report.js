@@ -27,8 +27,8 @@ function unpack(data) {
   });
   const lints = data.lints.map(([node, message]) => ({ node: nodes[node], message }));
   for (const { node, message } of lints) if (node) (node.lints ??= []).push(message);
-  const weights = data.weights.map((weight) => ({ ...weight, node: nodes[weight.node] }));
-  const parts = { nodes, items, edges, lints, weights, failure, notes: data.notes, root: items[0] };
+  const table = { ...data.table, rows: data.table.rows.map((row) => ({ ...row, node: nodes[row.node] })) };
+  const parts = { nodes, items, edges, lints, table, failure, notes: data.notes, root: items[0] };
   return { ...data.heading, ...tables, ...parts };
 }
 

@@ -7,11 +7,11 @@ from typing import Any, Generic, TypeVar
 from fxdebug.render import wording
 from fxdebug.render.view import chart
 from fxdebug.render.view.magnitudes import Magnitude, magnitudes_of
-from fxdebug.render.view.mistakes import AT_THE_CUT, BEHIND_THE_CUT, WORDS, is_a_mistake, tally, weights_of
+from fxdebug.render.view.mistakes import AT_THE_CUT, BEHIND_THE_CUT, WORDS, is_a_mistake
 from fxdebug.render.view.nesting import call_site
 from fxdebug.render.view.tree import EDIT_WORDS, Group, Item, Leaf, View, edit_marks, marks_of, state_of, walk
 from fxdebug.render.viewer.facts import in_words
-from fxdebug.render.viewer.weights import weight_row
+from fxdebug.render.viewer.table import table_of
 from fxdebug.schema.data import Failure, Frame, ModuleInfo, Node, Operand, TensorInfo, short_dtype, size_text
 from fxdebug.schema.wording import is_a_comparison, name_of
 from fxdebug.text import clip, lines_of, visible
@@ -78,12 +78,11 @@ class _Packer:
                 "stateWords": [*WORDS.items(), ("unreached", BEHIND_THE_CUT)],
                 "editWords": list(EDIT_WORDS.items()),
                 "innerLines": "Raised inside" if run.edits is None else "In the pass",
-                "tally": tally(run),
             },
             "notes": [_text(note) for note in wording.notes(run)],
             "failure": run.failure and self._failure(run.failure),
             "lints": [[self.places.get(lint.node, _NOWHERE), _text(lint.message)] for lint in run.lints],
-            "weights": [weight_row(weight, self.places.get(weight.node, _NOWHERE)) for weight in weights_of(run)],
+            "table": table_of(run, lambda name: self.places.get(name, _NOWHERE)),
             "nodes": [self._node(node) for node in run.nodes],
             "items": [[parents.get(item.id, _NOWHERE), *self._item(item)] for item in self.items],
             "edges": [[places[e.source], places[e.target], int(e.on_path), int(e.is_removed)] for e in self.view.edges],

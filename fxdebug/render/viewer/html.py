@@ -17,11 +17,11 @@ from fxdebug.render.viewer.data import pack
 from fxdebug.schema.data import Run
 from fxdebug.text import xml
 
-_STYLES = ("theme", "page", "toolbar", "panel", "graph", "history", "weights")
+_STYLES = ("theme", "page", "toolbar", "panel", "graph", "history", "weights", "table")
 # These are joined into one module, so they share their top-level names, and `main` starts it.
 _SCRIPTS = (
     *("dom", "report", "labels", "scene", "layout", "camera"),
-    *("draw", "actions", "search", "history", "weights", "panel", "header", "main"),
+    *("draw", "actions", "search", "history", "table", "panel", "header", "main"),
 )
 
 
