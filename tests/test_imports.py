@@ -42,12 +42,13 @@ MAY_IMPORT = {
     "report": GROUND | {"schema", "render"},
     "journal": GROUND | {"schema", "analysis", "render"},
     "compat": GROUND,
+    "compat_compiler": GROUND | {"capture.patching", "capture.stacks"},
     **{layer: BELOW_THE_LAYERS | set(LAYERS[:at]) for at, layer in enumerate(LAYERS)},
     "reproducer": TENSORS | {"capture.context"},
     "probes": TENSORS | {"capture.context", "capture.annotations", "render.display"},
     "monitor": EVERY_LAYER | {"journal"},
     "tracing": EVERY_LAYER,
-    "comparing": EVERY_LAYER,
+    "comparing": EVERY_LAYER | {"compat_compiler"},
     "passes": EVERY_LAYER | {"comparing"},
     "integrations": EVERY_LAYER,
     "commands": EVERY_LAYER | {"journal", "monitor", "probes", "tracing", "__init__"},
@@ -147,7 +148,7 @@ def test_a_circle_between_folders_shows_though_their_files_form_none(imports):
 @pytest.mark.parametrize(
     ("pattern", "homes"),
     [
-        (r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]", ["compat"]),
+        (r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]", ["compat", "compat_compiler"]),
         (r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]", ["compat"]),
         (
             r"\bhints ?(=|\+=|\.(append|extend|insert)\()(?!\(\))",

@@ -11,6 +11,7 @@ from fxdebug.analysis.hints import (
     autograd,
     broadcasting,
     circumstances,
+    compiling,
     degenerate,
     dtypes,
     gradients,
@@ -100,6 +101,8 @@ def _explained(red: Vertex, failure: Failure) -> Failure:
 
 
 def _findings(red: Vertex, failure: Failure) -> list[Finding]:
+    if "compile_stage" in red.node.facts:  # the tape is that of the eager run, in which nothing went wrong
+        return list(apply(compiling.RULES, red, failure))
     if red.node.facts.get("out_of_memory"):
         return list(rejected_operands.out_of_memory(red, failure))
     if refused := list(apply(autograd.REFUSAL_RULES, red, failure)):

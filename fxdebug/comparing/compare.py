@@ -1,5 +1,6 @@
 """`compare`: two models on the same inputs, and the candidate's report."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from fxdebug.capture.context import unrecorded
 from fxdebug.checking import patches
 from fxdebug.checking.record import with_gradients
-from fxdebug.comparing.outcome import outcome_of
+from fxdebug.comparing.compiled.reporting import report_with_compiled_code
+from fxdebug.comparing.outcome import Outcome, outcome_of
 from fxdebug.comparing.paired_runs import PairedRuns
 from fxdebug.comparing.reporting import report_of
 from fxdebug.comparing.sides import side_of
@@ -31,18 +33,30 @@ def compare(
         raise TypeError(f"tolerance must be a number, not {type(tolerance).__name__}")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a finite number of 0 or more, not {tolerance}")
-    theirs, mine = side_of(reference, args, kwargs), side_of(candidate, args, kwargs)
     with patches.installed():
-        runs = PairedRuns(theirs, mine, tolerance)
-        if backward and runs.agree_in_values:
-            # Only now is it known which outputs both have. The first runs' tensors go before the next ones' come.
-            places = runs.places_to_differentiate()
-            del runs
-            if not (theirs.has_weights_to_train or mine.has_weights_to_train):
-                theirs = side_of(reference, *with_gradients(tuple(args), dict(kwargs or {})))
-                mine = side_of(candidate, *with_gradients(tuple(args), dict(kwargs or {})))
-            runs = PairedRuns(theirs, mine, tolerance, places)
-        outcome = outcome_of(runs, tolerance)
-        # COMPILED: the sides have run eagerly so far. Here each one's compiled code is held against its eager run.
-        with unrecorded():
-            return report_of(outcome)
+        outcome = _eager_outcome(reference, candidate, args, kwargs, backward, tolerance)
+        given = functools.partial(side_of, args=args, kwargs=kwargs)
+        return report_with_compiled_code(outcome, given, backward, tolerance, _compare_eagerly)
+
+
+def _compare_eagerly(reference: Any, candidate: Any, args: Sequence[Any] = (), backward: bool = False) -> Report:
+    """For the graphs of a compiler's stages."""
+    outcome = _eager_outcome(reference, candidate, args, None, backward, None)
+    with unrecorded():
+        return report_of(outcome)
+
+
+def _eager_outcome(
+    reference: Any, candidate: Any, args: Any, kwargs: Any, backward: bool, tolerance: float | None
+) -> Outcome:
+    theirs, mine = side_of(reference, args, kwargs), side_of(candidate, args, kwargs)
+    runs = PairedRuns(theirs, mine, tolerance)
+    if backward and runs.agree_in_values:
+        # Only now is it known which outputs both have. The first runs' tensors go before the next ones' come.
+        places = runs.places_to_differentiate()
+        del runs
+        if not (theirs.has_weights_to_train or mine.has_weights_to_train):
+            theirs = side_of(reference, *with_gradients(tuple(args), dict(kwargs or {})))
+            mine = side_of(candidate, *with_gradients(tuple(args), dict(kwargs or {})))
+        runs = PairedRuns(theirs, mine, tolerance, places)
+    return outcome_of(runs, tolerance)

@@ -19,6 +19,7 @@ from fxdebug.capture import specs
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.checking.record import invocation_of
 from fxdebug.comparing import results
+from fxdebug.comparing.compiled_calls import noting_compiled_code
 from fxdebug.comparing.listening import Listener, ShowingRecorder
 from fxdebug.comparing.results import Place, Reach, Result, Results
 from fxdebug.comparing.widening import Widening, in_force
@@ -35,6 +36,7 @@ class SideRun:
     reach: Reach = field(default_factory=Reach)
     has_numbers: bool = False  # of Python's among its results
     needs_saved_tensors: bool = False  # for a backward pass
+    is_compiled: bool = False  # in part at least, though this run was eager
 
     @property
     def is_whole(self) -> bool:
@@ -87,13 +89,14 @@ class Side:
 
         recorder = functools.partial(ShowingRecorder, listener, hooks if places else None, widening)
         with (
+            noting_compiled_code(self.model) as compiled,
             dry_run(call, recorder) as run,
             compat.grad_mode(has_grad=True, is_inference=False) if places else contextlib.nullcontext(),
             contextlib.nullcontext() if widening is None else in_force(widening),
             ensuring(lambda: [hook.remove() for hook in hooks]),
         ):
             ran.blame = run.find_failure(take)
-        ran.tape = run.recorder.tape
+        ran.tape, ran.is_compiled = run.recorder.tape, compiled.was_entered
         ran.needs_saved_tensors = bool(places) or any(op.spec.name in ("grad", "backward") for op in ran.tape.ops)
         if widening is None:
             with compat.unobserved():
@@ -104,6 +107,8 @@ class Side:
 def side_of(model: Any, args: Any, kwargs: Any) -> Side:
     """The model, with its inputs on its weights' device, and in their dtype unless one input has that already."""
     call = invocation_of(model, args, kwargs)
+    if isinstance(owner := getattr(compat.compiled_function_original(model), "__self__", None), nn.Module):
+        call.owner = owner  # of a compiled method
     if call.root is None:
         return Side(model, call)
     state: list[Tensor] = [*call.root.parameters()] or [*call.root.buffers()]

@@ -157,6 +157,13 @@ class Facts(TypedDict, total=False):
     # The op or weight at which two models first differ
     mismatch: Mismatch
 
+    # The op at which compiled code first differs from its eager code
+    compile_stage: str  # empty if it isn't known, and so is the next
+    compile_step: str  # within that stage
+    op_before: list[Any]  # the first that differs in the graph before that step: its function, and its plain numbers
+    op_after: list[Any]
+    miscompiled_op: str  # whose kernel is wrong
+
 
 NodeFact = Literal[
     "masks",

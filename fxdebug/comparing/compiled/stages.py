@@ -1,0 +1,179 @@
+"""The search for the first step of `torch.compile` after which a side's results are wrong."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fxdebug import compat_compiler
+from fxdebug.capture.tape import Op
+from fxdebug.comparing import results
+from fxdebug.comparing.compiled import locating
+from fxdebug.comparing.compiled.builds import AOT_STEPS, INDUCTOR_STEPS, Build, Step
+from fxdebug.comparing.compiled.locating import AgainstEager, Compare, Located
+from fxdebug.comparing.compiled.outcomes import Outcome, outcome_of
+from fxdebug.comparing.compiled.retracing import GraphCall, Retrace, Retracer, Traced
+from fxdebug.comparing.compiled.rounding import Baseline, Difference
+from fxdebug.comparing.compiled.subject import Subject
+from fxdebug.comparing.compiled.user_ops import UserOps
+from fxdebug.safety import faults
+from fxdebug.schema.facts import Facts
+
+
+@dataclass(frozen=True)
+class Fault:
+    stage: str | None
+    step: str  # a `Step` in lower case, "stale" for Dynamo's cached code, or nothing if it isn't known
+    difference: Difference
+    op: Op | None = None
+    facts: Facts = dataclasses.field(default_factory=Facts)
+    is_drowned: bool = False  # only a run in float64 shows it
+    notes: tuple[str, ...] = ()
+
+
+class Search:
+    """Each graph is judged on the inputs that it gets when all graphs run eagerly."""
+
+    is_partial = False  # something could not be judged
+
+    def __init__(self, subject: Subject, real: Outcome, compare: Compare) -> None:
+        self._subject, self._compare = subject, compare
+        self._has_raised = real.error is not None
+        self._against_eager = AgainstEager(subject.side)
+        run = functools.partial(
+            outcome_of, self._against_eager.watched, backward=subject.backward, reach=subject.ran.reach
+        )
+        self._retracer = Retracer(run)
+        self._builds: dict[tuple[Traced, Step, bool], Build] = {}
+
+    @functools.cached_property
+    def user_ops(self) -> UserOps:
+        return UserOps(self._subject.ran.tape)
+
+    def first_fault(self, *, has_agreed: bool, builds_kernels: bool) -> Fault | None:
+        """If the real call has agreed, only a fault that drowns is sought."""
+        self._retrace = retrace = self._retracer.afresh()
+        if not retrace.is_whole:
+            self.is_partial = True
+            return None
+        if fault := self._in_dynamo(retrace, "dynamo"):
+            return fault
+        tries = [] if has_agreed else [(Step.POST_GRAD_PASSES, False)]
+        if self._subject.rounding.can_drown_a_fault:
+            tries.append((Step.POST_GRAD_PASSES, True))
+        if builds_kernels:
+            tries.append((Step.KERNELS, False))
+        for step, is_wide in tries:
+            for call in retrace.calls:
+                if fault := self._in_a_graph(call, step, is_wide):
+                    return fault
+        cached = self._retracer.as_cached()
+        return self._in_dynamo(cached, "stale") if cached.is_whole else None
+
+    def _in_dynamo(self, retrace: Retrace, step: str) -> Fault | None:
+        subject, outcome = self._subject, retrace.outcome
+        if (outcome.error is not None and not self._has_raised) or not outcome.draws_like(subject.eager):
+            self.is_partial = True
+            return None
+        difference = subject.baseline.difference(outcome)
+        if not difference.is_fault and not (difference.error and self._may_have_drowned(retrace)):
+            return None
+        located = Located()
+        with faults.contained("find the op that Dynamo got wrong"):
+            if outcome.error is None:
+                backward = subject.backward and (difference.phase == "backward" or not difference.is_fault)
+                located = self._against_eager.locate(
+                    self._compare, retrace.pieces.calls, self.user_ops, backward=backward
+                )
+        if difference.is_fault or located.op is not None:
+            return Fault("dynamo", step, difference, located.op, located.facts, not difference.is_fault)
+        return None
+
+    def _may_have_drowned(self, retrace: Retrace) -> bool:
+        subject = self._subject
+        given: Sequence[Tensor] = list(results.state_of(subject.side.invocation, subject.ran.reach).values())
+        return subject.rounding.can_drown_a_fault and self._against_eager.is_all_in_graphs(retrace.pieces.calls, given)
+
+    def _in_a_graph(self, call: GraphCall, last: Step, is_wide: bool) -> Fault | None:
+        """Go back from the last step for as long as the graph is wrong."""
+        reached = self._build(call, Step.POST_GRAD_PASSES, is_wide).reached
+        if last is Step.KERNELS and last not in reached:
+            return None
+        judge = self._judge(call, is_wide)
+        difference = judge(last)
+        self.is_partial |= difference is None
+        if difference is None or not difference.is_fault:
+            return None
+        steps = sorted(step for step in reached if step <= last)
+        wrong, built = steps.pop(), last
+        suspects = [wrong]
+        while (step := steps.pop()) is not Step.DYNAMO:
+            if (earlier := judge(step)) is None:
+                suspects.append(step)
+            elif earlier.is_fault:
+                difference, suspects, built = earlier, [step], step
+            else:
+                break
+        located = Located()
+        with faults.contained("find the op that was compiled wrongly"):
+            located = self._locate(call, step, built, difference, is_wide)
+        op = self._user_op(call, located)
+        if is_wide and op is None:  # code that can't be seen into may have rounded on its own
+            self.is_partial = True
+            return None
+        stages = {_stage_of(each, call.traced) for each in suspects}
+        name = suspects[0].name.lower() if len(suspects) == 1 else ""
+        return Fault(stages.pop() if len(stages) == 1 else None, name, difference, op, located.facts, is_wide)
+
+    def _judge(self, call: GraphCall, is_wide: bool) -> Callable[[Step], Difference | None]:
+        """How each step's build differs from Dynamo's graph. None for one that can't be held against it."""
+        backward, rounding = self._subject.backward, self._subject.rounding
+        run = functools.partial(self._build(call, Step.DYNAMO, is_wide).run, call, backward=backward, is_wide=is_wide)
+        baseline = Baseline(run, rounding.in_float64() if is_wide else rounding)
+        expected = baseline.outcome
+
+        def judge(step: Step) -> Difference | None:
+            build = self._build(call, step, is_wide)
+            if is_wide and backward:
+                build.run(call, backward=True)  # which compiles the backward graph
+            outcome = build.run(call, backward=backward, is_wide=is_wide)
+            is_broken = outcome.error is not None and (is_wide or not self._has_raised)
+            if expected.error is not None or is_broken or not outcome.draws_like(expected):
+                return None
+            return baseline.difference(outcome)
+
+        return judge
+
+    def _build(self, call: GraphCall, step: Step, is_wide: bool) -> Build:
+        """A constant that is folded is rounded to the graph's dtype, which would show in float64."""
+        key = (call.traced, step, is_wide)
+        if key not in self._builds:
+            self._builds[key] = Build(call, step, folds_constants=not is_wide)
+        return self._builds[key]
+
+    def _locate(self, call: GraphCall, right: Step, wrong: Step, difference: Difference, is_wide: bool) -> Located:
+        if wrong is Step.KERNELS:
+            right = Step.JOINT_PASSES
+        before, after = self._build(call, right, is_wide), self._build(call, wrong, is_wide)
+        backward = self._subject.backward
+        if (error := after.run(call, backward=backward).error) is not None:
+            return locating.node_that_raised(error, call, after)
+        if before.run(call, backward=backward).error is not None:
+            return Located()
+        if wrong is Step.KERNELS:
+            return locating.in_the_kernels(call, before, difference, self._subject.rounding)
+        return locating.between_builds(self._compare, call, before, after, difference)
+
+    def _user_op(self, call: GraphCall, located: Located) -> Op | None:
+        if located.origin is None:
+            return None
+        pieces = self._retrace.pieces.calls
+        return self.user_ops.of_dynamos_node(located.origin, pieces[self._retrace.calls.index(call)], pieces)
+
+
+def _stage_of(step: Step, traced: Traced) -> str:
+    if step in AOT_STEPS:
+        return "aot_autograd"
+    return "inductor" if step in INDUCTOR_STEPS or compat_compiler.is_inductor(traced.backend) else "backend"
