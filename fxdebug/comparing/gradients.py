@@ -32,7 +32,7 @@ def judge_gradients(tape: Tape, matcher: Matcher, ends: Sequence[Value], forward
     agrees = max(forward.limits.tolerance, tolerance_for(forward.limits.precision))
     differing = {value for value, match in matcher.matches.items() if match.error > agrees}
     for value in order:
-        is_rewritten = value in differing or (_is_a_weight(value) and not differing.isdisjoint(results[value]))
+        is_rewritten = value in differing or _is_rewritten_weight(tape, matcher, value, results[value], differing)
         if not is_rewritten and (error := _error_of(tape, value, matcher.matches.get(value))) is not None:
             errors[value] = error
     leaves = {value: error for value, error in errors.items() if value.op == OUTSIDE}
@@ -68,8 +68,16 @@ def rewritten_weights(matcher: Matcher, verdict: Verdict) -> list[Value]:
     return [value for value, match in weights if match.entry.gradient is not None and value not in verdict.errors]
 
 
-def _is_a_weight(value: Value) -> bool:
-    return value.op == OUTSIDE and value.path is None
+def _is_rewritten_weight(
+    tape: Tape, matcher: Matcher, value: Value, results: list[Value], differing: set[Value]
+) -> bool:
+    """Whether a weight goes into a tensor that differs, or is one of several from which the reference's is made."""
+    if value.op != OUTSIDE or value.path is not None or value not in matcher.matches:
+        return False
+    entry = matcher.matches[value].entry
+    remade = (result for result in results if result in matcher.matches and matcher.matches[result].entry is entry)
+    is_a_factor = any(sum(each.is_parameter for each in made_from(tape, result)) > 1 for result in remade)
+    return is_a_factor or not differing.isdisjoint(results)
 
 
 def _error_of(tape: Tape, value: Value, match: Match | None) -> float | None:

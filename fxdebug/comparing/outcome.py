@@ -10,6 +10,7 @@ from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.listening import have_one_setting, only_passes_on
 from fxdebug.comparing.matching import Basis
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
+from fxdebug.comparing.side_effects import judge_side_effects
 from fxdebug.comparing.unwidened import judge_unwidened
 from fxdebug.comparing.wide_runs import WideRuns
 
@@ -19,6 +20,7 @@ class Outcome:
     real: PairedRuns
     wide: WideRuns | None = None
     own_errors: dict[Value, float] = field(default_factory=dict)  # in the real dtypes
+    is_rounding: bool = False  # an error is beyond the tolerance, but the reference's own rounding is as large
 
     def difference(self) -> tuple[Runs, Verdict] | None:
         """The runs that show how the sides differ, and their verdict. Those in float64 see more sharply."""
@@ -71,11 +73,25 @@ def outcome_of(real: PairedRuns, tolerance: float | None) -> Outcome:
     if outcome.difference() is None and not any(each.is_wrong for each in found.values()):
         real.matcher.reference.forget_tensors()
     outcome.wide = WideRuns(real, verdict.limits)
-    if verdict.red is None:
-        with unrecorded():
-            vouched = {} if outcome.wide.obstacle else outcome.wide.own_errors
-            judge_unwidened(real, verdict, replacing.own_errors, vouched)
+    with unrecorded():
+        _weigh(outcome, outcome.wide, verdict, replacing.own_errors)
     return outcome
+
+
+def _weigh(outcome: Outcome, wide: WideRuns, values: Verdict, own: own_errors.OwnErrors) -> None:
+    """Mend the real runs' verdicts by what those in float64 have shown, or have failed to."""
+    real, in_float64 = outcome.real, wide.gradients or wide.values
+    if in_float64 is not None and in_float64.red is not None:
+        if in_float64.red in outcome.as_it_ran(wide):
+            return
+        wide.obstacle = "The candidate takes another way in float64"
+    for verdict in filter(None, (values, real.gradients)):
+        if verdict.red is not None and wide.is_the_references_rounding(verdict):
+            verdict.red, verdict.jump, verdict.other_suspects, outcome.is_rounding = None, None, [], True
+    if values.red is None:
+        judge_side_effects(real.mine, real.theirs, real.pairs, values)
+    if values.red is None:
+        judge_unwidened(real, values, own, {} if wide.obstacle else wide.own_errors)
 
 
 def _is_one_program(runs: PairedRuns) -> bool:

@@ -55,7 +55,7 @@ class PairedRuns(Runs):
             self.values = judge_values(self.mine, self.theirs, self.matcher, self.pairs, tolerance)
             if self.values.red is None:
                 judge_side_effects(self.mine, self.theirs, self.pairs, self.values)
-            if self.values.red is None and differentiated:
+            if differentiated:
                 self.gradients = judge_gradients(self.mine.tape, self.matcher, self.ends(self.own_places), self.values)
 
     def places_to_differentiate(self) -> Places:

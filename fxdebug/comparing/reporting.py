@@ -104,6 +104,8 @@ def _left_out(outcome: Outcome, builder: Builder) -> Iterator[str]:
         yield "Python's own numbers among the results were not compared."
     if outcome.wide is not None and outcome.wide.obstacle and outcome.difference() is None:
         yield f"{outcome.wide.obstacle}, so a difference as small as one op's rounding may have passed."
+    if outcome.is_rounding and outcome.difference() is None:
+        yield "In float64 the two agree, and the reference's own rounding is about as large as that error."
     if runs.gradients is None:
         return
     if frozen := [builder.paths.of_state(weight)[0] for weight in frozen_on_one_side(runs.matcher)]:

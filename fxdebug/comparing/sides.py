@@ -114,7 +114,7 @@ def side_of(model: Any, args: Any, kwargs: Any) -> Side:
     state: list[Tensor] = [*call.root.parameters()] or [*call.root.buffers()]
     sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
     for tensor in state:
-        if tensor.is_floating_point() and tensor.element_size() > 1 and not nn.parameter.is_lazy(tensor):
+        if not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.element_size() > 1:
             sizes[tensor.device, tensor.dtype] += tensor.numel()
     if not sizes:
         return Side(model, call)

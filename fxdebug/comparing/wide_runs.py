@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -12,6 +11,7 @@ from fxdebug.blame.blame import Culprit
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.tape import OUTSIDE, Value
 from fxdebug.comparing import distance, own_errors
+from fxdebug.comparing.common_dtypes import CommonDtypes
 from fxdebug.comparing.error_origin import Jump, Limits, Verdict, leading_to, made_from, reached
 from fxdebug.comparing.gradients import judge_gradients
 from fxdebug.comparing.matching import JUMP, Basis, Key
@@ -35,7 +35,7 @@ class WideRuns(Runs):
 
     def __init__(self, real: PairedRuns, limits: Limits) -> None:
         self._real, self._precision = real, limits.precision
-        self._stored_as, self._stored_precision = _common_dtypes(real.theirs, real.mine)
+        self._stored = CommonDtypes(real.theirs.tape, real.mine.tape)
         self._explained = _explained_errors(real)
         self._foreign_calls = 0
         self.own_errors: dict[Key, own_errors.OwnError] = {}
@@ -54,6 +54,27 @@ class WideRuns(Runs):
         if self._is_whole(self.mine, "candidate"):
             with unrecorded():
                 self._judge()
+
+    def is_the_references_rounding(self, verdict: Verdict) -> bool:
+        """Whether a real run's errors are no more than the reference has itself, against its run in float64."""
+        real = self._real
+        if self.obstacle or self._stored.rounds_any or not verdict.is_of_numbers:
+            return False
+        if verdict is real.gradients:
+            off = [(value, error) for value, error in verdict.errors.items() if error > verdict.limits.tolerance]
+            return all(self._is_gradient_as_far(value, error) for value, error in off if value.op == OUTSIDE)
+        truth = {place: result.data for place, result in self.theirs.results.items()}
+        pairs = [pair for pair in real.pairs if pair.error > verdict.limits.tolerance and pair.is_made_by_both]
+        return all(
+            pair.has_one_shape and _is_as_far(pair.error, pair.theirs.data, truth.get(pair.theirs.place))
+            for pair in pairs
+        )
+
+    def _is_gradient_as_far(self, leaf: Value, error: float) -> bool:
+        real = self._real.matcher.matches[leaf].entry
+        same = (entry for value, entry in self._reference.entries.items() if value.tensor() is real.value.tensor())
+        wide = self._reference.inputs.get(real.value.path) or next(same, None)
+        return wide is not None and _is_as_far(error, real.gradient, wide.gradient)
 
     def _settle(self, unexplained: Collection[Key]) -> None:
         settling = functools.partial(Settling, self.own_errors, unexplained)
@@ -92,8 +113,10 @@ class WideRuns(Runs):
         return matcher, ran
 
     def _widening(self, ran: SideRun, shaken: Collection[int]) -> Widening:
-        widening = Widening(self._stored_as, ran.reach.written, saves_tensors=ran.needs_saved_tensors)
+        widening = Widening(self._stored.dtype_of, ran.reach.written, saves_tensors=ran.needs_saved_tensors)
         widening.foreign_calls, widening.shaken = self._foreign_calls, shaken
+        given = {value.dtype for op in ran.tape.ops if op.spec.is_foreign for value in op.inputs if value.is_floating}
+        widening.narrowest = max(given, key=distance.precision_of, default=torch.float32)
         return widening
 
     def _is_whole(self, ran: SideRun, side: str) -> bool:
@@ -171,37 +194,19 @@ class WideRuns(Runs):
         """A leaf's gradient is still rounded to the leaf's dtype."""
         matcher = self.matcher
         precision = max(matcher.finest, self._precision if self._foreign_calls else matcher.coarsest_rounding)
-        tolerance = max(distance.tolerance_for(precision), self._stored_precision)
+        tolerance = max(distance.tolerance_for(precision), self._stored.precision)
         rounding = max((own.error for own in self.own_errors.values() if not own.is_wrong), default=0)
         forward = Verdict(Limits(precision, tolerance, is_given=False), errors, rounding if rounding > EXACT else 0)
         return judge_gradients(self.mine.tape, matcher, self.ends(self._real.own_places), forward)
 
 
-def _common_dtypes(theirs: SideRun, mine: SideRun) -> tuple[Callable[[Tensor], torch.dtype], float]:
-    """The dtype to round each stored tensor to, so that a copy in another dtype holds the same numbers again.
-
-    With it comes the precision of the coarsest.
-    """
-    stored = [[value.tensor() for value in (*ran.tape.inputs, *ran.tape.outsiders)] for ran in (theirs, mine)]
-    sides = [[tensor for tensor in side if tensor is not None and tensor.is_floating_point()] for side in stored]
-    dtypes: dict[int, set[torch.dtype]] = defaultdict(set)  # by the number of elements
-    for tensor in (*sides[0], *sides[1]):
-        if tensor.element_size() > 1:
-            dtypes[tensor.numel()].add(tensor.dtype)
-    chosen: dict[int, tuple[Tensor, torch.dtype]] = {}  # holding the tensor keeps its id from any other
-    for side, other in (sides, sides[::-1]):
-        sizes = {tensor.numel() for tensor in other}
-        # A port may hold three weights in the place of one, and those have the dtype of its weights.
-        usual = {tensor.dtype for tensor in other if isinstance(tensor, torch.nn.Parameter) and tensor.itemsize > 1}
-        for tensor in side:
-            is_lone_weight = isinstance(tensor, torch.nn.Parameter) and tensor.numel() not in sizes
-            options = {tensor.dtype} | (usual if is_lone_weight else dtypes[tensor.numel()])
-            chosen[id(tensor)] = tensor, max(options, key=distance.precision_of)
-
-    def stored_as(tensor: Tensor) -> torch.dtype:
-        return chosen[id(tensor)][1] if id(tensor) in chosen else tensor.dtype
-
-    return stored_as, max((distance.precision_of(dtype) for _, dtype in chosen.values()), default=0)
+def _is_as_far(error: float, real: Tensor | None, wide: Tensor | None) -> bool:
+    return (
+        real is not None
+        and wide is not None
+        and real.shape == wide.shape
+        and error <= JUMP * distance.error(real, wide)
+    )
 
 
 def _explained_errors(real: PairedRuns) -> dict[Key, float]:

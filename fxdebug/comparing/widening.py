@@ -1,6 +1,7 @@
 """Running a model in float64 whatever its own dtypes are, without changing the model."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxdebug import compat
 from fxdebug.capture import specs
-from fxdebug.safety.interrupts import Steps, switch
+from fxdebug.safety.interrupts import Steps, suppress, switch
 from fxdebug.schema import ops
 from fxdebug.tensors.containers import ATOMS, as_sequence, replace
 
@@ -23,6 +24,7 @@ class Widening(TorchFunctionMode):
     """Hands each op a float64 stand-in for every floating operand, and turns each floating cast into one to float64."""
 
     foreign_calls = 0  # so far, of kernels that may round as they like
+    narrowest = torch.float32  # of the dtypes that the model gives its foreign kernels
     shaken: Collection[int] = ()  # the ids of the stored tensors that are to be off by several roundings
     seed = 0  # for that
 
@@ -76,11 +78,23 @@ class Widening(TorchFunctionMode):
         if spec.name in _IN_THE_DEFAULT_DTYPE:
             kwargs = kwargs | {"dtype": kwargs.get("dtype") or torch.float64}
         widened = self._widened(args)
-        result = func(*widened, **{key: self._widened(item) for key, item in kwargs.items()})
+        result = self._call(spec, func, widened, {key: self._widened(item) for key, item in kwargs.items()})
         if args and result is widened[0]:  # an op in place, or one that changes nothing
             return args[0]
         is_new = isinstance(result, Tensor) and spec.role != "view"
         return result.to(_wide(result.dtype)) if is_new else result
+
+    def _call(self, spec: specs.Spec, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A kernel that takes no float64 gets float32, or a foreign one the model's own dtype, unless it writes."""
+        narrower = [] if spec.inplace or spec.hidden_writes else [torch.float32]
+        if narrower and spec.is_foreign:
+            narrower.append(self.narrowest)
+        given = args, kwargs
+        for dtype in narrower:
+            with suppress(RuntimeError, TypeError, ValueError, AssertionError):
+                return func(*given[0], **given[1])
+            given = replace((args, kwargs), Tensor, functools.partial(_narrowed, dtype))
+        return func(*given[0], **given[1])
 
     def _widened(self, item: Any) -> Any:
         if type(item) in ATOMS:
@@ -103,6 +117,10 @@ def in_force(widening: Widening) -> Steps[None]:
     """Widen the block's ops. With no backward pass to come, autograd keeps nothing: it would keep every stand-in."""
     with compat.with_mode(widening), contextlib.nullcontext() if widening.saves_tensors else compat.saving_nothing():
         yield
+
+
+def _narrowed(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 def _near_one(like: Tensor, eps: float, seed: int) -> Tensor:

@@ -237,3 +237,40 @@ def test_an_exported_op_is_held_against_the_function_by_the_names_of_its_argumen
     other[1].eps = 1e-3
     hints = fxdebug.compare(model, torch.export.export(other, (X,)), (X,)).failure.hints
     assert hints == ("layer 1 has eps 0.001, where the reference has 1e-05",)
+
+
+def test_rounding_that_the_reference_has_as_much_of_is_no_difference():
+    def variance(x):
+        return (x * x).mean(-1) - x.mean(-1) ** 2
+
+    def reordered(x):
+        return (x * x).sum(-1) / 16 - x.flip(-1).cumsum(-1)[..., -1].square() / 256
+
+    report = fxdebug.compare(variance, reordered, (X + 100,), backward=True)
+    assert (report.failure, report.comparison.error > report.comparison.tolerance) == (None, True)
+    assert "In float64 the two agree" in report.summary()
+    assert report.comparison.gradient_errors
+    assert found(lambda x: x.var(-1, correction=0), variance, X + 100) is not None
+
+
+def test_a_kernel_without_float64_gets_its_own_dtype_and_hides_nothing():
+    @torch.library.custom_op("fxdebug_tests::narrow_tanh", mutates_args=())
+    def narrow_tanh(x: torch.Tensor) -> torch.Tensor:
+        assert x.dtype is torch.bfloat16
+        return x.tanh()
+
+    def model(step):
+        return lambda x: narrow_tanh(drowned(step)(x))
+
+    assert found(model(F.gelu), model(WRONG["gelu"][1]), X.bfloat16()) == "gelu"
+    report = fxdebug.compare(torch.tanh, narrow_tanh, (X.bfloat16(),))
+    assert (report.failure, report.comparison.notes) == (None, ())
+
+
+def test_a_weight_that_is_made_from_two_has_no_gradient_to_compare():
+    model = layers(nn.Linear(16, 8), nn.Tanh())
+    normed = copy.deepcopy(model)
+    nn.utils.parametrizations.weight_norm(normed[0])
+    report = fxdebug.compare(model, normed, (X,), backward=True)
+    assert report.failure is None
+    assert "are rewritten, so no gradient was compared there" in report.summary()
