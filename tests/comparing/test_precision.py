@@ -262,7 +262,7 @@ def test_a_kernel_without_float64_gets_its_own_dtype_and_hides_nothing():
     def model(step):
         return lambda x: narrow_tanh(drowned(step)(x))
 
-    assert found(model(F.gelu), model(WRONG["gelu"][1]), X.bfloat16()) == "gelu"
+    assert found(model(F.gelu), model(lambda x: F.gelu(x) * 1.02), X.bfloat16()) == "mul"
     report = fxdebug.compare(torch.tanh, narrow_tanh, (X.bfloat16(),))
     assert (report.failure, report.comparison.notes) == (None, ())
 
