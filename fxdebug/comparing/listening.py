@@ -59,7 +59,7 @@ class ShowingRecorder(RestoringRecorder):
     def show(self, values: Sequence[Value], op: Op) -> None:
         """Show those of an op's operands or results that are new."""
         for value in values:
-            if value in self._shown:
+            if value in self._shown or isinstance(value.ref(), torch.nn.parameter.UninitializedTensorMixin):
                 continue
             self._shown.add(value)
             with compat.unobserved(), torch.autocast("cpu", enabled=False):

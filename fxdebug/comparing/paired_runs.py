@@ -1,15 +1,15 @@
 """One run of the reference and one of the candidate, with the verdict on them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.tape import Value
-from fxdebug.comparing.error_origin import Verdict
+from fxdebug.comparing.error_origin import Verdict, leading_to
 from fxdebug.comparing.gradients import judge_gradients
-from fxdebug.comparing.matching import Matcher
+from fxdebug.comparing.matching import JUMP, Matcher
 from fxdebug.comparing.pairs import Pair, pair_results
 from fxdebug.comparing.reference import Reference
-from fxdebug.comparing.results import Place, places_to_differentiate
+from fxdebug.comparing.results import Place, Result, places_to_differentiate
 from fxdebug.comparing.side_effects import judge_side_effects
 from fxdebug.comparing.sides import Side, SideRun
 from fxdebug.comparing.values import judge_values
@@ -38,6 +38,8 @@ class Runs:
 class PairedRuns(Runs):
     """The two sides as they are."""
 
+    paired: Collection[Result] = ()
+
     def __init__(self, reference: Side, candidate: Side, tolerance: float | None, differentiated: Places = ()) -> None:
         self.reference, self.candidate = reference, candidate
         self.their_places = [place for place, _ in differentiated]
@@ -48,7 +50,9 @@ class PairedRuns(Runs):
         if not (self.theirs.is_whole and self.mine.is_whole):
             return
         with unrecorded():
-            self.pairs = pair_results(self.mine.results, self.theirs.results)
+            pairs = pair_results(self.mine.results, self.theirs.results)
+            self.paired = {result for pair in pairs for result in (pair.mine, pair.theirs)}
+            self.pairs = self._without_working_caches(pairs)
             is_returned = any(result.place.kind == "output" for result in self.theirs.results.values())
             if not self.pairs or (is_returned and all(pair.mine.place.kind != "output" for pair in self.pairs)):
                 return
@@ -57,6 +61,23 @@ class PairedRuns(Runs):
                 judge_side_effects(self.mine, self.theirs, self.pairs, self.values)
             if differentiated:
                 self.gradients = judge_gradients(self.mine.tape, self.matcher, self.ends(self.own_places), self.values)
+
+    def _without_working_caches(self, pairs: list[Pair]) -> list[Pair]:
+        """A cached tensor that the outputs are made from is judged by those, as a rewrite may keep it in another form.
+
+        It still counts if it is another of the reference's tensors than the one that belongs there.
+        """
+        outputs = self.ends([pair.mine.place for pair in pairs if pair.mine.place.kind == "output"])
+        working = set(leading_to(self.mine.tape, outputs))
+
+        def counts(pair: Pair) -> bool:
+            value = self.mine.values[pair.mine.place]
+            if pair.mine.place.kind != "held" or value not in working:
+                return True
+            match = self.matcher.matches.get(value)
+            return match is not None and match.error < pair.error / JUMP
+
+        return list(filter(counts, pairs))
 
     def places_to_differentiate(self) -> Places:
         """Those of the loss if both have one, and otherwise of all the outputs that both have."""

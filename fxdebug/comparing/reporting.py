@@ -13,6 +13,7 @@ from fxdebug.comparing.gradients import frozen_on_one_side, rewritten_weights
 from fxdebug.comparing.mismatch import blame_mismatch, name_of
 from fxdebug.comparing.outcome import Outcome
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
+from fxdebug.comparing.results import Result
 from fxdebug.comparing.sides import SideRun
 from fxdebug.comparing.values import errors_to_show
 from fxdebug.render.wording import error_line, headline
@@ -90,17 +91,16 @@ def _no_comparison(runs: PairedRuns) -> Blame:
 def _left_out(outcome: Outcome, builder: Builder) -> Iterator[str]:
     """A note for each thing that was not compared."""
     runs = outcome.real
-    paired = {result for pair in runs.pairs for result in (pair.mine, pair.theirs)}
     for word, ran in (("reference", runs.theirs), ("candidate", runs.mine)):
         whole = (op.spec.name for op in ran.tape.ops if op.spec.role == "opaque" and op.spec.opcode == "call_module")
         if names := list(dict.fromkeys(whole)):
             yield f"The inside of the {word}'s {_some(names)} can't be seen, and was not compared."
-        alone = [name_of(each, ran) for each in ran.results.values() if each.is_made and each not in paired]
+        alone = [_holder_of(each, ran) for each in ran.results.values() if each.is_made and each not in runs.paired]
         if alone and runs.agree_in_values:
-            yield f"Only the {word} returns or writes {_some(alone)}, which was not compared."
+            yield f"Only the {word} returns or writes {_some(list(dict.fromkeys(alone)))}, which was not compared."
     if runs.mine.blame and runs.theirs.blame:
         yield "The reference fails too."
-    if paired and (runs.mine.has_numbers or runs.theirs.has_numbers):
+    if runs.pairs and (runs.mine.has_numbers or runs.theirs.has_numbers):
         yield "Python's own numbers among the results were not compared."
     if outcome.wide is not None and outcome.wide.obstacle and outcome.difference() is None:
         yield f"{outcome.wide.obstacle}, so a difference as small as one op's rounding may have passed."
@@ -114,6 +114,12 @@ def _left_out(outcome: Outcome, builder: Builder) -> Iterator[str]:
         yield f"The layers of {_some(rewritten)} are rewritten, so no gradient was compared there."
     if not runs.gradients.errors:
         yield "No gradient was compared, as none reaches a tensor that both sides have."
+
+
+def _holder_of(result: Result, ran: SideRun) -> str:
+    """Its name, or that of the cache that holds it."""
+    kind, path = result.place
+    return f"what the output{spell(path[:1])} holds" if kind == "held" else name_of(result, ran)
 
 
 def _by_name(errors: Mapping[Value, float], names: dict[Culprit, str]) -> dict[str, Number]:

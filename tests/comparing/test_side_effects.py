@@ -41,6 +41,14 @@ def cached(change):
     return lambda x: (x.sin(), types.SimpleNamespace(keys=change(x)))
 
 
+def attending(scale, kept=-1):
+    def run(x):
+        steps = [x.cos(), x.cos().exp() * scale]
+        return steps[0] + steps[1] / scale, types.SimpleNamespace(keys=steps[kept])
+
+    return run
+
+
 ADDS = Running(torch.Tensor.add_)
 DIFFERENT = {
     "the candidate writes to the input x": (lambda x: x.relu(), lambda x: x.relu_(), "relu"),
@@ -54,6 +62,7 @@ DIFFERENT = {
     "has momentum 0.2, where the reference has 0.1": (nn.BatchNorm1d(4), nn.BatchNorm1d(4, momentum=0.2), "batch_norm"),
     "the reference returns the output[1]": (lambda x: (x.sin(), x.cos()), lambda x: (x.sin(),), "output"),
     "output[1].keys is off": (cached(torch.cos), cached(torch.tanh), "tanh"),
+    "but it returns the result of mul": (attending(1), attending(1, kept=0), "output"),
     "holds whole numbers": (torch.round, lambda x: x.round().long(), "long"),
     "holds truth values": (lambda x: (x > 0).long(), lambda x: x > 0, "gt"),
 }
@@ -66,6 +75,7 @@ ALIKE = {
     "a buffer that isn't saved": (Running(torch.add, persistent=False), lambda x: 2 * x),
     "a buffer of the candidate's own": (lambda x: 2 * x, ADDS),
     "no cache": (cached(torch.cos), lambda x: (x.sin(),)),
+    "a cache in another form": (attending(1), attending(2)),
     "narrower whole numbers": (lambda x: x.long(), lambda x: x.int()),
 }
 
