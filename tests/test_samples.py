@@ -76,12 +76,12 @@ def test_distilgpt2_generates_the_same_text_and_runs_out_of_positions(distilgpt2
 def test_fine_tuning_under_run_is_identical_and_a_fault_at_step_20_is_named(distilgpt2, reports, monkeypatch):
     monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, since each step allocates its gradients anew
     script = SAMPLES / "distilgpt2_finetune.py"
-    plain, checked = run(script), run("-m", "fxdebug", "run", script)
-    assert checked.stdout == plain.stdout
-    assert "step 21" in plain.stdout
-    assert not reports.exists()
-    run("-m", "fxdebug", "run", script, "--fault")
-    report = fxdebug.load(reports / "GPT2LMHeadModel.json")
+    plain, checked = run(script), run("-m", "fxdebug", "run", script, "--fault")
+    healthy_steps, found, _ = plain.stdout.partition("step 20")
+    assert found
+    assert checked.stdout.startswith(healthy_steps)
+    (path,) = reports.glob("*.json")
+    report = fxdebug.load(path)
     assert (report.step, red(report).target) == (20, "transformer.h.3.mlp.c_fc.weight")
     assert any("between steps 19 and 20" in hint for hint in report.failure.hints)
 

@@ -51,12 +51,15 @@ def _eager_outcome(
 ) -> Outcome:
     theirs, mine = side_of(reference, args, kwargs), side_of(candidate, args, kwargs)
     runs = PairedRuns(theirs, mine, tolerance)
-    if backward and runs.agree_in_values:
-        # Only now is it known which outputs both have. The first runs' tensors go before the next ones' come.
-        places = runs.places_to_differentiate()
-        del runs
-        if not (theirs.has_weights_to_train or mine.has_weights_to_train):
-            theirs = side_of(reference, *with_gradients(tuple(args), dict(kwargs or {})))
-            mine = side_of(candidate, *with_gradients(tuple(args), dict(kwargs or {})))
-        runs = PairedRuns(theirs, mine, tolerance, places)
-    return outcome_of(runs, tolerance)
+    if not (backward and runs.agree_in_values):
+        outcome = outcome_of(runs, tolerance)  # which may yet put a difference down to rounding
+        if not (backward and outcome.is_rounding and outcome.difference() is None):
+            return outcome
+        del outcome
+    # Only now is it known which outputs both have. The first runs' tensors go before the next ones' come.
+    places = runs.places_to_differentiate()
+    del runs
+    if not (theirs.has_weights_to_train or mine.has_weights_to_train):
+        theirs = side_of(reference, *with_gradients(tuple(args), dict(kwargs or {})))
+        mine = side_of(candidate, *with_gradients(tuple(args), dict(kwargs or {})))
+    return outcome_of(PairedRuns(theirs, mine, tolerance, places), tolerance)

@@ -20,6 +20,8 @@ from fxdebug.schema import ops
 
 # The places of the Python function's tensors among the arguments of the ATen op.
 _REORDERED = {"embedding": (1, 0), "batch_norm": (0, 3, 4, 1, 2), "instance_norm": (0, 3, 4, 1, 2)}
+_LEFTOVER = 0.75  # in uninitialised memory: the same on both sides, and wrong for code that reads it
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 
 
 class Listener(abc.ABC):
@@ -59,7 +61,7 @@ class ShowingRecorder(RestoringRecorder):
     def show(self, values: Sequence[Value], op: Op) -> None:
         """Show those of an op's operands or results that are new."""
         for value in values:
-            if value in self._shown or isinstance(value.ref(), torch.nn.parameter.UninitializedTensorMixin):
+            if value in self._shown or isinstance(value.ref(), _LAZY):
                 continue
             self._shown.add(value)
             with compat.unobserved(), torch.autocast("cpu", enabled=False):
@@ -80,6 +82,8 @@ class ShowingRecorder(RestoringRecorder):
 
     def _show_result(self, value: Value, tensor: Tensor, data: Tensor) -> None:
         op = self.tape.ops[value.op]
+        if op.spec.role == "empty":
+            data.data.fill_(_LEFTOVER if value.is_inexact else 0)
         if (others := self._listener.on_result(value, data, op)) is None:
             return
         operands = (operand for operand in map(Value.tensor, op.inputs) if operand is not None)

@@ -260,7 +260,7 @@ def test_a_kernel_without_float64_gets_its_own_dtype_and_hides_nothing():
         return x.tanh()
 
     def model(step):
-        return lambda x: narrow_tanh(drowned(step)(x))
+        return lambda x: narrow_tanh(x + step(x) / 10)
 
     assert found(model(F.gelu), model(lambda x: F.gelu(x) * 1.02), X.bfloat16()) == "mul"
     report = fxdebug.compare(torch.tanh, narrow_tanh, (X.bfloat16(),))
@@ -274,3 +274,13 @@ def test_a_weight_that_is_made_from_two_has_no_gradient_to_compare():
     report = fxdebug.compare(model, normed, (X,), backward=True)
     assert report.failure is None
     assert "are rewritten, so no gradient was compared there" in report.summary()
+
+
+def test_uninitialised_memory_counts_only_if_it_is_read():
+    def by_halves(x, last=torch.exp):
+        result = torch.empty_like(x)
+        result[0], result[1] = x[0].sin(), x[1].sin()
+        return last(result)
+
+    assert found(by_halves, lambda x: by_halves(x, torch.expm1)) == "expm1"
+    assert found(torch.sin, lambda x: torch.empty_like(x).add_(x.sin())) == "add"
