@@ -23,23 +23,33 @@ _aten = torch.ops.aten
 def _verdict(graph: Any, function: Callable[..., Any], args: tuple[Tensor, ...]) -> str:
     report = fxdebug.check_passes(graph, [function], args, backward=True)
     if report.failure is not None:
-        return f"{report.failure.kind} at {report.failure.node}"
+        return report.verdict.symptom.partition(", which ")[2] if report.verdict else report.failure.kind
     return f"clean, {len(report.edits or {})} touched"
 
 
 def table() -> Iterator[Sequence[str]]:
-    yield "Graph", "Conv and batch-norm fusion", "Constant folding", "`split_module`", "Decompositions", "Dead code"
+    yield (
+        "Graph",
+        "Conv and batch norm",
+        "Constants",
+        "`split_module`",
+        "Dead code",
+        "`make_fx`",
+        "`run_decompositions`",
+    )
     for name, way in _GRAPHS:
         graph, args = torch_passes.graph_of(name, way)
-        decompose = torch_passes.retrace_with_decompositions if way == "trace" else torch_passes.decompose
         passes: list[Callable[..., Any]] = [
             torch_passes.fuse_conv_and_batch_norm,
             torch_passes.fold_constants,
             torch_passes.split_in_three,
-            functools.partial(decompose, args=args),
             torch_passes.eliminate_dead_code,
+            functools.partial(torch_passes.retrace_with_decompositions, args=args),
         ]
-        yield f"{name}, `{way}`", *(_verdict(graph, function, args) for function in passes)
+        verdicts = [_verdict(graph, function, args) for function in passes]
+        decompose = functools.partial(torch_passes.decompose, args=args)
+        # Export can't follow the guards in a graph from `trace`.
+        yield f"{name}, `{way}`", *verdicts, "" if way == "trace" else _verdict(graph, decompose, args)
 
 
 class _Deep(nn.Module):

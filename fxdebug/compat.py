@@ -828,6 +828,16 @@ def is_lazy_graph_module(module: torch.fx.GraphModule) -> bool:
     return isinstance(module, torch.fx._lazy_graph_module._LazyGraphModule)
 
 
+GraphModuleCall = torch.fx.graph_module._WrappedCall  # which prints a traceback if the generated code raises
+
+
+def call_quietly(wrapper: Any, module: torch.fx.GraphModule, /, *args: Any, **kwargs: Any) -> Any:
+    """What a `GraphModuleCall` does, but for that."""
+    if wrapper.cls_call is None:
+        return super(wrapper.cls, module).__call__(*args, **kwargs)
+    return wrapper.cls_call(module, *args, **kwargs)
+
+
 def generate_code(module: torch.fx.GraphModule) -> torch.fx.graph.PythonCode | None:
     """What `recompile` would generate now. None where it would add marks for the profiler, which can't be foretold."""
     config = sys.modules.get("torch.fx.experimental._config")

@@ -66,9 +66,13 @@ def explain_right(run: Run, passes: int) -> Run:
 def explain_broken_graph(run: Run, rule: Rule) -> Run:
     """The run of a graph that was broken as it was given."""
     assert run.failure is not None
-    symptom = f"is broken{_at(run)} before any pass has run"
-    verdict = Verdict(symptom, "the graph or its inputs, as they were given; no pass was checked")
-    return dataclasses.replace(run, verdict=verdict, failure=_with_advice(run.failure, rule))
+    failure = _with_advice(run.failure, rule)
+    symptom, cause = f"is broken{_at(run)} before any pass has run", "the graph or its inputs, as they were given"
+    if rule == "results" and failure.kind == "mismatch":  # with a copy of itself
+        symptom = "can't be compared with itself, so no pass was checked"
+        message = "two runs on the same inputs differ" if failure.node else "it returns no tensor that can be read"
+        failure = dataclasses.replace(failure, error_type="", message=message, hints=(), notes=())
+    return dataclasses.replace(run, verdict=Verdict(symptom, cause), failure=failure)
 
 
 def explain(run: Run, rule: Rule, place: str, line: str, edited: str | None, replaced: str | None) -> Run:
@@ -124,14 +128,12 @@ def _deed_on_results(failure: Failure) -> str:
 
 
 def _title(run: Run, name: str | None) -> str:
-    return next((node.label or node.name for node in run.nodes if node.name == name), "")
+    node = next(node for node in run.nodes if node.name == name)
+    return "the output" if node.op == "output" else node.label or node.name
 
 
 def _at(run: Run) -> str:
-    red = next((node for node in run.nodes if run.failure and node.name == run.failure.node), None)
-    if red is None:
-        return ""
-    return " at the output" if red.op == "output" else f" at {red.label or red.name}"
+    return f" at {_title(run, run.failure.node)}" if run.failure and run.failure.node else ""
 
 
 def _cause(run: Run, failure: Failure, edited: str | None, replaced: str | None) -> str:
@@ -140,7 +142,7 @@ def _cause(run: Run, failure: Failure, edited: str | None, replaced: str | None)
         return ""
     stage, red, kind = run.comparison.stage, _title(run, failure.node), run.edits[edited].kind
     if replaced is not None:
-        return f"{stage} put {red} in the place of {_title(run, replaced)}"
+        return f"{stage} added {red} to replace {_title(run, replaced)}"
     if edited == failure.node:
         return f"{stage} {kind} {red}"
     return f"{stage} left {red} as it was; its nearest edit is that it {kind} {_title(run, edited)}"

@@ -18,8 +18,10 @@ from fxdebug.passes.reporting import Reporter
 from fxdebug.passes.schedule import Pass, Schedule, module_in, name_of_pass
 from fxdebug.passes.shapes import MetaWatch, claims_in
 from fxdebug.passes.snapshot import Snapshot
-from fxdebug.passes.structure import find_malformed, find_stale_code, graph_modules_in
+from fxdebug.passes.stale_code import find_stale_code, noting_recompiles
+from fxdebug.passes.structure import find_malformed, graph_modules_in
 from fxdebug.report import Report
+from fxdebug.safety.gc_pause import collector_paused
 from fxdebug.safety.interrupts import let_through
 
 
@@ -42,7 +44,7 @@ def check_passes(
     _check_tolerance(tolerance)
     module = graph if isinstance(graph, fx.GraphModule) else compat.unguarded_module(graph)
     invocation_of(module, args, kwargs)
-    with keeping_the_streams():
+    with keeping_the_streams(), noting_recompiles():
         checker = _Checker(_name_of_the_model(module), Call(module, args, kwargs, backward, tolerance))
         try:
             return checker.check(module, Schedule(passes, checker.run_pass))
@@ -88,7 +90,7 @@ class _Checker:
         self._step: Step | None = None  # the latest
 
     def check(self, given: nn.Module, schedule: Schedule) -> Report:
-        original = self._begin(given)
+        origins = self._begin(given)
         try:
             result = schedule.run(self._module)
         except Exception as error:  # from a PassManager's own work between two passes, such as its checks
@@ -97,7 +99,9 @@ class _Checker:
             self._fail(find_malformed(self._module) or Fault("refused", "", error=cause))
         self._finish_step(module_in(result, self._module))
         self._stop_at(self._judge.settle(self._module))
-        return self._reporter.of_right_passes(original, self._module, len(schedule), self._judge)
+        with collector_paused():
+            before = Listing(given, {original: copy for copy, original in origins.items()})
+            return self._reporter.of_right_passes(before, Listing(self._module), len(schedule), self._judge)
 
     def run_pass(self, function: Pass, place: str, module: Any) -> Any:
         try:
@@ -118,12 +122,13 @@ class _Checker:
             self._module = returned
         return result
 
-    def _begin(self, given: nn.Module) -> Snapshot:
-        """Make the copy that the passes get, and see that it is sound."""
+    def _begin(self, given: nn.Module) -> dict[fx.Node, fx.Node]:
+        """Make the copy that the passes get, and see that it is sound. Returns the original of each of its nodes."""
         if fault := find_malformed(given) or find_stale_code(graph_modules_in(given)):
             raise _Leaving(self._reporter.of_fault(None, given, fault))
         users = Snapshot(given)
-        module = self._module = users.rebuild().module
+        module, origins = users.rebuild()
+        self._module = module
         snapshot = self._snapshot = Snapshot(module, users)
         self._judge = Judge(self._call, module, snapshot)
         self._numbers = self._call.numbers
@@ -134,7 +139,7 @@ class _Checker:
         claims = claims_in(module)
         self._meta = MetaWatch(claims, self._call.shapes(module) if claims else {})
         snapshot.undo_writes()
-        return snapshot
+        return origins
 
     def _finish_step(self, module: Any) -> None:
         if (step := self._step) is None:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fxdebug import compat
+from fxdebug.capture.patching import Patch, held
 from fxdebug.capture.random_state import RandomState, keeping_the_streams
 from fxdebug.checking.record import with_gradients
 from fxdebug.comparing.compare import compare
@@ -20,10 +22,15 @@ from fxdebug.passes.fault import Step
 from fxdebug.passes.listing import Listing
 from fxdebug.passes.snapshot import Snapshot
 from fxdebug.report import Report
+from fxdebug.safety.gc_pause import collector_paused
 from fxdebug.safety.interrupts import suppress
 from fxdebug.tensors.containers import leaves
 
+# These only say when to look closer. Whether a pass is wrong is for `compare` to say.
 _WIDE_ROUNDING = 1e-12
+_LAST_BITS = 8  # epsilons
+
+_QUIET = Patch(compat.GraphModuleCall, "__call__", lambda original: compat.call_quietly)
 
 
 class Call:
@@ -61,7 +68,8 @@ class Call:
 
     def _run(self, module: nn.Module, call: Callable[..., Any], **options: Any) -> Results | None:
         side = dataclasses.replace(side_of(module, self.args, self.kwargs), model=call)
-        with keeping_the_streams(), suppress(Exception):  # the graph's own, which `compare` will meet again
+        # An exception is the graph's own, which `compare` will meet again.
+        with keeping_the_streams(), collector_paused(), held(_QUIET), suppress(Exception):
             self._streams.restore()
             return run_natively(side, **options)
         return None
@@ -79,13 +87,13 @@ class Difference(NamedTuple):
 class Judge:
     """A subtle fault can leave the results as they were to the last bit, and then only a run in float64 shows it.
 
-    That costs several plain runs. So passes that change no bit wait, and share the next one.
+    That costs several plain runs. So passes that change only the last bits wait, and share the next one.
     """
 
     def __init__(self, call: Call, module: nn.Module, snapshot: Snapshot) -> None:
         self._call = call
         self._waiting: list[tuple[Step, Snapshot]] = []
-        self.notes: dict[str, None] = {}  # of what `compare` left out
+        self.notes: dict[str, str] = {}  # of what `compare` left out, each with the first pass that it holds for
         self.first = self.latest = self._plain(module, snapshot)
         self._wide = call.results(module, is_wide=True) if call.tolerance is None else None
         snapshot.undo_writes()
@@ -104,10 +112,11 @@ class Judge:
             return self._ask(step, after) if error > self._call.tolerance else None
         self._waiting.append((step, after))
         epsilon = _epsilon(module, self.latest or {})
-        # In 16 bits a fault hides easily, and a later pass may undo it. Tensors that wait would fill the memory.
-        if error == 0 and epsilon <= torch.finfo(torch.float32).eps and after.has_the_tensors_of(step.before):
-            return None
         is_in_doubt = error > math.sqrt(epsilon) or (error > 0 and self._wide is None)
+        # In 16 bits a fault hides easily, and a later pass may undo it. Tensors that wait would fill the memory.
+        may_wait = error <= _LAST_BITS * epsilon and epsilon <= torch.finfo(torch.float32).eps and not is_in_doubt
+        if may_wait and after.has_the_tensors_of(step.before):
+            return None
         return self.settle(module, is_in_doubt=is_in_doubt)
 
     def settle(self, module: nn.Module | None = None, *, is_in_doubt: bool = False) -> Difference | None:
@@ -151,7 +160,8 @@ class Judge:
         report = self._call.compare(before, after)
         if report.failure is not None:
             return Difference(step, before, after, report)
-        self.notes |= dict.fromkeys(report.comparison.notes if report.comparison else ())
+        for note in report.comparison.notes if report.comparison else ():
+            self.notes.setdefault(note, step.name)
         return None
 
 

@@ -82,7 +82,7 @@ class Listing:
         lines = code.lines()
         for node, label in zip(owner.graph.nodes, nodes.labels_of(owner.graph, code), strict=True):
             name = node.name
-            while name in self.by_name:
+            while name in self.by_name or (path and name == "output"):  # a report of a run has one of its own
                 name = re.sub(r"\W", "_", f"{name}_in_{path}" if path else f"{name}_again")
             line = text_of(lines[node.name]) if node.name in lines else _spelled(node)
             self.by_name[name] = Entry(node, self._origins.get(node, node), name, owner, path, label, line)

@@ -9,6 +9,7 @@ from fxdebug.analysis import passes as words
 from fxdebug.blame.blame import error_text
 from fxdebug.capture import stacks
 from fxdebug.capture.source import Sources
+from fxdebug.files import STANDARD_LIBRARY, is_installed
 from fxdebug.passes.diff import Diff
 from fxdebug.passes.edit_lines import Deed
 from fxdebug.passes.fault import Fault, Step
@@ -17,7 +18,6 @@ from fxdebug.passes.listing import Entry, Listing
 from fxdebug.passes.nodes import run_of
 from fxdebug.passes.raised import nodes_at_hand
 from fxdebug.passes.schedule import code_of_pass
-from fxdebug.passes.snapshot import Snapshot
 from fxdebug.passes.structure import find_malformed
 from fxdebug.report import Report
 from fxdebug.reporting.describe import stamped
@@ -39,15 +39,15 @@ class Reporter:
     def __init__(self, name: str, call: Call) -> None:
         self._name, self._call = name, call
 
-    def of_right_passes(self, original: Snapshot, module: nn.Module, count: int, judge: Judge) -> Report:
-        diff = Diff(Listing(*original.rebuild()), Listing(module))
-        notes = list(judge.notes)
+    def of_right_passes(self, before: Listing, after: Listing, count: int, judge: Judge) -> Report:
+        diff = Diff(before, after)
+        notes = [f"After {name}: {note}" for note, name in judge.notes.items()]
         if any(type(number) is float for number in self._call.numbers.values()):
             notes.append("Python's own floats among the results were not compared.")
         if self._call.backward and judge.first and not any(place.kind == "gradient" for place in judge.first):
             notes.append("No gradient was compared, as none reaches a weight or an input.")
         comparison = Comparison(self._name, judge.overall_error(), self._call.tolerance, notes=tuple(notes))
-        run = run_of(self._name, diff, self._call.shapes(module), {})
+        run = run_of(self._name, diff, self._call.shapes(after.module), {})
         return stamped(words.explain_right(dataclasses.replace(run, comparison=comparison), count))
 
     def of_fault(self, step: Step | None, module: nn.Module, fault: Fault) -> Report:
@@ -88,7 +88,7 @@ class Reporter:
         self, run: Run, failure: Failure, comparison: Comparison, rule: words.Rule, step: Step | None, diff: Diff
     ) -> Report:
         if step is None:
-            run = dataclasses.replace(run, failure=failure, comparison=comparison)
+            run = dataclasses.replace(run, failure=failure, comparison=Comparison(self._name))
             return stamped(words.explain_broken_graph(run, rule))
         red = next((entry for entry in diff.entries if diff.name_of(entry) == failure.node), None)
         replaced = diff.replaced_by(red) if red is not None and red not in diff.earlier else None
@@ -167,7 +167,12 @@ def _lines_of_the_pass(step: Step, diff: Diff, edited: Entry | None) -> tuple[Fr
     """The stack at which the pass made that edit. Where that is unknown, the line on which the pass begins."""
     sources = Sources()
     stack = step.lines.of(edited.origin, *_DEEDS[diff.edits[edited].kind]) if edited is not None else []
-    if frames := sources.frames(stack):
+    if frames := sources.frames([place for place in stack if not _is_pythons(place[0].co_filename)]):
         return frames
     code = code_of_pass(step.function)
     return (sources.definition(code),) if code is not None and stacks.is_users(code.co_filename) else ()
+
+
+def _is_pythons(filename: str) -> bool:
+    """Whether it belongs to the standard library, through which `deepcopy` makes its nodes."""
+    return filename.startswith(STANDARD_LIBRARY) and not is_installed(filename)

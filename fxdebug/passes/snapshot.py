@@ -17,15 +17,22 @@ from fxdebug.capture.snapshot import write_back
 from fxdebug.safety.interrupts import suppress
 from fxdebug.safety.warning_places import ignoring_warnings
 
-_CONTAINERS = frozenset({dict, OrderedDict, list, set})
-_fields_of = operator.attrgetter("name", "op", "target", "args", "kwargs", "type")
+_EMPTY: dict[type, Any] = {kind: kind() for kind in (dict, OrderedDict, list, set)}  # a module holds a dozen of these
+_FIELDS = ("name", "op", "target", "args", "kwargs", "type")
 
 
-class _Graph(NamedTuple):
-    graph: fx.Graph
-    nodes: list[fx.Node]
-    fields: list[tuple[Any, ...]]
-    metas: list[dict[str, Any]]
+class Nodes:
+    """A graph's nodes as they stand."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph, self.nodes = graph, list(graph.nodes)
+        # One list for each field, since a tuple for each node would keep the garbage collector busy.
+        self.fields = [list(map(operator.attrgetter(field), self.nodes)) for field in _FIELDS]
+
+    def is_as(self, other: "Nodes | None") -> bool:
+        if other is None or self.nodes != other.nodes:
+            return False
+        return all(all(map(operator.is_, *pair)) for pair in zip(self.fields, other.fields, strict=True))
 
 
 class _Tensor(NamedTuple):
@@ -43,7 +50,7 @@ class Snapshot:
         """The first one is of the user's own module, which no pass gets, so its tensors need no copies."""
         self._root = root
         self._modules: dict[nn.Module, dict[str, Any]] = {}
-        self._graphs: dict[fx.GraphModule, _Graph] = {}
+        self._graphs: dict[fx.GraphModule, Nodes] = {}
         self._tensors: dict[tuple[str, str], _Tensor] = {}
         with compat.unobserved():
             for path, module in root.named_modules():
@@ -51,15 +58,15 @@ class Snapshot:
                     self._add(path, module, previous)
 
     def _add(self, path: str, module: nn.Module, previous: "Snapshot | None") -> None:
-        state = {name: item.copy() if type(item) in _CONTAINERS else item for name, item in vars(module).items()}
-        self._modules[module] = state
+        state = self._modules[module] = vars(module).copy()
+        for name, item in state.items():
+            if type(item) in _EMPTY:
+                state[name] = item.copy() if item else _EMPTY[type(item)]
         for name, tensor in own_tensors(module).items():
             saved = tensor if previous is None else previous._saved((path, name), tensor)
             self._tensors[path, name] = _Tensor(tensor, saved)
         if isinstance(module, fx.GraphModule):
-            nodes = list(module.graph.nodes)
-            metas = [node.meta.copy() for node in nodes]
-            self._graphs[module] = _Graph(module.graph, nodes, list(map(_fields_of, nodes)), metas)
+            self._graphs[module] = Nodes(module.graph)
 
     def _saved(self, place: tuple[str, str], tensor: Tensor) -> Tensor:
         known = self._tensors.get(place)
@@ -67,13 +74,7 @@ class Snapshot:
 
     def edited_since(self, earlier: "Snapshot") -> list[fx.GraphModule]:
         """The GraphModules that are new, or whose nodes have been edited."""
-
-        def is_as_it_was(now: _Graph, then: _Graph | None) -> bool:
-            if then is None or now.nodes != then.nodes:
-                return False
-            return all(all(map(operator.is_, *pair)) for pair in zip(now.fields, then.fields, strict=True))
-
-        return [module for module, now in self._graphs.items() if not is_as_it_was(now, earlier._graphs.get(module))]
+        return [module for module, now in self._graphs.items() if not now.is_as(earlier._graphs.get(module))]
 
     def has_the_tensors_of(self, earlier: "Snapshot") -> bool:
         """Whether it holds no tensor that the earlier one doesn't."""
@@ -89,10 +90,11 @@ class Snapshot:
         return bool(written)
 
     def rebuild(self) -> Copy:
-        """A copy of the module as it was, with tensors of its own. Its graphs must have been well formed."""
+        """A copy of the module as it was, with tensors of its own. Its nodes get the meta that they have now."""
         memo: dict[int, Any] = {}
         origins: dict[fx.Node, fx.Node] = {}
-        with compat.unobserved(), ignoring_warnings():
+        # An inference tensor could take no part in a backward pass.
+        with compat.grad_mode(has_grad=False, is_inference=False), compat.unobserved(), ignoring_warnings():
             for live, saved in self._tensors.values():
                 if id(live) not in memo:
                     memo[id(live)] = _copied(saved, memo if saved is live else {})
@@ -115,16 +117,28 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 def are_alike(one: Tensor, other: Tensor) -> bool:
     """Whether either could stand for the other. Those that torch can't compare are not."""
     with suppress(RuntimeError, ValueError):
-        return _kind(one) == _kind(other) and torch.equal(one, other)
+        return _kind(one) == _kind(other) and all(map(_are_equal, _parts(one), _parts(other)))
     return False
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, tensor.stride()
+    strides = tensor.stride() if tensor.layout is torch.strided else None
+    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, tensor.shape, strides
+
+
+def _parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    if tensor.layout is torch.strided:
+        return (tensor,)
+    sparse = tensor.to_sparse_coo().coalesce()
+    return sparse.indices(), sparse.values()
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one, other) or (one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True))
 
 
 def _is_written(pair: _Tensor) -> bool:
-    return not are_alike(*pair) and are_alike(pair.saved, pair.saved)  # one with NaN equals nothing
+    return not are_alike(*pair) and are_alike(pair.saved, pair.saved)
 
 
 def _copied(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
@@ -132,7 +146,7 @@ def _copied(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
 
 
 def _copied_or_shared(item: Any, memo: dict[int, Any]) -> Any:
-    if type(item) in _CONTAINERS and not item:
+    if type(item) in _EMPTY and not item:
         return item.copy()
     with suppress(Exception):  # a lock or a process group can't be copied
         return copy.deepcopy(item, memo)
@@ -148,15 +162,14 @@ def _empty_like(module: nn.Module) -> nn.Module:
     return empty
 
 
-def _rebuilt(listed: _Graph, origins: dict[fx.Node, fx.Node]) -> fx.Graph:
+def _rebuilt(listed: Nodes, origins: dict[fx.Node, fx.Node]) -> fx.Graph:
     graph = compat.empty_graph_like(listed.graph)
     made: dict[fx.Node, fx.Node] = {}
-    for node, fields, meta in zip(listed.nodes, listed.fields, listed.metas, strict=True):
-        name, op, target, args, kwargs, annotation = fields
+    for node, name, op, target, args, kwargs, annotation in zip(listed.nodes, *listed.fields, strict=True):
         args, kwargs = fx.node.map_arg((args, kwargs), made.__getitem__)
         new = made[node] = graph.create_node(op, target, args, kwargs, name, annotation)
         if new.name != name:
             new.name = name
-        new.meta.update(meta)
+        new.meta.update(node.meta)
         origins[new] = node
     return graph

@@ -1,14 +1,12 @@
-"""The faults that show without a run: a malformed graph, and code that its graph no longer generates."""
+"""Finding what makes a graph malformed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import fx, nn
 
-from fxdebug import compat
-from fxdebug.capture.graphs.lines import GeneratedCode
 from fxdebug.passes.fault import Fault
-from fxdebug.passes.listing import MISSING, attribute, text_of
+from fxdebug.passes.listing import MISSING, attribute
 
 _NAMED_BY_TEXT = ("placeholder", "get_attr", "call_method", "call_module", "output")
 
@@ -66,21 +64,4 @@ def _bad_target(node: fx.Node, module: fx.GraphModule) -> Fault | None:
         return Fault("no submodule", f"{node.name} calls {target}, and the module has no such submodule", node)
     if found is MISSING:
         return Fault("no attribute", f"{node.name} reads {target}, and the module has no such attribute", node)
-    return None
-
-
-def find_stale_code(modules: Iterable[fx.GraphModule]) -> Fault | None:
-    """The first of these whose `forward` is not what its graph generates now."""
-    for module in modules:
-        if compat.is_lazy_graph_module(module) or (fresh := compat.generate_code(module)) is None:
-            continue
-        known = type(module).forward.__globals__
-        swapped = [name for name, item in fresh.globals.items() if known.get(name, item) is not item]
-        if fresh.src == module.code and not swapped:
-            continue
-        lines, running = GeneratedCode(module.graph).lines(), module.code.replace(";", "\n")
-        texts = ((node, text_of(lines[node.name])) for node in module.graph.nodes if node.name in lines)
-        edited = (node for node, text in texts if f"{text.partition(';')[0]}\n" not in running)
-        message = "the graph has been edited since its code was generated, so forward still runs the old graph"
-        return Fault("stale code", message, next(edited, None))
     return None

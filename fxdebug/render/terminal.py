@@ -130,7 +130,8 @@ def _title(run: Run) -> Text:
 
 def _source(run: Run, stack: Sequence[Frame], inner: Sequence[Frame]) -> Iterator[Text]:
     """The red node's line; before it the user's own, if it is a library's; after it the line inside it."""
-    for frame in dict.fromkeys([*wording.lines_to_show(run, stack), *inner[-1:]]):
+    inside = inner[-1:] if run.edits is None else wording.lines_to_show(run, inner)
+    for frame in dict.fromkeys([*wording.lines_to_show(run, stack), *inside]):
         yield from _quoted(frame)
     for frame in wording.reference_line(run):
         yield from _quoted(frame, "the reference: ")

@@ -217,8 +217,16 @@ def place_of(node: Node) -> str:
 def lines_to_show(run: Run, stack: Sequence[Frame]) -> list[Frame]:
     """A stack's last line, and before it the user's own, if that one is a library's."""
     lines = list(stack[-1:])
-    own = run.script_line or caller_outside(stack)
+    own = run.script_line or _in_the_pass(run, stack) or caller_outside(stack)
     return [own, *lines] if own and own not in lines else lines
+
+
+def _in_the_pass(run: Run, stack: Sequence[Frame]) -> Frame | None:
+    """The pass's own line, if the stack ends in something that the pass has called."""
+    frames = run.failure.frames if run.failure and run.edits is not None else ()
+    if not frames or not stack or stack[-1] != frames[-1] or run.comparison is None:
+        return None
+    return next((frame for frame in frames if frame.function == run.comparison.stage), frames[0])
 
 
 def caller_outside(stack: Sequence[Frame]) -> Frame | None:
@@ -315,7 +323,8 @@ def advice(run: Run) -> list[tuple[str, str]]:
     if rows and has_one_cause(run) and not is_from_compare(run):
         rows[0] = ("try", run.failure.hints[0])
     if run.verdict is not None:
-        rows[1:1] = [(clip(word, 40), text) for word, text in run.verdict.evidence]
+        first = len(rows) if is_from_compare(run) else 1
+        rows[first:first] = [(clip(word, 40), text) for word, text in run.verdict.evidence]
         if is_an_error(run.failure) and run.verdict.cause:
             rows.insert(0, ("cause", run.verdict.cause))
     return rows

@@ -14,7 +14,7 @@ Role = Literal["failed", "candidate", "related", "operand", ""]
 State = WeightState | Literal["unreached"]
 GroupKind = Literal["root", "module", "repeat", "stretch", "part"]
 
-EDIT_WORDS: dict[EditKind, str] = {"added": "+ added", "removed": "− removed", "changed": "~ changed"}
+EDIT_WORDS: dict[EditKind, str] = {"added": "+ added", "removed": "− removed", "changed": "± changed"}
 
 _NO_NORMS = Norms()
 _FLAGS: tuple[Flag, ...] = ("nan", "inf", "-inf")
