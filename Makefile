@@ -44,6 +44,8 @@ pictures: .venv/installed
 		rm -rf build/pictures && FXDEBUG_DIR=build/pictures $(BIN)/fxdebug run samples/$$sample.py && \
 		cp build/pictures/*.svg docs/images/$$sample.svg || exit 1; \
 	done
+	$(BIN)/fxdebug passes samples/broken_pass.py:Block samples/broken_pass.py:PASSES --input 'f32[4,16]' \
+		-o docs/images/broken_pass.svg; test $$? = 1
 
 clean:
 	rm -rf .venv build dist fxdebug-reports .mypy_cache .pytest_cache .ruff_cache

@@ -7,7 +7,7 @@ PROJECT = Path(__file__).parent.parent
 PAGES = [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *sorted((PROJECT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["checking", "comparing", "compiling", "graphs", "training"])
+@pytest.mark.parametrize("page", ["checking", "comparing", "compiling", "graphs", "passes", "training"])
 def test_a_pages_snippets_run_in_order_without_an_alarm(page, tmp_path, monkeypatch):
     snippets = re.findall(r"```python\n(.*?)```", (PROJECT / "docs" / f"{page}.md").read_text("utf-8"), re.DOTALL)
     assert snippets
