@@ -83,6 +83,11 @@ TITLES = {
     "state_at": "Optimiser's state at that element",
     "bad_state": "State that is not finite",
     "clipped_norm": "Norm before clipping",
+    "compile_stage": "Stage of torch.compile",
+    "compile_step": "Step within that stage",
+    "op_before": "Op before that step",
+    "op_after": "Op after that step",
+    "miscompiled_op": "Op whose kernel is wrong",
 }
 _BETWEEN = {"eigenvalue_bounds": " to ", "incoming_bounds": " to ", "offender_count": " of "}
 _PLACES = ("first_masked_row", "bad_index_at", "zero_row")
@@ -92,7 +97,7 @@ def in_words(facts: Mapping[str, Any], places: Mapping[str, int]) -> Iterator[tu
     """A title and a phrase for each fact that holds. `places` are those of the nodes, by name."""
     for key, fact in facts.items():
         title = TITLES.get(key, key)
-        if not title or fact is None or fact is False or fact in ([], {}):
+        if not title or fact is None or fact is False or fact in ([], {}, ""):
             continue
         if key in _PLACES and isinstance(fact, list):
             fact = sizes(fact)
