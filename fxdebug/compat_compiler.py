@@ -191,6 +191,20 @@ def wrapping_inductor(name: str, wrapper: Callable[..., Any]) -> Switch[None]:
 
 
 @switch
+def wrapping_each_pass(wrapper: Callable[..., Any]) -> Steps[None]:
+    """The wrapper's first argument after the function is the pass's observer."""
+    from torch.fx.passes.graph_transform_observer import GraphTransformObserver as Observer
+
+    with _wrapping(Observer, "apply_graph_pass", wrapper), _wrapping(Observer, "apply_gm_pass", wrapper):
+        yield
+
+
+def pass_of(observer: Any) -> tuple[fx.GraphModule, str, str]:
+    """Its graph, its step such as `joint_passes`, and its own name."""
+    return observer.gm, (observer.subsystem or "pre_grad_passes").replace("_graph_", "_"), observer.passname
+
+
+@switch
 def building_aside(*, folds_constants: bool) -> Steps[None]:
     """Compile past the caches of graphs, and have Inductor draw the random numbers that eager code does."""
     from torch._functorch import config as aot_config

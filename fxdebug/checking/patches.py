@@ -222,9 +222,10 @@ def _weak_references(original: Any) -> Any:
 
 
 _MODULE_CALL = Patch(*compat.MODULE_CALL, _module_call)
+ENGINE_CALL = Patch(*compat.ENGINE_CALL, _engine_call)
 _STANDING: tuple[Patch | Hook | Change, ...] = (
     _MODULE_CALL,
-    Patch(*compat.ENGINE_CALL, _engine_call),
+    ENGINE_CALL,
     Patch(*compat.FUNCTION_APPLY, _FunctionApply),
     Patch(torch.jit.ScriptFunction, "__call__", _script_call),
     Patch(nn.functional, "handle_torch_function", _python_dispatch),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fxdebug.capture.context import unrecorded
+from fxdebug.capture.patching import held
 from fxdebug.checking import patches
 from fxdebug.checking.record import with_gradients
 from fxdebug.comparing.compiled.reporting import report_with_compiled_code
@@ -35,13 +36,16 @@ def compare(
         raise ValueError(f"tolerance must be a finite number of 0 or more, not {tolerance}")
     with patches.installed():
         outcome = _eager_outcome(reference, candidate, args, kwargs, backward, tolerance)
+    # Dynamo would guard on the other patches, and compile again without them. This one keeps `.grad` from a `backward`.
+    with held(patches.ENGINE_CALL):
         given = functools.partial(side_of, args=args, kwargs=kwargs)
         return report_with_compiled_code(outcome, given, backward, tolerance, _compare_eagerly)
 
 
 def _compare_eagerly(reference: Any, candidate: Any, args: Sequence[Any] = (), backward: bool = False) -> Report:
     """For the graphs of a compiler's stages."""
-    outcome = _eager_outcome(reference, candidate, args, None, backward, None)
+    with patches.installed():
+        outcome = _eager_outcome(reference, candidate, args, None, backward, None)
     with unrecorded():
         return report_of(outcome)
 

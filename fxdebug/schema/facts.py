@@ -161,7 +161,8 @@ class Facts(TypedDict, total=False):
     compile_stage: str  # empty if it isn't known, and so is the next
     compile_step: str  # within that stage
     op_before: list[Any]  # the first that differs in the graph before that step: its function, and its plain numbers
-    op_after: list[Any]
+    op_after: list[Any]  # one of the two is left out where only the other graph has an op
+    inductor_passes: list[str]  # those of that step that changed the op
     miscompiled_op: str  # whose kernel is wrong
 
 

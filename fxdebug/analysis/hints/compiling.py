@@ -5,6 +5,7 @@ from typing import Any
 from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
 from fxdebug.schema.data import Failure
+from fxdebug.schema.wording import listed
 
 _STAGES = {"dynamo": "Dynamo", "aot_autograd": "AOTAutograd", "inductor": "Inductor", "backend": "the backend"}
 # For each step: what is at fault, and what is still right.
@@ -36,15 +37,24 @@ def stage(red: Vertex, failure: Failure) -> Findings:
 
 def other_op(red: Vertex, failure: Failure) -> Findings:
     facts = red.node.facts
-    before, after = facts.get("op_before"), facts.get("op_after")
-    if before and after and before != after and facts.get("compile_step") in _STEPS:
-        wrong, right = _STEPS[facts["compile_step"]]
+    before, after, step = facts.get("op_before"), facts.get("op_after"), facts.get("compile_step", "")
+    if before == after or step not in _STEPS:
+        return
+    wrong, right = _STEPS[step]
+    where = f"in {wrong}" if step == "stale" else f"after {wrong}"
+    if before and after:
         if before[0] != after[0]:
             before, after = before[:1], after[:1]
-        where = "in" if facts["compile_step"] == "stale" else "after"
-        yield Finding(
-            f"{where} {wrong}, the first op to differ is {_spelled(after)}, where {right} has {_spelled(before)}"
-        )
+        yield Finding(f"{where}, the first op to differ is {_spelled(after)}, where {right} has {_spelled(before)}")
+    elif after:
+        yield Finding(f"{where}, {_spelled(after)} is applied here, which {right} lacks")
+    elif before:
+        yield Finding(f"{where}, {before[0]} is missing")
+
+
+def changing_pass(red: Vertex, failure: Failure) -> Findings:
+    if names := red.node.facts.get("inductor_passes"):
+        yield Finding(f"this op was changed by the {'passes' if names[1:] else 'pass'} {listed(names)}")
 
 
 def wrong_kernel(red: Vertex, failure: Failure) -> Findings:
@@ -63,4 +73,4 @@ def _spelled(op: list[Any]) -> str:
     return f"{function} with {', '.join(f'{number:.9g}' for number in numbers)}" if numbers else function
 
 
-RULES: Table = [(None, stage), (None, other_op), (None, wrong_kernel), (None, stale_code)]
+RULES: Table = [(None, stage), (None, other_op), (None, changing_pass), (None, wrong_kernel), (None, stale_code)]

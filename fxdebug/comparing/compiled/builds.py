@@ -13,8 +13,9 @@ from fxdebug import compat_compiler
 from fxdebug.blame.exception import is_failure
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture.random_state import keeping_the_streams
-from fxdebug.comparing.compiled.graphs import Pieces, copy_of, interpreted
+from fxdebug.comparing.compiled.graphs import Pieces, as_function, copy_of, interpreted
 from fxdebug.comparing.compiled.outcomes import Outcome, outcome_of
+from fxdebug.comparing.compiled.pass_log import PassLog
 from fxdebug.comparing.compiled.retracing import GraphCall, modes_of
 from fxdebug.comparing.results import Reach
 from fxdebug.comparing.sides import Side
@@ -53,6 +54,7 @@ class Build:
     def __init__(self, call: GraphCall, step: Step, *, folds_constants: bool) -> None:
         self.traced, self.step = call.traced, step
         self.pieces = Pieces()  # AOTAutograd's graphs, in the latest run
+        self.passes = PassLog()
         self.reached: set[Step] = {Step.DYNAMO, Step.BACKEND}  # the steps that this backend has
         self._folds_constants = folds_constants
         self._shown: int | None = None
@@ -89,6 +91,7 @@ class Build:
                 }
                 for name, wrapper in wrappers.items():
                     hooks.enter_context(compat_compiler.wrapping_inductor(name, wrapper))
+                hooks.enter_context(compat_compiler.wrapping_each_pass(self.passes.apply))
             yield
 
     def _aot_autograd(self, original: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
@@ -116,8 +119,8 @@ class Build:
             code = compiler(graph, inputs)
             if self._of_inductor is not None and compat_compiler.is_inductor(self.traced.backend):
                 code, self._of_inductor = self._of_inductor, None
-            elif compat_compiler.is_boxed(code):
-                code = functools.partial(_call_boxed, code)
+            else:
+                code = functools.partial(_call_boxed, code) if compat_compiler.is_boxed(code) else as_function(code)
         return compat_compiler.boxed(lambda *args: self.pieces.run(code, args, shown))
 
     def _passes(

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fxdebug import compat_compiler
 from fxdebug.blame.blame import Blame, Culprit, error_text
 from fxdebug.capture import source
-from fxdebug.comparing.compiled.locating import Compare
 from fxdebug.comparing.compiled.outcomes import Outcome, outcome_of
+from fxdebug.comparing.compiled.parting import Compare
 from fxdebug.comparing.compiled.rounding import Difference, Rounding
 from fxdebug.comparing.compiled.stages import Fault, Search
 from fxdebug.comparing.compiled.subject import Subject
@@ -67,9 +67,8 @@ def check_compiled(
         return _verdict_of_a_fault(subject, real, seen, fault)
     if difference.is_fault:
         return CompiledVerdict(notes=(_OTHER_DRAWS.format(_GRAPHS_JUDGED if is_whole else _NONE_JUDGED),))
-    return CompiledVerdict(
-        difference.error, difference.tolerance, (_KERNELS_MAY_DROWN if is_whole else _STAGES_MAY_DROWN,)
-    )
+    note = _STAGES_MAY_DROWN if not is_whole else _KERNELS_MAY_DROWN if search.has_kernels else None
+    return CompiledVerdict(difference.error, difference.tolerance, () if note is None else (note,))
 
 
 def _refusal(real: Outcome, difference: Difference, search: Search) -> Fault | None:

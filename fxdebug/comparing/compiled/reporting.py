@@ -8,7 +8,7 @@ from fxdebug.blame.blame import Blame
 from fxdebug.blame.build import Builder
 from fxdebug.capture.context import unrecorded
 from fxdebug.comparing.compiled.check import CompiledVerdict, check_compiled
-from fxdebug.comparing.compiled.locating import Compare
+from fxdebug.comparing.compiled.parting import Compare
 from fxdebug.comparing.outcome import Outcome
 from fxdebug.comparing.reporting import report_of
 from fxdebug.comparing.sides import Side

@@ -11,9 +11,11 @@ from fxdebug import compat_compiler
 from fxdebug.capture.tape import Op
 from fxdebug.comparing import results
 from fxdebug.comparing.compiled import locating
+from fxdebug.comparing.compiled.against_eager import AgainstEager
 from fxdebug.comparing.compiled.builds import AOT_STEPS, INDUCTOR_STEPS, Build, Step
-from fxdebug.comparing.compiled.locating import AgainstEager, Compare, Located
+from fxdebug.comparing.compiled.locating import Located
 from fxdebug.comparing.compiled.outcomes import Outcome, outcome_of
+from fxdebug.comparing.compiled.parting import Compare
 from fxdebug.comparing.compiled.retracing import GraphCall, Retrace, Retracer, Traced
 from fxdebug.comparing.compiled.rounding import Baseline, Difference
 from fxdebug.comparing.compiled.subject import Subject
@@ -52,6 +54,10 @@ class Search:
     def user_ops(self) -> UserOps:
         return UserOps(self._subject.ran.tape)
 
+    @property
+    def has_kernels(self) -> bool:
+        return any(Step.KERNELS in build.reached for build in self._builds.values())
+
     def first_fault(self, *, has_agreed: bool, builds_kernels: bool) -> Fault | None:
         """If the real call has agreed, only a fault that drowns is sought."""
         self._retrace = retrace = self._retracer.afresh()
@@ -80,42 +86,42 @@ class Search:
         difference = subject.baseline.difference(outcome)
         if not difference.is_fault and not (difference.error and self._may_have_drowned(retrace)):
             return None
-        located = Located()
+        fault = Fault("dynamo", step, difference, is_drowned=not difference.is_fault)
         with faults.contained("find the op that Dynamo got wrong"):
             if outcome.error is None:
-                backward = subject.backward and (difference.phase == "backward" or not difference.is_fault)
-                located = self._against_eager.locate(
-                    self._compare, retrace.pieces.calls, self.user_ops, backward=backward
-                )
-        if difference.is_fault or located.op is not None:
-            return Fault("dynamo", step, difference, located.op, located.facts, not difference.is_fault)
-        return None
+                backward = subject.backward and (difference.phase == "backward" or fault.is_drowned)
+                parting = self._against_eager.parting(self._compare, retrace.pieces.calls, backward=backward)
+                if parting.before is not None and len(parting.before) == 1:
+                    op = self.user_ops.of_reported_node(parting.before[0], parting.nodes_before)
+                    fault = dataclasses.replace(fault, op=op, facts=parting.facts)
+        return None if fault.is_drowned and fault.op is None else fault
 
     def _may_have_drowned(self, retrace: Retrace) -> bool:
         subject = self._subject
         given: Sequence[Tensor] = list(results.state_of(subject.side.invocation, subject.ran.reach).values())
         return subject.rounding.can_drown_a_fault and self._against_eager.is_all_in_graphs(retrace.pieces.calls, given)
 
-    def _in_a_graph(self, call: GraphCall, last: Step, is_wide: bool) -> Fault | None:
-        """Go back from the last step for as long as the graph is wrong."""
+    def _in_a_graph(self, call: GraphCall, last: Step, is_wide: bool, first: Step = Step.DYNAMO) -> Fault | None:
+        """Go back from the last step for as long as the graph is wrong. The first step counts as right."""
         reached = self._build(call, Step.POST_GRAD_PASSES, is_wide).reached
         if last is Step.KERNELS and last not in reached:
             return None
-        judge = self._judge(call, is_wide)
+        judge = self._judge(call, first, is_wide)
         difference = judge(last)
         self.is_partial |= difference is None
         if difference is None or not difference.is_fault:
             return None
-        steps = sorted(step for step in reached if step <= last)
-        wrong, built = steps.pop(), last
-        suspects = [wrong]
-        while (step := steps.pop()) is not Step.DYNAMO:
+        steps = sorted(step for step in reached if first <= step <= last)
+        suspects, built = [steps.pop()], last
+        while (step := steps.pop()) is not first:
             if (earlier := judge(step)) is None:
                 suspects.append(step)
             elif earlier.is_fault:
                 difference, suspects, built = earlier, [step], step
             else:
                 break
+        if is_wide and Step.AOT_TRACING in suspects:  # it bakes in constants that go by the dtype, such as an eps
+            return self._in_a_graph(call, last, is_wide, first=Step.AOT_TRACING)
         located = Located()
         with faults.contained("find the op that was compiled wrongly"):
             located = self._locate(call, step, built, difference, is_wide)
@@ -127,18 +133,15 @@ class Search:
         name = suspects[0].name.lower() if len(suspects) == 1 else ""
         return Fault(stages.pop() if len(stages) == 1 else None, name, difference, op, located.facts, is_wide)
 
-    def _judge(self, call: GraphCall, is_wide: bool) -> Callable[[Step], Difference | None]:
-        """How each step's build differs from Dynamo's graph. None for one that can't be held against it."""
+    def _judge(self, call: GraphCall, first: Step, is_wide: bool) -> Callable[[Step], Difference | None]:
+        """How each step's build differs from the first one's. None for one that can't be held against it."""
         backward, rounding = self._subject.backward, self._subject.rounding
-        run = functools.partial(self._build(call, Step.DYNAMO, is_wide).run, call, backward=backward, is_wide=is_wide)
+        run = functools.partial(self._build(call, first, is_wide).run, call, backward=backward, is_wide=is_wide)
         baseline = Baseline(run, rounding.in_float64() if is_wide else rounding)
         expected = baseline.outcome
 
         def judge(step: Step) -> Difference | None:
-            build = self._build(call, step, is_wide)
-            if is_wide and backward:
-                build.run(call, backward=True)  # which compiles the backward graph
-            outcome = build.run(call, backward=backward, is_wide=is_wide)
+            outcome = self._build(call, step, is_wide).run(call, backward=backward, is_wide=is_wide)
             is_broken = outcome.error is not None and (is_wide or not self._has_raised)
             if expected.error is not None or is_broken or not outcome.draws_like(expected):
                 return None
@@ -151,6 +154,8 @@ class Search:
         key = (call.traced, step, is_wide)
         if key not in self._builds:
             self._builds[key] = Build(call, step, folds_constants=not is_wide)
+            if is_wide and self._subject.backward:
+                self._builds[key].run(call, backward=True)  # so that the backward graph is compiled for its own dtypes
         return self._builds[key]
 
     def _locate(self, call: GraphCall, right: Step, wrong: Step, difference: Difference, is_wide: bool) -> Located:
@@ -164,13 +169,17 @@ class Search:
             return Located()
         if wrong is Step.KERNELS:
             return locating.in_the_kernels(call, before, difference, self._subject.rounding)
-        return locating.between_builds(self._compare, call, before, after, difference)
+        located = locating.between_builds(self._compare, call, before, after, difference)
+        if located.origin is not None:
+            located.facts["inductor_passes"] = after.passes.that_changed(located.origin, wrong.name.lower())
+        return located
 
     def _user_op(self, call: GraphCall, located: Located) -> Op | None:
         if located.origin is None:
             return None
         pieces = self._retrace.pieces.calls
-        return self.user_ops.of_dynamos_node(located.origin, pieces[self._retrace.calls.index(call)], pieces)
+        piece, inside = pieces[self._retrace.calls.index(call)], located.facts.get("op_before") or [""]
+        return self.user_ops.of_dynamos_node(located.origin, piece, pieces, inside[0])
 
 
 def _stage_of(step: Step, traced: Traced) -> str:

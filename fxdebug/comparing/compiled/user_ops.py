@@ -35,13 +35,19 @@ class UserOps:
         nodes = {node.name: node for node in builder.build("").nodes}
         self._sites = {op: _site_of(nodes[builder.names[op]]) for op in tape.ops if op.spec is not specs.REWRITTEN}
 
-    def of_dynamos_node(self, name: str, piece: Piece, pieces: Sequence[Piece]) -> Op | None:
-        """The op behind the node of this name, in one of a run's calls of Dynamo's graphs."""
+    def of_dynamos_node(self, name: str, piece: Piece, pieces: Sequence[Piece], inside: str) -> Op | None:
+        """The op behind the node of this name, in one of a run's calls of Dynamo's graphs.
+
+        If the node calls a function of the user's, it is the op in there that is called `inside`.
+        """
         traced = {(each, node): site for each in pieces for node, site in _sites_in(each.code)}
         named = [key for key in traced if key[0] is piece and compat_compiler.origin_of(key[1]) == name]
         if len(set(map(traced.get, named))) != 1:
             return None
-        return self._same(list(traced).index(named[0]), list(traced.values()))
+        lines = set(traced[named[0]].lines)
+        within = [op for op, site in self._sites.items() if site.function == inside and lines <= set(site.lines[:-1])]
+        same = self._same(list(traced).index(named[0]), list(traced.values()))
+        return same or (within[0] if lines and len(within) == 1 else None)
 
     def of_reported_node(self, node: Node, nodes: Sequence[Node]) -> Op | None:
         """The op behind a node in the report of another eager run of the same side."""

@@ -10,7 +10,7 @@ from torch._dynamo import eval_frame
 from torch._inductor import config
 
 import fxdebug
-from tests.comparing.compiled.backends import swapping
+from tests.comparing.compiled.backends import layers, swapping
 from tests.support import assert_identical
 
 
@@ -58,3 +58,24 @@ def test_no_input_is_kept_alive():
     held, x = weakref.ref(x), None
     gc.collect()
     assert held() is None
+
+
+def test_what_compare_has_compiled_serves_the_user():
+    model, x = layers()
+    compiled = torch.compile(model, backend="eager")
+    assert fxdebug.compare(model, lambda x: compiled(x), (x,), backward=True).failure is None
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_identical(compiled(x), model(x))
+
+
+def test_a_backward_inside_the_call_leaves_no_gradient():
+    model, x = layers()
+    compiled = torch.compile(model, backend="eager")
+
+    def step(x):
+        loss = compiled(x).sum()
+        loss.backward()
+        return loss.detach()
+
+    assert fxdebug.compare(step, step, (x,)).failure is None
+    assert [weight.grad for weight in model.parameters()] == [None, None]

@@ -65,6 +65,21 @@ def test_compiled_code_is_judged_however_it_is_reached(form):
     assert ("is the reference" in report.summary()) == (form == "reference")
 
 
+@pytest.mark.parametrize(("is_added", "words"), [(True, "mul with 2 is applied here"), (False, "silu is missing")])
+def test_an_op_more_or_less(is_added, words):
+    def backend(module, inputs):
+        (silu,) = module.graph.find_nodes(op="call_function", target=nn.functional.silu)
+        with module.graph.inserting_after(silu):
+            new = module.graph.call_function(torch.mul, (silu, 2)) if is_added else silu.args[0]
+        silu.replace_all_uses_with(new, lambda user: user is not new)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        return module
+
+    report = compared(backend)
+    assert blamed(report) == ("backend", "2", "forward") and words in said(report)
+
+
 def test_an_op_that_cant_be_told_is_not_guessed():
     report = compared(doubling)
     assert (report.comparison.stage, red(report).kind) == ("backend", "output")
@@ -171,6 +186,30 @@ def test_a_fault_that_drowns_in_bfloat16(op, stage):
     assert red(report).function == "tanh" if stage else report.failure is None
 
 
+def test_a_constant_that_tracing_bakes_in_is_no_fault_in_bfloat16():
+    def model(x):
+        return x * x.new_tensor([0.3] * 8)
+
+    assert (
+        fxdebug.compare(model, torch.compile(model, backend="aot_eager"), (torch.randn(8).bfloat16(),)).failure is None
+    )
+
+
+@pytest.mark.parametrize(("noise", "is_fault"), [(1e-7, False), (1e-3, True)])
+def test_a_model_that_makes_much_of_a_rounding_may_be_far_off(noise, is_fault):
+    def model(x):
+        return (x.sqrt() - 1.5) * 1e4
+
+    def backend(module, inputs):
+        return lambda x: module(x * (1 + 2 * noise))
+
+    # By luck the eager call has next to no rounding of its own.
+    x = torch.full((4,), 1.5 + 2**-11) ** 2
+    compiled = torch.compile(model, backend=backend)
+    assert not torch.allclose(compiled(x), model(x), rtol=1e-4)
+    assert (fxdebug.compare(model, compiled, (x,)).failure is not None) == is_fault
+
+
 @pytest.mark.parametrize("draws_first", [False, True])
 def test_other_random_numbers_are_no_fault_and_hide_no_claim(draws_first):
     def backend(module, inputs):
@@ -218,4 +257,4 @@ def test_inductors_passes_are_told_from_its_kernels(setting, step, monkeypatch):
     with config.patch({"fx_graph_cache": False} | ({setting: wrong_pass} if setting else {})):
         report = fxdebug.compare(scans, torch.compile(scans), (torch.randn(3, 4),))
     assert (report.comparison.stage, red(report).function) == ("inductor", "cumsum")
-    assert step in report.failure.hints[0]
+    assert step in report.failure.hints[0] and (setting or "aten.cumsum.default") in report.failure.hints[-1]
