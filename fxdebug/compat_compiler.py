@@ -58,6 +58,11 @@ def has_dynamo() -> bool:
     return _EVAL_FRAME in sys.modules
 
 
+def has_a_backend() -> bool:
+    """Whether `torch.compile` has been called since Dynamo was imported or reset."""
+    return has_dynamo() and any(getattr(sys.modules[_EVAL_FRAME], "cached_backends", {0: True}).values())
+
+
 def can_intercept() -> bool:
     return hasattr(sys.modules.get(_EVAL_FRAME), "_callback_from_stance")
 
@@ -188,6 +193,15 @@ def boxed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def wrapping_inductor(name: str, wrapper: Callable[..., Any]) -> Switch[None]:
     return _wrapping(importlib.import_module(_INDUCTOR), name, wrapper)
+
+
+@switch
+def without_passes() -> Steps[None]:
+    """Let Inductor lower a graph as it is."""
+    with contextlib.ExitStack() as patches:
+        for name in (PRE_GRAD_PASSES, JOINT_PASSES, POST_GRAD_PASSES):
+            patches.enter_context(wrapping_inductor(name, lambda original, graph, *args, **kwargs: graph))
+        yield
 
 
 @switch

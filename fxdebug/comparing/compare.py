@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fxdebug import compat_compiler
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.patching import held
 from fxdebug.checking import patches
@@ -35,7 +36,10 @@ def compare(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a finite number of 0 or more, not {tolerance}")
     with patches.installed():
+        had_dynamo = compat_compiler.has_dynamo()
         outcome = _eager_outcome(reference, candidate, args, kwargs, backward, tolerance)
+        if not had_dynamo and compat_compiler.has_a_backend():  # a side compiles as it runs, and that wasn't kept eager
+            outcome = _eager_outcome(reference, candidate, args, kwargs, backward, tolerance)
     # Dynamo would guard on the other patches, and compile again without them. This one keeps `.grad` from a `backward`.
     with held(patches.ENGINE_CALL):
         given = functools.partial(side_of, args=args, kwargs=kwargs)

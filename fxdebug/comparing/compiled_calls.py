@@ -29,7 +29,6 @@ def noting_compiled_code(model: Any) -> Steps[CompiledCode]:
         return callback
 
     is_heard = compat_compiler.can_intercept()
+    noted.was_entered |= compat_compiler.has_dynamo() and not is_heard
     with compat_compiler.intercepting(note) if is_heard else contextlib.nullcontext():
         yield noted
-    if not is_heard and compat_compiler.has_dynamo():
-        noted.was_entered = True

@@ -21,9 +21,11 @@ from fxdebug.tensors.containers import spell
 _OTHER_DRAWS = "The compiled code draws other random numbers than eager code, so {}. Call eval() to compare it in full."
 _GRAPHS_JUDGED = "its graphs were compared with the same draws, but its own results only roughly"
 _NONE_JUDGED = "its results could be compared only roughly"
-_KERNELS_MAY_DROWN = "A fault in generated kernels that is smaller than the rounding would show only in float32."
+_KERNELS_MAY_DROWN = (
+    "Of the generated kernels only pointwise ops were checked alone, so a small fault in another may be left."
+)
 _STAGES_MAY_DROWN = (
-    "The compiler's graphs could not be run in float64, so a fault smaller than the rounding may be left."
+    "The compiler's graphs could not be judged in float64, so a fault smaller than the rounding may be left."
 )
 _NO_STAGE = "The stage could not be told."
 _NOT_AGAIN = (
@@ -122,6 +124,8 @@ def _message(subject: Subject, real: Outcome, difference: Difference) -> str:
 
 def _message_from_inside(fault: Fault) -> str:
     what = "a gradient" if fault.difference.phase == "backward" else "a result"
+    if fault.step == "kernels":
+        return f"{what} of a generated kernel {_off_by(fault.difference)}, though rounding or random numbers hide that"
     if not fault.is_drowned:
         return f"when compiled with the random numbers of eager code, {what} {_off_by(fault.difference)}"
     return f"the compiled code computes {what} by another function, though the difference drowns in the rounding"

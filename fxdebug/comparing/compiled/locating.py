@@ -1,6 +1,7 @@
 """Which op a stage has got wrong: `compare` sets the graph before the stage against the one after it."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from fxdebug.blame.exception import causes
 from fxdebug.comparing import results
 from fxdebug.comparing.compiled.builds import Build, Step, run_on
 from fxdebug.comparing.compiled.graphs import Piece, Stitched, as_function, interpreted, nodes_within, reachable
-from fxdebug.comparing.compiled.kernels import first_wrong_node
+from fxdebug.comparing.compiled.kernels import first_wrong_kernel
 from fxdebug.comparing.compiled.parting import Compare, parting_of
 from fxdebug.comparing.compiled.retracing import GraphCall, modes_of
 from fxdebug.comparing.compiled.rounding import Difference, Rounding
@@ -82,10 +83,13 @@ def between_builds(compare: Compare, call: GraphCall, before: Build, after: Buil
 def in_the_kernels(call: GraphCall, functional: Build, difference: Difference, rounding: Rounding) -> Located:
     """`functional` has just run the call, and ends before the post-grad passes, which bring in ops that write."""
     graph = _aot_graph(functional, call, difference.phase == "backward")
-    node = first_wrong_node(graph, _detached(call.args), call.traced.backend, rounding)
-    if node is None:
-        return Located()
-    while node.target.__module__ == "_operator" and node.all_input_nodes:  # one of an op's results
+    tolerance = rounding.least_tolerance(0) if rounding.given is None else rounding.given
+    found = first_wrong_kernel(graph, _detached(call.args), call.traced.backend, tolerance)
+    return Located() if found is None else at_a_kernel(found.node)
+
+
+def at_a_kernel(node: fx.Node) -> Located:
+    while node.target is operator.getitem:  # one of an op's results
         node = node.all_input_nodes[0]
     return Located(compat_compiler.origin_of(node), facts={"miscompiled_op": str(node.target)})
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxdebug import compat_compiler
 from fxdebug.capture.tape import Op
@@ -13,6 +13,7 @@ from fxdebug.comparing import results
 from fxdebug.comparing.compiled import locating
 from fxdebug.comparing.compiled.against_eager import AgainstEager
 from fxdebug.comparing.compiled.builds import AOT_STEPS, INDUCTOR_STEPS, Build, Step
+from fxdebug.comparing.compiled.kernels import PointwiseOps
 from fxdebug.comparing.compiled.locating import Located
 from fxdebug.comparing.compiled.outcomes import Outcome, outcome_of
 from fxdebug.comparing.compiled.parting import Compare
@@ -22,6 +23,8 @@ from fxdebug.comparing.compiled.subject import Subject
 from fxdebug.comparing.compiled.user_ops import UserOps
 from fxdebug.safety import faults
 from fxdebug.schema.facts import Facts
+
+_APPROXIMATE = 1e-3  # how far off a quick formula for one op may be
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class Search:
             for call in retrace.calls:
                 if fault := self._in_a_graph(call, step, is_wide):
                     return fault
+        if not builds_kernels and (fault := self._in_a_pointwise_kernel(is_wide=tries[-1][1])):
+            return fault
         cached = self._retracer.as_cached()
         return self._in_dynamo(cached, "stale") if cached.is_whole else None
 
@@ -132,6 +137,27 @@ class Search:
         stages = {_stage_of(each, call.traced) for each in suspects}
         name = suspects[0].name.lower() if len(suspects) == 1 else ""
         return Fault(stages.pop() if len(stages) == 1 else None, name, difference, op, located.facts, is_wide)
+
+    def _in_a_pointwise_kernel(self, *, is_wide: bool) -> Fault | None:
+        """Rounding or other draws hide what the real kernels do, and to build them all again would be slow."""
+        ops, places = PointwiseOps(), {}
+        for call in self._retrace.calls:
+            build = self._build(call, Step.POST_GRAD_PASSES, is_wide)
+            if Step.KERNELS in build.reached and build.run(call, backward=self._subject.backward).error is None:
+                for number, piece in enumerate(build.pieces.calls):
+                    if isinstance(piece.code, fx.GraphModule):
+                        ops.add(piece.code, piece.args)
+                        places[piece.code.graph] = call, number
+        if not places:
+            return None
+        rounding = self._subject.rounding
+        tolerance = max(2 * rounding.precision, _APPROXIMATE, rounding.given or 0)
+        found = ops.first_wrong(next(iter(places.values()))[0].traced.backend, tolerance)
+        if found is None:
+            return None
+        (call, number), located = places[found.node.graph], locating.at_a_kernel(found.node)
+        difference = Difference("mismatch", "backward" if number else "forward", None, found.error, tolerance)
+        return Fault("inductor", "kernels", difference, self._user_op(call, located), located.facts)
 
     def _judge(self, call: GraphCall, first: Step, is_wide: bool) -> Callable[[Step], Difference | None]:
         """How each step's build differs from the first one's. None for one that can't be held against it."""

@@ -87,6 +87,7 @@ TITLES = {
     "compile_step": "Step within that stage",
     "op_before": "Op before that step",
     "op_after": "Op after that step",
+    "inductor_passes": "Passes that changed it",
     "miscompiled_op": "Op whose kernel is wrong",
 }
 _BETWEEN = {"eigenvalue_bounds": " to ", "incoming_bounds": " to ", "offender_count": " of "}

@@ -258,3 +258,19 @@ def test_inductors_passes_are_told_from_its_kernels(setting, step, monkeypatch):
         report = fxdebug.compare(scans, torch.compile(scans), (torch.randn(3, 4),))
     assert (report.comparison.stage, red(report).function) == ("inductor", "cumsum")
     assert step in report.failure.hints[0] and (setting or "aten.cumsum.default") in report.failure.hints[-1]
+
+
+@pytest.mark.parametrize(("lowered_as", "stage"), [(aten.erf.default, "inductor"), (aten.tanh.default, None)])
+def test_a_wrong_lowering_that_drowns_in_bfloat16(lowered_as, stage, monkeypatch):
+    def model(x, weight):
+        return torch.addmm(x, torch.tanh(x), weight)
+
+    kernel = lowering.fallback_handler(lowered_as, add_to_fallback_set=False)
+    monkeypatch.setitem(lowering.lowerings, aten.tanh.default, kernel)
+    args = torch.randn(8, 32).bfloat16(), torch.randn(32, 32).bfloat16() / 1000
+    with config.patch(fx_graph_cache=False):
+        compiled = torch.compile(model)
+        torch.testing.assert_close(compiled(*args), model(*args), rtol=0.01, atol=0.01)
+        report = fxdebug.compare(model, compiled, args)
+    assert report.comparison.stage == stage
+    assert red(report).function == "tanh" if stage else report.failure is None
