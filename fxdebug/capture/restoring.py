@@ -32,6 +32,9 @@ class RestoringRecorder(Recorder):
         if op is not None:
             for tensor in self._outside([*op.written_in_place, *(update.old for update in op.updates)]):
                 self.preserved.may_write(tensor)
+            if op.spec.role == "view" and op.spec.name != "requires_grad":
+                for tensor in self._outside(op.targets):
+                    self.preserved.may_reshape(tensor)
         if kwargs:
             for item in kwargs.values():
                 if isinstance(item, torch.Generator):

@@ -179,6 +179,7 @@ class Preserved:
         self.contents = Contents()
         self._copies: dict[int, tuple[Tensor, Tensor, int]] = {}  # by its id: a tensor, its copy and its version
         self._written: list[Tensor] = []
+        self._layouts: dict[int, tuple[Tensor, Tensor]] = {}  # by its id: a tensor, and a view in its old shape
         self._modules: set[nn.Module] = set()
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         for item in arguments:
@@ -217,6 +218,12 @@ class Preserved:
             with compat.unobserved():
                 self._copies[id(tensor)] = (tensor, tensor.detach().clone(), compat.version(tensor))
 
+    def may_reshape(self, tensor: Tensor) -> None:
+        """Save a tensor's sizes and strides, before an op such as `t_` changes them."""
+        if self._has_tensors and id(tensor) not in self._layouts:
+            with compat.unobserved():
+                self._layouts[id(tensor)] = tensor, tensor.data
+
     def has_written(self, tensor: Tensor) -> None:
         self._written.append(tensor)
 
@@ -227,6 +234,9 @@ class Preserved:
     def restore(self) -> None:
         for tensor, copy, version in reversed(self._copies.values()):
             write_back(tensor, copy, version)
+        with compat.unobserved():
+            for tensor, view in self._layouts.values():
+                tensor.data = view
         self.contents.restore(but=self.shared)
         for leaf, gradient in self._gradients.values():
             leaf.grad = gradient

@@ -84,9 +84,11 @@ def is_a_cast_of(mine: Tensor, theirs: Tensor) -> bool:
 
 
 def is_a_rounding_of(mine: Tensor, theirs: Tensor) -> bool:
-    """Whether each element is the other's but for a rounding or two."""
+    """Whether it is the other but for a rounding or two, as a whole and in each element."""
+    precision = coarser_precision(mine, theirs)
     a, b = without_masks(mine, theirs)
-    return bool(((a - b).abs() <= 2 * coarser_precision(mine, theirs) * (b.abs() + root_mean_square(b) / 100)).all())
+    is_near = (a - b).abs() <= 2 * precision * (b.abs() + root_mean_square(b) / 100)
+    return bool(is_near.all()) and error(a, b) <= precision
 
 
 def in_place_of(mine: Tensor, theirs: Tensor) -> Tensor:

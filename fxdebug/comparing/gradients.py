@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
@@ -32,7 +32,7 @@ def judge_gradients(tape: Tape, matcher: Matcher, ends: Sequence[Value], forward
     agrees = max(forward.limits.tolerance, tolerance_for(forward.limits.precision))
     differing = {value for value, match in matcher.matches.items() if match.error > agrees}
     for value in order:
-        is_rewritten = value in differing or _is_rewritten_weight(tape, matcher, value, results[value], differing)
+        is_rewritten = value in differing or _is_rewritten_weight(tape, matcher, value, results, differing)
         if not is_rewritten and (error := _error_of(tape, value, matcher.matches.get(value))) is not None:
             errors[value] = error
     leaves = {value: error for value, error in errors.items() if value.op == OUTSIDE}
@@ -69,15 +69,20 @@ def rewritten_weights(matcher: Matcher, verdict: Verdict) -> list[Value]:
 
 
 def _is_rewritten_weight(
-    tape: Tape, matcher: Matcher, value: Value, results: list[Value], differing: set[Value]
+    tape: Tape, matcher: Matcher, value: Value, results: Mapping[Culprit, list[Value]], differing: set[Value]
 ) -> bool:
-    """Whether a weight goes into a tensor that differs, or is one of several from which the reference's is made."""
+    """Whether a weight's op takes or gives a tensor that differs, or makes the reference's weight from several."""
     if value.op != OUTSIDE or value.path is not None or value not in matcher.matches:
         return False
+    used = list(results[value])
+    for result in used:
+        if tape.ops[result.op].spec.role == "view":
+            used += results[result]
     entry = matcher.matches[value].entry
-    remade = (result for result in results if result in matcher.matches and matcher.matches[result].entry is entry)
+    remade = (result for result in used if result in matcher.matches and matcher.matches[result].entry is entry)
     is_a_factor = any(sum(each.is_parameter for each in made_from(tape, result)) > 1 for result in remade)
-    return is_a_factor or not differing.isdisjoint(results)
+    beside = (operand for result in used for operand in made_from(tape, result) if operand.op != OUTSIDE)
+    return is_a_factor or not differing.isdisjoint((*used, *beside))
 
 
 def _error_of(tape: Tape, value: Value, match: Match | None) -> float | None:

@@ -82,7 +82,7 @@ class Side:
         def take(returned: Any) -> list[tuple[Tensor, Tensor]]:
             with compat.unobserved():
                 outputs = results.outputs_in(returned)
-                ran.has_numbers = any(type(leaf) in (int, float, complex) for _, leaf in leaves(returned))
+                ran.has_numbers = any(type(leaf) in (float, complex) for _, leaf in leaves(returned))
                 ran.reach = _reach_of(run.recorder, call)
                 _take_results(ran, run.recorder, outputs | results.state_of(run.invocation, ran.reach), widening)
                 return results.seeds_of(outputs, places)

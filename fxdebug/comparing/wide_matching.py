@@ -1,6 +1,6 @@
 """Matching in float64, where all that is left of rounding is that of stored tensors, constants and foreign kernels."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.listening import operands_of
 from fxdebug.comparing.matching import Basis, Key, Match
-from fxdebug.comparing.own_errors import OwnErrors, Replacing, is_within
+from fxdebug.comparing.own_errors import OwnError, OwnErrors, Replacing, is_within
 from fxdebug.comparing.reference import Entry, Reference
 from fxdebug.comparing.widening import Widening
 from fxdebug.schema import ops
+
+Sources = dict[Culprit, float]  # of rounding, each with its precision
 
 EXACT = 1e-11  # an error that is float64's own
 
@@ -22,6 +24,8 @@ _FLOAT32 = distance.precision_of(torch.float32)
 _DIGITS = 16  # roundings of float32 by which a constant may be cut short, as 0.797885 is
 _ENOUGH = 16  # elements, for an error that doesn't depend on the luck of the draw
 _FARTHEST = 256  # tensors that are searched for the source of a rounding
+_CARRIED = 1.5  # times, by which a difference can shrink without having been made up for
+_NORMS = ops.NORMS | {"normalize"}
 _STEEP = 1e4  # times, by which a norm shrinks an error that is a mere factor
 _DELIBERATE = 0.01  # an error that a rewrite may mean
 
@@ -57,7 +61,9 @@ class WideReplacing(Replacing):
     def is_rounding(self, mine: Tensor, value: Value, match: Match) -> bool:
         if match.error <= (self.least if value.is_inexact else 0) or self.comes_of_widening(value, match):
             return True
-        return self._is_within_stored(mine, value, match, counts_other_weights=False)
+        sources = self._sources(value, match, counts_other_weights=False)
+        is_slight = match.error <= distance.tolerance_for(self.finest)
+        return self._put_down_to(sources, mine, value, match, may_be_in_doubt=not is_slight)
 
     def comes_of_widening(self, value: Value, match: Match) -> bool:
         return value.is_inexact and match.error > self._explained.get(self.keys[value], 1e9)
@@ -69,31 +75,37 @@ class WideReplacing(Replacing):
             return False
         return not distance.is_a_rounding_of(self.outsiders[value].cpu(), match.theirs)
 
-    def _is_within_stored(self, mine: Tensor, value: Value, match: Match, *, counts_other_weights: bool) -> bool:
-        """Whether the error may be the rounding of a kernel, or of a stored tensor that only one side has."""
-        sources = {**dict(self._own_sources(value, counts_other_weights)), **dict(self._their_sources(match.entry))}
+    def _put_down_to(
+        self, sources: Sources, mine: Tensor, value: Value, match: Match, *, may_be_in_doubt: bool
+    ) -> bool:
+        """Whether the error may be the sources' rounding. If a run with them shaken can tell, it is noted for that."""
         precision = max(sources.values(), default=0)
         if not (precision and is_within(mine, match, precision)):
             return False
         self.coarsest_rounding = max(self.coarsest_rounding, precision)
-        coarsest = [source for source, own in sources.items() if own == precision]
-        can_be_shaken = precision > self.finest and all(isinstance(source, Value) for source in coarsest)
-        if can_be_shaken and mine.numel() >= _ENOUGH and match.error > distance.tolerance_for(self.finest):
+        if may_be_in_doubt and _can_be_shaken(sources, mine):
             self.put_down_to_storage[self.keys[value]] = match.error
-            self.stored_sources.update(source for source in coarsest if isinstance(source, Value))
+            self.stored_sources.update(source for source, own in sources.items() if own and isinstance(source, Value))
         return True
 
-    def _own_sources(self, result: Value, counts_other_weights: bool) -> Iterator[tuple[Culprit, float]]:
-        """The stored tensors and the ops since the last settled results, each with the rounding that it brings."""
-        waiting, seen = [result], {result}
-        for value in waiting:
-            if value in self.outsiders and (counts_other_weights or not self.is_other_weight(value)):
-                yield value, _stored_precision(self.outsiders[value])
-            if value in self._makers and len(waiting) < _FARTHEST:
-                yield self._makers[value], self._kernel_precision(self._makers[value])
+    def _sources(self, result: Value, match: Match, *, counts_other_weights: bool) -> Sources:
+        """The stored tensors and the ops since each side's last settled results, with the rounding that each brings."""
+        sources = dict(self._their_sources(match.entry))
+        for value in self._unsettled_before(result):
+            if value in self._makers:
+                sources[self._makers[value]] = self._kernel_precision(self._makers[value])
+            elif value in self.outsiders and (counts_other_weights or not self.is_other_weight(value)):
+                sources[value] = _stored_precision(self.outsiders[value])
+        return sources
+
+    def _unsettled_before(self, result: Value) -> list[Value]:
+        found, seen = [result], {result}
+        for value in found:
+            if value in self._makers and len(found) < _FARTHEST:
                 new = [each for each in operands_of(self._makers[value]) if not (each in seen or self.is_settled(each))]
-                waiting += new
+                found += new
                 seen.update(new)
+        return found
 
     def _their_sources(self, result: Entry) -> Iterator[tuple[Culprit, float]]:
         waiting, seen = [result], {result}
@@ -118,14 +130,15 @@ class WideReplacing(Replacing):
 class Settling(WideReplacing):
     """Replaces only what rounding explains, or what has been made up for. What is left is carried to the outputs."""
 
-    def __init__(self, first: OwnErrors, unexplained: Collection[Key], *args: Any) -> None:
-        """`first` are from the run in which all was replaced. The `unexplained` errors are known to be no rounding."""
+    def __init__(self, first: OwnErrors, shown: Mapping[Key, bool] | None, *args: Any) -> None:
+        """`first` are from the run in which all was replaced. `shown` says which errors shaking has found rounding."""
         super().__init__(*args)
-        self._first, self._unexplained = first, unexplained
+        self._first, self._shown = first, shown
 
     def is_rounding(self, mine: Tensor, value: Value, match: Match) -> bool:
-        own = self._first.get(self.keys[value])
-        if self.keys[value] in self._unexplained:
+        key = self.keys[value]
+        own = self._first.get(key)
+        if self._shown is not None and not self._shown.get(key, True):
             return False
         if own is None:
             return super().is_rounding(mine, value, match)
@@ -133,19 +146,42 @@ class Settling(WideReplacing):
             return True
         if not own.is_wrong and match.error <= 2 * own.error:
             return True
-        if match.error < own.error / 2 or self._undoes_a_factor(value, match):
-            is_fine = match.error <= distance.tolerance_for(self.finest)
-            return is_fine or self._is_within_stored(mine, value, match, counts_other_weights=True)
-        return False
+        return value.is_inexact and self._is_made_up_for(mine, value, match, own)
 
     def replaces(self, value: Value, op: Op, match: Match, *, is_wrong: bool) -> bool:
         return not is_wrong
 
-    def _undoes_a_factor(self, value: Value, match: Match) -> bool:
-        """Whether a norm has taken out a scale or a shift, as it does but for its eps."""
+    def _is_made_up_for(self, mine: Tensor, value: Value, match: Match, own: OwnError) -> bool:
+        """Whether a difference ends here, but for rounding.
+
+        An op that is the reference's can end one too, as attention does with queries times 3 and keys over 3. But it
+        may just as well drown it, so that counts only if shaking the weights shows what is left to be their rounding.
+        """
         op = self._makers[value]
         given = self.given_error(op)
-        return op.spec.name in ops.NORMS | {"normalize"} and given > max(_DELIBERATE, _STEEP * match.error)
+        undoes_a_factor = op.spec.name in _NORMS and given > max(_DELIBERATE, _STEEP * match.error)
+        makes_up = match.error < own.error / 2 or undoes_a_factor
+        if not (makes_up or match.error < given / 2):
+            return False
+        sources = self._sources(value, match, counts_other_weights=True)
+        if not makes_up and self._shown is None:
+            self._put_down_to(sources, mine, value, match, may_be_in_doubt=True)
+            return False
+        if self._carries_a_small_difference(value, match):
+            return False
+        if not makes_up:
+            return self.keys[value] in (self._shown or ())
+        is_slight = match.error <= distance.tolerance_for(self.finest)
+        return is_slight or self._put_down_to(sources, mine, value, match, may_be_in_doubt=True)
+
+    def _carries_a_small_difference(self, result: Value, match: Match) -> bool:
+        """Whether an earlier difference arrives that is no larger than this error, and so was not made up for."""
+        for value in self._unsettled_before(result)[1:]:
+            before, own = self.own_errors.get(self.keys.get(value, ())), self._first.get(self.keys.get(value, ()))
+            is_carried = before is not None and before.is_wrong and own is not None and not own.is_wrong
+            if is_carried and self.matches[value].error <= _CARRIED * match.error:
+                return True
+        return False
 
 
 class Repeating(WideReplacing):
@@ -160,6 +196,12 @@ class Repeating(WideReplacing):
 
     def replaces(self, value: Value, op: Op, match: Match, *, is_wrong: bool) -> bool:
         return self.keys[value] in self._earlier and self._earlier[self.keys[value]].is_replaced
+
+
+def _can_be_shaken(sources: Sources, result: Tensor) -> bool:
+    precision = max(sources.values(), default=0)
+    coarsest = (source for source, own in sources.items() if own == precision)
+    return result.numel() >= _ENOUGH and all(isinstance(source, Value) for source in coarsest)
 
 
 def _stored_precision(data: Tensor) -> float:

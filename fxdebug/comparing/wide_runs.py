@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -45,12 +46,13 @@ class WideRuns(Runs):
             return
         self.matcher, self.mine = self._run_candidate(WideReplacing, self._reference)
         self.own_errors = dict(self.matcher.own_errors)
-        for key in self._unexplained():
-            self.own_errors[key] = dataclasses.replace(self.own_errors[key], is_wrong=True)
+        for key, is_rounding in self._shake().items():
+            self.own_errors[key] = dataclasses.replace(self.own_errors[key], is_wrong=not is_rounding)
         if not self.mine.is_whole or any(own.is_wrong for own in self.own_errors.values()):
-            self._settle(())
-            if unexplained := self._unexplained():
-                self._settle(unexplained)
+            self._settle(None)
+            shown = self._shake()
+            if any(self.matcher.own_errors[key].is_wrong == is_rounding for key, is_rounding in shown.items()):
+                self._settle(shown)
         if self._is_whole(self.mine, "candidate"):
             with unrecorded():
                 self._judge()
@@ -76,25 +78,26 @@ class WideRuns(Runs):
         wide = self._reference.inputs.get(real.value.path) or next(same, None)
         return wide is not None and _is_as_far(error, real.gradient, wide.gradient)
 
-    def _settle(self, unexplained: Collection[Key]) -> None:
-        settling = functools.partial(Settling, self.own_errors, unexplained)
+    def _settle(self, shown: dict[Key, bool] | None) -> None:
+        settling = functools.partial(Settling, self.own_errors, shown)
         self.matcher, self.mine = self._run_candidate(settling, self._reference)
 
-    def _unexplained(self) -> list[Key]:
-        """Of the errors that were put down to stored tensors, those that stay as they are when these are shaken.
+    def _shake(self) -> dict[Key, bool]:
+        """For each error that was put down to stored tensors, whether it grows when those are shaken.
 
         Only a run can tell how much of a tensor's rounding reaches a result. A softmax of small scores lets next to
         nothing through, of a rounding or of a wrong rope.
         """
         errors, sources = self.matcher.put_down_to_storage, self.matcher.stored_sources
         if not errors:
-            return []
+            return {}
         shaken = {id(value.tensor()) for value in sources}
         reference = self._reference
         if not sources.isdisjoint(reference.entries):
             self._run_reference(reference := Reference(), (), shaken)
         again, _ = self._run_candidate(functools.partial(Repeating, self.matcher.own_errors), reference, shaken)
-        return [key for key, own in again.own_errors.items() if key in errors and own.error < _GROWS * errors[key]]
+        grown = {key: own.error for key, own in again.own_errors.items()}
+        return {key: grown.get(key, math.inf) >= _GROWS * error for key, error in errors.items()}
 
     def _run_reference(self, kept: Reference, places: Sequence[Place], shaken: Collection[int] = ()) -> SideRun:
         widening = self._widening(self._real.theirs, shaken)

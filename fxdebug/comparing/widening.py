@@ -18,6 +18,7 @@ from fxdebug.tensors.containers import ATOMS, as_sequence, replace
 
 _NAMED_CASTS = ops.words("float half bfloat16")
 _IN_THE_DEFAULT_DTYPE = ops.words("rand randn linspace logspace")  # and not the same numbers in another
+_LEAST_SHAKE = 2e-6  # as a weight that was computed in float32 has been through many roundings
 
 
 class Widening(TorchFunctionMode):
@@ -124,10 +125,11 @@ def _narrowed(dtype: torch.dtype, tensor: Tensor) -> Tensor:
 
 
 def _near_one(like: Tensor, eps: float, seed: int) -> Tensor:
-    """Factors that are off by 2 eps each, and by one more together, as the roundings of a constant are."""
+    """Factors that are off by four or five roundings. Equal elements were rounded alike, and so get one factor."""
     generator = torch.Generator().manual_seed(seed + like.numel())
     signs = 2 * torch.randint(2, like.shape, generator=generator, device="cpu", dtype=torch.float64) - 1
-    return (1 + eps * (2 * signs + 1)).to(like.device)
+    is_constant = bool((like == like.flatten()[0]).all())
+    return (1 + max(eps, _LEAST_SHAKE) * (2 * signs.abs() if is_constant else signs)).to(like.device)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

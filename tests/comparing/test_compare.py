@@ -101,7 +101,7 @@ def test_notes_say_what_was_not_compared():
     frozen = model()
     frozen[4].bias.requires_grad_(False)
     assert "Only one side trains 4.bias" in notes(model(), frozen)
-    assert "Python's own numbers" in notes(lambda x: (x.sin(), 1.0), lambda x: (x.sin(), 2.0))
+    assert "Python's own floats" in notes(lambda x: (x.sin(), 1.0), lambda x: (x.sin(), 2.0))
     assert notes(torch.log, torch.sqrt) == "The reference fails too."
     assert notes(model(), model()) == notes(torch.sin, torch.sqrt) == ""
 
