@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from benchmarks import comparing, journal, launches, memory, passes, repeating, rows, scaling, steps
+from benchmarks import comparing, journal, launches, memory, mutations, passes, repeating, rows, scaling, steps
 from benchmarks.contestants import CONTESTANTS
 
 Table = Iterator[Sequence[str]]
@@ -40,6 +40,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Table]] = {
     "growth": lambda options: memory.growth_table(),
     "scaling": lambda options: scaling.table(),
     "comparing": lambda options: comparing.table(),
+    "mutations": lambda options: mutations.table(),
     "passes": lambda options: passes.table(),
     "passes-time": lambda options: passes.time_table(),
     "gpu": _gpu,

@@ -24,7 +24,6 @@ Rule = Literal[
     "no output",
     "stale code",
     "stale meta",
-    "number",  # among the results
     "results",  # by the verdict of `compare`
 ]
 Row = tuple[str, str]
@@ -50,7 +49,6 @@ _DEEDS: dict[Rule, str] = {
     "returned": "returned no module",
     "stale code": "left the code stale",
     "stale meta": "left stale meta",
-    "number": "changed the results",
 }
 
 

@@ -31,10 +31,7 @@ def compare(
     Its `failure` is None if they agree, and otherwise names the first op or weight that differs. `tolerance` is the
     largest relative error of an output that counts as rounding. Like `record`, it saves nothing and leaves no mark.
     """
-    if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, int | float)):
-        raise TypeError(f"tolerance must be a number, not {type(tolerance).__name__}")
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise ValueError(f"tolerance must be a finite number of 0 or more, not {tolerance}")
+    check_tolerance(tolerance)
     with patches.installed():
         had_dynamo = compat_compiler.has_dynamo()
         outcome = _eager_outcome(reference, candidate, args, kwargs, backward, tolerance)
@@ -44,6 +41,15 @@ def compare(
     with held(patches.ENGINE_CALL):
         given = functools.partial(side_of, args=args, kwargs=kwargs)
         return report_with_compiled_code(outcome, given, backward, tolerance, _compare_eagerly)
+
+
+def check_tolerance(tolerance: object) -> None:
+    if tolerance is None:
+        return
+    if isinstance(tolerance, bool) or not isinstance(tolerance, int | float):
+        raise TypeError(f"tolerance must be a number, not {type(tolerance).__name__}")
+    if not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance must be a finite number of 0 or more, not {tolerance}")
 
 
 def _compare_eagerly(reference: Any, candidate: Any, args: Sequence[Any] = (), backward: bool = False) -> Report:

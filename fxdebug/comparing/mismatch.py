@@ -69,6 +69,8 @@ def _what_differs(outcome: Outcome, runs: Runs, verdict: Verdict) -> str:
         return f"{subject} holds {kind_of(mine.dtype)}, and the reference's {kind_of(theirs.dtype)}"
     if mine.data.shape != theirs.data.shape:
         return f"{subject} is {sizes(mine.data.shape)}, and the reference's is {sizes(theirs.data.shape)}"
+    if not (mine.data.ndim or mine.data.is_floating_point()):
+        return f"{subject} is {mine.data.item()}, and the reference's is {theirs.data.item()}"
     return f"{subject} {_how_far(outcome, runs, verdict)}"
 
 

@@ -100,8 +100,6 @@ def _left_out(outcome: Outcome, builder: Builder) -> Iterator[str]:
             yield f"Only the {word} returns or writes {_some(list(dict.fromkeys(alone)))}, which was not compared."
     if runs.mine.blame and runs.theirs.blame:
         yield "The reference fails too."
-    if runs.pairs and (runs.mine.has_numbers or runs.theirs.has_numbers):
-        yield "Python's own floats among the results were not compared."
     if outcome.wide is not None and outcome.wide.obstacle and outcome.difference() is None:
         yield f"{outcome.wide.obstacle}, so a difference as small as one op's rounding may have passed."
     if outcome.is_rounding and outcome.difference() is None:

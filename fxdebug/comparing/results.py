@@ -14,6 +14,7 @@ from fxdebug.comparing import distance
 from fxdebug.tensors import reading
 from fxdebug.tensors.containers import Path, find_arguments, find_tensors, walk
 
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _SEED = 60_221  # with a common one, a gradient could be the very input, along which a norm has no slope
 
 
@@ -48,13 +49,13 @@ class Reach(NamedTuple):
 
 
 def outputs_in(returned: object) -> dict[Place, Tensor]:
-    """What a call has returned, with whole numbers as tensors. Tensors in an object are outputs if no others are."""
+    """What a call has returned, with its numbers as tensors. Tensors in an object are outputs if no others are."""
     found = find_tensors(returned)
     has_others = not all(item.in_object for item in found)
     outputs = {Place("held" if item.in_object and has_others else "output", item.path): item.tensor for item in found}
     for path, leaf, _ in walk(returned, enters_objects=False):
-        if type(leaf) in (int, bool) and abs(leaf) < 2**63:
-            outputs[Place("output", path)] = torch.tensor(leaf, device="cpu")
+        if type(leaf) in _DTYPES and (type(leaf) is not int or abs(leaf) < 2**63):
+            outputs[Place("output", path)] = torch.tensor(leaf, dtype=_DTYPES[type(leaf)], device="cpu")
     return outputs
 
 

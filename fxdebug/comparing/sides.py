@@ -24,7 +24,7 @@ from fxdebug.comparing.listening import Listener, ShowingRecorder
 from fxdebug.comparing.results import Place, Reach, Result, Results
 from fxdebug.comparing.widening import Widening, in_force
 from fxdebug.safety.interrupts import ensuring
-from fxdebug.tensors.containers import find_tensors, leaves, replace
+from fxdebug.tensors.containers import find_tensors, replace
 
 
 @dataclass
@@ -34,7 +34,6 @@ class SideRun:
     results: Results = field(default_factory=dict)
     values: dict[Place, Value] = field(default_factory=dict)  # of the results
     reach: Reach = field(default_factory=Reach)
-    has_numbers: bool = False  # of Python's among its results
     needs_saved_tensors: bool = False  # for a backward pass
     is_compiled: bool = False  # in part at least, though this run was eager
 
@@ -82,7 +81,6 @@ class Side:
         def take(returned: Any) -> list[tuple[Tensor, Tensor]]:
             with compat.unobserved():
                 outputs = results.outputs_in(returned)
-                ran.has_numbers = any(type(leaf) in (float, complex) for _, leaf in leaves(returned))
                 ran.reach = _reach_of(run.recorder, call)
                 _take_results(ran, run.recorder, outputs | results.state_of(run.invocation, ran.reach), widening)
                 return results.seeds_of(outputs, places)

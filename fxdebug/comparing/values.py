@@ -63,6 +63,17 @@ def blame_jump(verdict: Verdict, mine: SideRun, order: Sequence[Value], matcher:
     is_a_write = verdict.mine.place.kind in ("input", "state")
     if is_a_write and verdict.red in (mine.tape.output, mine.values[verdict.mine.place]):
         verdict.red = mine.maker_of(verdict.mine)
+    elif verdict.red is mine.tape.output and verdict.theirs is not None:
+        verdict.red = _reshaper(mine.tape, mine.values[verdict.mine.place], verdict.theirs.data.shape) or verdict.red
+
+
+def _reshaper(tape: Tape, end: Value, wanted: Sequence[int]) -> Op | None:
+    """The last op that took an output's right shape from it, if only its shape is wrong."""
+    while tuple(end.shape) != tuple(wanted) and (op := tape.op_of(end)) is not None and op.inputs:
+        end = op.inputs[0]
+        if tuple(end.shape) == tuple(wanted):
+            return op
+    return None
 
 
 def _limits(tape: Tape, order: Sequence[Value], matcher: Matcher, tolerance: float | None) -> Limits:

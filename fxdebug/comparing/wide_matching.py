@@ -1,5 +1,6 @@
 """Matching in float64, where all that is left of rounding is that of stored tensors, constants and foreign kernels."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,16 +34,13 @@ _DELIBERATE = 0.01  # an error that a rewrite may mean
 class WideReplacing(Replacing):
     """Measures own errors in float64. `precision` is the coarsest of the real runs."""
 
-    def __init__(
-        self, reference: Reference, precision: float, widening: Widening, explained: Mapping[Key, float]
-    ) -> None:
-        """`explained` is the most that each error can be, going by the real runs. More than that comes of widening."""
+    def __init__(self, reference: Reference, precision: float, widening: Widening) -> None:
         super().__init__(reference, precision, finest=min(precision, _FLOAT32))
         self.least = max(_DIGITS * self.finest, EXACT)
         self.coarsest_rounding = 0.0  # that any result was put down to
         self.put_down_to_storage: dict[Key, float] = {}  # errors that may be the rounding of `stored_sources`
         self.stored_sources: set[Value] = set()
-        self._widening, self._explained = widening, explained
+        self._widening = widening
         self._makers: dict[Value, Op] = {}
         self._settled_entries: set[Entry] = set()
 
@@ -59,14 +57,11 @@ class WideReplacing(Replacing):
         return match is not None and match.basis is not Basis.GUESS and match.error <= EXACT
 
     def is_rounding(self, mine: Tensor, value: Value, match: Match) -> bool:
-        if match.error <= (self.least if value.is_inexact else 0) or self.comes_of_widening(value, match):
+        if match.error <= (self.least if value.is_inexact else 0):
             return True
         sources = self._sources(value, match, counts_other_weights=False)
         is_slight = match.error <= distance.tolerance_for(self.finest)
         return self._put_down_to(sources, mine, value, match, may_be_in_doubt=not is_slight)
-
-    def comes_of_widening(self, value: Value, match: Match) -> bool:
-        return value.is_inexact and match.error > self._explained.get(self.keys[value], 1e9)
 
     def is_other_weight(self, value: Value) -> bool:
         """Whether a stored tensor stands for one of the reference's, and is no rounding of that."""
@@ -130,20 +125,26 @@ class WideReplacing(Replacing):
 class Settling(WideReplacing):
     """Replaces only what rounding explains, or what has been made up for. What is left is carried to the outputs."""
 
-    def __init__(self, first: OwnErrors, shown: Mapping[Key, bool] | None, *args: Any) -> None:
-        """`first` are from the run in which all was replaced. `shown` says which errors shaking has found rounding."""
+    def __init__(
+        self, first: OwnErrors, most: Mapping[Key, float], shown: Mapping[Key, bool] | None, *args: Any
+    ) -> None:
+        """`first` are from the run in which all was replaced. Going by the real runs, no error is above its `most`.
+
+        `shown` says which errors are rounding, once a run with the weights shaken has shown that.
+        """
         super().__init__(*args)
-        self._first, self._shown = first, shown
+        self._first, self._most, self._shown = first, most, shown
 
     def is_rounding(self, mine: Tensor, value: Value, match: Match) -> bool:
         key = self.keys[value]
         own = self._first.get(key)
         if self._shown is not None and not self._shown.get(key, True):
             return False
+        comes_of_widening = value.is_inexact and match.error > self._most.get(key, math.inf)
+        if match.error <= EXACT or comes_of_widening:
+            return True
         if own is None:
             return super().is_rounding(mine, value, match)
-        if match.error <= EXACT or self.comes_of_widening(value, match):
-            return True
         if not own.is_wrong and match.error <= 2 * own.error:
             return True
         return value.is_inexact and self._is_made_up_for(mine, value, match, own)

@@ -37,7 +37,6 @@ class WideRuns(Runs):
     def __init__(self, real: PairedRuns, limits: Limits) -> None:
         self._real, self._precision = real, limits.precision
         self._stored = CommonDtypes(real.theirs.tape, real.mine.tape)
-        self._explained = _explained_errors(real)
         self._foreign_calls = 0
         self.own_errors: dict[Key, own_errors.OwnError] = {}
         self._reference = Reference()
@@ -79,7 +78,7 @@ class WideRuns(Runs):
         return wide is not None and _is_as_far(error, real.gradient, wide.gradient)
 
     def _settle(self, shown: dict[Key, bool] | None) -> None:
-        settling = functools.partial(Settling, self.own_errors, shown)
+        settling = functools.partial(Settling, self.own_errors, _most_errors(self._real), shown)
         self.matcher, self.mine = self._run_candidate(settling, self._reference)
 
     def _shake(self) -> dict[Key, bool]:
@@ -110,7 +109,7 @@ class WideRuns(Runs):
         self, kind: Callable[..., WideReplacing], reference: Reference, shaken: Collection[int] = ()
     ) -> tuple[WideReplacing, SideRun]:
         widening = self._widening(self._real.mine, shaken)
-        matcher = kind(reference, self._precision, widening, self._explained)
+        matcher = kind(reference, self._precision, widening)
         ran = self._real.candidate.run(matcher, () if shaken else self._real.own_places, widening)
         self._foreign_calls = widening.foreign_calls
         return matcher, ran
@@ -186,12 +185,15 @@ class WideRuns(Runs):
         return Jump(origin, [value for value in order if value in between and value is not origin])
 
     def _likeliest(self, wrong: dict[Value, float], errors: dict[Value, float]) -> Value | None:
-        """The first of the largest own errors. Ops that make up for each other come last."""
+        """The first wrong result, or of many like it the worst. Ops that make up for each other come last."""
         making_up = own_errors.making_up(errors, wrong)
         rewritten = own_errors.made_up_for(self.mine.tape, errors, making_up)
         left = [value for value in wrong if value not in rewritten] or making_up
-        largest = max((wrong[value] for value in left), default=0)
-        return next((value for value in left if JUMP * wrong[value] >= largest), None)
+        if not left:
+            return None
+        first, worst = left[0], max(left, key=wrong.__getitem__)
+        is_one_of_many = any(wrong[value] < JUMP * wrong[first] for value in left[1:])
+        return worst if is_one_of_many and wrong[worst] > JUMP * wrong[first] else first
 
     def _judge_gradients(self, errors: dict[Value, float]) -> Verdict:
         """A leaf's gradient is still rounded to the leaf's dtype."""
@@ -212,10 +214,11 @@ def _is_as_far(error: float, real: Tensor | None, wide: Tensor | None) -> bool:
     )
 
 
-def _explained_errors(real: PairedRuns) -> dict[Key, float]:
-    explained = {}
+def _most_errors(real: PairedRuns) -> dict[Key, float]:
+    """The most that each result can differ in function. Anything more in float64 comes of the widening itself."""
+    most = {}
     for value, match in real.matcher.matches.items():
         if match.basis is not Basis.GUESS and value.op != OUTSIDE:
             precision = max(distance.precision_of(value.dtype), distance.precision_of(match.entry.value.dtype))
-            explained[real.matcher.keys[value]] = 2 * match.error + precision
-    return explained
+            most[real.matcher.keys[value]] = 2 * match.error + precision
+    return most

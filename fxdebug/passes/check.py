@@ -1,6 +1,5 @@
 """`check_passes`: run the passes on a copy of the graph, and look at it after each."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -11,6 +10,7 @@ from fxdebug import compat
 from fxdebug.calls.invocation import name_of
 from fxdebug.capture.random_state import keeping_the_streams
 from fxdebug.checking.record import invocation_of
+from fxdebug.comparing.compare import check_tolerance
 from fxdebug.passes.fault import Fault, Step
 from fxdebug.passes.judge import Call, Difference, Judge
 from fxdebug.passes.listing import Listing
@@ -41,7 +41,7 @@ def check_passes(
     if not isinstance(graph, fx.GraphModule | torch.export.ExportedProgram):
         advice = "; make one with fxdebug.trace or torch.export.export" if isinstance(graph, nn.Module) else ""
         raise TypeError(f"graph must be a GraphModule or an ExportedProgram, not {type(graph).__name__}{advice}")
-    _check_tolerance(tolerance)
+    check_tolerance(tolerance)  # right passes may never come to `compare`
     module = graph if isinstance(graph, fx.GraphModule) else compat.unguarded_module(graph)
     invocation_of(module, args, kwargs)
     with keeping_the_streams(), noting_recompiles():
@@ -61,14 +61,6 @@ def _name_of_the_model(module: nn.Module) -> str:
     modules = (entry for node in nodes for entry in (node.meta.get("nn_module_stack") or {}).values())
     roots = (kind.rpartition(".")[2] for path, kind in modules if not path and isinstance(kind, str))
     return next(roots, name_of(module))
-
-
-def _check_tolerance(tolerance: object) -> None:
-    """Right passes may never come to `compare`, which would refuse it."""
-    if isinstance(tolerance, bool) or not isinstance(tolerance, int | float | None):
-        raise TypeError(f"tolerance must be a number, not {type(tolerance).__name__}")
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise ValueError(f"tolerance must be a finite number of 0 or more, not {tolerance}")
 
 
 class _Leaving(BaseException):
@@ -131,7 +123,6 @@ class _Checker:
         self._module = module
         snapshot = self._snapshot = Snapshot(module, users)
         self._judge = Judge(self._call, module, snapshot)
-        self._numbers = self._call.numbers
         if self._judge.is_in_doubt_already(module, snapshot):
             one, other = Listing(*snapshot.rebuild()), Listing(*snapshot.rebuild())
             if (report := self._call.compare(one, other)).failure is not None:
@@ -155,21 +146,11 @@ class _Checker:
             lazy.recompile()  # but for our runs it would have yet to generate its code
         self._fail_on(find_stale_code(edited))
         self._stop_at(self._judge.after_pass(step, module, after))
-        self._fail_on(self._find_other_number())
         claims = claims_in(module)
         if claims and (edited or not after.has_the_tensors_of(step.before) or not self._meta.has_seen(claims)):
             shapes = self._call.shapes(module)
             after.undo_writes()
             self._fail_on(self._meta.find_newly_stale(claims, shapes))
-
-    def _find_other_number(self) -> Fault | None:
-        """A whole number or a truth value among the results that differs. `compare` looks only at tensors."""
-        for place, number in self._numbers.items():
-            if type(number) is not float and (now := self._call.numbers.get(place)) != number:
-                outputs = [node for module in graph_modules_in(self._module)[:1] for node in module.graph.nodes]
-                message = f"the output{place} was {number}, and is {'gone' if now is None else now}"
-                return Fault("number", message, outputs[-1] if outputs else None)
-        return None
 
     def _fail_on(self, fault: Fault | None) -> None:
         if fault is not None:

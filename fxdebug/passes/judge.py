@@ -24,7 +24,6 @@ from fxdebug.passes.snapshot import Snapshot
 from fxdebug.report import Report
 from fxdebug.safety.gc_pause import collector_paused
 from fxdebug.safety.interrupts import suppress
-from fxdebug.tensors.containers import leaves
 
 # These only say when to look closer. Whether a pass is wrong is for `compare` to say.
 _WIDE_ROUNDING = 1e-12
@@ -40,19 +39,11 @@ class Call:
         self.args, self.kwargs, self.backward, self.tolerance = tuple(args), dict(kwargs or {}), backward, tolerance
         if backward and not any(weight.requires_grad for weight in module.parameters()):
             self.args, self.kwargs = with_gradients(self.args, self.kwargs)
-        self.numbers: dict[str, Any] = {}  # Python's own among the latest run's results, by their places
         self._streams = RandomState().add_others()
 
     def results(self, module: nn.Module, *, is_wide: bool = False) -> Results | None:
         """None if it raises."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            returned = module(*args, **kwargs)
-            if not is_wide:
-                self.numbers = {place: item for place, item in leaves(returned) if type(item) in (bool, int, float)}
-            return returned
-
-        return self._run(module, call, backward=self.backward, is_wide=is_wide)
+        return self._run(module, module, backward=self.backward, is_wide=is_wide)
 
     def shapes(self, module: nn.Module) -> shapes.Shapes:
         """Those of the nodes that run without raising."""

@@ -42,8 +42,6 @@ class Reporter:
     def of_right_passes(self, before: Listing, after: Listing, count: int, judge: Judge) -> Report:
         diff = Diff(before, after)
         notes = [f"After {name}: {note}" for note, name in judge.notes.items()]
-        if any(type(number) is float for number in self._call.numbers.values()):
-            notes.append("Python's own floats among the results were not compared.")
         if self._call.backward and judge.first and not any(place.kind == "gradient" for place in judge.first):
             notes.append("No gradient was compared, as none reaches a weight or an input.")
         comparison = Comparison(self._name, judge.overall_error(), self._call.tolerance, notes=tuple(notes))

@@ -85,7 +85,7 @@ def test_outputs_are_matched_by_place_or_else_by_value():
 
 
 def test_outputs_that_cannot_be_matched_are_listed():
-    message = fxdebug.compare(lambda x: {"a": x.sum(0)}, lambda x: x.sum().item(), (X,)).failure.message
+    message = fxdebug.compare(lambda x: {"a": x.sum(0)}, lambda x: None, (X,)).failure.message
     assert "can't be matched: the reference returns [4] at ['a'], and the candidate no tensor" in message
     report = fxdebug.compare(lambda x: x.sin().sum(0), lambda x: x.sin().sum(1), (X,))
     assert (red(report).function, report.failure.message) == (
@@ -101,7 +101,6 @@ def test_notes_say_what_was_not_compared():
     frozen = model()
     frozen[4].bias.requires_grad_(False)
     assert "Only one side trains 4.bias" in notes(model(), frozen)
-    assert "Python's own floats" in notes(lambda x: (x.sin(), 1.0), lambda x: (x.sin(), 2.0))
     assert notes(torch.log, torch.sqrt) == "The reference fails too."
     assert notes(model(), model()) == notes(torch.sin, torch.sqrt) == ""
 

@@ -94,6 +94,23 @@ def scale_before_a_norm(model):
     model[0].weight.mul_(2)
 
 
+def balance_queries_and_keys(model):
+    model[0].queries.weight.mul_(3)
+    model[0].keys.weight.div_(3)
+
+
+def attending():
+    def forward(self, x):
+        return F.scaled_dot_product_attention(self.queries(x) / 4, self.keys(x), x)
+
+    return layers(Holder(forward, queries=nn.Linear(16, 16, bias=False), keys=nn.Linear(16, 16, bias=False)))
+
+
+def move_a_bias(model):
+    model[1].bias.add_(model[1].weight @ model[0].bias)
+    model[0].bias.zero_()
+
+
 def convolutions():
     return layers(nn.Conv1d(12, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.Conv1d(8, 4, 3))
 
@@ -103,6 +120,8 @@ REWRITES = [
     (convolutions, permute_channels),
     (lambda: convolutions().train(), permute_channels),
     (convolutions, fuse_batch_norm),
+    (attending, balance_queries_and_keys),
+    (lambda: layers(nn.Linear(16, 8), nn.Linear(8, 8)), move_a_bias),
     (lambda: layers(nn.Linear(16, 8, bias=False), Apply(lambda x: x * 0.3), nn.Tanh()), move_a_scale),
     (lambda: layers(nn.Linear(16, 8, bias=False), nn.RMSNorm(8, 1e-6)), scale_before_a_norm),
 ]
@@ -118,6 +137,23 @@ def test_a_rewrite_agrees_and_hides_no_mistake_before_or_after_it(build, rewrite
     assert found(model, rewritten, backward=True) is None
     assert found(nn.Sequential(model, nn.GELU()), nn.Sequential(rewritten, nn.SiLU())) == "silu"
     assert found(nn.Sequential(nn.GELU(), model), nn.Sequential(nn.SiLU(), rewritten)) == "silu"
+
+
+def test_a_drowned_difference_is_not_lost_in_a_later_folded_weight():
+    def model(step):
+        return layers(Apply(lambda x: x + step(x) / 30), nn.LayerNorm(16), nn.Linear(16, 16)).bfloat16()
+
+    folded = model(F.silu)
+    with torch.no_grad():
+        fold_a_norms_scale(folded[1:])
+    assert found(model(F.gelu), folded) == "silu"
+
+
+def test_a_weight_that_is_off_by_a_hundredth_is_no_rounding_of_bfloat16():
+    model = attending().bfloat16()
+    other = copy.deepcopy(model)
+    other[0].keys.weight.data.mul_(1.01)
+    assert found(model, other) == "0.keys.weight"
 
 
 def test_a_fold_that_forgets_the_bias_is_a_mismatch():

@@ -63,6 +63,14 @@ DIFFERENT = {
     "the reference returns the output[1]": (lambda x: (x.sin(), x.cos()), lambda x: (x.sin(),), "output"),
     "output[1].keys is off": (cached(torch.cos), cached(torch.tanh), "tanh"),
     "but it returns the result of mul": (attending(1), attending(1, kept=0), "output"),
+    "writes to the input x, and the": (lambda x: x.T.sin(), lambda x: x.t_().sin(), "t"),
+    "output[1] is 32, and the reference's is 8": (
+        lambda x: (x.sin(), len(x)),
+        lambda x: (x.sin(), x.numel()),
+        "output",
+    ),
+    "is [1,8,4], and the reference's is [8,4]": (torch.sin, lambda x: x.sin().unsqueeze(0), "unsqueeze"),
+    "candidate's output is off": (lambda x: x.max().item(), lambda x: x.max().item() * 1.001, "output"),
     "holds whole numbers": (torch.round, lambda x: x.round().long(), "long"),
     "holds truth values": (lambda x: (x > 0).long(), lambda x: x > 0, "gt"),
 }
@@ -76,6 +84,7 @@ ALIKE = {
     "a buffer of the candidate's own": (lambda x: 2 * x, ADDS),
     "no cache": (cached(torch.cos), lambda x: (x.sin(),)),
     "a cache in another form": (attending(1), attending(2)),
+    "a number but for rounding": (lambda x: x.exp().sum().item(), lambda x: x.bfloat16().exp().sum().item()),
     "narrower whole numbers": (lambda x: x.long(), lambda x: x.int()),
 }
 

@@ -152,7 +152,7 @@ def test_a_whole_number_among_the_results_counts():
         node(module, "size").update_arg(1, 1)
         module.recompile()
 
-    assert "was 5, and is 6" in check(other_size, graph=graph).failure.message
+    assert "is 6, and the old graph's is 5" in check(other_size, graph=graph).failure.message
     assert check(copy.deepcopy, graph=graph).failure is None
 
 
@@ -249,7 +249,7 @@ def test_a_graph_that_fails_as_it_is_blames_no_pass(x):
 def test_a_graph_that_differs_from_itself_or_returns_no_tensor_is_not_checked():
     draws = iter(range(99))
     unsteady = replace(traced(), "sigmoid", lambda x: x + next(draws))
-    for graph, words in ((unsteady, "two runs"), (fx.symbolic_trace(lambda x: x.size(0)), "no tensor")):
+    for graph, words in ((unsteady, "two runs"), (fx.symbolic_trace(lambda x: None), "no tensor")):
         report = check(copy.deepcopy, graph=graph)
         assert blamed(report)[0] is None and words in report.summary()
 
