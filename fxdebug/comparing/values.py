@@ -78,12 +78,12 @@ def _reshaper(tape: Tape, end: Value, wanted: Sequence[int]) -> Op | None:
 
 def _limits(tape: Tape, order: Sequence[Value], matcher: Matcher, tolerance: float | None) -> Limits:
     """The precision and the tolerance. That is wider for a model of unusual depth."""
-    made = [(value, tape.ops[value.op]) for value in order if value.op != OUTSIDE]
     depths: dict[Value, int] = {}
-    for value, op in made:
+    for value, op in ((value, tape.ops[value.op]) for value in order if value.op != OUTSIDE):
         depths[value] = max((depths.get(operand, 0) for operand in op.inputs), default=0)
         if op.spec.role != "view":
             depths[value] += 1
+    made = [(value, op) for op in tape.ops for value in op.outputs]  # a Python number comes from any of them
     made += [(value, entry.op) for value, entry in matcher.reference.entries.items() if value.op != OUTSIDE]
     precision = max((_precision_in(op, value) for value, op in made), default=0) or precision_of(torch.float32)
     depth = max([_USUAL_DEPTH, *depths.values()])

@@ -192,7 +192,8 @@ class WideRuns(Runs):
         if not left:
             return None
         first, worst = left[0], max(left, key=wrong.__getitem__)
-        is_one_of_many = any(wrong[value] < JUMP * wrong[first] for value in left[1:])
+        slight = [self.mine.tape.function_of(value) for value in left if wrong[value] < JUMP * wrong[first]]
+        is_one_of_many = slight.count(self.mine.tape.function_of(worst)) > 1
         return worst if is_one_of_many and wrong[worst] > JUMP * wrong[first] else first
 
     def _judge_gradients(self, errors: dict[Value, float]) -> Verdict:
