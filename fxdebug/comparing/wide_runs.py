@@ -188,7 +188,7 @@ class WideRuns(Runs):
         """The first wrong result, or of many like it the worst. Ops that make up for each other come last."""
         making_up = own_errors.making_up(errors, wrong)
         rewritten = own_errors.made_up_for(self.mine.tape, errors, making_up)
-        left = [value for value in wrong if value not in rewritten] or making_up
+        left = [value for value in wrong if value not in rewritten] or list(wrong)
         if not left:
             return None
         first, worst = left[0], max(left, key=wrong.__getitem__)
