@@ -12,7 +12,7 @@ from fxdebug.comparing.matching import Basis
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
 from fxdebug.comparing.side_effects import judge_side_effects
 from fxdebug.comparing.unwidened import judge_unwidened
-from fxdebug.comparing.wide_runs import WideRuns
+from fxdebug.comparing.wide.runs import WideRuns
 
 
 @dataclass

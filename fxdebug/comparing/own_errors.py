@@ -76,9 +76,14 @@ class Replacing(Matcher):
         return match.basis is not Basis.VALUE or not is_wrong
 
 
+def allowance_at(precision: float) -> float:
+    """The error that one op may have. In float32 a long sum alone takes many roundings."""
+    return max(JUMP * precision, distance.tolerance_for(min(precision, _FLOAT32)))
+
+
 def is_within(mine: Tensor, match: Match, precision: float) -> bool:
     """Whether one op's rounding at this precision explains the error, by the norm and element by element."""
-    allowed = max(JUMP * precision, distance.tolerance_for(min(precision, _FLOAT32)))
+    allowed = allowance_at(precision)
     if not match.error or match.error > allowed:
         return not match.error
     return mine.is_floating_point() and distance.find_strays(mine, match.theirs, JUMP * allowed) is None

@@ -16,6 +16,7 @@ from fxdebug.blame.blame import Blame, Culprit
 from fxdebug.calls.dry_run import dry_run
 from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture import specs
+from fxdebug.capture.random_state import RandomState
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.checking.record import invocation_of
 from fxdebug.comparing import results
@@ -34,6 +35,7 @@ class SideRun:
     results: Results = field(default_factory=dict)
     values: dict[Place, Value] = field(default_factory=dict)  # of the results
     reach: Reach = field(default_factory=Reach)
+    has_drawn: bool = False  # random numbers
     needs_saved_tensors: bool = False  # for a backward pass
     is_compiled: bool = False  # in part at least, though this run was eager
 
@@ -73,7 +75,7 @@ class Side:
 
     def run(self, listener: Listener, places: Sequence[Place], widening: Widening | None = None) -> SideRun:
         """Run the model eagerly, and leave no mark. The outputs at `places` are differentiated."""
-        ran, hooks = SideRun(), list[Any]()
+        ran, hooks, streams = SideRun(), list[Any](), RandomState()
         call = self.invocation
         if widening is not None:
             call = dataclasses.replace(call, **widening.arguments(call.args, call.kwargs))
@@ -81,6 +83,7 @@ class Side:
         def take(returned: Any) -> list[tuple[Tensor, Tensor]]:
             with compat.unobserved():
                 outputs = results.outputs_in(returned)
+                ran.has_drawn = streams.has_moved()
                 ran.reach = _reach_of(run.recorder, call)
                 _take_results(ran, run.recorder, outputs | results.state_of(run.invocation, ran.reach), widening)
                 return results.seeds_of(outputs, places)

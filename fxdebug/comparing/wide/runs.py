@@ -1,4 +1,4 @@
-"""Both sides in float64, which tells a difference that drowns in rounding from one that is made up for."""
+"""The runs in float64: the reference's, and as many of the candidate's as its errors call for."""
 
 import dataclasses
 import functools
@@ -8,21 +8,20 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
-from fxdebug.blame.blame import Culprit
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.tape import OUTSIDE, Value
 from fxdebug.comparing import distance, own_errors
-from fxdebug.comparing.common_dtypes import CommonDtypes
-from fxdebug.comparing.error_origin import Jump, Limits, Verdict, leading_to, made_from, reached
+from fxdebug.comparing.error_origin import Limits, Verdict
 from fxdebug.comparing.gradients import judge_gradients
 from fxdebug.comparing.matching import JUMP, Basis, Key
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
-from fxdebug.comparing.pairs import Pair, pair_of, worst_of
+from fxdebug.comparing.pairs import pair_of
 from fxdebug.comparing.reference import Reference
 from fxdebug.comparing.results import Place
 from fxdebug.comparing.sides import SideRun
-from fxdebug.comparing.values import blame_jump
-from fxdebug.comparing.wide_matching import EXACT, Repeating, Settling, WideReplacing
+from fxdebug.comparing.wide.common_dtypes import CommonDtypes
+from fxdebug.comparing.wide.matching import EXACT, Repeating, Settling, WideReplacing
+from fxdebug.comparing.wide.values import judge_wide_values
 from fxdebug.comparing.widening import Widening
 
 _GROWS = 1.5  # times, at least, for an error that is a rounding of the tensors that are shaken
@@ -57,9 +56,12 @@ class WideRuns(Runs):
                 self._judge()
 
     def is_the_references_rounding(self, verdict: Verdict) -> bool:
-        """Whether a real run's errors are no more than the reference has itself, against its run in float64."""
+        """Whether a real run's errors are no more than the reference has itself, against its run in float64.
+
+        That run shows its rounding only if it had the same weights, and drew no other random numbers.
+        """
         real = self._real
-        if self.obstacle or self._stored.rounds_any or not verdict.is_of_numbers:
+        if self.obstacle or self._stored.rounds_any or real.theirs.has_drawn or not verdict.is_of_numbers:
             return False
         if verdict is real.gradients:
             off = [(value, error) for value, error in verdict.errors.items() if error > verdict.limits.tolerance]
@@ -128,73 +130,15 @@ class WideRuns(Runs):
         return ran.is_whole
 
     def _judge(self) -> None:
-        mine, theirs, matcher = self.mine.results, self.theirs.results, self.matcher
-        real = [pair for pair in self._real.pairs if pair.mine.place in mine and pair.theirs.place in theirs]
-        real = [pair for pair in real if pair.is_made_by_both]
-        self.pairs = [pair_of(mine[pair.mine.place], theirs[pair.theirs.place], theirs) for pair in real]
-        errors = {value: match.error for value, match in matcher.matches.items() if match.basis is not Basis.GUESS}
-        error = max((pair.error for pair in self.pairs), default=0)
-        self.values = Verdict(Limits(matcher.finest, matcher.least, is_given=False), errors, error)
-        if off := [wide for wide, pair in zip(self.pairs, real, strict=True) if self._is_off(wide, pair)]:
-            self.values.concerns(worst_of(off))
-            ends = self.ends([pair.mine.place for pair in off])
-            order = leading_to(self.mine.tape, ends)
-            self.values.jump = self._origin(ends, order, errors)
-            blame_jump(self.values, self.mine, order, matcher)
-        elif self._real.gradients is not None:
-            self.gradients = self._judge_gradients(errors)
-
-    def _is_off(self, wide: Pair, real: Pair) -> bool:
-        if not wide.has_one_shape:
-            return not real.has_one_shape
-        if wide.error <= EXACT or wide.error > 2 * real.error + self._precision:  # more than that comes of widening
-            return False
-        value = self.mine.values[wide.mine.place]
-        own = self.matcher.own_errors.get(self.matcher.keys.get(value, ()))
-        if own is not None and own.is_wrong:
-            return True
-        left = self.matcher.matches[value].error if value in self.matcher.matches else 0
-        return wide.error > max(self.matcher.least, 2 * left if own or value.op == OUTSIDE else 0)
-
-    def _origin(self, ends: list[Value], order: Sequence[Value], errors: dict[Value, float]) -> Jump:
-        """Where the difference begins that lasts to these outputs."""
-        tape, matcher = self.mine.tape, self.matcher
-        assert tape.output is not None
-
-        def before(item: Culprit) -> Sequence[Culprit]:
-            return made_from(tape, item) if isinstance(item, Value) else ends
-
-        unsettled = [end for end in ends if not matcher.is_settled(end)]
-        lasting = reached(unsettled, lambda value: made_from(tape, value), lambda value: not matcher.is_settled(value))
-        own = own_errors.by_value(
-            {**matcher.own_errors, **self.own_errors}, matcher, [value for value in order if value in lasting]
-        )
-        wrong = {value: each for value, each in own.items() if each.is_wrong and value in errors}
-        at = self._likeliest({value: each.error for value, each in wrong.items() if value.is_inexact}, errors)
-
-        # Its own error may be inherited from a weight, a view or whole numbers, none of which were replaced.
-        def is_inherited(item: Culprit) -> bool:
-            assert isinstance(item, Value)
-            if item.op == OUTSIDE:
-                return matcher.is_other_weight(item)
-            return item in lasting and (item not in own or (own[item].is_wrong and not own[item].is_replaced))
-
-        behind = reached([at or tape.output], before, lambda item: item not in errors or is_inherited(item))
-        origin = next((value for value in order if value in behind and value in errors), tape.output)
-        between = reached([origin], before, lambda item: item not in errors)
-        return Jump(origin, [value for value in order if value in between and value is not origin])
-
-    def _likeliest(self, wrong: dict[Value, float], errors: dict[Value, float]) -> Value | None:
-        """The first wrong result, or of many like it the worst. Ops that make up for each other come last."""
-        making_up = own_errors.making_up(errors, wrong)
-        rewritten = own_errors.made_up_for(self.mine.tape, errors, making_up)
-        left = [value for value in wrong if value not in rewritten] or list(wrong)
-        if not left:
-            return None
-        first, worst = left[0], max(left, key=wrong.__getitem__)
-        slight = [self.mine.tape.function_of(value) for value in left if wrong[value] < JUMP * wrong[first]]
-        is_one_of_many = slight.count(self.mine.tape.function_of(worst)) > 1
-        return worst if is_one_of_many and wrong[worst] > JUMP * wrong[first] else first
+        mine, theirs = self.mine.results, self.theirs.results
+        pairs = {
+            pair_of(mine[real.mine.place], theirs[real.theirs.place], theirs): real
+            for real in self._real.pairs
+            if real.is_made_by_both and real.mine.place in mine and real.theirs.place in theirs
+        }
+        self.values = judge_wide_values(self.mine, self.matcher, self.own_errors, pairs)
+        if self.values.red is None and self._real.gradients is not None:
+            self.gradients = self._judge_gradients(self.values.errors)
 
     def _judge_gradients(self, errors: dict[Value, float]) -> Verdict:
         """A leaf's gradient is still rounded to the leaf's dtype."""

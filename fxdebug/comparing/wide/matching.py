@@ -1,5 +1,6 @@
 """Matching in float64, where all that is left of rounding is that of stored tensors, constants and foreign kernels."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.listening import operands_of
 from fxdebug.comparing.matching import Basis, Key, Match
-from fxdebug.comparing.own_errors import OwnError, OwnErrors, Replacing, is_within
+from fxdebug.comparing.own_errors import OwnError, OwnErrors, Replacing, allowance_at, is_within
 from fxdebug.comparing.reference import Entry, Reference
 from fxdebug.comparing.widening import Widening
 from fxdebug.schema import ops
@@ -41,6 +42,8 @@ class WideReplacing(Replacing):
         self.put_down_to_storage: dict[Key, float] = {}  # errors that may be the rounding of `stored_sources`
         self.stored_sources: set[Value] = set()
         self._widening = widening
+        self._are_roundings: dict[tuple[Value, Entry], bool] = {}
+        self._stored_precision = functools.cache(_stored_precision)  # a tensor is its own key
         self._makers: dict[Value, Op] = {}
         self._settled_entries: set[Entry] = set()
 
@@ -68,7 +71,10 @@ class WideReplacing(Replacing):
         match = self.matches.get(value)
         if value.op != OUTSIDE or match is None or not match.error:
             return False
-        return not distance.is_a_rounding_of(self.outsiders[value].cpu(), match.theirs)
+        if (value, match.entry) not in self._are_roundings:
+            is_rounding = distance.is_a_rounding_of(self.outsiders[value].cpu(), match.theirs)
+            self._are_roundings[value, match.entry] = is_rounding
+        return not self._are_roundings[value, match.entry]
 
     def _put_down_to(
         self, sources: Sources, mine: Tensor, value: Value, match: Match, *, may_be_in_doubt: bool
@@ -90,7 +96,7 @@ class WideReplacing(Replacing):
             if value in self._makers:
                 sources[self._makers[value]] = self._kernel_precision(self._makers[value])
             elif value in self.outsiders and (counts_other_weights or not self.is_other_weight(value)):
-                sources[value] = _stored_precision(self.outsiders[value])
+                sources[value] = self._stored_precision(self.outsiders[value])
         return sources
 
     def _unsettled_before(self, result: Value) -> list[Value]:
@@ -106,7 +112,7 @@ class WideReplacing(Replacing):
         waiting, seen = [result], {result}
         for entry in waiting:
             if entry.is_outsider and entry not in self.matched_outsiders:
-                yield entry.value, _stored_precision(entry.data)
+                yield entry.value, self._stored_precision(entry.data)
             if not entry.is_outsider and len(waiting) < _FARTHEST:
                 yield entry.op, self._kernel_precision(entry.op)
                 operands = self.reference.entries[entry.value].operands if entry.stage else entry.operands
@@ -162,7 +168,7 @@ class Settling(WideReplacing):
         given = self.given_error(op)
         undoes_a_factor = op.spec.name in _NORMS and given > max(_DELIBERATE, _STEEP * match.error)
         makes_up = match.error < own.error / 2 or undoes_a_factor
-        if not (makes_up or match.error < given / 2):
+        if not (makes_up or match.error < given / 2) or match.error > allowance_at(self.precision):
             return False
         sources = self._sources(value, match, counts_other_weights=True)
         if not makes_up and self._shown is None:
