@@ -117,7 +117,8 @@ def _jump_before(ends: Sequence[Value], tape: Tape, order: Sequence[Value], verd
 
 def _suspects(jump: Jump, tape: Tape, order: Sequence[Value], matcher: Matcher) -> list[Culprit]:
     """The ops or the weight to blame, the likeliest first: the unmatched ops before the jump, and then its own."""
-    at, from_data = jump.at, _downstream(tape, order, *tape.inputs)
+    data = tape.inputs or [value for value in tape.outsiders if not value.is_parameter]  # a closure may hold it
+    at, from_data = jump.at, _downstream(tape, order, *data)
     last = tape.ops[at.op] if isinstance(at, Value) and at.op != OUTSIDE else at
     unmatched = (item for item in jump.unmatched if isinstance(item, Value) and item.op != OUTSIDE)
     steps = list(dict.fromkeys(tape.ops[value.op] for value in unmatched if value in from_data))

@@ -180,6 +180,12 @@ def test_each_mistake_gets_its_own_hint_and_no_others(name):
     assert [other for other in others if other in said and other not in phrase] == []
 
 
+def test_an_extra_op_is_red_though_the_data_comes_from_a_closure():
+    layer = nn.Linear(8, 8)
+    report = fxdebug.compare(lambda: layer(X.sin()).tanh(), lambda: layer(X.sin() + 1).tanh())
+    assert red(report).function == "add"
+
+
 def test_the_references_line_is_quoted():
     def reference(x):
         return F.layer_norm(x, [8], eps=1e-6)

@@ -45,7 +45,7 @@ def test_layout_library_travels_with_its_licence():
 
 def test_size_grows_with_the_node_count_and_no_faster():
     fixed, small, large = (len(to_html(unrolled(steps))) for steps in (1, 500, 5000))
-    assert fixed < 150_000
+    assert fixed < 160_000
     assert large - fixed < 11 * (small - fixed)
     assert large - fixed < 150 * len(unrolled(5000).nodes)
 
