@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fxdebug
+from fxdebug.schema.data import Comparison
 from tests.support import STORED, saved
 
 
@@ -40,6 +41,12 @@ def test_a_breakpoint_keeps_its_condition_and_its_childs_keys(monkeypatch):
 
 def test_a_report_is_the_same_as_its_json():
     assert unpickle("report") == fxdebug.load(STORED / "report-v1.json")
+
+
+def test_a_comparison_from_before_own_errors_has_their_defaults():
+    comparison = Comparison.__new__(Comparison)
+    comparison.__setstate__(["Net", 0.1, 0.01, {"add": 0.1}, {}, None, ()])  # as `pickle` does
+    assert comparison == Comparison("Net", 0.1, 0.01, {"add": 0.1})
 
 
 def test_a_traced_graph_runs_updates_its_argument_and_guards():

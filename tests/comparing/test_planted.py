@@ -92,11 +92,12 @@ def test_a_real_architecture(name):
     assert compared(lambda model: None).comparison.error == 0  # in training, with its dropout
     reference.eval()
     assert compared(nn.Module.bfloat16).failure is None
-    if getattr(getattr(reference, "config", None), "_attn_implementation", "") == "sdpa":
+    if name in ("gpt2", "llama", "bert", "vit"):
         assert compared(lambda model: model.set_attn_implementation("eager"), backward=True).failure is None
     weights = [path for path, weight in reference.named_parameters() if weight.ndim > 1]
     path = weights[len(weights) // 2]
     assert red(compared(lambda model: model.get_parameter(path).data.mul_(1.1))).target == path
     norms = [(path, key) for path, part in reference.named_modules() for key in vars(part) if "eps" in key]
-    for path, key in norms[len(norms) // 2 :][:1]:
-        assert red(compared(lambda model: setattr(model.get_submodule(path), key, 1e-4))).module == path  # noqa: B023
+    if name in ("bert", "llama", "resnet"):  # one for each kind of norm
+        path, key = norms[len(norms) // 2]
+        assert red(compared(lambda model: setattr(model.get_submodule(path), key, 1e-4))).module == path

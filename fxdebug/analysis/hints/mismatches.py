@@ -52,7 +52,8 @@ def other_eps(red: Vertex, failure: Failure) -> Findings:
 def other_arguments(red: Vertex, failure: Failure) -> Findings:
     for name, here, there in _facts(red).get("other_settings", []):
         name = "the operand" if name == "other" else name
-        yield Finding(f"{words.subject(red)} has {name} {_spelled(here)}, where the reference has {_spelled(there)}")
+        own = f"leaves {name} at its default" if here is None else f"has {name} {_spelled(here)}"
+        yield Finding(f"{words.subject(red)} {own}, where the reference has {_spelled(there)}")
 
 
 def other_op(red: Vertex, failure: Failure) -> Findings:
