@@ -8,10 +8,12 @@ from typing import Any
 from fxdebug import compat_compiler
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.patching import held
+from fxdebug.capture.tape import Tape
 from fxdebug.checking import patches
 from fxdebug.checking.record import with_gradients
 from fxdebug.comparing.compiled.reporting import report_with_compiled_code
-from fxdebug.comparing.outcome import Outcome, outcome_of
+from fxdebug.comparing.error_origin import leading_to
+from fxdebug.comparing.judgement import Judgement, judgement_of
 from fxdebug.comparing.paired_runs import PairedRuns
 from fxdebug.comparing.reporting import report_of
 from fxdebug.comparing.sides import side_of
@@ -34,13 +36,13 @@ def compare(
     check_tolerance(tolerance)
     with patches.installed():
         had_dynamo = compat_compiler.has_dynamo()
-        outcome = _eager_outcome(reference, candidate, args, kwargs, backward, tolerance)
+        judgement = _judge_eagerly(reference, candidate, args, kwargs, backward, tolerance)
         if not had_dynamo and compat_compiler.has_a_backend():  # a side compiles as it runs, and that wasn't kept eager
-            outcome = _eager_outcome(reference, candidate, args, kwargs, backward, tolerance)
+            judgement = _judge_eagerly(reference, candidate, args, kwargs, backward, tolerance)
     # Dynamo would guard on the other patches, and compile again without them. This one keeps `.grad` from a `backward`.
     with held(patches.ENGINE_CALL):
         given = functools.partial(side_of, args=args, kwargs=kwargs)
-        return report_with_compiled_code(outcome, given, backward, tolerance, _compare_eagerly)
+        return report_with_compiled_code(judgement, given, backward, tolerance, _compare_eagerly)
 
 
 def check_tolerance(tolerance: object) -> None:
@@ -55,25 +57,33 @@ def check_tolerance(tolerance: object) -> None:
 def _compare_eagerly(reference: Any, candidate: Any, args: Sequence[Any] = (), backward: bool = False) -> Report:
     """For the graphs of a compiler's stages."""
     with patches.installed():
-        outcome = _eager_outcome(reference, candidate, args, None, backward, None)
+        judgement = _judge_eagerly(reference, candidate, args, None, backward, None)
     with unrecorded():
-        return report_of(outcome)
+        return report_of(judgement)
 
 
-def _eager_outcome(
+def _judge_eagerly(
     reference: Any, candidate: Any, args: Any, kwargs: Any, backward: bool, tolerance: float | None
-) -> Outcome:
+) -> Judgement:
     theirs, mine = side_of(reference, args, kwargs), side_of(candidate, args, kwargs)
     runs = PairedRuns(theirs, mine, tolerance)
     if not (backward and runs.agree_in_values):
-        outcome = outcome_of(runs, tolerance)  # which may yet put a difference down to rounding
-        if not (backward and outcome.is_rounding and outcome.difference() is None):
-            return outcome
-        del outcome
+        judgement = judgement_of(runs, tolerance)  # which may yet put a difference down to rounding
+        if not (backward and judgement.is_rounding and judgement.difference() is None):
+            return judgement
+        del judgement
     # Only now is it known which outputs both have. The first runs' tensors go before the next ones' come.
     places = runs.places_to_differentiate()
+    needs_inputs = _hides_an_inputs_gradient(runs.mine.tape) or _hides_an_inputs_gradient(runs.theirs.tape)
     del runs
-    if not (theirs.has_weights_to_train or mine.has_weights_to_train):
+    if needs_inputs or not (theirs.has_weights_to_train or mine.has_weights_to_train):
         theirs = side_of(reference, *with_gradients(tuple(args), dict(kwargs or {})))
         mine = side_of(candidate, *with_gradients(tuple(args), dict(kwargs or {})))
-    return outcome_of(PairedRuns(theirs, mine, tolerance, places), tolerance)
+    return judgement_of(PairedRuns(theirs, mine, tolerance, places), tolerance)
+
+
+def _hides_an_inputs_gradient(tape: Tape) -> bool:
+    """Whether a custom backward would be asked for no gradient of an operand that comes from the inputs."""
+    operands = [value for op in tape.ops if op.spec.hides_kernels for value in op.inputs]
+    unasked = [value for value in operands if value.is_inexact and not value.requires_grad]
+    return any(value.is_inexact for value in leading_to(tape, unasked) if value.path is not None)

@@ -31,8 +31,9 @@ def judge_gradients(tape: Tape, matcher: Matcher, ends: Sequence[Value], forward
     # A rewrite, such as a folded scale, gives other gradients to its tensors, and to the weights that go into them.
     agrees = max(forward.limits.tolerance, tolerance_for(forward.limits.precision))
     differing = {value for value, match in matcher.matches.items() if match.error > agrees}
+    rewritten = {value for value in differing if matcher.matches[value].basis >= Basis.ROLE}
     for value in order:
-        is_rewritten = value in differing or _is_rewritten_weight(tape, matcher, value, results, differing)
+        is_rewritten = value in differing or _is_rewritten_weight(tape, matcher, value, results, rewritten)
         if not is_rewritten and (error := _error_of(tape, value, matcher.matches.get(value))) is not None:
             errors[value] = error
     leaves = {value: error for value, error in errors.items() if value.op == OUTSIDE}
@@ -93,6 +94,8 @@ def _error_of(tape: Tape, value: Value, match: Match | None) -> float | None:
         return None
     if value.op != OUTSIDE and only_passes_on(tape.ops[value.op], value):
         return None  # a copy gets only a part of its original's gradient
+    if match.entry.gradient is None and value.op != OUTSIDE and match.basis is Basis.VALUE:
+        return None  # the reference may have it twice, as an RNN does its last state
     if match.gradient_error is None and match.entry.gradient is not None:
         return float(match.entry.gradient.any())  # one that the candidate lacks is wholly wrong
     return match.gradient_error

@@ -3,7 +3,7 @@
 from fxdebug.blame.blame import Blame
 from fxdebug.capture.tape import OUTSIDE, Value
 from fxdebug.comparing.error_origin import Verdict
-from fxdebug.comparing.outcome import Outcome
+from fxdebug.comparing.judgement import Judgement
 from fxdebug.comparing.paired_runs import Runs
 from fxdebug.comparing.results import Result, kind_of
 from fxdebug.comparing.sides import SideRun
@@ -13,22 +13,22 @@ from fxdebug.tensors.containers import spell
 _MAX_OTHER_SUSPECTS = 5
 
 
-def blame_mismatch(outcome: Outcome, runs: Runs, verdict: Verdict) -> Blame:
+def blame_mismatch(judgement: Judgement, runs: Runs, verdict: Verdict) -> Blame:
     assert verdict.red is not None and verdict.jump is not None
-    same = outcome.as_it_ran(runs)
-    blame = Blame(outcome.real.mine.tape, "mismatch", "forward", same[verdict.red], "", "Mismatch")
+    same = judgement.as_it_ran(runs)
+    blame = Blame(judgement.real.mine.tape, "mismatch", "forward", same[verdict.red], "", "Mismatch")
     if verdict is runs.gradients:
         leaves = (leaf for leaf in verdict.errors if leaf.op == OUTSIDE and leaf in same)
         leaf = same[max(leaves, key=verdict.errors.__getitem__)]
         assert isinstance(leaf, Value)
-        blame.phase, blame.leaf, blame.message = "backward", leaf, _how_far(outcome, runs, verdict)
+        blame.phase, blame.leaf, blame.message = "backward", leaf, _how_far(judgement, runs, verdict)
     else:
-        blame.message = _what_differs(outcome, runs, verdict)
+        blame.message = _what_differs(judgement, runs, verdict)
     suspects = [same[op] for op in verdict.other_suspects if op in same]
     blame.candidates = suspects[:_MAX_OTHER_SUSPECTS]
     if suspects:
         others = count(len(suspects), "other op")
-        blame.notes.append(f"The reference has nothing to hold against this op alone, so {others} may be the cause.")
+        blame.notes.append(f"The reference computes this in other steps, so {others} near it may be the cause instead.")
     if verdict.jump.is_gradual:
         blame.notes.append("The error builds up gradually, and the red node is only where it grows most.")
     if verdict.own_error is not None:
@@ -51,7 +51,7 @@ def name_of(result: Result, ran: SideRun) -> str:
     )
 
 
-def _what_differs(outcome: Outcome, runs: Runs, verdict: Verdict) -> str:
+def _what_differs(judgement: Judgement, runs: Runs, verdict: Verdict) -> str:
     mine, theirs = verdict.mine, verdict.theirs
     if theirs is not None and (mine is None or not mine.is_made):
         verb = "returns" if theirs.place.kind == "output" else "writes to"
@@ -71,12 +71,12 @@ def _what_differs(outcome: Outcome, runs: Runs, verdict: Verdict) -> str:
         return f"{subject} is {sizes(mine.data.shape)}, and the reference's is {sizes(theirs.data.shape)}"
     if not (mine.data.ndim or mine.data.is_floating_point()):
         return f"{subject} is {mine.data.item()}, and the reference's is {theirs.data.item()}"
-    return f"{subject} {_how_far(outcome, runs, verdict)}"
+    return f"{subject} {_how_far(judgement, runs, verdict)}"
 
 
-def _how_far(outcome: Outcome, runs: Runs, verdict: Verdict) -> str:
+def _how_far(judgement: Judgement, runs: Runs, verdict: Verdict) -> str:
     """By the runs in the models' own dtypes, if the difference shows there."""
-    real = outcome.real.gradients if verdict is runs.gradients else outcome.real.values
+    real = judgement.real.gradients if verdict is runs.gradients else judgement.real.values
     assert real is not None
     if verdict is not real:
         is_of_one_result = (real.mine and real.mine.place) == (verdict.mine and verdict.mine.place)

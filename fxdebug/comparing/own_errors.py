@@ -9,7 +9,7 @@ from torch import Tensor
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.error_origin import made_from, reached
-from fxdebug.comparing.listening import have_one_setting, only_passes_on
+from fxdebug.comparing.listening import have_one_setting, only_passes_on, path_of
 from fxdebug.comparing.matching import JUMP, Basis, Key, Match, Matcher
 from fxdebug.comparing.reference import Reference
 
@@ -35,16 +35,20 @@ OwnErrors = Mapping[Key, OwnError]
 class Replacing(Matcher):
     """Measures own errors. Whole numbers are never replaced, since the reference's may be no valid indices here."""
 
-    def __init__(self, reference: Reference, precision: float, finest: float = 0) -> None:
+    def __init__(self, reference: Reference, real: Matcher, precision: float, finest: float = 0) -> None:
+        """`real` is from the first run, in which later ops have confirmed matches that are only guesses at first."""
         reference.rewind()
         super().__init__(reference, finest)
         self.precision = precision
         self.own_errors: dict[Key, OwnError] = {}
-        self.replaced: set[Value] = set()
+        confirmed = ((value, match) for value, match in real.matches.items() if match.basis >= Basis.ROLE)
+        self._confirmed = {real.keys[value]: _place_of(match) for value, match in confirmed}
 
     def on_result(self, value: Value, data: Tensor, op: Op) -> Tensor | None:
         super().on_result(value, data, op)
         match = self.matches.get(value)
+        if match is not None and self._confirmed.get(self.keys[value]) == _place_of(match):
+            match.basis = max(match.basis, Basis.ROLE)
         if match is None or match.basis is Basis.GUESS:
             return None
         mine = data.cpu()
@@ -59,7 +63,6 @@ class Replacing(Matcher):
         )
         if not is_replaced:
             return None
-        self.replaced.add(value)
         error, match.error = match.error, 0
         return distance.in_place_of(mine, match.theirs) if error else None
 
@@ -108,6 +111,10 @@ def by_value(own_errors: OwnErrors, matcher: Matcher, order: Sequence[Value]) ->
     keys = matcher.keys
     made = (value for value in order if value.op != OUTSIDE and value in keys)
     return {value: own_errors[keys[value]] for value in made if keys[value] in own_errors}
+
+
+def _place_of(match: Match) -> tuple[str, str, str]:
+    return path_of(match.entry.op), match.entry.op.spec.name, match.entry.stage
 
 
 def _can_be_replaced(value: Value, data: Tensor, op: Op) -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from fxdebug.capture.context import unrecorded
-from fxdebug.capture.tape import Value
+from fxdebug.capture.tape import Op, Value
+from fxdebug.comparing.distance import coarser_precision, tolerance_for
 from fxdebug.comparing.error_origin import Verdict, leading_to
 from fxdebug.comparing.gradients import judge_gradients
 from fxdebug.comparing.matching import JUMP, Matcher
@@ -13,6 +14,7 @@ from fxdebug.comparing.results import Place, Result, places_to_differentiate
 from fxdebug.comparing.side_effects import judge_side_effects
 from fxdebug.comparing.sides import Side, SideRun
 from fxdebug.comparing.values import judge_values
+from fxdebug.schema import ops
 
 Places = Sequence[tuple[Place, Place]]  # of outputs: the reference's, and the candidate's
 
@@ -52,13 +54,15 @@ class PairedRuns(Runs):
         with unrecorded():
             pairs = pair_results(self.mine.results, self.theirs.results)
             self.paired = {result for pair in pairs for result in (pair.mine, pair.theirs)}
-            self.pairs = self._without_working_caches(pairs)
+            self.pairs = [
+                pair for pair in self._without_working_caches(pairs) if not self._is_rewritten_statistic(pair)
+            ]
             is_returned = any(result.place.kind == "output" for result in self.theirs.results.values())
             if not self.pairs or (is_returned and all(pair.mine.place.kind != "output" for pair in self.pairs)):
                 return
             self.values = judge_values(self.mine, self.theirs, self.matcher, self.pairs, tolerance)
             if self.values.red is None:
-                judge_side_effects(self.mine, self.theirs, self.pairs, self.values)
+                judge_side_effects(self.mine, self.theirs, self.pairs, self.paired, self.values)
             if differentiated:
                 self.gradients = judge_gradients(self.mine.tape, self.matcher, self.ends(self.own_places), self.values)
 
@@ -78,6 +82,14 @@ class PairedRuns(Runs):
             return match is not None and match.error < pair.error / JUMP
 
         return list(filter(counts, pairs))
+
+    def _is_rewritten_statistic(self, pair: Pair) -> bool:
+        """Whether a norm keeps it of an operand that isn't the reference's, as with permuted channels."""
+        norm = self.mine.maker_of(pair.mine) if pair.mine.place.kind == "state" and pair.is_made_by_both else None
+        if not isinstance(norm, Op) or norm.spec.name not in ops.NORMS or not pair.mine.dtype.is_floating_point:
+            return False
+        match = self.matcher.matches.get(norm.inputs[0])
+        return match is None or match.error > tolerance_for(coarser_precision(pair.mine.data, pair.theirs.data))
 
     def places_to_differentiate(self) -> Places:
         """Those of the loss if both have one, and otherwise of all the outputs that both have."""

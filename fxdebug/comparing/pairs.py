@@ -48,12 +48,9 @@ def pair_of(mine: Result, theirs: Result, all_of_theirs: Results) -> Pair:
         return Pair(mine, theirs, 1)
     if theirs.place.kind != "state" or theirs.data.ndim != 1 or not (mine.is_made and theirs.is_made):
         return Pair(mine, theirs, distance.error(mine.data, theirs.data))
-    # A norm's statistics: its channels may be in another order, and its mean may be nothing but rounding.
-    least = _BESIDE * max(map(distance.root_mean_square, (each.data for each in _neighbours(theirs, all_of_theirs))))
-    error = distance.error(mine.data, theirs.data, least)
-    if str(theirs.place.path[0]).rpartition(".")[2].startswith("running_"):
-        error = min(error, distance.error(mine.data.sort().values, theirs.data.sort().values, least))
-    return Pair(mine, theirs, error)
+    # A running mean may be nothing but rounding.
+    least = _BESIDE * max(distance.root_mean_square(each.data) for each in _neighbours(theirs, all_of_theirs))
+    return Pair(mine, theirs, distance.error(mine.data, theirs.data, least))
 
 
 def worst_of(pairs: Sequence[Pair]) -> Pair:

@@ -10,8 +10,8 @@ from fxdebug.capture.tape import Value
 from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.evidence import Evidence, NamedGraph
 from fxdebug.comparing.gradients import frozen_on_one_side, rewritten_weights
+from fxdebug.comparing.judgement import Judgement
 from fxdebug.comparing.mismatch import blame_mismatch, name_of
-from fxdebug.comparing.outcome import Outcome
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
 from fxdebug.comparing.results import Result
 from fxdebug.comparing.sides import SideRun
@@ -21,21 +21,21 @@ from fxdebug.report import Report
 from fxdebug.reporting.describe import with_hints
 from fxdebug.schema.data import Comparison, Run
 from fxdebug.schema.facts import Mismatch, Number
-from fxdebug.schema.wording import listed, sizes
+from fxdebug.schema.wording import listed, rough, sizes
 from fxdebug.tensors.containers import spell
 
 _MAX_LISTED = 3
 
 
-def report_of(outcome: Outcome) -> Report:
-    real, tape = outcome.real, outcome.real.mine.tape
-    difference = outcome.difference()
-    blame = None if difference is None else blame_mismatch(outcome, *difference)
+def report_of(judgement: Judgement) -> Report:
+    real, tape = judgement.real, judgement.real.mine.tape
+    difference = judgement.difference()
+    blame = None if difference is None else blame_mismatch(judgement, *difference)
     if real.values is None:
         blame = real.mine.blame or _no_comparison(real)
     builder = Builder(tape, blame, blame.gradients if blame else {}, {})
     run = builder.build(real.candidate.name)
-    comparison = Comparison(real.reference.name, notes=tuple(_left_out(outcome, builder)))
+    comparison = Comparison(real.reference.name, notes=tuple(_left_out(judgement, builder)))
     if real.values is not None:
         errors = errors_to_show(real.values, tape, real.matcher, blame.red if blame else None)
         worst = max(real.gradients or real.values, real.values, key=_severity)
@@ -46,12 +46,12 @@ def report_of(outcome: Outcome) -> Report:
             errors=_by_name(errors, builder.names),
             gradient_errors=_by_name(real.gradients.errors if real.gradients else {}, builder.names),
             own_errors=_by_name(
-                {value: own for value, own in outcome.own_errors.items() if value in errors}, builder.names
+                {value: own for value, own in judgement.own_errors.items() if value in errors}, builder.names
             ),
         )
     if difference is not None and run.failure is not None:
         runs, verdict = difference
-        names = {item: builder.names[same] for item, same in outcome.as_it_ran(runs).items() if same in builder.names}
+        names = {item: builder.names[same] for item, same in judgement.as_it_ran(runs).items() if same in builder.names}
         theirs, their_names = _run_of_the_reference(runs, real.reference.name)
         evidence = Evidence(runs, verdict, NamedGraph(Graph(run), names), NamedGraph(Graph(theirs), their_names))
         run = _with_facts(run, run.failure.node, evidence.facts())
@@ -88,9 +88,9 @@ def _no_comparison(runs: PairedRuns) -> Blame:
     return Blame(runs.mine.tape, "mismatch", "forward", None, why, "No comparison")
 
 
-def _left_out(outcome: Outcome, builder: Builder) -> Iterator[str]:
+def _left_out(judgement: Judgement, builder: Builder) -> Iterator[str]:
     """A note for each thing that was not compared."""
-    runs = outcome.real
+    runs = judgement.real
     for word, ran in (("reference", runs.theirs), ("candidate", runs.mine)):
         whole = (op.spec.name for op in ran.tape.ops if op.spec.role == "opaque" and op.spec.opcode == "call_module")
         if names := list(dict.fromkeys(whole)):
@@ -100,10 +100,13 @@ def _left_out(outcome: Outcome, builder: Builder) -> Iterator[str]:
             yield f"Only the {word} returns or writes {_some(list(dict.fromkeys(alone)))}, which was not compared."
     if runs.mine.blame and runs.theirs.blame:
         yield "The reference fails too."
-    if outcome.wide is not None and outcome.wide.obstacle and outcome.difference() is None:
-        yield f"{outcome.wide.obstacle}, so a difference as small as one op's rounding may have passed."
-    if outcome.is_rounding and outcome.difference() is None:
+    if judgement.wide is not None and judgement.wide.obstacle and judgement.difference() is None:
+        yield f"{judgement.wide.obstacle}, so a difference as small as one op's rounding may have passed."
+    if judgement.is_rounding and judgement.difference() is None:
         yield "In float64 the two agree, and the reference's own rounding is about as large as that error."
+    if (harmless := judgement.harmless()) is not None and harmless in builder.names:
+        name, own = f"The node {builder.names[harmless]}", rough(judgement.own_errors[harmless])
+        yield f"{name} has an own error of {own}, but with these weights and inputs none of it reaches an output."
     if runs.gradients is None:
         return
     if frozen := [builder.paths.of_state(weight)[0] for weight in frozen_on_one_side(runs.matcher)]:

@@ -34,6 +34,7 @@ def other_settings(mine: Vertex, theirs: Vertex) -> list[list[Argument]]:
 def settings_of(op: Vertex, schema: dict[str, Argument] | None = None) -> dict[str, Argument]:
     """The op's arguments that are no tensors, by name. A dim counts from the front."""
     names = list(schema or ops.parameters_of(op.node))
+    names += _more_names(op, len(names))
     given = {names[at] if at < len(names) else f"argument {at + 1}": item for at, item in enumerate(op.node.args)}
     found = {}
     for name, item in (given | op.node.kwargs).items():
@@ -53,6 +54,14 @@ def _schema_of(op: Vertex) -> dict[str, Argument]:
         return {}
     (schema,) = compat.schemas_of(operator.attrgetter(op.node.target)(torch.ops))
     return {each.name: encode(each.default_value, lambda item: as_text(str(item))) for each in schema.arguments}
+
+
+def _more_names(op: Vertex, known: int) -> list[str]:
+    """Those of a built-in function's later parameters, which ATen has if it knows just one op of that name."""
+    is_built_in = op.node.target.startswith("torch.") and op.function.isidentifier()
+    schemas = compat.schemas_of(getattr(torch.ops.aten, op.function, None)) if is_built_in else []
+    plain = [schema for schema in schemas if not any(each.is_out for each in schema.arguments)]
+    return [each.name for each in plain[0].arguments[known:]] if len(plain) == 1 else []
 
 
 def _plain(item: Any) -> Any:

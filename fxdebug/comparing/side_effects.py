@@ -1,6 +1,6 @@
 """The differences that no error measures: a write or an output that one side lacks, and another kind of dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fxdebug.blame.blame import Culprit
 from fxdebug.comparing.error_origin import Jump, Verdict
@@ -9,13 +9,14 @@ from fxdebug.comparing.results import Result
 from fxdebug.comparing.sides import SideRun
 
 
-def judge_side_effects(mine: SideRun, theirs: SideRun, pairs: Sequence[Pair], verdict: Verdict) -> None:
-    """Put the first such difference into a verdict that has none."""
+def judge_side_effects(
+    mine: SideRun, theirs: SideRun, pairs: Sequence[Pair], paired: Collection[Result], verdict: Verdict
+) -> None:
+    """Put the first such difference into a verdict that has none. `paired` includes what `pairs` leaves out."""
     assert mine.tape.output is not None
     red: Culprit = mine.tape.output
-    paired = {result for pair in pairs for result in (pair.mine, pair.theirs)}
     odd = [pair for pair in pairs if not pair.has_one_kind or _is_one_sided(pair, verdict)]
-    lacking = [result for result in theirs.results.values() if result not in paired and is_owed(result)]
+    lacking = [result for result in theirs.results.values() if result not in paired and _is_owed(result)]
     extra = [result for result in mine.results.values() if result not in paired and result.place.kind == "input"]
     if odd:
         verdict.mine, verdict.theirs = odd[0].mine, odd[0].theirs
@@ -30,7 +31,7 @@ def judge_side_effects(mine: SideRun, theirs: SideRun, pairs: Sequence[Pair], ve
     verdict.red, verdict.jump = red, Jump(red)
 
 
-def is_owed(result: Result) -> bool:
+def _is_owed(result: Result) -> bool:
     """Whether the candidate has to match it. It may do without a cache, or a buffer that the reference doesn't save."""
     return result.is_made and result.place.kind != "held" and not result.is_scratch
 

@@ -51,7 +51,7 @@ def errors_to_show(verdict: Verdict, tape: Tape, matcher: Matcher, red: Culprit 
     return {
         value: error
         for value, error in verdict.errors.items()
-        if error <= verdict.limits.tolerance or value in spoiled or matcher.matches[value].basis is Basis.SAME_OP
+        if error <= verdict.limits.tolerance or value in spoiled or matcher.matches[value].basis >= Basis.ROLE
     }
 
 

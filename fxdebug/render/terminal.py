@@ -133,7 +133,7 @@ def _source(run: Run, stack: Sequence[Frame], inner: Sequence[Frame]) -> Iterato
     inside = inner[-1:] if run.edits is None else wording.lines_to_show(run, inner)
     for frame in dict.fromkeys([*wording.lines_to_show(run, stack), *inside]):
         yield from _quoted(frame)
-    for frame in wording.reference_line(run):
+    for frame in (frame for frame in wording.reference_line(run) if frame not in stack[-1:]):
         yield from _quoted(frame, "the reference: ")
 
 

@@ -387,3 +387,29 @@ def test_of_a_tensors_users_the_one_that_cuts_the_graph_is_red():
 
     function, said = told(run, lambda x: run(x, torch.detach), backward=True)
     assert (function, "without a graph" in said) == ("detach", True)
+
+
+@pytest.mark.parametrize("cut", [torch.clone, torch.detach])
+def test_a_state_that_an_rnn_by_hand_detaches_is_red(cut):
+    def by_hand(self, x):
+        states = [torch.zeros(6, 8)]
+        for step in x:
+            taken = F.linear(step, self.rnn.weight_ih_l0) + F.linear(cut(states[-1]), self.rnn.weight_hh_l0)
+            states.append(taken.tanh())
+        return torch.stack(states[1:])
+
+    rnn = nn.RNN(8, 8, bias=False)
+    found = told(Holder(lambda self, x: self.rnn(x)[0], rnn=rnn), Holder(by_hand, rnn=rnn), X[0], backward=True)
+    assert found is None if cut is torch.clone else (found[0], "without a graph" in found[1]) == ("detach", True)
+
+
+@pytest.mark.parametrize(("slope", "function"), [(1, "Square"), (2, None)])
+def test_a_custom_backward_is_asked_for_the_inputs_gradient(slope, function):
+    layer = nn.Linear(8, 8)
+    reference = Holder(lambda self, x: self.layer(x * x), layer=layer)
+    found = told(reference, Holder(lambda self, x: self.layer(Square.apply(x, slope)), layer=layer), backward=True)
+    assert (found and found[0]) == function
+
+
+def test_a_built_ins_argument_is_named_as_aten_names_it():
+    assert "has count_include_pad False" in told(nn.AvgPool2d(3, 2, 1), nn.AvgPool2d(3, 2, 1, False, False))[1]

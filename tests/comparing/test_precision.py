@@ -320,3 +320,27 @@ def test_uninitialised_memory_counts_only_if_it_is_read():
 
     assert found(by_halves, lambda x: by_halves(x, torch.expm1)) == "expm1"
     assert found(torch.sin, lambda x: torch.empty_like(x).add_(x.sin())) == "add"
+
+
+def test_a_small_difference_in_stored_frequencies_is_not_taken_for_their_rounding():
+    def model(base):
+        def forward(self, x):
+            turned = x * (torch.arange(12)[:, None] * self.frequencies).cos().to(x.dtype) / 9
+            return F.scaled_dot_product_attention(turned, turned, x)
+
+        return Holder(forward, frequencies=nn.Parameter(base ** -(torch.arange(16) / 16))).bfloat16()
+
+    assert found(model(1e4), model(1.05e4)) == "frequencies"
+
+
+@pytest.mark.parametrize(("step", "has_a_note"), [(F.silu, True), (lambda x: x * (1 + (x / 2**0.5).erf()) / 2, False)])
+def test_a_wrong_op_behind_a_gate_of_zero_gets_a_note(step, has_a_note):
+    report = fxdebug.compare(lambda x: x + 0 * F.gelu(x).exp(), lambda x: x + 0 * step(x).exp(), (X,))
+    assert (report.failure, "none of it reaches an output" in report.summary()) == (None, has_a_note)
+
+
+def test_an_op_does_not_own_the_error_of_a_layer_that_is_spelled_otherwise():
+    model = layers(nn.Linear(16, 16, bias=False), nn.ReLU())
+    rounded = (model[0].weight.T * 8).round() / 8
+    own = fxdebug.compare(model, lambda x: (x @ rounded).relu(), (X,)).comparison.own_errors
+    assert own["relu"] == 0 < own["matmul"]

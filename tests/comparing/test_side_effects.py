@@ -59,6 +59,11 @@ DIFFERENT = {
     "comes from add_ at": (behind_a_lambda(ADDS), lambda x: 2 * x, "output"),
     "the candidate writes to the buffer total": (Running(kept), ADDS, "add"),
     "what the candidate writes to the buffer sums is off": (ADDS, Running(torch.sub, "sums"), "sub"),
+    "buffer running_mean is off": (
+        Running(torch.add, "running_mean"),
+        Running(lambda total, x: total + x.flip(0), "running_mean"),
+        "flip",
+    ),
     "has momentum 0.2, where the reference has 0.1": (nn.BatchNorm1d(4), nn.BatchNorm1d(4, momentum=0.2), "batch_norm"),
     "the reference returns the output[1]": (lambda x: (x.sin(), x.cos()), lambda x: (x.sin(),), "output"),
     "output[1].keys is off": (cached(torch.cos), cached(torch.tanh), "tanh"),

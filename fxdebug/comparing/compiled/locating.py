@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,6 +109,8 @@ def _between_graphs(compare: Compare, before: fx.GraphModule, after: Any, args: 
     """A pass may make nodes that remember no origin. An extra one goes back to the op whose result it takes."""
     parting = parting_of(compare, before, after, args, backward=backward)
     earlier, later = _in_the_graph(parting.before, before), _in_the_graph(parting.after, after)
+    if earlier and later and (dropped := _common_origin(earlier)) and _is_among(later[0], earlier[-1].users):
+        return Located(dropped, facts=dataclasses.replace(parting, after=[]).facts)  # its user only misses it
     if origin := _common_origin(later):
         return Located(origin, facts=parting.facts)
     origin = _common_origin(earlier)
@@ -123,6 +125,12 @@ def _in_the_graph(suspects: Sequence[Node] | None, graph: Any) -> list[fx.Node]:
     nodes = list(nodes_within(graph)) if isinstance(graph, fx.GraphModule) else []
     found = [[node for node in nodes if node.name == suspect.name] for suspect in suspects or ()]
     return [named[0] for named in found] if all(len(named) == 1 for named in found) else []
+
+
+def _is_among(node: fx.Node, others: Iterable[fx.Node]) -> bool:
+    """Whether one of another graph's nodes is the same call, for the same op of the user's."""
+    origin = compat_compiler.origin_of(node)
+    return any(other.target == node.target and compat_compiler.origin_of(other) == origin for other in others)
 
 
 def _common_origin(nodes: Sequence[fx.Node]) -> str | None:

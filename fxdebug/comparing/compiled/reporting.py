@@ -9,7 +9,7 @@ from fxdebug.blame.build import Builder
 from fxdebug.capture.context import unrecorded
 from fxdebug.comparing.compiled.check import CompiledVerdict, check_compiled
 from fxdebug.comparing.compiled.parting import Compare
-from fxdebug.comparing.outcome import Outcome
+from fxdebug.comparing.judgement import Judgement
 from fxdebug.comparing.reporting import report_of
 from fxdebug.comparing.sides import Side
 from fxdebug.report import Report
@@ -20,12 +20,12 @@ _OF_THE_REFERENCE = Verdict("is the reference, and its compiled code differs fro
 
 
 def report_with_compiled_code(
-    outcome: Outcome, as_given: Callable[[Any], Side], backward: bool, tolerance: float | None, compare: Compare
+    judgement: Judgement, as_given: Callable[[Any], Side], backward: bool, tolerance: float | None, compare: Compare
 ) -> Report:
     """`as_given` gives a model the user's own inputs, for which it may have been compiled already."""
     with unrecorded():
-        report = report_of(outcome)
-    runs = outcome.real
+        report = report_of(judgement)
+    runs = judgement.real
     for word, side, ran in (("candidate", runs.candidate, runs.mine), ("reference", runs.reference, runs.theirs)):
         if not ran.is_compiled:
             continue

@@ -12,7 +12,7 @@ from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.listening import operands_of
-from fxdebug.comparing.matching import Basis, Key, Match
+from fxdebug.comparing.matching import JUMP, Basis, Key, Match, Matcher
 from fxdebug.comparing.own_errors import OwnError, OwnErrors, Replacing, allowance_at, is_within
 from fxdebug.comparing.reference import Entry, Reference
 from fxdebug.comparing.widening import Widening
@@ -35,8 +35,8 @@ _DELIBERATE = 0.01  # an error that a rewrite may mean
 class WideReplacing(Replacing):
     """Measures own errors in float64. `precision` is the coarsest of the real runs."""
 
-    def __init__(self, reference: Reference, precision: float, widening: Widening) -> None:
-        super().__init__(reference, precision, finest=min(precision, _FLOAT32))
+    def __init__(self, reference: Reference, real: Matcher, precision: float, widening: Widening) -> None:
+        super().__init__(reference, real, precision, finest=min(precision, _FLOAT32))
         self.least = max(_DIGITS * self.finest, EXACT)
         self.coarsest_rounding = 0.0  # that any result was put down to
         self.put_down_to_storage: dict[Key, float] = {}  # errors that may be the rounding of `stored_sources`
@@ -62,9 +62,7 @@ class WideReplacing(Replacing):
     def is_rounding(self, mine: Tensor, value: Value, match: Match) -> bool:
         if match.error <= (self.least if value.is_inexact else 0):
             return True
-        sources = self._sources(value, match, counts_other_weights=False)
-        is_slight = match.error <= distance.tolerance_for(self.finest)
-        return self._put_down_to(sources, mine, value, match, may_be_in_doubt=not is_slight)
+        return self._put_down_to(self._sources(value, match, counts_other_weights=False), mine, value, match)
 
     def is_other_weight(self, value: Value) -> bool:
         """Whether a stored tensor stands for one of the reference's, and is no rounding of that."""
@@ -76,18 +74,22 @@ class WideReplacing(Replacing):
             self._are_roundings[value, match.entry] = is_rounding
         return not self._are_roundings[value, match.entry]
 
-    def _put_down_to(
-        self, sources: Sources, mine: Tensor, value: Value, match: Match, *, may_be_in_doubt: bool
-    ) -> bool:
-        """Whether the error may be the sources' rounding. If a run with them shaken can tell, it is noted for that."""
+    def _put_down_to(self, sources: Sources, mine: Tensor, value: Value, match: Match) -> bool:
+        """Whether the error may be the sources' rounding. Unless it is slight, a run with them shaken is to confirm."""
         precision = max(sources.values(), default=0)
         if not (precision and is_within(mine, match, precision)):
             return False
         self.coarsest_rounding = max(self.coarsest_rounding, precision)
-        if may_be_in_doubt and _can_be_shaken(sources, mine):
+        if match.error > distance.tolerance_for(self.finest):
+            self._note_for_shaking(sources, mine, value, match)
+        return True
+
+    def _note_for_shaking(self, sources: Sources, mine: Tensor, value: Value, match: Match) -> None:
+        precision = max(sources.values(), default=0)
+        are_stored = all(isinstance(source, Value) for source, own in sources.items() if own == precision)
+        if precision and are_stored and mine.numel() >= _ENOUGH and match.error <= allowance_at(precision):
             self.put_down_to_storage[self.keys[value]] = match.error
             self.stored_sources.update(source for source, own in sources.items() if own and isinstance(source, Value))
-        return True
 
     def _sources(self, result: Value, match: Match, *, counts_other_weights: bool) -> Sources:
         """The stored tensors and the ops since each side's last settled results, with the rounding that each brings."""
@@ -153,33 +155,40 @@ class Settling(WideReplacing):
             return super().is_rounding(mine, value, match)
         if not own.is_wrong and match.error <= 2 * own.error:
             return True
-        return value.is_inexact and self._is_made_up_for(mine, value, match, own)
+        if not value.is_inexact or match.error > allowance_at(self.precision):
+            return False
+        return self._is_made_up_for(mine, value, match, own) or self._cancels(mine, value, match)
 
     def replaces(self, value: Value, op: Op, match: Match, *, is_wrong: bool) -> bool:
         return not is_wrong
 
     def _is_made_up_for(self, mine: Tensor, value: Value, match: Match, own: OwnError) -> bool:
-        """Whether a difference ends here, but for rounding.
+        """Whether a difference ends here but for rounding, because this op differs in the opposite way."""
+        given = self.given_error(self._makers[value])
+        undoes_a_factor = self._makers[value].spec.name in _NORMS and given > max(_DELIBERATE, _STEEP * match.error)
+        if not (match.error < own.error / 2 or undoes_a_factor) or self._carries_a_small_difference(value, match):
+            return False
+        if match.error <= distance.tolerance_for(self.finest):
+            return True
+        return self._put_down_to(self._sources(value, match, counts_other_weights=True), mine, value, match)
 
-        An op that is the reference's can end one too, as attention does with queries times 3 and keys over 3. But it
-        may just as well drown it, so that counts only if shaking the weights shows what is left to be their rounding.
+    def _cancels(self, mine: Tensor, value: Value, match: Match) -> bool:
+        """Whether a difference ends in an op that is the reference's, as queries times 3 and keys over 3 do.
+
+        The op may just as well drown it. So it counts only once shaking the weights has shown the rest to be rounding.
         """
-        op = self._makers[value]
-        given = self.given_error(op)
-        undoes_a_factor = op.spec.name in _NORMS and given > max(_DELIBERATE, _STEEP * match.error)
-        makes_up = match.error < own.error / 2 or undoes_a_factor
-        if not (makes_up or match.error < given / 2) or match.error > allowance_at(self.precision):
-            return False
-        sources = self._sources(value, match, counts_other_weights=True)
-        if not makes_up and self._shown is None:
-            self._put_down_to(sources, mine, value, match, may_be_in_doubt=True)
-            return False
-        if self._carries_a_small_difference(value, match):
-            return False
-        if not makes_up:
-            return self.keys[value] in (self._shown or ())
-        is_slight = match.error <= distance.tolerance_for(self.finest)
-        return is_slight or self._put_down_to(sources, mine, value, match, may_be_in_doubt=True)
+        if self._shown is not None:
+            is_shown = self.keys[value] in self._shown and not self._carries_a_small_difference(value, match)
+            return is_shown and self._put_down_to(
+                self._sources(value, match, counts_other_weights=True), mine, value, match
+            )
+        if match.error < self.given_error(self._makers[value]) / 2:
+            sources = self._sources(value, match, counts_other_weights=True)
+            weights = [source for source in sources if isinstance(source, Value) and self.is_other_weight(source)]
+            # A weight that is off by hardly more than its rounding was not rewritten on purpose.
+            if not weights or any(self.matches[weight].error > JUMP * sources[weight] for weight in weights):
+                self._note_for_shaking(sources, mine, value, match)
+        return False
 
     def _carries_a_small_difference(self, result: Value, match: Match) -> bool:
         """Whether an earlier difference arrives that is no larger than this error, and so was not made up for."""
@@ -203,12 +212,6 @@ class Repeating(WideReplacing):
 
     def replaces(self, value: Value, op: Op, match: Match, *, is_wrong: bool) -> bool:
         return self.keys[value] in self._earlier and self._earlier[self.keys[value]].is_replaced
-
-
-def _can_be_shaken(sources: Sources, result: Tensor) -> bool:
-    precision = max(sources.values(), default=0)
-    coarsest = (source for source, own in sources.items() if own == precision)
-    return result.numel() >= _ENOUGH and all(isinstance(source, Value) for source in coarsest)
 
 
 def _stored_precision(data: Tensor) -> float:

@@ -111,7 +111,7 @@ class WideRuns(Runs):
         self, kind: Callable[..., WideReplacing], reference: Reference, shaken: Collection[int] = ()
     ) -> tuple[WideReplacing, SideRun]:
         widening = self._widening(self._real.mine, shaken)
-        matcher = kind(reference, self._precision, widening)
+        matcher = kind(reference, self._real.matcher, self._precision, widening)
         ran = self._real.candidate.run(matcher, () if shaken else self._real.own_places, widening)
         self._foreign_calls = widening.foreign_calls
         return matcher, ran

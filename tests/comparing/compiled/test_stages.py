@@ -95,6 +95,11 @@ def test_a_wrong_decomposition_beside_a_right_one():
     assert blamed(compared(through_aot(decompositions=table))) == ("aot_autograd", "2", "forward")
 
 
+def test_a_backward_decomposition_that_does_nothing_is_its_own_ops_fault():
+    backend = through_aot(decompositions={aten.silu_backward.default: lambda gradient, x: gradient * 1})
+    assert blamed(compared(backend, backward=True)) == ("aot_autograd", "2", "backward")
+
+
 def test_a_wrong_backward_compiler_is_the_backends_fault():
     backend = through_aot(backward=swapping(aten.tanh_backward.default, aten.sigmoid_backward.default))
     assert compared(backend).failure is None
