@@ -823,6 +823,15 @@ def empty_graph_like(graph: torch.fx.Graph) -> torch.fx.Graph:
     return empty
 
 
+def copy_of_real_or_fake(tensor: Tensor) -> Tensor:
+    """A fake tensor has no values to copy, and stays in its mode."""
+    from torch.fx.experimental.proxy_tensor import snapshot_fake
+
+    is_fake = isinstance(tensor, torch._subclasses.FakeTensor)
+    copied: Any = snapshot_fake(tensor) if is_fake else tensor.detach().clone()
+    return copied.requires_grad_() if tensor.requires_grad else copied
+
+
 def is_lazy_graph_module(module: torch.fx.GraphModule) -> bool:
     """Whether it generates its code only when that is first needed."""
     return isinstance(module, torch.fx._lazy_graph_module._LazyGraphModule)

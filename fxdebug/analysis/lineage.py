@@ -152,7 +152,7 @@ def value_makers(tensor: Vertex, limit: int = 3) -> list[Vertex]:
         if len(by_line) == limit:
             break
         is_layer = op.function in ops.WITH_WEIGHTS and any(map(is_weight, op.operands))
-        if not is_layer and op.function not in ops.FACTORIES:
+        if not is_layer and op.function not in ops.FACTORIES and op.function != ops.ITERATIONS_BETWEEN:
             operands = op.operands[::-1] if op.function in ("copy", "setitem") else op.operands
             waiting += sorted(operands, key=lambda v: v.dtype == "bool")[: _MAX_SEARCHED - len(waiting)]
     return list(by_line.values())

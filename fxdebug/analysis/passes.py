@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from fxdebug.schema.data import Edit, EditKind, Failure, Run, Verdict
 from fxdebug.schema.wording import count, is_generated, listed
@@ -24,12 +24,15 @@ Rule = Literal[
     "no output",
     "stale code",
     "stale meta",
+    "structure",  # of the output
+    "lost gradient",
+    "unseen",  # a change of the results that `compare` doesn't meet
     "results",  # by the verdict of `compare`
 ]
 Row = tuple[str, str]
 
 _SIDES = re.compile(r"\b([Tt]he) (reference|candidate)\b")
-_MAX_NEARBY, _NEAR = 3, 6  # edits beside the red node's, and nodes between the two
+_MAX_NEARBY = 4  # edits beside the red node's
 _HINTS: dict[Rule, str] = {
     "returned": "return the module; in a list of passes, a PassResult or nothing will do too",
     "order": "a node goes after all its inputs and before all its users; see Graph.inserting_after and Node.append",
@@ -42,6 +45,8 @@ _HINTS: dict[Rule, str] = {
     "no output": "end the graph with Graph.output",
     "stale code": "call recompile() on the module after the last edit of its graph",
     "stale meta": "later passes and compilers trust it, so set it anew, as FakeTensorProp does, or delete it",
+    "lost gradient": "keep it a Parameter that requires grad, or fold it into one; for inference, leave backward off",
+    "unseen": "look for a change outside the module, such as to a global or to an object that both graphs hold",
 }
 _DEEDS: dict[Rule, str] = {
     "raised": "raised",
@@ -49,7 +54,19 @@ _DEEDS: dict[Rule, str] = {
     "returned": "returned no module",
     "stale code": "left the code stale",
     "stale meta": "left stale meta",
+    "structure": "changed the structure of the result",
+    "lost gradient": "changed the gradients",
+    "unseen": "changed the results",
 }
+
+
+class Suspect(NamedTuple):
+    """The edit that bears on the red node."""
+
+    edited: str
+    group: list[str]  # it, and the added and removed nodes that hang together with it
+    replaced: str | None = None  # the node that a new red one helps to replace
+    successor: str | None = None  # the new node that has taken that one's users
 
 
 def explain_right(run: Run, passes: int) -> Run:
@@ -73,17 +90,13 @@ def explain_broken_graph(run: Run, rule: Rule) -> Run:
     return dataclasses.replace(run, verdict=Verdict(symptom, cause), failure=failure)
 
 
-def explain(run: Run, rule: Rule, place: str, line: str, edited: str | None, replaced: str | None) -> Run:
-    """The run of a wrong pass, which `comparison.stage` names.
-
-    `line` is the red node's in the generated code, `edited` the nearest node that the pass has touched, and
-    `replaced` the one in whose place a new red node stands.
-    """
+def explain(run: Run, rule: Rule, place: str, line: str, suspect: Suspect | None) -> Run:
+    """The run of a wrong pass, which `comparison.stage` names. `line` is the red node's in the generated code."""
     assert run.failure is not None and run.comparison is not None
     failure, stage = run.failure, run.comparison.stage
     deed = _deed_on_results(failure) if rule == "results" else _DEEDS.get(rule, "left the graph malformed")
-    rows = tuple(_lines(run, line, edited, replaced))
-    cause = _cause(run, failure, edited, replaced) if rule == "results" else ""
+    rows = tuple(_lines(run, line, suspect))
+    cause = _cause(run, failure, suspect) if rule == "results" and suspect else ""
     verdict = Verdict(f"was broken by {stage} ({place}), which {deed}{_at(run)}", cause, rows)
     comparison = dataclasses.replace(run.comparison, notes=tuple(map(_reworded, run.comparison.notes)))
     failure = _with_advice(_in_our_words(failure), rule)
@@ -131,39 +144,63 @@ def _title(run: Run, name: str | None) -> str:
 
 
 def _at(run: Run) -> str:
-    return f" at {_title(run, run.failure.node)}" if run.failure and run.failure.node else ""
-
-
-def _cause(run: Run, failure: Failure, edited: str | None, replaced: str | None) -> str:
-    """What the pass did at the red node."""
-    if edited is None or run.edits is None or run.comparison is None:
+    if run.failure is None or run.failure.node is None:
         return ""
-    stage, red, kind = run.comparison.stage, _title(run, failure.node), run.edits[edited].kind
-    if replaced is not None:
-        return f"{stage} added {red} to replace {_title(run, replaced)}"
-    if edited == failure.node:
-        return f"{stage} {kind} {red}"
-    return f"{stage} left {red} as it was; its nearest edit is that it {kind} {_title(run, edited)}"
+    return " at " + " or ".join(_title(run, name) for name in [run.failure.node, *_rivals(run, run.failure)])
 
 
-def _lines(run: Run, line: str, edited: str | None, replaced: str | None) -> Iterator[Row]:
-    """The red node's line of generated code before and after, and the edits that are next to it."""
-    red, edits = run.failure.node if run.failure else None, run.edits or {}
+def _rivals(run: Run, failure: Failure) -> list[str]:
+    """The other possible origins that the pass has touched, beyond handing them a replacement."""
+    edits = run.edits or {}
+    return [name for name in failure.candidates if name in edits and not edits[name].former_inputs][:_MAX_NEARBY]
+
+
+def _replacing(run: Run, failure: Failure, suspect: Suspect) -> list[str]:
+    """The new nodes to be named as the replacement: the red one alone if it took the users and is surely the cause."""
+    if suspect.edited == suspect.successor and not failure.candidates:
+        return [suspect.edited]
+    added = [name for name in suspect.group if run.edits and run.edits[name].kind == "added"]
+    return added[: added.index(suspect.successor) + 1] if suspect.successor else []
+
+
+def _cause(run: Run, failure: Failure, suspect: Suspect) -> str:
+    """What the pass did at the red node."""
+    assert run.edits is not None and run.comparison is not None
+    stage, red, kind = run.comparison.stage, _title(run, failure.node), run.edits[suspect.edited].kind
+    if new := [_title(run, name) for name in _replacing(run, failure, suspect)]:
+        nodes = listed(new) if len(new) <= _MAX_NEARBY else count(len(new), "node")
+        verb = " to replace" if len(new) == 1 else ", which together replace"
+        return f"{stage} added {nodes}{verb} {_title(run, suspect.replaced)}"
+    if suspect.edited == failure.node:
+        return f"{stage} {kind} {red}" + (", though another node may be at fault" if failure.candidates else "")
+    return f"{stage} left {red} as it was; its nearest edit is that it {kind} {_title(run, suspect.edited)}"
+
+
+def _lines(run: Run, line: str, suspect: Suspect | None) -> Iterator[Row]:
+    """The red node's line of generated code before and after, and the edits that belong with it."""
+    assert run.failure is not None
+    red, edits = run.failure.node, run.edits or {}
     if red is None:
         return
+    places = {node.name: place for place, node in enumerate(run.nodes)}
+
+    def nearest(names: list[str]) -> list[str]:
+        centre = places[suspect.edited if suspect else red]
+        return sorted(sorted(names, key=lambda name: abs(places[name] - centre))[:_MAX_NEARBY], key=places.__getitem__)
+
+    shown = [red]
     if red not in edits:
         if not any(node.name == red and is_generated(node.stack) for node in run.nodes):
             yield "node", line
-    elif replaced is not None:
-        yield from (("before", edits[replaced].before), ("after", edits[red].after))
+    elif suspect and suspect.replaced:
+        new = _replacing(run, run.failure, suspect)
+        yield "before", edits[suspect.replaced].before
+        yield from (("after", edits[name].after) for name in nearest(new))
+        shown += [suspect.replaced, *new]
     else:
         yield from _of_edit(edits[red], "before", "after")
-    places = {node.name: place for place, node in enumerate(run.nodes)}
-    others = [name for name in edits if name not in (red, replaced)]
-    near = [name for name in others if abs(places[name] - places[red]) <= _NEAR and edits[name].kind != "changed"]
-    near.sort(key=lambda name: abs(places[name] - places[red]))
-    shown = list(dict.fromkeys([edited, *near] if edited in others else near))[:_MAX_NEARBY]
-    for name in sorted(filter(None, shown), key=places.__getitem__):
+    others = dict.fromkeys([*(suspect.group if suspect else ()), *run.failure.related, *_rivals(run, run.failure)])
+    for name in nearest([name for name in others if name in edits and name not in shown]):
         yield from _of_edit(edits[name], "changed", "into")
     if len(edits) > 1:
         yield "in all", _tally(run)

@@ -88,6 +88,8 @@ def source(vertex: Vertex) -> str:
         return f"{node.label or 'a tensor'} made outside the graph (NumPy, a global){first_use}"
     if is_layer(op):
         return with_class(subject(op), op.graph.module_types.get(node.module)) + place(op)
+    if wording.is_generated(node.stack) and not node.inplace and op.code.startswith(f"{wording.name_of(node)} = "):
+        return wording.name_of(node) + place(op)
     return operation(op) + place(op)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from fxdebug import compat
 from fxdebug.capture.tape import RawStack
@@ -37,6 +37,11 @@ class Invocation:
 
 
 def name_of(target: Any) -> str:
+    if isinstance(target, fx.GraphModule) and type(target).__name__ == "GraphModule":
+        # An exported graph's nodes remember the class that they came from.
+        modules = (entry for node in target.graph.nodes for entry in (node.meta.get("nn_module_stack") or {}).values())
+        roots = (kind.rpartition(".")[2] for path, kind in modules if not path and isinstance(kind, str))
+        return next(roots, "GraphModule")
     if isinstance(target, nn.Module):
         return type(compat.compiled_original(target) or target).__name__
     name = getattr(target, "__name__", None) or getattr(getattr(target, "func", None), "__name__", None)

@@ -261,6 +261,7 @@ class Op:
     graph_module: tuple[str, str] | None = None  # and its module's path and type
     subgraphs: tuple[Subgraph, ...] = ()  # that it lies in, the outermost first
     sources: Sequence[list[Value]] = ()  # of a higher-order op: for each result, the values that it comes from
+    places: dict[int, dict[Value, Tensor]] | None = None  # and where each origin's NaN lie in it
     ran = True
     had_grad_mode = True
 

@@ -14,10 +14,12 @@ from fxdebug.comparing.compare import check_tolerance
 from fxdebug.passes.fault import Fault, Step
 from fxdebug.passes.judge import Call, Difference, Judge
 from fxdebug.passes.listing import Listing
+from fxdebug.passes.lost_gradients import find_lost_gradient
+from fxdebug.passes.outputs import find_other_structure
 from fxdebug.passes.reporting import Reporter
 from fxdebug.passes.schedule import Pass, Schedule, module_in, name_of_pass
 from fxdebug.passes.shapes import MetaWatch, claims_in
-from fxdebug.passes.snapshot import Snapshot
+from fxdebug.passes.snapshot import Snapshot, detach_meta
 from fxdebug.passes.stale_code import find_stale_code, noting_recompiles
 from fxdebug.passes.structure import find_malformed, graph_modules_in
 from fxdebug.report import Report
@@ -45,7 +47,7 @@ def check_passes(
     module = graph if isinstance(graph, fx.GraphModule) else compat.unguarded_module(graph)
     invocation_of(module, args, kwargs)
     with keeping_the_streams(), noting_recompiles():
-        checker = _Checker(_name_of_the_model(module), Call(module, args, kwargs, backward, tolerance))
+        checker = _Checker(name_of(module), Call(module, args, kwargs, backward, tolerance))
         try:
             return checker.check(module, Schedule(passes, checker.run_pass))
         except _Leaving as leaving:
@@ -53,14 +55,6 @@ def check_passes(
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
-
-
-def _name_of_the_model(module: nn.Module) -> str:
-    """An exported graph's module has none, but its nodes remember the class that they came from."""
-    nodes = (node for owner in graph_modules_in(module)[:1] for node in owner.graph.nodes)
-    modules = (entry for node in nodes for entry in (node.meta.get("nn_module_stack") or {}).values())
-    roots = (kind.rpartition(".")[2] for path, kind in modules if not path and isinstance(kind, str))
-    return next(roots, name_of(module))
 
 
 class _Leaving(BaseException):
@@ -119,13 +113,14 @@ class _Checker:
         if fault := find_malformed(given) or find_stale_code(graph_modules_in(given)):
             raise _Leaving(self._reporter.of_fault(None, given, fault))
         users = Snapshot(given)
-        module, origins = users.rebuild()
+        module, origins = built = users.rebuild()
+        detach_meta(built)
         self._module = module
         snapshot = self._snapshot = Snapshot(module, users)
         self._judge = Judge(self._call, module, snapshot)
         if self._judge.is_in_doubt_already(module, snapshot):
             one, other = Listing(*snapshot.rebuild()), Listing(*snapshot.rebuild())
-            if (report := self._call.compare(one, other)).failure is not None:
+            if (report := self._call.compare(one, other, self._call.tolerance)).failure is not None:
                 raise _Leaving(self._reporter.of_comparison(None, one, other, report))
         claims = claims_in(module)
         self._meta = MetaWatch(claims, self._call.shapes(module) if claims else {})
@@ -136,7 +131,7 @@ class _Checker:
         if (step := self._step) is None:
             return
         if not isinstance(module, nn.Module):
-            kind = "None" if module is None else f"a {type(module).__name__}"
+            kind = "None" if module is None else f"an object of type {type(module).__name__}"
             self._fail(Fault("returned", f"it hands on {kind} in the place of a module"))
         self._module = module
         self._fail_on(find_malformed(module))
@@ -145,7 +140,11 @@ class _Checker:
         for lazy in filter(compat.is_lazy_graph_module, edited):
             lazy.recompile()  # but for our runs it would have yet to generate its code
         self._fail_on(find_stale_code(edited))
+        earlier = self._judge.latest
         self._stop_at(self._judge.after_pass(step, module, after))
+        self._fail_on(find_other_structure(earlier, self._judge.latest, module))
+        self._fail_on(find_lost_gradient(earlier, self._judge.latest, step.before, module))
+        self._fail_on(self._judge.find_unseen_change(step, module, earlier))
         claims = claims_in(module)
         if claims and (edited or not after.has_the_tensors_of(step.before) or not self._meta.has_seen(claims)):
             shapes = self._call.shapes(module)

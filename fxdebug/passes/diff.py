@@ -1,6 +1,7 @@
 """Which nodes a pass has added, removed and changed, also where it has built a new graph with other names."""
 
 import bisect
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -42,8 +43,8 @@ class Diff:
         found = (entry for listing in (self.after, self.before) for entry in listing.entries if entry.origin is node)
         return next(map(self.current, found), None)
 
-    def replaced_by(self, added: Entry) -> Entry | None:
-        """The removed node whose users now take this one's result, or what is made of it by other new nodes."""
+    def replacement(self, added: Entry) -> tuple[Entry, Entry] | None:
+        """The removed node that this one helps to replace, and the new node that has taken its users."""
         fed = {added}
         for entry in self.after.entries:
             old = self.earlier.get(entry)
@@ -52,7 +53,7 @@ class Diff:
             elif old is not None and len(old.inputs) == len(entry.inputs):
                 for now, then in zip(entry.inputs, old.inputs, strict=True):
                     if now in fed and then in self.removed:
-                        return then
+                        return then, now
         return None
 
     def _merged(self) -> Iterator[Entry]:
@@ -139,23 +140,26 @@ def _in_step(old: list[Any], new: list[Any]) -> Iterator[tuple[int, int]]:
     for place, item in enumerate(old):
         places[item].append(place)
 
-    def distance(pair: tuple[int, int]) -> tuple[int, int]:
+    def cost(pair: tuple[int, int]) -> tuple[int, int]:
+        """The fewer items a pair skips the better, and then the more of the following ones are equal."""
         ahead = zip(old[pair[0] : pair[0] + _LOOK_AHEAD], new[pair[1] : pair[1] + _LOOK_AHEAD], strict=False)
         return sum(pair), -sum(one == other for one, other in ahead)
 
-    start = begin = 0
-    while True:
-        best: tuple[int, int] | None = None
-        for mine in range(begin, len(new)):
-            if best is not None and start + mine > sum(best):
-                break
-            theirs = places.get(new[mine], [])
-            if (index := bisect.bisect_left(theirs, start)) < len(theirs):
-                best = min((theirs[index], mine), best or (theirs[index], mine), key=distance)
-        if best is None:
-            return
-        yield best
-        start, begin = best[0] + 1, best[1] + 1
+    def next_pair(old_start: int, new_start: int) -> tuple[int, int] | None:
+        best = None
+        for in_new in range(new_start, len(new)):
+            if best is not None and old_start + in_new > sum(best):
+                break  # any further pair would skip more
+            equals = places.get(new[in_new], [])
+            if (index := bisect.bisect_left(equals, old_start)) < len(equals):
+                pair = equals[index], in_new
+                best = pair if best is None else min(pair, best, key=cost)
+        return best
+
+    pair = next_pair(0, 0)
+    while pair is not None:
+        yield pair
+        pair = next_pair(pair[0] + 1, pair[1] + 1)
 
 
 def _moved(after: Listing, before: Listing, earlier: dict[Entry, Entry]) -> set[Entry]:
@@ -169,6 +173,8 @@ def _moved(after: Listing, before: Listing, earlier: dict[Entry, Entry]) -> set[
 def _remarks(old: Any, new: Any) -> tuple[str, str]:
     """How a submodule or an attribute has changed, as a remark for the line before and one for the line after."""
     if isinstance(old, Tensor) and isinstance(new, Tensor):
+        if old.requires_grad != new.requires_grad:
+            return f"requires_grad={old.requires_grad}", f"requires_grad={new.requires_grad}"
         return "", "" if are_alike(old, new) else "another tensor"
     if not isinstance(old, nn.Module) or not isinstance(new, nn.Module) or isinstance(new, fx.GraphModule):
         return "", ""
@@ -186,8 +192,16 @@ def _state(root: nn.Module) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for path, module in root.named_modules():
         settings = {name: item for name, item in vars(module).items() if type(item) in _SETTINGS}
+        if not _heeds_its_mode(type(module)):
+            settings.pop("training", None)
         state |= {f"{path}.{name}".lstrip("."): item for name, item in (settings | own_tensors(module)).items()}
     return state
+
+
+def _heeds_its_mode(kind: type) -> bool:
+    """Whether a method of the layer reads `training`. `eval()` sets that on every layer, and changes only these."""
+    methods = (item for base in kind.__mro__ if base is not nn.Module for item in vars(base).values())
+    return any("training" in method.__code__.co_names for method in methods if inspect.isfunction(method))
 
 
 def _is_same(one: Any, other: Any) -> bool:

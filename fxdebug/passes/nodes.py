@@ -17,6 +17,7 @@ _OPCODES: dict[str, Opcode] = {op: op for op in ("placeholder", "get_attr", "cal
 def run_of(name: str, diff: Diff, shapes: Shapes, recorded: Mapping[str, Node]) -> Run:
     """The graph with its edits. The nodes that were recorded in a run add their flags and their gradients."""
     paths = _module_paths(diff)
+    buffers = {id(buffer) for side in (diff.before, diff.after) for buffer in side.module.buffers()}
     nodes: dict[str, Node] = {}
     edits: dict[str, Edit] = {}
     for entry in diff.entries:
@@ -36,7 +37,7 @@ def run_of(name: str, diff: Diff, shapes: Shapes, recorded: Mapping[str, Node]) 
             tuple(filter(nodes.get, map(diff.name_of, entry.inputs))),
             () if edit and is_generated(label.frames) else label.frames,  # the edit has that line
             ran.outputs if ran and len(ran.outputs) == len(outputs) else outputs,
-            _kind(entry, has_run=entry.node in shapes, has_tensors=bool(outputs)),
+            _kind(entry, buffers, has_run=entry.node in shapes, has_tensors=bool(outputs)),
             label.function,
             label=fx_name if fx_name != own_name else "",
             ran=ran is None or ran.ran,
@@ -45,10 +46,12 @@ def run_of(name: str, diff: Diff, shapes: Shapes, recorded: Mapping[str, Node]) 
     return Run(name, None, tuple(nodes.values()), _modules(diff, set(paths.values())), edits=edits)
 
 
-def _kind(entry: Entry, *, has_run: bool, has_tensors: bool) -> Kind:
+def _kind(entry: Entry, buffers: set[int], *, has_run: bool, has_tensors: bool) -> Kind:
     op, held = entry.node.op, entry.held
+    if op == "get_attr" and isinstance(held, nn.Parameter):
+        return "parameter"
     if op == "get_attr":
-        return "parameter" if isinstance(held, nn.Parameter) else "constant"
+        return "buffer" if id(held) in buffers else "constant"
     if op == "output":
         return "output"
     if op == "placeholder":

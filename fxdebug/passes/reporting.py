@@ -19,10 +19,11 @@ from fxdebug.passes.nodes import run_of
 from fxdebug.passes.raised import nodes_at_hand
 from fxdebug.passes.schedule import code_of_pass
 from fxdebug.passes.structure import find_malformed
+from fxdebug.passes.suspects import made_with, nearest_edit
 from fxdebug.report import Report
 from fxdebug.reporting.describe import stamped
 from fxdebug.safety import tracebacks
-from fxdebug.schema.data import Comparison, EditKind, Failure, Frame, Run
+from fxdebug.schema.data import Comparison, EditKind, Failure, Frame, Phase, Run
 from fxdebug.schema.facts import Number
 from fxdebug.schema.wording import is_stored
 
@@ -42,7 +43,7 @@ class Reporter:
     def of_right_passes(self, before: Listing, after: Listing, count: int, judge: Judge) -> Report:
         diff = Diff(before, after)
         notes = [f"After {name}: {note}" for note, name in judge.notes.items()]
-        if self._call.backward and judge.first and not any(place.kind == "gradient" for place in judge.first):
+        if self._call.backward and not any(place.kind == "gradient" for place in judge.first.results):
             notes.append("No gradient was compared, as none reaches a weight or an input.")
         comparison = Comparison(self._name, judge.overall_error(), self._call.tolerance, notes=tuple(notes))
         run = run_of(self._name, diff, self._call.shapes(after.module), {})
@@ -52,7 +53,7 @@ class Reporter:
         after = Listing(module)
         diff = Diff(Listing(*step.before.rebuild()) if step else after, after)
         shapes = self._call.shapes(diff.before.module) if step else {}
-        if fault.rule in ("stale meta", "stale code", "number") and step:
+        if fault.rule in ("stale meta", "stale code") and step:
             shapes |= self._call.shapes(module)
         run = run_of(self._name, diff, shapes, {})
         red = diff.entry_of(fault.node) if fault.error is None else _raised_at(fault.error, diff)
@@ -60,7 +61,8 @@ class Reporter:
             red = _likeliest_edit(diff, fault)
         name = None if red is None else diff.name_of(red)
         related = tuple(map(diff.name_of, filter(None, [diff.entry_of(fault.related)])))
-        failure = Failure("mismatch", "forward", name, related, "", fault.message, ())
+        phase: Phase = "backward" if fault.rule == "lost gradient" else "forward"
+        failure = Failure("mismatch", phase, name, related, "", fault.message, ())
         if (error := fault.error) is not None:
             frames = Sources().frames(stacks.raw(tracebacks.entries(error.__traceback__)))
             failure = Failure("exception", "forward", name, (), type(error).__name__, error_text(error), ())
@@ -73,6 +75,10 @@ class Reporter:
         shapes = self._call.shapes(before.module) | self._call.shapes(after.module)
         run = run_of(self._name, diff, shapes, {node.name: node for node in report.nodes})
         failure = _in_the_graphs_nodes(report, report.failure, after)
+        if failure.node is None and failure.kind == "exception":  # the call itself, if the inputs have changed
+            inputs = (entry for entry in diff.edits if entry.node.op == "placeholder" and not entry.path)
+            failure = dataclasses.replace(failure, node=next(map(diff.name_of, inputs), None))
+        has_lost_a_write = any("their_lone_op" in node.facts.get("mismatch", {}) for node in report.nodes)
         comparison = dataclasses.replace(
             report.comparison,
             line=None,
@@ -80,22 +86,33 @@ class Reporter:
             own_errors=_known(report.comparison.own_errors, after),
             gradient_errors=_known(report.comparison.gradient_errors, after),
         )
-        return self._explained(run, failure, comparison, "results", step, diff)
+        return self._explained(run, failure, comparison, "results", step, diff, has_lost_a_write)
 
     def _explained(
-        self, run: Run, failure: Failure, comparison: Comparison, rule: words.Rule, step: Step | None, diff: Diff
-    ) -> Report:
+        self, run: Run, failure: Failure, comparison: Comparison, rule: words.Rule, step: Step | None, diff: Diff,
+        has_lost_a_write: bool = False,
+    ) -> Report:  # fmt: skip
         if step is None:
             run = dataclasses.replace(run, failure=failure, comparison=Comparison(self._name))
             return stamped(words.explain_broken_graph(run, rule))
         red = next((entry for entry in diff.entries if diff.name_of(entry) == failure.node), None)
-        replaced = diff.replaced_by(red) if red is not None and red not in diff.earlier else None
-        telling = _telling_edit(diff, red) if red is not None else None
+        errors = comparison.errors if failure.phase == "forward" else {}
+        agreeing = {name for name, error in errors.items() if float(error or 0) <= float(comparison.tolerance or 0)}
+        telling = red if red in diff.edits else None
+        if red is not None and telling is None:
+            telling = nearest_edit(diff, red, agreeing, has_lost_a_write=has_lost_a_write)
         if rule not in ("raised", "refused") or not failure.frames:
             failure = dataclasses.replace(failure, frames=_lines_of_the_pass(step, diff, telling))
         run = dataclasses.replace(run, failure=failure, comparison=dataclasses.replace(comparison, stage=step.name))
-        names = [None if entry is None else diff.name_of(entry) for entry in (telling, replaced)]
-        return stamped(words.explain(run, rule, step.place, red.line if red else "", *names))
+        return stamped(words.explain(run, rule, step.place, red.line if red else "", _suspect(diff, red, telling)))
+
+
+def _suspect(diff: Diff, red: Entry | None, edited: Entry | None) -> words.Suspect | None:
+    if edited is None:
+        return None
+    replacement = diff.replacement(edited) if edited is red and diff.edits[edited].kind == "added" else None
+    group = list(map(diff.name_of, made_with(diff, [edited, *(replacement or ())[:1]])))
+    return words.Suspect(diff.name_of(edited), group, *map(diff.name_of, replacement or ()))
 
 
 def _known(errors: dict[str, Number], listing: Listing) -> dict[str, Number]:
@@ -153,12 +170,6 @@ def _likeliest_edit(diff: Diff, fault: Fault) -> Entry | None:
     if fault.rule == "no output":
         return next((entry for entry in diff.edits if entry.node.op == "output"), None)
     return next(iter(diff.edits), None)
-
-
-def _telling_edit(diff: Diff, red: Entry) -> Entry | None:
-    """The red node if the pass has touched it, and otherwise the nearest before it that was touched, or after it."""
-    at = diff.entries.index(red)
-    return next((entry for entry in (*diff.entries[at::-1], *diff.entries[at:]) if entry in diff.edits), None)
 
 
 def _lines_of_the_pass(step: Step, diff: Diff, edited: Entry | None) -> tuple[Frame, ...]:

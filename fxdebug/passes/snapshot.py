@@ -6,7 +6,9 @@ nodes, whose arguments are immutable, and copies only the tensors that have chan
 
 import copy
 import operator
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
+from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from fxdebug import compat
 from fxdebug.capture.snapshot import write_back
 from fxdebug.safety.interrupts import suppress
 from fxdebug.safety.warning_places import ignoring_warnings
+from fxdebug.tensors.containers import Attribute, children
 
 _EMPTY: dict[type, Any] = {kind: kind() for kind in (dict, OrderedDict, list, set)}  # a module holds a dozen of these
 _FIELDS = ("name", "op", "target", "args", "kwargs", "type")
@@ -52,19 +55,26 @@ class Snapshot:
         self._modules: dict[nn.Module, dict[str, Any]] = {}
         self._graphs: dict[fx.GraphModule, Nodes] = {}
         self._tensors: dict[tuple[str, str], _Tensor] = {}
+        tensors: dict[tuple[str, str], Tensor] = {}
         with compat.unobserved():
             for path, module in root.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
-                    self._add(path, module, previous)
+                    self._add(module)
+                    tensors |= {(path, name): tensor for name, tensor in own_tensors(module).items()}
+            self.aliases = _sharing_memory(tensors.values())
+            memo: dict[int, Any] = {}
+            for place, tensor in tensors.items():
+                if previous is None:
+                    saved = tensor
+                else:
+                    saved = _aliased(tensor, memo) if id(tensor) in self.aliases else previous._saved(place, tensor)
+                self._tensors[place] = _Tensor(tensor, saved)
 
-    def _add(self, path: str, module: nn.Module, previous: "Snapshot | None") -> None:
+    def _add(self, module: nn.Module) -> None:
         state = self._modules[module] = vars(module).copy()
         for name, item in state.items():
             if type(item) in _EMPTY:
                 state[name] = item.copy() if item else _EMPTY[type(item)]
-        for name, tensor in own_tensors(module).items():
-            saved = tensor if previous is None else previous._saved((path, name), tensor)
-            self._tensors[path, name] = _Tensor(tensor, saved)
         if isinstance(module, fx.GraphModule):
             self._graphs[module] = Nodes(module.graph)
 
@@ -96,7 +106,9 @@ class Snapshot:
         # An inference tensor could take no part in a backward pass.
         with compat.grad_mode(has_grad=False, is_inference=False), compat.unobserved(), ignoring_warnings():
             for live, saved in self._tensors.values():
-                if id(live) not in memo:
+                if id(live) in self.aliases:
+                    memo.setdefault(id(live), _aliased(saved, memo))
+                elif id(live) not in memo:
                     memo[id(live)] = _copied(saved, memo if saved is live else {})
             memo |= {id(module): _empty_like(module) for module in self._modules}
             memo |= {id(listed.graph): _rebuilt(listed, origins) for listed in self._graphs.values()}
@@ -106,6 +118,31 @@ class Snapshot:
             built = memo[id(module)]
             built.graph = built.graph  # which generates its code
         return Copy(copy.deepcopy(self._root, memo), origins)
+
+
+def detach_meta(built: Copy) -> None:
+    """Give a copy's nodes and modules meta of their own, which a pass may edit in place."""
+    memo: dict[int, Any] = {id(original): node for node, original in built.origins.items()}
+    holders: list[Any] = [*built.origins, *(one for one in built.module.modules() if isinstance(one, fx.GraphModule))]
+    originals = [(one, one.meta) for one in holders]  # kept, so that no id comes twice
+    for holder, meta in originals:
+        holder.meta = _copy_of_meta(meta, memo)
+
+
+def _copy_of_meta(item: Any, memo: dict[int, Any]) -> Any:
+    """`deepcopy` would also copy what a fake tensor or a symbolic size belongs to."""
+    if id(item) in memo:
+        return memo[id(item)]
+    if type(item) is tuple:
+        return tuple(_copy_of_meta(part, memo) for part in item)
+    if isinstance(item, Tensor):
+        memo[id(item)] = compat.copy_of_real_or_fake(item)
+    elif type(item) in (*_EMPTY, defaultdict) or (is_dataclass(item) and not isinstance(item, type)):
+        own = memo[id(item)] = copy.copy(item)
+        for step, part in children(item):
+            put: Any = object.__setattr__ if isinstance(step, Attribute) else operator.setitem
+            put(own, step, _copy_of_meta(part, memo))
+    return memo.get(id(item), item)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -143,6 +180,20 @@ def _is_written(pair: _Tensor) -> bool:
 
 def _copied(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     return copy.deepcopy(tensor, memo) if tensor.is_leaf else tensor.detach().clone().requires_grad_()
+
+
+def _sharing_memory(tensors: Iterable[Tensor]) -> set[int]:
+    """The ids of those that share their memory with another."""
+    plain = (tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter) and compat.has_storage(tensor))
+    storages = {id(tensor): tensor.untyped_storage() for tensor in plain}
+    holders = Counter(storages.values())
+    return {key for key, storage in storages.items() if holders[storage] > 1}
+
+
+def _aliased(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    """A copy that shares memory as the tensor does, among those made with this memo. A parameter's own would not."""
+    data = copy.deepcopy(tensor.detach(), memo).requires_grad_(tensor.requires_grad)
+    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
 
 def _copied_or_shared(item: Any, memo: dict[int, Any]) -> Any:

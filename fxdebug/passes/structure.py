@@ -56,7 +56,7 @@ def _bad_target(node: fx.Node, module: fx.GraphModule) -> Fault | None:
     if node.op == "call_function" or not isinstance(target, str):
         wanted = "a function" if node.op == "call_function" else "a name"
         kind = type(target).__name__
-        return Fault("target", f"{node.name} is a {node.op}, whose target must be {wanted} and not a {kind}", node)
+        return Fault("target", f"{node.name} is a {node.op}, whose target must be {wanted}, not {kind}", node)
     if node.op not in ("get_attr", "call_module"):
         return None
     found = attribute(module, target)

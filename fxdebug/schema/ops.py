@@ -150,6 +150,7 @@ ASSERT_ON_VALUES = _in_each_rank("max_unpool", "fractional_max_pool") | words(""
 PASS_RESULTS_ON = words("""
     cond while_loop while_loop_stack_output scan associative_scan map_impl invoke_subgraph hints_wrapper
 """)
+ITERATIONS_BETWEEN = "iterations_between"  # stands for those of a loop that were not recorded
 # With `non_blocking` these return before the data has reached the host.
 TRANSFERS = words("to type to_copy copy foreach_copy")
 

@@ -132,6 +132,31 @@ def test_an_exception_is_red_where_it_was_raised(function, place):
     assert not node_named(report, place.partition(".")[0]).ran
 
 
+def test_a_masked_nan_in_an_earlier_iteration_is_not_blamed():
+    def stacked(rows, keep):
+        return torch.where(keep, map_impl(lambda row: [row.log()], [rows], [])[0], 0)
+
+    def carried(rows, keep):
+        total = scan_op(lambda total, row: [total + row.log(), total * 2], [rows.new_zeros(2)], [rows], ())[0]
+        return torch.where(keep.all(0), total, 0)
+
+    for function in (stacked, carried):
+        module = graph(function, torch.ones(12, 2), torch.ones(12, 2, dtype=torch.bool))
+        for masked in (2, 9):
+            rows = torch.ones(12, 2)
+            rows[masked, 0] = -1
+            keep = rows > 0
+            assert fxdebug.record(module, (rows, keep)).failure is None
+            rows[masked + 1, 1] = -5
+            report = fxdebug.record(module, (rows, keep))
+            assert red(report).module.endswith(f"[{masked + 1}]") and not report.failure.candidates
+
+
+def test_the_iterations_long_before_a_failure_are_not_related():
+    report = fxdebug.record(graph(looped), (-1.5 * ONES,))
+    assert "while_loop.body[7]" not in {node_named(report, name).module for name in report.failure.related}
+
+
 def test_a_long_loop_leaves_a_short_tape():
     module = graph(count_up(lambda i, y, x: y + x, lambda i, y, x: i < x[0]))
     assert len(fxdebug.record(module, (500 * ONES,)).nodes) == len(fxdebug.record(module, (10 * ONES,)).nodes)
@@ -144,7 +169,7 @@ def test_an_iteration_that_is_run_again_draws_nothing_more():
 
     module = graph(count_up(lambda i, y, x: torch.cat([(x[:1] + 11 - i).log(), torch.rand_like(y[1:]) + y[1:]])))
     assert_identical(seeded(fxdebug.Interpreter(module, on_nonfinite="warn").run), seeded(module))
-    assert red().module == "while_loop.body[10]"
+    assert red().module == "while_loop.body[11]"  # which overwrites the NaN of the one before
 
 
 def test_an_operand_is_freed_at_once():
@@ -191,7 +216,7 @@ def test_an_exported_score_mod_and_block_are_clusters_with_the_users_line():
     module = torch.export.export(Attention(), (query, torch.tensor(4.0))).module()
     assert fxdebug.record(module, (query, torch.tensor(1.0))).failure is None  # log(0) is a mask
     report = fxdebug.record(module, (query, torch.tensor(0.25)))
-    assert (red(report).name, red(report).module) == ("log", "flex_attention.score_mod")
+    assert (report.name, red(report).name, red(report).module) == ("Attention", "log", "flex_attention.score_mod")
     assert "score_mod=" in line_of(red(report)) and "log = torch.ops.aten.log" in report.summary()
     assert "score_mod" in [info.label for info in report.modules]
     node = red(fxdebug.record(module, (query, torch.tensor(-1.0))))

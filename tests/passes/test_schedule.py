@@ -38,7 +38,7 @@ def test_each_form_of_pass_has_a_name(function, name):
 def test_a_pass_may_return_a_result_or_tell_of_its_edits_but_not_hand_on_something_else():
     assert check(lambda module: PassResult(module, False), lambda module: False, lambda module: []).failure is None
     report = check(lambda module: module.graph, as_expit)
-    assert "pass 1 of 2" in report.summary() and "a Graph in the place of a module" in report.failure.message
+    assert "pass 1 of 2" in report.summary() and "type Graph in the place of a module" in report.failure.message
 
 
 def retarget(module):

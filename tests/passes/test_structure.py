@@ -11,6 +11,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import fxdebug
 from tests.passes.graphs import as_expit, blamed, check, node, replace, traced
+from tests.support import node_named
 
 
 def too_early(module):
@@ -80,6 +81,12 @@ def test_a_malformed_graph_is_the_fault_of_its_pass_or_of_none(function, red, wo
     function(graph)
     report = check(as_expit, graph=graph)
     assert blamed(report)[0] is None and words in report.summary()
+
+
+def test_a_node_that_is_used_too_early_keeps_its_own_line():
+    report = check(too_early)
+    assert "norm = self.norm(first)" in node_named(report, "norm").stack[-1].code
+    assert node_named(report, "calls").kind == "buffer"
 
 
 def in_a_loop(module):
@@ -202,6 +209,19 @@ def test_meta_that_a_pass_makes_stale_is_a_fault_and_the_program_stays_as_it_was
     assert blamed(report) == ("keep_dim", "amax") and report.name == "Centred"
     assert report.failure.message == 'amax gives f32[1,6], but its meta["val"] says f32[6]'
     assert str(exported) == before
+
+
+def test_meta_that_a_pass_edits_in_place_is_its_own(exported):
+    def edit(module):
+        keep_dim(module)
+        node(module, "amax").meta["val"].unsqueeze_(0)
+        node(module, "amax").meta["custom"]["tags"].append(1)
+
+    graph = exported.module(check_guards=False)
+    meta = node(graph, "amax").meta
+    meta["custom"] = {"tags": []}
+    assert check_exported(graph, edit).failure is None
+    assert (meta["val"].shape, meta["custom"]) == ((6,), {"tags": []})
 
 
 def test_meta_of_another_dtype_is_stale_with_no_edit_of_the_graph(exported):

@@ -34,7 +34,7 @@ class GeneratedCode:
                 lines |= {
                     node.name: self._frame(statement.lineno, None) for node in self._graph.find_nodes(op="output")
                 }
-            elif (name := assigned_name(statement)) and name not in lines:
+            elif (name := assigned_name(statement)) and name not in lines and not _frees(statement):
                 lines[name] = self._frame(statement.lineno, statement)
         return lines
 
@@ -43,6 +43,11 @@ class GeneratedCode:
         raw = self._text[line - 1].rstrip()
         span = source.span_in(raw, statement.col_offset, statement.end_col_offset) if statement else ()
         return Frame(GENERATED_CODE, line, "forward", raw.lstrip()[: source.MAX_LINE], span)
+
+
+def _frees(statement: ast.stmt) -> bool:
+    """Whether it is a `name = None`. For a node that is used too early, that comes before the node's own line."""
+    return isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant)
 
 
 def assigned_name(statement: ast.stmt) -> str:

@@ -345,6 +345,8 @@ class Tracker:
         self, op: Op, operands: Sequence[Value], result: Tensor, call: RealCall, slot: int
     ) -> positions.Split[Value] | None:
         """Tell the result's bad elements apart by position, where that can change the verdict."""
+        if op.places and (known := op.places.pop(slot, None)):
+            return positions.Split(known, result.detach().masked_fill(torch.stack(list(known.values())).any(0), 0))
         faulty = [v for v in operands if v.faults]
         if not faulty or not op.spec.repeatable or not positions.is_traceable(result):
             return None
@@ -368,6 +370,11 @@ class Tracker:
             explained = torch.stack(list(inherited.values())).any(0)
             return positions.Split(inherited, result.masked_fill(explained, 0))
         return positions.split(op, call, slot, result, _with_few_origins(found))
+
+    def places_of(self, value: Value, tensor: Tensor) -> dict[Value, Tensor] | None:
+        """Like `_places_in`, for any value whose tensor is as it was made."""
+        self.resolve(value)
+        return self._places_in(value, tensor, tensor) if value.faults else {}
 
     def _places_in(self, value: Value, live: Tensor, tensor: Tensor) -> dict[Value, Tensor] | None:
         """A mask for each of the value's faults, if their positions are known."""

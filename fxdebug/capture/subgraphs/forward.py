@@ -7,6 +7,7 @@ tensor, and the op's own node at the end.
 
 import dataclasses
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,15 +21,13 @@ from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.capture.graphs import nodes
 from fxdebug.capture.random_state import RandomState
 from fxdebug.capture.subgraphs import backward, names
+from fxdebug.capture.subgraphs.flow import Flow
 from fxdebug.capture.tape import Op, Value, restore_requires_grad
 from fxdebug.safety import faults, tracebacks
 from fxdebug.safety.interrupts import ensuring, let_through
 from fxdebug.schema import ops
-from fxdebug.tensors.containers import as_sequence, find_tensors
-from fxdebug.tensors.reading import FLOATING
-from fxdebug.tensors.screen import read_nonfinite
+from fxdebug.tensors.containers import find_tensors
 
-_MAX_RETURNS = 3  # of one flag to one result, each of which has its iteration recorded
 _RETRACED = ops.words("scan flex_attention")  # under autograd these run a graph of their own making instead
 
 
@@ -43,26 +42,30 @@ def can_open(recorder: ActiveRecorder, spec: specs.Spec, args: Any) -> bool:
 
 def run(recorder: ActiveRecorder, spec: specs.Spec, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a higher-order op under a recording."""
-    call = _Call(recorder, spec.name, args, kwargs)
+    call = _Call(recorder, spec.name, func, args, kwargs)
     return recorder.run_node(dataclasses.replace(spec, role="opaque"), func, args, kwargs, (), call)
 
 
 class _Call:
-    """One call of a higher-order op."""
+    """One call of a higher-order op, which is made in one of three ways.
 
-    _op: Op
-    _is_listening = False  # to the calls of its subgraphs
-    _records_all = False  # of a loop's iterations
+    Mostly torch's kernel runs once, and we listen to its calls of the subgraphs. One that `_is_retraced` makes no such
+    calls under autograd, so it runs a second time without. With a `_plain_kernel`, autograd sees each op inside.
+    """
 
-    def __init__(self, recorder: ActiveRecorder, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    _flow: Flow  # from `run` on, since only then has the recorder made the op
+
+    def __init__(self, recorder: ActiveRecorder, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self._recorder, self._name, self._kwargs = recorder, name, kwargs
         self._roles: dict[nn.Module, str] = {}
         self._args = names.replace_subgraphs(name, args, self._as_module)
         self._calls: Counter[nn.Module] = Counter()
-        self._returned: list[list[Value]] = []  # by each recorded call
-        self._flags: set[tuple[int, Any]] = set()  # of the latest call's results, each with its slot
-        self._flags_seen: Counter[tuple[int, Any]] = Counter()
-        self._writes_operands = False
+        self._plain_kernel = self._kernel_for_closures(func)
+        with compat.no_torch_function():
+            has_grad = torch.is_grad_enabled() and any(one.tensor.requires_grad for one in find_tensors((args, kwargs)))
+        self._is_one_autograd_node = has_grad and not self._plain_kernel
+        self._is_retraced = self._is_one_autograd_node and name in _RETRACED  # False again for the second run
+        self._recorded_iterations: float = recorder.first_iterations
 
     def _as_module(self, subgraph: Any, role: str) -> nn.Module:
         module = subgraph if isinstance(subgraph, fx.GraphModule) else names.Function(subgraph)
@@ -70,23 +73,14 @@ class _Call:
         return module
 
     def run(self, op: Op, apply: Callable[..., Any]) -> Any:
-        self._op, self._operands, self._first = op, list(op.inputs), len(self._recorder.tape.ops)
-        self._has_grad = torch.is_grad_enabled() and any(value.requires_grad for value in op.inputs)
-        self._can_read = all(map(self._recorder.values.can_read, op.inputs))
-        call = functools.partial(apply, *self._args, **self._kwargs)
-        kernel = self._kernel = self._kernel_for_closures(apply)
-        if kernel:
-            self._has_grad, self._is_listening = False, True
-            result = kernel(*self._args, **self._kwargs)
-        elif self._has_grad and self._name in _RETRACED:
+        self._flow = Flow(self._recorder, op)
+        call = functools.partial(self._plain_kernel or apply, *self._args, **self._kwargs)
+        if self._is_retraced:
             result = _run_twice(call, functools.partial(self._listen_without_grad, call), lambda result: True)
         else:
-            self._is_listening = True
             result = call()
         with faults.contained("record a subgraph"), compat.no_torch_function():
-            self._end(apply, result)
-            if kernel:
-                backward.share_out(self._recorder.tape, op, self._first, result)
+            self._end(op, apply, result)
         return result
 
     def call_layer(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -96,12 +90,14 @@ class _Call:
                 return call(module, *args, **kwargs)
             self._calls[module] += 1
             record = functools.partial(self._record, call, module, number, args, kwargs)
-            if number < self._recorder.first_iterations or self._records_all:
+            if number < self._recorded_iterations:
                 return record()
             natively = functools.partial(call, module, *args, **kwargs)
-            if self._writes_operands:
+            if self._flow.writes_operands:
                 return natively()
-            return _run_twice(natively, record, functools.partial(self._brings_a_new_flag, module), args)
+            if self._roles[module] == names.CONDITION:
+                return _run_twice(natively, record, lambda result: False, args)
+            return _run_twice(natively, record, self._flow.is_worth_recording, args)
 
     def is_from_a_layer(self, error: BaseException) -> bool:
         return any(frame.f_code is _Call._record.__code__ for frame in tracebacks.frames_left_by(error))
@@ -116,113 +112,55 @@ class _Call:
         return compat.plain_kernel(apply) if is_needed and not compat.dispatch_mode_count() else None
 
     def _listen_without_grad(self, call: Callable[[], Any]) -> None:
-        self._is_listening = True
+        self._is_retraced = False
         with compat.grad_mode(has_grad=False, is_inference=False):
             call()
 
     def _is_its_real_call(self, module: nn.Module, args: Any) -> bool:
         """False while torch traces the subgraph, to check it or to differentiate it."""
-        if not self._is_listening or module not in self._roles or context.is_standing_back():
+        if self._is_retraced or module not in self._roles or context.is_standing_back():
             return False
-        if self._has_grad and torch.is_grad_enabled():
+        if self._is_one_autograd_node and torch.is_grad_enabled():
             return False
         return _are_real(args)
 
     def _record(self, call: Any, module: nn.Module, number: int, args: Any, kwargs: Any) -> Any:
         recorder, role = self._recorder, self._roles[module]
-        subgraph = names.subgraph_of(self._op, self._name, role, number)
+        subgraph = names.subgraph_of(self._flow.op, self._name, role, number)
         _fxdebug_subgraph = nodes.Entered(recorder, subgraph, len(recorder.tape.ops))  # see `nodes.ENTERED`
         given: list[Value] = []
         with faults.contained("record a subgraph"), compat.no_torch_function():
-            given = [self._handed_over(found.tensor, slot) for slot, found in enumerate(find_tensors(args))]
+            given = [self._flow.hand_over(found.tensor, slot) for slot, found in enumerate(find_tensors(args))]
         with context.recording(recorder, thread.out_dir):
             if isinstance(module, fx.GraphModule):  # past the patch, which would make it a module of the model
                 result = graph_modules.run_module(call.__wrapped__, module, args, kwargs)
             else:
                 result = module.forward(*args, **kwargs)
         with faults.contained("record a subgraph"), compat.no_torch_function():
-            self._writes_operands |= any(value.is_stale for value in given)
-            if self._kernel and not self._records_all:  # since an op within this one needs its plain kernel too
-                self._records_all = any(op.spec.is_higher_order for op in recorder.tape.ops[_fxdebug_subgraph.first :])
-            self._take_back(module, result)
+            self._flow.writes_operands |= any(value.is_stale for value in given)
+            inside = recorder.tape.ops[_fxdebug_subgraph.first :]
+            if self._plain_kernel and any(op.spec.is_higher_order for op in inside):
+                self._recorded_iterations = math.inf  # since an op within this one needs its plain kernel too
+            if role == names.CONDITION:
+                for found in find_tensors(result):
+                    recorder.value_of(found.tensor).kept = True
+            else:
+                self._flow.take_back(number, result)
             nodes.leave(_fxdebug_subgraph)
         return result
 
-    def _handed_over(self, tensor: Tensor, slot: int) -> Value:
-        """The value of a subgraph's argument. One that the op has made itself gets a node."""
-        recorder = self._recorder
-        if recorder.values.known(tensor) is None:
-            name, sources = self._origin_of(tensor, slot)
-            spec = specs.Spec(name, f"{self._name}.{name}", role="opaque", is_glue=True)
-            step = Op(spec, self._op.scope, self._op.stack)
-            step.inputs, step.first_node = sources, compat.next_sequence_nr()
-            recorder.finish(step, None, (), None, tensor)
-        return recorder.value_of(tensor)
-
-    def _origin_of(self, tensor: Tensor, slot: int) -> tuple[str, list[Value]]:
-        """How the op has made an argument, and from what."""
-        if compat.is_transformed(tensor):  # attention's scores come from the query and the key
-            return ("scores", self._operands[:2]) if tensor.is_floating_point() else ("positions", [])
-        earlier = [*self._operands, *(value for returned in self._returned for value in returned)]
-        wholes = [value for value in earlier if (whole := value.ref()) is not None and _is_part_of(tensor, whole)]
-        if wholes:
-            return "row", wholes[:1]
-        carried = self._returned[-1][slot : slot + 1] if self._returned else []
-        if carried and (carried[0].shape, carried[0].dtype) == (tensor.shape, tensor.dtype):
-            return "iterations_between", carried
-        return "partial_result", [value for value in earlier if value.dtype == tensor.dtype]
-
-    def _take_back(self, module: nn.Module, result: Any) -> None:
-        returned = [self._recorder.value_of(found.tensor) for found in find_tensors(result)]
-        if self._roles[module] != names.CONDITION:
-            self._returned.append(returned)
-            self._brings_a_new_flag(module, result)
-            return
-        for value in returned:
-            value.kept = True
-
-    def _brings_a_new_flag(self, module: nn.Module, result: Any) -> bool:
-        """Whether a result has NaN or inf where the last call's had not. It notes their flags for the next call."""
-        if self._roles[module] == names.CONDITION or not self._can_read:
-            return False
-        with compat.no_torch_function():
-            bad = read_nonfinite([item if _is_floating(item) else None for item in as_sequence(result)])
-        flags = {(slot, bounds.flag) for slot, bounds in bad.items()}
-        new, self._flags = flags - self._flags, flags
-        if not new:
-            return False
-        self._flags_seen.update(new)
-        return any(self._flags_seen[flag] <= _MAX_RETURNS for flag in new)
-
-    def _end(self, apply: Any, result: Any) -> None:
-        """Make the op's node take what the subgraphs returned, in the place of the operands that they took."""
-        op, inside = self._op, self._recorder.tape.ops[self._first :]
-        results = [found.tensor for found in find_tensors(result)]
-        op.sources = [self._sources_of(tensor, slot, len(results)) for slot, tensor in enumerate(results)]
-        used = {value for step in inside for value in step.inputs}
-        returned = [value for values in self._returned for value in values]
-        direct = [value for sources in op.sources for value in sources if value.taint or value not in used]
-        op.inputs = list(dict.fromkeys([*(v for v in (*self._operands, *returned) if v not in used), *direct]))
-        if not self._has_grad:
-            return
-        restore_requires_grad(inside)
-        for step in inside:
-            step.had_grad_mode = True
-        backward.watch(self._recorder.tape, op, inside, (apply, self._args, self._kwargs), results)
-
-    def _sources_of(self, result: Tensor, slot: int, count: int) -> list[Value]:
-        """The values whose elements one of the op's `count` results holds, or was computed from."""
-        is_followed = self._name in ops.PASS_RESULTS_ON and all(len(values) == count for values in self._returned)
-        if self._calls.total() > self._recorder.first_iterations and (self._writes_operands or not self._can_read):
-            is_followed = False  # an operand's NaN may have come in through an iteration that nobody looked at
-        if not is_followed:
-            return [*self._operands, *(value for values in self._returned for value in values)]
-        if not self._returned:  # a loop that never ran
-            return self._operands[slot : slot + 1]
-        each = [values[slot] for values in self._returned]
-        if self._name == "associative_scan":  # which leaves the first row as it is
-            return [*self._operands[slot : slot + 1], *each]
-        return each[-1:] if each[-1].shape == result.shape else each
+    def _end(self, op: Op, apply: Any, result: Any) -> None:
+        tape, results = self._recorder.tape, [found.tensor for found in find_tensors(result)]
+        iterations = sum(calls for module, calls in self._calls.items() if self._roles[module] != names.CONDITION)
+        self._flow.end(results, self._calls.total(), iterations)
+        if self._plain_kernel:
+            backward.share_out(tape, op, self._flow.first, result)
+        elif self._is_one_autograd_node:
+            inside = tape.ops[self._flow.first :]
+            restore_requires_grad(inside)
+            for step in inside:
+                step.had_grad_mode = True
+            backward.watch(tape, op, inside, (apply, self._args, self._kwargs), results)
 
 
 def _run_twice(
@@ -273,14 +211,6 @@ class _Start:
             return compat.versions(self._tensors)
 
 
-def _is_floating(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dtype in FLOATING
-
-
 def _are_real(args: Any) -> bool:
     with compat.no_torch_function():
         return all(compat.plain_data(found.tensor) is not None for found in find_tensors(args))
-
-
-def _is_part_of(tensor: Tensor, whole: Tensor) -> bool:
-    return whole.ndim >= tensor.ndim and whole.ndim > 0 and compat.shares_memory(whole, tensor)
