@@ -832,6 +832,11 @@ def copy_of_real_or_fake(tensor: Tensor) -> Tensor:
     return copied.requires_grad_() if tensor.requires_grad else copied
 
 
+def unflattens_its_outputs(module: nn.Module) -> bool:
+    """Whether its generated code nests what its graph returns, as that of an exported program does."""
+    return isinstance(module, torch.fx.GraphModule) and hasattr(module.graph._codegen, "pytree_info")
+
+
 def is_lazy_graph_module(module: torch.fx.GraphModule) -> bool:
     """Whether it generates its code only when that is first needed."""
     return isinstance(module, torch.fx._lazy_graph_module._LazyGraphModule)

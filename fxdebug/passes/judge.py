@@ -48,7 +48,7 @@ class Call:
         self._streams = RandomState().add_others()
 
     def plain(self, module: nn.Module, snapshot: Snapshot) -> PlainRun:
-        run = PlainRun()
+        run = PlainRun(unflattens=compat.unflattens_its_outputs(module))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             returned = module(*args, **kwargs)

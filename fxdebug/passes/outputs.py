@@ -12,6 +12,8 @@ from fxdebug.passes.structure import graph_modules_in
 from fxdebug.schema.wording import dtype_name
 from fxdebug.tensors.containers import Path, is_container, spell, walk
 
+_SINGLE = "a single value"
+
 
 @dataclass
 class PlainRun:
@@ -21,6 +23,7 @@ class PlainRun:
     structure: dict[Path, str] = field(default_factory=dict)  # what stands at each place in the output
     aliases: set[Path] = field(default_factory=set)  # the outputs that share memory with an input
     has_written_weights: bool = False
+    unflattens: bool = False  # the code around the graph nests its outputs
 
 
 def structure_of(returned: Any) -> dict[Path, str]:
@@ -32,10 +35,18 @@ def _kind(item: Any) -> str:
         return f"a sequence of {len(item)}"
     if isinstance(item, Mapping):
         return "a dict"
-    return "a dataclass" if is_container(item) else "a single value"
+    return "a dataclass" if is_container(item) else _SINGLE
+
+
+def _is_only_left_flat(old: PlainRun, new: PlainRun) -> bool:
+    """Whether the pass has only dropped the code that nests the outputs, as torch's own `split_module` does."""
+    then, now = (list(run.structure.values()).count(_SINGLE) for run in (old, new))
+    return old.unflattens and not new.unflattens and then == now and old.structure != new.structure
 
 
 def find_other_structure(old: PlainRun, new: PlainRun, module: nn.Module) -> Fault | None:
+    if _is_only_left_flat(old, new):
+        return None
     for path in old.structure | new.structure:
         then, now = (run.structure.get(path, "missing") for run in (old, new))
         if then != now:
@@ -45,6 +56,8 @@ def find_other_structure(old: PlainRun, new: PlainRun, module: nn.Module) -> Fau
 
 
 def notes_on_outputs(old: PlainRun, new: PlainRun) -> Iterator[str]:
+    if _is_only_left_flat(old, new):
+        yield "The outputs are no longer nested as the exported model's were."
     for place, now in new.results.items():
         if place.kind == "output" and (then := old.results.get(place)):
             name = f"The output{spell(place.path)}"

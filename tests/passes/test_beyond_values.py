@@ -170,8 +170,5 @@ def test_an_erased_input_is_red():
 
 
 def test_a_hint_calls_a_node_by_its_name_in_the_graph():
-    def merge(module):
-        node(module, "sub").update_arg(1, node(module, "mul"))
-        module.recompile()
-
-    assert "the result of mul_1 at" in check(merge, graph=fx.symbolic_trace(lambda x: x * 2 + 1 - x * 3)).summary()
+    graph = fx.symbolic_trace(lambda x: x.unsqueeze(0).sin().unsqueeze(0))
+    assert "the result of unsqueeze_1 at" in check(lambda module: drop(module, "unsqueeze_1"), graph=graph).summary()

@@ -247,5 +247,14 @@ def test_meta_that_is_renewed_or_dropped_or_was_stale_before_is_no_fault(exporte
     assert check_exported(stale, copy.deepcopy).failure is None
 
 
+def test_an_exported_graph_that_is_only_left_flat_gets_a_note(exported):
+    def flatten(module):
+        module.graph.set_codegen(fx.graph.CodeGen())
+        module.recompile()
+
+    report = check_exported(exported, flatten)
+    assert report.failure is None and "no longer nested" in report.summary()
+
+
 def test_a_pass_may_return_an_exported_program(exported):
     assert check_exported(exported, lambda module: exported).failure is None
