@@ -191,6 +191,7 @@ def _draw(wide: dict[str, Subject]) -> Iterator[tuple[str, tuple[str, int], Muta
 
 def _false_alarms(names: Sequence[str], dtype: torch.dtype) -> Iterator[bool]:
     for name in names:
+        torch.compiler.reset()  # past its limit of recompiles, Dynamo would run the model eagerly
         model, batch = _build(name, dtype)
         others = [_build(name, other)[0] for other in (torch.float64, torch.float32, torch.bfloat16, torch.float16)]
         exported, compiled = torch.export.export(model, (batch,)), torch.compile(copy.deepcopy(model))
