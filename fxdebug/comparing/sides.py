@@ -134,7 +134,7 @@ def side_of(model: Any, args: Any, kwargs: Any) -> Side:
 def _reach_of(recorder: ShowingRecorder, call: Invocation) -> Reach:
     tape = recorder.tape
     updated = {update.old for op in tape.ops for update in op.updates}
-    stored = ((value, value.tensor()) for value in tape.outsiders)
+    stored = ((value, value.tensor()) for value in (*tape.inputs, *tape.outsiders))
     written = [t for value, t in stored if t is not None and (value in updated or recorder.preserved.was_written(t))]
     return Reach(tape.models() if call.root is None else [call.root], written)
 

@@ -130,9 +130,6 @@ class Judge:
             return self._ask(step, after, self._call.tolerance) if error > self._call.tolerance else None
         self._waiting.append((step, after))
         gross = math.sqrt(epsilon)
-        if (after.aliases or step.before.aliases) and (_error_of_outputs(self.latest, earlier) or 0) > gross:
-            # In float64 the tensors share no memory, so `compare` could take this for rounding.
-            return self.settle(module, must_ask=True) or self._ask(step, after, gross)
         if error > gross or (error > 0 and self._float64 is None):
             return self.settle(module, must_ask=True)
         is_rounding = error <= _LAST_BITS * epsilon

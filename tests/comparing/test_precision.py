@@ -120,6 +120,7 @@ REWRITES = [
     (convolutions, permute_channels),
     (lambda: convolutions().train(), permute_channels),
     (convolutions, fuse_batch_norm),
+    (lambda: nn.Sequential(nn.Conv1d(12, 8, 3), nn.BatchNorm1d(8), nn.ReLU()).eval(), fuse_batch_norm),
     (attending, balance_queries_and_keys),
     (lambda: layers(nn.Linear(16, 8), nn.Linear(8, 8)), move_a_bias),
     (lambda: layers(nn.Linear(16, 8, bias=False), Apply(lambda x: x * 0.3), nn.Tanh()), move_a_scale),

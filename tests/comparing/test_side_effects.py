@@ -124,3 +124,19 @@ def test_a_dropped_write_through_a_view_is_named_at_the_op_that_misses_it():
     report = fxdebug.compare(reference, lambda x: x.sin().exp(), (X,))
     assert (red(report).function, report.comparison.errors["exp"] > 0.1) == ("exp", True)
     assert "after mul_ at" in report.failure.hints[0]
+
+
+def test_a_read_that_comes_before_a_write_to_shared_memory_is_a_difference():
+    state = torch.zeros(8)
+    half = state[:4]
+
+    def model(is_early):
+        def run(x):
+            early = half.clone()
+            state.add_(1)
+            return x * (early if is_early else half.clone())
+
+        return run
+
+    assert fxdebug.compare(model(False), model(True), (X,)).failure is not None
+    assert fxdebug.compare(model(False), model(False), (X,)).failure is None

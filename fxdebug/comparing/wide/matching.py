@@ -114,13 +114,21 @@ class WideReplacing(Replacing):
         waiting, seen = [result], {result}
         for entry in waiting:
             if entry.is_outsider and entry not in self.matched_outsiders:
-                yield entry.value, self._stored_precision(entry.data)
+                yield entry.value, self._precision_of_theirs(entry.data)
             if not entry.is_outsider and len(waiting) < _FARTHEST:
                 yield entry.op, self._kernel_precision(entry.op)
                 operands = self.reference.entries[entry.value].operands if entry.stage else entry.operands
                 new = [each for each in operands if each and not (each in seen or each in self._settled_entries)]
                 waiting += new
                 seen.update(new)
+
+    def _precision_of_theirs(self, data: Tensor) -> float:
+        """Ones that the candidate lacks may be folded into a weight, and the little they do lost in its rounding."""
+        if self._stored_precision(data) or not data.is_floating_point() or data.ndim != 1:
+            return self._stored_precision(data)
+        alike = (own for own in self.outsiders.values() if own.shape == data.shape)
+        is_shared = any(torch.equal(own.to(data), data) for own in alike)
+        return 0 if is_shared else distance.precision_of(data.dtype)
 
     def _kernel_precision(self, op: Op) -> float:
         """A kernel may round as in the real run. A custom Function is widened, unless it launches one."""

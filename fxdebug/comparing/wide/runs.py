@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
+from fxdebug import compat
 from fxdebug.capture.context import unrecorded
 from fxdebug.capture.tape import OUTSIDE, Value
 from fxdebug.comparing import distance, own_errors
@@ -39,6 +40,9 @@ class WideRuns(Runs):
         self._foreign_calls = 0
         self.own_errors: dict[Key, own_errors.OwnError] = {}
         self._reference = Reference()
+        if _writes_shared_memory(real.theirs) or _writes_shared_memory(real.mine):
+            self.obstacle = "Stored tensors that share memory and are written can't run in float64"
+            return
         self.theirs = self._run_reference(self._reference, real.their_places)
         if not self._is_whole(self.theirs, "reference"):
             return
@@ -150,13 +154,21 @@ class WideRuns(Runs):
         return judge_gradients(self.mine.tape, matcher, self.ends(self._real.own_places), forward)
 
 
-def _is_as_far(error: float, real: Tensor | None, wide: Tensor | None) -> bool:
-    return (
-        real is not None
-        and wide is not None
-        and real.shape == wide.shape
-        and error <= JUMP * distance.error(real, wide)
+def _writes_shared_memory(ran: SideRun) -> bool:
+    """Each stored tensor gets a stand-in of its own, so a write to one wouldn't reach the others."""
+    values = (*ran.tape.inputs, *ran.tape.outsiders)
+    stored = {id(tensor): tensor for value in values if (tensor := value.tensor()) is not None and value.is_inexact}
+    return any(
+        other is not written and compat.shares_memory(other, written)
+        for written in ran.reach.written
+        for other in stored.values()
     )
+
+
+def _is_as_far(error: float, real: Tensor | None, wide: Tensor | None) -> bool:
+    if real is None or wide is None or real.shape != wide.shape:
+        return False
+    return error <= min(JUMP * distance.error(real, wide), distance.NEAR)
 
 
 def _most_errors(real: PairedRuns) -> dict[Key, float]:

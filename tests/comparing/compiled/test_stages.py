@@ -96,8 +96,8 @@ def test_a_wrong_decomposition_beside_a_right_one():
 
 
 def test_a_backward_decomposition_that_does_nothing_is_its_own_ops_fault():
-    backend = through_aot(decompositions={aten.silu_backward.default: lambda gradient, x: gradient * 1})
-    assert blamed(compared(backend, backward=True)) == ("aot_autograd", "2", "backward")
+    backend = through_aot(decompositions={aten.tanh_backward.default: lambda gradient, x: gradient * 1})
+    assert blamed(compared(backend, backward=True)) == ("aot_autograd", "3", "backward")
 
 
 def test_a_wrong_backward_compiler_is_the_backends_fault():
