@@ -3,9 +3,12 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+from torch import fx, nn
+
 from fxdebug.analysis.graph import Graph
 from fxdebug.blame.blame import Blame, Culprit
 from fxdebug.blame.build import Builder
+from fxdebug.capture.graphs.generated import announcing
 from fxdebug.capture.tape import Value
 from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.evidence import Evidence, NamedGraph
@@ -92,6 +95,8 @@ def _left_out(judgement: Judgement, builder: Builder) -> Iterator[str]:
     """A note for each thing that was not compared."""
     runs = judgement.real
     for word, ran in (("reference", runs.theirs), ("candidate", runs.mine)):
+        if any(map(_runs_other_code_than_its_graphs, ran.reach.models)):
+            yield f"The {word} runs other code than its graph stands for. After an edit of the graph, call recompile()."
         whole = (op.spec.name for op in ran.tape.ops if op.spec.role == "opaque" and op.spec.opcode == "call_module")
         if names := list(dict.fromkeys(whole)):
             yield f"The inside of the {word}'s {_some(names)} can't be seen, and was not compared."
@@ -115,6 +120,13 @@ def _left_out(judgement: Judgement, builder: Builder) -> Iterator[str]:
         yield f"The layers of {_some(rewritten)} are rewritten, so no gradient was compared there."
     if not runs.gradients.errors:
         yield "No gradient was compared, as none reaches a tensor that both sides have."
+
+
+def _runs_other_code_than_its_graphs(model: nn.Module) -> bool:
+    if not isinstance(model, fx.GraphModule):
+        return False
+    forward = type(model).forward
+    return forward.__code__.co_filename.startswith("<eval_with_key>") and announcing(forward, model.graph) is forward
 
 
 def _holder_of(result: Result, ran: SideRun) -> str:

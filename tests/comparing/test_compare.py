@@ -105,6 +105,16 @@ def test_notes_say_what_was_not_compared():
     assert notes(model(), model()) == notes(torch.sin, torch.sqrt) == ""
 
 
+@pytest.mark.parametrize("recompiles", [False, True])
+def test_a_graph_module_is_judged_by_the_code_that_it_runs(recompiles):
+    module = torch.fx.symbolic_trace(lambda x: torch.tanh(x))
+    module.graph.find_nodes(op="call_function", target=torch.tanh)[0].target = torch.relu
+    if recompiles:
+        module.recompile()
+    report = fxdebug.compare(torch.relu, module, (X,))
+    assert (report.failure is None, "call recompile()" not in report.summary()) == (recompiles, recompiles)
+
+
 def test_a_table_that_is_compared_in_pieces_has_the_error_of_the_whole():
     x = torch.ones(3, 1_000_000)
     report = fxdebug.compare(lambda x: x * torch.ones(3, 1), lambda x: x * torch.tensor([[1], [1], [0]]), (x,))
