@@ -1,6 +1,7 @@
-"""Every use of torch's private API, so that a new torch release has one file to check.
+"""Every use of torch's private API, so that a new torch release has few files to check.
 
-One private name stands elsewhere: fx reads `_is_impure` off the classes in tracing/runtime.py.
+Those of torch.compile that `compare` needs are in compat_compiler.py. One more private name stands elsewhere:
+fx reads `_is_impure` off the classes in tracing/runtime.py.
 """
 
 import contextlib

@@ -118,7 +118,7 @@ class Recorder(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         op = None
         try:
-            spec = specs.known.get(func) or specs.describe(func)
+            spec = specs.known.get(func) or specs.describe(func)  # which spares each op a call
             if spec.role == "size":
                 self.size_read(spec, func, args, kwargs)
             elif spec.is_higher_order and subgraphs.can_open(self, spec, args):

@@ -82,8 +82,9 @@ known: dict[Any, Spec] = {}
 
 def describe(func: Any) -> Spec:
     """The spec of a function that a TorchFunctionMode was handed."""
-    spec = known[func] = _describe(func)
-    return spec
+    if func not in known:
+        known[func] = _describe(func)
+    return known[func]
 
 
 def _describe(func: Any) -> Spec:

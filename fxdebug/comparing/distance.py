@@ -12,6 +12,7 @@ from fxdebug.tensors import reading
 
 Layout = Callable[[Tensor], Tensor]  # gives a tensor of the reference's the candidate's shape
 
+FLOAT32 = torch.finfo(torch.float32).eps  # its precision
 NEAR = 0.25  # an error up to which one tensor may pass for a spoiled copy of another
 
 _MASKED = -1e8  # and anything below, which is one mask however it is spelled

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-from fxdebug.comparing.listening import operands_of
 from fxdebug.comparing.matching import JUMP
+from fxdebug.comparing.op_traits import operands_of
 from fxdebug.comparing.pairs import Pair
 from fxdebug.comparing.results import Result
 

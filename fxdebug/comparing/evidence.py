@@ -13,8 +13,8 @@ from fxdebug.comparing import distance
 from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.fused_ops import ATTENTIONS, VARIANCE, arguments_of, eps_of
 from fxdebug.comparing.gradients import KINKED
-from fxdebug.comparing.listening import operands_of
 from fxdebug.comparing.matching import JUMP, Basis, Match
+from fxdebug.comparing.op_traits import operands_of
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
 from fxdebug.comparing.reference import Entry
 from fxdebug.comparing.settings import other_settings, settings_of

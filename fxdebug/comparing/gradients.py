@@ -8,8 +8,8 @@ from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.comparing.distance import tolerance_for
 from fxdebug.comparing.error_origin import Limits, Verdict, find_jump, leading_to, made_from
-from fxdebug.comparing.listening import only_passes_on
 from fxdebug.comparing.matching import JUMP, Basis, Match, Matcher
+from fxdebug.comparing.op_traits import only_passes_on
 from fxdebug.schema import ops
 
 # A rounding can take an element across the kink, and with that change its whole gradient.

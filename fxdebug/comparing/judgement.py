@@ -7,8 +7,8 @@ from fxdebug.capture.context import unrecorded
 from fxdebug.capture.tape import OUTSIDE, Tape, Value
 from fxdebug.comparing import distance, own_errors
 from fxdebug.comparing.error_origin import Verdict, made_from
-from fxdebug.comparing.listening import have_one_setting, only_passes_on
 from fxdebug.comparing.matching import Basis
+from fxdebug.comparing.op_traits import have_one_setting, only_passes_on
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
 from fxdebug.comparing.side_effects import judge_side_effects
 from fxdebug.comparing.unwidened import judge_unwidened

@@ -12,7 +12,8 @@ from torch import Tensor
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.distance import NEAR, Layout
-from fxdebug.comparing.listening import Listener, have_one_setting, only_passes_on, operands_of, path_of
+from fxdebug.comparing.listening import Listener
+from fxdebug.comparing.op_traits import have_one_setting, only_passes_on, operands_of, path_of
 from fxdebug.comparing.reference import Entry, Reference
 from fxdebug.schema import ops
 
@@ -85,6 +86,10 @@ class Matcher(Listener):
         match.gradient_error = distance.error(mine, theirs, self._least_gradient(match.entry))
         if match.gradient_error > JUMP * distance.precision_of(mine.dtype):
             match.gradient_factor = distance.factor_between(mine, theirs, match.gradient_error)
+
+    def sure_errors(self) -> dict[Value, float]:
+        """The error of each value whose match is no mere guess."""
+        return {value: match.error for value, match in self.matches.items() if match.basis is not Basis.GUESS}
 
     def given_error(self, op: Op) -> float:
         """The largest among the op's operands."""

@@ -3,17 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.error_origin import made_from, reached
-from fxdebug.comparing.listening import have_one_setting, only_passes_on, path_of
 from fxdebug.comparing.matching import JUMP, Basis, Key, Match, Matcher
+from fxdebug.comparing.op_traits import have_one_setting, only_passes_on, path_of
 from fxdebug.comparing.reference import Reference
 
-_FLOAT32 = distance.precision_of(torch.float32)
 _FEW = 0.25  # of a tensor's elements
 
 
@@ -81,7 +79,7 @@ class Replacing(Matcher):
 
 def allowance_at(precision: float) -> float:
     """The error that one op may have. In float32 a long sum alone takes many roundings."""
-    return max(JUMP * precision, distance.tolerance_for(min(precision, _FLOAT32)))
+    return max(JUMP * precision, distance.tolerance_for(min(precision, distance.FLOAT32)))
 
 
 def is_within(mine: Tensor, match: Match, precision: float) -> bool:

@@ -14,7 +14,8 @@ from fxdebug import compat
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
 from fxdebug.comparing.fused_ops import ATTENTIONS, VARIANCE, Attention, arguments_of, attention_steps, norm_steps
-from fxdebug.comparing.listening import Listener, only_passes_on, operands_of, path_of
+from fxdebug.comparing.listening import Listener
+from fxdebug.comparing.op_traits import only_passes_on, operands_of, path_of
 from fxdebug.schema import ops
 from fxdebug.tensors.containers import replace
 

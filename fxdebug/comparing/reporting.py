@@ -9,6 +9,7 @@ from fxdebug.analysis.graph import Graph
 from fxdebug.blame.blame import Blame, Culprit
 from fxdebug.blame.build import Builder
 from fxdebug.capture.graphs.generated import announcing
+from fxdebug.capture.stacks import GENERATED_FILES
 from fxdebug.capture.tape import Value
 from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.evidence import Evidence, NamedGraph
@@ -38,7 +39,7 @@ def report_of(judgement: Judgement) -> Report:
         blame = real.mine.blame or _no_comparison(real)
     builder = Builder(tape, blame, blame.gradients if blame else {}, {})
     run = builder.build(real.candidate.name)
-    comparison = Comparison(real.reference.name, notes=tuple(_left_out(judgement, builder)))
+    comparison = Comparison(real.reference.name, notes=tuple(_left_out(judgement, builder, agrees=difference is None)))
     if real.values is not None:
         errors = errors_to_show(real.values, tape, real.matcher, blame.red if blame else None)
         worst = max(real.gradients or real.values, real.values, key=_severity)
@@ -91,7 +92,7 @@ def _no_comparison(runs: PairedRuns) -> Blame:
     return Blame(runs.mine.tape, "mismatch", "forward", None, why, "No comparison")
 
 
-def _left_out(judgement: Judgement, builder: Builder) -> Iterator[str]:
+def _left_out(judgement: Judgement, builder: Builder, *, agrees: bool) -> Iterator[str]:
     """A note for each thing that was not compared."""
     runs = judgement.real
     for word, ran in (("reference", runs.theirs), ("candidate", runs.mine)):
@@ -105,9 +106,9 @@ def _left_out(judgement: Judgement, builder: Builder) -> Iterator[str]:
             yield f"Only the {word} returns or writes {_some(list(dict.fromkeys(alone)))}, which was not compared."
     if runs.mine.blame and runs.theirs.blame:
         yield "The reference fails too."
-    if judgement.wide is not None and judgement.wide.obstacle and judgement.difference() is None:
+    if judgement.wide is not None and judgement.wide.obstacle and agrees:
         yield f"{judgement.wide.obstacle}, so a difference as small as one op's rounding may have passed."
-    if judgement.is_rounding and judgement.difference() is None:
+    if judgement.is_rounding and agrees:
         yield "In float64 the two agree, and the reference's own rounding is about as large as that error."
     if (harmless := judgement.harmless()) is not None and harmless in builder.names:
         name, own = f"The node {builder.names[harmless]}", rough(judgement.own_errors[harmless])
@@ -126,7 +127,7 @@ def _runs_other_code_than_its_graphs(model: nn.Module) -> bool:
     if not isinstance(model, fx.GraphModule):
         return False
     forward = type(model).forward
-    return forward.__code__.co_filename.startswith("<eval_with_key>") and announcing(forward, model.graph) is forward
+    return forward.__code__.co_filename.startswith(GENERATED_FILES) and announcing(forward, model.graph) is forward
 
 
 def _holder_of(result: Result, ran: SideRun) -> str:

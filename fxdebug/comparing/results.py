@@ -34,7 +34,6 @@ class Result:
     data: Tensor  # on the host
     dtype: torch.dtype  # the tensor's own
     is_made: bool = True  # False for an input or a buffer that the call has left as it was
-    before: Tensor | None = None  # what an input or a buffer held
     is_scratch: bool = False  # a buffer that is not saved with its model
 
 
@@ -79,13 +78,13 @@ def on_the_host(tensors: Mapping[Place, Tensor]) -> Results:
 
 
 def note_what_was_there(results: Results, call: Invocation, reach: Reach) -> None:
-    """Set each input and buffer beside what it held before the call. It is to be called once the call is undone."""
+    """Note which inputs and buffers the call has changed. It is to be called once the call is undone."""
     scratch = {Place("state", (name,)) for name, _, is_saved in _buffers(reach.models) if not is_saved}
     for place, tensor in state_of(call, reach).items():
         if place in results and (before := data_of(tensor)) is not None:
             result = results[place]
-            result.before, result.is_scratch = before.cpu(), place in scratch
-            result.is_made = result.before.shape != result.data.shape or distance.error(result.data, result.before) > 0
+            result.is_scratch = place in scratch
+            result.is_made = before.shape != result.data.shape or distance.error(result.data, before.cpu()) > 0
 
 
 def seeds_of(outputs: Mapping[Place, Tensor], places: Sequence[Place]) -> list[tuple[Tensor, Tensor]]:

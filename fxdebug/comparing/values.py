@@ -26,7 +26,7 @@ def judge_values(
     ends = {pair: mine.values[pair.mine.place] for pair in pairs if pair.is_made_by_both}
     order = leading_to(tape, list(ends.values()))
     limits = _limits(tape, order, matcher, tolerance)
-    errors = {value: match.error for value, match in matcher.matches.items() if match.basis is not Basis.GUESS}
+    errors = matcher.sure_errors()
     verdict = Verdict(limits, errors, max((pair.error for pair in ends), default=0))
     off = [pair for pair in ends if pair.error > limits.tolerance or not pair.has_one_shape]
     if not off and tolerance is None:

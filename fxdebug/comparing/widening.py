@@ -68,7 +68,7 @@ class Widening(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.autograd.grad:
             return self._grad(*args, **kwargs)
-        spec = specs.known.get(func) or specs.describe(func)
+        spec = specs.describe(func)
         if spec.role in ("size", "ignored"):
             result = func(*args, **kwargs)
             return _wide(result) if isinstance(result, torch.dtype) else result

@@ -71,7 +71,7 @@ class _MetaMode(TorchFunctionMode):
         self.device = next(filter(devices.is_accelerator, every), torch.device("cpu"))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        spec, kwargs = specs.known.get(func) or specs.describe(func), kwargs or {}
+        spec, kwargs = specs.describe(func), kwargs or {}
         if spec.role in ("ignored", "size"):
             is_the_device = getattr(func, "__name__", "") == "__get__" and specs.property_name(func) == "device"
             return self.device if is_the_device and args[0] in self._stand_ins else func(*args, **kwargs)

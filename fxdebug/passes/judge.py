@@ -15,6 +15,7 @@ from fxdebug.capture.patching import Patch, held
 from fxdebug.capture.random_state import RandomState, keeping_the_streams
 from fxdebug.checking.record import with_gradients
 from fxdebug.comparing.compare import compare
+from fxdebug.comparing.distance import FLOAT32
 from fxdebug.comparing.native_runs import run_natively
 from fxdebug.comparing.results import Results, errors_between, outputs_in
 from fxdebug.comparing.sides import side_of
@@ -133,7 +134,7 @@ class Judge:
         if error > gross or (error > 0 and self._float64 is None):
             return self.settle(module, must_ask=True)
         is_rounding = error <= _LAST_BITS * epsilon
-        is_coarse = epsilon > torch.finfo(torch.float32).eps  # a fault hides easily, and a later pass may undo it
+        is_coarse = epsilon > FLOAT32  # a fault hides easily, and a later pass may undo it
         has_new_tensors = not after.has_the_tensors_of(step.before)  # which would fill the memory as they wait
         return self.settle(module) if is_coarse or has_new_tensors or not is_rounding else None
 

@@ -50,7 +50,8 @@ def find_other_structure(old: PlainRun, new: PlainRun, module: nn.Module) -> Fau
     for path in old.structure | new.structure:
         then, now = (run.structure.get(path, "missing") for run in (old, new))
         if then != now:
-            output = graph_modules_in(module)[0].graph.output_node() if graph_modules_in(module) else None
+            graphs = graph_modules_in(module)
+            output = graphs[0].graph.output_node() if graphs else None
             return Fault("structure", f"the output{spell(path)} was {then}, and is now {now}", output)
     return None
 

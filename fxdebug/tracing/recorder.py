@@ -75,7 +75,7 @@ class TraceRecorder(RestoringRecorder):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with paused(self.monitor):
-            spec = specs.known.get(func) or specs.describe(func)
+            spec = specs.describe(func)
             if spec.name == "deepcopy":  # its memo is of this run alone
                 return self.run_as(runtime.deep_copy, args[:1], functools.partial(func, *args))
             if spec.name in _EXPOSING:

@@ -207,4 +207,4 @@ def _target(node: fx.Node) -> str:
         return node.target
     if getattr(node.target, "__module__", "") in ("_operator", "builtins"):
         return f"{node.target.__module__.lstrip('_')}.{node.target.__name__}"
-    return (specs.known.get(node.target) or specs.describe(node.target)).target
+    return specs.describe(node.target).target

@@ -69,8 +69,9 @@ def check_compiled(
         return _verdict_of_a_fault(subject, real, seen, fault)
     if difference.is_fault:
         return CompiledVerdict(notes=(_OTHER_DRAWS.format(_GRAPHS_JUDGED if is_whole else _NONE_JUDGED),))
-    note = _STAGES_MAY_DROWN if not is_whole else _KERNELS_MAY_DROWN if search.has_kernels else None
-    return CompiledVerdict(difference.error, difference.tolerance, () if note is None else (note,))
+    if not is_whole:
+        return CompiledVerdict(difference.error, difference.tolerance, (_STAGES_MAY_DROWN,))
+    return CompiledVerdict(difference.error, difference.tolerance, (_KERNELS_MAY_DROWN,) if search.has_kernels else ())
 
 
 def _refusal(real: Outcome, difference: Difference, search: Search) -> Fault | None:

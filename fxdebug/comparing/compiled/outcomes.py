@@ -68,7 +68,7 @@ class OtherRounding(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        spec = specs.known.get(func) or specs.describe(func)
+        spec = specs.describe(func)
         is_computed = spec.role == "compute" and not spec.inplace and all(result is not item for item in args)
         if not (is_computed and type(result) is Tensor and result.is_floating_point() and compat.has_storage(result)):
             return result

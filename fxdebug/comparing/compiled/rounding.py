@@ -19,7 +19,6 @@ from fxdebug.schema.data import Phase
 FEW = 64  # elements, among which a call's rounding may be small by luck
 _MARGIN = 4  # times the difference that rounding has been seen to make
 _TRIES = 8  # with other roundings
-_FLOAT32 = torch.finfo(torch.float32).eps
 
 
 class Difference(NamedTuple):
@@ -54,14 +53,14 @@ class Rounding:
 
     @property
     def can_drown_a_fault(self) -> bool:
-        return self.given is None and self.precision > _FLOAT32
+        return self.given is None and self.precision > distance.FLOAT32
 
     def in_float64(self) -> "Rounding":
         """For runs in float64, of graphs whose constants were rounded to float32."""
-        return Rounding(_FLOAT32, has_kinks=self.has_kinks)
+        return Rounding(distance.FLOAT32, has_kinks=self.has_kinks)
 
     def least_tolerance(self, elements: int) -> float:
-        if self.precision > _FLOAT32 and elements >= FEW:
+        if self.precision > distance.FLOAT32 and elements >= FEW:
             return self.precision  # the eager call's own rounding says the rest
         return distance.tolerance_for(self.precision)
 

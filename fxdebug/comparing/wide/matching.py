@@ -11,8 +11,8 @@ from torch import Tensor
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.comparing import distance
-from fxdebug.comparing.listening import operands_of
 from fxdebug.comparing.matching import JUMP, Basis, Key, Match, Matcher
+from fxdebug.comparing.op_traits import operands_of
 from fxdebug.comparing.own_errors import OwnError, OwnErrors, Replacing, allowance_at, is_within
 from fxdebug.comparing.reference import Entry, Reference
 from fxdebug.comparing.widening import Widening
@@ -22,7 +22,6 @@ Sources = dict[Culprit, float]  # of rounding, each with its precision
 
 EXACT = 1e-11  # an error that is float64's own
 
-_FLOAT32 = distance.precision_of(torch.float32)
 _DIGITS = 16  # roundings of float32 by which a constant may be cut short, as 0.797885 is
 _ENOUGH = 16  # elements, for an error that doesn't depend on the luck of the draw
 _FARTHEST = 256  # tensors that are searched for the source of a rounding
@@ -36,7 +35,7 @@ class WideReplacing(Replacing):
     """Measures own errors in float64. `precision` is the coarsest of the real runs."""
 
     def __init__(self, reference: Reference, real: Matcher, precision: float, widening: Widening) -> None:
-        super().__init__(reference, real, precision, finest=min(precision, _FLOAT32))
+        super().__init__(reference, real, precision, finest=min(precision, distance.FLOAT32))
         self.least = max(_DIGITS * self.finest, EXACT)
         self.coarsest_rounding = 0.0  # that any result was put down to
         self.put_down_to_storage: dict[Key, float] = {}  # errors that may be the rounding of `stored_sources`

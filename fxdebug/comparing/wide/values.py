@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fxdebug.blame.blame import Culprit
 from fxdebug.capture.tape import OUTSIDE, Tape, Value
 from fxdebug.comparing.error_origin import Jump, Limits, Verdict, leading_to, made_from, reached
-from fxdebug.comparing.matching import JUMP, Basis
+from fxdebug.comparing.matching import JUMP
 from fxdebug.comparing.own_errors import OwnErrors, by_value, made_up_for, making_up
 from fxdebug.comparing.pairs import Pair, worst_of
 from fxdebug.comparing.sides import SideRun
@@ -15,7 +15,7 @@ from fxdebug.comparing.wide.matching import EXACT, WideReplacing
 
 def judge_wide_values(mine: SideRun, matcher: WideReplacing, first: OwnErrors, pairs: dict[Pair, Pair]) -> Verdict:
     """`first` are from the run in which all was replaced. `pairs` has each pair in float64, with the real one."""
-    errors = {value: match.error for value, match in matcher.matches.items() if match.basis is not Basis.GUESS}
+    errors = matcher.sure_errors()
     limits = Limits(matcher.finest, matcher.least, is_given=False)
     verdict = Verdict(limits, errors, max((pair.error for pair in pairs), default=0))
     if off := [wide for wide, real in pairs.items() if _is_off(wide, real, mine.values[wide.mine.place], matcher)]:
