@@ -152,7 +152,7 @@ def test_a_circle_between_folders_shows_though_their_files_form_none(imports):
         (r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]", ["compat"]),
         (
             r"\bhints ?(=|\+=|\.(append|extend|insert)\()(?!\(\))",
-            ["analysis.diagnose", "analysis.memory", "analysis.mistakes", "analysis.passes"],
+            ["analysis.conclusion", "analysis.memory", "analysis.mistakes", "analysis.passes"],
         ),
         (r"\b_is_impure\b", ["compat", "tracing.runtime"]),
         (r"[gs]et_rng_state|random\.[gs]etstate", ["capture.isolation.streams", "capture.random_state"]),

@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 
 from fxdebug.analysis import memory, mistakes, trends
+from fxdebug.analysis.conclusion import conclude
 from fxdebug.analysis.finding import Finding, Rule, Table, apply
 from fxdebug.analysis.graph import Graph, Vertex
 from fxdebug.analysis.hints import (
@@ -54,27 +55,14 @@ def diagnose(run: Run, *, has_every_op: bool = True) -> Run:
     if run.mistake is not None:
         return mistakes.explain(run)
     graph, failure = Graph(run), run.failure
-    if failure and run.circumstances:
-        failure = dataclasses.replace(failure, hints=tuple(circumstances.hints(run.circumstances)))
-    if failure and (red := graph.by_name.get(failure.node or "")):
-        failure = _explained(red, failure)
     if failure:
-        failure = _with_trends(run, failure)
+        run = _explained(run, failure, graph.by_name.get(failure.node or ""))
     is_cut_short = failure is not None and (failure.kind, failure.phase) == ("exception", "forward")
     lints = find_lints(graph) if has_every_op and not is_cut_short else ()
-    run = dataclasses.replace(run, failure=failure, lints=lints, nodes=_with_probe_gradients(run.nodes))
+    run = dataclasses.replace(run, lints=lints, nodes=_with_probe_gradients(run.nodes))
     if run.circumstances and "memory" in run.circumstances:
         return memory.explain(run, run.circumstances["memory"])
     return run
-
-
-def _with_trends(run: Run, failure: Failure) -> Failure:
-    """What built up comes first, since the red node is then only where it ended."""
-    related = failure.related
-    if failure.kind == "divergence" and run.history is not None:
-        weight = trends.first_weight_to_grow(run.history)
-        related = tuple(node.name for node in run.nodes if node.kind == "parameter" and node.target == weight)
-    return dataclasses.replace(failure, hints=(*trends.hints(run), *failure.hints), related=related)
 
 
 def _with_probe_gradients(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
@@ -89,15 +77,20 @@ def _with_probe_gradients(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
     return tuple(done.values())
 
 
-def _explained(red: Vertex, failure: Failure) -> Failure:
-    findings = _findings(red, dataclasses.replace(failure, message=red.node.facts.get("own_error", failure.message)))
-    hints = [*failure.hints, *(finding.hint for finding in findings if finding.hint)]
-    return dataclasses.replace(
-        failure,
-        operands=_operands(red, findings, "weight" if failure.phase == "update" else "input"),
-        hints=tuple(dict.fromkeys(hints)),
-        related=_related(red, failure, findings),
-    )
+def _explained(run: Run, failure: Failure, red: Vertex | None) -> Run:
+    """What built up comes first, since the red node is then only where it ended."""
+    findings = [*trends.findings(run), *circumstances.findings(run.circumstances or {}), *map(Finding, failure.hints)]
+    if red:
+        own_message = red.node.facts.get("own_error", failure.message)
+        at_red = _findings(red, dataclasses.replace(failure, message=own_message))
+        operands = _operands(red, at_red, "weight" if failure.phase == "update" else "input")
+        failure = dataclasses.replace(failure, operands=operands, related=_related(red, failure, at_red))
+        findings += at_red
+    if failure.kind == "divergence" and run.history is not None:
+        weight = trends.first_weight_to_grow(run.history)
+        related = tuple(node.name for node in run.nodes if node.kind == "parameter" and node.target == weight)
+        failure = dataclasses.replace(failure, related=related)
+    return conclude(dataclasses.replace(run, failure=failure), findings)
 
 
 def _findings(red: Vertex, failure: Failure) -> list[Finding]:

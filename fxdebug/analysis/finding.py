@@ -1,5 +1,6 @@
 """What a rule looks at, what it finds, and the findings that many rules share."""
 
+import enum
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,13 +14,28 @@ from fxdebug.schema.ops import BROADCASTING
 _RANK_CHANGES = {1: "added an axis", -1: "dropped an axis"}
 
 
+class Rank(enum.IntEnum):
+    """A finding's place in the summary."""
+
+    ROOT = 0  # it lies behind the red op's own trouble, so it leads
+    USUAL = 1
+    DETAIL = 2  # true, but it adds little, so the summary leaves it out
+
+
 @dataclass(frozen=True)
 class Finding:
-    """A proven statement about a failure, the nodes behind it, and the dimensions at odds."""
+    """A proven statement about a failure, the nodes behind it, the dimensions at odds, and what to try against it."""
 
     hint: str = ""
     related: Sequence[Vertex] = ()
     axes: Sequence[Axis] = ()
+    advice: str = ""
+    rank: Rank = Rank.USUAL
+
+    @property
+    def text(self) -> str:
+        """The statement with its advice, as `failure.hints` has it."""
+        return "; ".join(part for part in (self.hint, self.advice) if part)
 
 
 Item = TypeVar("Item")

@@ -23,9 +23,8 @@ def report(name: str, batch: Batch, loop: Sequence[Frame], error_type: str, mess
     nodes, red = nodes_of(batch, loop)
     failure = Failure("exception", "data", red.name, (), error_type, message, (advice,))
     evidence = (("loop", f"asked for the batch{at(loop)}"),) if loop and batch.stack else ()
-    return Run(
-        name, failure, tuple(nodes), script_line=next(iter(red.stack), None), verdict=Verdict(symptom, cause, evidence)
-    )
+    verdict = Verdict(symptom, cause, evidence, advice)
+    return Run(name, failure, tuple(nodes), script_line=next(iter(red.stack), None), verdict=verdict)
 
 
 def subject(batch: Batch) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fxdebug.schema.circumstances import Holder, MemoryFacts
 from fxdebug.schema.curves import points
-from fxdebug.schema.data import History, Run, Verdict
+from fxdebug.schema.data import MAX_HINTS, History, Run, Verdict
 from fxdebug.schema.wording import amount, count, sizes
 
 KEEP_LESS = "look for a list, a cache or a sum that keeps something from every step"
@@ -63,11 +63,12 @@ def explain(run: Run, facts: MemoryFacts) -> Run:
     if found is not None and not (_is_one_huge_request(facts) or _times_larger(facts) >= 2):
         # The sizes of one step's tensors are beside the point.
         failure = dataclasses.replace(run.failure, hints=(found[1],), related=())
-        return dataclasses.replace(run, failure=failure, verdict=Verdict("", found[0]))
+        return dataclasses.replace(run, failure=failure, verdict=Verdict("", found[0], advice=found[1]))
     cause, advice = _of_one_step(run, facts)
     also = [f"also, {found[0]}; {found[1]}"] if found else []
     failure = dataclasses.replace(run.failure, hints=(advice, *also, *run.failure.hints))
-    return _with_sizes(dataclasses.replace(run, failure=failure, verdict=Verdict("", cause, _rows(facts))), facts)
+    verdict = Verdict("", cause, _rows(facts), advice, failure.hints[1:][:MAX_HINTS])
+    return _with_sizes(dataclasses.replace(run, failure=failure, verdict=verdict), facts)
 
 
 def what_it_holds(holder: Holder) -> str:

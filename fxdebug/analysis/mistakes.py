@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from fxdebug.schema.data import Phase, Run
+from fxdebug.schema.data import MAX_HINTS, Phase, Run, Verdict
 
 
 class Wording(NamedTuple):
@@ -20,11 +20,11 @@ def explain(run: Run) -> Run:
     (key, names), *others = run.circumstances["mistakes"]
     words = WORDINGS[key]
     also = [f"also, {WORDINGS[other].cause.format(**its_names)}" for other, its_names in others]
-    failure = dataclasses.replace(
-        run.failure, message=words.cause.format(**names), hints=(words.advice.format(**names), *also)
-    )
+    cause, advice = words.cause.format(**names), words.advice.format(**names)
+    failure = dataclasses.replace(run.failure, message=cause, hints=(advice, *also))
     mistake = dataclasses.replace(run.mistake, symptom=words.symptom.format(**names))
-    return dataclasses.replace(run, failure=failure, mistake=mistake)
+    verdict = Verdict("", cause, advice=advice, hints=tuple(also[:MAX_HINTS]))
+    return dataclasses.replace(run, failure=failure, mistake=mistake, verdict=verdict)
 
 
 _NO_GRADIENT = "is not learning: no {gradient} has reached {count} of its {total} weights"

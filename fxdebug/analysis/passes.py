@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
-from fxdebug.schema.data import Edit, EditKind, Failure, Run, Verdict
+from fxdebug.schema.data import MAX_HINTS, Edit, EditKind, Failure, Run, Verdict
 from fxdebug.schema.wording import count, is_generated, listed
 
 Rule = Literal[
@@ -82,12 +82,14 @@ def explain_broken_graph(run: Run, rule: Rule) -> Run:
     """The run of a graph that was broken as it was given."""
     assert run.failure is not None
     failure = _with_advice(run.failure, rule)
+    advice, hints = _advice_and_hints(run, rule)
     symptom, cause = f"is broken{_at(run)} before any pass has run", "the graph or its inputs, as they were given"
     if rule == "results" and failure.kind == "mismatch":  # with a copy of itself
         symptom = "can't be compared with itself, so no pass was checked"
         message = "two runs on the same inputs differ" if failure.node else "it returns no tensor that can be read"
         failure = dataclasses.replace(failure, error_type="", message=message, hints=(), notes=())
-    return dataclasses.replace(run, verdict=Verdict(symptom, cause), failure=failure)
+        advice, hints = "", ()
+    return dataclasses.replace(run, verdict=Verdict(symptom, cause, (), advice, hints), failure=failure)
 
 
 def explain(run: Run, rule: Rule, place: str, line: str, suspect: Suspect | None) -> Run:
@@ -97,7 +99,10 @@ def explain(run: Run, rule: Rule, place: str, line: str, suspect: Suspect | None
     deed = _deed_on_results(failure) if rule == "results" else _DEEDS.get(rule, "left the graph malformed")
     rows = tuple(_lines(run, line, suspect))
     cause = _cause(run, failure, suspect) if rule == "results" and suspect else ""
-    verdict = Verdict(f"was broken by {stage} ({place}), which {deed}{_at(run)}", cause, rows)
+    advice, hints = _advice_and_hints(run, rule)
+    if not cause and hints:
+        cause, hints = hints[0], hints[1:]
+    verdict = Verdict(f"was broken by {stage} ({place}), which {deed}{_at(run)}", cause, rows, advice, hints)
     comparison = dataclasses.replace(run.comparison, notes=tuple(map(_reworded, run.comparison.notes)))
     failure = _with_advice(_in_our_words(failure), rule)
     return dataclasses.replace(run, verdict=verdict, failure=failure, comparison=comparison)
@@ -123,6 +128,14 @@ def _in_our_words(failure: Failure) -> Failure:
     hints, notes = (tuple(map(_reworded, texts)) for texts in (failure.hints, failure.notes))
     message = _reworded(failure.message) if failure.kind == "mismatch" else failure.message
     return dataclasses.replace(failure, message=message, hints=hints, notes=notes)
+
+
+def _advice_and_hints(run: Run, rule: Rule) -> tuple[str, tuple[str, ...]]:
+    """The advice for this rule, or else what was concluded at the red node, whose cause then is a hint."""
+    if rule in _HINTS or run.verdict is None:
+        return _HINTS.get(rule, ""), ()
+    hints = [_reworded(hint) for hint in (run.verdict.cause, *run.verdict.hints) if hint]
+    return _reworded(run.verdict.advice), tuple(hints[:MAX_HINTS])
 
 
 def _with_advice(failure: Failure, rule: Rule) -> Failure:

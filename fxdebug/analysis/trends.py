@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from fxdebug.analysis.finding import Finding, Rank
 from fxdebug.schema.curves import Points, points
 from fxdebug.schema.data import History, Run
 from fxdebug.schema.wording import OF_VALUES, rough
@@ -65,7 +66,7 @@ def _rises_steadily(values: Sequence[float], at: int) -> bool:
     return list(recent) == sorted(recent)
 
 
-def hints(run: Run) -> list[str]:
+def findings(run: Run) -> list[Finding]:
     """What the history says of a failure that built up."""
     history = run.history
     if history is None or history.onset is None or run.failure is None:
@@ -77,7 +78,8 @@ def hints(run: Run) -> list[str]:
     changes = [*_rate_change(history, onset), *_input_change(history, onset)]
     if not changes:
         changes = list(_nothing_changed(history, onset))
-    return [*changes, *_first_to_grow(history, onset), *_red_nodes_growth(run, history, onset)]
+    growth = [*_first_to_grow(history, onset), *_red_nodes_growth(run, history, onset)]
+    return [*(Finding(change, rank=Rank.ROOT) for change in changes), *map(Finding, growth)]
 
 
 def first_weight_to_grow(history: History) -> str | None:

@@ -37,7 +37,7 @@ def report(entry: Entry, kind: FailureKind, verdict: Verdict, advice: str, nodes
         launched=iso_time(entry.identity.started),
         training_step=entry.step,
         script_line=next(iter(red.stack), None),
-        verdict=verdict,
+        verdict=dataclasses.replace(verdict, advice=advice),
     )
 
 

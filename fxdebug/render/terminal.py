@@ -3,7 +3,7 @@
 import io
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -12,11 +12,12 @@ from rich.console import Console
 from rich.text import Text
 
 from fxdebug.render import sparklines, wording
-from fxdebug.render.view.magnitudes import Magnitude, Magnitudes, magnitudes_of
+from fxdebug.render.view.chart import shows_the_whole_job
+from fxdebug.render.view.magnitudes import Magnitude, magnitudes_of
 from fxdebug.render.view.mistakes import tally
 from fxdebug.render.wording import headline
 from fxdebug.schema.data import Failure, Frame, Node, Operand, Run
-from fxdebug.schema.wording import flag_name, is_stored, name_of, title_of
+from fxdebug.schema.wording import flag_name, has_diverged, is_stored, title_of
 from fxdebug.text import clip, clip_middle, lines_of, visible
 
 __all__ = ["headline", "print_saved", "print_summary", "summary_text"]
@@ -24,9 +25,7 @@ __all__ = ["headline", "print_saved", "print_summary", "summary_text"]
 Row = tuple[str, Text]  # a word for the margin, and the rest of the line
 
 _MAX_OPERANDS, _MAX_LISTED, _MAX_MESSAGE_LINES, _MAX_LINE = 6, 5, 12, 2000
-_MAX_HINTS = 8
-_MAX_VERDICT, _MAX_EVIDENCE, _MAX_NOTES = 4, 12, 2  # lines of a report with one cause
-_VERDICT_WORDS = ("cause", "try", "hint")  # the other lines are evidence
+_MAX_EVIDENCE, _MAX_RELATED, _MAX_REMARKS = 12, 3, 2  # lines
 _MAX_PATH = 28  # characters
 _WORD_STYLES = {"hint": "bold green", "warning": "bold yellow", "related": "yellow", "or from": "red"}
 _WORD_STYLES |= {"cause": "bold red", "try": "bold green"}
@@ -75,49 +74,46 @@ def _encodable(text: str, encoding: str) -> str:
 
 
 def _summary(run: Run, saved: Sequence[Path]) -> Text:
-    if run.failure and wording.has_one_cause(run):
-        body = _blocks_of_one_cause(run, run.failure)
-    else:
-        body = _blocks(run)
+    body = _blocks_of_failure(run, run.failure) if run.failure else [_aligned(_remarks(run, _MAX_LISTED))]
     blocks = [[_title(run)], *body, _saved(saved)]
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block) + Text("\n")
 
 
-def _blocks(run: Run) -> list[list[Text]]:
-    nodes = {node.name: node for node in run.nodes}
-    blocks = []
-    rows: list[Row] = []
-    if failure := run.failure:
-        red = wording.red_node(run)
-        blocks.append(_aligned([(word, Text(text)) for word, text in sparklines.rows(run)]))
-        blocks.append([*_source(run, red.stack if red else (), failure.frames), *_error(failure)])
-        rows += _tensor_rows(failure, red, nodes, magnitudes_of(run))
-        rows += _findings(failure, nodes)
-    rows += _paragraphs("note", wording.notes(run))
-    rows += _warnings(run, nodes)
-    return [*blocks, _aligned(rows)]
-
-
-def _blocks_of_one_cause(run: Run, failure: Failure) -> list[list[Text]]:
-    """The line with the cause and what to try, and then the evidence. Both share one margin."""
+def _blocks_of_failure(run: Run, failure: Failure) -> list[list[Text]]:
+    """The line that failed, the cause with what to try, and then the evidence. The last two share one margin."""
     red = wording.red_node(run)
     source = list(_source(run, red.stack if red else (), failure.frames))
-    said = wording.advice(run)
     if wording.is_an_error(failure):
         source += _error(failure)
-    else:
-        said.insert(0, ("cause", failure.message))
-    verdict = [row for row in said if row[0] in _VERDICT_WORDS][:_MAX_VERDICT]
-    evidence = [row for row in said if row[0] not in _VERDICT_WORDS][:_MAX_EVIDENCE]
-    if weights := tally(run):
-        evidence.append(("weights", weights))
-    evidence += sparklines.rows(run)
-    evidence += [("note", note) for note in wording.notes(run)[:_MAX_NOTES]]
-    above = [row for word, text in verdict for row in _paragraphs(word, [text])]
-    lines = _aligned([*above, *(row for word, text in evidence for row in _paragraphs(word, [text]))])
-    if wording.is_an_error(failure):
-        return [source, lines[: len(above)], lines[len(above) :]]
-    return [[*source, *lines[: len(above)]], lines[len(above) :]]
+    said = wording.advice(run)
+    above = _paragraphs(row for row in said if row[0] in wording.VERDICT_WORDS)
+    below = _paragraphs([row for row in said if row[0] not in wording.VERDICT_WORDS][:_MAX_EVIDENCE])
+    if red and _shows_tensors(run):
+        below += _tensor_rows(run, failure, red)
+    below += _paragraphs([("weights", tally(run)), *sparklines.rows(run)])
+    below += _remarks(run, _MAX_REMARKS)
+    lines = _aligned([*above, *below])
+    verdict, evidence = lines[: len(above)], lines[len(above) :]
+    if has_diverged(run):  # the line is only where it ended
+        return [verdict, evidence, source]
+    return [source, verdict, evidence]
+
+
+def _shows_tensors(run: Run) -> bool:
+    """Whether the red op's operands tell something. They don't where the cause lies in the job, or in a pass."""
+    return not (shows_the_whole_job(run) or has_diverged(run) or run.edits is not None)
+
+
+def _remarks(run: Run, limit: int) -> list[Row]:
+    """The notes, and the warnings about the graph. Of two models that agree, no note is left out."""
+    notes = wording.notes(run)
+    shown = notes[:limit] if run.failure else notes
+    rows = _paragraphs(("note", note) for note in shown)
+    if len(notes) > len(shown):
+        rows.append(("", Text(f"… and {wording.plural(len(notes) - len(shown), 'more note')}", "dim")))
+    if not shows_the_whole_job(run):
+        rows += _warnings(run, limit)
+    return rows
 
 
 def _title(run: Run) -> Text:
@@ -152,20 +148,21 @@ def _error(failure: Failure) -> Iterator[Text]:
     lines = lines_of(wording.error_line(failure))
     for number, line in enumerate(lines[:_MAX_MESSAGE_LINES]):
         text = Text(f"  {clip(line, _MAX_LINE)}".rstrip())
-        if number == 0:
+        if number == 0 and failure.kind == "exception":
             text.stylize("bold red", 2, 2 + len(failure.error_type))
         yield text
     if len(lines) > _MAX_MESSAGE_LINES:
         yield Text(f"  … and {wording.plural(len(lines) - _MAX_MESSAGE_LINES, 'more line')}", "dim")
 
 
-def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node], magnitudes: Magnitudes) -> list[Row]:
-    """The operands, the related nodes and the other possible origins, in shared columns."""
-    operands, more = wording.operands(failure, red, nodes, _MAX_OPERANDS) if red else ([], 0)
+def _tensor_rows(run: Run, failure: Failure, red: Node) -> list[Row]:
+    """The operands, the related nodes and the other possible origins, in shared columns, and the bad values."""
+    nodes, magnitudes = {node.name: node for node in run.nodes}, magnitudes_of(run)
+    operands, more = wording.operands(failure, red, nodes, _MAX_OPERANDS)
     listed = {failure.node, *(operand.node for operand in operands)}
     related = [Operand("related", name) for name in failure.related if name not in listed]
     candidates = [Operand("or from", name) for name in failure.candidates if name != failure.node]
-    entries = [*operands, *related[:_MAX_LISTED], *candidates[:_MAX_LISTED]]
+    entries = [*operands, *related[:_MAX_RELATED], *candidates[:_MAX_LISTED]]
     shown = [nodes[entry.node] for entry in entries]
     with_device = len({tensor.device for node in shown for tensor in node.outputs}) > 1
     names = _padded([Text(name, "bold") for name in _short_names(shown, nodes)])
@@ -183,11 +180,13 @@ def _tensor_rows(failure: Failure, red: Node | None, nodes: dict[str, Node], mag
         rows.append((clip(entries[index].role, 20) or "input", text))
     if more:
         rows.insert(len(operands), ("", Text(f"… and {more:,} more", "dim")))
-    if red and failure.kind == "mismatch" and (own := magnitudes.of_value(red)):
+    if failure.kind == "mismatch" and (own := magnitudes.of_value(red)):
         rows.insert(len(operands), ("result" if red.inputs else "itself", _range(own)))
-    if red and (arrived := magnitudes.on_the_way(red)[1]):
+    if arrived := magnitudes.on_the_way(red)[1]:
         verb = "arrives with " if failure.kind == "mismatch" else "arrives as "
         rows.append(("gradient", Text.assemble(verb, _range(arrived))))
+    if failure.bad_values and (values := wording.bad_values(failure.bad_values, failure.phase)):
+        rows.append(("values", Text(clip(values, _MAX_LINE))))
     return rows
 
 
@@ -261,33 +260,24 @@ def _says_little(operand: Node) -> tuple[bool, bool]:
     return is_stored(operand), any(tensor.dtype == "bool" or not tensor.shape for tensor in operand.outputs)
 
 
-def _findings(failure: Failure, nodes: dict[str, Node]) -> Iterator[Row]:
-    if failure.bad_values:
-        yield "values", Text(clip(wording.bad_values(failure.bad_values, failure.phase), _MAX_LINE))
-    if len(failure.path) > 1:
-        end, between = nodes[failure.path[-1]], len(failure.path) - 2
-        goal = "the output" if end.op == "output" else clip_middle(name_of(end), 80)
-        if failure.phase == "backward":
-            goal = "a gradient that the graph returns" if end.op == "output" else f"the gradient of {goal}"
-        if between:
-            goal += f", through {wording.plural(between, 'node')}"
-        yield "reaches", Text(goal)
-    yield from _paragraphs("hint", failure.hints)
+def _paragraphs(rows: Iterable[wording.Row]) -> list[Row]:
+    """A row for each line of the texts, with the word beside the first. An empty text gets none."""
+    return [
+        ("" if number else word, Text(clip(line, _MAX_LINE)))
+        for word, text in rows
+        if text
+        for number, line in enumerate(lines_of(text)[:_MAX_MESSAGE_LINES])
+    ]
 
 
-def _paragraphs(word: str, texts: Sequence[str]) -> Iterator[Row]:
-    for text in texts[:_MAX_HINTS]:
-        for number, line in enumerate(lines_of(text)[:_MAX_MESSAGE_LINES]):
-            yield "" if number else word, Text(clip(line, _MAX_LINE))
-
-
-def _warnings(run: Run, nodes: dict[str, Node]) -> Iterator[Row]:
-    for lint in run.lints[:_MAX_LISTED]:
+def _warnings(run: Run, limit: int) -> Iterator[Row]:
+    nodes = {node.name: node for node in run.nodes}
+    for lint in run.lints[:limit]:
         place = wording.place_of(nodes[lint.node])
         where = "" if f"{place} " in f"{lint.message} " else f"  {place}"
         yield "warning", Text.assemble(clip(lint.message, _MAX_LINE), (where, "dim"))
-    if len(run.lints) > _MAX_LISTED:
-        yield "", Text(f"… and {wording.plural(len(run.lints) - _MAX_LISTED, 'more warning')}", "dim")
+    if len(run.lints) > limit:
+        yield "", Text(f"… and {wording.plural(len(run.lints) - limit, 'more warning')}", "dim")
 
 
 def _aligned(rows: list[Row]) -> list[Text]:

@@ -1,5 +1,6 @@
 """The phrases that the picture and the terminal share."""
 
+import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
@@ -23,6 +24,7 @@ from fxdebug.schema.wording import (
     function_of,
     is_a_comparison,
     is_generated,
+    is_short_of_memory,
     is_stored,
     listed,
     name_of,
@@ -31,8 +33,12 @@ from fxdebug.schema.wording import (
 )
 from fxdebug.text import clip, clip_middle
 
+Row = tuple[str, str]  # a word for the margin, and its text
+
+VERDICT_WORDS = ("cause", "try", "hint")  # the other rows of `advice` are evidence
 OPERANDS_IN_A_BOX = 5  # that of the red node, in the picture and in the viewer
 _MAX_DIMS = 12
+_RUN_IT_AGAIN = re.compile(r"\s(Hint: enable anomaly detection|CUDA kernel errors might be asynchronously).*", re.S)
 _KIND_NAMES = {"rewritten": "written through a view", "marker": "Python code"}
 
 
@@ -82,10 +88,6 @@ def headline(run: Run) -> str:
     if failure.phase == "update":
         return f"{name} {verb} in {clip(node.target, 60)}"
     return f"{name} {verb}{_symptom(failure, node)} {_whereabouts(run, node)}, {failure.phase} pass"
-
-
-def is_short_of_memory(run: Run) -> bool:
-    return run.circumstances is not None and "memory" in run.circumstances
 
 
 def _against(run: Run, comparison: Comparison, node: Node | None) -> str:
@@ -263,10 +265,11 @@ def operands(failure: Failure, node: Node, nodes: dict[str, Node], limit: int) -
 
 
 def bad_values(bad: BadValues, phase: str, spots: int = 3) -> str:
-    """`3 of 16 values are not finite, at [0,2], …: log(-0.37) = nan`."""
+    """`3 of 16 values are not finite, at [0,2], …: log(-0.37) = nan`. Of a single value, only how it came about."""
+    if bad.total == 1:
+        return bad.example
     noun = "gradient value" if phase == "backward" else "value"
-    share = f"its {noun}" if bad.total == 1 else f"{bad.count:,} of {plural(bad.total, noun)}"
-    text = f"{share} {'is' if bad.count == 1 else 'are'} not finite"
+    text = f"{bad.count:,} of {plural(bad.total, noun)} {'is' if bad.count == 1 else 'are'} not finite"
     if places := [sizes(spot) for spot in bad.coordinates[:spots] if spot]:
         if bad.count > len(places):
             places.append("…")
@@ -292,42 +295,37 @@ def growth(times: float) -> str:
 
 
 def is_an_error(failure: Failure) -> bool:
-    """False where nothing was raised or would be, so that the message is the cause."""
+    """Whether the message says what went wrong. If not, it is the cause."""
     if failure.kind == "mismatch":
         return bool(failure.error_type)
     return failure.kind not in ("mistake", "hang", "killed")
 
 
 def error_line(failure: Failure) -> str:
-    """The error as Python prints it, or else the cause."""
-    if not is_an_error(failure):
+    """An exception as Python prints it, but for torch's advice to run the job again. Otherwise the message alone."""
+    if failure.kind != "exception":
         return failure.message
-    return ": ".join(part for part in (failure.error_type, failure.message) if part)
+    message = _RUN_IT_AGAIN.sub(" …", failure.message) if failure.node else failure.message
+    return ": ".join(part for part in (failure.error_type, message) if part)
 
 
-def has_one_cause(run: Run) -> bool:
-    """Whether the report leads with a cause and what to try."""
-    return run.failure is not None and (run.verdict is not None or run.failure.kind == "mistake")
-
-
-def is_from_compare(run: Run) -> bool:
-    """Whether the failure is one that `compare` has found. Its hints explain it, and don't say what to try."""
-    return run.comparison is not None and run.failure is not None and is_an_error(run.failure)
-
-
-def advice(run: Run) -> list[tuple[str, str]]:
-    """What follows the error line, each with the word that leads it: the cause, what to try, evidence and hints."""
-    if run.failure is None:
+def advice(run: Run) -> list[Row]:
+    """What every output leads with: the cause, what to try, the hints that add to them, and the evidence."""
+    failure, verdict = run.failure, run.verdict
+    if failure is None:
         return []
-    rows = [("hint", hint) for hint in run.failure.hints]
-    if rows and has_one_cause(run) and not is_from_compare(run):
-        rows[0] = ("try", run.failure.hints[0])
-    if run.verdict is not None:
-        first = len(rows) if is_from_compare(run) else 1
-        rows[first:first] = [(clip(word, 40), text) for word, text in run.verdict.evidence]
-        if is_an_error(run.failure) and run.verdict.cause:
-            rows.insert(0, ("cause", run.verdict.cause))
-    return rows
+    if verdict is None:  # as in a report of an earlier release
+        return list(zip(("cause", "hint", "hint"), failure.hints, strict=False))
+    rows = [("cause", verdict.cause if is_an_error(failure) else failure.message), ("try", verdict.advice)]
+    rows += [("hint", hint) for hint in verdict.hints]
+    rows += [(clip(word, 40), text) for word, text in verdict.evidence]
+    return [(word, text) for word, text in rows if text]
+
+
+def more_hints(run: Run) -> list[str]:
+    """The hints that `advice` leaves out."""
+    shown = tuple(text for word, text in advice(run) if word in VERDICT_WORDS)
+    return [hint for hint in run.failure.hints if not hint.startswith(shown)] if run.failure else []
 
 
 def rank_of(run: Run) -> str:

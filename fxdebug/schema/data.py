@@ -35,6 +35,8 @@ WeightState = Literal[
     "unused",  # the step doesn't use it
 ]
 
+MAX_HINTS = 2  # in a summary, after the cause and what to try
+
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
@@ -225,11 +227,13 @@ class Mistake:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """The one cause of a hang, a death, a loader's failure, a lack of memory or a broken graph."""
+    """What a summary says of a failure: one cause, what to try, and the hints that add to them."""
 
     symptom: str  # follows the job's name in the headline, such as "was killed by SIGTERM"; empty for the usual one
     cause: str
     evidence: tuple[tuple[str, ...], ...] = ()  # lines, each a word for the margin and its text
+    advice: str = ""
+    hints: tuple[str, ...] = ()  # at most MAX_HINTS. The failure has them all.
 
 
 @dataclass(frozen=True, slots=True)

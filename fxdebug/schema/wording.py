@@ -134,3 +134,14 @@ def iso_time(seconds: float) -> str:
 def is_a_victim(run: Run) -> bool:
     """Whether the rank has only met another's failure: a NaN that came through a collective, or a wait in vain."""
     return bool((run.failure and run.failure.received) or (run.circumstances and "lost_peer" in run.circumstances))
+
+
+def is_short_of_memory(run: Run) -> bool:
+    return run.circumstances is not None and "memory" in run.circumstances
+
+
+def has_diverged(run: Run) -> bool:
+    """Whether the failure built up over several steps, so that the red node is only where it ended."""
+    if run.failure is None or run.history is None or run.history.onset is None:
+        return False
+    return run.failure.kind in ("nonfinite", "divergence")

@@ -17,7 +17,7 @@ def hints(**series):
     found = history(loss=CALM + RISING, **series)
     found = History(found.steps, found.series, trends.find_onset(found))
     failure = Failure("divergence", "update", None, (), "Divergence", "", ())
-    return "\n".join(trends.hints(Run("Net", failure, (), (), history=found)))
+    return "\n".join(finding.text for finding in trends.findings(Run("Net", failure, (), (), history=found)))
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from fxdebug.schema.data import Failure, History, Mistake, Part, Weight
+from fxdebug.schema.data import Failure, History, Mistake, Part, Verdict, Weight
 from tests.render.builder import Builder, tower
 
 CAUSE, TRY = "detach cuts body off from the loss", "remove the detach"
@@ -23,6 +23,7 @@ def as_mistake(run, red, states):
         run,
         failure=Failure("mistake", "forward", red, (), "Mistake", CAUSE, (TRY,)),
         mistake=Mistake("no-gradient", "is not learning", weights),
+        verdict=Verdict("", CAUSE, advice=TRY),
         history=flat_history(),
         training_step=150,
     )

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from fxdebug.analysis.conclusion import conclude
+from fxdebug.analysis.finding import Finding
 from fxdebug.render.picture.svg import to_svg
 from fxdebug.render.terminal import summary_text
 from fxdebug.render.view.chart import SIZE, of_the_job
@@ -25,6 +27,7 @@ def test_the_summary_gives_the_line_the_cause_and_then_the_evidence():
         "  net.py:14 in forward",
         "    14 │ x = detach(x)",
         "       │     ^^^^^^^^^",
+        "",
         f"  cause    {CAUSE}",
         f"  try      {TRY}",
         "",
@@ -35,7 +38,8 @@ def test_the_summary_gives_the_line_the_cause_and_then_the_evidence():
 
 def test_the_summary_has_two_more_hints_at_most():
     run = detached()
-    run = replace(run, failure=replace(run.failure, hints=("a\nb",) * 9, notes=("c",) * 9))
+    run = replace(run, failure=replace(run.failure, notes=("c",) * 9))
+    run = conclude(run, [Finding(f"a\n{number}") for number in range(9)])
     assert summary_text(run).count("  hint ") == 2
     assert len(summary_text(run).splitlines()) < 25
 

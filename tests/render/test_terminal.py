@@ -27,9 +27,10 @@ def test_the_summary_of_a_shape_error():
         "       │        ^^^^^^^^^^^^^^^^^",
         "  RuntimeError: mat1 and mat2 shapes cannot be multiplied (8x1568 and 784x10)",
         "",
+        "  cause   head.fc expects 784 features and got 1568 = 32·7·7",
+        "",
         "  input   features        f32[8,1568]   from flatten of f32[8,32,7,7], net.py:12",
         "  weight  head.fc.weight  f32[10,784]",
-        "  hint    head.fc expects 784 features and got 1568 = 32·7·7",
         "",
         "  saved fxdebug-reports/Classifier.svg (.html, .dot, .json)",
     ]
@@ -40,11 +41,10 @@ def test_a_nan_summary_gives_the_values_the_other_suspects_and_the_limits():
     run = changed(tower(2, nan_in=1), bad_values=bad, related=("mask",), candidates=("log",), notes=("a limit",))
     lines = [" ".join(line.split()) for line in summary_text(run).splitlines()]
     assert lines[0] == "fxdebug: Tower failed with NaN in layers.1.mlp (MLP), forward pass"
-    assert lines[-5:] == [
+    assert lines[-4:] == [
         "related mask f32[2,8] passed in",
         "or from log f32[2,8] in layers.0.mlp, from log of f32[2,8], net.py:18",
         "values 3 of 16 values are not finite, at [0,2], …: log(-0.37) = nan",
-        "reaches the output, through 3 nodes",
         "note a limit",
     ]
 

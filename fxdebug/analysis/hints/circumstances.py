@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fxdebug.analysis.finding import Finding, Findings
 from fxdebug.schema.circumstances import BadVariable, Circumstances, LatestCall, Misfit, OutlierFacts, Sample, Unreached
 from fxdebug.schema.wording import listed, rough, sizes
 
 Hints = Iterator[str]
 
 
-def hints(circumstances: Circumstances) -> Hints:
+def findings(circumstances: Circumstances) -> Findings:
     known: dict[str, Any] = dict(circumstances)
     for key, rule in _RULES.items():
         if key in known:
-            yield from rule(known[key])
+            yield from map(Finding, rule(known[key]))
 
 
 def follows_from(earlier: tuple[str, str]) -> Hints:

@@ -14,7 +14,7 @@ function showHeader() {
       {},
       failure?.places.map((frame) => lineRow("at", frame)),
       failure?.referenceLine.map((frame) => lineRow("reference", frame)),
-      failure && row(failure.errorWord, failure.error),
+      failure?.isError && row("error", failure.error),
       failure?.hints.map(([word, hint]) => row(word, hint)),
       report.notes.map((note) => row("note", note)),
       plan && row("checked", muted(plan)),

@@ -135,10 +135,9 @@ class Drawing:
         """What the red node says went wrong."""
         if self.view.has_a_cut:
             return AT_THE_CUT
-        if failure.bad_values:
-            return wording.bad_values(failure.bad_values, failure.phase, spots=1)
-        is_said_above = self.view.run.verdict is not None and not wording.is_an_error(failure)
-        is_said_above = is_said_above and self.view.run.edits is None
+        if failure.bad_values and (values := wording.bad_values(failure.bad_values, failure.phase, spots=1)):
+            return values
+        is_said_above = failure.kind in ("hang", "killed")
         return "" if is_said_above else wording.error_line(failure)
 
     def _classes(self, item: Item) -> list[str]:

@@ -41,11 +41,9 @@ def _failure_rows(view: View, failure: Failure) -> list[str]:
     stack = (*(view.failed.node.stack if view.failed else ()), *failure.frames)
     rows = [_source(frame) for frame in wording.lines_to_show(view.run, stack)]
     rows += [_source(frame, "reference ") for frame in wording.reference_line(view.run)]
-    if not wording.is_an_error(failure):
-        rows += _paragraph("cause", failure.message, style.INK, 3)
-    else:
+    if wording.is_an_error(failure):
         rows += [line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)]
-    for word, text in wording.advice(view.run)[: 3 if view.run.verdict is None else 10]:
+    for word, text in wording.advice(view.run)[:10]:
         rows += _paragraph(word, text, style.GREEN if word in ("try", "hint") else style.INK, 3)
     return rows + _paragraph("weights", tally(view.run), style.MUTED, 1)
 

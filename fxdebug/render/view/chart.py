@@ -12,7 +12,7 @@ from fxdebug.render.view.mistakes import is_a_mistake
 from fxdebug.schema.curves import Points, known, peak_of
 from fxdebug.schema.data import History, Node, Run
 from fxdebug.schema.facts import Curve
-from fxdebug.schema.wording import rough
+from fxdebug.schema.wording import is_short_of_memory, rough
 from fxdebug.text import clip_middle
 
 SIZE = 1000
@@ -78,7 +78,9 @@ def of_node(run: Run, node: Node) -> Chart | None:
 
 def shows_the_whole_job(run: Run) -> bool:
     """Whether its curves are a background to one cause, and not the way to an overflow."""
-    return is_a_mistake(run) or run.verdict is not None
+    if run.failure is None:
+        return False
+    return run.failure.kind in ("mistake", "hang", "killed") or run.failure.phase == "data" or is_short_of_memory(run)
 
 
 def curves_of_the_whole_job(run: Run) -> dict[str, Points]:

@@ -189,13 +189,14 @@ class _Packer:
         stack = (*(self.view.failed.node.stack if self.view.failed else ()), *failure.frames)
         bad, nodes = failure.bad_values, {node.name: node for node in self.run.nodes}
         red = nodes.get(failure.node or "")
+        more = [("hint", hint) for hint in wording.more_hints(self.run)]
         boxed, unboxed = wording.operands(failure, red, nodes, wording.OPERANDS_IN_A_BOX) if red else ([], 0)
         return {
             "node": self.places.get(failure.node or "", _NOWHERE),
             "phase": failure.phase,
             "error": _text(wording.error_line(failure)),
-            "errorWord": "error" if wording.is_an_error(failure) else "cause",
-            "hints": [[word, _text(hint)] for word, hint in wording.advice(self.run)],
+            "isError": wording.is_an_error(failure),
+            "hints": [[word, _text(hint)] for word, hint in (*wording.advice(self.run), *more)],
             "referenceLine": [self.frames[frame] for frame in wording.reference_line(self.run)],
             "related": self._indices(failure.related),
             "candidates": self._indices(failure.candidates),
