@@ -67,7 +67,7 @@ def after_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
         if thread.recorder is not None:
             thread.recorder.resume(has_updated=True)
         with faults.contained("judge the update"), compat.unobserved():
-            _end_step(optimiser, is_skipped=False)
+            _end_step(optimiser, is_skipped=_has_skipped_by_itself(optimiser))
     note_step(optimiser)
 
 
@@ -142,6 +142,11 @@ def clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
 def _was_skipped(scaler: Any, optimiser: Optimizer) -> bool:
     """Whether the scaler left the step out. A fused optimiser is called in any case, and skips it by itself."""
     return not compat.skips_by_itself(optimiser) and compat.found_overflow(scaler, optimiser)
+
+
+def _has_skipped_by_itself(optimiser: Optimizer) -> bool:
+    """Whether a fused optimiser has left out the step that is ending. The scaler lends it a flag for that time."""
+    return compat.skips_by_itself(optimiser) and bool(getattr(optimiser, "found_inf", False))
 
 
 def _call_closure(recorder: ActiveRecorder | None, closure: Callable[[], Any]) -> Any:

@@ -115,3 +115,29 @@ def test_a_step_that_raised_leaves_nothing_to_the_next_job():
     failure_of(lambda: (first(torch.ones(4)) * torch.inf).sum().backward())
     regress(second, torch.optim.SGD(second.parameters(), 0.01), 2)
     assert 0 < failure_of(second, NAN).history.series["loss"][0] < 9
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+@pytest.mark.parametrize("clips", [False, True])
+def test_the_steps_that_a_fused_optimiser_skips_leave_the_history_as_any_others_do(kind, clips):
+    def history(fused):
+        model = fxdebug.checked(mlp(), max_reports=0)
+        optimiser = kind(model.parameters(), 1e-3, fused=fused)
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**21)
+        for _ in range(10):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.randn(16, 4)).float().square().mean()
+            optimiser.zero_grad()
+            scaler.scale(loss).backward()
+            if clips:
+                scaler.unscale_(optimiser)
+                nn.utils.clip_grad_value_(model.parameters(), 1.0)
+            scaler.step(optimiser)
+            scaler.update()
+        return failure_of(model, NAN).history
+
+    plain, fused = history(False), history(True)
+    norms = plain.series["grad_norm"]
+    assert norms[0] is None and norms[9] is not None
+    assert fused.steps == plain.steps
+    assert [norm or 0 for norm in fused.series["grad_norm"]] == pytest.approx([norm or 0 for norm in norms], rel=1e-2)
