@@ -25,12 +25,7 @@ def execute(options: argparse.Namespace) -> int:
 
     if options.check is not None and options.check not in CHECKERS:
         raise BadInput(f"unknown checker {options.check!r}; choose from {', '.join(CHECKERS)}")
-    tensors = read_tensors(options.file)
-    if options.tensor is not None:
-        if options.tensor not in tensors:
-            held = ", ".join(list(tensors)[:20]) + (", ..." if len(tensors) > 20 else "")
-            raise BadInput(f"{options.file}: holds no tensor {options.tensor!r}, only {held}")
-        tensors = {options.tensor: tensors[options.tensor]}
+    tensors = read_tensors(options.file, options.tensor)
     if options.check is None:
         browse(tensors)
     else:

@@ -1,5 +1,6 @@
 """Open a file of tensors, whichever of the two formats its first bytes show, and look into them."""
 
+import sys
 import tokenize
 from pathlib import Path
 
@@ -17,8 +18,31 @@ from fxdebug.text import visible
 _NPY = b"\x93NUMPY"
 
 
-def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    """The file's tensors by name. Nothing is ever unpickled."""
+def read_tensors(path: Path, wanted: str | None = None) -> dict[str, torch.Tensor]:
+    """The file's tensors by name, or just the one that is wanted. Nothing is ever unpickled."""
+    left_out: dict[str, str] = {}
+    tensors = _read(path, left_out)
+    if wanted in tensors:
+        return {wanted: tensors[wanted]}
+    if wanted in left_out:
+        raise BadInput(f"{path}: {_cannot_be_read({wanted: left_out[wanted]})}")
+    if not tensors:
+        raise BadInput(f"{path}: {_cannot_be_read(left_out) if left_out else 'holds no tensors'}")
+    if wanted is not None:
+        held = ", ".join(list(tensors)[:20]) + (", ..." if len(tensors) > 20 else "")
+        raise BadInput(f"{path}: holds no tensor {wanted!r}, only {held}")
+    if left_out:
+        print(visible(f"fxdebug: {path}: {_cannot_be_read(left_out)}; the others follow"), file=sys.stderr)
+    return tensors
+
+
+def _cannot_be_read(dtypes: dict[str, str]) -> str:
+    first, *others = dtypes
+    subject = f"{first[:80]!r} and {len(others):,} more are" if others else f"{first[:80]!r} is"
+    return f"{subject} in {' or '.join(sorted(set(dtypes.values())))}, whose values torch can't read"
+
+
+def _read(path: Path, left_out: dict[str, str]) -> dict[str, torch.Tensor]:
     try:
         with path.open("rb") as file:
             start = file.read(16)
@@ -26,13 +50,11 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
             return {path.stem: _read_npy(path)}
         if not tensorfile.recognises(start):
             raise ValueError(_what_it_is_instead(start))
-        if not (tensors := tensorfile.read(path)):
-            raise ValueError("holds no tensors")
+        return tensorfile.read(path, left_out)
     except OSError as error:
         raise unreadable(path, error) from None
     except ValueError as error:
         raise BadInput(f"{path}: {error}") from None
-    return tensors
 
 
 def browse(tensors: dict[str, torch.Tensor]) -> None:

@@ -29,6 +29,10 @@ DTYPES = (
     torch.float16, torch.bfloat16, torch.float32, torch.float64,
     torch.complex32, torch.complex64, torch.complex128,
 )  # fmt: skip
+_CODES = (
+    "BOOL", "U8", "U16", "U32", "U64", "I8", "I16", "I32", "I64",
+    "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ", "F8_E8M0", "F16", "BF16", "F32", "F64", "C64",
+)  # fmt: skip
 _SAVED_AS_PAIRS = (torch.complex32, torch.complex128)
 _VERSION_1_CODES = {"C32": "F16", "C128": "F64"}  # each with the code of its real and imaginary parts
 # Keys of the metadata. The last two hold a list of names, as JSON within a string.
@@ -49,21 +53,27 @@ def recognises(start: bytes) -> bool:
     return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= MAX_HEADER_BYTES
 
 
-def read(path: Path) -> dict[str, torch.Tensor]:
-    """Open a file that `recognises` accepts. A ValueError's message follows on from the file's name."""
+def read(path: Path, left_out: dict[str, str] | None = None) -> dict[str, torch.Tensor]:
+    """Open a file that `recognises` accepts. A ValueError's message follows on from the file's name.
+
+    Torch can't compute with floats of four or six bits. Those are left out, and `left_out` gets each one's dtype.
+    """
+    tensors = {}
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             _check_version(metadata.get(_VERSION, "1"))
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            for name in file.offset_keys():
+                if (code := file.get_slice(name).get_dtype()) in _CODES:
+                    tensors[name] = file.get_tensor(name)
+                elif left_out is not None:
+                    left_out[name] = code
     except (safetensors.SafetensorError, TypeError, RuntimeError) as error:  # the last two: a shape that torch refuses
         let_through(error)
         if re.search(r"header: unknown variant `(C32|C128)`, expected", str(error)):
             return _read_complex_of_version_1(path)
         raise ValueError(_refusal(str(error))) from None
     for name, tensor in tensors.items():
-        if tensor.dtype not in DTYPES:
-            raise ValueError(f"holds tensor {name[:80]!r} in the unknown dtype {tensor.dtype}")
         if tensor.data_ptr() % tensor.itemsize:  # earlier releases didn't align the tensors, and kernels expect it
             tensors[name] = tensor.clone()
     return _as_they_were_given(tensors, metadata)

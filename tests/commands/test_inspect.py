@@ -97,3 +97,17 @@ BAD_FILES = {
 def test_a_bad_file_gets_one_line(cause, command, tmp_path):
     (tmp_path / "bad").write_bytes(BAD_FILES[cause])
     assert command("inspect", "bad").refused(cause)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("F4", 2), ("F6_E2M3", 3), ("F6_E3M2", 3)])
+def test_a_tensor_that_torch_cannot_read_hides_no_other(dtype, size, command, tmp_path):
+    scales = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    packed = {"dtype": dtype, "shape": [4], "data_offsets": [8, 8 + size]}
+    (tmp_path / "mixed").write_bytes(with_header({"scales": scales, "packed": packed}, 8 + size))
+    outcome = command("inspect", "mixed", "--check", "nan")
+    assert (outcome.status, outcome.out) == (0, "scales f32[2]: 0 of 2 nan\n")
+    assert f"'packed' is in {dtype}, whose values torch can't read" in outcome.err
+    assert command("inspect", "mixed", "--tensor", "scales", "--check", "nan").err == ""
+    assert command("inspect", "mixed", "--tensor", "packed").refused(f"'packed' is in {dtype}")
+    (tmp_path / "alone").write_bytes(with_header({"packed": packed | {"data_offsets": [0, size]}}, size))
+    assert command("inspect", "alone").refused(f"'packed' is in {dtype}")

@@ -107,8 +107,6 @@ def test_a_released_file_is_read_aligned_and_refused_when_cut_short(path, tmp_pa
     ("entry", "size", "cause"),
     [
         ({"dtype": "F3", "shape": [2]}, 8, "unknown dtype 'F3'"),
-        ({"dtype": "F4", "shape": [4]}, 2, "unknown dtype torch.float4"),
-        ({"dtype": "F6_E2M3", "shape": [4]}, 3, "unknown dtype 'F6_E2M3'"),
         ({"dtype": "F32", "shape": [3]}, 8, "invalid shape"),
         ({"dtype": "F32", "shape": [0, 2**63]}, 0, "'shape'"),
         ({"dtype": "F32"}, 8, "missing field `shape`"),
