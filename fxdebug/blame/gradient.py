@@ -72,7 +72,7 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
     red = _culprit(watched, tape, node) if tape else None
     blame = Blame(tape or watched.tapes[0], "exception", "backward", red, error_text(error), type(error).__name__)
     if tape is not None and red is None:
-        blame_history(blame, node)
+        blame_history(blame, node, owners.order)
     if tape is None:
         blame.red, blame.is_in_unrecorded_loss = blame.tape.output, blame.tape.output is not None
         blame.circumstances["failed_outside"] = node.name()
@@ -91,9 +91,11 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
     return blame
 
 
-def blame_history(blame: Blame, node: Any) -> None:
-    """Blame the input whose history holds this failed autograd node."""
-    blame.red = _input_above(blame.tape, node)
+def blame_history(blame: Blame, node: Any, graph: Sequence[Any]) -> None:
+    """Blame the input whose history holds this failed autograd node. `graph` is in the order of the backward pass."""
+    blame.red = _input_above(blame.tape, node, graph)
+    if blame.red is None:
+        blame.notes.append("That tensor is none of the call's inputs or attributes, so no node stands for it.")
     blame.circumstances["failed_in_history"] = node.name()
 
 
@@ -203,11 +205,15 @@ def describe_birth(blame: Blame, birth: Birth) -> None:
         blame.facts["on_arrival"] = True
 
 
-def _input_above(tape: Tape, node: Any) -> Value | None:
-    """The outside tensor whose history holds the node, if only one can."""
-    number = compat.sequence_nr(node)
-    above = [v for v in (*tape.inputs, *tape.outsiders) if v.gradient_slot and v.gradient_slot[0] >= number]
-    return above[0] if len(above) == 1 else None
+def _input_above(tape: Tape, node: Any, graph: Sequence[Any]) -> Value | None:
+    """Of the outside tensors whose history holds the node, the one that was made first."""
+    above = {node}
+    for other in reversed(graph):
+        if any(child in above for child, _ in other.next_functions):
+            above.add(other)
+    numbers = set(map(compat.sequence_nr, above))
+    found = [v for v in (*tape.inputs, *tape.outsiders) if v.gradient_slot and v.gradient_slot[0] in numbers]
+    return min(found, key=lambda value: value.gradient_slot or (), default=None)
 
 
 def _single(culprit: Culprit) -> Culprit:

@@ -68,7 +68,10 @@ class DryRun(FailureHandler, Generic[AnyRecorder]):
     def attempt(self) -> tuple[Any, Blame | None]:
         """Record the call, and judge nothing. Returns its result, or the blame for its exception."""
         self.open()
-        return self._attempt()
+        try:
+            return self._attempt()
+        except _StepOver:
+            return None, self.held
 
     def find_failure(self, seeds: Seeds | None) -> Blame | None:
         """Record the call, and blame the first failure: of its forward pass or, with seeds, of its backward."""

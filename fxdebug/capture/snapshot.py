@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fxdebug import compat
 from fxdebug.capture.backward.hooks import root_nodes, walk
 from fxdebug.capture.modules import MARK
+from fxdebug.safety.weak import Ref
 from fxdebug.tensors.containers import ATOMS, MAX_OBJECT_DEPTH, children, is_container, is_leaf
 
 _CONTAINERS = (list, dict, deque, set)
@@ -28,6 +29,7 @@ class Contents:
         """A routine one keeps no graph of an earlier call alive, and of a large attribute only its length."""
         self.copies: list[tuple[Any, Any]] = []
         self.tensors: list[Tensor] = []
+        self.originals: dict[int, tuple[Ref, tuple[int, int] | None]] = {}  # by a detached copy's id, with their slots
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._lengths: list[tuple[Any, int]] = []
         self._objects: list[Any] = []  # whose attributes are among the copies
@@ -114,7 +116,9 @@ class Contents:
 
     def _held(self, item: Any) -> Any:
         if self._is_routine and isinstance(item, Tensor) and not item.is_leaf:
-            return item.detach().requires_grad_()
+            copy = item.detach().requires_grad_()
+            self.originals[id(copy)] = Ref(item), compat.gradient_slot(item)
+            return copy
         return item
 
 

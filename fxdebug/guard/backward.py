@@ -130,7 +130,7 @@ class Guards:
             call = maker or (oldest if compat.sequence_nr(node) < oldest.start.first_node else None)
             is_freed_by_this_pass = maker is not None and not maker.is_finished and _FREED in error_text(error)
             if call is not None and not is_freed_by_this_pass and fails_to_unpack(node, error):
-                blame = replay.explain_node(call.start, error, node)
+                blame = replay.explain_node(call.start, error, node, self._watched.owners.order)
                 return None if blame is None else Blamed(call.check, blame)
         return None
 

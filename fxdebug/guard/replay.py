@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal
@@ -77,8 +77,10 @@ def explain_backward_exception(start: StartingPoint, error: Exception, gradients
     return _if_the_same(start, outcome, error) or _by_traceback(start, error, "backward", why)
 
 
-def explain_node(start: StartingPoint, error: Exception, node: Any) -> Blame | None:
+def explain_node(start: StartingPoint, error: Exception, node: Any, graph: Sequence[Any]) -> Blame | None:
     """Blame an autograd node that can't have its saved tensor. A replay makes the call's nodes in the same order."""
+    if _has_finished_a_backward(start, is_in_a_backward=True):
+        return None
     outcome = _replay(start, Run.attempt, needs_same_values=False)
     if outcome.obstacle or outcome.recorder is None:
         return None
@@ -89,10 +91,13 @@ def explain_node(start: StartingPoint, error: Exception, node: Any) -> Blame | N
     blame.facts["autograd_node"] = node.name()
     tape.is_partial = True  # it has no output
     if number < 0:
-        blame_history(blame, node)
+        start.restore_histories(tape)
+        blame_history(blame, node, graph)
     elif ops and ops[-1].end_node - tape.first_node == start.end_node - start.first_node:
         blame.red = next((op for op in ops if op.first_node <= tape.first_node + number < op.end_node), None)
         explain_spoiled(blame, node)
+    else:
+        blame.notes.append(f"A replay built another graph than the call did, so the op of {node.name()} is not known.")
     return blame
 
 
@@ -159,16 +164,18 @@ def is_compiled(start: StartingPoint) -> bool:
 def _find_failure(
     start: StartingPoint, gradients: dict[int, Tensor] | None, *, is_in_a_backward: bool = False
 ) -> Outcome:
-    finished_backwards = start.backwards
-    if is_in_a_backward and not start.has_returned:
-        finished_backwards -= 1  # the one that is under way within the call is counted already
-    if finished_backwards > 0:
+    if _has_finished_a_backward(start, is_in_a_backward=is_in_a_backward):
         return Outcome("The call was not replayed: it had finished a backward pass, and may have updated its weights")
     seeds = _seeds(gradients) if gradients else None
     outcome = _replay(start, lambda run: (None, run.find_failure(seeds)), saves=bool(gradients or start.backwards))
     if outcome.obstacle == _WOULD_NOT_FIT:
         gc.collect()  # the error and its frames hold each other, and with that all the memory that was left
     return outcome
+
+
+def _has_finished_a_backward(start: StartingPoint, *, is_in_a_backward: bool) -> bool:
+    under_way = 1 if is_in_a_backward and not start.has_returned else 0  # within the call, and counted already
+    return start.backwards > under_way
 
 
 def _replay(

@@ -79,6 +79,12 @@ class StartingPoint:
         """Whether a gradient may flow on from the call into an input or an attribute."""
         return any([tensor.requires_grad for tensor in self._contents.tensors])  # noqa: C419 - faster
 
+    def restore_histories(self, tape: Tape) -> None:
+        """Point a replay's tape at the attributes that had a graph, of which the replay saw detached copies."""
+        for value in (*tape.inputs, *tape.outsiders):
+            if (original := self._contents.originals.get(id(value.tensor()))) is not None:
+                value.ref, value.gradient_slot = original
+
     def has_a_copy_of(self, tensor: Tensor) -> bool:
         return any(kept is tensor for kept, _, _ in self._copies)
 
