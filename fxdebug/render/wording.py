@@ -39,6 +39,7 @@ VERDICT_WORDS = ("cause", "try", "hint")  # the other rows of `advice` are evide
 OPERANDS_IN_A_BOX = 5  # that of the red node, in the picture and in the viewer
 _MAX_DIMS = 12
 _RUN_IT_AGAIN = re.compile(r"\s(Hint: enable anomaly detection|CUDA kernel errors might be asynchronously).*", re.S)
+_BACKWARD_CALLS = ("backward", "torch.autograd.backward", "torch.autograd.grad")
 _KIND_NAMES = {"rewritten": "written through a view", "marker": "Python code"}
 
 
@@ -87,7 +88,13 @@ def headline(run: Run) -> str:
         return f"{name} {verb} in Python code"
     if failure.phase == "update":
         return f"{name} {verb} in {clip(node.target, 60)}"
-    return f"{name} {verb}{_symptom(failure, node)} {_whereabouts(run, node)}, {failure.phase} pass"
+    return f"{name} {verb}{_symptom(failure, node)} {_whereabouts(run, node)}, {_pass_of(failure, node)} pass"
+
+
+def _pass_of(failure: Failure, node: Node) -> str:
+    """A refused `backward` or `grad` is recorded like any op, but it is the backward pass that fails to start."""
+    is_refused = failure.kind == "exception" and node.target in _BACKWARD_CALLS
+    return "backward" if is_refused else failure.phase
 
 
 def _against(run: Run, comparison: Comparison, node: Node | None) -> str:
