@@ -39,7 +39,7 @@ def ensure_started() -> None:
     Job.current = new_job()
     atexit.register(_end_at_exit)
     if hasattr(os, "register_at_fork"):  # a child doesn't tell of its parent's incidents
-        os.register_at_fork(after_in_child=lambda: Job.current.survived.clear())
+        os.register_at_fork(after_in_child=lambda: Job.current.reported.clear())
 
 
 def _end_at_exit() -> None:
@@ -58,6 +58,6 @@ def separate_job(held_back: list[Any]) -> Steps[None]:
         yield
     finally:
         Job.current = outer
-        outer.survived += job.survived  # to be told of at the very end, as without this block
-        job.survived.clear()
+        outer.reported += job.reported  # to be told of at the very end, as without this block
+        job.reported.clear()
     job.end()

@@ -21,15 +21,16 @@ _SPOILED = 1e6  # a weight so large is as good as infinite
 
 @dataclass(eq=False)
 class Incident:
-    """A failure that the job went on from."""
+    """A failure that has had a report, with its repeats."""
 
     headline: str
     optimiser: TrackedOptimiser | None  # None where nothing is trained, so that `first` and `last` count calls
-    first: int
+    first: int  # 0 if it belongs to no step or call
     last: int
     picture: str = ""
     rank: int | None = None
     count: int = 1
+    is_survived: bool = False  # the job is known to have gone on from it
     is_nonfinite: bool = False  # the job went on with a NaN or inf, which may have spoiled something
     is_a_mistake: bool = False
     has_spread: bool = False  # the user has been told that it reached the weights
@@ -73,13 +74,11 @@ class Incidents:
         self.by_key: dict[Hashable, Incident] = {}
         self.latest: Incident | None = None  # of those that may have spoiled something
 
-    def add(self, key: Hashable, blame: Blame, incident: Incident) -> bool:
-        """Remember a new incident. False if there are too many already."""
+    def add(self, key: Hashable, blame: Blame, incident: Incident) -> None:
+        """Remember a new incident, unless there are too many already."""
         self.note(incident, blame)
-        if len(self.by_key) >= _MAX_INCIDENTS:
-            return False
-        self.by_key[key] = incident
-        return True
+        if len(self.by_key) < _MAX_INCIDENTS:
+            self.by_key[key] = incident
 
     def note(self, incident: Incident, blame: Blame | None = None) -> None:
         """Note that it has just happened, for the first time or again."""

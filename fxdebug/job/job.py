@@ -20,6 +20,8 @@ from fxdebug.job.step import Step
 from fxdebug.job.trained_models import TrainedModel
 from fxdebug.safety.weak import WeakTable
 
+MAX_REPORTED = 1000
+
 
 class DebugMode:
     """One `set_debug(True)`. Its models share their options and incidents, and so `max_reports`."""
@@ -67,7 +69,7 @@ class Job:
         self.optimisers = TrackedOptimisers()
         self.loop = TrainingLoop()
         self.memory = MemoryLog()
-        self.survived: list[Incident] = []  # the incidents that it went on from
+        self.reported: list[Incident] = []  # one for each report that the user has seen
         # The latest errors that got no files, each known by its note, with what saves it. Clean-up code may catch a
         # few more while the fatal one is on its way out.
         self.unsaved_errors: deque[tuple[str, Callable[[BaseException], object]]] = deque(maxlen=8)
@@ -81,14 +83,15 @@ class Job:
         known = self._models.get(stored)
         return known or self._models.setdefault(stored, CheckedModel(settings.restore(stored), stored["model"]))
 
-    def add_survived(self, incident: Incident) -> None:
-        if incident not in self.survived:
-            self.survived.append(incident)
+    def add_reported(self, incident: Incident, *, is_survived: bool = False) -> None:
+        incident.is_survived |= is_survived
+        if len(self.reported) < MAX_REPORTED and incident not in self.reported:
+            self.reported.append(incident)
 
     def end(self) -> None:
         """Tell the observers that the job is over. A second call has no incidents left to tell of."""
-        survived, self.survived = self.survived, []
-        self.observers.job_ended(survived)
+        self.observers.job_ended(self.reported.copy())
+        self.reported.clear()
 
 
 def latest_step() -> Step:

@@ -105,8 +105,8 @@ class Observer:
     def eval_called(self, model: nn.Module) -> None:
         """A model that has been called before is being put in `eval()`."""
 
-    def job_ended(self, survived: Sequence[Incident]) -> None:
-        """The job is over, and went on from these incidents."""
+    def job_ended(self, reported: Sequence[Incident]) -> None:
+        """The job is over, and has had a report of each of these incidents."""
 
 
 class Observers(Observer):

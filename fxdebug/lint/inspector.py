@@ -156,7 +156,7 @@ class Inspector(Observer):
     def eval_called(self, model: nn.Module) -> None:
         self._modes.note_eval(model)
 
-    def job_ended(self, survived: Sequence[Incident]) -> None:
+    def job_ended(self, reported: Sequence[Incident]) -> None:
         self._report_now(self._modes.judge_trials())
         for mode in self._modes.with_dropout:
             self._report_now(mode.judge_dropout(()))

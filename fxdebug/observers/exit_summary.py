@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from fxdebug.calls import ranks
 from fxdebug.job.incidents import Incident
-from fxdebug.job.job import Job
+from fxdebug.job.job import MAX_REPORTED, Job
 from fxdebug.job.observer import Observer, Update
 from fxdebug.job.optimiser import TrackedOptimiser, updates_any
 from fxdebug.safety.weak import WeakTable
+from fxdebug.schema.wording import count
 from fxdebug.text import clip, visible
 
 _MAX_LISTED = 5
@@ -27,13 +28,14 @@ class ExitSummary(Observer):
         self._latest = update.tracked
         if update.tracked not in self._seen:
             self._seen[update.tracked] = None
-            for incident in Job.current.survived:
+            for incident in Job.current.reported:
                 if updates_any(update.optimiser, {id(ref()) for ref in incident.weights}):
                     incident.successor = update.tracked
 
-    def job_ended(self, survived: Sequence[Incident]) -> None:
+    def job_ended(self, reported: Sequence[Incident]) -> None:
+        survived = [incident for incident in reported if incident.is_survived]
         if survived and sys.stderr is not None:
-            lines = _list(survived)
+            lines = _list(Job.current.reported)  # with the mistakes that only the job's end has proved
             if state := self._state_of_the_weights([one for one in survived if not one.is_a_mistake]):
                 lines.append(f"  {state}")
             sys.stderr.write("".join(f"{visible(line)}\n" for line in lines))
@@ -54,13 +56,16 @@ class ExitSummary(Observer):
 
 
 def _list(incidents: Sequence[Incident]) -> list[str]:
-    count = "1 incident" if len(incidents) == 1 else f"{len(incidents):,} incidents"
+    """A line for each report that the user has seen."""
     rank = next((incident.rank for incident in incidents if incident.rank is not None), None)
-    lines = [f"fxdebug: this job had {count}{ranks.on_rank(rank)}"]
+    saved = sum(bool(incident.picture) for incident in incidents)
+    share = f" ({saved:,} saved)" if saved < len(incidents) else ""
+    at_least = "at least " if len(incidents) >= MAX_REPORTED else ""
+    lines = [f"fxdebug: this job had {at_least}{count(len(incidents), 'report')}{ranks.on_rank(rank)}{share}"]
     for incident in incidents[:_MAX_LISTED]:
-        lines.append(f"  {incident.span}: {clip(incident.headline, 200)}")
-        if incident.picture:
-            lines.append(f"    see {incident.picture}")
+        when = f"{incident.span}: " if incident.first else ""
+        where = f"; see {incident.picture}" if incident.picture else ""
+        lines.append(f"  {when}{clip(incident.headline, 200)}{where}")
     if len(incidents) > _MAX_LISTED:
         lines.append(f"  and {len(incidents) - _MAX_LISTED:,} more")
     return lines

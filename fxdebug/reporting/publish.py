@@ -126,8 +126,11 @@ def publish_run(run: Run, options: Options, error: BaseException | None = None) 
     from fxdebug.render import terminal
 
     report = stamped(run)
+    incident = Incident(terminal.headline(report), None, 0, 0, rank=report.rank)
+    Job.current.add_reported(incident)
     if options.max_reports:
-        Unpublished(report, None, error, dataclasses.replace(options, save_tensors=False), {}).publish(sys.stderr)
+        unpublished = Unpublished(report, None, error, dataclasses.replace(options, save_tensors=False), {})
+        incident.picture = unpublished.publish(sys.stderr)
         return
     terminal.print_summary(report)
     if error is not None:
@@ -163,7 +166,11 @@ def _report(check: Check, blame: Blame, error: BaseException | None, moment: Mom
     inputs = check.saved_inputs.get(model_id) or next(reversed(check.saved_inputs.values()), {})
     unpublished = Unpublished(report, blame.call, error, check.options, inputs)
 
-    picture = ""
+    step = moment.step if moment else report.step or 1
+    incident = Incident(headline(report), moment.optimiser if moment else None, step, step, rank=report.rank)
+    incident.is_nonfinite = blame.kind == "nonfinite" and error is None
+    incident.is_a_mistake = blame.kind == "mistake"
+
     held_back = job.held_back if check.options.out_dir is None else None  # who chose a folder wants the files
     if held_back is not None:
         held_back.append(unpublished)
@@ -171,34 +178,35 @@ def _report(check: Check, blame: Blame, error: BaseException | None, moment: Mom
             return  # whoever holds it back picks the one that was not caught
     elif (first := incidents.by_key.get(key)) is not None:
         check.add_to_steps_of(first, moment.step if moment else None)
-        job.add_survived(first)
+        job.add_reported(first, is_survived=True)
         where = f"see {first.picture}" if first.picture else "no picture of it was saved"
-        _leave_unsaved(unpublished, f"this repeats the failure in {first.began}; {where}")
+        _leave_unsaved(unpublished, incident, f"this repeats the failure in {first.began}; {where}")
         return
     elif next(incidents.saved) <= check.options.max_reports:
-        picture = unpublished.publish(sys.stderr)
+        incident.picture = unpublished.publish(sys.stderr)
     else:
         limit = f"max_reports={check.options.max_reports}"
-        _leave_unsaved(unpublished, f"no picture saved, since {limit} was reached")
+        _leave_unsaved(unpublished, incident, f"no picture saved, since {limit} was reached")
         print(f"fxdebug: {visible(headline(report))}; not saved ({limit})", file=sys.stderr)
 
-    step = moment.step if moment else report.step or 1
-    incident = Incident(headline(report), moment.optimiser if moment else None, step, step, picture, report.rank)
-    incident.is_nonfinite = blame.kind == "nonfinite" and error is None
-    incident.is_a_mistake = blame.kind == "mistake"
-    # Only its repeat shows that the job went on from an error.
-    if incidents.add(key, blame, incident) and held_back is None and error is None:
-        job.add_survived(incident)
+    incidents.add(key, blame, incident)
+    if held_back is None:
+        job.add_reported(incident, is_survived=error is None)  # only its repeat shows that the job survived an error
 
 
-def _leave_unsaved(unpublished: Unpublished, text: str) -> None:
+def _leave_unsaved(unpublished: Unpublished, incident: Incident, text: str) -> None:
     """Give an error this note in place of files, which it gets only if it turns out to end the job."""
     if unpublished.error is None:
         return
     note = _add_note(unpublished.error, text)
+    bare = dataclasses.replace(unpublished, error=None, call=None, inputs={})  # these would keep tensors
+
+    def publish(error: BaseException) -> None:
+        incident.picture = dataclasses.replace(bare, error=error).publish(sys.stderr)
+        Job.current.add_reported(incident)
+
     if unpublished.options.max_reports:
-        bare = dataclasses.replace(unpublished, error=None, call=None, inputs={})  # these would keep tensors
-        unsaved_errors.keep(note, lambda error: dataclasses.replace(bare, error=error).publish(sys.stderr))
+        unsaved_errors.keep(note, publish)
 
 
 def _add_note(error: BaseException, text: str) -> str:

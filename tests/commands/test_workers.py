@@ -62,7 +62,7 @@ def test_two_spawned_ranks_are_checked_and_neither_hangs(python, tmp_path, repor
     by_rank = sorted(loaded(reports), key=lambda report: report.rank)  # the healthy run left none
     assert [(report.training_step, report.failure.received) for report in by_rank] == [(3, True), (3, False)]
     assert red(by_rank[1]).function == "sqrt"
-    assert "this job had 1 incident on rank 1" in outcome.err
+    assert "this job had 1 report on rank 1" in outcome.err
 
 
 def test_a_forked_workers_exception_gets_the_report_and_its_parents_none(python, tmp_path, reports):

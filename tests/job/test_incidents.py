@@ -43,10 +43,10 @@ def test_what_follows_from_spoiled_weights_is_counted(way, reports, capsys):
         train(model, {3}, 40)
     (report,) = loaded(reports)
     assert capsys.readouterr().err.count("the update of training step 3 spread this to the weights") == 1
-    first, incident, picture, weights = last_words(capsys)
-    assert first == "fxdebug: this job had 1 incident"
+    first, incident, weights = last_words(capsys)
+    assert first == "fxdebug: this job had 1 report"
     assert incident.startswith(f"  training step 3, and 37 more up to 40: {report.name} failed with NaN")
-    assert picture == f"    see {reports / report.name}.svg"
+    assert incident.endswith(f"; see {reports / report.name}.svg")
     assert weights == "  the trained weights held NaN or inf after the last update"
     assert not last_words(capsys)
 

@@ -76,3 +76,41 @@ def test_the_summary_is_printed_once(capsys):
     assert "held NaN or inf" in last_line(capsys)
     Job.current.end()
     assert capsys.readouterr().err == ""
+
+
+def fail_in_other_ways(model):
+    for x in (torch.ones(2, 5), torch.ones(2, 4).double()):
+        with pytest.raises(RuntimeError):
+            model(x)
+
+
+@pytest.mark.parametrize(("max_reports", "share"), [(5, ""), (2, " (2 saved)")])
+def test_every_report_that_was_seen_is_counted_and_has_one_line(max_reports, share, capsys):
+    model = fxdebug.checked(mlp(), on_nonfinite="warn", max_reports=max_reports)
+    fail_in_other_ways(model)
+    train(model, bad_step=3, skips=True)
+    seen = [line for line in capsys.readouterr().err.splitlines() if line.startswith("fxdebug: Sequential failed")]
+    Job.current.end()
+    first, *listed, weights = capsys.readouterr().err.splitlines()
+    assert len(seen) == len(listed) == 3 and (first, weights) == (f"fxdebug: this job had 3 reports{share}", FINITE)
+
+
+def test_errors_that_the_caller_got_once_each_need_no_closing_words(capsys):
+    fail_in_other_ways(fxdebug.checked(mlp()))
+    capsys.readouterr()
+    Job.current.end()
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(("bad_step", "closing"), [(3, ["fxdebug: this job had 2 reports"]), (None, [])])
+def test_a_mistake_that_the_end_proves_is_counted_but_is_not_repeated_alone(bad_step, closing, capsys):
+    model, never_stepped = fxdebug.checked(mlp(), on_nonfinite="warn"), fxdebug.checked(mlp(), lint=True)
+    train(model, bad_step, skips=True)
+    _optimiser = torch.optim.SGD(never_stepped.parameters(), 0.01)
+    for _ in range(40):
+        never_stepped(torch.ones(2, 4)).square().mean().backward()
+    capsys.readouterr()
+    Job.current.end()
+    Job.current.end()
+    lines = capsys.readouterr().err.splitlines()
+    assert "is not learning" in lines[0] and [line for line in lines if "this job had" in line] == closing
