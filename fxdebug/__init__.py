@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from fxdebug.probes.probe import Probe
     from fxdebug.report import Report, last_report, load
     from fxdebug.tracing.trace import trace
+    from fxdebug.trackers.tensorboard import log_to_tensorboard
+    from fxdebug.trackers.wandb import log_to_wandb
 del TYPE_CHECKING
 
 _HOMES = {
@@ -33,6 +35,8 @@ _HOMES = {
     "compare": "comparing.compare",
     "last_report": "report",
     "load": "report",
+    "log_to_tensorboard": "trackers.tensorboard",
+    "log_to_wandb": "trackers.wandb",
     "record": "checking.record",
     "set_debug": "checking.checked",
     "trace": "tracing.trace",
@@ -54,6 +58,8 @@ __all__ = [
     "compare",
     "last_report",
     "load",
+    "log_to_tensorboard",
+    "log_to_wandb",
     "record",
     "set_debug",
     "trace",

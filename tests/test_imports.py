@@ -40,6 +40,7 @@ MAY_IMPORT = {
     "render.picture": RENDER,
     "render.viewer": RENDER,
     "report": GROUND | {"schema", "render"},
+    "trackers": GROUND | {"schema", "render", "report"},
     "journal": GROUND | {"schema", "analysis", "render"},
     "compat": GROUND,
     "compat_compiler": GROUND | {"capture.patching", "capture.stacks"},
@@ -51,7 +52,7 @@ MAY_IMPORT = {
     "comparing": EVERY_LAYER | {"compat_compiler"},
     "passes": EVERY_LAYER | {"comparing"},
     "integrations": EVERY_LAYER,
-    "commands": EVERY_LAYER | {"journal", "monitor", "probes", "tracing", "__init__"},
+    "commands": EVERY_LAYER | {"journal", "monitor", "probes", "tracing", "trackers", "__init__"},
     "cli": GROUND | {"commands"},
     "__main__": {"cli"},
     "__init__": {
@@ -63,9 +64,10 @@ MAY_IMPORT = {
         "probes",
         "report",
         "tracing",
+        "trackers",
     },
 }
-MAY_IMPORT["reporting"] |= {"analysis", "render", "report"}
+MAY_IMPORT["reporting"] |= {"analysis", "render", "report", "trackers"}
 MAY_IMPORT["lint"] |= {"analysis"}
 MAY_IMPORT["checking"] |= {"report"}
 WITHOUT_TORCH = GROUND | {"schema", "analysis", "render", "report", "journal", "cli"}

@@ -17,7 +17,8 @@ def test_importing_loads_no_torch():
 
 def test_the_public_names_are_these_and_no_others():
     names = """Breakpoint Interpreter NonFiniteError Probe Report TensorInspector annotate annotate_nodes
-        check_passes checked compare last_report load record set_debug trace unchecked watch"""
+        check_passes checked compare last_report load log_to_tensorboard log_to_wandb record set_debug trace unchecked
+        watch"""
     assert dir(fxdebug) == names.split()
     assert all(callable(getattr(fxdebug, name)) for name in dir(fxdebug))
 

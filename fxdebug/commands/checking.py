@@ -16,6 +16,8 @@ from fxdebug.commands.importing import after_import
 from fxdebug.journal import last_words
 from fxdebug.safety import warning_places
 from fxdebug.safety.interrupts import Steps, switch
+from fxdebug.trackers.tensorboard import log_to_tensorboard
+from fxdebug.trackers.wandb import log_to_wandb
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,23 @@ class Settings:
     options: dict[str, Any]
     program: str  # its name
     stall_after: float
+    tensorboard: str | None = None  # the folder
+    wandb: bool = False
+
+    def flags(self) -> list[str]:
+        """The same, for another `fxdebug run`."""
+        given = self.options | {"stall_after": self.stall_after}
+        if self.tensorboard is not None:
+            given["tensorboard"] = self.tensorboard
+        if self.wandb:
+            given["wandb"] = True
+        return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in given.items()]
+
+    def attach_trackers(self) -> None:
+        if self.tensorboard is not None:
+            log_to_tensorboard(self.tensorboard)
+        if self.wandb:
+            log_to_wandb()
 
 
 @switch
@@ -51,6 +70,7 @@ def checking_this_process(settings: Settings, *, is_a_child: bool = False) -> St
 
     warning_places.put_in()  # our frames are on the stack from the program's first line
     last_words.listen_for_signals()
+    settings.attach_trackers()
     _check_workers(settings)
     after_import("torch", begin)
     error = yield
@@ -146,6 +166,4 @@ def _under_run(command: list[Any], settings: Settings) -> list[Any]:
     is_a_program = bool(program) and (program[0] == "-m" or not program[0].startswith("-"))
     if command[:1] != [sys.executable] or not is_a_program or program == ["-m", "fxdebug"]:
         return command
-    options = settings.options | {"stall_after": settings.stall_after}
-    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
-    return [*command[:start], "-m", "fxdebug", "run", *flags, *command[start:]]
+    return [*command[:start], "-m", "fxdebug", "run", *settings.flags(), *command[start:]]

@@ -12,6 +12,8 @@ from fxdebug.commands.program import Program, find_module, find_script
 from fxdebug.journal import reports
 from fxdebug.safety import faults
 from fxdebug.safety.tracebacks import drop_own_frames
+from fxdebug.trackers.tensorboard import TensorBoard, lasting_folder
+from fxdebug.trackers.wandb import WeightsAndBiases
 
 SUMMARY = "Run a program, unchanged, and explain its first failure: in a model, the loss, the update or the data."
 
@@ -38,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_STALL_AFTER,
         help=f"report a hang after so long a wait for a batch or for other ranks (default: {_STALL_AFTER})",
     )
+    add("--tensorboard", metavar="FOLDER", help="also send each report to TensorBoard, in this folder")
+    add("--wandb", action="store_true", help="also send each report to the program's own Weights & Biases run")
     add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
     add("program", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="all that follows SCRIPT is its own")
 
@@ -51,12 +55,19 @@ def execute(options: argparse.Namespace) -> int:
     try:
         given = {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
         folder = parse(given).folder
-    except (TypeError, ValueError) as error:
+        tensorboard = None if options.tensorboard is None else lasting_folder(options.tensorboard)
+        if tensorboard is not None:
+            TensorBoard.require_library()
+        if options.wandb:
+            WeightsAndBiases.require_library()
+    except (TypeError, ValueError, ModuleNotFoundError) as error:
         raise BadInput(str(error)) from None
     with faults.contained("read the journals of earlier jobs"):
         reports.tell_of_earlier_deaths(folder)
     name = target if options.as_module else Path(target).stem
-    return _run(script, target, arguments, Settings(given, name, float(options.stall_after)))
+    return _run(
+        script, target, arguments, Settings(given, name, float(options.stall_after), tensorboard, options.wandb)
+    )
 
 
 def _seconds(text: str) -> float:

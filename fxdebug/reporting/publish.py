@@ -28,9 +28,7 @@ from fxdebug.safety import faults
 from fxdebug.safety.gc_pause import collector_paused
 from fxdebug.schema.data import Run
 from fxdebug.text import visible
-
-_logger = logging.getLogger("fxdebug")
-_logger.addHandler(logging.NullHandler())
+from fxdebug.trackers.handler import LOGGER, trackers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Unpublished:
         with faults.contained("print the summary"):
             terminal.print_saved((*saved.paths, *extras), stream)
         picture = str(saved.paths[0]) if saved.paths else ""
-        with faults.contained("log the report"):
+        with faults.contained("log the report"), private_python_stream():
             _log(self.report, picture)
         display.show_failure(self.report)
         return picture
@@ -123,16 +121,17 @@ def report_mistake(check: Check, blame: Blame, moment: Moment | None) -> None:
 
 def publish_run(run: Run, options: Options, error: BaseException | None = None) -> None:
     """Tell of a failure that belongs to no check: a hang, or a DataLoader's error."""
-    from fxdebug.render import terminal
+    with private_python_stream():
+        from fxdebug.render import terminal
 
-    report = stamped(run)
-    incident = Incident(terminal.headline(report), None, 0, 0, rank=report.rank)
-    Job.current.add_reported(incident)
-    if options.max_reports:
-        unpublished = Unpublished(report, None, error, dataclasses.replace(options, save_tensors=False), {})
-        incident.picture = unpublished.publish(sys.stderr)
-        return
-    terminal.print_summary(report)
+        report = stamped(run)
+        incident = Incident(terminal.headline(report), None, 0, 0, rank=report.rank)
+        Job.current.add_reported(incident)
+        if options.max_reports:
+            unpublished = Unpublished(report, None, error, dataclasses.replace(options, save_tensors=False), {})
+            incident.picture = unpublished.publish(sys.stderr)
+            return
+        terminal.print_summary(report)
     if error is not None:
         _add_note(error, "no picture saved, since max_reports=0")
 
@@ -226,8 +225,13 @@ def _log(report: Report, picture: str) -> None:
         if getattr(handler, "stream", None) is sys.stderr:
             handler.addFilter(_is_of_another_logger)
     where = f"; see {picture}" if picture else ""
-    _logger.error("%s%s", headline(report), where, extra={"report": report})
+    extra = {"report": report, "picture": picture}
+    LOGGER.error("%s%s", headline(report), where, extra=extra)
+    # `dictConfig` and `logging.disable` are meant to silence text, and a tracker was asked for by name.
+    if not LOGGER.isEnabledFor(logging.ERROR):
+        for tracker in trackers():
+            tracker.handle(logging.makeLogRecord(extra))
 
 
 def _is_of_another_logger(record: logging.LogRecord) -> bool:
-    return record.name != _logger.name
+    return record.name != LOGGER.name

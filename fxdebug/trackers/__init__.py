@@ -1,0 +1,1 @@
+"""Sending reports to TensorBoard and to Weights & Biases, through the `fxdebug` logger."""
