@@ -1,12 +1,11 @@
 # Every target but test-gpu sets up what it needs in .venv. Only Python 3.11 or later and make have to be there.
 PYTHON ?= python3
 BIN := .venv/bin
-PICTURED := wrong_size nan_forward nan_backward inplace_error float16_overflow diverging not_learning
 
 # Otherwise each Python that a test starts would compile fxdebug again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint bench pictures clean
+.PHONY: demo test test-gpu lint bench manual pictures clean
 
 demo: .venv/installed
 	$(BIN)/python samples/wrong_size.py
@@ -38,14 +37,9 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks
 
-# Draws the samples' pictures for the docs again.
-pictures: .venv/installed
-	for sample in $(PICTURED); do \
-		rm -rf build/pictures && FXDEBUG_DIR=build/pictures $(BIN)/fxdebug run samples/$$sample.py && \
-		cp build/pictures/*.svg docs/images/$$sample.svg || exit 1; \
-	done
-	$(BIN)/fxdebug passes samples/broken_pass.py:Block samples/broken_pass.py:PASSES --input 'f32[4,16]' \
-		-o docs/images/broken_pass.svg; test $$? = 1
+# Runs the samples, and writes their output and their pictures into README.md and docs/. It needs Chromium.
+manual pictures: .venv/installed-dev
+	$(BIN)/python -m docs.refresh
 
 clean:
 	rm -rf .venv build dist fxdebug-reports .mypy_cache .pytest_cache .ruff_cache

@@ -20,7 +20,7 @@ SOURCES = {module: path.read_text(encoding="utf-8") for module, path in FILES.it
 TREES = {module: ast.parse(source) for module, source in SOURCES.items()}
 
 GROUND = {"safety", "console", "files", "text"}
-# The table in docs/internals.md. Each of these folders may import those before it.
+# The layout in docs/internals.md. Each of these folders may import those before it.
 LAYERS = [
     "tensors", "capture", "blame", "reproducer", "calls", "job", "memory", "reporting", "observers", "lint", "guard",
     "checking", "program",

@@ -1,4 +1,3 @@
-import re
 import runpy
 import subprocess
 import sys
@@ -34,20 +33,6 @@ def test_the_diverging_job_gets_one_report_though_it_overflows_in_several_places
         runpy.run_path(str(SAMPLES / "diverging.py"))
     (report,) = loaded(reports)
     assert "the learning rate jumped from 0.05 to 0.5 at step 60" in said(report)
-
-
-@pytest.mark.parametrize(
-    ("sample", "page", "word", "end"),
-    [("not_learning", "not-learning", "detach", "loss"), ("stuck_sample", "hangs-and-deaths", "sample 155", "saved")],
-)
-def test_a_sample_gets_the_summary_that_the_docs_show(sample, page, word, end):
-    command = [sys.executable, "-m", "fxdebug", "run", "--stall-after", "2", f"samples/{sample}.py"]
-    result = subprocess.run(command, cwd=SAMPLES.parent, capture_output=True, encoding="utf-8", timeout=900)
-    summary = result.stderr.partition(f"\n  {end}")[0].rstrip()
-    assert result.returncode == 0 and word in summary
-    assert re.sub(r"waited \d+ s", "waited 2 s", summary) in (SAMPLES.parent / "docs" / f"{page}.md").read_text(
-        encoding="utf-8"
-    )
 
 
 @pytest.fixture

@@ -20,7 +20,8 @@ from fxdebug.schema import wording
 class Interpreter(graph_modules.RecordingInterpreter):
     """Runs a GraphModule or an exported program, and saves, prints and raises as `checked` does.
 
-    Takes the options of `checked`.
+    Takes the options of `checked`. It runs the graph as it stands. A checked GraphModule runs its `forward` instead,
+    which is the old code if the graph was edited with no `recompile()`.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """The part of a journal that needs no thread: the latest steps as they end, and the stack at a fatal signal.
 
-The file has a ring of records, and after it a stretch for each thing that `faulthandler` may write.
+The file has a ring of records, and after it a stretch for each thing that `faulthandler` may write. It is
+written and not mapped into memory, since a mapped file on a full or lost disk would kill the job.
 """
 
 import faulthandler

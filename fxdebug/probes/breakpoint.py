@@ -26,7 +26,8 @@ class Breakpoint(nn.Module):
     """Calls `breakpoint()` before `module` runs and, with `backward`, when its output's gradient arrives.
 
     `when` is a predicate that takes the call's arguments, or "nonfinite", which stops only at inputs or
-    gradients that hold a NaN or an infinity. The `state_dict` keys are those of the bare module.
+    gradients that hold a NaN or an infinity. The `state_dict` keys are those of the bare module, and
+    attributes and indexing reach it too.
     """
 
     def __init__(

@@ -36,6 +36,10 @@ class Probe(nn.Module):
     `print` adds the values. `plot` draws them into the report folder. `log` gets a dict for each line:
     `name`, `direction`, `step`, `min`, `max`, `mean`, `std` and the counts `nan` and `inf`. `reduce` turns
     the tensor into a number of your choice, which joins the line and the dict as `value`.
+
+    A `BW` line has the step of its forward, or the latest for a leaf and under reentrant checkpointing. It shows the
+    tensor's whole gradient, with what arrives by a path around the probe. A complex tensor is summed up by its
+    magnitude, and a DTensor by this rank's shard. A checkpoint's recomputation and a replay are no visits.
     """
 
     def __init__(

@@ -31,6 +31,9 @@ def trace(
 
     Called the same way on inputs of the same shapes, the graph gives the model's outputs. Where the model
     read a value to choose its path, a call that would choose another raises a RuntimeError.
+
+    Buffers and other tensors from before the run are shared with the model, and a lazy module stays initialised.
+    During the run each operand gets a checksum and the garbage collector is paused, to notice unrecorded writes.
     """
     invocation = _with_distinct_inputs(invocation_of(model, args, kwargs))
     with patches.installed(), own_patches.installed(), dry_run(invocation, TraceRecorder) as run:
