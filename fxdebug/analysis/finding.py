@@ -51,13 +51,19 @@ def apply(table: Table, red: Vertex, failure: Failure) -> Findings:
             yield from rule(red, failure)
 
 
-def clash(hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[Vertex] = ()) -> Findings:
-    """Dimensions that disagree, and where each got its size. `first` and `then` are further suspects."""
+def clash(
+    hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[Vertex] = (), advice: str = ""
+) -> Findings:
+    """Dimensions that disagree, and where each got its size. `first` and `then` are further suspects.
+
+    The advice gives way to that of any finding which explains the difference.
+    """
     traced = [(side, axes.history(side)) for side in sides if not axes.is_weight(side.tensor)]
     suspects = interleaved([*(_suspects(side, past) for side, past in traced), then])
     suspects += [side.tensor.maker for side in sides if not side.tensor.is_outsider]
     yield Finding(hint, [*first, *ops_first(suspects)], sides)
     origins = []
+    is_plain = True  # from the operands' own lines in the summary
     for side, past in traced:
         if side.tensor.is_outsider or past.setter in first:
             continue
@@ -65,9 +71,21 @@ def clash(hint: str, *sides: Axis, first: Sequence[Vertex] = (), then: Sequence[
             yield Finding(words.descent(projection))
         else:
             origins.append((side.size, _provenance(past)))
+            is_plain &= past.setter is side.tensor.maker and not words.is_layer(past.setter)
     if origins:
         (size, setter), *others = dict.fromkeys(origins)
-        yield Finding(f"the {size} comes from {setter}" + "".join(f", the {n} from {s}" for n, s in others))
+        text = f"the {size} comes from {setter}" + "".join(f", the {n} from {s}" for n, s in others)
+        yield Finding(text, rank=Rank.DETAIL if is_plain else Rank.USUAL)
+    yield Finding(advice=advice or _where_to_change(sides))
+
+
+def _where_to_change(sides: Sequence[Axis]) -> str:
+    """`change the 8 of text (Linear) at net.py:9 to 6, or the 6 of the input x to 8`."""
+    setters = [words.source(axes.history(side).setter) for side in sides]
+    if len(sides) != 2 or sides[0].size == sides[1].size or setters[0] == setters[1]:
+        return ""
+    one, other = (side.size for side in sides)
+    return f"change the {one} of {setters[0]} to {other}, or the {other} of {setters[1]} to {one}"
 
 
 def _provenance(past: axes.History) -> str:
@@ -77,8 +95,8 @@ def _provenance(past: axes.History) -> str:
     return words.source(past.setter)
 
 
-def wrong_rank(hint: str, *tensors: Vertex) -> Findings:
-    """Tensors with the wrong number of dimensions, and the op that last changed it."""
+def wrong_rank(hint: str, *tensors: Vertex, advice: str = "") -> Findings:
+    """Tensors with the wrong number of dimensions, and the op that last changed it. The advice is as for `clash`."""
     suspects = interleaved(map(_rank_suspects, tensors))
     yield Finding(hint, [suspect for suspect in suspects if suspect.node.kind != "parameter"])
     for tensor in tensors:
@@ -87,7 +105,17 @@ def wrong_rank(hint: str, *tensors: Vertex) -> Findings:
             change = _RANK_CHANGES.get(result.rank - before.rank, "changed the rank")
             if result.function in BROADCASTING and result.rank > before.rank:
                 change += " by broadcasting"
-            yield Finding(f"{words.source(result)} {change}: {before.info} → {result.info}")
+            hint = f"{words.source(result)} {change}: {before.info} → {result.info}"
+            yield Finding(hint, advice=_against_the_change(result, before))
+    yield Finding(advice=advice)
+
+
+def _against_the_change(result: Vertex, before: Vertex) -> str:
+    """Advice for a change of rank that comes unasked."""
+    op = result.maker
+    if op.function == "squeeze" and len(op.arguments) == 1 and before.shape[0] == 1:
+        return "give squeeze a dim: without one it also drops a batch of 1"
+    return ""
 
 
 def _rank_suspects(tensor: Vertex) -> list[Vertex]:

@@ -30,7 +30,8 @@ def name(tensor: Vertex) -> str:
         return str(tensor.info)
     if node.kind == "piece" and len(tensor.maker.node.outputs) > 1 and not is_layer(tensor.maker):
         return f"piece {node.piece} of {subject(tensor.maker)}"
-    return f"the result of {subject(tensor.maker)}"
+    op = tensor.maker
+    return f"the result of {subject(op) if op.node.kind == 'marker' or is_layer(op) else numbered(op)}"
 
 
 def shaped(tensor: Vertex) -> str:
@@ -57,6 +58,12 @@ def operation(op: Vertex) -> str:
     if op.node.inplace and not op.node.kwargs.get("inplace"):
         return f"{op.function}_"
     return op.function or op.node.target
+
+
+def numbered(op: Vertex) -> str:
+    """`transpose_3`, as the picture has it, where `transpose` alone is the name of another node."""
+    stem, _, number = wording.name_of(op.node).rpartition("_")
+    return op.node.name if not op.node.label and number.isdigit() and stem == operation(op) else operation(op)
 
 
 def subject(op: Vertex) -> str:
@@ -90,7 +97,7 @@ def source(vertex: Vertex) -> str:
         return with_class(subject(op), op.graph.module_types.get(node.module)) + place(op)
     if wording.is_generated(node.stack) and not node.inplace and op.code.startswith(f"{wording.name_of(node)} = "):
         return wording.name_of(node) + place(op)
-    return operation(op) + place(op)
+    return numbered(op) + place(op)
 
 
 def with_class(path: str, kind: str | None) -> str:

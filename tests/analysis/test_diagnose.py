@@ -77,7 +77,7 @@ def test_a_broken_real_model_is_told_both_widths(name):
     model, args, kwargs = models.build(name)
     path = models.break_middle_layer(model)
     failure = fxdebug.record(model, args, kwargs).failure
-    layer, _, expected, _, _, _, got, *_ = failure.hints[0].split()
+    layer, _, expected, _, _, _, got, *_ = next(hint for hint in failure.hints if " expects " in hint).split()
     assert (layer, int(expected)) == (path, int(got) + 1)
     assert failure.related
 

@@ -270,7 +270,7 @@ def test_a_shape_error_under_autocast_says_nothing_of_dtypes():
 
 def test_a_plain_attribute_is_said_to_stay_behind():
     model = Holder(lambda self, a: self.fc(a) + self.offset, fc=nn.Linear(2, 2), offset=x(2)).to("meta")
-    assert "the plain attribute offset; to() moves only" in hints(model, x(2).to("meta"))
+    assert "the plain attribute offset; register it with register_buffer" in hints(model, x(2).to("meta"))
 
 
 def test_out_of_memory_lists_the_largest_tensors_but_no_views():

@@ -130,8 +130,9 @@ def test_the_odd_weight_is_blamed_and_not_the_embedding(name, layer, depth, inde
 
 def test_the_hint_gives_the_shape_that_the_others_have():
     assert hints(swapped(transformer(), "blocks.1.k", nn.Linear(20, 8)), ids(2, 5)).splitlines() == [
+        f"blocks.1.k.weight {ODD}: it is [8,20], where blocks.0.k.weight and 1 more like it are [8,16]"
+        "; build blocks.1.k like the others, with a size of 16 in the place of 20",
         "blocks.1.k expects 20 features and got 16",
-        f"blocks.1.k.weight {ODD}: it is [8,20], where blocks.0.k.weight and 1 more like it are [8,16]",
     ]
 
 
@@ -236,7 +237,7 @@ def test_a_guarded_call_knows_the_layers_that_did_not_run():
     model = swapped(transformer(), "blocks.0.norm", nn.LayerNorm(20))
     with pytest.raises(RuntimeError):
         fxdebug.checked(model, mode="guard", max_reports=0)(ids(2, 5))
-    assert f"blocks.0.norm.weight {ODD}" in fxdebug.last_report().failure.hints[1]
+    assert f"blocks.0.norm.weight {ODD}" in fxdebug.last_report().failure.hints[0]
 
 
 def test_a_lazy_layer_that_did_not_run_is_no_peer():

@@ -208,7 +208,7 @@ LAYERS = {
     ),
     "padding mask": Twins(
         attend("key_padding_mask"), (x(2, 5, 4), ids(2, 5)),
-        "= [5,2] and got f32[2,5]; it reads [steps,batch",
+        "it reads [steps,batch",
         (x(2, 5, 4), ids(5, 2)), "it reads",
         attend("key_padding_mask", nn.MultiheadAttention(4, 2, batch_first=True)),
     ),

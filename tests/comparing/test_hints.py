@@ -122,8 +122,8 @@ def layer_norm_by_hand(x, dim=-1, correction=0, eps=1e-5, root=torch.sqrt, last=
     ("mistake", "function", "hint"),
     [
         ({"dim": -2}, "mean", "^$"),
-        ({"correction": 1}, "var", r"^this is 1\.143 times the variance of layer_norm .* in the reference$"),
-        ({"eps": 0.01}, "add", r"^this adds 0\.01 to the variance of .*, where the reference has eps 1e-05$"),
+        ({"correction": 1}, "var", r"^this is 1\.143 times the variance of layer_norm .* in the reference\n"),
+        ({"eps": 0.01}, "add", r"^this adds 0\.01 to the variance of .*, where the reference has eps 1e-05; use"),
         ({"root": torch.log1p}, "log1p", "^$"),
         ({"last": torch.sin}, "sin", "^$"),
     ],
@@ -144,7 +144,7 @@ def test_a_hand_written_rms_norm_with_another_eps_is_told_so(eps, spelled):
     norm = nn.RMSNorm(8, eps)
     function, hint = told(norm, port(0.01))
     assert function == "add"
-    assert re.fullmatch(rf"this adds 0\.01 to the mean square of .*, where the reference has eps {spelled}", hint)
+    assert re.fullmatch(rf"this adds 0\.01 to the mean square of .*, where the reference has eps {spelled}; .*", hint)
     assert told(norm, port(1e-6)) is None
 
 
@@ -253,8 +253,9 @@ def test_a_weight_that_was_loaded_wrongly_is_red(phrase):
     assert (target, [other for other in LOADS if other in said]) == ("2.weight", [phrase])
 
 
-def test_a_weight_that_was_trained_a_little_gets_no_hint_and_a_right_one_no_blame():
-    assert told(*ported(lambda first, second, own: second.T + own / 9)) == ("2.weight", "")
+def test_a_weight_that_was_trained_a_little_gets_no_guess_and_a_right_one_no_blame():
+    advice = "copy the reference's second into it, unchanged"
+    assert told(*ported(lambda first, second, own: second.T + own / 9)) == ("2.weight", advice)
     assert told(*ported(lambda first, second, own: second.T), backward=True) is None
 
 
@@ -273,7 +274,8 @@ def test_a_right_weight_is_not_blamed_for_another_ops_way_of_using_it(product):
 def test_a_bias_that_one_side_lacks_is_named():
     biased, plain = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
     plain.weight = biased.weight
-    assert told(biased, plain) == ("linear", "the reference's linear has a bias, and this has none")
+    hint = "the reference's linear has a bias, and this has none; give it the reference's bias"
+    assert told(biased, plain) == ("linear", hint)
     assert told(plain, biased) == ("linear", "this linear has a bias, and the reference's has none")
     biased.bias.data.zero_()
     assert told(biased, plain) is None

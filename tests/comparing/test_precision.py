@@ -273,7 +273,7 @@ def test_an_exported_op_is_held_against_the_function_by_the_names_of_its_argumen
     assert found(model, torch.export.export(other, (X,))) is None
     other[1].eps = 1e-3
     hints = fxdebug.compare(model, torch.export.export(other, (X,)), (X,)).failure.hints
-    assert hints == ("layer 1 has eps 0.001, where the reference has 1e-05",)
+    assert hints == ("layer 1 has eps 0.001, where the reference has 1e-05; make eps 1e-05",)
 
 
 def test_rounding_that_the_reference_has_as_much_of_is_no_difference():

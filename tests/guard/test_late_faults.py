@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import weakref
 
 import pytest
@@ -83,7 +84,8 @@ layers = st.lists(st.sampled_from([*STATEFUL * 2, *(lambda f=f: Step(f) for f in
 
 def diagnosis(report):
     failure = report.failure
-    return red(report).module, red(report).function, failure.phase, failure.hints, failure.notes, failure.bad_values
+    hints = [re.sub(r"_\d+\b", "", hint) for hint in failure.hints]  # a guarded call's nodes take no numbers
+    return red(report).module, red(report).function, failure.phase, hints, failure.notes, failure.bad_values
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, clash, interleaved, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, Rank, clash, interleaved, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.error_messages import (
     BROADCAST,
@@ -67,9 +67,10 @@ def mismatch(hint: str, first: Axis, second: Axis) -> Findings:
         leading = [*lineage.rank_changers(short, 1), lineage.value_maker(short).maker, short.maker]
         yield Finding(hint, [v for v in leading if not v.is_outsider])
         yield Finding(
-            f"broadcasting lines shapes up from the right; {words.shaped(short)} would fit if indexed with {subscript}",
+            f"broadcasting lines shapes up from the right, and {words.shaped(short)} has fewer dimensions",
             [*changers, axes.history(first).setter, axes.history(second).setter],
             (first, second),
+            f"{words.name(short)} would fit if indexed with {subscript}",
         )
         return
     rounded = _rounding(first, second) or _rounding(second, first)
@@ -77,7 +78,7 @@ def mismatch(hint: str, first: Axis, second: Axis) -> Findings:
     if rounded:
         yield rounded
     elif short.shape != long.shape and sorted(short.shape) == sorted(long.shape):
-        yield Finding("the two have the same sizes in another order")
+        yield Finding("the two have the same sizes in another order", advice="transpose or permute one of them")
 
 
 def _aligning_subscript(short: Vertex, long: Vertex) -> str:
@@ -104,7 +105,9 @@ def _rounding(axis: Axis, other: Axis) -> Finding | None:
         is_uneven = 0 < after < before and before % after and round(before / after) > 1
         if has_grown and is_uneven and before == other.size and past.setter.function in _SHRINKERS:
             hint = f"{words.source(past.setter)} rounded {before} to {after}, which upsampling can't undo"
-            return Finding(f"{hint}; pad or crop to one size", [past.setter])
+            return Finding(
+                hint, [past.setter], advice="pad or crop to one size, or use inputs that halve evenly", rank=Rank.ROOT
+            )
         has_grown |= after > before
     return None
 
@@ -121,20 +124,22 @@ def grown_target(red: Vertex, failure: Failure) -> Findings:
     tensors = red.operands
     if not red.node.inplace or red.tensor("out") or disagreement(failure, tensors):
         return
+    advice = "if the result is meant to be larger, write it out of place"
     for other in tensors[1:]:
         if (dim := overhang(other, tensors[0].shape)) is not None:
             sides = tensors[0].axis(dim), other.axis(dim)
-            yield from clash(f"an in-place op can't grow its target: {against(*sides)}", *sides)
+            yield from clash(f"an in-place op can't grow its target: {against(*sides)}", *sides, advice=advice)
         elif other.rank > tensors[0].rank:
             hint = f"an in-place op can't grow {words.shaped(tensors[0])} to {other.rank} dimensions"
-            yield from wrong_rank(hint, other, tensors[0])
+            yield from wrong_rank(hint, other, tensors[0], advice=advice)
 
 
 @explains(TOO_FEW_SIZES, "repeat dims can not be smaller")
 def expanded_rank(red: Vertex, failure: Failure) -> Findings:
     tensor, goal = red.tensor("input"), goal_shape(red)
     if tensor and goal and len(goal) < tensor.rank:
-        yield from wrong_rank(f"{wording.sizes(goal)} has fewer dimensions than {words.shaped(tensor)}", tensor)
+        hint = f"{wording.sizes(goal)} has fewer dimensions than {words.shaped(tensor)}"
+        yield from wrong_rank(hint, tensor, advice=f"give {red.function} a size for each of the {tensor.rank}")
 
 
 @explains(EXPANSION)
@@ -147,7 +152,8 @@ def expanded_sizes(red: Vertex, failure: Failure) -> Findings:
     if model:
         yield from mismatch(hint, tensor.axis(dim), model.axis(dim))
     else:
-        yield from clash(hint, tensor.axis(dim), then=lineage.rank_changers(tensor, 1))
+        advice = "unsqueeze the dimension that is to expand, or use repeat to copy a larger one"
+        yield from clash(hint, tensor.axis(dim), then=lineage.rank_changers(tensor, 1), advice=advice)
 
 
 def goal_shape(red: Vertex) -> list[int]:
@@ -169,7 +175,8 @@ def stored_size(red: Vertex, failure: Failure) -> Findings:
         return
     if (dim := overhang(value, slot)) is not None:
         hint = f"{words.shaped(value)} doesn't fit the {wording.sizes(slot)} that it is written to"
-        yield from clash(hint, value.axis(dim), then=[lineage.last_reshaper(target)])
+        advice = f"write to a part of the value's size, or cut the value to {wording.sizes(slot)}"
+        yield from clash(hint, value.axis(dim), then=[lineage.last_reshaper(target)], advice=advice)
 
 
 @explains("stack expects each tensor to be equal size", "(Number of dimensions|Sizes) of tensors must match")
@@ -189,7 +196,7 @@ def joined_scalar(red: Vertex, failure: Failure) -> Findings:
     parts = red.tensors("tensors")
     if scalars := [part for part in parts if not part.rank]:
         fix = "use stack" if scalars == parts else "unsqueeze it"
-        yield from wrong_rank(f"{words.shaped(scalars[0])} has no dimension to join along; {fix}", scalars[0])
+        yield from wrong_rank(f"{words.shaped(scalars[0])} has no dimension to join along", scalars[0], advice=fix)
 
 
 @explains("must have same number of dimensions", "Number of dimensions of tensors must match")
@@ -201,7 +208,8 @@ def joined_ranks(red: Vertex, failure: Failure) -> Findings:
 
 def _unequal_ranks(red: Vertex, first: Vertex, other: Vertex) -> Findings:
     hint = f"{red.function} needs equal ranks and got {words.shaped(first)} and {words.shaped(other)}"
-    yield from wrong_rank(hint, *sorted((first, other), key=lambda part: part.rank))
+    short, long = sorted((first, other), key=lambda part: part.rank)
+    yield from wrong_rank(hint, short, long, advice=f"unsqueeze {words.name(short)} to {long.rank} dimensions")
 
 
 @explains("Sizes of tensors must match")
@@ -238,7 +246,8 @@ def _unjoinable_once_lifted(red: Vertex, need: str, pair: Sequence[Vertex], wron
     read = [f"{words.shaped(part)} as {wording.sizes(_as_read(red, part))}" for part in pair]
     hint = f"{red.function} reads {wording.listed(read)}, and {need}"
     sides = [Axis(part, dim) for part in pair if (dim := _own_dims(red, part)[wrong]) is not None]
-    yield from clash(hint, *sides, then=interleaved(lineage.rank_changers(part, 1) for part in pair))
+    changers = interleaved(lineage.rank_changers(part, 1) for part in pair)
+    yield from clash(hint, *sides, then=changers, advice="unsqueeze the parts yourself, and cat them along a named dim")
 
 
 def _parts(red: Vertex) -> list[Vertex]:

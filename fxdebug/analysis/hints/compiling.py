@@ -8,6 +8,10 @@ from fxdebug.schema.data import Failure
 from fxdebug.schema.wording import listed
 
 _STAGES = {"dynamo": "Dynamo", "aot_autograd": "AOTAutograd", "inductor": "Inductor", "backend": "the backend"}
+_WAYS_AROUND = {
+    "inductor": 'compile with backend="aot_eager", or ',
+    "aot_autograd": 'compile with backend="eager", or ',
+}
 # For each step: what is at fault, and what is still right.
 _STEPS = {
     "dynamo": ("Dynamo's tracing", "eager code"),
@@ -33,6 +37,10 @@ def stage(red: Vertex, failure: Failure) -> Findings:
         yield Finding(f"it begins in {_STAGES.get(name, name)} (stage {name})")
     else:
         yield Finding("the eager code runs without this, so it comes from compiling")
+    if step != "stale":
+        yield Finding(
+            advice=_WAYS_AROUND.get(name, "") + "leave this line out of the graph with torch.compiler.disable"
+        )
 
 
 def other_op(red: Vertex, failure: Failure) -> Findings:
@@ -65,7 +73,7 @@ def wrong_kernel(red: Vertex, failure: Failure) -> Findings:
 def stale_code(red: Vertex, failure: Failure) -> Findings:
     if red.node.facts.get("compile_step") == "stale":
         advice = "torch.compiler.reset() has it traced again"
-        yield Finding(f"a new trace is right, so something has changed that Dynamo has no guard for; {advice}")
+        yield Finding("a new trace is right, so something has changed that Dynamo has no guard for", advice=advice)
 
 
 def _spelled(op: list[Any]) -> str:

@@ -30,6 +30,8 @@ _SPELLINGS = {
 _DTYPE = re.compile("|".join(rf"(?P<{dtype}>{text}|\b{dtype}\b)" for dtype, text in _SPELLINGS.items()))
 _AUTOCAST = {"float16", "bfloat16", "float32"}
 _TIE_BREAKS = {"float32": 1, "cpu": -1}  # where the weights don't tell: float32 is usual, and the CPU is the mistake
+_OF_BITS = ops.words("invert and or xor")
+_CASTS = {"float32": "float()", "float64": "double()", "float16": "half()", "int64": "long()"}
 _MASKS = ("mask", "condition")
 _UNCOMPARED = (*_MASKS, "index", "key_padding_mask")
 
@@ -64,7 +66,8 @@ def index_dtype(red: Vertex, failure: Failure) -> Findings:
     if odd:
         role, tensor = min(odd, key=lambda pair: pair[1].dtype == "int32")  # which some ops take
         needs = "int64 class numbers" if role == "target" else "int64 indices"
-        yield from _blame(f"{words.subject(red)} needs {needs} and got {words.shaped(tensor)}", tensor)
+        hint = f"{words.subject(red)} needs {needs} and got {words.shaped(tensor)}"
+        yield from _blame(hint, tensor, "long()")
 
 
 @explains(
@@ -84,7 +87,8 @@ def mask_dtype(red: Vertex, failure: Failure) -> Findings:
         else:
             continue
         if tensor.dtype != "bool":
-            yield from _blame(f"{words.subject(red)} needs {needs} {role} and got {words.shaped(tensor)}", tensor)
+            hint = f"{words.subject(red)} needs {needs} {role} and got {words.shaped(tensor)}"
+            yield from _blame(hint, tensor, "bool()")
 
 
 @explains(
@@ -116,15 +120,24 @@ def _refused(red: Vertex, tensors: list[Vertex]) -> Findings:
         hint = f"{words.operation(red)} doesn't take {tensor.dtype}"
         if tensor.dtype.endswith("float16"):  # another device may have the kernel
             hint += f" on {tensor.info.device}"
-        yield from _blame(f"{hint} and got {words.shaped(tensor)}", tensor)
+        cast = "long()" if tensor in indices else _cast_that_is_taken(red, tensor)
+        yield from _blame(f"{hint} and got {words.shaped(tensor)}", tensor, cast)
+
+
+def _cast_that_is_taken(red: Vertex, tensor: Vertex) -> str:
+    """The method that gives an op a dtype for which it has a kernel, or nothing if that can't be told."""
+    if red.function in _OF_BITS or red.function.startswith("bitwise_"):
+        return "bool()"
+    return "" if tensor.dtype in ("float32", "float64") or "complex" in tensor.dtype else "float()"
 
 
 @explains("can't be cast")
 def narrow_result(red: Vertex, failure: Failure) -> Findings:
     if red.node.inplace and red.operands:
         target = red.tensor("out") or red.operands[0]
-        hint = f"in place, the result has to fit {words.shaped(target)}; write it out of place, or cast first"
-        yield from _blame(hint, target)
+        hint = f"in place, the result has to fit {words.shaped(target)}"
+        yield from _blame(hint, target, "")
+        yield Finding(advice="write it out of place, or cast first")
     else:  # the op works in place on a copy of one of its operands
         yield from mixed_dtypes.rule(red, failure)
 
@@ -150,7 +163,10 @@ def mixed_dtypes(red: Vertex, failure: Failure) -> Findings:
     pair = _odd_one_out(_spoken_of(compared, failure), lambda tensor: tensor.dtype)
     if pair and red.node.kind != "marker":
         odd, usual = pair
-        yield from _blame(f"{words.name(odd)} is {odd.dtype} but {words.name(usual)} is {usual.dtype}", odd)
+        if usual.dtype.startswith(("int", "uint", "bool")) and odd.is_floating:
+            odd, usual = usual, odd  # the other cast would lose the fractions
+        hint = f"{words.name(odd)} is {odd.dtype} but {words.name(usual)} is {usual.dtype}"
+        yield from _blame(hint, odd, _cast_to(usual.dtype))
         origin = lineage.dtype_descent(usual).origin
         if not origin.is_outsider:
             yield Finding(related=[origin])
@@ -180,7 +196,8 @@ def recurrent_dtype(red: Vertex, failure: Failure) -> Findings:
     if not (tensor and "layer_settings" in red.node.facts):
         return
     if others := [dtype for dtype in _named(failure.message) if dtype != tensor.dtype]:
-        yield from _blame(f"{words.subject(red)} has {others[0]} weights and got {words.shaped(tensor)}", tensor)
+        hint = f"{words.subject(red)} has {others[0]} weights and got {words.shaped(tensor)}"
+        yield from _blame(hint, tensor, _cast_to(others[0]))
 
 
 def _odd_one_out(tensors: list[Vertex], trait: Callable[[Vertex], str]) -> tuple[Vertex, Vertex] | None:
@@ -200,9 +217,20 @@ def _odd_one_out(tensors: list[Vertex], trait: Callable[[Vertex], str]) -> tuple
     return odd, max(others, key=lambda tensor: (usualness(tensor), words.is_named(tensor)))
 
 
-def _blame(hint: str, tensor: Vertex) -> Findings:
+def _cast_to(dtype: str) -> str:
+    return _CASTS.get(dtype, f"to(torch.{dtype})")
+
+
+def _blame(hint: str, tensor: Vertex, cast: str) -> Findings:
+    """A tensor of the wrong dtype, and where it got that. `cast` is the method that mends it, if one does."""
     origin, mixer = lineage.dtype_descent(tensor)
-    yield Finding(hint, present(mixer, origin, lineage.value_maker(tensor).maker))
+    advice = ""
+    if origin.node.kind == "parameter" and cast:
+        advice = f"call {cast} on the module that holds {words.name(origin)}"
+    elif cast:  # a tensor that was promoted is best cast where its dtype came in
+        is_promoted = mixer is not None and tensor.is_floating and cast not in ("long()", "bool()")
+        advice = f"call {cast} on {words.source(origin) if is_promoted else words.name(tensor)}"
+    yield Finding(hint, present(mixer, origin, lineage.value_maker(tensor).maker), advice=advice)
     if origin is not tensor or origin.node.kind not in ("input", "parameter", "buffer"):
         spread = f", and {words.source(mixer)} promoted the rest to it" if mixer else ""
         yield Finding(f"the {tensor.dtype} comes from {words.source(origin)}{spread}")
@@ -227,11 +255,16 @@ def wrong_device(red: Vertex, failure: Failure) -> Findings:
     hint = f"{words.name(odd)} is on {odd.info.device} but {words.name(usual)} is on {usual.info.device}"
     yield Finding(hint, [origin] if other.is_outsider else [origin, other])
     if origin.node.kind == "constant":
-        yield Finding(f"it comes from {words.source(origin)}; to() moves only parameters and buffers")
+        is_attribute = origin.node.target != words.UNNAMED
+        advice = "register it with register_buffer: to() moves only parameters and buffers" if is_attribute else ""
+        yield Finding(f"it comes from {words.source(origin)}", advice=advice)
     elif origin.function in ops.FACTORIES and "device" not in origin.node.kwargs and not origin.operands:
-        yield Finding(f"it comes from {words.source(origin)}, which was given no device")
+        advice = "give it device=, with the device of a tensor that it meets"
+        yield Finding(f"it comes from {words.source(origin)}, which was given no device", advice=advice)
     elif origin is not odd or not odd.is_outsider:
         yield Finding(f"it comes from {words.source(origin)}")
+    moved = f"the module that holds {words.name(origin)}" if origin.node.kind == "parameter" else words.name(odd)
+    yield Finding(advice=f'move {moved} with to("{usual.info.device}")')
 
 
 RULES: Explanations = [

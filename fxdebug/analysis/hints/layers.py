@@ -19,7 +19,7 @@ from fxdebug.analysis.hints.error_messages import (
     explains,
     quotes,
 )
-from fxdebug.analysis.hints.products import wrong_width
+from fxdebug.analysis.hints.products import into_layout, wrong_width
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
@@ -31,7 +31,8 @@ _UNEVEN_GROUPS = "to be divisible by num_groups"
 def norm_rank(red: Vertex, failure: Failure) -> Findings:
     tensor = red.tensor("input")
     if tensor and tensor.rank < 2:
-        yield from wrong_rank(f"{words.subject(red)} expects [N,C,…] and got {words.shaped(tensor)}", tensor)
+        hint = f"{words.subject(red)} expects [N,C,…] and got {words.shaped(tensor)}"
+        yield from wrong_rank(hint, tensor, advice=into_layout(tensor, 2, "[N,C]"))
 
 
 @explains(r"should contain \d+ elements", "equal to the number of channels", r"== N \* C", _UNEVEN_GROUPS, MISFIT)
@@ -46,7 +47,8 @@ def norm_channels(red: Vertex, failure: Failure) -> Findings:
     if wanted and not (is_of_groups and wanted.size % groups):  # the channels that it was built for would divide
         yield from wrong_width(red, channels, wanted.size, "channel", wanted)
     elif is_of_groups and channels.size % groups:
-        yield from clash(f"{channels.size} channels don't divide into {groups} groups", channels)
+        hint = f"{channels.size} channels don't divide into {groups} groups"
+        yield from clash(hint, channels, advice=f"use a number of groups that divides {channels.size}")
 
 
 @explains("Expected more than 1 (value per channel|spatial element)")
@@ -55,11 +57,12 @@ def one_value_per_channel(red: Vertex, failure: Failure) -> Findings:
     if tensor and tensor.rank > 1 and math.prod(tensor.shape[2:]) == 1:
         hint = f"{words.shaped(tensor)} has one value per channel, too few for statistics"
         sides = [Axis(tensor, dim) for dim in (0, tensor.rank - 1) if dim != 1]
+        advice = "use larger inputs, or less pooling and stride"
         if red.function == "batch_norm":
-            hint += "; use eval(), or drop a last batch of one"
+            advice = "in training, drop a last batch of one with drop_last=True; for inference, call eval()"
         elif red.function == "instance_norm":
             del sides[0]  # it takes no statistics over the batch
-        yield from clash(hint, *sides)
+        yield from clash(hint, *sides, advice=advice)
 
 
 @explains("Given normalized_shape=", r"must have at least \d+ dimensions")
@@ -68,13 +71,14 @@ def layer_norm_shape(red: Vertex, failure: Failure) -> Findings:
     if not (tensor and wanted):
         return
     hint = f"{words.subject(red)} normalises over {wording.sizes(wanted)} and got {words.shaped(tensor)}"
+    advice = "give normalized_shape the last sizes of the input"
     if len(wanted) > tensor.rank:
-        yield from wrong_rank(hint, tensor)
+        yield from wrong_rank(hint, tensor, advice=advice)
     elif wrong := [dim for dim in range(-len(wanted), 0) if tensor.shape[dim] != wanted[dim]]:
         if len(wanted) == 1:
             yield from wrong_width(red, tensor.axis(-1), wanted[0], "feature")
         else:
-            yield from clash(hint, *map(tensor.axis, wrong))
+            yield from clash(hint, *map(tensor.axis, wrong), advice=advice)
 
 
 @explains("(weight|bias) to be of same shape as normalized_shape")
@@ -84,13 +88,14 @@ def layer_norm_weight(red: Vertex, failure: Failure) -> Findings:
     if not (tensor and stored and wanted):
         return
     hint = f"{words.subject(red)} normalises over {wording.sizes(wanted)}, but its {role} is {stored.info}"
+    advice = f"give it a {role} of {wording.sizes(wanted)}"
     if stored.rank != len(wanted):
-        yield from wrong_rank(hint, stored)
+        yield from wrong_rank(hint, stored, advice=advice)
         return
     wrong = [dim for dim in range(-len(wanted), 0) if stored.shape[dim] != wanted[dim]]
     # The shape may have been read off the input, which is then the side that the weight disagrees with.
     sides = [tensor, stored] if tensor.shape[-len(wanted) :] == wanted else [stored]
-    yield from clash(hint, *(side.axis(dim) for dim in wrong for side in sides), then=[stored.maker])
+    yield from clash(hint, *(side.axis(dim) for dim in wrong for side in sides), then=[stored.maker], advice=advice)
 
 
 def _normalised_shape(red: Vertex) -> tuple[int, ...]:
@@ -107,13 +112,15 @@ def prelu_channels(red: Vertex, failure: Failure) -> Findings:
         yield from wrong_width(red, tensor.axis(1), slopes.numel, "channel", slopes.axis(0))
     else:
         hint = f"{words.subject(red)} expects [N,{slopes.numel},…] and got {words.shaped(tensor)}"
-        yield from wrong_rank(hint, tensor)
+        yield from wrong_rank(hint, tensor, advice=into_layout(tensor, 2, "[N,C]"))
 
 
 @explains("`weight` to be a scalar or 1D tensor")
 def prelu_weight(red: Vertex, failure: Failure) -> Findings:
     if slopes := red.tensor("weight"):
-        yield from wrong_rank(f"prelu needs its slopes as a vector and got {words.shaped(slopes)}", slopes)
+        yield from wrong_rank(
+            f"prelu needs its slopes as a vector and got {words.shaped(slopes)}", slopes, advice="flatten them"
+        )
 
 
 def _attended(red: Vertex, least_rank: int = 2) -> tuple[Vertex, Vertex, Vertex] | None:
@@ -143,7 +150,7 @@ def attention_heads(red: Vertex, failure: Failure) -> Findings:
         yield from clash(f"the batch or head dimensions differ: {against(*pair)}", *pair)
         are_heads = pair[0] == (found[0], 1) and found[0].rank == 4
         if are_heads and pair[1].size and not pair[0].size % pair[1].size:
-            yield Finding("for fewer key heads than query heads, pass enable_gqa=True or repeat them")
+            yield Finding("there are fewer key heads than query heads", advice="pass enable_gqa=True, or repeat them")
 
 
 @explains("heads in key.*value must divide")
@@ -155,7 +162,8 @@ def grouped_heads(red: Vertex, failure: Failure) -> Findings:
         whose = "key" if odd is shared[0] else "value"
         if shared[0].size == shared[1].size:
             whose = "key and value"
-        yield from clash(f"{heads.size} query heads can't share {odd.size} {whose} heads evenly", heads, odd)
+        hint = f"{heads.size} query heads can't share {odd.size} {whose} heads evenly"
+        yield from clash(hint, heads, odd, advice=f"use a number of {whose} heads that divides {heads.size}")
 
 
 @explains(MISFIT, TOO_FEW_SIZES)
@@ -168,7 +176,12 @@ def attention_mask(red: Vertex, failure: Failure) -> Findings:
     if (dim := overhang(mask, scores)) is not None and quotes(failure, mask.shape[dim], scores[dim]):
         hint = f"the mask {words.shaped(mask)} doesn't broadcast to the scores {wording.sizes(scores)}"
         other = key.axis(-2) if dim == -1 else query.axis(dim)
-        yield from clash(hint, mask.axis(dim), other, then=lineage.rank_changers(mask, 1))
+        advice = f"make the mask end in [queries,keys] = {wording.sizes(scores[-2:])}"
+        if len(scores) == 4 and mask.shape == (scores[0], scores[-1]):
+            advice = "index a padding mask of [batch,keys] with [:, None, None, :]"
+        elif len(scores) == 4 and mask.rank == 3 and mask.shape[0] == scores[0] and dim == -3:
+            advice = "index the mask with [:, None], so that it spreads over the heads"
+        yield from clash(hint, mask.axis(dim), other, then=lineage.rank_changers(mask, 1), advice=advice)
 
 
 @explains("query should be unbatched 2D or batched 3D", "expected `key` and `value` to be")
@@ -177,7 +190,8 @@ def multi_head_ranks(red: Vertex, failure: Failure) -> Findings:
     ranks = {tensor.rank for tensor in tensors}
     wanted = 2 if 2 in ranks and 3 not in ranks else 3
     if odd := next((tensor for tensor in tensors if tensor.rank != wanted), None):
-        yield from wrong_rank(f"{words.subject(red)} expects {wanted} dimensions and got {words.shaped(odd)}", odd)
+        hint = f"{words.subject(red)} expects {wanted} dimensions and got {words.shaped(odd)}"
+        yield from wrong_rank(hint, odd, advice=into_layout(odd, wanted, "[steps,batch,features]"))
 
 
 @explains("expecting embedding dimension of", r"expecting \w+ weights shape", PRODUCT)
@@ -214,9 +228,9 @@ def multi_head_batch(red: Vertex, failure: Failure) -> Findings:
     query, key, _ = found
     if query.shape[1] != key.shape[1]:
         hint = f"{words.subject(red)} sees a batch of {query.shape[1]} in the queries and of {key.shape[1]} in the keys"
-        if query.shape[0] == key.shape[0]:
-            hint += _layout_advice(query)
         yield from clash(hint, query.axis(1), key.axis(1))
+        if query.shape[0] == key.shape[0]:
+            yield from _batch_not_first(query)
 
 
 @explains(r"shape of the \dD attn_mask", "`attn_mask`", "`key_padding_mask`", r"key_padd\w+_mask.shape")
@@ -232,20 +246,23 @@ def multi_head_mask(red: Vertex, failure: Failure) -> Findings:
         layout, shapes = "[queries,keys]", [pairs, (math.prod(batch) * red.number("num_heads", 1), *pairs)]
     hint = f"{words.subject(red)} expects {role} as {layout} = {wording.sizes(shapes[0])} and got {mask.info}"
     shape = next((shape for shape in shapes if len(shape) == mask.rank), None)
+    advice = f"make {role} {wording.sizes(shapes[0])}"
     if shape is None:
-        yield from wrong_rank(hint, mask)
+        yield from wrong_rank(hint, mask, advice=advice)
     elif wrong := [Axis(mask, dim) for dim in range(mask.rank) if mask.shape[dim] != shape[dim]]:
+        yield from clash(hint, wrong[-1], key.axis(0), advice=advice)
         if mask.shape[-1:] == batch and mask.shape[0] in (*batch, key.shape[0]):
-            hint += _layout_advice(query)
-        yield from clash(hint, wrong[-1], key.axis(0))
+            yield from _batch_not_first(query)
 
 
-def _layout_advice(query: Vertex) -> str:
+def _batch_not_first(query: Vertex) -> Findings:
     """Advice to set batch_first, unless the layer has transposed its input itself, which shows that it is set."""
     is_batch_first = query.function == "transpose" and any(
         user.function == ops.MULTI_HEAD and user.node.module == query.node.module for user in query.users
     )
-    return "" if is_batch_first else "; it reads [steps,batch,features] unless batch_first=True"
+    if not is_batch_first:
+        advice = "if your batch comes first, build the layer with batch_first=True"
+        yield Finding("it reads [steps,batch,features] unless batch_first=True", advice=advice)
 
 
 @explains(_WANTED_RANK)
@@ -256,9 +273,11 @@ def checked_rank(red: Vertex, failure: Failure) -> Findings:
     if settings is None or tensor is None or str(tensor.rank) in ranks:
         return
     hint = f"{words.subject(red)} expects {' or '.join(ranks)} dimensions and got {words.shaped(tensor)}"
+    advice = f"give it {ranks[-1]} dimensions, or use the layer that is meant for {tensor.rank}"
     if int(ranks[-1]) == tensor.rank + 1 and tensor.shape[:1] == (settings.get("num_features"),):
         hint += ", which has the channels first and no batch dimension"
-    yield from wrong_rank(hint, tensor)
+        advice = "unsqueeze(0) the sample"
+    yield from wrong_rank(hint, tensor, advice=advice)
 
 
 @explains(r"size at dim=\d to match num_features")

@@ -15,6 +15,7 @@ from fxdebug.analysis.hints.error_messages import (
     explains,
     quotes,
 )
+from fxdebug.analysis.hints.products import into_layout
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
@@ -47,20 +48,20 @@ def class_targets(red: Vertex, failure: Failure) -> Findings:
     if scores.rank > 2 and target.shape == scores.shape[:-1]:
         last = axes.history(scores.axis(-1))
         yield Finding(
-            f"{red.function} reads the classes from dim 1, and {words.shaped(scores)} has them last;"
-            " use movedim(-1, 1), or flatten scores and target",
+            f"{red.function} reads the classes from dim 1, and {words.shaped(scores)} has them last",
             [*last.movers[:1], last.setter, scores.maker],
             [classes, scores.axis(-1)],
+            "use movedim(-1, 1), or flatten scores and target",
         )
     elif target.rank == len(wanted):
         at = next(at for at, size in enumerate(wanted) if target.shape[at] != size)
         yield from clash(hint, scores.axis(dims[at]), target.axis(at))
     elif is_like_the_scores:
-        yield from wrong_rank(f"{hint}; pass class numbers, or one-hot rows as floats", target)
+        yield from wrong_rank(hint, target, advice="pass class numbers, or one-hot rows as floats")
     elif _squeezed(target.shape) == _squeezed(wanted) and target.rank > len(wanted) > 0:
-        yield from wrong_rank(f"{hint}; squeeze its dimension of size 1", target)
+        yield from wrong_rank(hint, target, advice="squeeze its dimension of size 1")
     else:
-        yield from wrong_rank(hint, scores, target)
+        yield from wrong_rank(hint, scores, target, advice="give it one class number for each row of scores")
 
 
 @explains(TARGET_DTYPE, "multi-target not supported")
@@ -88,7 +89,8 @@ def class_weights(red: Vertex, failure: Failure) -> Findings:
 def margin_scores(red: Vertex, failure: Failure) -> Findings:
     scores = red.tensor("input")
     if scores and scores.rank > 2:
-        yield from wrong_rank(f"{red.function} expects scores of [N,C] and got {words.shaped(scores)}", scores)
+        hint = f"{red.function} expects scores of [N,C] and got {words.shaped(scores)}"
+        yield from wrong_rank(hint, scores, advice="flatten all but the classes into the batch")
 
 
 def classes_of(scores: Vertex) -> Axis:
@@ -131,11 +133,15 @@ def _unequal(red: Vertex, first: Vertex, second: Vertex, pair: tuple[Axis, Axis]
         yield from mismatch(f"{hint}: {against(*pair)}", *pair)
         return
     hint += f" and got {words.shaped(first)} and {words.shaped(second)}"
-    if _squeezed(first.shape) == _squeezed(second.shape):
-        hint += ", which differ only by a dimension of size 1"
     longer = max(first, second, key=lambda tensor: tensor.rank)
+    advice = f"give both the same shape, such as {wording.sizes(longer.shape)}"
+    if second is red.tensor("target") and first.shape[:-1] == second.shape and red.function in ops.PAIR_LOSSES:
+        advice = "if the target holds class numbers, use cross_entropy; otherwise give it the prediction's shape"
+    if _squeezed(first.shape) == _squeezed(second.shape) and 1 in longer.shape:
+        hint += ", which differ only by a dimension of size 1"
+        advice = f"squeeze that dimension of {words.name(longer)}, or unsqueeze the other"
     yield Finding(related=[lineage.last_reshaper(longer)], axes=pair or ())
-    yield from wrong_rank(hint, first, second)
+    yield from wrong_rank(hint, first, second, advice=advice)
 
 
 @explains(MISFIT)
@@ -156,11 +162,12 @@ def cosine_target(red: Vertex, failure: Failure) -> Findings:
     if not (first and second and target) or disagreement(failure, [first, second]):
         return
     if odd := [tensor for tensor in (first, second) if tensor.rank != 2 and target.rank == 1]:
-        yield from wrong_rank(f"{red.function} expects inputs of [N,D] and got {words.shaped(odd[0])}", *odd)
+        hint = f"{red.function} expects inputs of [N,D] and got {words.shaped(odd[0])}"
+        yield from wrong_rank(hint, *odd, advice=into_layout(odd[0], 2, "[N,D]"))
         return
     hint = f"{red.function} needs one target for each row of {words.shaped(first)} and got {words.shaped(target)}"
     if target.rank != first.rank - 1:
-        yield from wrong_rank(hint, target)
+        yield from wrong_rank(hint, target, advice=f"make the target {wording.sizes(first.shape[:-1])}")
     elif target.rank == 1 and target.shape[0] != first.shape[0]:
         yield from clash(hint, first.axis(0), target.axis(0))
 
@@ -173,7 +180,7 @@ def gaussian_variance(red: Vertex, failure: Failure) -> Findings:
     hint = f"the variance {words.shaped(variance)} needs the shape of {words.shaped(mean)}"
     hint += ", though one of its sizes may be 1, or the last left out"
     if mean.rank - variance.rank not in (0, 1):
-        yield from wrong_rank(hint, variance, mean)
+        yield from wrong_rank(hint, variance, mean, advice=f"make the variance {wording.sizes(mean.shape)}")
         return
     if wrong := [dim for dim in range(variance.rank) if variance.shape[dim] != mean.shape[dim]]:
         dim = min(wrong, key=lambda dim: variance.shape[dim] == 1)

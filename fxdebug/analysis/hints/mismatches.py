@@ -23,56 +23,66 @@ def wrong_weight(red: Vertex, failure: Failure) -> Findings:
         hint = f"{name} is transposed: it would stand for {theirs} if it were turned"
         if facts["is_used_transposed"]:
             hint += "; linear takes the transpose of what a matrix product takes"
-        yield Finding(hint)
+        yield Finding(hint, advice="transpose it where the weights are copied")
     elif "factor" in facts:
         yield Finding(f"{name} is {number(facts['factor'])} times {theirs}")
     elif "equal_weight" in facts:
-        yield Finding(f"{name} holds the reference's {facts['equal_weight']}, and stands in the place of {theirs}")
+        hint = f"{name} holds the reference's {facts['equal_weight']}, and stands in the place of {theirs}"
+        yield Finding(hint, advice=f"load it from {facts['their_weight']}, or use the two weights the other way round")
     elif "differing" in facts:
         count, total = facts["differing"]
         place, here, there = facts["first_difference"]
         first = f"at {sizes(place)}, {number(float(here))} against {number(float(there))}"
         yield Finding(f"{name} differs from {theirs} in {count:,} of {total:,} elements: {first}")
     elif facts.get("is_reordered"):
-        yield Finding(f"{name} holds the numbers of {theirs} in another order")
+        hint = f"{name} holds the numbers of {theirs} in another order"
+        yield Finding(hint, advice="look at how it is reshaped, permuted or joined where the weights are copied")
     elif "filled_with" in facts:
         fill = number(float(facts["filled_with"]))
         yield Finding(f"{name} is all {fill}, unlike {theirs}, as if it had never been loaded")
     elif facts.get("is_unrelated"):
         yield Finding(f"{name} has nothing in common with {theirs}, as if it had never been loaded")
+    yield Finding(advice=f"copy {theirs} into it, unchanged")
 
 
 def other_eps(red: Vertex, failure: Failure) -> Findings:
     facts = _facts(red)
     if "variance" in facts:
         added, eps = _spelled(facts["own_eps"]), _spelled(facts["their_eps"])
-        yield Finding(f"this adds {added} to {facts['variance']}, where the reference has eps {eps}")
+        hint = f"this adds {added} to {facts['variance']}, where the reference has eps {eps}"
+        yield Finding(hint, advice="use the reference's eps")
 
 
 def other_arguments(red: Vertex, failure: Failure) -> Findings:
     for name, here, there in _facts(red).get("other_settings", []):
         name = "the operand" if name == "other" else name
         own = f"leaves {name} at its default" if here is None else f"has {name} {_spelled(here)}"
-        yield Finding(f"{words.subject(red)} {own}, where the reference has {_spelled(there)}")
+        advice = f"leave {name} at its default" if there is None else f"make {name} {_spelled(there)}"
+        yield Finding(f"{words.subject(red)} {own}, where the reference has {_spelled(there)}", advice=advice)
 
 
 def other_op(red: Vertex, failure: Failure) -> Findings:
     facts, operation = _facts(red), words.operation(red)
     if facts.get("is_extra_op"):
-        yield Finding(f"the reference has no {operation} here that changes {facts['their_result']} like this")
+        hint = f"the reference has no {operation} here that changes {facts['their_result']} like this"
+        yield Finding(hint, advice=f"leave this {operation} out")
     if "their_op" in facts:
-        yield Finding(f"the reference has {facts['their_op']} where this has {operation}")
+        hint = f"the reference has {facts['their_op']} where this has {operation}"
+        yield Finding(hint, advice="compute this as the reference does")
     if facts.get("has_lone_bias"):
         has, lacks = ("this", "the reference's") if red.tensor("bias") else ("the reference's", "this")
-        yield Finding(f"{has} {operation} has a bias, and {lacks} has none")
+        advice = "build it without a bias" if red.tensor("bias") else "give it the reference's bias"
+        yield Finding(f"{has} {operation} has a bias, and {lacks} has none", advice=advice)
     for got, wanted in facts.get("other_operands", []):
-        yield Finding(f"in the reference this op takes {wanted}, and not {got}")
+        yield Finding(f"in the reference this op takes {wanted}, and not {got}", advice=f"give it {wanted}")
 
 
 def constant_factor(red: Vertex, failure: Failure) -> Findings:
     facts = _facts(red)
     if "factor" in facts and "their_result" in facts:
-        yield Finding(f"this is {number(facts['factor'])} times {facts['their_result']} in the reference")
+        factor = number(facts["factor"])
+        yield Finding(f"this is {factor} times {facts['their_result']} in the reference")
+        yield Finding(advice=f"look for a scale that one side lacks: dividing this by {factor} gives the reference's")
 
 
 def few_elements(red: Vertex, failure: Failure) -> Findings:
@@ -92,9 +102,7 @@ def random_draws(red: Vertex, failure: Failure) -> Findings:
     if "factor" in _facts(red):
         return
     hint = f"{words.subject(red)} draws random numbers, which are the same only for one dtype, device and order"
-    if red.function in ops.DROPOUTS:
-        hint += "; call eval() on both"
-    yield Finding(hint)
+    yield Finding(hint, advice="call eval() on both" if red.function in ops.DROPOUTS else "pass both the same numbers")
 
 
 def rounding(red: Vertex, failure: Failure) -> Findings:
@@ -108,18 +116,19 @@ def rounding(red: Vertex, failure: Failure) -> Findings:
     size, left = map(float, facts["cancellation"])
     if size > _CANCELS * left:
         lost = f"numbers of about {rough(size)} leave only {rough(left)}, and {coarse} has too few digits for that"
-        hint = f"cancellation: {lost}; compute this, and what leads to it, in a wider dtype"
+        hint = f"cancellation: {lost}"
     elif "float" not in red.node.outputs[-1].dtype:
         hint = f"the rounding of {coarse} is enough to tip near ties in {words.subject(red)}"
     else:
         hint = f"the op and its arguments are the reference's, so this is what it makes of the rounding of {coarse}"
-    yield Finding(hint)
+    yield Finding(hint, advice="compute this, and what leads to it, in a wider dtype")
 
 
 def wrong_output(red: Vertex, failure: Failure) -> Findings:
     facts = _facts(red)
     if "their_output" in facts:
-        yield Finding(f"the reference has this as {facts['their_result']}, but it returns {facts['their_output']}")
+        hint = f"the reference has this as {facts['their_result']}, but it returns {facts['their_output']}"
+        yield Finding(hint, advice="add what the reference does after this point")
     if "their_lone_op" in facts:
         yield Finding(f"in the reference that comes from {facts['their_lone_op']}")
 
@@ -131,18 +140,22 @@ def wrong_gradient(red: Vertex, failure: Failure) -> Findings:
         return
     name, source = words.name(operand), words.source(red)
     if not any(result.requires_grad for result in red.node.outputs):
-        yield Finding(f"{source} gives a result without a graph, so no gradient goes back through it to {name}")
+        hint = f"{source} gives a result without a graph, so no gradient goes back through it to {name}"
+        yield Finding(hint, advice=f"pass {name} on with its graph")
         return
     if facts.get("they_have_no_gradient"):
         advice = "look for a detach or a no_grad that is missing here"
-        yield Finding(f"in the reference no gradient reaches {name}; {advice}")
+        yield Finding(f"in the reference no gradient reaches {name}", advice=advice)
         return
     if facts.get("is_at_a_kink"):
         yield Finding(f"{words.subject(red)} chooses between its elements, and the rounding of {name} has tipped some")
     if "factor" in facts:
         yield Finding(f"the gradient of {name} is {number(facts['factor'])} times the reference's")
     if red.node.target.endswith(".apply") and not failure.candidates:
-        yield Finding(f"the error in the gradient of {name} begins in {red.function}.backward; its forward agrees")
+        hint = f"the error in the gradient of {name} begins in {red.function}.backward; its forward agrees"
+        yield Finding(
+            hint, advice=f"mend the formula in {red.function}.backward, and check it with torch.autograd.gradcheck"
+        )
 
 
 def _facts(red: Vertex) -> Mismatch:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fxdebug.analysis import axes, layer_widths, words
-from fxdebug.analysis.finding import Finding, Findings, present
+from fxdebug.analysis.finding import Finding, Findings, Rank, present
 from fxdebug.analysis.graph import Axis, Vertex, as_list
 from fxdebug.analysis.layer_widths import Source
 from fxdebug.analysis.like_layers import Oddity, Weights, layer_of
@@ -33,7 +33,7 @@ class SizeError(NamedTuple):
 def single_out(red: Vertex, failure: Failure, findings: Sequence[Finding]) -> list[Finding]:
     """The findings, with the blame on the one layer that is out of line, if there is such a layer.
 
-    The first hint still says what didn't fit. The later ones go, since they look for the mistake in the data.
+    The statement of what didn't fit stays. The rest goes, since it looks for the mistake in the data.
     """
     error = _size_error(red, failure, findings)
     if error is None:
@@ -205,7 +205,9 @@ def _odd_weight(error: SizeError, source: Source, oddity: Oddity) -> Findings:
     hint = f"{weight.node.target} is the odd one out: it is {wording.sizes(weight.shape)}"
     hint += f", where {peers} {wording.sizes(oddity.usual)}"
     resizers = [axis.tensor.maker for axis in source.resizers[:2]]
-    yield Finding(hint, present(weight, source.layer, *resizers), [source.weight])
+    advice = f"build {layer_of(weight.node.target) or weight.node.target} like the others, with a size of "
+    advice += f"{oddity.usual[source.weight.dim]} in the place of {source.weight.size}"
+    yield Finding(hint, present(weight, source.layer, *resizers), [source.weight], advice, Rank.ROOT)
     if source.pieces and source.side.size in error.sizes:
         yield Finding(words.descent(source))
 
@@ -226,7 +228,9 @@ def _unlike_the_other_readers(error: SizeError) -> Findings:
         if readers := list(dict.fromkeys(map(words.subject, _readers(got[0], error.red)))):
             others = f" and {wording.count(len(readers) - 1, 'more layer')} take" if readers[1:] else " takes"
             hint = f"{weight.node.target} is the odd one out: {readers[-1]}{others} the same {got[0].size}"
-            yield Finding(f"{hint}, and no other weight has a size of {wanted}", [weight], [source.weight])
+            hint += f", and no other weight has a size of {wanted}"
+            advice = f"build it with a size of {got[0].size} in the place of {wanted}"
+            yield Finding(hint, [weight], [source.weight], advice, Rank.ROOT)
             return
 
 

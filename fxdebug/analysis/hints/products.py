@@ -20,6 +20,15 @@ from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
 _FIXED_RANKS = {"mm": (2, 2), "addmm": (2, 2), "bmm": (3, 3), "baddbmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
+# The argument with which each layer is told the width of its input
+_WIDTH_ARGUMENTS = {
+    "linear": "in_features",
+    **dict.fromkeys(ops.CONVOLUTIONS, "in_channels"),
+    **dict.fromkeys(("batch_norm", "instance_norm"), "num_features"),
+    **dict.fromkeys(ops.CELLS, "input_size"),
+    "group_norm": "num_channels",
+    "layer_norm": "normalized_shape",
+}
 _SPATIAL = {1: "L", 2: "H,W", 3: "D,H,W"}
 
 
@@ -38,13 +47,29 @@ def wrong_width(red: Vertex, got: Axis, expected: int, noun: str, weight: Axis |
         suspects += [*other.movers[:1], other.setter]
     if batchless:
         suspects += lineage.rank_changers(batchless)
-    yield from clash(hint, *present(got, weight), first=present(joiner), then=suspects)
+    advice = _rebuild_or_refit(red, got, expected, noun)
+    yield from clash(hint, *present(got, weight), first=present(joiner), then=suspects, advice=advice)
     if joiner:
-        yield Finding(f"{words.source(joiner)} joined another dimension; along this one it would make {expected}")
+        hint = f"{words.source(joiner)} joined another dimension; along this one it would make {expected}"
+        yield Finding(hint, advice=f"give that cat dim={got.dim - tensor.rank}")
     elif batchless:
-        yield Finding(f"all of {words.shaped(batchless)} makes {expected}: as one sample it needs a batch dimension")
+        hint = f"all of {words.shaped(batchless)} makes {expected}: as one sample it needs a batch dimension"
+        yield Finding(hint, advice="unsqueeze(0) the sample")
     elif elsewhere:
-        yield Finding(_misplaced(got, elsewhere[-1], noun))
+        yield _misplaced(got, elsewhere[-1], noun)
+
+
+def _rebuild_or_refit(red: Vertex, got: Axis, expected: int, noun: str) -> str:
+    """Either side may be the wrong one, and only the user knows which."""
+    layer, setter = words.subject(red), axes.history(got).setter
+    if words.is_layer(red) and red.function in _WIDTH_ARGUMENTS:
+        rebuild = f"build {layer} with {_WIDTH_ARGUMENTS[red.function]}={got.size}"
+    else:
+        rebuild = f"size {layer} for {wording.count(got.size, noun)}"
+    if setter.function in ops.RESHAPES:
+        return f"{rebuild}, or give the model inputs of the size that it was built for"
+    verb = "have" if setter.is_outsider else "make"
+    return f"{rebuild}, or let {words.source(setter)} {verb} {expected}"
 
 
 def _made_of(past: axes.History) -> str:
@@ -70,20 +95,23 @@ def _without_batch(past: axes.History, expected: int) -> Vertex | None:
     return flattened if flattened.numel == expected and flattened.rank <= 3 else None
 
 
-def _misplaced(got: Axis, found: Axis, noun: str) -> str:
+def _misplaced(got: Axis, found: Axis, noun: str) -> Finding:
     tensor = got.tensor
     if noun == "channel" and found.dim == tensor.rank - 1:
         order = [*range(got.dim), found.dim, *range(got.dim, found.dim)]
-        fix = f"permute({', '.join(map(str, order))})"
-        return f"{words.shaped(tensor)} has its {found.size} last: if it is channels-last, {fix} it"
-    return f"{words.shaped(tensor)} has its {found.size} in dim {found.dim}, but dim {got.dim} is the one read"
+        advice = f"if it is channels-last, permute({', '.join(map(str, order))}) it"
+        return Finding(f"{words.shaped(tensor)} has its {found.size} last", advice=advice)
+    hint = f"{words.shaped(tensor)} has its {found.size} in dim {found.dim}, but dim {got.dim} is the one read"
+    return Finding(hint, advice=f"if those are the {noun}s, movedim({found.dim}, {got.dim}) it")
 
 
 @explains("need to be at least 1D")
 def linear_scalar(red: Vertex, failure: Failure) -> Findings:
     tensor = red.tensor("input")
     if tensor and not tensor.rank:
-        yield from wrong_rank(f"{words.subject(red)} needs a feature dimension and got a scalar", tensor)
+        yield from wrong_rank(
+            f"{words.subject(red)} needs a feature dimension and got a scalar", tensor, advice="unsqueeze(-1) it"
+        )
 
 
 @explains(PRODUCT)
@@ -117,7 +145,8 @@ def matmul_ranks(red: Vertex, failure: Failure) -> Findings:
     if odd := [(tensor, rank) for tensor, rank in zip(pair, ranks, strict=True) if tensor.rank != rank]:
         first, needed = odd[0]
         hint = f"{red.function} needs {wording.count(needed, 'dimension')} and got {words.shaped(first)}"
-        yield from wrong_rank(hint, *(tensor for tensor, _ in odd))
+        advice = "use matmul, which takes any number of dimensions" if first.rank else "multiply by a scalar with *"
+        yield from wrong_rank(hint, *(tensor for tensor, _ in odd), advice=advice)
 
 
 @explains(PRODUCT)
@@ -135,7 +164,8 @@ def inner_sizes(red: Vertex, failure: Failure) -> Findings:
         hint = f"the inner sizes differ: {words.shaped(left)} has {wording.count(columns.size, 'column')}"
         yield from clash(f"{hint} and {words.shaped(right)} has {wording.count(rows.size, 'row')}", columns, rows)
         if right.rank > 1 and right.shape[-1] == columns.size:
-            yield Finding(f"they would fit with the last two dimensions of {words.name(right)} transposed")
+            hint = f"they would fit with the last two dimensions of {words.name(right)} transposed"
+            yield Finding(hint, advice=f"transpose(-2, -1) {words.name(right)}")
 
 
 @explains(BROADCAST, "of batch2 tensor")
@@ -156,7 +186,8 @@ def einsum_ranks(red: Vertex, failure: Failure) -> Findings:
     for operand, term in terms:
         if len(axes.letters(term, operand.rank)) != operand.rank:
             named = wording.count(len(term.replace("...", "")), "dimension")
-            yield from wrong_rank(f"'{term}' names {named} and {words.shaped(operand)} has {operand.rank}", operand)
+            hint = f"'{term}' names {named} and {words.shaped(operand)} has {operand.rank}"
+            yield from wrong_rank(hint, operand, advice="give each dimension a letter, or ... for those that lead")
             return
 
 
@@ -219,7 +250,16 @@ def convolution_rank(red: Vertex, failure: Failure) -> Findings:
     conv = _convolution(red)
     if conv and not conv.has_its_rank:
         hint = f"{words.subject(red)} expects {conv.layout} and got {words.shaped(conv.input)}"
-        yield from wrong_rank(hint, conv.input)
+        yield from wrong_rank(hint, conv.input, advice=into_layout(conv.input, conv.spatial + 2, conv.layout))
+
+
+def into_layout(tensor: Vertex, rank: int, layout: str) -> str:
+    """Advice on how to give a tensor so many dimensions."""
+    if tensor.rank < rank:
+        return f"add what is missing of {layout}, with unsqueeze or unflatten"
+    if 1 in tensor.shape:
+        return f"squeeze the dimension of size 1 that is no part of {layout}"
+    return f"flatten the dimensions that are no part of {layout} into the batch"
 
 
 @explains(r"to have \d+ channels", "Invalid channel dimensions")
@@ -233,9 +273,8 @@ def convolution_channels(red: Vertex, failure: Failure) -> Findings:
     yield from wrong_width(red, got, conv.channels, "channel", conv.weight.axis(0 if conv.is_transposed else 1))
     if got.dim == 0:
         hint = f"{words.shaped(conv.input)} is read as one sample without a batch, not as {conv.layout}"
-        if conv.channels == 1:
-            hint += "; unsqueeze(1) adds the channel"
-        yield from wrong_rank(hint, conv.input)
+        yield Finding(hint, advice="unsqueeze(1) adds the channel" if conv.channels == 1 else "")
+        yield from wrong_rank("", conv.input)
 
 
 @explains("Kernel size can't be greater than actual input size", "Output size is too small")
@@ -258,7 +297,7 @@ def pool_rank(red: Vertex, failure: Failure) -> Findings:
     tensor, spatial = red.tensor("input"), int(red.function[-2])
     if tensor and tensor.rank - spatial not in (1, 2):
         hint = f"{words.subject(red)} expects [N,C,{_SPATIAL[spatial]}] and got {words.shaped(tensor)}"
-        yield from wrong_rank(hint, tensor)
+        yield from wrong_rank(hint, tensor, advice=into_layout(tensor, spatial + 2, f"[N,C,{_SPATIAL[spatial]}]"))
 
 
 @explains("Output size is too small", "Invalid computed output size", "smaller than kernel size")
@@ -283,7 +322,9 @@ def _too_small(red: Vertex, tensor: Vertex, spans: list[int]) -> Findings:
             hint = f"the kernel of {words.subject(red)} spans {span}, but dim {dim} has only {tensor.shape[dim]}"
             if padding:
                 hint += f" plus {2 * padding} of padding"
-            yield from clash(hint, Axis(tensor, dim))
+            yield from clash(
+                hint, Axis(tensor, dim), advice="use larger inputs, more padding, or less pooling and stride"
+            )
             return
 
 

@@ -15,6 +15,7 @@ _AS_A_TENSOR = re.compile(
     r"'(tuple|list|dict)' object|\bnot (tuple|list|dict)\b|got \(?(tuple|list|dict)\b|(tuple|list) indices"
     r"|for [^:]+: .*'(tuple|list|dict)'|concatenate (tuple|list)|multiply (sequence)|return_types"
 )
+_WITH_INDICES = ops.words("max min median mode sort topk kthvalue cummax cummin")
 _OF_SHAPES = re.compile(r"shape|size|dim|length|channel|rank|width|height|feature|\d-?D\b", re.I)
 
 
@@ -29,7 +30,8 @@ def wrong_unpacking(red: Vertex, failure: Failure) -> Findings:
             hint = f"{words.shaped(tensor)} has {wording.count(tensor.rank, 'dimension')}, for {names}"
             if text.endswith("]"):  # a slice of the shape
                 hint += f" in {text}"
-            yield from wrong_rank(hint, tensor)
+            advice = f"unpack as many names as it has sizes, if {tensor.rank} dimensions are meant"
+            yield from wrong_rank(hint, tensor, advice=advice)
         return
     whole = red.tensor(text)
     pieces = red.tensors(text) or [v for v in red.operands if v.node.kind == "piece" and _ran_in(v, red)]
@@ -38,20 +40,22 @@ def wrong_unpacking(red: Vertex, failure: Failure) -> Findings:
         whole = op.operands[0]  # iterating over a tensor unbinds it
     if whole and whole.rank:
         hint = f"{words.shaped(whole)} is one tensor, so its {whole.shape[0]} rows were unpacked into {names}"
-        yield Finding(hint, [whole.maker, axes.history(whole.axis(0)).setter], [whole.axis(0)])
+        yield Finding(hint, [whole.maker, axes.history(whole.axis(0)).setter], [whole.axis(0)], "assign it to one name")
     elif op and op.function in ops.SPLITS and _agrees(len(op.node.outputs), found):
         hint = f"{words.source(op)} made {wording.count(len(op.node.outputs), 'piece')} for {names}"
         dim = op.number("dim", 0) if op.function != "hsplit" else 1
         axis = op.operands[0].axis(dim)
-        yield from clash(f"{hint}, from a dimension of {axis.size}", axis, first=[op])
+        advice = "split it into as many pieces as there are names; split takes their size, and chunk their number"
+        yield from clash(f"{hint}, from a dimension of {axis.size}", axis, first=[op], advice=advice)
     else:
         given = red.argument(text)
         count = int(found[3] or 0)
         if not count and isinstance(given, list):
             count = len(given)
         hint = f"{text} gave {wording.count(count, 'value')} for {names}" if count else ""
+        advice = f"unpack it into {wording.count(count, 'name')}" if count else ""
         tensors = red.tensors(text) or red.operands
-        yield Finding(hint, [lineage.returner(tensors[-1])] if tensors else [])
+        yield Finding(hint, [lineage.returner(tensors[-1])] if tensors else [], advice=advice)
 
 
 def _ran_in(tensor: Vertex, marker: Vertex) -> bool:
@@ -86,9 +90,17 @@ def container_as_tensor(red: Vertex, failure: Failure) -> Findings:
             sequence = "list" if "list" in failure.message[:80] else "tuple"  # the two are recorded alike
             kind = "dict" if isinstance(item, dict) else sequence
             what = f"{_called(name, red)} is a {kind}, not a tensor"
-            yield Finding(f"{what}: it holds {_contents(held)} from {words.source(makers[0])}", makers[:3])
+            advice = "take the tensor that is meant out of it"
             if makers[0].function in ops.RECURRENT:
-                yield Finding("a recurrent layer returns (output, state)")
+                advice = "take [0] of it: a recurrent layer returns (output, state)"
+            elif makers[0].function == ops.MULTI_HEAD:
+                advice = "take [0] of it: MultiheadAttention returns (output, weights)"
+            elif makers[0].function in _WITH_INDICES:
+                advice = f"take .values or .indices of it: {makers[0].function} returns both"
+            elif kind == "list" and len({tensor.shape for tensor in held}) == 1:
+                advice = "join its tensors with torch.stack or torch.cat, or take the one that is meant"
+            hint = f"{what}: it holds {_contents(held)} from {words.source(makers[0])}"
+            yield Finding(hint, makers[:3], advice=advice)
             return
 
 
@@ -103,7 +115,10 @@ def object_as_tensor(red: Vertex, failure: Failure) -> Findings:
         kind = part(item, "text", "")
         pattern = rf"'{kind}' object|not [\w.]*{kind}\b|got \(?[\w.]*{kind}\b"
         if kind.isidentifier() and re.search(pattern, failure.message):
-            yield Finding(f"{_called(name, red)} is of type {kind}, not a tensor", _previous(red))
+            advice = "convert it with torch.as_tensor" if kind == "ndarray" else ""
+            if "Output" in kind:  # as transformers and diffusers name what their models return
+                advice = "take the tensor that is meant out of it, such as .logits or .last_hidden_state"
+            yield Finding(f"{_called(name, red)} is of type {kind}, not a tensor", _previous(red), advice=advice)
             return
 
 
@@ -113,11 +128,13 @@ def none_as_tensor(red: Vertex, failure: Failure) -> Findings:
     empty = [name for name, item in _arguments(red) if item is None]
     returner = part(red.node.facts.get("returned_none"), "module")
     if returner is not None:
-        hint = f"{words.with_class(returner, red.graph.module_types.get(returner))} returned None: is a return missing?"
-        last = red.facts("last_op_before_none")
-        yield Finding(f"{hint} Its last op was {words.source(last[0])}" if last else hint, last)
+        hint = f"{words.with_class(returner, red.graph.module_types.get(returner))} returned None"
+        if last := red.facts("last_op_before_none"):
+            hint += f" after {words.source(last[0])}"
+        yield Finding(hint, last, advice="let each branch of its forward return the result")
     elif named := [name for name in empty if name]:
-        yield Finding(f"{wording.listed(named)} {'is' if len(named) == 1 else 'are'} None", _previous(red))
+        hint = f"{wording.listed(named)} {'is' if len(named) == 1 else 'are'} None"
+        yield Finding(hint, _previous(red), advice=f"give {named[0]} a value, or skip this line where it is None")
     elif empty:
         yield Finding(f"{words.subject(red)} was given None", _previous(red))
 

@@ -55,7 +55,8 @@ def indexed_lone_state(red: Vertex, failure: Failure) -> Findings:
 
 
 def _no_pair(layer: str, state: Vertex) -> Finding:
-    return Finding(f"{layer} expects its state as a pair (h, c) and got only {words.shaped(state)}", [state.maker])
+    hint = f"{layer} expects its state as a pair (h, c) and got only {words.shaped(state)}"
+    return Finding(hint, [state.maker], advice="pass both, or None to start from zeros")
 
 
 @explains("must be equal to input_size")
@@ -87,16 +88,22 @@ def layer_state(red: Vertex, failure: Failure) -> Findings:
         yield Finding(related=[lineage.last_reshaper(tensor)])
         if batch and state.rank == 3 and state.shape[1] != batch[0] and state.shape[1] in tensor.shape[:2]:
             hint = f"with batch_first={is_batch_first} the batch is dim {dim} of {words.shaped(tensor)}"
-            yield Finding(f"{hint}, and {state.shape[1]} is its number of steps", axes=[tensor.axis(dim)])
+            advice = f"size the state by dim {dim} of the input"
+            advice += f"; or, if {state.shape[1]} is the batch, set batch_first={not is_batch_first}"
+            yield Finding(
+                f"{hint}, and {state.shape[1]} is its number of steps", axes=[tensor.axis(dim)], advice=advice
+            )
         return
 
 
 def _wrong_state(red: Vertex, state: Vertex, wanted: tuple[int, ...], layout: str) -> Findings:
     hint = f"{words.subject(red)} expects a state of {layout} = {wording.sizes(wanted)} and got {state.info}"
+    advice = f"make the state {wording.sizes(wanted)}, with the batch size of each input, or pass None for zeros"
     if state.rank != len(wanted):
-        yield from wrong_rank(hint, state)
+        yield from wrong_rank(hint, state, advice=advice)
     else:
-        yield from clash(hint, *(state.axis(dim) for dim, size in enumerate(wanted) if state.shape[dim] != size))
+        wrong = (state.axis(dim) for dim, size in enumerate(wanted) if state.shape[dim] != size)
+        yield from clash(hint, *wrong, advice=advice)
 
 
 RULES: Explanations = [

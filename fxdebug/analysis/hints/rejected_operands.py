@@ -38,32 +38,38 @@ def not_probabilities(red: Vertex, failure: Failure) -> Findings:
             allowed = "0 to 1" if top == 1 else "weights of 0 or more"
             hint = f"{words.name(tensor)} runs from {wording.number(low)} to {wording.number(high)}"
             hint += f", and {red.function} takes {allowed}"
-            if red.function == "binary_cross_entropy" and role == "input":
-                hint += "; for raw scores use binary_cross_entropy_with_logits"
-            yield Finding(hint, lineage.value_makers(tensor, 2))
+            advice = "turn raw scores into probabilities first, with softmax or sigmoid"
+            if red.function == "binary_cross_entropy":
+                advice = (
+                    "for raw scores use binary_cross_entropy_with_logits"
+                    if role == "input"
+                    else "map the targets to 0 and 1"
+                )
+            yield Finding(hint, lineage.value_makers(tensor, 2), advice=advice)
             return
     if (row := red.node.facts.get("zero_row")) is not None and red.operands:
         name = words.name(red.operands[0])
         which = f"row {wording.sizes(row)} of {name}" if row else name
-        yield Finding(f"{which} is all zeros, which leaves nothing to draw", lineage.value_makers(red.operands[0]))
+        hint = f"{which} is all zeros, which leaves nothing to draw"
+        yield Finding(hint, lineage.value_makers(red.operands[0]), advice="leave one choice open in each row")
 
 
 def singular_matrix(red: Vertex, failure: Failure) -> Findings:
     facts = red.node.facts
     if not (re.search("singular|positive-definite", failure.message) and red.operands):
         return
-    matrix, reasons = red.operands[0], []
+    matrix, hint, advice = red.operands[0], "", ""
     if rows := facts.get("equal_rows"):
-        reasons.append(f"rows {rows[0]} and {rows[1]} of {words.name(matrix)} are equal, so it is singular")
+        hint = f"rows {rows[0]} and {rows[1]} of {words.name(matrix)} are equal, so it is singular"
     elif facts.get("is_symmetric") is False and red.function == "cholesky":
-        reasons.append(f"{words.name(matrix)} is not symmetric")
+        hint = f"{words.name(matrix)} is not symmetric"
     elif ends := facts.get("eigenvalue_bounds"):
         least, most = (wording.number(float(end)) for end in ends)
-        reasons.append(f"the eigenvalues of {words.name(matrix)} run from {least} to {most}")
+        hint = f"the eigenvalues of {words.name(matrix)} run from {least} to {most}"
     low, high = map(float, facts.get("eigenvalue_bounds") or (-1, 0))
-    if reasons and low >= -1e-4 * high:
-        reasons.append("a small multiple of the identity added to it would make it positive definite")
-    yield Finding("; ".join(reasons), lineage.value_makers(matrix))
+    if hint and low >= -1e-4 * high:
+        advice = "add a small multiple of the identity, which would make it positive definite"
+    yield Finding(hint, lineage.value_makers(matrix), advice=advice)
 
 
 def out_of_memory(red: Vertex, failure: Failure) -> Findings:

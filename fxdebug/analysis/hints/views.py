@@ -36,8 +36,19 @@ def element_count(red: Vertex, failure: Failure) -> Findings:
     # Sizes that one op set, such as a height and a width, need to be traced only once.
     by_setter = {axes.history(axis).setter: axis for axis in unmatched}
     sides = [by_setter[setter] for setter in sorted(by_setter, key=lambda setter: -setter.index)]
-    yield from clash(hint, *sides[:3], then=[lineage.last_reshaper(tensor)])
+    yield from clash(hint, *sides[:3], then=[lineage.last_reshaper(tensor)], advice=_fitting_view(tensor, goal))
     yield Finding(axes=unmatched)
+
+
+def _fitting_view(tensor: Vertex, goal: list[int]) -> str:
+    if len(goal) == 2 and tensor.rank > 2 and goal[0] in (-1, tensor.shape[0]):
+        features = math.prod(tensor.shape[1:])
+        return (
+            f"use flatten(1) and size what follows for {features} features, or use inputs of the size it was built for"
+        )
+    if tensor.rank and tensor.numel == tensor.shape[0] * math.prod(goal[1:]):
+        return f"take the first size from the tensor, which has {tensor.shape[0]} there: a last batch is often smaller"
+    return "work the sizes out from the tensor's own shape, or mend the size that is not what you meant"
 
 
 def _unmatched(tensor: Vertex, goal: list[int]) -> list[Axis]:
@@ -61,7 +72,8 @@ def unflattened_size(red: Vertex, failure: Failure) -> Findings:
         return
     fits = axis.size % fixed == 0 if -1 in sizes else axis.size == fixed
     if not fits:
-        yield from clash(f"the {axis.size} of dim {axis.dim} can't be split into {wording.sizes(sizes)}", axis)
+        hint = f"the {axis.size} of dim {axis.dim} can't be split into {wording.sizes(sizes)}"
+        yield from clash(hint, axis, advice=f"use sizes whose product is {axis.size}")
 
 
 @explains("split_sizes to sum exactly", "Split sizes .*add up to")
@@ -69,14 +81,15 @@ def split_sizes(red: Vertex, failure: Failure) -> Findings:
     tensor, dim, sizes = red.tensor("input"), red.number("dim", 0), red.argument("sections")
     if tensor and _has_dim(tensor, dim) and are_sizes(sizes) and sum(sizes) != tensor.shape[dim]:
         hint = f"the pieces add up to {sum(sizes)}, but dim {dim} has {tensor.shape[dim]}"
-        yield from clash(hint, tensor.axis(dim))
+        yield from clash(hint, tensor.axis(dim), advice=f"use pieces that add up to {tensor.shape[dim]}")
 
 
 @explains("k out of range", "k not in range")
 def too_few_for_topk(red: Vertex, failure: Failure) -> Findings:
     tensor, dim, wanted = red.tensor("input"), red.number("dim", -1), red.number("k", 0)
     if tensor and _has_dim(tensor, dim) and wanted > tensor.shape[dim]:
-        yield from clash(f"{red.function} wants {wanted} of only {tensor.shape[dim]}", tensor.axis(dim))
+        hint = f"{red.function} wants {wanted} of only {tensor.shape[dim]}"
+        yield from clash(hint, tensor.axis(dim), advice=f"ask for min(k, size({dim})), if dim {dim} is the one meant")
 
 
 @explains(r"start \(-?\d+\) \+ length \(\d+\) exceeds", "start out of range")
@@ -86,7 +99,8 @@ def narrowed_range(red: Vertex, failure: Failure) -> Findings:
     if tensor and _has_dim(tensor, dim):
         asked = f"takes {length} from index {start} on" if are_sizes([start, length]) else "reaches past the end"
         axis = tensor.axis(dim)
-        yield from clash(f"narrow {asked}, but dim {axis.dim} of {words.shaped(tensor)} has only {axis.size}", axis)
+        hint = f"narrow {asked}, but dim {axis.dim} of {words.shaped(tensor)} has only {axis.size}"
+        yield from clash(hint, axis, advice=f"keep start + length within {axis.size}")
 
 
 @explains("view size is not compatible", "Cannot view a tensor with shape")
@@ -94,8 +108,8 @@ def not_contiguous(red: Vertex, failure: Failure) -> Findings:
     if tensor := red.tensor("input"):
         changer = lineage.stride_changer(tensor)
         since = f" since {words.source(changer)}" if changer and not changer.is_outsider else ""
-        hint = f"{words.shaped(tensor)} is not contiguous{since}; use reshape(), or contiguous() first"
-        yield Finding(hint, [changer or tensor.maker])
+        hint = f"{words.shaped(tensor)} is not contiguous{since}"
+        yield Finding(hint, [changer or tensor.maker], advice="use reshape(), or contiguous() first")
 
 
 @explains("does not match the length of the desired ordering", "Attempting to permute a tensor of rank")
@@ -103,14 +117,15 @@ def permuted_rank(red: Vertex, failure: Failure) -> Findings:
     tensor, order = red.tensor("input"), red.trailing_sizes()
     if tensor and order and len(order) != tensor.rank:
         hint = f"permute names {len(order)} dims and {words.shaped(tensor)} has {tensor.rank}"
-        yield from wrong_rank(hint, tensor)
+        advice = f"name all {tensor.rank}, or give it a tensor with {len(order)} dimensions"
+        yield from wrong_rank(hint, tensor, advice=advice)
 
 
 @explains(r"t\(\) expects a tensor with <= 2 dimensions")
 def transposed_rank(red: Vertex, failure: Failure) -> Findings:
     if tensor := red.tensor("input"):
-        hint = f"t() takes a matrix and got {words.shaped(tensor)}; mT swaps the last two dimensions"
-        yield from wrong_rank(hint, tensor)
+        hint = f"t() takes a matrix and got {words.shaped(tensor)}"
+        yield from wrong_rank(hint, tensor, advice="use mT, which swaps the last two dimensions")
 
 
 @explains("same number of spatial dimensions", r"Got \dD input, but", "Only 3D, 4D and 5D")
@@ -119,7 +134,8 @@ def resampled_rank(red: Vertex, failure: Failure) -> Findings:
     is_of_the_mode = "Only 3D, 4D and 5D" in failure.message and tensor and 3 <= tensor.rank <= 5
     if tensor and not is_of_the_mode:
         counted = wording.count(max(tensor.rank - 2, 0), "spatial dimension")
-        yield from wrong_rank(f"{red.function} reads {words.shaped(tensor)} as [N,C] and {counted}", tensor)
+        hint = f"{red.function} reads {words.shaped(tensor)} as [N,C] and {counted}"
+        yield from wrong_rank(hint, tensor, advice="put a batch and a channel dimension before the ones to be resized")
 
 
 @explains("square matrices")
@@ -141,7 +157,7 @@ def missing_dimension(red: Vertex, failure: Failure) -> Findings:
     is_its_range = rank in (tensor.rank, tensor.rank + 1)  # an op that adds a dimension allows one more
     if not _has_dim(tensor, dim) and is_its_range and (is_asked_for or len(red.operands) == 1):
         hint = f"{words.shaped(tensor)} has {wording.count(tensor.rank, 'dimension')}, so there is no dim {dim}"
-        yield from wrong_rank(hint, tensor)
+        yield from wrong_rank(hint, tensor, advice="name a dim that it has, or give it the dimension that it lacks")
 
 
 @explains("cannot be converted to Scalar", "with more than one value is ambiguous", "only one element tensors can be")
@@ -149,9 +165,9 @@ def not_one_value(red: Vertex, failure: Failure) -> Findings:
     tensor = red.tensor("input")
     if tensor and tensor.numel > 1 and red.node.kind == "read":
         fix = "any() or all()" if red.function == "bool" else "a reduction such as mean()"
-        hint = f"{words.shaped(tensor)} has {tensor.numel} elements where one is needed; {fix} would leave one"
+        hint = f"{words.shaped(tensor)} has {tensor.numel} elements where one is needed"
         sides = [Axis(tensor, dim) for dim, size in enumerate(tensor.shape) if size > 1]
-        yield Finding(hint, lineage.value_makers(tensor, 2), sides)
+        yield Finding(hint, lineage.value_makers(tensor, 2), sides, f"{fix} would leave one")
 
 
 @explains("non-zero size", r"numel\(\) == 0", "of 0 elements", "non-?empty", "empty dimension", _EMPTY_SAMPLE)
@@ -172,7 +188,7 @@ def emptied(tensor: Vertex, hint: str) -> Finding:
         hint += f"; the mask of {words.source(setter)} is all False"
     elif not setter.is_outsider:
         hint += f"; {words.source(setter)} left it so"
-    return Finding(hint, [setter, *masks], [axis])
+    return Finding(hint, [setter, *masks], [axis], "if it may rightly be empty, skip this where numel() is 0")
 
 
 def _has_dim(tensor: Vertex, dim: object) -> bool:
