@@ -276,7 +276,8 @@ def test_a_bias_that_one_side_lacks_is_named():
     plain.weight = biased.weight
     hint = "the reference's linear has a bias, and this has none; give it the reference's bias"
     assert told(biased, plain) == ("linear", hint)
-    assert told(plain, biased) == ("linear", "this linear has a bias, and the reference's has none")
+    hint = "this linear has a bias, and the reference's has none; build it without a bias"
+    assert told(plain, biased) == ("linear", hint)
     biased.bias.data.zero_()
     assert told(biased, plain) is None
 
