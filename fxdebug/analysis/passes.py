@@ -100,6 +100,8 @@ def explain(run: Run, rule: Rule, place: str, line: str, suspect: Suspect | None
     rows = tuple(_lines(run, line, suspect))
     cause = _cause(run, failure, suspect) if rule == "results" and suspect else ""
     advice, hints = _advice_and_hints(run, rule)
+    if rule == "results" and (failure.kind != "mismatch" or not advice):  # other advice is for a model's author
+        advice = f"change {stage}, so that its nodes give the values, shapes and dtypes of those that it replaces"
     if not cause and hints:
         cause, hints = hints[0], hints[1:]
     verdict = Verdict(f"was broken by {stage} ({place}), which {deed}{_at(run)}", cause, rows, advice, hints)

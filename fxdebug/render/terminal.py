@@ -2,7 +2,9 @@
 
 import io
 import itertools
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
@@ -26,7 +28,8 @@ Row = tuple[str, Text]  # a word for the margin, and the rest of the line
 
 _MAX_OPERANDS, _MAX_LISTED, _MAX_MESSAGE_LINES, _MAX_LINE = 6, 5, 12, 2000
 _MAX_EVIDENCE, _MAX_RELATED, _MAX_REMARKS = 12, 3, 2  # lines
-_MAX_PATH = 28  # characters
+_MAX_EXPLAINED_LINES = 3  # of an error that has a cause below it
+_MAX_PATH, _MARGIN, _LEAST_WIDTH = 28, 16, 60  # characters
 _WORD_STYLES = {"hint": "bold green", "warning": "bold yellow", "related": "yellow", "or from": "red"}
 _WORD_STYLES |= {"cause": "bold red", "try": "bold green"}
 _PLAIN = {"│": "|", "·": "*", "×": "x", "…": "...", "→": "->", "–": "-", "−": "-", "±": "+-"}
@@ -39,22 +42,26 @@ def summary_text(run: Run, saved: Sequence[Path] = ()) -> str:
 
 
 def print_summary(run: Run, saved: Sequence[Path] = (), file: TextIO | None = None) -> None:
-    """Print the summary, by default on stderr, in colour if that is a terminal."""
-    _print(_summary(run, saved), file)
+    """Print the summary, by default on stderr. A terminal gets it in colour, with the verdict wrapped to fit."""
+    stream = sys.stderr if file is None else file
+    columns = shutil.get_terminal_size().columns if _is_terminal(stream) else None
+    _print(_summary(run, saved, columns), stream)
 
 
 def print_saved(saved: Sequence[Path], file: TextIO | None = None) -> None:
     """Print the last lines of a summary that was printed before its files were saved."""
     if saved:
-        _print(Text("\n").join([Text(), *_saved(saved), Text()]), file)
+        _print(Text("\n").join([Text(), *_saved(saved), Text()]), sys.stderr if file is None else file)
 
 
-def _print(summary: Text, file: TextIO | None) -> None:
-    stream = sys.stderr if file is None else file
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and hasattr(stream, "isatty") and stream.isatty()
+
+
+def _print(summary: Text, stream: TextIO | None) -> None:
     if stream is None:  # as under pythonw
         return
-    is_terminal = hasattr(stream, "isatty") and stream.isatty()
-    text = _coloured(summary) if is_terminal else summary.plain
+    text = _coloured(summary) if _is_terminal(stream) else summary.plain
     # One write, so that the summaries of several ranks don't interleave.
     stream.write(_encodable(text, getattr(stream, "encoding", None) or "utf-8"))
     stream.flush()
@@ -73,20 +80,20 @@ def _encodable(text: str, encoding: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _summary(run: Run, saved: Sequence[Path]) -> Text:
-    body = _blocks_of_failure(run, run.failure) if run.failure else [_aligned(_remarks(run, _MAX_LISTED))]
+def _summary(run: Run, saved: Sequence[Path], columns: int | None = None) -> Text:
+    body = _blocks_of_failure(run, run.failure, columns) if run.failure else [_aligned(_remarks(run, _MAX_LISTED))]
     blocks = [[_title(run)], *body, _saved(saved)]
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block) + Text("\n")
 
 
-def _blocks_of_failure(run: Run, failure: Failure) -> list[list[Text]]:
+def _blocks_of_failure(run: Run, failure: Failure, columns: int | None) -> list[list[Text]]:
     """The line that failed, the cause with what to try, and then the evidence. The last two share one margin."""
     red = wording.red_node(run)
     source = list(_source(run, red.stack if red else (), failure.frames))
     if wording.is_an_error(failure):
-        source += _error(failure)
+        source += _error(failure, _MAX_EXPLAINED_LINES if failure.hints else _MAX_MESSAGE_LINES)
     said = wording.advice(run)
-    above = _paragraphs(row for row in said if row[0] in wording.VERDICT_WORDS)
+    above = _paragraphs((word, _wrapped(text, columns)) for word, text in said if word in wording.VERDICT_WORDS)
     below = _paragraphs([row for row in said if row[0] not in wording.VERDICT_WORDS][:_MAX_EVIDENCE])
     if red and _shows_tensors(run):
         below += _tensor_rows(run, failure, red)
@@ -97,6 +104,14 @@ def _blocks_of_failure(run: Run, failure: Failure) -> list[list[Text]]:
     if has_diverged(run):  # the line is only where it ended
         return [verdict, evidence, source]
     return [source, verdict, evidence]
+
+
+def _wrapped(text: str, columns: int | None) -> str:
+    """The text in lines that fit beside the margin. A log keeps it whole, to be searched."""
+    if columns is None:
+        return text
+    width = max(columns - _MARGIN, _LEAST_WIDTH)
+    return "\n".join(textwrap.fill(line, width, break_on_hyphens=False) for line in lines_of(text[:_MAX_LINE]))
 
 
 def _shows_tensors(run: Run) -> bool:
@@ -144,15 +159,15 @@ def _quoted(frame: Frame, whose: str = "") -> Iterator[Text]:
         yield Text.assemble((margin, "dim"), ("^" * cell_len(inside), "bold red"))
 
 
-def _error(failure: Failure) -> Iterator[Text]:
+def _error(failure: Failure, limit: int) -> Iterator[Text]:
     lines = lines_of(wording.error_line(failure))
-    for number, line in enumerate(lines[:_MAX_MESSAGE_LINES]):
+    for number, line in enumerate(lines[:limit]):
         text = Text(f"  {clip(line, _MAX_LINE)}".rstrip())
         if number == 0 and failure.kind == "exception":
             text.stylize("bold red", 2, 2 + len(failure.error_type))
         yield text
-    if len(lines) > _MAX_MESSAGE_LINES:
-        yield Text(f"  … and {wording.plural(len(lines) - _MAX_MESSAGE_LINES, 'more line')}", "dim")
+    if len(lines) > limit:
+        yield Text(f"  … and {wording.plural(len(lines) - limit, 'more line')}", "dim")
 
 
 def _tensor_rows(run: Run, failure: Failure, red: Node) -> list[Row]:

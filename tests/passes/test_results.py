@@ -30,6 +30,22 @@ def test_right_passes_get_a_report_of_all_that_they_did():
     assert "Net came through 2 passes intact" in report.summary()
 
 
+def test_what_compare_concludes_is_the_advice_but_no_advice_on_the_model_is_given():
+    def drop_alpha(module):
+        module.graph.find_nodes(op="call_function", target=torch.add)[0].kwargs = {}
+        module.recompile()
+
+    def cut_a_column(module):
+        module.graph.find_nodes(op="call_method", target="narrow")[0].update_arg(3, 3)
+        module.recompile()
+
+    graph = fx.symbolic_trace(lambda x: torch.add(x.narrow(1, 0, 4), x.sin(), alpha=0.5))
+    summary = fxdebug.check_passes(graph, [drop_alpha], (torch.randn(2, 4),)).summary()
+    assert "where the old graph has 0.5" in summary and "make alpha 0.5" in summary
+    summary = fxdebug.check_passes(graph, [cut_a_column], (torch.randn(2, 4),)).summary()
+    assert "change cut_a_column, so that" in summary and "change the 3" not in summary
+
+
 def test_the_summary_has_the_pass_its_line_and_the_nodes_code_before_and_after():
     report = check(as_expit, forget_alpha, divide_by_multiplying)
     assert blamed(report) == ("forget_alpha", "difference")

@@ -100,6 +100,17 @@ def test_a_narrow_terminal_does_not_break_the_path_or_the_message(monkeypatch):
     assert classifier().failure.message in terminal.getvalue()
 
 
+def test_a_terminal_gets_the_cause_wrapped_beside_its_margin_and_a_log_gets_it_whole(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("TERM", "dumb")
+    run = changed(classifier(), hints=(" ".join(["word"] * 30),))
+    terminal = Terminal()
+    print_summary(run, file=terminal)
+    lines = [line for line in terminal.getvalue().splitlines() if "word" in line]
+    assert [line.index("word") for line in lines] == [10] * 3 and max(map(len, lines)) <= 80
+    assert run.failure.hints[0] in summary_text(run)
+
+
 def test_an_ascii_stream_gets_a_readable_summary():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     print_summary(replace(classifier(), name="Réseau"), file=stream)
