@@ -63,5 +63,6 @@ def test_the_viewer_marks_the_edits_and_shows_a_nodes_code_before_and_after(view
     assert all(word in viewer.text("#legend") for word in ("added", "removed", "changed"))
     assert "− removed" in viewer.node("sub").text_content()
     assert viewer.style(viewer.page.locator(".link.removed .line").first, "stroke-dasharray") != "none"
+    viewer.press("0")
     viewer.node("truediv").click()
     assert "truediv = sub / 7" in viewer.text("#panel") and "truediv = difference / 7" in viewer.text("#panel")

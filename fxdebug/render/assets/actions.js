@@ -1,7 +1,7 @@
 // What the user can do: select, fold and unfold, and move through the graph and along the NaN's path.
 
-// A mistake is read from the words in many boxes, so none of them may be small.
-const READING_ZOOM = report.isMistake ? 1 : 0.8;
+const READING_ZOOM = 1; // at which the smallest text is 11 px
+const UNFOLDING_ZOOM = 0.8; // as far as the view draws back to show all of a group that is unfolded
 
 // A parameter or a bridged node has no box, so `item` is then the box that took it in.
 const selection = { item: null, node: null, step: 0 };
@@ -50,7 +50,7 @@ function toggle(group, change = () => (group.open = !group.open)) {
   change();
   refold();
   moveCamera(camera.x + group.x + group.width / 2 - x, camera.y + group.y - y);
-  reveal(group, READING_ZOOM);
+  reveal(group, UNFOLDING_ZOOM);
   select(group);
 }
 
@@ -71,6 +71,10 @@ function foldAround(item) {
 function resetView() {
   for (const item of report.items) if (item.isGroup) item.open = item.openAtFirst;
   clearSearch();
+  expandHeader(false);
+  resetHistory();
+  resetTable();
+  measureCanvas();
   refold();
   selection.step = 0;
   const red = report.failure?.node?.home?.box;
@@ -80,7 +84,7 @@ function resetView() {
     if (report.isMistake) fillWithGraph();
     // Bring in what fed the red node and what is related to it, as far as the red node stays in view.
     const related = report.failure.related.map((node) => node.home?.box);
-    reveal(around([red, ...red.incoming.map((edge) => edge.source), ...present(related)]), READING_ZOOM);
+    reveal(around([red, ...red.incoming.map((edge) => edge.source), ...present(related)]));
     return reveal(red);
   }
   fit(report.root, READING_ZOOM);

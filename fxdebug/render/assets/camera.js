@@ -3,7 +3,7 @@
 const MIN_ZOOM = 0.05; // bounds how many boxes can be on screen at once
 const MAX_ZOOM = 4;
 const DRAG_THRESHOLD = 4;
-const MARGIN = 48; // pixels around a box that is brought into view, which keeps it clear of the legend
+const MARGIN = 24; // pixels around a box that is brought into view
 
 const camera = { x: 0, y: 0, zoom: 1, width: 0, height: 0, dragged: false };
 
@@ -110,6 +110,11 @@ function followPointers(canvas) {
   }
 }
 
+function measureCanvas() {
+  const { width, height } = byId("viewport").getBoundingClientRect();
+  Object.assign(camera, { width, height });
+}
+
 // `onFirstSize` waits until the canvas has a size, which a notebook's hidden output lacks.
 function startCamera(onFirstSize) {
   const canvas = byId("canvas");
@@ -118,8 +123,8 @@ function startCamera(onFirstSize) {
   new ResizeObserver(([{ contentRect }]) => {
     if (!contentRect.width || !contentRect.height) return;
     const isFirst = !camera.width;
-    Object.assign(camera, { width: contentRect.width, height: contentRect.height });
+    measureCanvas();
     if (isFirst) onFirstSize();
     paint();
-  }).observe(canvas.parentElement);
+  }).observe(byId("viewport"));
 }

@@ -1,26 +1,47 @@
-// The header, which says what failed, where and why, and the legend.
+// The header, which leads with the cause and what to try, and the legend.
 
 function showHeader() {
   const { failure, headline, context, lints, plan, isMistake } = report;
   const row = (name, ...content) => [html("dt", { class: `is-${name}` }, name), html("dd", {}, content)];
   const lineRow = (name, frame) => row(name, muted(frame.briefly), sourceLine(frame));
   const lintRow = ({ node, message }) => html("div", {}, node ? link(message, () => goToNode(node)) : message);
+  const adviceRows = (wanted) => failure?.hints.filter(wanted).map(([word, text]) => row(word, text));
+  const leads = ([word]) => word === "cause" || word === "try";
+  const moreRow = (hint) => [html("dt", { class: "is-hint is-more" }, "hint"), html("dd", {}, hint)];
   byId("header").className = failure ? "has-failed" : "";
   replace(
     byId("header"),
     html("h1", {}, headline, context && html("small", {}, context)),
+    html("button", { id: "show-all", "aria-controls": "rows", click: () => expandHeader(!isExpanded()) }),
     html(
       "dl",
-      {},
+      { id: "rows" },
+      adviceRows(leads),
       failure?.places.map((frame) => lineRow("at", frame)),
       failure?.referenceLine.map((frame) => lineRow("reference", frame)),
-      failure?.isError && row("error", failure.error),
-      failure?.hints.map(([word, hint]) => row(word, hint)),
+      failure?.isError && row(failure.kind === "exception" ? "error" : "symptom", failure.error),
+      adviceRows((advice) => !leads(advice)),
+      failure?.moreHints.map(moreRow),
       report.notes.map((note) => row("note", note)),
-      plan && row("checked", muted(plan)),
       lints.length > 0 && !isMistake && row("warning", listing(lints, lintRow)),
+      plan && row("checked", muted(plan)),
     ),
   );
+  expandHeader(false);
+  addEventListener("resize", () => expandHeader(isExpanded()));
+}
+
+const isExpanded = () => byId("header").classList.contains("expanded");
+
+// In brief, it leaves out the further hints and cuts long texts. The button is there if that hides anything.
+function expandHeader(isOn) {
+  const [toggle, rows] = [byId("show-all"), byId("rows")];
+  const more = report.failure?.moreHints.length;
+  byId("header").classList.toggle("expanded", isOn);
+  toggle.setAttribute("aria-expanded", isOn);
+  toggle.textContent = isOn ? "Show less" : more ? counted(more, "more hint") : "Show all";
+  const isCut = (box) => box.scrollHeight > box.clientHeight + 2 || box.scrollWidth > box.clientWidth + 2;
+  toggle.hidden = !(isOn || more || [rows, ...rows.children].some(isCut));
 }
 
 function showLegend() {

@@ -1,11 +1,12 @@
 // The history: the job's chart beside the graph, a node's own in the panel, and the tint for growth.
 
-const CHART = { size: 1000, width: 300, left: 56, right: 292, top: 34, gap: 26, inset: 6 };
+const CHART = { size: 1000, left: 56, top: 34, gap: 26, inset: 6, margins: 88 };
 const WIDE_ENOUGH = 1100; // pixels, for the chart to stand beside the graph from the start
 
-// The places are those of view/chart.py.
-function drawChart({ plots, ticks, onset, end, axis }, plotHeight) {
-  const { size, width, left, right, gap, inset } = CHART;
+// The places are those of view/chart.py. It is drawn at its size in pixels, so that its text doesn't shrink.
+function drawChart({ plots, ticks, onset, end, axis }, width, plotHeight) {
+  const { size, left, gap, inset } = CHART;
+  const right = width - 8;
   const x = (place) => left + inset + ((right - left - 2 * inset) * place) / size;
   const tops = plots.map((_, index) => CHART.top + 20 + index * (plotHeight + gap));
   const bottom = tops.at(-1) + plotHeight;
@@ -37,7 +38,7 @@ function drawChart({ plots, ticks, onset, end, axis }, plotHeight) {
 
   return svg(
     "svg",
-    { class: "history", viewBox: `0 0 ${width} ${bottom + 34}`, role: "img" },
+    { class: "history", width, height: bottom + 34, role: "img" },
     svg("title", {}, plots.map(({ title, caption }) => `${title}: ${caption}`).join("; ")),
     plots.map(drawPlot),
     end && drawMark(end, "end", 12),
@@ -56,13 +57,22 @@ function showHistory(isShown = byId("history").hidden) {
   if (report.chart) byId("history").hidden = !switchOver("show-history", isShown);
 }
 
-function tintByGrowth() {
-  if (!byId("tint").hidden) switchOver("tint", byId("stage").classList.toggle("tinted"));
+function tintByGrowth(isOn = !byId("stage").classList.contains("tinted")) {
+  if (!byId("tint").hidden) byId("stage").classList.toggle("tinted", switchOver("tint", isOn));
 }
 
 function startHistory() {
   byId("show-history").hidden = !report.chart;
   byId("tint").hidden = !report.root.growth;
-  if (report.chart) replace(byId("history"), drawChart(report.chart, report.table.rows.length ? 64 : 120));
+  resetHistory();
+}
+
+function resetHistory() {
+  tintByGrowth(false);
   showHistory(innerWidth >= WIDE_ENOUGH);
+  if (!report.chart) return;
+  // As high as lets every curve be seen without scrolling.
+  const room = (byId("stage").clientHeight - CHART.margins) / report.chart.plots.length - CHART.gap;
+  const plotHeight = report.table.rows.length ? 64 : clamp(Math.floor(room), 64, 120);
+  replace(byId("history"), drawChart(report.chart, 296, plotHeight));
 }

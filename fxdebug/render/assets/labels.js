@@ -11,7 +11,7 @@ const STYLES = {
   operand: { font: `12px ${MONO}`, height: 18 },
   far: { font: `bold 11px ${SANS}`, height: 15 },
   state: { font: `bold 12px ${SANS}`, height: 16 },
-  badge: { font: `bold ${report.isMistake ? 11 : 10}px ${SANS}`, height: 15 },
+  badge: { font: `bold 11px ${SANS}`, height: 15 },
 };
 const PADDING = { x: 12, y: 6 };
 const LINE_LIMIT = 44;

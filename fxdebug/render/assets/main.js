@@ -28,7 +28,7 @@ const KEYS = [
   ],
   ["H", "Show or hide the history of the loss", { h: () => showHistory() }],
   ["W", "Show or hide the table of weights, or of own errors", { w: () => showTable() }],
-  ["G", "Tint the modules by how much their weights grew", { g: tintByGrowth }],
+  ["G", "Tint the modules by how much their weights grew", { g: () => tintByGrowth() }],
   ["/", "Search", { "/": () => (byId("search").focus(), byId("search").select()) }],
   [". ,", "Next or previous match", { ".": () => nextHit(1), ",": () => nextHit(-1) }],
   ["+ −", "Zoom, as does Ctrl with the wheel", { "+": zoomIn, "=": zoomIn, "-": zoomOut }],
@@ -95,7 +95,6 @@ function showKeys() {
   );
 }
 
-document.body.classList.toggle("mistake", report.isMistake);
 if (report.isMistake) byId("go-failure").textContent = "✕ Cause";
 showHeader();
 showLegend();

@@ -112,8 +112,13 @@ function inputSections(node) {
 function gradientSections(node) {
   const incoming = [listing(node.gradients, tensorRow), rangeRow(node.gradientMagnitude)];
   if (node !== report.failure?.node || report.failure.phase !== "backward") return section("Gradients", incoming);
+  // What an input has got came from its other users, and not from a formula that raised.
+  if (report.failure.kind === "exception") {
+    const stopped = node.gradients.length > 0 && paragraph("The backward pass stopped here.", "muted");
+    return [section("Incoming gradient", incoming), section("Outgoing gradient", stopped)];
+  }
   const outgoing = (input) => {
-    const name = html("span", {}, muted("to "), nodeLink(input));
+    const name = html("span", {}, muted("to "), nodeLink(input), input.users.length > 1 && muted(", in all its uses"));
     return html("div", { class: "row" }, name, tensorSummary(input.gradients[0]), rangeRow(input.gradientMagnitude));
   };
   const reached = [...new Set(node.inputs)].filter((input) => input.gradients[0]);
@@ -128,7 +133,8 @@ function factRow([title, phrase]) {
 // A layer's only op stands for the layer, so it shows its weights' curves too.
 function historySection(node, item) {
   const own = [node, ...(item?.node === node ? item.parameters : [])].filter(({ chart }) => chart);
-  const drawOne = (each) => [each !== node && nodeLink(each), drawChart(each.chart, 64)];
+  const width = Math.min(byId("panel").offsetWidth - 44, 340); // but for its padding and a scroll bar
+  const drawOne = (each) => [each !== node && nodeLink(each), drawChart(each.chart, width, 64)];
   return section("History", own.slice(0, LISTED).map(drawOne));
 }
 

@@ -66,6 +66,12 @@ function startTable() {
   document.body.classList.add("has-table");
   for (const entry of report.table.rows) entry.row = tableRow(entry);
   byId("table-filter").addEventListener("input", listRows);
+  resetTable();
+}
+
+function resetTable() {
+  if (!report.table.rows.length) return;
+  byId("table-filter").value = "";
   sortRows(...report.table.order);
   showTable(report.table.opens && innerWidth >= WIDE_ENOUGH);
 }

@@ -67,7 +67,7 @@ class _Packer:
         data = {
             "heading": {
                 "headline": wording.headline(run),
-                "context": wording.rank_of(run),
+                "context": wording.moment(run),
                 "plan": clip(run.plan, _LINE),
                 "backward": self.view.backward,
                 "chart": _chart_row(chart.of_the_job(run)),
@@ -189,14 +189,15 @@ class _Packer:
         stack = (*(self.view.failed.node.stack if self.view.failed else ()), *failure.frames)
         bad, nodes = failure.bad_values, {node.name: node for node in self.run.nodes}
         red = nodes.get(failure.node or "")
-        more = [("hint", hint) for hint in wording.more_hints(self.run)]
         boxed, unboxed = wording.operands(failure, red, nodes, wording.OPERANDS_IN_A_BOX) if red else ([], 0)
         return {
             "node": self.places.get(failure.node or "", _NOWHERE),
+            "kind": failure.kind,
             "phase": failure.phase,
             "error": _text(wording.error_line(failure)),
             "isError": wording.is_an_error(failure),
-            "hints": [[word, _text(hint)] for word, hint in (*wording.advice(self.run), *more)],
+            "hints": [[word, _text(hint)] for word, hint in wording.advice(self.run)],
+            "moreHints": [_text(hint) for hint in wording.more_hints(self.run)],
             "referenceLine": [self.frames[frame] for frame in wording.reference_line(self.run)],
             "related": self._indices(failure.related),
             "candidates": self._indices(failure.candidates),

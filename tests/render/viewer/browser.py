@@ -18,6 +18,25 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+# Playwright gives Firefox a new profile without updates or telemetry. These stop its other requests.
+_PREFERENCES = {
+    "network.dns.disabled": True,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+    "browser.region.network.url": "",
+    "browser.safebrowsing.update.enabled": False,
+    "dom.push.connection.enabled": False,
+    "media.gmp-manager.updateEnabled": False,
+}
+
+
+def installed_firefox():
+    path = shutil.which("firefox-esr") or shutil.which("firefox")
+    return path or pytest.skip("this test needs Firefox, such as Debian's firefox-esr")
+
+
+def is_firefox(page):
+    return page.context.browser.browser_type.name == "firefox"
 
 
 @contextlib.contextmanager
@@ -29,7 +48,8 @@ def launched(firefox=None):
         if not (firefox or Path(path).exists()):
             pytest.skip("the browser tests need Chromium: install it, or run `playwright install chromium`")
         if firefox:
-            browser = playwright.firefox.launch(executable_path=firefox, channel="moz-firefox")
+            own = {"channel": "moz-firefox", "firefox_user_prefs": _PREFERENCES}  # a stock one, through WebDriver BiDi
+            browser = playwright.firefox.launch(executable_path=firefox, **own)
         else:
             browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
         yield browser
@@ -60,8 +80,7 @@ def watched(page, folder):
     for event, listener in listeners.items():
         page.remove_listener(event, listener)
     assert complaints == []
-    is_firefox = page.context.browser.browser_type.name == "firefox"
-    unseen = {viewer.path.as_uri()} if is_firefox else set()  # it tells of no local file
+    unseen = {viewer.path.as_uri()} if is_firefox(page) else set()  # it tells of no local file
     assert {url for url in requests if not url.startswith("data:")} | unseen == {viewer.path.as_uri()}
 
 

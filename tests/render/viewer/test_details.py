@@ -22,9 +22,9 @@ def test_header_says_what_failed_where_and_why(viewer):
     viewer.open(replace(run, failure=failure, lints=(Lint("unused", "relu", "relu is never used"),), rank=1))
     assert viewer.text("h1") == "Classifier failed in head.fc (Linear), forward passrank 1"
     assert viewer.page.locator("#header dd").all_text_contents() == [
+        failure.hints[0],
         "net.py:31return self.fc(features)",
         f"RuntimeError: {failure.message}",
-        failure.hints[0],
         "the replay was declined",
         "relu is never used",
     ]
@@ -69,6 +69,16 @@ def test_panel_opens_on_the_red_node_with_its_bad_values(viewer):
     viewer.open(replace(run, failure=replace(run.failure, bad_values=bad)))
     assert "3 of 16 values are not finite, at [0,2]" in viewer.section("Bad values").text_content()
     assert "log(-0.37) = nan" in viewer.text(".node.failed")
+
+
+@pytest.mark.parametrize(("kind", "sent"), [("exception", "The backward pass stopped here."), ("nonfinite", "to x")])
+def test_a_backward_that_raised_has_sent_nothing_though_its_input_has_a_gradient(viewer, kind, sent):
+    net, reached = Builder(), {"gradients": (tensor(2, 8),)}
+    x = net.input(**reached)
+    net.add("add", net.add("exp", x, **reached), x, **reached)
+    run = net.raised(node="exp")
+    viewer.open(replace(run, failure=replace(run.failure, kind=kind, phase="backward")))
+    assert viewer.section("Outgoing gradient").text_content().startswith(f"Outgoing gradient{sent}")
 
 
 def test_search_by_name_marks_the_fold_and_then_opens_it(viewer):
@@ -129,7 +139,7 @@ def test_users_text_stays_text(viewer, text, shown):
     assert shown in viewer.text(".heading .title")
     assert viewer.text("#panel h2").startswith(shown)
     assert viewer.section("Facts").text_content() == f"Facts{shown}{shown}"
-    assert viewer.page.locator("#header dd").all_text_contents()[-2:] == [shown, shown]
+    assert viewer.page.locator(":is(.is-cause, .is-note) + dd").all_text_contents() == [shown, shown]
     assert viewer.search(shown)[0] == shown
     assert viewer.page.locator("img, #header b, #panel b").count() == 0
 

@@ -7,6 +7,7 @@ import pytest
 
 from fxdebug.schema.data import Run
 from tests.render.builder import Builder, classifier, tower, unrolled
+from tests.render.viewer.browser import is_firefox
 
 
 def test_opens_centred_on_the_one_red_node(viewer):
@@ -174,6 +175,8 @@ def test_follows_the_systems_theme_until_switched(viewer, scheme):
     def is_dark():
         return int(viewer.style(viewer.page.locator("body"), "backgroundColor")[4:].split(",")[0]) < 128
 
+    if scheme == "dark" and is_firefox(viewer.page):
+        pytest.skip("Playwright can't imitate a dark desktop in a stock Firefox")
     viewer.page.emulate_media(color_scheme=scheme)
     viewer.open(classifier())
     assert is_dark() == (scheme == "dark")
