@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from fxdebug.analysis import memory, mistakes, trends
 from fxdebug.analysis.conclusion import conclude
-from fxdebug.analysis.finding import Finding, Rule, Table, apply
+from fxdebug.analysis.finding import Finding, Rank, Rule, Table, apply
 from fxdebug.analysis.graph import Graph, Vertex
 from fxdebug.analysis.hints import (
     arithmetic,
@@ -21,6 +21,7 @@ from fxdebug.analysis.hints import (
     losses,
     mismatches,
     odd_sizes,
+    overflows,
     overwritten_tensors,
     products,
     python,
@@ -42,7 +43,7 @@ _RULES: dict[tuple[str, str], tuple[Table, Rule | None]] = {
     ("exception", "forward"): ([*_RAISED, *_SHAPES, *indices.RULES], python.suspects),
     ("exception", "backward"): ([*overwritten_tensors.RULES, *autograd.RULES, *dtypes.RULES], None),
     ("exception", "update"): ([], None),  # its hints need the live optimiser
-    ("nonfinite", "forward"): ([*arithmetic.RULES, *degenerate.RULES], degenerate.suspects),
+    ("nonfinite", "forward"): ([*arithmetic.RULES, *overflows.RULES, *degenerate.RULES], degenerate.suspects),
     ("nonfinite", "backward"): (gradients.RULES, gradients.suspects),
     ("nonfinite", "update"): (updates.RULES, None),
     ("mismatch", "forward"): (mismatches.RULES, None),
@@ -78,14 +79,16 @@ def _with_probe_gradients(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
 
 
 def _explained(run: Run, failure: Failure, red: Vertex | None) -> Run:
-    """What built up comes first, since the red node is then only where it ended."""
-    findings = [*trends.findings(run), *circumstances.findings(run.circumstances or {}), *map(Finding, failure.hints)]
+    """What built up comes first, since the red node is then only where it ended. So does a root that lies around it."""
+    around = list(circumstances.findings(run.circumstances or {}))
+    findings = [*trends.findings(run), *(one for one in around if one.rank is Rank.ROOT), *map(Finding, failure.hints)]
     if red:
         own_message = red.node.facts.get("own_error", failure.message)
         at_red = _findings(red, dataclasses.replace(failure, message=own_message))
         operands = _operands(red, at_red, "weight" if failure.phase == "update" else "input")
         failure = dataclasses.replace(failure, operands=operands, related=_related(red, failure, at_red))
         findings += at_red
+    findings += [one for one in around if one.rank is not Rank.ROOT]
     if failure.kind == "divergence" and run.history is not None:
         weight = trends.first_weight_to_grow(run.history)
         related = tuple(node.name for node in run.nodes if node.kind == "parameter" and node.target == weight)

@@ -100,6 +100,12 @@ def source(vertex: Vertex) -> str:
     return numbered(op) + place(op)
 
 
+def origin(tensor: Vertex, number: float) -> str:
+    """`the input x, which holds 7500`, or `div at net.py:8, whose result reaches 7500`."""
+    verb = "which holds" if tensor.is_outsider else "whose result reaches"
+    return f"{source(tensor)}, {verb} {wording.number(number)}"
+
+
 def with_class(path: str, kind: str | None) -> str:
     """`proj (Linear)`, or the path alone if the module's class is unknown."""
     return f"{path} ({kind})" if kind else path

@@ -1,5 +1,6 @@
 """From what a backward pass saw to the forward node that is to blame."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +11,16 @@ from fxdebug import compat
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit, Gradients, error_text
 from fxdebug.blame.checkpoints import explain_recomputation
 from fxdebug.blame.exception import is_out_of_memory
+from fxdebug.blame.old_graphs import explain_old_graph, inputs_above
 from fxdebug.blame.overwritten_tensors import explain_spoiled
 from fxdebug.capture import stacks
 from fxdebug.capture.backward.flow import Birth, Edge, Trail
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.context import is_replay
+from fxdebug.capture.evidence.recompute import Tensors
+from fxdebug.capture.evidence.zeros import explain_zero
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
-from fxdebug.safety import tracebacks
+from fxdebug.safety import faults, tracebacks
 from fxdebug.safety.interrupts import let_through
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import screen
@@ -86,6 +90,7 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
         blame.bad_values = births[0].bad_values
         blame.facts |= births[0].facts
     explain_spoiled(blame, node)
+    explain_old_graph(blame, watched, node)
     explain_recomputation(blame, error)
     blame.gradients = gradients_of(watched, blame.tape, until=node)
     return blame
@@ -93,7 +98,7 @@ def blame_backward_exception(watched: BackwardPass, error: BaseException) -> Bla
 
 def blame_history(blame: Blame, node: Any, graph: Sequence[Any]) -> None:
     """Blame the input whose history holds this failed autograd node. `graph` is in the order of the backward pass."""
-    blame.red = _input_above(blame.tape, node, graph)
+    blame.red = next(iter(inputs_above(blame.tape, node, graph)), None)
     if blame.red is None:
         blame.notes.append("That tensor is none of the call's inputs or attributes, so no node stands for it.")
     blame.circumstances["failed_in_history"] = node.name()
@@ -170,6 +175,7 @@ def _blame_birth(watched: BackwardPass, birth: Birth, edge: Edge, trail: Trail) 
     if is_foreign and tape.output is not None:
         blame.red, blame.is_in_unrecorded_loss = tape.output, True
     describe_birth(blame, birth)
+    _explain_a_zero(blame)
     if watched.is_deferred:
         blame.notes.append(FLAGS_ONLY)
     stops = [_culprit(watched, tape, node) for node in route]
@@ -205,15 +211,16 @@ def describe_birth(blame: Blame, birth: Birth) -> None:
         blame.facts["on_arrival"] = True
 
 
-def _input_above(tape: Tape, node: Any, graph: Sequence[Any]) -> Value | None:
-    """Of the outside tensors whose history holds the node, the one that was made first."""
-    above = {node}
-    for other in reversed(graph):
-        if any(child in above for child, _ in other.next_functions):
-            above.add(other)
-    numbers = set(map(compat.sequence_nr, above))
-    found = [v for v in (*tape.inputs, *tape.outsiders) if v.gradient_slot and v.gradient_slot[0] in numbers]
-    return min(found, key=lambda value: value.gradient_slot or (), default=None)
+def _explain_a_zero(blame: Blame) -> None:
+    """Follow the 0 back at which the red op's slope is infinite."""
+    op, bad = blame.red, blame.bad_values
+    if not (isinstance(op, Op) and len(op.outputs) == 1 and bad and bad.coordinates):
+        return
+    shape, place = op.outputs[0].shape, bad.coordinates[0]
+    has_met_a_zero = any(number == 0 for _, number in blame.facts.get("saved_values", ()))
+    if has_met_a_zero and (len(place), bad.total) == (len(shape), math.prod(shape)):
+        with faults.contained("follow a zero back"), compat.unobserved():
+            blame.facts |= explain_zero(Tensors(blame.tape), op, place)
 
 
 def _single(culprit: Culprit) -> Culprit:

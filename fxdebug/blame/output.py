@@ -10,13 +10,18 @@ from fxdebug import compat
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit
 from fxdebug.blame.harmless_metrics import metric_slots, metrics_on_tape
 from fxdebug.blame.intended_nonfinite import is_meant, unmeant_faults
+from fxdebug.blame.variables import converted_from
 from fxdebug.capture import specs
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.evidence.magnitudes import way_of_the_largest
+from fxdebug.capture.evidence.mask_shares import mask_shares
+from fxdebug.capture.evidence.recompute import Tensors
+from fxdebug.capture.evidence.zeros import explain_zero
 from fxdebug.capture.graphs import aot
 from fxdebug.capture.tape import OUTSIDE, TAG, Op, Taint, Tape, Unread, Value, masks_of
 from fxdebug.safety import faults
 from fxdebug.schema import ops
+from fxdebug.schema.facts import Facts
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import find_tensors
@@ -120,10 +125,10 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     message = f"{subject} {_state_of(escaped, taint)}"
     blame = Blame(tape, "nonfinite", "forward", origin, message, bad_values=origin.bad_values)
     blame.path = [*path, end] if end else list(path)
-    blame.related = [*_turned_to_nan(path), *_masks_behind(tape, origin), *others]
     blame.call = tape.calls.get(origin)
     blame.facts["turned_to_nan_in"] = _turned_to_nan(path)
     explain_origin(blame, origin)
+    blame.related = [*_turned_to_nan(path), *blame.facts["masks"], *others]
     blame.candidates = list(origin.stands_for[:4])
     if not taint.exact:
         blame.candidates += others
@@ -149,10 +154,36 @@ def explain_origin(blame: Blame, origin: Value) -> None:
     """Add the facts that tell why a value was born non-finite. They stand with the red node, which may be another."""
     tape = blame.tape
     blame.facts["masks"] = _masks_behind(tape, origin)
-    if origin.op != OUTSIDE:
-        with faults.contained("measure the operands"), compat.unobserved():
+    with faults.contained("measure the operands"), compat.unobserved():
+        if name := converted_from(tape, origin):
+            blame.facts["made_from"] = name
+        if origin.op != OUTSIDE:
             way = way_of_the_largest(tape, tape.ops[origin.op])
             blame.facts["largest"] = [[value, value.peak] for value in way]
+        if origin.op != OUTSIDE and tape.readable:
+            blame.facts |= _behind_the_first_element(Tensors(tape), origin)
+
+
+def _behind_the_first_element(tensors: Tensors, origin: Value) -> Facts:
+    """The masks that did the harm, and the birth of a 0 that the op met, or a logarithm before it."""
+    tape, op = tensors.tape, tensors.tape.ops[origin.op]
+    masks, found = masks_of(op.inputs), Facts()
+    place = _first_bad_place(tensors, origin) if len(masks) > 1 else None
+    if place is not None and (shares := mask_shares(tensors, op, place)):
+        masks = tuple(shares)
+        found = {"masks": list(shares), "mask_shares": list(shares.values())}
+    for value in (origin, *(mask for mask in masks if tape.function_of(mask) in ops.LOGARITHMS)):
+        place = _first_bad_place(tensors, value)
+        if place is not None and (zero := explain_zero(tensors, tape.ops[value.op], place)):
+            return found | zero
+    return found
+
+
+def _first_bad_place(tensors: Tensors, value: Value) -> reading.Place | None:
+    bad = value.bad_values
+    if bad is None and (data := tensors.of(value)) is not None:
+        bad = reading.bad_values(data)
+    return bad.coordinates[0] if bad and bad.coordinates else None
 
 
 def _state_of(value: Value, taint: Taint) -> str:

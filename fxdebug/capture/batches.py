@@ -44,8 +44,19 @@ def samples_in(tensor: Tensor) -> Samples | None:
     base = compat.base_of(tensor)
     if base is None or base not in samples_of:
         return None
-    is_reshaped = tensor.is_contiguous() and base.is_contiguous() and tensor.numel() == base.numel()
-    return samples_of[base] if is_reshaped and tensor.shape[:1] == base.shape[:1] else None
+    return samples_of[base] if _keeps_rows(tensor, base) else None
+
+
+def _keeps_rows(view: Tensor, base: Tensor) -> bool:
+    """Whether each row of the view lies within the same row of its base, as in `x.flatten(1)` or `x[:, 1:]`."""
+    if view.shape[:1] != base.shape[:1] or not base.is_contiguous():
+        return False
+    if view.numel() == base.numel() and view.is_contiguous():
+        return True
+    if not view.ndim or view.stride(0) != base.stride(0):
+        return False
+    reach = sum((size - 1) * stride for size, stride in zip(view.shape[1:], view.stride()[1:], strict=True))
+    return view.storage_offset() - base.storage_offset() + reach < base.stride(0)
 
 
 def note_indices(loader: Any, indices: Any) -> None:

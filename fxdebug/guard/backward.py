@@ -10,6 +10,7 @@ from fxdebug import compat
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.blame.gradient import blame_received, fails_to_unpack
+from fxdebug.blame.old_graphs import FREED, explain_old_graph
 from fxdebug.capture.backward.hooks import BackwardPass, walk
 from fxdebug.capture.backward.scale import Scale, is_a_usual_scale
 from fxdebug.capture.context import thread
@@ -28,7 +29,6 @@ from fxdebug.tensors import screen
 
 Arrived = dict[GuardedCall, dict[int, Tensor]]  # the gradients of each call's outputs
 
-_FREED = "through the graph a second time"
 _LEAST_DIVISOR = 1024  # of gradients that have overflowed, so that they are sure not to do so again
 
 
@@ -120,6 +120,7 @@ class Guards:
         failed = next((node for node in self._nearest if fails_to_unpack(node, error)), None)
         if failed is not None:
             blame.circumstances["failed_outside"] = failed.name()
+            explain_old_graph(blame, self._watched, failed)
         return Blamed(check, blame)
 
     def _explain_node(self, error: Exception) -> Blamed | None:
@@ -128,10 +129,13 @@ class Guards:
         for node in self._watched.owners.order:
             maker = self._maker(node)
             call = maker or (oldest if compat.sequence_nr(node) < oldest.start.first_node else None)
-            is_freed_by_this_pass = maker is not None and not maker.is_finished and _FREED in error_text(error)
+            is_freed_by_this_pass = maker is not None and not maker.is_finished and FREED in error_text(error)
             if call is not None and not is_freed_by_this_pass and fails_to_unpack(node, error):
                 blame = replay.explain_node(call.start, error, node, self._watched.owners.order)
-                return None if blame is None else Blamed(call.check, blame)
+                if blame is None:
+                    return None
+                explain_old_graph(blame, self._watched, node)
+                return Blamed(call.check, blame)
         return None
 
     def result(self, results: Any) -> BackwardResult:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fxdebug import compat
 from fxdebug.job.torch_optimisers import is_torchs_own, parameters_of
 from fxdebug.job.update_norms import UpdateNorms, as_number
+from fxdebug.safety.weak import WeakTable
 from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Facts, Number, as_fact
 from fxdebug.schema.wording import dtype_name
@@ -30,6 +31,23 @@ class Spoiled:
     is_the_first = False  # weights that went bad, where none were before
     bad_values: BadValues | None = None
     facts: Facts = field(default_factory=Facts)
+
+
+class Spoiler(NamedTuple):
+    """The update that made a weight non-finite."""
+
+    optimiser: str
+    step: int
+    version: int  # of the weight after the latest update, so that a later load shows
+
+
+_spoilers: WeakTable[Tensor, Spoiler] = WeakTable()
+
+
+def spoiler_of(weight: Tensor | None) -> Spoiler | None:
+    """The update that made a weight non-finite, if only updates have written to it since."""
+    found = None if weight is None else _spoilers.get(weight)
+    return found if weight is not None and found and found.version == compat.version(weight) else None
 
 
 class _Count(NamedTuple):
@@ -57,6 +75,9 @@ class WeightCheck:
             with compat.unobserved():
                 norms = statistics.norms(weights) if weights else []
                 self._counts = {id(w): _count(w) for w, n in zip(weights, norms, strict=True) if not math.isfinite(n)}
+            for weight in weights if _spoilers else ():
+                if spoiler_of(weight) is None:
+                    _spoilers.pop(weight)
 
     def after_step(self, update: UpdateNorms, step: int) -> Spoiled | None:
         self._versions = compat.versions(parameters_of(update.optimiser))
@@ -64,7 +85,9 @@ class WeightCheck:
             self._counts, self._has_spoiled = {}, False
         else:
             held_nan = self.holds_nan
-            if weights := self._newly_bad(update):
+            weights = self._newly_bad(update)
+            _note_spoilers(update, weights, step)
+            if weights:
                 spoiled = _describe(update, weights, "")
                 spoiled.is_the_first = not held_nan
                 self._has_spoiled = True
@@ -100,6 +123,14 @@ class WeightCheck:
         if had_bad_state or not bad:
             return None
         return _describe(update, [weight for weight, key in bad if key == bad[0][1]], bad[0][1])
+
+
+def _note_spoilers(update: UpdateNorms, newly_bad: list[Tensor], step: int) -> None:
+    for weight in newly_bad:
+        _spoilers.setdefault(weight, Spoiler(type(update.optimiser).__name__, step, 0))
+    for weight in update.weights:
+        if (spoiler := _spoilers.get(weight)) is not None:
+            _spoilers[weight] = spoiler._replace(version=compat.version(weight))
 
 
 def _may_have_bad_state(update: UpdateNorms, step: int) -> bool:

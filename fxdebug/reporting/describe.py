@@ -23,16 +23,27 @@ from fxdebug.job import history
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job, latest_step
 from fxdebug.job.optimiser import TrackedOptimiser
+from fxdebug.job.spoiled_weights import spoiler_of
 from fxdebug.job.torch_optimisers import parameters_of
 from fxdebug.memory import shortage
 from fxdebug.report import Report, as_report, remember
-from fxdebug.reporting import bad_samples, unrecorded_loss
+from fxdebug.reporting import bad_samples, converted_data, unrecorded_loss
 from fxdebug.safety import device_errors, faults
 from fxdebug.schema.data import History, Run
 from fxdebug.schema.wording import iso_time
 
 if TYPE_CHECKING:
     from fxdebug.capture.module_paths import Paths
+
+# The circumstances that tell where a value from outside the graph went bad
+_SOURCES = {
+    "input_is_unchecked",
+    "follows_from",
+    "spoiled_in_update",
+    "finite_after_call",
+    "finite_after_update",
+    "bad_value_from",
+}
 
 
 @dataclass(frozen=True)
@@ -189,6 +200,7 @@ def _name_outsiders(tape: Tape, surroundings: Surroundings) -> None:
 def _add_circumstances(check: Check, blame: Blame, surroundings: Surroundings, moment: Moment | None) -> None:
     """Add to the blame what the tape can't know."""
     red = blame.red
+    origin = blame.facts.get("nonfinite_operand_born_in", red)
     if blame.tape.is_of_a_program:
         _name_outsiders(blame.tape, surroundings)
     if blame.is_in_unrecorded_loss:
@@ -196,15 +208,17 @@ def _add_circumstances(check: Check, blame: Blame, surroundings: Surroundings, m
     elif isinstance(red, Value) and blame.phase == "forward" and red.path and red.gradient_slot:
         blame.circumstances["input_is_unchecked"] = True
         unrecorded_loss.add_bad_variables(blame, surroundings)
-    elif isinstance(red, Value) and blame.phase == "forward" and red.is_parameter:
-        _add_when_it_was_finite(check, blame, moment)
+    elif isinstance(origin, Value) and blame.phase == "forward" and origin.is_parameter:
+        _add_when_it_went_bad(check, blame, origin, moment)
+    if isinstance(origin, Value) and blame.phase == "forward":
+        converted_data.name_origin(blame, origin, surroundings)
     if moment is not None and blame.phase != "forward":
         unrecorded_loss.add_stand_in(blame)
     if blame.is_incurable:
         blame.circumstances["is_incurable"] = True
     with compat.unobserved():
         bad_samples.add_sample(blame, moment.optimiser if moment else None, moment.step if moment else 0)
-    if isinstance(red, Value) and red.op == OUTSIDE and blame.circumstances and moment is not None:
+    if isinstance(origin, Value) and origin.op == OUTSIDE and not _SOURCES.isdisjoint(blame.circumstances):
         blame.facts["source_is_known"] = True
 
 
@@ -220,8 +234,12 @@ def _add_what_the_error_calls_for(
             blame.circumstances["memory"] = shortage.facts_of(lack, blame.tape, paths, surroundings)
 
 
-def _add_when_it_was_finite(check: Check, blame: Blame, moment: Moment | None) -> None:
-    """For a bad weight, note the last time that it is known to have been sound."""
+def _add_when_it_went_bad(check: Check, blame: Blame, weight: Value, moment: Moment | None) -> None:
+    """For a bad weight, note the update that spoiled it, or else the last time that it is known to have been sound."""
+    if (spoiler := spoiler_of(weight.tensor())) is not None:
+        if "follows_from" not in blame.circumstances:
+            blame.circumstances["spoiled_in_update"] = spoiler.optimiser, spoiler.step
+        return
     finite_call = check.model.finite_call
     if finite_call is None or finite_call >= check.number:
         return

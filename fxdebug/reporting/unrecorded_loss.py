@@ -14,6 +14,7 @@ from fxdebug.capture.batches import samples_in
 from fxdebug.capture.tape import OUTSIDE, Op, Taint, Value
 from fxdebug.job.job import latest_step
 from fxdebug.job.sample_names import find_sample
+from fxdebug.reporting.converted_data import array_like
 from fxdebug.schema.circumstances import BadVariable
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import reading, screen
@@ -34,6 +35,7 @@ def explain(blame: Blame, surroundings: Surroundings) -> None:
         blame.circumstances["gradient_in_loss"] = name, bool(blame.facts.get("on_arrival"))
     if blame.kind == "nonfinite" or tape.readable:
         node.inputs = add_bad_variables(blame, surroundings)
+        _add_bad_array(blame, surroundings)
 
 
 def add_stand_in(blame: Blame) -> None:
@@ -66,6 +68,15 @@ def add_bad_variables(blame: Blame, surroundings: Surroundings) -> list[Value]:
         values.append(value)
         blame.circumstances.setdefault("bad_variables", []).append(_describe(name, tensor, flag_name(bad[index].flag)))
     return values
+
+
+def _add_bad_array(blame: Blame, surroundings: Surroundings) -> None:
+    """Put first a NumPy array that is bad just where the gradient is."""
+    name, number = array_like(blame.bad_values, surroundings)
+    if name and blame.bad_values is not None:
+        place, flag = list(blame.bad_values.coordinates[0]), flag_name(screen.Bounds(number, number).flag)
+        array = BadVariable(name=name, flag=flag, place=place, autograd_node="", sample=None)
+        blame.circumstances.setdefault("bad_variables", []).insert(0, array)
 
 
 def _describe(name: str, tensor: Tensor, flag: str) -> BadVariable:

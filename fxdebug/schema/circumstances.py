@@ -9,11 +9,11 @@ from typing import Literal, TypedDict
 class Sample(TypedDict, total=False):
     """The sample of a data set that holds some element of a batch. An index is text, since it may be any key."""
 
-    found_by: Literal["size", "row", "value"]  # a batch of one, the element's row, or a search for its value
+    found_by: Literal["size", "row", "value", "all"]  # a batch of one, the element's row, its value, or it is in each
     index: str
     index_in_subset: str
     row: int
-    among: list[str]  # if it wasn't found: the first of the batch's indices
+    among: list[str]  # if no single one was found: the first of the indices that it is in, or else may be in
     batch_size: int
 
 
@@ -52,6 +52,14 @@ class Unreached(TypedDict):
     name: str
     requires_grad: bool
     offshoot_of: str  # the autograd node that made it from a tensor which the result does depend on
+
+
+class OldGraph(TypedDict):
+    """A part of the graph that an earlier backward pass has been through."""
+
+    is_freed: bool  # or else it was retained, and an update has changed its weights
+    is_carried: bool  # its layers have run again since, and the pass goes through both runs
+    name: str  # of the tensor that leads into it; empty if unknown
 
 
 class Misfit(TypedDict):
@@ -98,6 +106,7 @@ class Circumstances(TypedDict, total=False):
     was_received: bool  # the gradient was finite until it was reduced across ranks
     latest_call: LatestCall
     unreached: Unreached
+    old_graph: OldGraph
     is_incurable: bool  # by any loss scale
 
     # A device-side assert
@@ -113,6 +122,7 @@ class Circumstances(TypedDict, total=False):
     # The weights and the optimiser
     finite_after_call: tuple[int, int]  # the last call with finite gradients, and the failed one
     finite_after_update: int  # the last training step after which the weights were finite
+    spoiled_in_update: tuple[str, int]  # the optimiser that made the red weight non-finite, and its training step
     unusable_rates: list[tuple[Literal["complex", "string", "none"], str]]  # each with its value
     misfit: Misfit
 
@@ -124,5 +134,6 @@ class Circumstances(TypedDict, total=False):
 
     # The data
     bad_index_from: tuple[int, Sample]
+    blank_from: tuple[float, Sample]  # the padding or ignored label that left nothing to attend to or to count
     bad_value_from: tuple[str, list[int], Sample]  # the flag and its place
     outlier: tuple[OutlierFacts, int | None]  # with its training step, if that is an earlier one

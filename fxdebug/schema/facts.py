@@ -73,6 +73,10 @@ class Facts(TypedDict, total=False):
     operand_values: list[Number]  # at that place
     operand_bounds: list[Range]
     masks: list[Argument]  # the nodes that wrote its operands' harmless infinities
+    mask_shares: list[int]  # how many of those that did the harm each wrote; absent if that can't be told
+    underflow: list[list[Any]]  # the result that rounded to 0, and the tiny or huge ones behind it, each with a Number
+    nothing_counted: list[Any]  # the comparison or loss behind a 0, and its operand with a place and the Number there
+    made_from: str  # the caller's name for it, or for the array or list that it was converted from
     turned_to_nan_in: list[Argument]
     largest: list[list[Any]]  # its largest operand and those that it owes its size to, each with that size
     zero_slice: int  # of a weight that is divided by its length
@@ -134,6 +138,7 @@ class Facts(TypedDict, total=False):
     closest_values: list[float]  # in a spectrum
     spoiled: Argument  # the saved tensor that was written in place
     spoiled_by: Argument
+    is_carried: bool  # the op is of an earlier call, which a state that was carried over leads back to
 
     recomputed: bool  # the error came from running a checkpoint's code again
     appends: list[Argument]  # the ops in it that join new tensors to older ones

@@ -111,6 +111,7 @@ BROADCASTING = words("""
     logical_xor bitwise_and bitwise_or bitwise_xor isclose cosine_similarity pairwise_distance
     broadcast_tensors
 """)
+COMPARISONS = words("eq ne lt le gt ge")
 ACTIVATIONS = words("""
     relu relu6 leaky_relu gelu silu elu selu mish tanh sigmoid softplus hardtanh dropout exp log sqrt rsqrt
     abs neg square sin cos
@@ -177,7 +178,6 @@ READ_VALUES = words("""
     is_nonzero format repr backward local_scalar_dense
 """)
 TO_NUMPY = words("numpy array")
-KEEP_ORDER = words("to cpu cuda long int contiguous clone detach view reshape flatten squeeze unsqueeze")
 MAY_RETURN_A_VIEW = words("""
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze transpose t T mT H mH permute
     movedim moveaxis swapaxes swapdims adjoint expand expand_as broadcast_to narrow select slice getitem

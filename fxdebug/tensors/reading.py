@@ -73,6 +73,11 @@ def value_at(item: Any, place: Place) -> Number | None:
     return data[tuple(at % size for at, size in pairs)].item() + 0
 
 
+def expands(shape: Sequence[int], full: Sequence[int]) -> bool:
+    """Whether the one shape broadcasts to the other."""
+    return len(shape) <= len(full) and all(n in (1, m) for n, m in zip(shape[::-1], full[::-1], strict=False))
+
+
 def bounds(item: Any) -> Range:
     """A real tensor's least and greatest element, as a fact."""
     data = real(item)

@@ -83,7 +83,7 @@ BACKWARD = {
 
 
 FROM_SAVED_VALUES = {
-    "asin": Twins(torch.asin, (leaf(0, -1),), "just short of -1", (leaf(0.99),)),
+    "asin": Twins(torch.asin, (leaf(0, -1),), "infinite at -1", (leaf(0.99),)),
     "masked pole": Twins(
         lambda a: torch.where(a > 0, a.sqrt(), 0), (leaf(0, 1),), "in where at",
         (leaf(-1, 1),), "slope of",
@@ -138,7 +138,7 @@ def test_a_step_between_forward_and_backward_is_named():
     ids=["it stepped before the forward", "it holds other weights"],
 )
 def test_an_optimiser_that_did_not_write_the_weight_is_not_named(change, before):
-    assert hint_after(change, before).endswith("overwritten after this call or unseen")
+    assert "overwritten after this call or unseen;" in hint_after(change, before)
 
 
 def test_a_weight_that_was_written_unseen_is_named():
@@ -156,7 +156,7 @@ def test_a_second_backward_is_said_to_find_its_graph_freed():
     loss.backward()
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
-    assert "retain_graph" in fxdebug.last_report().failure.hints[0]
+    assert "call backward once" in fxdebug.last_report().verdict.advice
 
 
 @needs_saved_tensors

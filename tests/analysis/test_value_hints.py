@@ -45,7 +45,7 @@ FORWARD = {
         (values(1, nan),), "log needs",
     ),
     "log of zero": Twins(torch.log, (values(0, 0),), "holds 0", (values(0, 1),)),
-    "sqrt": Twins(torch.sqrt, (values(-1e-9),), "add an epsilon", (values(-3),), "epsilon"),
+    "sqrt": Twins(torch.sqrt, (values(-1e-9),), "clamp(min=", (values(-3),), "clamp(min="),
     "acos": Twins(torch.acos, (values(1.0000001),), "holds 1.00000012", (values(1),)),
     "pow": Twins(lambda a: a**0.5, (values(-2),), "is not real", (values(-1e30),), "real", lambda a: a**2),
     "pow of zero": Twins(lambda a: a**-0.5, (values(0),), "divides by zero", (values(-1),), "zero"),

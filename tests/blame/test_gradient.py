@@ -141,7 +141,7 @@ def test_a_gradient_taken_inside_the_forward_fails_only_if_it_escapes(reports):
 def test_a_gradient_that_arrives_bad_turns_the_loss_red(mode):
     report = failure_of(steep(fxdebug.checked(Net(), mode=mode)(X)).sum().backward)
     assert red(report).function == "backward"
-    assert "the gradient first went non-finite in SqrtBackward0" in report.failure.hints
+    assert report.verdict.cause == "the gradient first went non-finite in SqrtBackward0"
 
 
 def test_a_fault_before_the_checked_model_is_not_its_own(reports):

@@ -164,7 +164,7 @@ def test_a_weight_changed_by_hand_is_placed_between_two_steps():
 
     report = failure_of(regress, model, torch.optim.Adam(model.parameters()), 9, spoil)
     assert (red(report).target, report.failure.phase) == ("2.bias", "forward")
-    assert "between steps 4 and 5: look at code that changes it by hand" in said(report)
+    assert "between steps 4 and 5; look at code that changes it by hand" in said(report)
 
 
 def test_the_optimiser_of_a_model_that_is_not_checked_is_left_alone(reports):

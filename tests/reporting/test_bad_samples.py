@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import fxdebug
 from fxdebug.tensors import tensorfile
@@ -114,6 +114,93 @@ def test_a_label_out_of_range_is_traced_to_its_sample():
         for x, y in DataLoader(TensorDataset(data(0).tensors[0], labels[:, None].clone()), 8, shuffle=True):
             nn.functional.cross_entropy(model(x), y.view(-1)).backward()
     assert re.search(r"the 3 came in with the data: row \d of the batch is sample 44 ", said(fxdebug.last_report()))
+
+
+class Documents(Dataset):
+    def __init__(self, bad=(17,)):
+        self.documents = [[1 + at % 9] * (3 + at % 4) for at in range(24)]
+        for at in bad:
+            self.documents[at][2] = 12
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return torch.tensor(self.documents[index])
+
+
+class Reversed(Documents):
+    def __getitem__(self, index):
+        index = 33 - index if index >= 16 else index
+        return torch.tensor(self.documents[index])
+
+
+def sort_and_pad(documents):
+    return nn.utils.rnn.pad_sequence(sorted(map(torch.as_tensor, documents), key=len), batch_first=True)
+
+
+def bad_id_in(samples, way="run", cut=lambda ids: ids):
+    model = nn.Embedding(10, 4)
+    with pytest.raises(IndexError), checking(way, model):
+        for ids in DataLoader(samples, 8, collate_fn=sort_and_pad):
+            model(cut(ids))
+    return said(fxdebug.last_report())
+
+
+@pytest.mark.parametrize("way", ["trace", "guard", "run"])
+@pytest.mark.parametrize("samples", [Documents(), Documents().documents], ids=["data set", "list"])
+def test_a_bad_id_is_found_in_its_sample_though_the_batch_was_sorted_padded_and_cut(way, samples):
+    assert "that value is in sample 17 of" in bad_id_in(samples, way, lambda ids: ids[:, :-1])
+
+
+def test_a_bad_id_is_followed_through_joins_and_transposes():
+    assert "in sample 17 of" in bad_id_in(Documents(), cut=lambda ids: torch.cat([ids[:, :1] * 0, ids], 1).T.flatten())
+
+
+def test_a_bad_id_in_two_samples_names_both():
+    assert "that value is in samples 17, 20 of" in bad_id_in(Documents((17, 20)))
+
+
+def test_no_sample_is_singled_out_without_proof():
+    assert "made from samples 16, 17, 18" in bad_id_in(Reversed())
+    assert "sample" not in bad_id_in(Documents(()), cut=lambda ids: ids + 9)
+
+
+def loss_over_the_count(scores, labels):
+    return nn.functional.cross_entropy(scores.mT, labels, reduction="sum") / labels.ne(-100).sum()
+
+
+def loss_of_each_sample(scores, labels):
+    return (nn.functional.cross_entropy(scores.mT, labels, reduction="none").sum(1) / (labels != -100).sum(1)).mean()
+
+
+def shifted_mean(scores, labels):
+    return nn.functional.cross_entropy(scores[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def pooled(scores, labels):
+    return scores[..., 0].masked_fill(labels == -100, -math.inf).softmax(-1).square().sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "size", "blank", "words"),
+    [
+        (loss_over_the_count, 1, [5], "the batch is sample 5 "),
+        (loss_over_the_count, 2, [4, 5], "is in samples 4, 5 "),
+        (loss_of_each_sample, 4, [5], "row 1 of the batch is sample 5 "),
+        (shifted_mean, 1, [5], "the batch is sample 5 "),
+        (pooled, 4, [5], "row 1 of the batch is sample 5 "),
+    ],
+)
+def test_a_sample_without_labels_is_named_beside_the_cause(loss, size, blank, words, reports):
+    model, labels = nn.Embedding(3, 3), torch.ones(8, 4, dtype=torch.long)
+    labels[:, 0] = labels[blank] = -100
+    with checking("run", model):
+        for (batch,) in DataLoader(TensorDataset(labels), size):
+            loss(model(batch.clamp(min=0)), batch).backward()
+    (report,) = loaded(reports)
+    assert "data set" not in report.verdict.cause
+    assert any("the data holds -100 there" in hint and words in hint for hint in report.verdict.hints)
 
 
 @every_way

@@ -22,10 +22,10 @@ def test_it_is_explained_from_the_graph_and_the_frame(mode):
         loss.backward()
     report = fxdebug.last_report()
     assert line_of(red(report)) == "loss.backward()"
-    assert report.failure.hints == (
-        "the model's output was finite, so this began after it, in the code that computes the loss",
+    assert report.verdict.cause == "the variable weights holds inf at [1,0]"
+    assert report.failure.hints[1:] == (
         "the gradient first went non-finite in MulBackward0",
-        "the variable weights holds inf at [1,0]",
+        "the model's output was finite, so this began after it, in the code that computes the loss",
         "the variable loss is inf, from MeanBackward0",
     )
 
@@ -58,4 +58,4 @@ def test_an_input_from_unchecked_code_names_the_callers_bad_tensors(mode):
     scores = (X.clone().requires_grad_() - 9).log()
     with pytest.raises(fxdebug.NonFiniteError):
         fxdebug.checked(mlp(), mode=mode)(scores)
-    assert "the variable scores holds NaN at [0,0], from LogBackward0" in fxdebug.last_report().failure.hints
+    assert fxdebug.last_report().verdict.cause == "the variable scores holds NaN at [0,0], from LogBackward0"

@@ -1,4 +1,4 @@
-"""Why arithmetic made NaN or inf: a domain left, a division by zero, infinities that met, an overflow."""
+"""Why arithmetic made NaN or inf: a domain left, a division by zero, or infinities that met."""
 
 import math
 from collections.abc import Callable
@@ -7,17 +7,10 @@ from typing import NamedTuple
 from fxdebug.analysis import lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, interleaved
 from fxdebug.analysis.graph import Vertex
+from fxdebug.analysis.hints import zeros
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
-LIMITS = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4028e38, "float64": 1.797e308}
-LEAST_HALF = 3e-8  # anything less rounds to 0 in float16
-SUMS = (
-    ops.MATMULS
-    | ops.CONVOLUTIONS
-    | ops.words("linear bilinear einsum sum mean cumsum prod cumprod norm vector_norm var mse_loss l1_loss")
-)
-_GROWING = ops.words("exp exp2 expm1 sinh cosh square pow rpow add sub rsub mul div rdiv reciprocal")
 _DOMAINS: dict[str, tuple[str, Callable[[float], bool]]] = {
     **dict.fromkeys(("log", "log2", "log10", "rsqrt"), ("above 0", lambda x: x > 0)),
     **dict.fromkeys(("acos", "asin"), ("from -1 to 1", lambda x: abs(x) <= 1)),
@@ -28,6 +21,8 @@ _DOMAINS: dict[str, tuple[str, Callable[[float], bool]]] = {
     "logit": ("between 0 and 1", lambda x: 0 < x < 1),
 }
 _ROUNDING = 1e-4
+_GAPS = {"float16": "1e-3", "bfloat16": "1e-2"}  # from 1, which these can't come nearer to
+FINITE_MASK = "write a large finite number in the place of -inf, such as -1e30, or -1e4 in float16"
 
 
 class Side(NamedTuple):
@@ -70,16 +65,62 @@ def outside_domain(red: Vertex, failure: Failure) -> Findings:
     value = operand.value
     if value is None and red.info.flag == "-inf" and has_finite_operands(red) and domain == "above 0":
         value = 0  # log(0) passes for a mask, so nothing was read off it
-    if value is not None and not math.isnan(value) and not holds(value):
-        hint = f"{red.function} needs values {domain}, and {operand.name} holds {wording.number(value)}"
-        is_near = not math.isinf(value) and (holds(value + _ROUNDING) or holds(value - _ROUNDING))
-        lost = list(lost_epsilon(operand.makers())) if value == 0 else []
-        if is_near and not lost:
-            hint += "; clamp it, or add an epsilon"
-        yield Finding(hint, operand.makers())
-        yield from lost
-    elif value is None and has_finite_operands(red):
-        yield Finding(f"{red.function} needs values {domain}, and {operand.name} holds others", operand.makers())
+    is_proven = has_finite_operands(red) if value is None else not (math.isnan(value) or holds(value))
+    if not is_proven:
+        return
+    held = "others" if value is None else wording.number(value)
+    is_near = value is not None and (holds(value + _ROUNDING) or holds(value - _ROUNDING))
+    advice = ""
+    if operand.tensor and value == 0 and red.function in zeros.LOGS:
+        advice = zeros.guard_for_a_log(operand.tensor)
+    elif operand.tensor:
+        advice = clamp_into_domain(red, operand.tensor) if is_near else _keep_in_domain(operand.tensor, domain)
+    hint = f"{red.function} needs values {domain}, and {operand.name} holds {held}"
+    makers = operand.makers()
+    yield from zeros.with_its_root(red, Finding(hint, makers, advice=advice), makers if value == 0 else [])
+
+
+def clamp_into_domain(op: Vertex, operand: Vertex) -> str:
+    """The advice for an operand that is at the edge of the op's domain, or past it by rounding."""
+    gap = _GAPS.get(operand.dtype, "1e-6")
+    limits = {
+        "from -1 to 1": f"-1 + {gap}, 1 - {gap}",
+        "between -1 and 1": f"-1 + {gap}, 1 - {gap}",
+        "between 0 and 1": f"{gap}, 1 - {gap}",
+        "above -1": f"min=-1 + {gap}",
+        "of 1 or more": f"min=1 + {gap}",
+    }
+    domain = _DOMAINS[op.function][0] if op.function in _DOMAINS else ""
+    clamp = f"clamp({limits.get(domain, f'min={zeros.epsilon_for(operand)}')})"
+    return f"pass {zeros.applied(operand, clamp)} to {op.function}"
+
+
+def _keep_in_domain(operand: Vertex, domain: str) -> str:
+    """The advice for an operand that is far outside, where a clamp would only hide the mistake."""
+    source, is_positive = lineage.value_maker(operand), domain in ("above 0", "of 0 or more")
+    if source.node.kind == "parameter" and is_positive:
+        return f"learn the logarithm of {words.name(source)} and use its exp(), which stays positive"
+    if source.is_outsider:
+        return f"look at how {words.name(source)} was made: it may have been scaled, or hold a fill value"
+    if source.maker.function in ("log_softmax", "logsigmoid") and is_positive:
+        return f"pass probabilities: {words.source(source)} has taken a logarithm already"
+    if source.function == "sub" and is_positive and any(part.function == "mean" for part in source.operands):
+        return "use var(), or subtract the mean before squaring: a difference of two large means loses its digits"
+    means = {"between 0 and 1": "sigmoid", "above -1": "softplus"}.get(domain, "normalising it")
+    if is_positive:
+        means = "softplus or exp"
+    return f"look at why {words.source(source)} gives such values; {means} would keep them {domain.removeprefix('of ')}"
+
+
+def infinite_logarithm(red: Vertex, failure: Failure) -> Findings:
+    """The logarithm of a 0, which passed for a mask until this op made a fault of it."""
+    for mask in red.facts("masks"):
+        if mask.function in zeros.LOGS and mask.operands and red.function != "mul":
+            hint = f"{words.source(mask)} made -inf of a 0 in {words.name(mask.operands[0])}"
+            makers = lineage.value_makers(mask.operands[0])
+            yield from zeros.with_its_root(
+                red, Finding(hint, makers, advice=zeros.guard_for_a_log(mask.operands[0])), makers
+            )
 
 
 def bad_power(red: Vertex, failure: Failure) -> Findings:
@@ -89,9 +130,11 @@ def bad_power(red: Vertex, failure: Failure) -> Findings:
     power = f"to the power {wording.number(exponent.value)}"
     if base.value < 0 and exponent.value % 1:
         hint = f"{base.name} holds {wording.number(base.value)}, and a negative number {power} is not real"
-        yield Finding(hint, base.makers())
+        advice = f"keep {base.name} above 0, or take the power of its abs() and multiply by its sign()"
+        yield Finding(hint, base.makers(), advice=advice)
     elif base.value == 0 and exponent.value < 0:
-        yield Finding(f"{base.name} holds 0, and 0 {power} divides by zero", base.makers())
+        advice = zeros.guard_for_a_divisor(base.tensor) if base.tensor else ""
+        yield Finding(f"{base.name} holds 0, and 0 {power} divides by zero", base.makers(), advice=advice)
 
 
 def division_by_zero(red: Vertex, failure: Failure) -> Findings:
@@ -101,135 +144,57 @@ def division_by_zero(red: Vertex, failure: Failure) -> Findings:
         return
     hint = "0/0: " if made_nan(red) and red.function in ("div", "rdiv") else "division by zero: "
     hint += f"{bottom.name} holds 0" if bottom.tensor else "the divisor is 0"
-    makers = bottom.makers()
-    if makers and not makers[0].is_outsider:
+    makers, facts = bottom.makers(), red.node.facts
+    if makers and not makers[0].is_outsider and "underflow" not in facts:
         hint += f", from {words.source(makers[0])}"
-    yield Finding(hint, [*makers, *top.makers(1)])
-    yield from lost_epsilon(makers)
-
-
-def lost_epsilon(makers: list[Vertex]) -> Findings:
-    """A guard against zero that half precision rounds to zero itself."""
-    for op in makers[:2]:
-        tiny = [x for x in op.arguments if type(x) is float and 0 < x < LEAST_HALF]
-        if tiny and op.dtype == "float16" and op.function in ("add", "clamp", "clamp_min"):
-            yield Finding(f"the epsilon {tiny[0]:g}{words.place(op)} rounds to 0 in float16", [op])
+    advice = "treat a divisor of 0 as a case of its own: skip an empty batch, or take argmax for a temperature of 0"
+    if bottom.tensor:
+        advice = zeros.guard_for_a_divisor(bottom.tensor)
+    yield from zeros.with_its_root(red, Finding(hint, [*makers, *top.makers(1)], advice=advice), makers)
 
 
 def infinities_met(red: Vertex, failure: Failure) -> Findings:
     left, right = sides(red)
     if not made_nan(red):
         return
+    written = f" (from {masks})" if (masks := mask_sources(red)) else ""
     if red.function == "mul":
         for infinite, zero in ((left, right), (right, left)):
             if infinite.is_infinite and zero.value == 0:
-                hint = f"0 × inf: {infinite.name} holds {infinite.value}{_written(red)} where {zero.name} is 0"
+                hint = f"0 × inf: {infinite.name} holds {infinite.value}{written} where {zero.name} is 0"
                 behind = infinite.makers(2)
-                if behind and behind[0].function.startswith("log") and behind[0].function != "log_softmax":
-                    hint += "; xlogy gives 0 there"
-                else:
-                    hint += "; mask with where, not a product"
-                yield Finding(hint, [*behind, *zero.makers(2)])
+                yield Finding(hint, [*behind, *zero.makers(2)], advice=_against_a_product(infinite, behind))
     elif left.is_infinite and right.is_infinite:
         form = "inf / inf" if "div" in red.function else "inf − inf"
-        hint = f"{form}: {left.name} holds {left.value} where {right.name} holds {right.value}{_written(red)}"
-        yield Finding(hint, interleaved([left.makers(2), right.makers(2)]))
+        hint = f"{form}: {left.name} holds {left.value} where {right.name} holds {right.value}{written}"
+        yield Finding(hint, interleaved([left.makers(2), right.makers(2)]), advice=FINITE_MASK if masks else "")
 
 
-def _written(red: Vertex) -> str:
-    """` (from masked_fill at net.py:9)`, if the infinity was written on purpose."""
-    masks = red.facts("masks")
-    return f" (from {words.source(masks[0])})" if masks else ""
+def _against_a_product(infinite: Side, behind: list[Vertex]) -> str:
+    if behind and behind[0].function in zeros.LOGS and behind[0].operands:
+        return (
+            f"use xlogy, which gives 0 there; if that needs a gradient, {zeros.guard_for_a_log(behind[0].operands[0])}"
+        )
+    if infinite.tensor is None:
+        return "write the infinity with masked_fill or where, and not with a product"
+    return f"put 0 into {infinite.name} there with masked_fill or where, before the product"
 
 
-def overflow(red: Vertex, failure: Failure) -> Findings:
-    limit = LIMITS.get(red.dtype)
-    if limit is None or not _has_overflowed(red):
-        return
-    hint = f"{words.subject(red)} overflowed {red.dtype}, which ends at {wording.number(limit)}"
-    largest, size = _largest_operand(red)
-    if red.function in ("exp", "expm1"):
-        hint += f" = exp({math.log(limit):.1f})"
-    divisor = sides(red)[1]
-    if red.function == "div" and divisor.tensor is None and divisor.value and abs(divisor.value) < 1:
-        hint += f"; it divides by {wording.number(divisor.value)}"
-    if largest and size is not None:
-        verb = "reaches" if red.function in SUMS else "holds"
-        hint += f"; {_name(largest)} {verb} {wording.number(size)}"
-    source = list(_source_of_the_size(red))
-    yield Finding(hint, lineage.value_makers(largest, 1 if source else 3) if largest else [])
-    yield from source
-    if red.dtype == "float16":
-        yield Finding("bfloat16 and float32 reach 3.4e+38")
+def mask_sources(red: Vertex) -> str:
+    """The ops that wrote the harmful infinities: `masked_fill at net.py:8 and add at net.py:9`.
 
-
-def overflow_inside(red: Vertex, failure: Failure) -> Findings:
-    """An overflow inside an op that multiplies its operands with themselves or with each other."""
-    chain = _chain_of_largest(red)
-    if not (chain and has_finite_operands(red)):
-        return
-    tensor, size = chain[0]
-    if size**2 * tensor.numel > max(LIMITS.get(red.dtype, math.inf), LIMITS["float32"]):
-        hint = f"{_name(tensor)} reaches {wording.number(size)}, which is too large"
-        yield Finding(f"{hint} for the products inside {words.subject(red)}", lineage.value_makers(tensor, 2))
-        yield from _source_of_the_size(red)
-
-
-def _name(tensor: Vertex) -> str:
-    """The tensor's name, or for a nameless view or cast that of the tensor behind it."""
-    shown = lineage.value_maker(tensor)
-    return words.name(shown if words.is_named(shown) and not words.is_named(tensor) else tensor)
-
-
-def _chain_of_largest(red: Vertex) -> list[tuple[Vertex, float]]:
-    """The largest operand and the tensors that it owes its size to, each with its magnitude."""
-    chain = ((red.graph.referred(item), size) for item, size in red.node.facts.get("largest", ()))
-    return [(tensor, size) for tensor, size in chain if tensor]
-
-
-def _source_of_the_size(red: Vertex) -> Findings:
-    chain = _chain_of_largest(red)
-    if not chain:
-        return
-    (operand, _), (source, size) = chain[0], chain[-1]
-    if lineage.value_maker(operand) is lineage.value_maker(source):
-        return
-    hint = f"the size of {_name(operand)} goes back to {words.source(source)}"
-    users = [tensor.maker for tensor, _ in reversed(chain[:-1]) if not lineage.is_view(tensor)]
-    verb = "which holds" if source.is_outsider else "whose result reaches"
-    yield Finding(f"{hint}, {verb} {wording.number(size)}", [source.maker, *users[:1]])
-
-
-def _has_overflowed(red: Vertex) -> bool:
-    if red.function in SUMS:
-        return has_finite_operands(red) and all(operand.numel > 1 for operand in red.operands[:1])
-    values = [side.value for side in sides(red)][: len(red.node.facts.get("operand_values", ()))]
-    if made_nan(red):
-        return False
-    if not values or None in values:  # by the flags alone, a quotient or a power may have met a zero
-        return has_finite_operands(red) and not any(word in red.function for word in ("div", "pow", "recip"))
-    may_be_zero = red.function in ("add", "sub", "rsub")
-    return all(value is not None and math.isfinite(value) and (value or may_be_zero) for value in values)
-
-
-def _largest_operand(red: Vertex) -> tuple[Vertex | None, float | None]:
-    if red.function in ("div", "rdiv"):
-        top, bottom = sides(red)
-        if top.value is not None and bottom.value and bottom.tensor and abs(top.value * bottom.value) < 1:
-            return bottom
-    known = [side for side in sides(red) if side.tensor and side.value is not None]
-    for tensor, ends in zip(red.inputs, red.node.facts.get("operand_bounds", ()), strict=False):
-        known += [Side(tensor, float(end)) for end in ends or ()]
-    if not known:
-        return next(iter(red.operands), None), None
-    return max(known, key=lambda side: abs(side.value or 0))
+    They are joined by `or` where it isn't known which of them did.
+    """
+    sources = list(dict.fromkeys(map(words.source, red.facts("masks"))))
+    return wording.listed(sources) if sources and "mask_shares" in red.node.facts else " or ".join(sources)
 
 
 RULES: Table = [
+    (None, zeros.underflow),
     (_DOMAINS, outside_domain),
+    (None, infinite_logarithm),
     (ops.words("pow rpow"), bad_power),
     (ops.words("div rdiv reciprocal floor_divide remainder fmod"), division_by_zero),
     (ops.words("add sub rsub mul div rdiv"), infinities_met),
-    (SUMS | _GROWING | ops.CASTS, overflow),
-    (ops.NORMS | ops.words("std normalize cdist") | {ops.ATTENTION, ops.MULTI_HEAD}, overflow_inside),
+    (None, zeros.nothing_counted),
 ]

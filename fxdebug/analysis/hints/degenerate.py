@@ -1,17 +1,35 @@
 """NaN and inf from too little data: masked rows, empty means, ignored targets, and values brought in."""
 
+import dataclasses
 import math
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, clash, interleaved, makers_of, present
+from fxdebug.analysis.finding import Finding, Findings, Rank, Table, clash, interleaved, makers_of, present
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.analysis.hints.arithmetic import LEAST_HALF, has_finite_operands, made_nan
+from fxdebug.analysis.hints.arithmetic import has_finite_operands, made_nan, mask_sources
 from fxdebug.analysis.hints.views import emptied
+from fxdebug.analysis.hints.zeros import LEAST_HALF, epsilon_for
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import INFINITIES
 
 _SPREADS = ops.words("std var std_mean var_mean")
+_SUM_OVER_COUNT = 'drop the samples that have no label, or take reduction="sum" and divide by max(count of labels, 1)'
+IN_THE_DATA = "mend {name} where it is made: fill in or drop missing values, and guard its divisions and logarithms"
+# By the kind of node: when the value was bad already, and what to try
+_BROUGHT_IN = {
+    "input": ("when it was passed in", IN_THE_DATA),
+    "data": ("before it became a tensor", IN_THE_DATA),
+    "constant": ("when an op first used it; no recorded op made it", IN_THE_DATA),
+    "parameter": (
+        "before this call: from an optimiser step, a checkpoint, or memory never initialised",
+        "initialise {name} if it comes from empty(); `fxdebug inspect FILE` shows whether a checkpoint holds it so",
+    ),
+    "buffer": (
+        "before this call: from an earlier batch, a checkpoint, or memory never initialised",
+        "reset {name}, or load a checkpoint from before it went bad; initialise it if it comes from empty()",
+    ),
+}
 
 
 def _mask_makers(red: Vertex) -> list[Vertex]:
@@ -34,21 +52,35 @@ def masked_row(red: Vertex, failure: Failure) -> Findings:
     facts = red.node.facts
     if "masked_rows" not in facts:
         return
-    row, share = facts["first_masked_row"], f"{facts['masked_rows']} of {facts['rows']}"
-    if red.function == ops.MULTI_HEAD:
-        hint = f"the masks hide every key from query {row[1]} of sample {row[0]} ({share} queries in all)"
-        if facts.get("is_all_padding"):
-            hint += "; key_padding_mask is True, meaning ignore, for that whole sample"
-        elif red.tensor("key_padding_mask") and red.tensor("attn_mask"):
-            hint += "; attn_mask leaves it only keys that are padding"
-    else:
-        spots = list(map(str, row))
-        spots.insert(red.number("dim", -1) % (len(row) + 1), ":")
-        hint = f"row [{','.join(spots)}] of {words.name(red.operands[0])} is -inf throughout ({share} rows)"
-        if masks := red.facts("masks"):
-            hint += f", masked by {words.source(masks[0])}"
-    yield Finding(hint, _mask_makers(red))
-    yield Finding("a softmax over nothing is 0/0: leave one position open, or zero such rows afterwards")
+    spots = list(map(str, facts["first_masked_row"]))
+    spots.insert(red.number("dim", -1) % (len(spots) + 1), ":")
+    hint = f"row [{','.join(spots)}] of {words.name(red.operands[0])} is -inf throughout"
+    hint += f" ({facts['masked_rows']} of {facts['rows']} rows)"
+    if masks := mask_sources(red):
+        hint += f", masked by {masks}"
+    advice = "leave one position open in each row; for a row that is rightly empty, open it and zero its result"
+    if len(facts.get("mask_shares", ())) > 1:
+        advice = "make the masks leave one position open between them, such as a query's own"
+    yield Finding(hint, _mask_makers(red), advice=advice)
+    yield Finding("a softmax over nothing is 0/0", rank=Rank.DETAIL)
+
+
+def masked_query(red: Vertex, failure: Failure) -> Findings:
+    facts = red.node.facts
+    if "masked_rows" not in facts:
+        return
+    sample, query = facts["first_masked_row"]
+    hint = f"the masks hide every key from query {query} of sample {sample}"
+    hint += f" ({facts['masked_rows']} of {facts['rows']} queries in all)"
+    advice = "leave each query one key: in attn_mask, True means that a key is hidden"
+    if facts.get("is_all_padding"):
+        hint += "; key_padding_mask is True, meaning ignore, for that whole sample"
+        advice = "invert key_padding_mask if True marks the real tokens; or else drop the empty sample"
+    elif red.tensor("key_padding_mask") and red.tensor("attn_mask"):
+        hint += "; attn_mask leaves it only keys that are padding"
+        advice = "pad on the right, or join both masks in attn_mask and leave its diagonal open"
+    yield Finding(hint, _mask_makers(red), advice=advice)
+    yield Finding("a softmax over nothing is 0/0", rank=Rank.DETAIL)
 
 
 def too_few_elements(red: Vertex, failure: Failure) -> Findings:
@@ -56,12 +88,14 @@ def too_few_elements(red: Vertex, failure: Failure) -> Findings:
     if tensor is None:
         return
     if tensor.numel == 0:
-        yield emptied(tensor, f"a mean of nothing is 0/0: {words.shaped(tensor)} is empty")
+        found = emptied(tensor, f"a mean of nothing is 0/0: {words.shaped(tensor)} is empty")
+        yield dataclasses.replace(found, advice="if it may rightly be empty, take the sum and divide by max(count, 1)")
     elif red.function in _SPREADS and _correction(red) > 0:
         dims = axes.reduced_dims(red, tensor.rank)
         if (count := math.prod(tensor.shape[dim] for dim in dims)) <= _correction(red):
             hint = f"{red.function} of {wording.count(count, 'element')} divides by n − {_correction(red)}"
-            yield from clash(f"{hint}; pass correction=0", *(Axis(tensor, dim) for dim in dims[:2]))
+            advice = "pass correction=0; if the odd one is an epoch's last batch, give the DataLoader drop_last=True"
+            yield from clash(hint, *(Axis(tensor, dim) for dim in dims[:2]), advice=advice)
 
 
 def _correction(red: Vertex) -> int:
@@ -73,28 +107,30 @@ def no_target_counts(red: Vertex, failure: Failure) -> Findings:
     facts, target = red.node.facts, red.tensor("target")
     if target and "all_ignored" in facts:
         hint = f"every target is ignore_index ({facts['all_ignored']}), so the mean is 0/0"
-        yield Finding(hint, [*lineage.value_makers(target), target.maker])
+        yield Finding(hint, [*lineage.value_makers(target), target.maker], advice=_SUM_OVER_COUNT)
     elif target and facts.get("weightless_targets"):
         makers = [lineage.value_makers(tensor, 2) for tensor in present(red.tensor("weight"), target)]
-        yield Finding("every target's class has weight 0, so the mean is 0/0", interleaved(makers))
+        advice = 'give each class a weight above 0, or take reduction="sum" and divide by the batch size'
+        yield Finding("every target's class has weight 0, so the mean is 0/0", interleaved(makers), advice=advice)
     elif red.facts("masks") and red.info.flag == "inf":
         if red.node.kwargs.get("label_smoothing"):
             whose = "with label_smoothing every score counts, and one"
+            advice = "turn label_smoothing off, or smooth by hand over the classes that aren't masked"
         else:
             whose = "a target's own score"
-        hint = f"{whose} is -inf, from {words.source(red.facts('masks')[0])}"
-        yield Finding(hint, _mask_makers(red))
+            advice = "keep the mask off the target's class, or set such targets to ignore_index"
+        yield Finding(f"{whose} is -inf, from {mask_sources(red)}", _mask_makers(red), advice=advice)
 
 
 def too_few_frames(red: Vertex, failure: Failure) -> Findings:
     facts, lengths, scores = red.node.facts, red.tensor("input_lengths"), red.tensor("log_probs")
     if "short_sample" in facts:
         hint = f"sample {facts['short_sample']} has {wording.count(facts['frames'], 'frame')} and its target needs"
-        hint += f" {facts['frames_needed']}; downsample less, or pass zero_infinity=True"
+        hint += f" {facts['frames_needed']}"
         related = lineage.value_makers(lengths, 2) if lengths else []
         if scores:
             related.append(axes.history(scores.axis(0)).setter)
-        yield Finding(hint, related)
+        yield Finding(hint, related, advice="downsample less, or pass zero_infinity=True to skip such samples")
 
 
 def negative_operand(red: Vertex, failure: Failure) -> Findings:
@@ -103,9 +139,11 @@ def negative_operand(red: Vertex, failure: Failure) -> Findings:
         return
     for tensor, ends in zip(red.inputs, red.node.facts.get("operand_bounds", ()), strict=False):
         if tensor is red.tensor(role) and ends and float(ends[0]) < 0:
-            wanted = "probabilities, unless log_target=True" if role == "target" else "a variance"
+            wanted, advice = "probabilities", "pass log_target=True if it holds their logarithms, or else its softmax"
+            if role == "running_var":
+                wanted, advice = "a variance", "look at what loaded or averaged it, or call reset_running_stats()"
             hint = f"{words.name(tensor)} goes down to {wording.number(float(ends[0]))}, and must hold {wanted}"
-            yield Finding(hint, lineage.value_makers(tensor, 2))
+            yield Finding(hint, lineage.value_makers(tensor, 2), advice=advice)
 
 
 def zero_vector(red: Vertex, failure: Failure) -> Findings:
@@ -113,55 +151,62 @@ def zero_vector(red: Vertex, failure: Failure) -> Findings:
     is_lost = type(epsilon) in (int, float) and (epsilon == 0 or (red.dtype == "float16" and epsilon < LEAST_HALF))
     if tensor and is_lost and made_nan(red) and has_finite_operands(red):
         hint = f"0/0: a vector has length 0, and eps={epsilon:g} is 0 in {red.dtype}"
-        yield Finding(hint, lineage.value_makers(tensor))
+        yield Finding(hint, lineage.value_makers(tensor), advice=f"pass eps={epsilon_for(red)}")
 
 
 def zero_direction(red: Vertex, failure: Failure) -> Findings:
     if (index := red.node.facts.get("zero_slice")) is not None and red.inputs:
         hint = f"0/0: weight_norm divides each slice of {words.name(red.inputs[0])} by its length"
-        yield Finding(f"{hint}, and slice {index} is all zeros", red.inputs[:1])
-        yield Finding("for a layer that starts at zero, keep a random direction and zero only the magnitude")
+        advice = "for a layer that starts at zero, keep a random direction and zero only the magnitude"
+        yield Finding(f"{hint}, and slice {index} is all zeros", red.inputs[:1], advice=advice)
 
 
 def brought_in(red: Vertex, failure: Failure) -> Findings:
-    """A non-finite value that was there before any op ran."""
-    held = f"{words.name(red)} already held {words.flag(red)}"
-    advice = {
-        "input": "when it was passed in; look at the data, or at what made it",
-        "parameter": "before this call: from an optimiser step, a checkpoint, or memory never initialised",
-        "buffer": "before this call: from an earlier batch, a checkpoint, or memory never initialised",
-        "constant": "when an op first used it; no recorded op made it",
-    }
-    if red.is_outsider and red.info.flag:
-        hint = f"{held} {advice.get(red.node.kind, advice['constant'])}"
-        yield Finding("" if red.node.facts.get("source_is_known") else hint, red.users[:1])
+    """A non-finite value that was there before any op ran, or that came in from NumPy or a list."""
+    facts = red.node.facts
+    if not red.info.flag or not (red.is_outsider or (red.function in ops.FROM_PYTHON_DATA and not red.operands)):
+        return
+    name, flag = facts.get("made_from") or words.name(red), words.flag(red)
+    when, advice = _BROUGHT_IN.get(red.node.kind, _BROUGHT_IN["constant"])
+    if red.node.kind == "input" and name != words.name(red):
+        when += f" as {words.name(red)}"
+    elif red.node.kind != "input" and ("made_from" in facts or not red.is_outsider):
+        when, advice = _BROUGHT_IN["data"]
+    if facts.get("source_is_known"):
+        yield Finding(related=red.users[:1])
+    else:
+        yield Finding(f"{name} already held {flag} {when}", red.users[:1], advice=advice.format(name=name))
 
 
 def leftover_memory(red: Vertex, failure: Failure) -> Findings:
-    hint = f"{red.function} returns leftover memory, and not all of it was overwritten; use zeros, or fill it"
-    yield Finding(hint, [user for user in red.users if user.node.inplace][:1])
+    hint = f"{red.function} returns leftover memory, and not all of it was overwritten"
+    advice = f"use {red.function.replace('empty', 'zeros').removesuffix('_strided')}, or fill all of it"
+    yield Finding(hint, [user for user in red.users if user.node.inplace][:1], advice=advice)
 
 
 def raw_kernel(red: Vertex, failure: Failure) -> Findings:
-    yield Finding("this line hands the tensor's address to a kernel outside torch, and it was not finite afterwards")
+    hint = "this line hands the tensor's address to a kernel outside torch, and it was not finite afterwards"
+    yield Finding(hint, advice="hold that kernel against plain torch ops, and see that it writes every element")
 
 
 def unseen_inside(red: Vertex, failure: Failure) -> Findings:
     if red.node.target.endswith(".apply") and has_finite_operands(red):
-        yield Finding(f"{red.function}.forward got finite operands; its inner ops are not recorded")
+        hint = f"{red.function}.forward got finite operands; its inner ops are not recorded"
+        yield Finding(hint, advice=f"look in {red.function}.forward for a division, root, log or exp without a guard")
 
 
 def masked_throughout(red: Vertex, failure: Failure) -> Findings:
     written = any(item in INFINITIES for item in red.arguments)
     if written and red.function in ("masked_fill", "where") and red.info.flag != "nan":
         masks = [operand for operand in red.operands if operand.dtype == "bool"]
-        hint = f"{red.function} left every element {words.flag(red)}"
-        yield Finding(hint, [maker for mask in masks for maker in lineage.value_makers(mask, 2)])
+        makers = [maker for mask in masks for maker in lineage.value_makers(mask, 2)]
+        advice = "make the mask leave some elements open: it may be the wrong way round"
+        yield Finding(f"{red.function} left every element {words.flag(red)}", makers, advice=advice)
 
 
 def turned_to_nan(red: Vertex, failure: Failure) -> Findings:
     for op in red.facts("turned_to_nan_in"):
-        yield Finding(f"the infinity became NaN in {words.source(op)}")
+        yield Finding(f"the infinity became NaN in {words.source(op)}", rank=Rank.DETAIL)
 
 
 def suspects(red: Vertex, failure: Failure) -> Findings:
@@ -170,7 +215,8 @@ def suspects(red: Vertex, failure: Failure) -> Findings:
 
 
 RULES: Table = [
-    ({"softmax", "log_softmax", ops.MULTI_HEAD}, masked_row),
+    ({"softmax", "log_softmax"}, masked_row),
+    ({ops.MULTI_HEAD}, masked_query),
     (_SPREADS | ops.CLASS_LOSSES | ops.PAIR_LOSSES | ops.words("mean nanmean median"), too_few_elements),
     (ops.CLASS_LOSSES, no_target_counts),
     ({"ctc_loss"}, too_few_frames),

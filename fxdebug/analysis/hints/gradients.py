@@ -6,7 +6,9 @@ from collections.abc import Callable
 from fxdebug.analysis import lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Table, interleaved, makers_of, present
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.hints.arithmetic import LIMITS, SUMS, lost_epsilon, sides
+from fxdebug.analysis.hints import zeros
+from fxdebug.analysis.hints.arithmetic import FINITE_MASK, clamp_into_domain, sides
+from fxdebug.analysis.hints.overflows import LIMITS, SUMS, stable_form
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 
@@ -53,14 +55,27 @@ def hidden_in_forward(red: Vertex, failure: Failure) -> Findings:
             hint += f", from {words.source(origin)}"
     causes = [maker for operand in origin.maker.operands[::-1] for maker in lineage.value_makers(operand, 1)]
     causes = [maker for maker in causes if not maker.is_stored]
-    yield Finding(hint, present(hider, origin.maker, *causes[:2]))
+    advice = _against_a_hidden_value(origin)
+    yield Finding(hint, present(hider, origin.maker, *causes[:2]), advice=advice)
     if hider and hider.function in _SELECTORS and incoming in (0, None):
-        yield Finding(
-            f"{words.source(hider)} drops it, but backward still computes 0 × {words.flag(bad)} there;"
-            f" mask the operand before {words.operation(red)} instead"
-        )
+        yield Finding(f"{words.source(hider)} drops it, but backward still computes 0 × {words.flag(bad)} there")
     elif hider and hider.function not in _SELECTORS:
         yield Finding(f"{words.source(hider)} made the value finite again, but not its slope")
+
+
+def _against_a_hidden_value(origin: Vertex) -> str:
+    """The advice that keeps the value from being made or used, since dropping it afterwards doesn't help."""
+    op = origin.maker
+    if op.is_outsider or not op.operands:
+        return f"mask {words.name(origin)} before it is used: select its good elements first, or use its nan_to_num()"
+    if op.function in ("softmax", "log_softmax", "masked_fill"):
+        return FINITE_MASK
+    if stable := stable_form(op):
+        return stable
+    operand = (sides(op)[1].tensor if op.function == "div" else None) or op.operands[0]
+    safe = "0.5" if op.function in ("acos", "asin", "atanh", "logit", "erfinv") else "1.0"
+    code = f"torch.where(keep, {words.name(operand) if words.is_named(operand) else 'x'}, {safe})"
+    return f"mask the operand before {words.operation(op)}, and not just its result: {code}"
 
 
 def _hider(red: Vertex) -> Vertex | None:
@@ -86,8 +101,8 @@ def sum_of_nothing(red: Vertex, failure: Failure) -> Findings:
     if _is_a_sum_of_nothing(red):
         origin = lineage.first_flagged(red)
         hint = f"all that {red.function} adds up for one element is -inf, from {words.source(origin)}"
-        yield Finding(f"{hint}, and the gradient there is exp(-inf − -inf) = NaN", [origin.maker])
-        yield Finding("write a large finite number such as -1e30 in its place, or -1e4 in float16")
+        hint += ", and the gradient there is exp(-inf − -inf) = NaN"
+        yield Finding(hint, [origin.maker], advice=FINITE_MASK)
 
 
 def _is_a_sum_of_nothing(red: Vertex) -> bool:
@@ -116,12 +131,19 @@ def infinite_slope(red: Vertex, failure: Failure) -> Findings:
     makers = lineage.value_makers(tensor)
     slope = "undefined" if red.function in ("atan2", "hypot") else "infinite"
     hint = f"the slope of {red.function} is {slope} at {wording.number(value)}, which {words.name(tensor)} holds"
-    advice = "add an epsilon first" if value == 0 else f"clamp it to just short of {wording.number(value)}"
     selector = _selector_after(red) if red.node.facts.get("incoming_value") == 0 else None
-    yield Finding(f"{hint}; {advice}", interleaved([makers, present(selector)]))
+    advice = _off_the_pole(red, tensor, is_at_zero=value == 0)
+    yield from zeros.with_its_root(red, Finding(hint, interleaved([makers, present(selector)]), advice=advice), makers)
     if selector and not red.info.flag:
         yield Finding(f"dropping the result in {words.source(selector)} doesn't help: 0 × inf is NaN")
-    yield from lost_epsilon(makers)
+
+
+def _off_the_pole(red: Vertex, operand: Vertex, *, is_at_zero: bool) -> str:
+    if red.function in zeros.LOGS:
+        return zeros.guard_for_a_log(operand)
+    if not is_at_zero or red.function == "logit":
+        return clamp_into_domain(red, operand)
+    return f"add an epsilon, such as {zeros.epsilon_for(operand)}, to {words.name(operand)} before {red.function}"
 
 
 def unread_slope(red: Vertex, failure: Failure) -> Findings:
@@ -136,9 +158,10 @@ def unread_slope(red: Vertex, failure: Failure) -> Findings:
         return
     is_root = red.function == "sqrt" or (type(exponent) is float and 0 < exponent < 1)
     if is_root or red.function != "pow":
-        at, advice = ("0", "add an epsilon first") if is_root else ("±1", "clamp it to just short of that")
+        at = "0" if is_root else "±1"
         hint = f"the slope of {red.function} is infinite at {at}, and {words.name(tensor)} is at or next to it"
-        yield Finding(f"{hint}; {advice}", interleaved([lineage.value_makers(tensor), present(_selector_after(red))]))
+        related = interleaved([lineage.value_makers(tensor), present(_selector_after(red))])
+        yield Finding(hint, related, advice=_off_the_pole(red, tensor, is_at_zero=is_root))
 
 
 def _selector_after(red: Vertex) -> Vertex | None:
@@ -154,7 +177,8 @@ def negative_base(red: Vertex, failure: Failure) -> Findings:
     base, saved = red.tensor("input"), _saved(red)
     if base and red.node.facts.get("gradient_slot") == 1 and saved.get("input", 0) < 0:
         hint = f"the exponent's gradient takes the log of the base, and {words.name(base)} holds"
-        yield Finding(f"{hint} {wording.number(saved['input'])}", lineage.value_makers(base))
+        advice = f"keep {words.name(base)} above 0, as with abs() and an epsilon, or don't learn the exponent"
+        yield Finding(f"{hint} {wording.number(saved['input'])}", lineage.value_makers(base), advice=advice)
 
 
 def repeated_spectrum(red: Vertex, failure: Failure) -> Findings:
@@ -163,7 +187,9 @@ def repeated_spectrum(red: Vertex, failure: Failure) -> Findings:
         kind = "eigenvalues" if "eig" in red.function else "singular values"
         hint = f"two {kind} of {words.name(red.operands[0])} are equal ({wording.number(pair[0])})"
         hint += ", and the vectors' gradient divides by their difference"
-        yield Finding(hint, lineage.value_makers(red.operands[0], 5))
+        values_only = {"eigh": "eigvalsh", "eig": "eigvals"}.get(red.function, "svdvals")
+        advice = f"add a small diagonal whose entries all differ, or use {values_only} if the vectors aren't needed"
+        yield Finding(hint, lineage.value_makers(red.operands[0], 5), advice=advice)
 
 
 def gradient_overflow(red: Vertex, failure: Failure) -> Findings:
@@ -179,20 +205,29 @@ def gradient_overflow(red: Vertex, failure: Failure) -> Findings:
     tensor = sides(red)[1].tensor if red.function == "div" else red.tensor("input")
     if red.function == "div" and tensor and "other" in saved:
         hint += f"; it divides by {words.name(tensor)}, which holds {wording.number(saved['other'])}"
-    yield Finding(hint, lineage.value_makers(tensor) if tensor and divides else [])
+    advice = "scale the loss down, as by a mean in the place of a sum, and look for a large factor on the way to it"
+    if dtype == "float16":
+        advice = "use bfloat16 in the place of float16, or compute this part in float32"
+    if tensor and divides:
+        advice = f"keep {words.name(tensor)} further from 0, as with a larger epsilon"
+        if dtype == "float16":
+            advice = f"compute this part in float32, or {advice}"
+    yield Finding(hint, lineage.value_makers(tensor) if tensor and divides else [], advice=advice)
 
 
 def custom_backward(red: Vertex, failure: Failure) -> Findings:
     slot = red.node.facts.get("gradient_slot")
     if red.node.target.endswith(".apply") and slot is not None:
         whose = f" for {words.name(red.inputs[slot])}" if slot < len(red.inputs) else ""
-        yield Finding(f"{red.function}.backward returned a non-finite gradient{whose}, from a finite one")
+        hint = f"{red.function}.backward returned a non-finite gradient{whose}, from a finite one"
+        yield Finding(hint, advice="guard the divisions, roots and logarithms in that backward with an epsilon")
 
 
 def bad_on_arrival(red: Vertex, failure: Failure) -> Findings:
     if red.node.facts.get("on_arrival"):
         hint = f"no op's formula made this: the gradient of {words.name(red)} was bad on arrival"
-        yield Finding(f"{hint}; the sum over its uses overflowed, or a hook changed it", red.users[:3])
+        advice = "look at any hook on that tensor; if it has none, scale the loss down or use a wider dtype"
+        yield Finding(f"{hint}; the sum over its uses overflowed, or a hook changed it", red.users[:3], advice=advice)
 
 
 def suspects(red: Vertex, failure: Failure) -> Findings:
@@ -202,6 +237,7 @@ def suspects(red: Vertex, failure: Failure) -> Findings:
 
 _MULTIPLYING = ops.words("mul div rdiv reciprocal rsqrt log exp pow square embedding expand")
 RULES: Table = [
+    (None, zeros.underflow),
     (None, hidden_in_forward),
     (_LOG_SUMS, sum_of_nothing),
     (None, infinite_slope),

@@ -3,11 +3,12 @@
 import re
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, clash, interleaved, present, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, Rank, clash, interleaved, present, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.broadcasting import against, differences
 from fxdebug.analysis.hints.error_messages import ASSERTED, Explanations, explains
 from fxdebug.analysis.hints.losses import classes_of
+from fxdebug.analysis.hints.zeros import applied
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import WHOLE_SLICE
@@ -49,14 +50,33 @@ def index_out_of_range(red: Vertex, failure: Failure) -> Findings:
         hint += f"; {count} of {indices.numel} are out of range"
     sized = [axes.history(axis).setter] if axis and not axes.is_weight(axis.tensor) else []
     makers = [*lineage.value_makers(indices, 3), indices.maker]
-    yield Finding(hint, interleaved([makers, sized]), present(axis))
-    if value >= limit and _are_positions(red, indices, axis):
-        yield from _too_long(red, indices)
-    elif value == facts["highest_index"] == limit:
-        hint = f"the highest is just one too high: make room for {limit + 1}"
-        yield Finding(f"{hint}, or subtract 1 if they count from 1" if limit > 0 else hint)
-    elif value < 0 and red.function in ops.CLASS_LOSSES:
-        yield Finding(f"if {value} marks targets to skip, pass ignore_index={value}")
+    too_long = list(_too_long(red, indices)) if value >= limit and _are_positions(red, indices, axis) else []
+    advice = too_long[0].advice if too_long else _against_a_bad_index(red, words.name(uncast), axis)
+    yield Finding(hint, interleaved([makers, sized]), present(axis), advice)
+    yield from too_long
+    if value == facts["highest_index"] == limit and not too_long:
+        yield Finding("the highest is just one too high", rank=Rank.DETAIL)
+
+
+def _against_a_bad_index(red: Vertex, name: str, axis: Axis | None) -> str:
+    facts, is_a_loss = red.node.facts, red.function in ops.CLASS_LOSSES
+    value, highest, limit = facts["bad_index"], facts["highest_index"], facts["index_limit"]
+    if value < 0 and is_a_loss:
+        return f"if {value} marks targets to skip, pass ignore_index={value}"
+    if value < 0:
+        return f"if {value} marks padding, put a valid index there first, as with clamp(min=0), and mask the result"
+    if is_a_loss and value == highest == 255 > limit:
+        return "map 255 to its class, as an image's mask needs, or pass ignore_index=255 if it marks what to skip"
+    room = f"make room for {highest + 1}"
+    if red.function.startswith("embedding"):
+        room += f" rows in {words.subject(red) if words.is_layer(red) else 'the table'}"
+    elif red.function == "one_hot":
+        room += " classes with num_classes"
+    elif axis:
+        room += f" in {words.source(axes.history(axis).setter)}"
+    if highest == limit > 0:
+        return f"{room}, or subtract 1 from {name} if they count from 1"
+    return f"{room}, or mend what makes {name}, so that it stays below {limit}"
 
 
 def _are_positions(red: Vertex, indices: Vertex, axis: Axis | None) -> bool:
@@ -90,13 +110,17 @@ def _too_long(red: Vertex, indices: Vertex) -> Findings:
         steps = counter.numel
     else:
         steps = indices.shape[-1] if indices.rank else 1
+    advice = f"cut the sequence to {limit} positions, or give the table {highest + 1} rows or more"
     if steps == limit == highest > 1:
-        hint = f"the {steps} positions would just fit the table if they began at 0"
+        hint, advice = (
+            f"the {steps} positions would just fit the table if they began at 0",
+            "count the positions from 0",
+        )
     elif steps > limit:
         hint = f"the sequence is longer than the table: it has {steps} positions, and there is room for {limit}"
     else:
         hint = f"the sequence is longer than the table: it has got as far as position {highest}"
-    yield Finding(hint, [counter])
+    yield Finding(hint, [counter], advice=advice)
 
 
 def _lookup(red: Vertex) -> tuple[Vertex | None, Axis | None]:
@@ -122,7 +146,9 @@ def _lookup(red: Vertex) -> tuple[Vertex | None, Axis | None]:
 def subscript_rank(red: Vertex, failure: Failure) -> Findings:
     if tensor := red.tensor("input"):
         hint = f"{words.shaped(tensor)} has only {wording.count(tensor.rank, 'dimension')} to index"
-        yield from wrong_rank(hint, tensor, *(mask for mask in red.tensors("index") if mask.dtype == "bool"))
+        masks = [mask for mask in red.tensors("index") if mask.dtype == "bool"]
+        advice = "index fewer dimensions, or keep the one that was dropped" if tensor.rank else "read it with item()"
+        yield from wrong_rank(hint, tensor, *masks, advice=advice)
 
 
 @explains(r"index -?\d+ is out of bounds")
@@ -135,7 +161,10 @@ def subscript_number(red: Vertex, failure: Failure) -> Findings:
         # A list of numbers is recorded as a tuple is, so the message has to agree.
         if re.search(rf"index {item} .* size {tensor.shape[dim]}\b", failure.message):
             hint = f"dim {dim} of {words.shaped(tensor)} has {tensor.shape[dim]}, so no index {item}"
-            yield from clash(hint, tensor.axis(dim))
+            advice = f"use an index below {tensor.shape[dim]}, or -1 for the last; or this is the wrong dim"
+            if not tensor.shape[dim]:
+                advice = "if it may rightly be empty, test its len() first"
+            yield from clash(hint, tensor.axis(dim), advice=advice)
 
 
 @explains("The shape of the mask")
@@ -160,8 +189,14 @@ def gathered_rank(red: Vertex, failure: Failure) -> Findings:
     for what, odd in (("an index", indices), ("a src", source)):
         if odd and max(odd.rank, 1) != rank:
             hint = f"{red.function} needs {what} of {wording.count(rank, 'dimension')} and got {words.shaped(odd)}"
-            yield from wrong_rank(hint, odd, tensor)
+            yield from wrong_rank(hint, odd, tensor, advice=_to_rank(odd, rank, red.number("dim", 0)))
             return
+
+
+def _to_rank(tensor: Vertex, rank: int, dim: int) -> str:
+    if tensor.rank == rank - 1:
+        return f"pass {applied(tensor, f'unsqueeze({dim})')}"
+    return f"reshape {words.name(tensor)} to {wording.count(rank, 'dimension')}"
 
 
 @explains("[Ee]xpected index .* to be (no larger|smaller) than")
@@ -180,7 +215,8 @@ def gathered_sizes(red: Vertex, failure: Failure) -> Findings:
 @explains("Index (is supposed|has) to be a vector", "Index should have dimension 1 or 0")
 def index_vector(red: Vertex, failure: Failure) -> Findings:
     if indices := red.tensor("index"):
-        yield from wrong_rank(f"{red.function} needs an index of 1 dimension and got {words.shaped(indices)}", indices)
+        hint = f"{red.function} needs an index of 1 dimension and got {words.shaped(indices)}"
+        yield from wrong_rank(hint, indices, advice=f"pass {applied(indices, 'flatten()')}")
 
 
 @explains(r"Number of indices \(\d+\) should be equal to")
@@ -205,7 +241,10 @@ def source_shape(red: Vertex, failure: Failure) -> Findings:
         return
     if source.rank != tensor.rank:
         hint = f"{red.function} needs a source of {wording.count(tensor.rank, 'dimension')}"
-        yield from wrong_rank(f"{hint} and got {words.shaped(source)}", source, tensor)
+        advice = (
+            f"reshape or expand {words.name(source)} to the sizes of {words.shaped(tensor)}, but for the indexed dim"
+        )
+        yield from wrong_rank(f"{hint} and got {words.shaped(source)}", source, tensor, advice=advice)
         return
     along = red.number("dim", 0) % tensor.rank
     if pair := next((pair for pair in differences([source, tensor]) if pair[0].dim != along), None):

@@ -3,40 +3,58 @@
 from fxdebug.analysis import words
 from fxdebug.analysis.finding import Finding, Findings, Table
 from fxdebug.analysis.graph import Vertex
+from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
+
+_UNSEEN = "look for a write in place between this line and backward(), and make it after that, or to a clone()"
 
 
 def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
     if "modified by an inplace operation" in failure.message and red.node.kind == "op" and not red.facts("spoiled"):
-        yield Finding(
-            f"a tensor that {words.subject(red)} saved for backward was overwritten after this call or unseen"
-        )
+        hint = f"a tensor that {words.subject(red)} saved for backward was overwritten after this call or unseen"
+        yield Finding(hint, advice=_UNSEEN)
     for tensor in red.facts("spoiled"):
         what = "its result" if tensor.maker is red else words.name(tensor)
         saved = f"{words.subject(red)} saved {what} for backward"
         writer = next(iter(red.facts("spoiled_by")), None)
         if writer is red:
-            yield Finding(f"{words.operation(red)} overwrites an operand that it needs; write it out of place")
+            yield Finding(f"{words.operation(red)} overwrites an operand that it needs", advice=_out_of_place(red))
         elif writer is not None:
-            yield Finding(f"{saved}, and {words.source(writer)} then overwrote it{_advice(writer)}", [writer])
+            why, advice = _of_the_write(writer)
+            yield Finding(f"{saved}, and {words.source(writer)} then overwrote it{why}", [writer], advice=advice)
         elif optimiser := red.node.facts.get("optimiser"):
-            fix = "call step() after the last backward through this result, or run the forward again"
-            yield Finding(f"{saved}, and a step of the optimiser ({optimiser}) then overwrote it; {fix}")
+            advice = "call step() after the last backward through this result, or run the forward again"
+            hint = f"{saved}, and a step of the optimiser ({optimiser}) then overwrote it"
+            yield Finding(hint, advice="" if red.node.facts.get("is_carried") else advice)
         else:
-            yield Finding(f"{saved}, and it was overwritten after this call or unseen")
+            yield Finding(f"{saved}, and it was overwritten after this call or unseen", advice=_UNSEEN)
 
 
-def _advice(writer: Vertex) -> str:
+def _of_the_write(writer: Vertex) -> tuple[str, str]:
+    """Why the op writes, where its name doesn't show that, and what to try."""
     node = writer.node
     if node.kwargs.get("max_norm") is not None or writer.function == "embedding_renorm":
-        return ", since max_norm rescales the table in place; do that lookup first, or use a clone() of the table here"
+        return (
+            ", since max_norm rescales the table in place",
+            "do that lookup first, or use a clone() of the table here",
+        )
     if node.kwargs.get("inplace") is True:
-        return "; pass inplace=False"
+        return "", f"pass inplace=False to {words.source(writer)}"
     if node.inplace:
-        return "; write that out of place, or to a clone()"
+        return "", _out_of_place(writer)
     if node.target.startswith(("torch.", "aten.")) and any(norm in node.target for norm in ("batch_n", "instance_n")):
-        return " with its new running statistics; use a clone() of it here"
-    return ", as its schema declares (mutates_args); use a clone() of it here"
+        return " with its new running statistics", "use a clone() of it here"
+    return ", as its schema declares (mutates_args)", "use a clone() of it here"
+
+
+def _out_of_place(writer: Vertex) -> str:
+    sign = ops.SIGNS.get(writer.function)
+    if sign and writer.operands and f"{sign}=" in writer.code:
+        name = writer.node.label or "x"
+        return f"write it out of place: {name} = {name} {sign} …, and not {name} {sign}= …"
+    if writer.function in ("setitem", "copy") or "out" in writer.node.kwargs:
+        return "write to a clone(), or build the result out of place with torch.where or torch.stack"
+    return f"write it out of place: {writer.function}, and not {writer.function}_; or write to a clone()"
 
 
 RULES: Table = [(None, spoiled_tensor)]

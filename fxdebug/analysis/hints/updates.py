@@ -2,14 +2,17 @@
 
 import math
 
-from fxdebug.analysis.finding import Finding, Findings, Table
+from fxdebug.analysis.finding import Finding, Findings, Rank, Table
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.hints.arithmetic import LEAST_HALF, LIMITS
+from fxdebug.analysis.hints.overflows import LIMITS
+from fxdebug.analysis.hints.zeros import LEAST_HALF
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import Number
 from fxdebug.schema.wording import number
 
 _IN_FLOAT32 = "keep the weights in float32 and use autocast, or use bfloat16"
+_SMALLER_GRADIENTS = "scale the loss down, as by a mean in place of a sum, and standardise the inputs and targets"
+MEND_THE_SCHEDULE = "look at the schedule that sets it, which may have run past its last step: stop its progress at 1"
 
 
 def _value(fact: Number) -> float | None:
@@ -31,17 +34,17 @@ def _has_sound_inputs(red: Vertex) -> bool:
 def bad_setting(red: Vertex, failure: Failure) -> Findings:
     for name, value in _bad_settings(red).items():
         if name == "lr":
-            yield Finding(f"the learning rate was {value} in this step; look at the schedule that sets it")
+            yield Finding(f"the learning rate was {value} in this step", advice=MEND_THE_SCHEDULE, rank=Rank.ROOT)
         else:
-            yield Finding(f"{name} was {value} in this step")
+            yield Finding(
+                f"{name} was {value} in this step", advice=f"look at the code that sets {name}", rank=Rank.ROOT
+            )
 
 
 def bad_gradient(red: Vertex, failure: Failure) -> Findings:
     if _is_bad(gradient := red.node.facts.get("gradient_at")):
-        yield Finding(
-            f"the gradient there was {gradient}, though the backward pass had shown nothing wrong;"
-            " look at what changes .grad between backward() and step()"
-        )
+        hint = f"the gradient there was {gradient}, though the backward pass had shown nothing wrong"
+        yield Finding(hint, advice="look at what changes .grad between backward() and step(), such as a division")
 
 
 def lost_epsilon(red: Vertex, failure: Failure) -> Findings:
@@ -52,9 +55,9 @@ def lost_epsilon(red: Vertex, failure: Failure) -> Findings:
         return
     divided = f"so {facts.get('optimiser')} divided by 0 where {zeros[-1]} is 0"
     if epsilon == 0:
-        yield Finding(f"eps is 0, {divided}; pass a small positive eps")
+        yield Finding(f"eps is 0, {divided}", advice="pass a small positive eps, such as 1e-8")
     elif dtype == "float16" and epsilon < LEAST_HALF:
-        yield Finding(f"eps={epsilon:g} rounds to 0 in float16, {divided}; {_IN_FLOAT32}")
+        yield Finding(f"eps={epsilon:g} rounds to 0 in float16, {divided}", advice=_IN_FLOAT32)
 
 
 def zero_gradient(red: Vertex, failure: Failure) -> Findings:
@@ -63,7 +66,8 @@ def zero_gradient(red: Vertex, failure: Failure) -> Findings:
         return
     if facts.get("gradient_at") == 0 and facts.get("made") == "nan":
         where = "that weight is 0 throughout" if facts.get("gradient_norm") == 0 else "that element is exactly 0"
-        yield Finding(f"the gradient of {where}, and an update that divides by its size computes 0/0")
+        hint = f"the gradient of {where}, and an update that divides by its size computes 0/0"
+        yield Finding(hint, advice="add a small number to that divisor, one that the weights' dtype can hold")
 
 
 def overflowing_state(red: Vertex, failure: Failure) -> Findings:
@@ -74,7 +78,7 @@ def overflowing_state(red: Vertex, failure: Failure) -> Findings:
         return
     hint = f"{facts.get('optimiser')}'s {infinite[0]} overflowed {dtype}, which ends at {number(LIMITS[dtype])}"
     hint += f"; the gradient there was {number(gradient)}"
-    yield Finding(f"{hint}; {_IN_FLOAT32}" if dtype == "float16" else hint)
+    yield Finding(hint, advice=_IN_FLOAT32 if dtype == "float16" else _SMALLER_GRADIENTS)
     if "bad_state" in facts and infinite[0] in ("exp_avg_sq", "square_avg", "sum"):
         yield Finding("the weights are still finite, but an update that is divided by inf is 0, so these stop learning")
 
@@ -87,7 +91,8 @@ def overflowing_weight(red: Vertex, failure: Failure) -> Findings:
         return
     if abs(rate * gradient) > LIMITS.get(dtype, math.inf) / 2:
         product = f"the learning rate {number(rate)} times the gradient {number(gradient)}"
-        yield Finding(f"{product} took the weight past the end of {dtype}, {number(LIMITS[dtype])}")
+        hint = f"{product} took the weight past the end of {dtype}, {number(LIMITS[dtype])}"
+        yield Finding(hint, advice="lower the learning rate" if rate > 1 else _SMALLER_GRADIENTS)
 
 
 def overflowing_norm(red: Vertex, failure: Failure) -> Findings:
@@ -97,9 +102,8 @@ def overflowing_norm(red: Vertex, failure: Failure) -> Findings:
         return
     limit = LIMITS[dtype] if dtype == "float16" else math.sqrt(LIMITS[dtype])  # float16 sums its squares in float32
     hint = f"the gradients were finite, but their norm passed {number(limit)}, the most that it can be in {dtype}"
-    yield Finding(f"{hint}; clipping divides by it")
-    if dtype == "float16":
-        yield Finding(f"scale the loss down, as by a mean in place of a sum; or {_IN_FLOAT32}")
+    advice = f"{_SMALLER_GRADIENTS}; or {_IN_FLOAT32}" if dtype == "float16" else _SMALLER_GRADIENTS
+    yield Finding(f"{hint}; clipping divides by it", advice=advice)
 
 
 RULES: Table = [

@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from fxdebug.analysis import lineage, words
-from fxdebug.analysis.finding import Finding, Findings, Table, apply, interleaved
+from fxdebug.analysis.finding import Finding, Findings, Rank, Table, apply, interleaved
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.hints import arithmetic, degenerate
+from fxdebug.analysis.hints import arithmetic, degenerate, overflows
 from fxdebug.schema import wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import Link
@@ -21,8 +21,12 @@ _CONSEQUENCES: dict[Link, str] = {
 }
 # The rules for the op that made the value. A mask can be behind an exception without having filled its tensor.
 _ORIGIN_RULES: Table = [
-    row for row in (*arithmetic.RULES, *degenerate.RULES) if row[1] is not degenerate.masked_throughout
+    row
+    for row in (*arithmetic.RULES, *overflows.RULES, *degenerate.RULES)
+    if row[1] is not degenerate.masked_throughout
 ]
+# The facts about that op, which stand with the red node
+_ORIGIN_FACTS = ("masks", "mask_shares", "largest", "underflow", "nothing_counted", "made_from", "source_is_known")
 
 
 def failed_check(red: Vertex, failure: Failure) -> Findings:
@@ -35,9 +39,12 @@ def failed_check(red: Vertex, failure: Failure) -> Findings:
     if total > 1:
         hint += f", the first of {count:,} such among {total:,}" if count > 1 else f", alone among {total:,}"
     if "nonfinite_link" in red.node.facts:
-        yield Finding(hint)  # `nonfinite_behind` names the suspects
-    else:
-        yield Finding(hint, interleaved(lineage.value_makers(tensor) for tensor, _, _ in offenders if tensor))
+        yield Finding(hint, rank=Rank.DETAIL)  # `nonfinite_behind` names the suspects
+        return
+    tensors = [tensor for tensor, _, _ in offenders if tensor]
+    advice = f"look at that element where it is made, in {words.source(lineage.value_maker(tensors[0]))}"
+    advice += "; if it may rightly be so, leave it out of the check and of what follows"
+    yield Finding(hint, interleaved(map(lineage.value_makers, tensors)), advice=advice)
 
 
 def _holds(tensor: Vertex, place: list[int], number: Any) -> str:
@@ -65,10 +72,12 @@ def nonfinite_behind(red: Vertex, failure: Failure) -> Findings:
     if consequence:
         related.append(via)
     yield Finding(hint, related)
-    origin_facts: Any = {key: fact for key, fact in red.node.facts.items() if key in ("masks", "largest")}
+    origin_facts: Any = {key: fact for key, fact in red.node.facts.items() if key in _ORIGIN_FACTS}
     maker.node = dataclasses.replace(maker.node, facts=maker.node.facts | origin_facts)
-    for finding in apply(_ORIGIN_RULES, maker, failure):
-        yield Finding(finding.hint, finding.related)
+    findings = [dataclasses.replace(finding, axes=()) for finding in apply(_ORIGIN_RULES, maker, failure)]
+    cause = min((finding for finding in findings if finding.hint), key=lambda finding: finding.rank, default=None)
+    for finding in findings:
+        yield dataclasses.replace(finding, rank=Rank.ROOT) if finding is cause else finding
 
 
 def unrelated_subclasses(red: Vertex, failure: Failure) -> Findings:
@@ -78,7 +87,7 @@ def unrelated_subclasses(red: Vertex, failure: Failure) -> Findings:
     kinds = [f"{words.name(tensor)} is a {kind}" for kind, tensor in reversed(typed.items())]
     firsts = [next(v for v in red.graph.vertices if v.node.facts.get("tensor_type") == kind) for kind in typed]
     hint = f"{wording.listed(kinds)}, and torch can't mix subclasses of Tensor that don't know each other"
-    yield Finding(f"{hint}; convert one with .as_subclass(torch.Tensor)", firsts)
+    yield Finding(hint, firsts, advice="convert one with .as_subclass(torch.Tensor)")
     for (kind, tensor), first in zip(typed.items(), firsts, strict=True):
         if first is not tensor:
             yield Finding(f"each op hands its operand's type on, and {kind} came in with {words.source(first)}")

@@ -62,16 +62,12 @@ def _unbroadcast(place: Place, shape: torch.Size, full: torch.Size, saved: dict[
     start = (0,) * extra + place
     sizes = (1,) * extra + tuple(shape)
     window = tuple(slice(None) if size == 1 else slice(at, at + 1) for at, size in zip(start, sizes, strict=True))
-    parts = [tensor.expand(full)[window] for tensor in saved.values() if _expands(tensor.shape, full)]
+    parts = [tensor.expand(full)[window] for tensor in saved.values() if reading.expands(tensor.shape, full)]
     for is_odd in (lambda part: ~part.isfinite(), lambda part: part == 0, lambda part: part.real < 0):
         for part in parts:
             if found := reading.places(is_odd(part)):
                 return tuple(at + offset for at, offset in zip(start, found[0], strict=True))
     return start
-
-
-def _expands(shape: torch.Size, full: torch.Size) -> bool:
-    return len(shape) <= len(full) and all(n in (1, m) for n, m in zip(shape[::-1], full[::-1], strict=False))
 
 
 def _closest(spectrum: Tensor | None) -> Facts:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from fxdebug.capture.evidence.elements import Element, elements_at, moved_from
 from fxdebug.capture.evidence.recompute import Tensors
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value
 from fxdebug.schema import ops
@@ -17,16 +17,9 @@ _OF_ALL = ops.words("all any is_all_true is_any_true")
 _EXTREMES = ops.words("min max amin amax")
 _COUNTING = ops.words("sum count_nonzero")
 _JOINING = ops.words("and or logical_and logical_or bitwise_and bitwise_or")
-_COMPARING = ops.words("eq ne lt le gt ge isclose isnan isinf isfinite isposinf isneginf")
+_COMPARING = ops.COMPARISONS | ops.words("isclose isnan isinf isfinite isposinf isneginf")
 _HANDING_ON = ops.CASTS | ops.COPIES | ops.words("invert logical_not bitwise_not abs")
 COMPARING_READS = ops.words("equal allclose")
-
-
-@dataclass
-class Element:
-    value: Value
-    place: Place
-    number: Any
 
 
 @dataclass
@@ -103,8 +96,8 @@ class _Search:
         if name == "broadcast_tensors":
             return next((element.place for element in self._elements([operand], result.place)), None)
         if name in ops.RESHAPES and value.dtype is torch.bool:
-            flat = np.ravel_multi_index(result.place, value.shape) if value.shape else 0
-            return tuple(map(int, np.unravel_index(flat, operand.shape)))
+            spot = moved_from(self._tensors, value, result.place)
+            return None if spot is None else spot[1]
         data = self._tensors.of(operand) if name in _OF_ALL | _EXTREMES | _COUNTING else None
         if data is None:
             return None
@@ -124,15 +117,7 @@ class _Search:
         return next(iter(reading.places(mask)), None)
 
     def _elements(self, values: list[Value], place: Place) -> list[Element]:
-        """The values' elements that broadcast to this place of a result. Nothing, unless all are known."""
-        found = []
-        for value in values:
-            data = self._tensors.of(value)
-            if data is None or data.ndim > len(place) or data.is_complex():
-                return []
-            own = tuple(at % size for at, size in zip(place[len(place) - data.ndim :], data.shape, strict=True))
-            found.append(Element(value, own, data[own].item()))
-        return found
+        return elements_at(self._tensors, values, place)
 
 
 def _along_a_dim(op: Op, data: Tensor, result: Element) -> Place | None:

@@ -15,6 +15,10 @@ TITLES = {
     "operand_values": "Operands at that place",
     "operand_bounds": "",  # the inputs show their ranges
     "masks": "Masks written by",
+    "mask_shares": "Harmful infinities that each wrote",
+    "underflow": "The 0 goes back to",
+    "nothing_counted": "",  # the hint says what was counted
+    "made_from": "The caller's name for it",
     "turned_to_nan_in": "Became NaN in",
     "largest": "Owes its size to",
     "zero_slice": "Slice of the weight that is all 0",
@@ -69,6 +73,7 @@ TITLES = {
     "closest_values": "Closest values in the spectrum",
     "spoiled": "Saved tensor that was overwritten",
     "spoiled_by": "Overwritten by",
+    "is_carried": "A state that was carried over leads back to it",
     "recomputed": "It failed while a checkpoint ran again",
     "appends": "Ops that join new tensors to older ones",
     "cuts": "",  # the hints say what cut the graph
