@@ -72,7 +72,7 @@ def _statement(entry: TracebackType) -> ast.stmt | None:
     return source.statement(entry.tb_frame.f_code, entry.tb_lasti)
 
 
-def _around(node: ast.AST) -> Iterator[ast.AST]:
+def around(node: ast.AST) -> Iterator[ast.AST]:
     """The statements that hold it, up to its function."""
     while (node := getattr(node, "parent", None)) is not None:  # type: ignore[assignment]
         yield node
@@ -126,7 +126,7 @@ def _feeding(entry: TracebackType) -> list[ast.AST]:
     statement = _statement(entry)
     if statement is None:
         return []
-    earlier = _earlier(statement)
+    earlier = earlier_statements(statement)
     variables = stacks.variables_of(entry.tb_frame)
     if (check := _check_of(statement)) is not None:
         found = _deciding(statement, check, variables)
@@ -137,7 +137,7 @@ def _feeding(entry: TracebackType) -> list[ast.AST]:
     wanted = _plain_names(found, variables)
     for other in earlier:
         if isinstance(other, _SIMPLE) and (parts := _giving(other, wanted)):
-            parts += [outer.test for outer in _around(other) if isinstance(outer, ast.If | ast.While)]
+            parts += [outer.test for outer in around(other) if isinstance(outer, ast.If | ast.While)]
             found += parts
             wanted |= _plain_names(parts, variables)
     return found
@@ -155,7 +155,7 @@ def _giving(statement: ast.stmt, wanted: set[_Name]) -> list[ast.AST]:
     return header(statement) if is_wanted(_changed_by(statement)) else []
 
 
-def _earlier(statement: ast.stmt) -> list[ast.stmt]:
+def earlier_statements(statement: ast.stmt) -> list[ast.stmt]:
     """The statements before it in its function, the nearest first."""
     function = _function_of(statement)
     found = (node for node in ast.walk(function) if isinstance(node, ast.stmt) and node.lineno < statement.lineno)
@@ -165,7 +165,7 @@ def _earlier(statement: ast.stmt) -> list[ast.stmt]:
 
 def _function_of(node: ast.AST) -> ast.AST:
     """The function or the module that holds it."""
-    return [node, *_around(node)][-1]
+    return [node, *around(node)][-1]
 
 
 def _exits(earlier: list[ast.stmt]) -> list[ast.AST]:

@@ -35,6 +35,9 @@ class Surroundings:
     def script_line(self) -> RawStack:
         return [place for place in self.stack() if stacks.is_own_script(place[0].co_filename)]
 
+    def own_frames(self) -> list[FrameType]:
+        return [frame for frame, _ in self._places if stacks.is_own_script(frame.f_code.co_filename)]
+
     def tensors(self, *, of_the_script: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The tensors in the frames up to the first of the user's own script, or else in all of that script's."""
         if of_the_script:

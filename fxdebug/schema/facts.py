@@ -139,6 +139,11 @@ class Facts(TypedDict, total=False):
     spoiled: Argument  # the saved tensor that was written in place
     spoiled_by: Argument
     is_carried: bool  # the op is of an earlier call, which a state that was carried over leads back to
+    # Where no recorded op wrote it: the place of the step or of the line that does, such as "train.py:9", and that
+    # line's name for it. Failing those, the place of the backward that the write came before.
+    spoiled_at: str
+    spoiled_as: str
+    spoiled_before: str
 
     recomputed: bool  # the error came from running a checkpoint's code again
     appends: list[Argument]  # the ops in it that join new tensors to older ones

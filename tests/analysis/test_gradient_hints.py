@@ -129,7 +129,7 @@ def scale_by_hand(model):
 
 
 def test_a_step_between_forward_and_backward_is_named():
-    assert "1.weight for backward, and a step of the optimiser (SGD) then overwrote it" in hint_after(step)
+    assert "1.weight for backward, and a step of the optimiser (SGD) at " in hint_after(step)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_step_between_forward_and_backward_is_named():
     ids=["it stepped before the forward", "it holds other weights"],
 )
 def test_an_optimiser_that_did_not_write_the_weight_is_not_named(change, before):
-    assert "overwritten after this call or unseen;" in hint_after(change, before)
+    assert "code that was not recorded overwrote it before" in hint_after(change, before)
 
 
 def test_a_weight_that_was_written_unseen_is_named():
@@ -147,7 +147,7 @@ def test_a_weight_that_was_written_unseen_is_named():
     scale_by_hand(model)
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
-    assert "1.weight for backward, and it was overwritten after this call" in fxdebug.last_report().failure.hints[0]
+    assert "1.weight for backward, and code that was not recorded" in fxdebug.last_report().failure.hints[0]
 
 
 def test_a_second_backward_is_said_to_find_its_graph_freed():

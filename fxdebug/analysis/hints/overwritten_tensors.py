@@ -11,8 +11,7 @@ _UNSEEN = "look for a write in place between this line and backward(), and make 
 
 def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
     if "modified by an inplace operation" in failure.message and red.node.kind == "op" and not red.facts("spoiled"):
-        hint = f"a tensor that {words.subject(red)} saved for backward was overwritten after this call or unseen"
-        yield Finding(hint, advice=_UNSEEN)
+        yield _unrecorded(red, f"{words.subject(red)} saved a tensor for backward")
     for tensor in red.facts("spoiled"):
         what = "its result" if tensor.maker is red else words.name(tensor)
         saved = f"{words.subject(red)} saved {what} for backward"
@@ -24,10 +23,24 @@ def spoiled_tensor(red: Vertex, failure: Failure) -> Findings:
             yield Finding(f"{saved}, and {words.source(writer)} then overwrote it{why}", [writer], advice=advice)
         elif optimiser := red.node.facts.get("optimiser"):
             advice = "call step() after the last backward through this result, or run the forward again"
-            hint = f"{saved}, and a step of the optimiser ({optimiser}) then overwrote it"
+            hint = f"{saved}, and a step of the optimiser ({optimiser}){_at(red, 'spoiled_at')} then overwrote it"
             yield Finding(hint, advice="" if red.node.facts.get("is_carried") else advice)
         else:
-            yield Finding(f"{saved}, and it was overwritten after this call or unseen", advice=_UNSEEN)
+            yield _unrecorded(red, saved)
+
+
+def _unrecorded(red: Vertex, saved: str) -> Finding:
+    facts = red.node.facts
+    if "spoiled_as" in facts:
+        hint = f"{saved}, and {facts['spoiled_at']} writes to it in place, as {facts['spoiled_as']}"
+        return Finding(hint, advice="write to a clone() or out of place there, or make that write after backward()")
+    before = f"before the backward pass{_at(red, 'spoiled_before')}"
+    return Finding(f"{saved}, and code that was not recorded overwrote it {before}", advice=_UNSEEN)
+
+
+def _at(red: Vertex, key: str) -> str:
+    place = red.node.facts.get(key)
+    return f" at {place}" if place else ""
 
 
 def _of_the_write(writer: Vertex) -> tuple[str, str]:

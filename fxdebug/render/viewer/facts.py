@@ -74,6 +74,9 @@ TITLES = {
     "spoiled": "Saved tensor that was overwritten",
     "spoiled_by": "Overwritten by",
     "is_carried": "A state that was carried over leads back to it",
+    "spoiled_at": "Overwritten at",
+    "spoiled_as": "That line's name for it",
+    "spoiled_before": "Overwritten before",
     "recomputed": "It failed while a checkpoint ran again",
     "appends": "Ops that join new tensors to older ones",
     "cuts": "",  # the hints say what cut the graph
