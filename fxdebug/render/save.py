@@ -13,8 +13,9 @@ from fxdebug.files import claim_stem, file_stem, put, remove, suffixed
 from fxdebug.render import index
 from fxdebug.render.picture.dot import to_dot
 from fxdebug.render.picture.drawing import Drawing
+from fxdebug.render.picture.image import to_image
 from fxdebug.render.picture.run_graphviz import LayoutError
-from fxdebug.render.picture.svg import svg_of, to_image, to_svg
+from fxdebug.render.picture.svg import svg_of, to_svg
 from fxdebug.render.view.build import build_view, views
 from fxdebug.render.view.tree import View
 from fxdebug.render.viewer.html import html_of, to_html

@@ -1,5 +1,6 @@
 """Read an SVG as a browser would."""
 
+import re
 from xml.etree import ElementTree
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -19,16 +20,28 @@ class Picture:
 
     @property
     def header(self):
-        return "\n".join("".join(text.itertext()) for text in self.having("graph")[0].findall(f"{SVG}text"))
+        """Its lines are run together, since they break wherever the column ends."""
+        return " ".join(text_of(self.having("header")[0]).split())
 
     def box(self, words):
         return next(g for g in self.having("node") if words in text_of(g))
 
-    def red_pixels(self):
-        """The height of the red node's smallest text, with the picture scaled to fit 1440 by 900."""
-        _, _, width, height = map(float, self.root.get("viewBox").split())
-        sizes = [float(each.get("font-size")) for each in self.red.iter() if each.get("font-size")]
-        return min(sizes) * min(1440 / width, 900 / height)
+    def red_corner(self):
+        """Its bottom right corner."""
+        shifts = [numbers_in(g.get("transform").partition("translate")[2]) for g in self.having() if g.get("transform")]
+        left, top = map(sum, zip(*shifts, strict=True))
+        outline = numbers_in(self.red.find(f"{SVG}path").get("d"))
+        return left + max(outline[::2]), top + max(outline[1::2])
+
+    def is_read_at_once(self):
+        """Whether no text is below 11 px, and the red node lies within a window of 1280 by 720."""
+        sizes = [float(each.get("font-size")) for each in self.root.iter() if each.get("font-size")]
+        right, bottom = self.red_corner()
+        return min(sizes) >= 11 and right <= 1280 and bottom <= 720
+
+
+def numbers_in(text):
+    return [float(number) for number in re.findall(r"-?[\d.]+", text)]
 
 
 def text_of(element):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fxdebug.render import display
-from fxdebug.render.picture import svg
+from fxdebug.render.picture import fitting, svg
 from fxdebug.render.picture.run_graphviz import NoGraphviz
 from fxdebug.render.viewer.html import to_html
 from tests.render.builder import classifier
@@ -83,7 +83,7 @@ def test_bundle_without_graphviz_still_holds_the_viewer(monkeypatch):
     def missing(*_):
         raise NoGraphviz("not installed")
 
-    monkeypatch.setattr(svg, "lay_out", missing)
+    monkeypatch.setattr(fitting, "lay_out", missing)
     bundle = display.mimebundle(classifier())
     assert set(bundle) == {"text/plain", "text/html"}
     assert bundle["text/html"].endswith("</iframe>")

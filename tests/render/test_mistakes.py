@@ -76,7 +76,7 @@ def test_the_picture_marks_each_weight_by_colour_and_word():
     }
     for state, word in words.items():
         (box,) = picture.having("node", state)
-        assert word in text_of(box)
+        assert word in text_of(box).replace("\n", " ")
     assert "no gradient" in text_of(picture.box("relu"))
     assert "the gradient stops here" in text_of(picture.red)
     assert CAUSE in picture.header and TRY in picture.header
@@ -90,10 +90,7 @@ def test_a_fold_counts_its_states():
 
 def test_a_deep_model_folds_until_its_text_can_be_read():
     run = as_mistake(tower(24), "log_12", lambda path: "cut_off")
-    root = Picture(to_svg(run)).root
-    _, _, width, height = map(float, root.get("viewBox").split())
-    least = min(float(each.get("font-size")) for each in root.iter() if each.get("font-size"))
-    assert least * min(1440 / width, 900 / height) >= 11
+    assert Picture(to_svg(run)).is_read_at_once()
 
 
 @pytest.mark.parametrize("history", [None, History((), {}, None), flat_history(4, loss=("nan", 0, None, "inf"))])

@@ -62,7 +62,7 @@ def test_what_the_interpreter_never_reached_is_grey():
 def test_the_header_counts_the_warnings_that_it_leaves_out():
     report = fxdebug.record(lambda a, b, c, d, e, f: a + 1, tuple(torch.ones(2) for _ in range(6)))
     picture = Picture(to_svg(report))
-    assert picture.header.count("warning:") == 3 and "and 2 more warnings" in picture.header
+    assert picture.header.count("warning the input") == 3 and "and 2 more warnings" in picture.header
 
 
 def test_a_fold_of_two_like_named_ops_says_the_name_once():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fxdebug.render.picture import svg
+from fxdebug.render.picture import fitting
 from fxdebug.render.picture.run_graphviz import LayoutError
 from fxdebug.render.save import Saved, save_all, write
 from fxdebug.schema import codec
@@ -144,6 +144,6 @@ def test_without_graphviz_the_other_files_are_saved(monkeypatch, tmp_path, repor
 
 def test_a_layout_that_hangs_costs_one_warning(monkeypatch, tmp_path, reports):
     install_dot(monkeypatch, tmp_path, "time.sleep(600)")
-    monkeypatch.setattr(svg, "TIMEOUT", 0.2)
+    monkeypatch.setattr(fitting, "TIMEOUT", 0.2)
     save_with_one_warning(reports, "did not finish")
     assert names(reports) == ["Classifier.dot", "Classifier.html", "Classifier.json"]

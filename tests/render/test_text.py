@@ -62,7 +62,7 @@ def test_odd_text_stays_text_in_dot_that_people_draw_themselves(write):
 
 @pytest.mark.usefixtures("engine")
 def test_very_long_and_empty_text_is_drawn():
-    assert Picture(to_svg(run_with(["<&" * 50_000, " ", ""]))).red_pixels() >= 9
+    assert Picture(to_svg(run_with(["<&" * 50_000, " ", ""]))).is_read_at_once()
 
 
 @pytest.mark.parametrize("text", ODD, ids=range(len(ODD)))

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from fxdebug.render import wording
 from fxdebug.render.picture import labels, style
-from fxdebug.render.picture.header import header
 from fxdebug.render.picture.tooltips import Tooltips
 from fxdebug.render.view.mistakes import AT_THE_CUT, is_a_mistake
 from fxdebug.render.view.tree import EDIT_WORDS, Edge, Group, Item, Leaf, View, collapse, state_of, walk
@@ -14,6 +13,8 @@ from fxdebug.schema.wording import is_stored
 from fxdebug.text import clip_middle
 
 Attributes = dict[str, str]
+
+PAD = 12  # pixels around the graph
 
 _SMALL = 60  # boxes; in a larger picture, many long edges slow the layout
 _LABELLED = 300  # boxes; in a larger picture, an edge's `label` is too likely to break the layout
@@ -26,14 +27,14 @@ BOX_DEFAULTS = {
     "shape": "box",
     "style": "rounded,filled",
     "height": "0.3",
-    "margin": "0.13,0.05",
+    "margin": "0.12,0.05",
 }
 ARROW_DEFAULTS = {
     "fontname": style.SANS,
     "fontsize": str(style.TEXT_SIZE),
     "color": style.LINE,
     "arrowsize": "0.65",
-    "labelfontsize": "10",
+    "labelfontsize": str(style.SMALL_SIZE),
     "labelfontcolor": style.MUTED,
     "labeldistance": "1.7",
     "labelangle": "-24",
@@ -53,23 +54,20 @@ class Outline:
 class Drawing:
     """A picture before layout. `hurried` trades its looks for a quicker and safer layout."""
 
-    def __init__(
-        self, view: View, *, hurried: bool = False, red_size: float = style.RED_SIZE, remark: str = ""
-    ) -> None:
-        self.view, self.red_size = view, red_size
+    def __init__(self, view: View, *, hurried: bool = False, remark: str = "") -> None:
+        self.view, self.remark = view, remark
         self.arrows: list[tuple[str, str, Attributes]] = []
         self.tooltips: dict[str, str] = {}  # by the id of a box or an outline
-        visible = collapse(view)
-        self.size = len(visible.boxes)
+        self.looks: set[str] = set()  # those that the legend must explain
+        self.visible = collapse(view)
+        self.size = len(self.visible.boxes)
         self._roomy = self.size <= _LABELLED and not hurried
         self._nodes = {node.name: node for node in view.run.nodes}
         self._describe = Tooltips(view.run, self._nodes).of
-        self._looks: set[str] = set()
         self._homes: dict[str, Outline] = {}
         self.graph = Outline("fxdebug", _graph_attributes(hurried))
         self._fill(self.graph, view.root, 0)
-        self._connect(visible.boxes, visible.edges)
-        self.graph.attributes["label"] = header(view, visible, self._looks, remark)
+        self._connect(self.visible.boxes, self.visible.edges)
 
     def _fill(self, outline: Outline, group: Group, level: int, path: str = "") -> None:
         """Put the group's children in the outline, which is that of the module at `path`."""
@@ -104,22 +102,22 @@ class Drawing:
 
     def _box(self, item: Item, path: str) -> Attributes:
         classes = self._classes(item)
-        self._looks.add(classes[0])
-        self._looks.update({"large", *EDIT_WORDS} & set(classes))  # their marks show under any look
+        self.looks.add(classes[0])
+        self.looks.update({"large", *EDIT_WORDS} & set(classes))  # their marks show under any look
         look = style.LOOKS[classes[0]]
         about = item.node if isinstance(item, Leaf) else item.module
         own = style.user_attributes(about.attributes if about else {})
         attributes = {"class": " ".join(classes), "fillcolor": look.fill, "color": look.border}
         attributes |= {"fontcolor": look.ink, "penwidth": f"{look.width:g}"}
         if isinstance(item, Group):
-            self._looks.add("folded")
+            self.looks.add("folded")
             attributes |= {"style": "filled,dashed" if item.unreached else "filled"}
-            attributes |= {"shape": "box3d", "margin": "0.15,0.08"}
+            attributes |= {"shape": "box3d", "margin": "0.14,0.07"}
             return attributes | {"label": self._label(item, look, path)} | own
         attributes["style"] = "rounded,filled,dashed" if look.dashed else "rounded,filled"
         if item.role == "failed" and (failure := self.view.run.failure):
-            attributes["label"] = labels.red_label(item, failure, self._nodes, self.red_size, self._verdict(failure))
-            attributes |= {"fontsize": f"{self.red_size:g}", "margin": "0.2,0.1"}
+            attributes["label"] = labels.red_label(item, failure, self._nodes, self._verdict(failure))
+            attributes |= {"margin": "0.2,0.08"}
             return attributes | {key: value for key, value in own.items() if key not in _RED_STAYS}
         return attributes | {"label": self._label(item, look, path)} | own
 
@@ -182,7 +180,7 @@ class Drawing:
     def _stub(self, distant: Item, beside: str, word: str) -> str:
         """A small local stand-in for a distant box. Many long edges would take minutes to lay out."""
         stub = f"{distant.id}_{beside}"
-        text = labels.font(f"{word} {clip_middle(distant.title, 30)}", style.MUTED, style.SMALL_SIZE - 1)
+        text = labels.font(f"{word} {clip_middle(distant.title, 30)}", style.MUTED, style.SMALL_SIZE)
         self._homes[beside].boxes[stub] = {
             "class": "stub",
             "label": labels.Markup(text),
@@ -211,11 +209,16 @@ class Drawing:
             attributes["style"] = "dashed"
         if edge.is_removed:
             attributes |= {"style": "dashed", "color": style.FAINT}
-        if view.backward and is_skipped:
+        if view.backward and (is_skipped or self._is_never_sent(edge)):
             attributes |= {"dir": "none", "style": "dotted"}
         elif view.backward or is_bad_gradient:
             attributes["dir"] = "back"
         return attributes
+
+    def _is_never_sent(self, edge: Edge) -> bool:
+        """Whether the edge's gradient was due from an op that raised. Its operand may have one from another user."""
+        failure, red = self.view.run.failure, self.view.failed
+        return failure is not None and failure.kind == "exception" and red is not None and edge.target == red.id
 
     def _steering(self, edge: Edge) -> Attributes:
         """Keep the data's way into the red node straight, with the parameters off to its side."""
@@ -256,9 +259,9 @@ def _graph_attributes(hurried: bool) -> Attributes:
         "labelloc": "t",
         "labeljust": "l",
         "bgcolor": style.WHITE,
-        "pad": "0.2",
-        "ranksep": "0.3",
-        "nodesep": "0.3",
+        "pad": f"{PAD / 72:g}",
+        "ranksep": "0.25",
+        "nodesep": "0.2",
     }
     if hurried:
         attributes |= {"nslimit": "1", "nslimit1": "1", "mclimit": "0.1", "splines": "line"}

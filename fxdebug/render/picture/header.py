@@ -1,69 +1,120 @@
-"""Write the picture's header: what failed, where, the error, the hints and the legend."""
+"""Word the picture's header: what failed, where, the cause, what to try, and the legend."""
 
-from collections.abc import Collection
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from fxdebug.render import wording
 from fxdebug.render.picture import style
-from fxdebug.render.picture.labels import Markup, cell, font, line, table
+from fxdebug.render.picture.drawing import Drawing
+from fxdebug.render.picture.shapes import Span, flow
 from fxdebug.render.view.mistakes import is_a_mistake, shown_lints, tally
-from fxdebug.render.view.tree import Leaf, View, Visible
-from fxdebug.schema.data import Failure, Frame
+from fxdebug.render.view.tree import Leaf, View
+from fxdebug.schema.data import Failure, Frame, Run
 from fxdebug.schema.wording import is_a_comparison
-from fxdebug.text import wrap
+from fxdebug.text import clip, lines_of
 
-_WIDTH, _HEADLINE_WIDTH = 124, 82  # characters
+_HEADLINE_SIZE, _VERDICT_SIZE, _SIZE, _CODE_SIZE = 21, 16, 14, 13
+_VERDICT_LOOKS = {"cause": (style.RED, "#fdeeec"), "try": (style.GREEN, "#e6f5ea")}  # the word's colour and the band's
+_VERDICT_LINES = 12  # more than any cause needs, unless it quotes a very long name
+_MAX_ROWS, _MAX_NOTES = 10, 3
+_MARGIN, _WIDEST_MARGIN = 62, 110
+_WORD = 22  # characters in the margin
+_NARROWEST_LETTER = 0.2  # of its size
 
 
-def header(view: View, visible: Visible, looks: Collection[str], remark: str = "") -> Markup:
-    """The header. It holds nothing that differs between two runs of the same failure."""
+@dataclass(frozen=True, slots=True)
+class Paragraph:
+    """Lines of text, perhaps with a word in their margin and a band of colour behind them."""
+
+    name: str  # its class in the SVG
+    lines: list[tuple[Span, ...]]
+    word: Span | None = None
+    margin: float = 0
+    band: str = ""
+
+
+def lead(view: View, width: float, *, error_lines: int = 4) -> list[Paragraph]:
+    """What must be on the first screen. It holds nothing that differs between two runs of the same failure."""
     run, failure = view.run, view.run.failure
-    headline = wrap(wording.headline(run), _HEADLINE_WIDTH, 4)
-    *title, last = (font(text, style.RED if failure else style.INK, 21, bold=True) for text in headline)
-    rows = [line(text, align="LEFT") for text in title]
-    rows.append(line(last, font(wording.rank_of(run), style.MUTED), align="LEFT"))
+    headline = Span(wording.headline(run), _HEADLINE_SIZE, style.RED if failure else style.INK, bold=True)
+    moment = wording.moment(run) if run.training_step else wording.rank_of(run)
+    paragraphs = [
+        Paragraph("headline", _cut(headline, width, 5)),
+        Paragraph("moment", _cut(Span(moment, _SIZE, style.MUTED), width, 1)),
+    ]
     if failure:
-        rows += _failure_rows(view, failure)
-    for note in wording.notes(run)[:3]:
-        rows += _paragraph("note", note, style.MUTED, 2)
-    lints, listed = shown_lints(run), 1 if failure else 3
-    for lint in lints[:listed]:
-        rows += _paragraph("warning", lint.message, style.AMBER, 2)
-    if len(lints) > listed:
-        more = wording.plural(len(lints) - listed, "more warning")
-        rows.append(line(font(f"… and {more}", style.AMBER, style.SMALL_SIZE), align="LEFT"))
-    rows += _paragraph("note", remark, style.MUTED, 1)
-    rows.append(line(font(_node_counts(view, visible), style.MUTED, style.SMALL_SIZE), align="LEFT"))
-    rows += [cell(_legend(view, visible, looks), 'ALIGN="LEFT"'), cell("", 'HEIGHT="4"')]
-    return Markup(table(rows, 'BORDER="0" CELLSPACING="0" CELLPADDING="1"'))
+        paragraphs += _failure(view, failure, width, error_lines)
+    return [paragraph for paragraph in paragraphs if paragraph.lines]
 
 
-def _failure_rows(view: View, failure: Failure) -> list[str]:
+def _failure(view: View, failure: Failure, width: float, error_lines: int) -> Iterator[Paragraph]:
     stack = (*(view.failed.node.stack if view.failed else ()), *failure.frames)
-    rows = [_source(frame) for frame in wording.lines_to_show(view.run, stack)]
-    rows += [_source(frame, "reference ") for frame in wording.reference_line(view.run)]
+    yield from (_source(frame, width) for frame in wording.lines_to_show(view.run, stack))
+    yield from (_source(frame, width, "reference ") for frame in wording.reference_line(view.run))
     if wording.is_an_error(failure):
-        rows += [line(font(text, bold=True), align="LEFT") for text in wrap(wording.error_line(failure), _WIDTH - 8, 3)]
-    for word, text in wording.advice(view.run)[:10]:
-        rows += _paragraph(word, text, style.GREEN if word in ("try", "hint") else style.INK, 3)
-    return rows + _paragraph("weights", tally(view.run), style.MUTED, 1)
+        yield Paragraph("error", _cut(Span(wording.error_line(failure), _SIZE, bold=True), width, error_lines))
+    for word, text in wording.advice(view.run):
+        if word in _VERDICT_LOOKS:
+            colour, band = _VERDICT_LOOKS[word]
+            lines = _cut(Span(text, _VERDICT_SIZE), width - _MARGIN, _VERDICT_LINES)
+            yield Paragraph(word, lines, Span(word, _VERDICT_SIZE, colour, bold=True), _MARGIN, band)
 
 
-def _source(frame: Frame, lead: str = "") -> str:
-    where = lead + wording.short_place(frame)
-    before, inside, after = wording.code_parts(frame, 92 - len(where))
-    code = font(before, mono=True) + font(inside, style.RED, bold=True, mono=True) + font(after, mono=True)
-    return line(font(where, style.MUTED), code, align="LEFT")
+def _source(frame: Frame, width: float, lead: str = "") -> Paragraph:
+    """The place and its code, on one line if that has room for both."""
+    place = Span(f"{lead}{wording.short_place(frame)}   ", _CODE_SIZE, style.MUTED)
+    before, inside, after = wording.code_parts(frame, 110)
+    plain = Span("", _CODE_SIZE, mono=True)
+    code = [plain.saying(before), Span(inside, _CODE_SIZE, style.RED, bold=True, mono=True), plain.saying(after)]
+    together = flow([place, *code], width)
+    return Paragraph("source", together if len(together) == 1 else flow([place], width) + flow(code, width))
 
 
-def _paragraph(word: str, text: str, colour: str, limit: int) -> list[str]:
-    parts = [font(part, colour) for part in wrap(text, _WIDTH, limit)]
-    if not parts:
-        return []
-    first = line(font(f"{word}:", colour, bold=True), parts[0], align="LEFT")
-    return [first, *(line(part, align="LEFT") for part in parts[1:])]
+def details(drawing: Drawing, width: float) -> list[Paragraph]:
+    """The hints, the evidence, the notes and the warnings."""
+    run = drawing.view.run
+    rows = [(clip(word, _WORD), text) for word, text in [*_rows(run), ("note", drawing.remark)] if text]
+    colours = {"hint": style.GREEN, "warning": style.AMBER}
+    words = {word: Span(word, _SIZE, colours.get(word, style.MUTED), bold=True) for word, _ in rows}
+    shared = max([_MARGIN, *(word.width + 10 for word in words.values() if word.width < _WIDEST_MARGIN)])
+    paragraphs = []
+    for word, text in rows:
+        margin = max(shared, words[word].width + 10)
+        lines = _cut(Span(text, _SIZE, style.MUTED if word == "note" else style.INK), width - margin, 4)
+        paragraphs.append(Paragraph("detail", lines, words[word], margin))
+    return [paragraph for paragraph in paragraphs if paragraph.lines]
 
 
-def _legend(view: View, visible: Visible, looks: Collection[str]) -> str:
+def _rows(run: Run) -> list[tuple[str, str]]:
+    return [
+        *_first([row for row in wording.advice(run) if row[0] not in _VERDICT_LOOKS], _MAX_ROWS, "line"),
+        ("weights", tally(run)),
+        *_first([("note", note) for note in wording.notes(run)], _MAX_NOTES, "note"),
+        *_first([("warning", lint.message) for lint in shown_lints(run)], 1 if run.failure else 3, "warning"),
+    ]
+
+
+def _first(rows: list[tuple[str, str]], limit: int, noun: str) -> list[tuple[str, str]]:
+    """The first rows, and one that counts the others."""
+    if len(rows) <= limit:
+        return rows
+    return [*rows[:limit], ("", f"… and {wording.plural(len(rows) - limit, f'more {noun}')}")]
+
+
+def _cut(span: Span, width: float, limit: int) -> list[tuple[Span, ...]]:
+    """Any text in at most `limit` lines. If some of it is left out, the last ends in an ellipsis."""
+    kept = span.text[: int(limit * width / (span.size * _NARROWEST_LETTER))]
+    lines = [line for text in lines_of(kept) for line in flow([span.saying(text)], width)]
+    if not lines or (len(lines) <= limit and kept == span.text):
+        return lines
+    *whole, last = lines[:limit]
+    (start,) = flow(last, width - span.saying(" …").width)[0] if last[0].text else last
+    return [*whole, (span.saying(f"{start.text} …"),)]
+
+
+def legend(drawing: Drawing) -> list[tuple[str, style.Look]]:
+    """Each look that the drawing uses, with what it means."""
+    view = drawing.view
     texts = {"failed": "× failed"}  # where they aren't the look's own
     if is_a_mistake(view.run):
         texts["failed"] = "× cause"
@@ -71,26 +122,18 @@ def _legend(view: View, visible: Visible, looks: Collection[str]) -> str:
         texts["skipped"] = "no gradient"
     if is_a_comparison(view.run):
         texts["large"] = "▲ differs"
-    entries = [(texts.get(name, look.legend), look) for name, look in style.LOOKS.items() if name in looks]
-    if any(edge.on_path for edge in visible.edges):
+    entries = [(texts.get(name, look.legend), look) for name, look in style.LOOKS.items() if name in drawing.looks]
+    if any(edge.on_path for edge in drawing.visible.edges):
         entries.append((style.PATH.legend, style.PATH))
-    widths = [7 * len(text) + 18 for text, _ in entries]
-    cells = ""
-    for (text, look), width in zip(entries, widths, strict=True):
-        settings = f'WIDTH="{width}" BGCOLOR="{look.fill}" BORDER="{min(int(look.width), 2)}" COLOR="{look.border}"'
-        if look.dashed:
-            settings += ' STYLE="DASHED"'
-        cells += cell(font(text, look.ink, style.SMALL_SIZE, bold=look is style.PATH), settings)
-    # Without a size of its own, Graphviz would stretch the legend across the whole header.
-    fixed = f'FIXEDSIZE="TRUE" WIDTH="{sum(widths) + 16 * len(widths) + 16}" HEIGHT="34" ALIGN="LEFT"'
-    return table([cells], f'BORDER="0" CELLSPACING="4" CELLPADDING="1" {fixed}')
+    return entries
 
 
-def _node_counts(view: View, visible: Visible) -> str:
+def node_counts(drawing: Drawing, width: float) -> Paragraph:
     """`40 nodes: 9 drawn, 31 folded`. It accounts for every node, so that none is dropped silently."""
+    view, boxes = drawing.view, drawing.visible.boxes
     total = len(view.run.nodes)
-    drawn = sum(isinstance(box, Leaf) for box in visible.boxes)
-    folded = min(sum(box.count for box in visible.boxes if not isinstance(box, Leaf)), total - drawn)
+    drawn = sum(isinstance(box, Leaf) for box in boxes)
+    folded = min(sum(box.count for box in boxes if not isinstance(box, Leaf)), total - drawn)
     counts = {"drawn": drawn, "folded": folded, "as parameters or plumbing": total - drawn - folded}
     parts = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
     text = wording.plural(total, "node")
@@ -99,4 +142,4 @@ def _node_counts(view: View, visible: Visible) -> str:
     if view.backward:
         flowed = any(node.gradients for node in view.run.nodes)
         text += "; arrows follow the gradient" if flowed else "; this run had no backward pass"
-    return text
+    return Paragraph("counts", flow([Span(text, style.SMALL_SIZE, style.MUTED)], width))

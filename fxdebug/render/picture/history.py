@@ -1,72 +1,69 @@
-"""Draw the history's chart as SVG, to stand beside the graph."""
+"""Draw the history's chart, in the room that the header leaves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fxdebug.render.picture import style
-from fxdebug.render.view.chart import SIZE, Chart, Plot, Tick
-from fxdebug.text import xml
+from fxdebug.render.picture.shapes import Anchor, Part, Shape, Span, Stroke, Text, corners
+from fxdebug.render.view.chart import SIZE, Chart, Plot
 
-WIDTH = 470
-
-_LEFT, _RIGHT, _TOP = 84, WIDTH - 24, 66  # of the plots
-_PLOT, _GAP = 132, 50  # heights
-_TEXT = 15
-_CURVE = f'fill="none" stroke="{style.BLUE}" stroke-width="2.2" stroke-linecap="round" stroke-linejoin="round"'
+_TEXT = 12
+_TICKS, _MARKS, _TITLE, _AXIS = 62, 20, 22, 34  # the room left of the plots, above them all, above each and below
+_LOWEST, _HIGHEST = 44, 130  # a plot
+_INSET = 6
 
 
-def height_of(chart: Chart) -> int:
-    return _TOP + len(chart.plots) * (_PLOT + _GAP) + 24
+def height_of(chart: Chart, room: float = 0) -> float:
+    """How much of that room the chart takes. It may need more."""
+    return _MARKS + len(chart.plots) * (_TITLE + _plot_height(chart, room)) + _AXIS
 
 
-def draw(chart: Chart, left: float) -> str:
-    """A group with the class `history`."""
-    tops = [_TOP + 26 + index * (_PLOT + _GAP) for index in range(len(chart.plots))]
-    bottom = tops[-1] + _PLOT
-    parts = [part for plot, top in zip(chart.plots, tops, strict=True) for part in _plot(plot, top)]
-    for mark, name, colour, y in ((chart.end, "end", style.RED, 30), (chart.onset, "onset", style.AMBER, 52)):
+def _plot_height(chart: Chart, room: float) -> float:
+    return min(max((room - _MARKS - _AXIS) // len(chart.plots) - _TITLE, _LOWEST), _HIGHEST)
+
+
+def draw(chart: Chart, left: float, top: float, width: float, room: float) -> Part:
+    """The plots above one another, with the onset and the end marked across them all."""
+    start, right, height = left + _TICKS, left + width, _plot_height(chart, room)
+    tops = [top + _MARKS + _TITLE + index * (_TITLE + height) for index in range(len(chart.plots))]
+    bottom = tops[-1] + height
+
+    def x(place: int) -> float:
+        return start + _INSET + (right - start - 2 * _INSET) * place / SIZE
+
+    shapes: list[Shape] = []
+    for plot, y in zip(chart.plots, tops, strict=True):
+        shapes += [_text(left, y - 6, plot.title, "start", style.INK, bold=True)]
+        shapes += [_text(right, y - 6, plot.caption, "end", style.INK), *_plot(plot, x, y, height)]
+    edge = right  # a mark's label ends before this, where that of the later mark begins
+    for mark, name, colour in ((chart.end, "end", style.RED), (chart.onset, "onset", style.AMBER)):
         if mark is not None:
-            parts += [f'<g class="{name}">', *_mark(mark, colour, y, tops, is_dashed=name == "onset"), "</g>"]
-    parts += [_text(_x(at), bottom + 20, label, "middle") for at, label in chart.ticks]
-    parts.append(_text((_LEFT + _RIGHT) / 2, bottom + 40, chart.axis, "middle"))
-    settings = f'transform="translate({left:.2f} 0)" font-family="{style.FAMILIES[style.SANS]}" font-size="{_TEXT}"'
-    return "\n".join([f'<g class="history" {settings}>', *parts, "</g>\n"])
+            at, label = x(mark[0]), Span(mark[1], _TEXT + 1, colour, bold=True)
+            begin = max(min(at - label.width / 2, edge - label.width), left)
+            lines = [Stroke(((at, y), (at, y + height)), colour, 1.8, dashed=name == "onset") for y in tops]
+            shapes.append(Part(name, (Text(begin, top + _MARKS - 4, (label,)), *lines)))
+            edge = begin - 14
+    shapes += [_text(x(at), bottom + 15, label, "middle") for at, label in chart.ticks]
+    shapes.append(_text((start + right) / 2, bottom + 30, chart.axis, "middle"))
+    return Part("history", tuple(shapes))
 
 
-def _plot(plot: Plot, top: int) -> Iterator[str]:
+def _plot(plot: Plot, x: Callable[[int], float], top: float, height: float) -> Iterator[Shape]:
     def y(place: int) -> float:
-        return top + 8 + (_PLOT - 16) * place / SIZE
+        return top + _INSET + (height - 2 * _INSET) * place / SIZE
 
-    yield f'<rect x="{_LEFT}" y="{top}" width="{_RIGHT - _LEFT}" height="{_PLOT}" fill="#f6f8fb" stroke="#ccd4df"/>'
-    yield _text(12, top - 8, plot.title, colour=style.INK, bold=True)
-    yield _text(_RIGHT, top - 8, plot.caption, "end", style.INK)
-    for place, label in plot.ticks:
-        yield f'<path d="M{_LEFT} {y(place):.1f}H{_RIGHT}" stroke="#dde2ea"/>'
-        yield _text(_LEFT - 7, y(place) + 5, label, "end")
+    left, right = x(0) - _INSET, x(SIZE) + _INSET
+    yield Stroke(corners(left, top, right - left, height), "#ccd4df", fill="#f6f8fb")
+    labelled = top - _TEXT
+    for place, label in sorted(plot.ticks):
+        if y(place) - labelled > _TEXT:  # a low plot has no room for them all
+            labelled = y(place)
+            yield Stroke(((left, labelled), (right, labelled)), "#dde2ea")
+            yield _text(left - 6, labelled + 4, label, "end")
     for line in plot.lines:
-        points = " ".join(f"{_x(across):.1f},{y(down):.1f}" for across, down in (line[0], *line))
-        yield f'<polyline points="{points}" {_CURVE}/>'
+        yield Stroke(tuple((x(across), y(down)) for across, down in (line[0], *line)), style.BLUE, 2)
     for across in plot.gaps:
-        yield _text(_x(across), top + 15, "×", "middle", style.VIOLET, bold=True)
+        yield _text(x(across), top + _TEXT, "×", "middle", style.VIOLET, bold=True)
 
 
-def _mark(mark: Tick, colour: str, y: int, tops: list[int], *, is_dashed: bool) -> Iterator[str]:
-    place, label = mark
-    x = _x(place)
-    dashes = ' stroke-dasharray="5 4"' if is_dashed else ""
-    path = f"M{x:.1f} {y - 14}V{_TOP}" + "".join(f"M{x:.1f} {top}v{_PLOT}" for top in tops)
-    yield f'<path d="{path}" stroke="{colour}" stroke-width="1.8"{dashes}/>'
-    if x > 170:
-        yield _text(x - 7, y, label, "end", colour, bold=True)
-    else:
-        yield _text(x + 7, y, label, "start", colour, bold=True)
-
-
-def _x(place: int) -> float:
-    return _LEFT + 8 + (_RIGHT - _LEFT - 16) * place / SIZE
-
-
-def _text(
-    x: float, y: float, text: str, anchor: str = "start", colour: str = style.MUTED, *, bold: bool = False
-) -> str:
-    weight = ' font-weight="bold"' if bold else ""
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}"{weight}>{xml(text)}</text>'
+def _text(x: float, y: float, text: str, anchor: Anchor, colour: str = style.MUTED, *, bold: bool = False) -> Text:
+    return Text(x, y, (Span(text, _TEXT, colour, bold),), anchor)

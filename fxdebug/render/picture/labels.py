@@ -1,5 +1,7 @@
 """Write the text inside the picture's boxes, as Graphviz markup."""
 
+import html
+import re
 from collections.abc import Iterable, Sequence
 
 from fxdebug.render import wording
@@ -11,8 +13,9 @@ from fxdebug.schema.data import Failure, Flag, Lint, Node, Operand, TensorInfo
 from fxdebug.schema.wording import flag_name, is_stored, name_of
 from fxdebug.text import clip, clip_middle, markup, wrap
 
-_NAME_WIDTH, _RED_WIDTH = 44, 58
+_NAME_WIDTH, _RED_WIDTH, _ROW = 44, 56, 34  # characters
 _MAX_TENSORS = 3
+_TAG = re.compile("<[^>]*>")
 
 
 class Markup(str):
@@ -44,6 +47,17 @@ def line(*contents: str, align: str = "CENTER") -> str:
     """A row of text whose parts are set a little apart."""
     text = "  ".join(part for part in contents if part)
     return cell(text, f'ALIGN="{align}"') if text else ""
+
+
+def _lines(*contents: str, width: int, between: str = "  ") -> list[str]:
+    """Rows of about `width` characters at most, since a wide box costs more of the screen than a high one."""
+    rows: list[str] = []
+    for part in filter(None, contents):
+        if rows and len(html.unescape(_TAG.sub("", rows[-1] + between + part))) <= width:
+            rows[-1] += between + part
+        else:
+            rows.append(part)
+    return list(map(line, rows))
 
 
 def shape(tensor: TensorInfo, dims: Sequence[int] = (), colour: str = "", strong: str = "", size: float = 0) -> str:
@@ -117,7 +131,7 @@ def _edit_marks(item: Item, look: Look, size: float = style.SMALL_SIZE) -> list[
     return [font(text, look.ink if is_red else style.LOOKS[kind].border, size, bold=True) for kind, text in marks]
 
 
-def _code(leaf: Leaf, look: Look, size: float = style.SMALL_SIZE - 1) -> list[str]:
+def _code(leaf: Leaf, look: Look, size: float = style.SMALL_SIZE) -> list[str]:
     """The lines of generated code of a node that a pass has touched."""
     lines = wording.edit_lines(leaf.edit, _RED_WIDTH) if leaf.edit else []
     return [line(font(text, look.muted, size, mono=True), align="LEFT") for text in lines]
@@ -128,6 +142,8 @@ def _remarks(description: str, lints: Sequence[Lint], look: Look) -> list[str]:
     for lint in lints[:2]:
         warning = wrap(f"warning: {lint.message}", _NAME_WIDTH + 6, 3)
         rows += [line(font(text, style.AMBER, style.SMALL_SIZE)) for text in warning]
+    if len(lints) > 2:
+        rows.append(line(font(f"… and {len(lints) - 2:,} more", style.AMBER, style.SMALL_SIZE)))
     return rows
 
 
@@ -149,7 +165,7 @@ def _what(leaf: Leaf) -> str:
 
 
 def brief_label(item: Item, look: Look, *, with_module: bool = False) -> Markup:
-    """A box of a mistake's picture. It has one row, so that a whole training step fits the screen."""
+    """A box of a mistake's picture. It has a row or two, so that a whole training step fits the screen."""
     small, tag = style.SMALL_SIZE, ""
     if isinstance(item, Leaf):
         title, about = _title(item), item.node.description
@@ -163,7 +179,8 @@ def brief_label(item: Item, look: Look, *, with_module: bool = False) -> Markup:
         about = item.module.description if item.module else ""
         details = [clip(item.subtitle, _NAME_WIDTH - 12), f"· {wording.plural(item.count, 'node')}"]
     muted = [font(text, look.muted, small) for text in details]
-    return Markup(table([line(font(title, bold=True), *muted, *_marks(item, look), tag), *_remarks(about, (), look)]))
+    rows = _lines(font(title, bold=True), *muted, *_marks(item, look), tag, width=_NAME_WIDTH)
+    return Markup(table([*rows, *_remarks(about, (), look)]))
 
 
 def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
@@ -173,10 +190,9 @@ def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
     if leaf.owner and node.label and node.label != leaf.title:
         what = f"{what} → {clip(node.label, _NAME_WIDTH)}"
     tag = style.LOOKS[leaf.role].legend if leaf.role in ("related", "candidate") else ""
-    tag = font(tag.upper(), style.AMBER if leaf.role == "related" else style.RED, small - 1, bold=True)
-    rows = [
-        line(font(title, bold=True), font(_unless_said(what, title), look.muted, small), tag, *_edit_marks(leaf, look))
-    ]
+    tag = font(tag.upper(), style.AMBER if leaf.role == "related" else style.RED, small, bold=True)
+    what = font(_unless_said(what, title), look.muted, small)
+    rows = _lines(font(title, bold=True), what, tag, *_edit_marks(leaf, look), width=_ROW)
     rows += _code(leaf, look)
     if with_module and node.module:
         rows.append(line(font(f"in {clip_middle(node.module, _NAME_WIDTH)}", look.muted, small)))
@@ -187,7 +203,7 @@ def leaf_label(leaf: Leaf, look: Look, *, with_module: bool = False) -> Markup:
 def _parameters(leaf: Leaf, look: Look) -> list[str]:
     """The parameters inside a node, two to a row, those with a flag first."""
     parameters = sorted(leaf.parameters, key=lambda node: not any(tensor.flag for tensor in node.outputs))
-    size, parts = style.SMALL_SIZE - 1, []
+    size, parts = style.SMALL_SIZE, []
     for node in parameters[:2]:
         name = clip_middle(name_of(node).removeprefix(f"{leaf.node.module}."), 28)
         for tensor in node.outputs[:1]:
@@ -205,9 +221,10 @@ def fold_label(group: Group, look: Look) -> Markup:
     span = _magnitude(group.magnitude, look)
     beside, below = ("", span) if _is_long(group.magnitude) else (span, "")
     rows = [
-        line(font(title, bold=True), font(clip(group.subtitle, _NAME_WIDTH - 12), look.muted, small)),
+        *_lines(font(title, bold=True), font(clip(group.subtitle, _NAME_WIDTH - 12), look.muted, small), width=_ROW),
         line(
             *_tensors(group.outputs[:2], look),
+            font("…" if len(group.outputs) > 2 else "", look.muted, small),
             beside,
             _flag(None if group.flag in shown else group.flag, look, " inside"),
             _flag(group.gradient_flag, look, " grad"),
@@ -239,27 +256,29 @@ def outline_label(group: Group, *, whole_path: bool = False) -> Markup:
     return Markup(table([heading, *(line(font(text, style.MUTED), align="LEFT") for text in notes)]))
 
 
-def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float, verdict: str) -> Markup:
-    """The failed node: its line, its inputs' shapes and what went wrong. No text is smaller than `size`."""
-    node, look, title = leaf.node, style.LOOKS["failed"], _title(leaf)
+def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], verdict: str) -> Markup:
+    """The failed node: its line, its inputs' shapes and what went wrong."""
+    node, look, title, size = leaf.node, style.LOOKS["failed"], _title(leaf), style.TEXT_SIZE
     what = clip(wording.operation(node), _NAME_WIDTH)
     operands, more = wording.operands(failure, node, nodes, wording.OPERANDS_IN_A_BOX)
+    has_ended = failure.kind != "exception"  # an op that raised has sent no gradient to its operands
     inputs = [
-        _operand(operand, nodes[operand.node], size, is_first=operand is operands[0])
+        _operand(operand, nodes[operand.node], size, is_first=operand is operands[0], sent_gradients=has_ended)
         for operand in operands
         if nodes[operand.node].outputs
     ]
     if more:
         inputs.append(font(f"+{more:,} more"))
     rows = [
-        line(
+        *_lines(
             font(f"× {title}", size=size + 4, bold=True),
             font(_unless_said(what, title)),
             font(wording.place_of(node)),
             *_edit_marks(leaf, look, size),
+            width=_RED_WIDTH - 4,
         ),
         *_code(leaf, look, size),
-        *(line("   ·   ".join(inputs[start : start + 3])) for start in range(0, len(inputs), 3)),
+        *_lines(*inputs, width=_RED_WIDTH + 6, between="  ·  "),
     ]
     if node.outputs:
         rows += _results(leaf, look, size, font("out"))
@@ -270,7 +289,7 @@ def red_label(leaf: Leaf, failure: Failure, nodes: dict[str, Node], size: float,
     return Markup(table(rows))
 
 
-def _operand(operand: Operand, node: Node, size: float, *, is_first: bool) -> str:
+def _operand(operand: Operand, node: Node, size: float, *, is_first: bool, sent_gradients: bool) -> str:
     """`weight f32[4,3] NaN`. Of operands that have no roles, the first begins with `in`."""
     look, tensor = style.LOOKS["failed"], node.outputs[0]
     text = shape(tensor, operand.dims)
@@ -281,7 +300,7 @@ def _operand(operand: Operand, node: Node, size: float, *, is_first: bool) -> st
     if tensor.flag:
         text += f" {_flag(tensor.flag, look, size=size)}"
     gradient = node.gradients[0] if node.gradients else None
-    if gradient and gradient.flag:
+    if gradient and gradient.flag and sent_gradients:
         text += f" {_flag(gradient.flag, look, ' grad', size)}"
     return text
 

@@ -21,7 +21,7 @@ import pygraphviz
 graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
 sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
 """
-_ENDINGS = {"svg": b"</svg>", "png": b"IEND", "pdf": b"%%EOF"}
+_ENDINGS = {"svg": b"</svg>", "png": b"IEND", "pdf": b"%%EOF", "dot": b"}"}
 
 
 class LayoutError(RuntimeError):
@@ -37,7 +37,7 @@ class NoGraphviz(LayoutError):
 
 
 def lay_out(source: str, format: str, timeout: float) -> bytes:
-    """The picture of a DOT source, as svg, png or pdf, from the first engine that gives one."""
+    """The picture of a DOT source, as svg, png, pdf or dot with places, from the first engine that gives one."""
     reasons = []
     for name, command in _engines(format):
         try:

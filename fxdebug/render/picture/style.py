@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from fxdebug.render.view.mistakes import BEHIND_THE_CUT, WORDS
 from fxdebug.render.view.tree import EDIT_WORDS
 
-SANS, MONO = "Helvetica", "Courier"  # the only names whose widths Graphviz knows without fonts installed
+# Graphviz knows the widths of these without fonts installed. For Helvetica it often picks a much wider font.
+SANS, MONO = "Arial", "Courier"
 FAMILIES = {SANS: "Helvetica,Arial,sans-serif", MONO: "Menlo,Consolas,Courier,monospace"}
 INK, MUTED, FAINT, LINE = "#1f2937", "#5b6675", "#9aa3af", "#8793a3"
 RED, AMBER, VIOLET, WHITE = "#c62828", "#a15c00", "#7b2cbf", "#ffffff"
 BLUE, ORANGE, GREEN, ICE = "#1d62d1", "#b93f06", "#17663a", "#1b6488"
-TEXT_SIZE, SMALL_SIZE, RED_SIZE = 14, 12, 15
+TEXT_SIZE, SMALL_SIZE = 13, 11  # in pixels, and no text is smaller
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,9 @@ class Tooltips:
         else:
             parts = self._of_leaf(item) if isinstance(item, Leaf) else self._of_group(item)
         lines = [line for part in parts if part for line in lines_of(part[: _MAX_LINES * _MAX_WIDTH])]
-        return "\n".join(clip(line, _MAX_WIDTH) for line in lines[:_MAX_LINES])
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES - 1 :] = ["…"]
+        return "\n".join(clip(line, _MAX_WIDTH) for line in lines)
 
     def _of_leaf(self, leaf: Leaf) -> list[str]:
         node, failure = leaf.node, self.run.failure

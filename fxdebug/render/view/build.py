@@ -18,12 +18,14 @@ from fxdebug.schema.wording import is_stored
 
 __all__ = ["Group", "Leaf", "build_view", "collapse", "views", "walk"]
 
-_ROW, _RED_ROW, _OUTLINE = 62, 150, 34  # heights in points, as the picture draws them
+_ROW, _RED_ROW, _OUTLINE = 62, 150, 34  # rough heights in the picture
 _BRIEF_ROW = 48  # in the picture of a mistake
-# These leave room for the header on a screen 1,000 high. Mere context must not cost as much size as the rest.
+# These are generous, since the viewer pans and the picture is judged from its real layout.
+# Mere context must not cost as much size as the rest.
 _HEIGHT_WITH_CONTEXT, _HEIGHT = 1030, 1170
 _HEIGHT_WITH_RUNS = 1330  # any smaller view merges a run of like layers with its neighbours
 _MAX_BOXES = 40
+_MARKED_IN_A_LAST_RESORT = (8, 4, 2, 1, 0)
 _MAX_OUTPUTS = 3
 _INSIDE = " inside"
 
@@ -43,22 +45,35 @@ def views(
     """
     _check_options(run, depth, focus)
     wiring = wire(run, bridge=not full)
-    calls = nest(run, wiring.leaves, merge_single_ops=not full)
-    red = next((leaf for leaf in wiring.leaves if leaf.failed), None)
-    leaves = {leaf.id: leaf for leaf in wiring.leaves}
-    blank = View(run, calls, leaves, {}, wiring.edges, wiring.homes, red, backward)
+    blank = _unfolded(run, wiring, full=full, backward=backward)
     levels = list(folding.AROUND_A_FAILURE if _has_a_centre(run, wiring) else folding.OVERVIEW)
     if full:
-        yield _finish(blank, calls, open_all=True)
+        yield _finish(blank, blank.root, open_all=True)
     elif depth is not None or focus is not None:
         yield _finish(blank, _arrange(blank, wiring, folding.AROUND_A_FAILURE[1], depth, focus))
     else:
-        if len(leaves) <= _MAX_BOXES:
+        if len(wiring.leaves) <= _MAX_BOXES:
             levels.insert(0, folding.EVERYTHING)
         for detail in levels:
             root = _arrange(blank, wiring, detail)
-            if detail is levels[-1] or _fits(replace(blank, root=root), _budget(detail, red)):
+            if detail is levels[-1] or _fits(replace(blank, root=root), _budget(detail, blank.failed)):
                 yield _finish(replace(blank, outlined=detail.outlined), root)
+        if blank.failed:
+            yield from _last_resorts(run, backward=backward)
+
+
+def _unfolded(run: Run, wiring: Wiring, *, full: bool = False, backward: bool) -> View:
+    calls = nest(run, wiring.leaves, merge_single_ops=not full)
+    red = next((leaf for leaf in wiring.leaves if leaf.failed), None)
+    return View(run, calls, {leaf.id: leaf for leaf in wiring.leaves}, {}, wiring.edges, wiring.homes, red, backward)
+
+
+def _last_resorts(run: Run, *, backward: bool) -> Iterator[View]:
+    """Views with ever fewer of the red node's related nodes and operands, down to the red node between two folds."""
+    for marked in _MARKED_IN_A_LAST_RESORT:
+        wiring = wire(run, bridge=True, marked=marked)
+        blank = replace(_unfolded(run, wiring, backward=backward), outlined=False, is_a_last_resort=True)
+        yield _finish(blank, _arrange(blank, wiring, folding.LAST_RESORT))
 
 
 def _has_a_centre(run: Run, wiring: Wiring) -> bool:

@@ -32,6 +32,7 @@ class Detail:
     depth: int = 0  # modules are open down to this level
     asides: bool = True  # a module that is open only for a related node keeps its outline
     outlined: bool = True
+    terse: bool = False  # no module stays open, so that a fold may reach across several
 
 
 EVERYTHING = Detail(near=_ASKED_FOR, far=_ASKED_FOR, depth=MAX_NESTING + 1)
@@ -45,6 +46,7 @@ AROUND_A_FAILURE = (
     Detail(near=1, far=1, asides=False),
     Detail(near=1, far=1, asides=False, outlined=False),
 )
+LAST_RESORT = Detail(near=1, far=1, asides=False, outlined=False, terse=True)
 OVERVIEW = (
     Detail(near=14, far=14, marked=8, depth=3),
     Detail(near=14, far=14, marked=8, depth=2),
@@ -62,6 +64,8 @@ def pinned(run: Run, wiring: Wiring, detail: Detail) -> list[Leaf]:
     """The leaves that must be visible."""
     leaves = wiring.leaves
     pins = [leaf for leaf in leaves if leaf.role]
+    if detail.terse:
+        return pins
     pins += [leaf for leaf in leaves if leaf.lints][: detail.marked]
     pins += [leaf for leaf in leaves if leaf.node.description or leaf.node.attributes][: detail.marked]
     ends = {part.nodes[-1] for part in run.parts if part.nodes}
@@ -138,11 +142,13 @@ class Folding:
         """The items, with the contents of each module that must open, but doesn't hold the red node."""
         for item in items:
             holds_red = self.red is not None and item.start <= self.red.start < item.stop
-            if isinstance(item, Leaf) or holds_red or item.kind == "part" or not self._is_wanted(item, None):
+            if isinstance(item, Leaf) or item.kind == "part" or not self._is_wanted(item, None):
                 yield item
-                continue
-            for inner in self._without_asides(item.children):
-                yield inner if isinstance(inner, Leaf) else replace(inner, title=f"{item.title}.{inner.title}")
+            elif holds_red:
+                yield from self._without_asides(item.children) if self.detail.terse else [item]
+            else:
+                for inner in self._without_asides(item.children):
+                    yield inner if isinstance(inner, Leaf) else replace(inner, title=f"{item.title}.{inner.title}")
 
     def _is_wanted(self, item: Item, below_focus: int | None) -> bool:
         if self.focus is not None and below_focus is None and self._leads_to_focus(item, self.focus):
@@ -180,6 +186,8 @@ class Folding:
 
     def _fold(self, gap: list[Item], room: int, level: int) -> list[Item]:
         """Fit a row of items that don't matter into `room` boxes, losing as little as possible."""
+        if self.detail.terse and gap:
+            return repeats.stretches(gap) if len(self.pins) > 1 else [repeats.stretch(gap)]
         inputs = next((i for i, item in enumerate(gap) if not _is_input(item)), len(gap))
         # Inputs stand side by side, so they take one box's height between them.
         front = gap[:inputs] if inputs <= _MAX_SHOWN_INPUTS else repeats.with_repeats(gap[:inputs])
@@ -213,19 +221,20 @@ def _shorten(items: list[Item], room: int) -> list[Item]:
         return items
     if len(items) > room or any(isinstance(item, Group) for item in items):
         items = repeats.with_repeats(items)
-    if len(items) > room:
-        shorter: list[Item] = []
-        for is_bare, row in groupby(items, _is_bare):
-            if is_bare:
-                shorter.append(repeats.stretch(list(row)))
-            else:
-                shorter += row
-        if len(shorter) <= room:
-            return shorter
     if len(items) <= room:
         return items
+    # The boxes of one part stand side by side, so they take one box's height between them.
+    return [box for part in _parts(items, room) for box in repeats.stretches(part)]
+
+
+def _parts(items: list[Item], room: int) -> list[list[Item]]:
+    """At most `room` parts: each module and the ops between them, or else the largest and what lies around it."""
+    parts: list[list[Item]] = []
+    for is_bare, found in groupby(items, _is_bare):
+        row = list(found)
+        parts += [row] if is_bare else [[item] for item in row]
+    if len(parts) <= room:
+        return parts
     largest = max(range(len(items)), key=lambda index: items[index].stop - items[index].start)
     parts = [part for part in (items[:largest], items[largest : largest + 1], items[largest + 1 :]) if part]
-    if isinstance(items[largest], Group) and len(parts) <= room:
-        return [repeats.stretch(part) for part in parts]
-    return [repeats.stretch(items)]
+    return parts if isinstance(items[largest], Group) and len(parts) <= room else [items]

@@ -24,10 +24,12 @@ class Wiring:
     homes: dict[str, str]
 
 
-def wire(run: Run, *, bridge: bool) -> Wiring:
-    """Make the leaves, in drawing order, and the edges between them."""
+def wire(run: Run, *, bridge: bool, marked: int | None = None) -> Wiring:
+    """Make the leaves, in drawing order, and the edges between them. `marked` limits the roles beside the red one."""
     nodes = {node.name: node for node in run.nodes}
     roles = _roles(run, nodes)
+    if marked is not None:
+        roles = _most_telling(roles, nodes, marked)
     path = run.failure.path if run.failure else ()
     lints: dict[str, list[Lint]] = {}
     for lint in shown_lints(run):
@@ -85,6 +87,13 @@ def _roles(run: Run, nodes: dict[str, Node]) -> dict[str, Role]:
     if failure.node is not None:
         roles[failure.node] = "failed"
     return roles
+
+
+def _most_telling(roles: dict[str, Role], nodes: dict[str, Node], count: int) -> dict[str, Role]:
+    """The red node and that many others. A weight that is merely an operand is left to the red node's own text."""
+    order: list[Role] = ["failed", "related", "candidate", "operand"]
+    names = [name for name, role in roles.items() if role != "operand" or not is_stored(nodes[name])]
+    return {name: roles[name] for name in sorted(names, key=lambda name: order.index(roles[name]))[: 1 + count]}
 
 
 def _boxed_operands(failure: Failure, red: Node, nodes: dict[str, Node]) -> list[str]:
@@ -165,7 +174,7 @@ def _connect(
     if edges and edges[0].position == edges[-1].position:
         for edge in edges:
             edge.position = None
-    leaf.parameters = tuple(inside.values())
+    leaf.parameters, leaf.sources = tuple(inside.values()), tuple(edge.source for edge in edges)
     own = (leaf.node, *leaf.parameters)
     leaf.flag = worst([tensor.flag for node in own for tensor in node.outputs])
     if leaf.node.gradients:

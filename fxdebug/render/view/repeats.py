@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from fxdebug.render.view.tree import Group, Item, Leaf
+from fxdebug.render.view.tree import Group, Item, Leaf, walk
 from fxdebug.schema.data import ModuleInfo
 from fxdebug.schema.wording import function_of
 
 FAN_OUT = 24  # the most children that unfolding a group shows
 _MAX_PERIOD = 64
+_MAX_STRANDS = 4
 _CONTENTS_WIDTH = 29  # characters
 
 
@@ -68,6 +69,28 @@ def repeat(items: list[Item], period: int) -> Group:
         name = likeness(items[0]) if period == 1 else "loop"
     title = f"{name}, ×{len(items) // period:,}"
     return Group("repeat", title, items[0].start, items[-1].stop, items, _contents(first_round), period=period)
+
+
+def stretches(items: list[Item]) -> list[Item]:
+    """A box for each strand of the items. Many strands, as of a loop over samples, belong together all the same."""
+    strands = _strands(items)
+    return list(map(stretch, strands)) if len(strands) <= _MAX_STRANDS else [stretch(items)]
+
+
+def _strands(items: list[Item]) -> list[list[Item]]:
+    """The items, cut wherever those before neither feed those after, nor share a source with them, nor are alike."""
+    ties = [
+        {tie for leaf in walk(item) if isinstance(leaf, Leaf) for tie in (leaf.id, *leaf.sources)} for item in items
+    ]
+    last_use = {tie: index for index, found in enumerate(ties) for tie in found}
+    strands: list[list[Item]] = []
+    reach = -1
+    for index, item in enumerate(items):
+        if index > reach and not (strands and likeness(item) == likeness(items[index - 1])):
+            strands.append([])
+        strands[-1].append(item)
+        reach = max([reach, *(last_use[tie] for tie in ties[index])])
+    return strands
 
 
 def stretch(items: list[Item]) -> Item:
@@ -132,7 +155,9 @@ def bounded(items: list[Item]) -> list[Item]:
     """The items, in stretches of stretches if there are too many."""
     while len(items) > FAN_OUT:
         size = min(FAN_OUT, max(8, math.ceil(len(items) / FAN_OUT)))
-        items = [stretch(items[start : start + size]) for start in range(0, len(items), size)]
+        rows = [items[start : start + size] for start in range(0, len(items), size)]
+        has_room = len(rows) * _MAX_STRANDS <= FAN_OUT
+        items = [box for row in rows for box in (stretches(row) if has_room else [stretch(row)])]
     return items
 
 

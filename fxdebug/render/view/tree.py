@@ -31,6 +31,7 @@ class Leaf:
     title: str
     role: Role = ""
     parameters: tuple[Node, ...] = ()  # drawn inside it
+    sources: tuple[str, ...] = ()  # the ids of the leaves that feed it
     owner: ModuleInfo | None = None  # the module it stands for, where it is that module's only op
     flag: Flag | None = None  # the worst among its outputs and its parameters
     gradient_flag: Flag | None = None
@@ -116,6 +117,7 @@ class View:
     failed: Leaf | None
     backward: bool = False  # draw the gradient's flow
     outlined: bool = True  # False when there is room to outline only the red node's own module
+    is_a_last_resort: bool = False  # it may fold the red node's operands and related nodes
 
     @property
     def has_a_cut(self) -> bool:

@@ -43,14 +43,14 @@ def failing(name):
 @pytest.mark.parametrize("name", [*models.NAMES, "llama32", "unrolled", "nan"])
 def test_the_red_node_is_readable_on_one_screen(name):
     picture = Picture(to_svg(failing(name)))
-    assert picture.red_pixels() >= 9
+    assert picture.is_read_at_once()
     assert len(picture.having("node")) < 30
     assert all(re.search(r"\.py:\d+", tooltip_of(box)) for box in picture.having("node"))
 
 
 def test_the_layers_that_a_nan_passes_through_are_one_marked_box():
     folds = Picture(to_svg(failing("nan"))).having("folded", "path")
-    assert any("layers 4–23, ×20" in text_of(fold) for fold in folds)
+    assert any("layers 4–23" in text_of(fold) for fold in folds)
 
 
 @pytest.mark.parametrize(("title", "call"), [("layers 0–", "decoder_layer("), ("self_attn", "self.self_attn(")])

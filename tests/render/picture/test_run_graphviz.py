@@ -1,17 +1,17 @@
 import pytest
 
-from fxdebug.render.picture import svg
+from fxdebug.render.picture import fitting, svg
 from fxdebug.render.picture.run_graphviz import LayoutError
 from tests.render.builder import classifier, tower
 from tests.render.engines import install_dot, remove_graphviz
 from tests.render.pictures import Picture
 
-# Stands in for a layout that hangs on some graphs: it gives a stock picture with the header's text otherwise.
+# Stands in for a layout that hangs on some graphs: it gives a stock picture with the count of edges otherwise.
 PICKY = """
 if {hangs}:
     time.sleep(600)
-print('<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 9 9">', source.count("->"), 'edges', "folded" * ("too long" in source), '</svg>')
-"""  # noqa: E501
+print('<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 9 9">', source.count("->"), 'edges', '</svg>')
+"""
 
 
 def test_with_no_graphviz_the_error_says_what_to_install(monkeypatch, tmp_path):
@@ -34,11 +34,11 @@ def test_the_wheel_ignores_the_users_own_modules(monkeypatch, tmp_path):
 
 def test_after_a_timeout_the_same_view_is_laid_out_in_a_hurry(monkeypatch, tmp_path):
     install_dot(monkeypatch, tmp_path, PICKY.format(hangs="'nslimit' not in source"))
-    monkeypatch.setattr(svg, "TIMEOUT", 3)
-    assert "4 edges </svg>" in svg.to_svg(classifier()).replace("  ", " ")
+    monkeypatch.setattr(fitting, "TIMEOUT", 3)
+    assert " 4 edges" in svg.to_svg(classifier())
 
 
 def test_after_two_timeouts_a_smaller_view_is_drawn_and_says_so(monkeypatch, tmp_path):
     install_dot(monkeypatch, tmp_path, PICKY.format(hangs="source.count('->') > 50"))
-    monkeypatch.setattr(svg, "TIMEOUT", 3)
-    assert "edges folded" in svg.to_svg(tower(30), full=True)
+    monkeypatch.setattr(fitting, "TIMEOUT", 3)
+    assert "too long to lay out, so this one is folded" in Picture(svg.to_svg(tower(30), full=True)).header

@@ -22,10 +22,10 @@ def test_the_red_node_shows_its_inputs_and_the_error_in_white():
 
 @both_engines
 def test_the_header_says_what_failed_where_and_why():
-    header = " ".join(Picture(to_svg(classifier())).header.split())
+    header = Picture(to_svg(classifier())).header
     assert "Classifier failed in head.fc (Linear), forward pass" in header
     assert "net.py:31 return self.fc(features)" in header
-    assert "hint: head.fc expects 784 features" in header
+    assert "cause head.fc expects 784 features" in header
     assert "× failed" in header
 
 
@@ -123,6 +123,32 @@ def test_the_backward_view_greys_what_got_no_gradient():
     assert "arrows follow the gradient" in picture.header
 
 
+def test_an_op_that_raised_in_the_backward_pass_is_not_shown_to_send_a_gradient():
+    net, arrived = Builder(), {"gradients": (tensor(2, 8, flag="nan"),)}
+    x = net.add("relu", net.input(), **arrived)  # from the residual connection
+    gate = net.add("sigmoid", x, **arrived)
+    net.output(net.add("add", gate, x, **arrived))
+    raised = Failure("exception", "backward", gate, (), "RuntimeError", "modified by an inplace operation", ())
+    for failure, is_sent in ((raised, False), (replace(raised, kind="nonfinite"), True)):
+        picture = Picture(to_svg(net.run(failure), backward=True))
+        (edge,) = (edge for edge in picture.having("edge") if "f32[2,8]" in text_of(edge))
+        assert (edge.find(f"{SVG}polygon") is not None) == is_sent  # the arrow's head
+        assert ("in f32[2,8] NaN grad" in text_of(picture.red)) == is_sent
+
+
+def test_the_header_gives_the_training_step_and_the_rank():
+    run = replace(classifier(), training_step=1200, rank=1, world_size=4)
+    assert "rank 1 of 4, training step 1,200" in Picture(to_svg(run)).header
+
+
+@pytest.mark.parametrize("message", ["a long error " * 90, "line\n" * 30, "x" * 2000], ids=len)
+def test_an_error_that_is_cut_ends_in_an_ellipsis(message):
+    picture = Picture(to_svg(replace(run := classifier(), failure=replace(run.failure, message=message))))
+    assert text_of(picture.having("error")[0]).endswith("…")
+    assert text_of(picture.red).endswith("…")
+    assert "…" not in Picture(to_svg(run)).header
+
+
 def test_pieces_are_told_apart_and_say_where_the_split_was_made():
     net = Builder()
     frame = Frame("attention.py", 7, "forward", "q, k = x.chunk(2)")
@@ -176,7 +202,17 @@ def scattered():
 @both_engines
 @pytest.mark.parametrize("make", [scattered, lambda: unrolled(2000), lambda: tower(24, nan_in=3)])
 def test_the_red_node_is_readable_on_one_screen(make):
-    assert Picture(to_svg(make())).red_pixels() >= 9
+    assert Picture(to_svg(make())).is_read_at_once()
+
+
+def test_related_nodes_are_folded_only_when_the_red_node_has_no_room_otherwise():
+    net = Builder()
+    chain = [net.input()]
+    for _ in range(40):
+        chain.append(net.add("relu", chain[-1], description="a few words " * 9 if len(chain) % 7 == 0 else ""))
+    crowded, roomy = (Picture(to_svg(net.raised(related=tuple(chain[7:36:step])))) for step in (7, 28))
+    assert crowded.is_read_at_once() and roomy.is_read_at_once()
+    assert 0 < len(crowded.having("related")) < 5 and len(roomy.having("related")) == 2
 
 
 def test_far_uses_of_one_tensor_get_local_stubs_in_a_large_picture():

@@ -21,6 +21,28 @@ def test_like_layers_before_the_failure_fold_into_one_counted_box():
     assert fold.outputs == (tensor(2, 8),)
 
 
+def attention(angles_from_v=False):
+    """As in Llama, the ops that turn `v` are followed at once by those that prepare `cos` and `sin`."""
+    net = Builder()
+    x, angles = net.input(), net.input("angles")
+    for number in range(45):
+        x = net.linear(x, f"layers.{number}")
+    v = net.add("transpose", net.add("view", net.add("neg", projected := net.linear(x, "v_proj"))), label="v")
+    source = projected if angles_from_v else angles
+    cos, sin = (net.add("unsqueeze", source, label=label) for label in ("cos", "sin"))
+    net.add("attend", net.add("exp", net.add("stack", v, cos, sin)), shape=None)
+    return net.raised(related=(projected, "stack"))
+
+
+@pytest.mark.parametrize("angles_from_v", [False, True])
+def test_a_fold_joins_only_ops_that_feed_each_other_or_share_a_source(angles_from_v):
+    *usual, _ = views(attention(angles_from_v))  # the very last has the red node alone
+    folds = [box for view in usual for box in collapse(view).boxes if isinstance(box, Group)]
+    held = [{item.title for item in walk(fold)} for fold in folds]
+    assert any({"v", "cos"} <= titles and "stack" not in titles for titles in held) == angles_from_v
+    assert any({"cos", "sin"} <= titles and "stack" not in titles for titles in held)
+
+
 def test_a_small_model_is_shown_whole():
     assert all(isinstance(box, Leaf) for box in boxes(tower(1)).values())
 
@@ -172,4 +194,5 @@ def test_every_view_holds_each_leaf_once_and_shows_what_matters(run, options):
         assert sum(box.count for box in visible.boxes if isinstance(box, Group)) <= len(run.nodes)
         if run.failure:
             names = {box.node.name for box in visible.boxes if isinstance(box, Leaf)}
-            assert {run.failure.node, *run.failure.related} - {None} <= names
+            related = () if view.is_a_last_resort else run.failure.related
+            assert {run.failure.node, *related} - {None} <= names
