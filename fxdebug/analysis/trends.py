@@ -1,153 +1,269 @@
-"""Reading a history: since when the numbers have been unusual, what grew first, and what changed then."""
+"""Why a job diverged, as far as its history proves it, and what to try against each cause."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from statistics import median
 
-from fxdebug.analysis.finding import Finding, Rank
-from fxdebug.schema.curves import Points, points
+from fxdebug.analysis.finding import Finding, Findings, Rank
+from fxdebug.analysis.onset import LOOK_BACK
+from fxdebug.schema.curves import Points, known, points, usual_norm, usual_peak, weight_norm
 from fxdebug.schema.data import History, Run
+from fxdebug.schema.facts import Curve
 from fxdebug.schema.wording import OF_VALUES, rough
 
-_LOOK_BACK = 20  # points: the stretch that gives the usual level before a step
-_LASTS = 3  # points. A shorter rise came suddenly.
-_RISES = {"loss": 10, "grad_norm": 100}  # times the earlier level; the first series that has risen gives the onset
 _GROWN = 3  # times
-_FAR = 10  # times the first value
+_JUMP = 5  # times, from one step to the next
+_FAR = 10  # times
+_BLOWN_UP = 100  # times
+_EARLY = 10  # steps, within which trouble has been there from the start
+_HEAD_START = 3  # steps
+_RAW_INPUTS = 50  # the largest magnitude, beyond which inputs have hardly been normalised
+_GOOD_STRIDE = 0.01  # the share of their norm by which one update may change the weights
 
 
-def find_onset(history: History) -> int | None:
-    """The step at which a rise began that lasts to the history's end."""
-    onsets = (_start_of_rise(_curve_of(history, name), by) for name, by in _RISES.items())
-    return next(filter(None, onsets), None)
+class Turn:
+    """A history, seen from the step at which it turned."""
+
+    def __init__(self, history: History, step: int, has_an_outlier: bool) -> None:
+        self.history = history
+        self.step = step
+        self.has_an_outlier = has_an_outlier  # which has a finding of its own, that names its sample
+        before, _ = _around(self.curve("loss"), step)
+        self.usual_loss = before[-LOOK_BACK:]
+        self.is_early = step - history.steps[0] <= _EARLY
+        # The onset is only roughly known, so a cause may come as late as the first loss that is clearly too high.
+        limit = _GROWN * max(self.usual_loss, default=math.inf)
+        self.shows_at = next((at for at, loss in self.curve("loss") if at >= step and loss > limit), step)
+        self.rates = [(at, rate) for at, rate in known(history.steps, self.series("lr")) if at < self.shows_at]
+
+    def series(self, name: str) -> Curve:
+        return self.history.series.get(name, ())
+
+    def curve(self, name: str) -> Points:
+        return points(self.history.steps, self.series(name))
+
+    def or_clipping(self) -> str:
+        """Clipping bounds a step of SGD. Adam and its like divide the gradients' size out again."""
+        if "SGD" not in self.history.optimiser or "max_norm" in self.history.series:
+            return ""
+        return ", or clip_grad_norm_: nothing clips the gradients"
 
 
-def _curve_of(history: History, name: str) -> Points:
-    """A series' finite points. If it shoots up and then overflows, that last step counts as high too."""
-    curve = history.series.get(name, ())
-    finite = points(history.steps, curve)
-    if len(finite) > 1 and isinstance(curve[-1], str):
-        (_, before), (_, last) = finite[-2:]
-        if last > _FAR * before:
-            finite.append((history.steps[-1], last))
-    return finite
-
-
-def _start_of_rise(curve: Points, factor: float) -> int | None:
-    values = [value for _, value in curve]
-    if len(values) <= _LASTS:
-        return None
-    end = min(values[-_LASTS:])
-    if end < _FAR * max(values[0], 1):  # it has only come back from a low
-        return None
-    calm = (at for at in reversed(range(len(values) - _LASTS)) if _is_calm(values, at) and values[at] * factor < end)
-    last = next(calm, None)
-    if last is None or _level(values, last) * factor >= end:
-        return None
-    # A noisy curve dips now and then, and a slow rise is calm at every point.
-    if median(values[last + 1 :]) < _GROWN * _level(values, last):
-        return None
-    while last >= _LOOK_BACK // 4 and values[last] > 1.1 * _level(values, last) and _rises_steadily(values, last):
-        last -= 1
-    return _start_of_rise(curve[: last + 1], factor) or curve[last + 1][0]  # it may have risen in stages
-
-
-def _level(values: Sequence[float], at: int) -> float:
-    return median(values[max(at + 1 - _LOOK_BACK, 0) : at + 1])
-
-
-def _is_calm(values: Sequence[float], at: int) -> bool:
-    return values[at] <= 2 * _level(values, at)
-
-
-def _rises_steadily(values: Sequence[float], at: int) -> bool:
-    recent = values[max(at - 4, 0) : at + 1]
-    return list(recent) == sorted(recent)
+def put_first(run: Run, others: list[Finding]) -> list[Finding]:
+    """The history's findings, and then the others. Once it gives the cause, how the job overflowed is a detail."""
+    own = findings(run)
+    if own and own[0].rank == Rank.ROOT:
+        others = [one if one.rank == Rank.ROOT else dataclasses.replace(one, rank=Rank.DETAIL) for one in others]
+    return [*own, *others]
 
 
 def findings(run: Run) -> list[Finding]:
-    """What the history says of a failure that built up."""
-    history = run.history
-    if history is None or history.onset is None or run.failure is None:
+    """What the history says of a failure that built up. The likeliest cause comes first."""
+    history, failure = run.history, run.failure
+    if history is None or failure is None or (step := history.onset or _step_after_a_blow_up(history)) is None:
         return []
-    is_of_values = OF_VALUES.search(run.failure.message) or any("nonfinite_link" in node.facts for node in run.nodes)
-    if run.failure.kind == "exception" and not is_of_values:
+    is_of_values = OF_VALUES.search(failure.message) or any("nonfinite_link" in node.facts for node in run.nodes)
+    if failure.kind == "exception" and not is_of_values:
         return []
-    onset = history.onset
-    changes = [*_rate_change(history, onset), *_input_change(history, onset)]
-    if not changes:
-        changes = list(_nothing_changed(history, onset))
-    growth = [*_first_to_grow(history, onset), *_red_nodes_growth(run, history, onset)]
-    return [*(Finding(change, rank=Rank.ROOT) for change in changes), *map(Finding, growth)]
+    turn = Turn(history, step, "outlier" in (run.circumstances or {}))
+    causes = [finding for rule in _CHANGES for finding in rule(turn)]
+    growth = [*_first_to_grow(history), *_red_nodes_growth(run, history)]
+    if failure.kind != "divergence" and not _has_run_away(history):
+        return [dataclasses.replace(finding, rank=Rank.DETAIL) for finding in (*causes, *growth)]
+    if not (causes or turn.has_an_outlier):
+        causes = [finding for rule in _IF_NOTHING_CHANGED for finding in rule(turn)][:1]
+    if causes and causes[0].rank == Rank.USUAL:
+        causes[0] = dataclasses.replace(causes[0], rank=Rank.ROOT)
+    return [*causes, *growth]
+
+
+def _has_run_away(history: History) -> bool:
+    """Whether the numbers explain an overflow. A loss that has only grown with its targets explains no NaN."""
+    curves = [points(history.steps, history.series.get(name, ()))[-LOOK_BACK:] for name in ("loss", "grad_norm")]
+    is_steep = any(
+        curve[-1][1] > _BLOWN_UP * min(median(v for _, v in curve), curve[0][1]) for curve in curves if curve
+    )
+    return is_steep or bool(_growths(history, _FAR))
+
+
+def _step_after_a_blow_up(history: History) -> int | None:
+    """For a failure that came too fast to have an onset: the step after the update that made a weight huge."""
+    growths = _growths(history, _BLOWN_UP)
+    return min(growths)[0] + 1 if growths else None
+
+
+def rate_turned_negative(turn: Turn) -> Findings:
+    negative = list(itertools.takewhile(lambda point: point[1] < 0, reversed(turn.rates)))
+    if negative:
+        hint = f"the learning rate turned negative at step {negative[-1][0]:,}, so each update has raised the loss"
+        yield Finding(hint, advice="stop the schedule at 0, or give it as many steps as the job has")
+
+
+def rate_changed(turn: Turn) -> Findings:
+    """The rate has jumped or was rising. A warm-up's first steps multiply it too, but from no settled level."""
+    rates = [(step, rate) for step, rate in turn.rates if rate >= 0]
+    recent = [at for at in range(1, len(rates)) if rates[at][0] >= turn.step - LOOK_BACK]
+    for at in recent:
+        (_, was), (step, rate) = rates[at - 1 : at + 1]
+        if rate >= 1.5 * was > 0 and at > 1 and was <= 1.2 * rates[at - 2][1]:
+            hint = f"the learning rate jumped from {rough(was)} to {rough(rate)} at step {step:,}"
+            if any(earlier > max(rate / 2, 2 * was) for _, earlier in rates[:at]):
+                yield Finding(f"{hint}, in a restart", advice=f"a lower peak for the restarts{turn.or_clipping()}")
+            else:
+                yield Finding(
+                    hint, advice=f"check what sets the rate at that step, and keep it at {rough(was)} or less"
+                )
+            return
+    if recent and rates[-1][1] > 1.05 * rates[recent[0] - 1][1]:
+        rate = next((rate for step, rate in reversed(rates) if step < turn.step), rates[-1][1])
+        hint = f"the learning rate was rising, and stood at {rough(rate)} when the loss turned"
+        yield Finding(hint, advice=f"a peak well below {rough(rate)}{turn.or_clipping()}")
+
+
+def inputs_grew(turn: Turn) -> Findings:
+    inputs = turn.curve("input_max")
+    advice = "scale them as the earlier ones were"
+    for step, usual, later in _jumps(turn, inputs, _JUMP):
+        if len(later) > 1 and median(later[1:]) > 2 * usual:
+            change = f"their largest value went from {rough(usual)} to {rough(later[0])}"
+            yield Finding(f"the inputs changed at step {step:,}: {change}", advice=advice)
+            return
+        if step >= turn.step - 2:  # an earlier one was absorbed
+            hint = (
+                f"the batch of step {step:,} held {rough(later[0])}, where the inputs had stayed within {rough(usual)}"
+            )
+            rank = Rank.DETAIL if turn.has_an_outlier else Rank.USUAL
+            yield Finding(hint, advice=f"mend or leave out such samples{turn.or_clipping()}", rank=rank)
+            return
+    before, _ = _around(inputs, turn.shows_at)
+    if len(before) > _EARLY and (now := min(before[-3:])) > _JUMP * (first := max(before[:5])) > 0:
+        yield Finding(
+            f"the inputs had grown: their largest value went from {rough(first)} to {rough(now)}", advice=advice
+        )
+
+
+def batches_grew(turn: Turn) -> Findings:
+    for step, usual, later in itertools.islice(_jumps(turn, turn.curve("input_elements"), 2), 1):
+        hint = f"the inputs changed at step {step:,}: they went from {usual:,.0f} elements to {later[0]:,.0f}"
+        yield Finding(hint, advice="if the loss is a sum, take the mean; or else lower the learning rate there")
+
+
+def _jumps(turn: Turn, curve: Points, factor: float) -> Iterator[tuple[int, float, list[float]]]:
+    """The steps near the turn that are far above those before, each with that level and the values from it on."""
+    for step, value in curve:
+        if turn.step - LOOK_BACK <= step <= turn.shows_at:
+            before, after = _around(curve, step)
+            if before and value > factor * (usual := max(before[-LOOK_BACK:])) > 0:
+                yield step, usual, after
+
+
+def gradients_piled_up(turn: Turn) -> Findings:
+    piles = [steps for at, steps in turn.curve("piled_up") if turn.step - LOOK_BACK <= at < turn.shows_at]
+    if piles:
+        hint = (
+            f"the gradients pile up: when the loss turned, an update used the sum of {max(piles):,.0f} steps' gradients"
+        )
+        yield Finding(hint, advice="call the optimiser's zero_grad() before each backward()")
+
+
+def loss_has_no_floor(turn: Turn) -> Findings:
+    losses = [loss for _, loss in known(turn.history.steps, turn.series("loss")) if math.isfinite(loss)]
+    late = losses[-LOOK_BACK // 4 :]
+    if len(late) > 2 and late == sorted(late, reverse=True) and late[-1] < -_BLOWN_UP * max(abs(losses[0]), 1):
+        hint = f"the loss falls without bound: it went from {rough(losses[0])} to {rough(late[-1])}"
+        yield Finding(hint, advice="check the sign of each term, and that nll_loss is given log-probabilities")
+
+
+def loss_jumped_by_itself(turn: Turn) -> Findings:
+    """The loss has leapt though the weights had hardly moved, so what leapt is what they are measured against."""
+    _, after = _around(turn.curve("loss"), turn.shows_at)
+    if turn.is_early or not after or after[0] < _FAR * max(turn.usual_loss, default=math.inf):
+        return
+    losses, _ = _around(turn.curve("loss"), turn.shows_at)
+    norms, _ = _around(turn.curve("grad_norm"), turn.shows_at)
+    if len(norms) > _EARLY and after[0] > _BLOWN_UP * losses[-1] and norms[-1] <= _GROWN * median(norms[-LOOK_BACK:]):
+        leap = f"the loss leapt from {rough(losses[-1])} to {rough(after[0])} at step {turn.shows_at:,}"
+        advice = f"mend that step's targets or the loss's terms there{turn.or_clipping()}"
+        yield Finding(f"{leap}, though the update before it was an ordinary one", advice=advice)
+
+
+def rate_too_high(turn: Turn) -> Findings:
+    if not turn.rates or not 0 < turn.rates[-1][1] < math.inf:
+        return
+    rate, lower = rough(turn.rates[-1][1]), f"a lower learning rate, such as {_safer_rate(turn):g}"
+    inputs, _ = _around(turn.curve("input_max"), turn.step)
+    if not turn.is_early:
+        same = "neither it nor the inputs' size had risen" if inputs else "it had not risen"
+        hint = f"the training became unstable at a learning rate of {rate}, though {same}"
+        yield Finding(hint, advice=f"{lower}{turn.or_clipping()}")
+    elif inputs and max(inputs) > _RAW_INPUTS:
+        hint = f"the inputs reach {rough(max(inputs))}, and for those the learning rate of {rate} is too high"
+        yield Finding(hint, advice="normalise the inputs, to a mean of 0 and a standard deviation of 1")
+    else:
+        yield Finding(
+            f"the learning rate of {rate} is too high: the first updates already raised the loss", advice=lower
+        )
+
+
+def _safer_rate(turn: Turn) -> float:
+    """At most a tenth of the rate, and less if the first update shows that even that is too much."""
+    curves = [weight_norm(turn.history, name) for name in turn.history.first_weight_norms]
+    firsts = [(curve[0][1], curve[1][1]) for curve in curves if len(curve) > 1 and turn.is_early]
+    size = math.hypot(*(before for before, _ in firsts))
+    stride = math.hypot(*(after - before for before, after in firsts)) / max(size, 1)
+    rate = turn.rates[-1][1] * min(0.1, _GOOD_STRIDE / stride if stride else 1)
+    return float(f"{rate:.0e}")
+
+
+_CHANGES = (rate_turned_negative, loss_has_no_floor, inputs_grew, gradients_piled_up, rate_changed, batches_grew)
+_IF_NOTHING_CHANGED = (loss_jumped_by_itself, rate_too_high)
 
 
 def first_weight_to_grow(history: History) -> str | None:
-    """Of the weights that grew first after the onset, the one that grew most."""
+    """Of the weights that grew first after the last calm step, the one that grew most."""
+    growths = _growths(history, _GROWN)
+    return min(growths)[2] if growths else None
+
+
+def _growths(history: History, factor: float) -> list[tuple[int, float, str]]:
+    """For each weight that has outgrown its usual norm: the step, the negated factor and the name."""
     found = []
-    for name, curve in history.weight_norms.items():
-        before, after = _around(points(history.steps, curve), history.onset or 0)
-        # A weight that starts from zero grows by any factor, and healthily.
-        limit = _GROWN * max(before[-2:][0], 1) if before else math.inf
-        if (when := next((at for at, norm in enumerate(after) if norm > limit), None)) is not None:
-            found.append((when, -after[when] / limit, name))
-    return min(found)[2] if found else None
+    for name in history.weight_norms:
+        if (usual := usual_norm(history, name)) is not None:
+            limit = factor * max(usual, 1)  # a weight that starts from zero grows by any factor, and healthily
+            later = (point for point in weight_norm(history, name) if point[0] > (history.calm_until or 0))
+            if grown := next(((step, -norm / limit, name) for step, norm in later if norm > limit), None):
+                found.append(grown)
+    return found
 
 
-def _around(curve: Points, onset: int) -> tuple[list[float], list[float]]:
-    """The values before the onset, and those from it on."""
-    return [value for step, value in curve if step < onset], [value for step, value in curve if step >= onset]
+def _first_to_grow(history: History) -> Findings:
+    """It is news only if its layer was well ahead of the others."""
+    if growths := sorted(_growths(history, _GROWN)):
+        step, _, name = growths[0]
+        layers = {other.rpartition(".")[0] for other in history.weight_norms}
+        close = {other.rpartition(".")[0] for when, _, other in growths if when < step + _HEAD_START}
+        is_ahead = len(close) == 1 and len(layers) > 2 and step + _HEAD_START <= history.steps[-1]
+        highest = max(norm for _, norm in weight_norm(history, name))
+        change = f"from {rough(usual_norm(history, name) or 0)} to {rough(highest)}"
+        yield Finding(f"{name} grew first: its norm went {change}", rank=Rank.USUAL if is_ahead else Rank.DETAIL)
 
 
-def _series_around(history: History, name: str, onset: int) -> tuple[list[float], list[float]]:
-    return _around(points(history.steps, history.series.get(name, ())), onset)
-
-
-def _rate_change(history: History, onset: int) -> Iterator[str]:
-    rates = [point for point in points(history.steps, history.series.get("lr", ())) if point[0] <= onset]
-    rates = rates[-_LOOK_BACK:]
-    jumps = [(was, step, rate) for (_, was), (step, rate) in itertools.pairwise(rates) if rate >= 5 * was > 0]
-    if jumps:
-        was, step, rate = jumps[-1]
-        change = f"jumped from {rough(was)} to {rough(rate)} at step {step:,}"
-    elif rates and rates[-1][1] > 1.05 * rates[0][1]:
-        change = f"was rising, and stood at {rough(rates[-1][1])} when the numbers turned at step {onset:,}"
-    else:
-        return
-    yield f"the learning rate {change}{_unclipped(history)}"
-
-
-def _input_change(history: History, onset: int) -> Iterator[str]:
-    for name, what, factor in (("input_max", "largest value", 5), ("input_elements", "number of elements", 2)):
-        before, after = _series_around(history, name, onset - 2)  # a batch spoils the steps after its own
-        if before and after and max(after[:5]) > factor * max(before[-_LOOK_BACK:]):
-            usual = rough(max(before[-_LOOK_BACK:]))
-            yield f"the inputs changed around step {onset}: their {what} went from {usual} to {rough(max(after[:5]))}"
-
-
-def _nothing_changed(history: History, onset: int) -> Iterator[str]:
-    before, after = _series_around(history, "lr", onset)
-    if rates := [*before, *after[:1]]:
-        inputs = ", and the inputs had not grown" if "input_max" in history.series else ""
-        yield f"the learning rate stood at {rough(rates[-1])} when the numbers turned{inputs}{_unclipped(history)}"
-
-
-def _unclipped(history: History) -> str:
-    return "" if "max_norm" in history.series else "; clip_grad_norm_ is not in use"
-
-
-def _first_to_grow(history: History, onset: int) -> Iterator[str]:
-    if (name := first_weight_to_grow(history)) is not None:
-        before, after = _around(points(history.steps, history.weight_norms[name]), onset)
-        yield f"{name} grew first: its norm went from {rough(before[-2:][0])} to {rough(after[-1])}"
-
-
-def _red_nodes_growth(run: Run, history: History, onset: int) -> Iterator[str]:
+def _red_nodes_growth(run: Run, history: History) -> Findings:
     if run.failure is None or run.failure.kind != "nonfinite" or run.failure.node is None:
         return
     name = run.failure.node
     flags = [tensor.flag for node in run.nodes if node.name == name for tensor in node.outputs]
-    before, after = _around(points(history.peak_steps, history.peaks.get(name, ())), onset)
-    if before and after and after[-1] > _FAR * max(before[-1], 1) and flags in (["inf"], ["-inf"]):
-        growth = f"from {rough(before[-1])} to {rough(after[-1])}"
-        yield f"the red node is only where it ended: its values had grown {growth} in the steps before"
+    peaks = points(history.peak_steps, history.peaks.get(name, ()))
+    usual = usual_peak(history, peaks)
+    if usual is not None and peaks[-1][1] > _FAR * max(usual, 1) and flags in (["inf"], ["-inf"]):
+        growth = f"from {rough(usual)} to {rough(peaks[-1][1])}"
+        hint = f"the red node is only where it ended: its values had grown {growth} in the steps before"
+        yield Finding(hint, rank=Rank.DETAIL)
+
+
+def _around(curve: Points, step: int) -> tuple[list[float], list[float]]:
+    """The values before a step, and those from it on."""
+    return [value for at, value in curve if at < step], [value for at, value in curve if at >= step]

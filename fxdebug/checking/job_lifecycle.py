@@ -13,10 +13,12 @@ from fxdebug.observers.bad_updates import BadUpdates
 from fxdebug.observers.divergence import Divergence
 from fxdebug.observers.exit_summary import ExitSummary
 from fxdebug.observers.history_writer import HistoryWriter
+from fxdebug.observers.piled_gradients import PiledGradients
 from fxdebug.safety.interrupts import Steps, keep_exit_by_signal, switch
 
-# They hear of each event in this order. A report shows the history, so that comes first.
+# They hear of each event in this order. A report shows the history, so what writes it comes first.
 OBSERVERS = (
+    PiledGradients,
     HistoryWriter,
     BadUpdates,
     Divergence,

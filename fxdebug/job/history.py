@@ -41,6 +41,9 @@ class Thinned(Generic[Entry]):
     def __bool__(self) -> bool:
         return bool(self._recent)
 
+    def latest(self, count: int) -> list[Entry]:
+        return list(self._recent)[-count:]
+
     def entries(self) -> list[Entry]:
         return [*self._older, *self._recent]
 

@@ -66,6 +66,7 @@ class WeightCheck:
 
     def __init__(self) -> None:
         self._counts: dict[int, _Count] = {}  # by the weight's id
+        self.first_norms: dict[int, float] = {}  # the same, from before the first step
 
     def before_step(self, optimiser: Optimizer) -> None:
         """Count anew if the weights were loaded or changed by hand, since that is not this step's doing."""
@@ -78,6 +79,8 @@ class WeightCheck:
             for weight in weights if _spoilers else ():
                 if spoiler_of(weight) is None:
                     _spoilers.pop(weight)
+            if self._versions is None:
+                self.first_norms = {id(w): n for w, n in zip(weights, norms, strict=True) if math.isfinite(n)}
 
     def after_step(self, update: UpdateNorms, step: int) -> Spoiled | None:
         self._versions = compat.versions(parameters_of(update.optimiser))

@@ -10,13 +10,14 @@ from fxdebug.capture.tape import Op, Tape
 from fxdebug.job.check import Check
 from fxdebug.job.observer import Backward, Update
 from fxdebug.job.torch_optimisers import parameters_of
+from fxdebug.job.used_gradients import UsedGradients, gradient_norms
 from fxdebug.lint.cases import Scene, Training
 from fxdebug.lint.findings import Finding
 from fxdebug.lint.op_notes import OpNotes
 from fxdebug.lint.rules import cuts, data, labels, left_out, losses, mixing, ranks, updates, zeros
 from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.lint.weight_table import scene_of
-from fxdebug.lint.weights import WatchedWeights, gradient_norms
+from fxdebug.lint.weights import WatchedWeights
 from fxdebug.safety.weak import WeakTable
 
 PassRule = Callable[[Pass, Backward], Iterable[Finding]]
@@ -61,7 +62,7 @@ class Inspection:
         self.thread = threading.get_ident()
         self.passes: list[Pass] = []  # of the step under way: the first two and the last two
         self._calls = 0  # since the latest pass
-        self.stale = updates.UsedGradients()
+        self.stale = UsedGradients()
         self._weights = weights
         self._notes: WeakTable[Tape, OpNotes] = WeakTable()
         self._steps = steps

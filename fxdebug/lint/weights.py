@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fxdebug.job.used_gradients import gradient_norms
 from fxdebug.safety.weak import Ref, WeakTable
 from fxdebug.tensors import reading, statistics
 
@@ -72,13 +73,6 @@ class WatchedWeights:
                 self[weight].take_in(weight, norm, sample, gradient)
         for weight, grad_norm in zip(distinct, gradient_norms(distinct), strict=True):
             self[weight].grad_norm = grad_norm
-
-
-def gradient_norms(weights: Sequence[Tensor]) -> list[float | None]:
-    """The norm of each one's `.grad`, or None if it has none."""
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
-    norms = iter(statistics.norms(gradients) if gradients else [])
-    return [None if weight.grad is None else next(norms) for weight in weights]
 
 
 def samples(tensors: Sequence[Tensor | None]) -> list[np.ndarray | None]:

@@ -1,12 +1,14 @@
-"""Noticing, step by step, a loss that has shot up and stays far above where it began."""
+"""Noticing, step by step, a loss that stays far above where it began."""
 
 import math
 from collections import deque
+from collections.abc import Callable
 from statistics import median
 
 from fxdebug.blame.blame import Blame
 from fxdebug.job.observer import Observer, Update
 from fxdebug.job.optimiser import TrackedOptimiser
+from fxdebug.observers.divergence_signs import are_updates_wild, level_of_a_new_task
 from fxdebug.reporting import publish
 from fxdebug.reporting.describe import Moment
 from fxdebug.reporting.update_nodes import step_node
@@ -18,6 +20,7 @@ _STAYS = 20  # steps
 _JUMP = 10  # times the gradients' recent norm
 _MEMORY = 50  # steps, over which that is averaged
 _BLOCK = 5  # steps, whose median is proof against a noisy one
+_RAISED = 3  # times. That is enough where the updates are far too large.
 
 
 class Divergence(Observer):
@@ -36,7 +39,11 @@ class Divergence(Observer):
         if check.options.on_nonfinite == "ignore" or update.is_explained or update.spoiled or update.is_zeroed:
             return
         loss = update.series.get("loss", math.nan)
-        if trend.has_just_diverged(loss):
+        if not trend.has_just_diverged(loss, lambda: are_updates_wild(update.tracked)):
+            return
+        if (level := level_of_a_new_task(update.tracked)) is not None:
+            trend.start_again_at(level)
+        else:
             tape = update.trained.tape()
             numbers = f"it began at {rough(trend.first or 0)}, and is now {rough(loss)}"
             blame = Blame(tape, "divergence", "update", None, f"the loss shot up and has stayed there: {numbers}")
@@ -51,6 +58,9 @@ class LossTrend:
 
     The loss is far above its first value, which a GAN's swings are not. It got there quickly, which a value loss
     that grows with its returns does not. And it is not on its way back down, as it is after a spike.
+
+    A loss that is bounded, as behind a norm or with clipping, rises less and more slowly. A new task does that too,
+    so there the updates have to be wild as well.
     """
 
     first: float | None = None
@@ -58,6 +68,7 @@ class LossTrend:
     _has_shot_up = False
     _has_told = False
     _usual_norm = 0.0
+    _raised_steps = 0
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=2 * _STAYS)
@@ -69,14 +80,14 @@ class LossTrend:
             self._usual_norm = usual + (grad_norm - usual) / _MEMORY
         return grad_norm > _JUMP * usual
 
-    def has_just_diverged(self, loss: float) -> bool:
+    def has_just_diverged(self, loss: float, are_updates_wild: Callable[[], bool]) -> bool:
         """Take in a step's loss. True once for each divergence."""
         if not math.isfinite(loss):
             return False
         if self.first is None:
             self.first = loss
         if loss < 0:  # so its zero is arbitrary, and a start near it means nothing
-            self._floor = 1.0
+            self._floor = max(self._floor, 1.0)
         began = max(abs(self.first), self._floor)
         self._recent.append(abs(loss))
         if loss <= began and self._is_back(began):
@@ -85,8 +96,17 @@ class LossTrend:
             return False
         recent = list(self._recent)
         self._has_shot_up = self._has_shot_up or self._is_shooting_up(recent)
-        self._has_told = self._has_shot_up and _stays_above(recent[-_STAYS:], _FAR * began)
+        if self._has_shot_up and len(recent) >= _STAYS and recent[-_STAYS] >= _FAR * began:
+            self._has_told = _stays_above(recent[-_STAYS:], _FAR * began)
+        self._raised_steps += 1
+        if not self._has_told and self._raised_steps % _STAYS == 0 and len(recent) == 2 * _STAYS:
+            self._has_told = _stays_above(recent, _RAISED * began) and are_updates_wild()
         return self._has_told
+
+    def start_again_at(self, level: float) -> None:
+        """Hold later losses against this one, as against a first."""
+        self._floor = level
+        self._has_shot_up = self._has_told = False
 
     def _is_back(self, began: float) -> bool:
         return (self._has_shot_up or self._has_told) and max(list(self._recent)[-_BLOCK:]) <= _FAR * began / 10
@@ -99,7 +119,6 @@ class LossTrend:
 
 
 def _stays_above(losses: list[float], limit: float) -> bool:
-    if len(losses) < _STAYS or losses[0] < limit:
-        return False
-    levels = [median(losses[at : at + _BLOCK]) for at in range(0, _STAYS, _BLOCK)]
+    size = len(losses) // 4
+    levels = [median(losses[at : at + size]) for at in range(0, 4 * size, size)]
     return min(levels) >= limit and levels[-1] >= 0.6 * max(levels)

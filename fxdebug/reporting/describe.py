@@ -106,7 +106,7 @@ def describe(check: Check, blame: Blame, error: BaseException | None, moment: Mo
         run = dataclasses.replace(run, step=None, plan="", training_step=step, history=blame.history)
     elif moment is not None:
         with faults.contained("read the history"):
-            run = dataclasses.replace(run, training_step=moment.step, history=_history(builder, moment))
+            run = dataclasses.replace(run, training_step=moment.step, history=_history(builder, moment, blame))
     report = with_hints(run, blame.tape, builder.paths)
     if error is not None and blame.kind == "nonfinite" and report.failure is not None:
         from fxdebug.render.wording import headline
@@ -160,8 +160,8 @@ def _with_like_shapes(run: Run, paths: "Paths") -> Run:
     return dataclasses.replace(run, nodes=tuple(nodes)) if shapes else run
 
 
-def _history(builder: Any, moment: Moment) -> History | None:
-    from fxdebug.analysis.trends import find_onset
+def _history(builder: Any, moment: Moment, blame: Blame) -> History | None:
+    from fxdebug.analysis.onset import dated
 
     step, optimiser = latest_step(), moment.optimiser.ref()
     unfinished = None if step.is_over else history.Row(moment.step, step.series())
@@ -169,7 +169,13 @@ def _history(builder: Any, moment: Moment) -> History | None:
     weights = {id(weight): builder.paths.of_parameter(id(weight)) for weight in parameters}
     nodes = {key: builder.names.get(value, "") for key, value in history.places(builder.tape)}
     found = moment.optimiser.log.history(unfinished, weights, nodes)
-    return dataclasses.replace(found, onset=find_onset(found)) if found.steps else None
+    if not found.steps:
+        return None
+    first_norms = moment.optimiser.weight_check.first_norms.items()
+    first = {weights[key]: float(f"{norm:.6g}") for key, norm in first_norms if weights.get(key) in found.weight_norms}
+    kind = "" if optimiser is None else type(optimiser).__name__
+    found = dataclasses.replace(found, first_weight_norms=first, optimiser=kind)
+    return dated(found, has_diverged=blame.kind == "divergence")
 
 
 def _script_line(blame: Blame, surroundings: Surroundings) -> RawStack:

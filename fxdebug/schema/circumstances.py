@@ -3,7 +3,7 @@
 Each one that is present becomes a hint, most of them in analysis/hints/circumstances.py.
 """
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 
 class Sample(TypedDict, total=False):
@@ -26,6 +26,7 @@ class OutlierFacts(TypedDict):
     median: float  # of the tensor's magnitudes
     usual: float | None  # the largest magnitude before, if there was a before
     sample: Sample | None
+    rising_for: NotRequired[int]  # batches, if it had begun to rise. `usual` is from before those.
 
 
 class BadVariable(TypedDict):

@@ -163,14 +163,19 @@ class History:
 
     steps: tuple[int, ...]
     # Each curve has a number per step. The series are those of "loss", "grad_norm", "lr", "loss_scale",
-    # "max_norm" (of the clipping), "input_max" (the largest magnitude), "input_elements", "host_memory" and
-    # "device_memory" (in bytes) that the job has.
+    # "max_norm" (of the clipping), "input_max" (the largest magnitude), "input_elements", "host_memory",
+    # "device_memory" (in bytes) and "piled_up" (the steps whose gradients an update used) that the job has.
     series: dict[str, Curve]
     onset: int | None  # the step at which the numbers left their course; None if they never did
     weight_norms: dict[str, Curve] = field(default_factory=dict)  # by the parameter's path
     grad_norms: dict[str, Curve] = field(default_factory=dict)
     peak_steps: tuple[int, ...] = ()  # the steps in which each node's largest magnitude was measured
     peaks: dict[str, Curve] = field(default_factory=dict)  # by the node's name
+    first_weight_norms: dict[str, float] = field(
+        default_factory=dict
+    )  # before the first step; the others are after one
+    calm_until: int | None = None  # the last step before any sign of trouble, or 0; None if there was no sign
+    optimiser: str = ""  # its class
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,11 @@
+import dataclasses
 import random
 
 import pytest
 
 from fxdebug.analysis import trends
+from fxdebug.analysis.finding import Rank
+from fxdebug.analysis.onset import dated, find_onset
 from fxdebug.schema.data import Failure, History, Run
 
 CALM, RISING = [1.0] * 40, [3.0**n for n in range(1, 11)]
@@ -13,59 +16,101 @@ def history(**series):
     return History(steps, {name: tuple(curve) for name, curve in series.items()}, None)
 
 
-def hints(**series):
-    found = history(loss=CALM + RISING, **series)
-    found = History(found.steps, found.series, trends.find_onset(found))
-    failure = Failure("divergence", "update", None, (), "Divergence", "", ())
-    return "\n".join(finding.text for finding in trends.findings(Run("Net", failure, (), (), history=found)))
+def findings(kind="divergence", optimiser="SGD", **series):
+    found = dataclasses.replace(history(**{"loss": CALM + RISING, "lr": [0.1] * 50} | series), optimiser=optimiser)
+    failure = Failure(kind, "update", None, (), "Divergence", "", ())
+    return trends.findings(Run("Net", failure, (), (), history=dated(found, has_diverged=kind == "divergence")))
+
+
+def cause(**series):
+    first = findings(**series)[0]
+    assert first.rank == Rank.ROOT and first.advice
+    return first.text
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_onset_is_where_the_rise_began_and_noise_has_none(seed):
     generator = random.Random(seed)
     noise = [generator.lognormvariate(0, 0.3) for _ in range(50)]
-    assert 39 <= trends.find_onset(history(loss=[a * b for a, b in zip(CALM + RISING, noise, strict=True)])) <= 43
-    assert trends.find_onset(history(loss=[*noise, "nan"])) is None
+    assert 39 <= find_onset(history(loss=[a * b for a, b in zip(CALM + RISING, noise, strict=True)])) <= 43
+    assert find_onset(history(loss=[*noise, "nan"])) is None
 
 
 @pytest.mark.parametrize("loss", [[*CALM, 1e30, "inf"], [*CALM, 1e6, 1e3, 10, *CALM, "nan"], [1.0, "nan"]])
 def test_a_sudden_failure_has_none_even_after_a_spike(loss):
-    assert trends.find_onset(history(loss=loss)) is None
+    assert find_onset(history(loss=loss)) is None
 
 
 def test_an_overflow_counts_as_a_step_of_the_rise_that_led_to_it():
-    assert trends.find_onset(history(loss=[*CALM, 60, 3e12, "inf"])) == 41
-    assert trends.find_onset(history(loss=[*CALM, 60, 70, "nan"])) is None
+    assert find_onset(history(loss=[*CALM, 60, 3e12, "inf"])) == 41
+    assert find_onset(history(loss=[*CALM, 60, 70, "nan"])) is None
 
 
 def test_a_loss_that_only_comes_back_from_a_low_has_none():
-    assert trends.find_onset(history(loss=[5.0, *[1e-4] * 40, *CALM, "nan"])) is None
+    assert find_onset(history(loss=[5.0, *[1e-4] * 40, *CALM, "nan"])) is None
 
 
 def test_a_rise_in_stages_began_with_the_first():
-    assert trends.find_onset(history(loss=[*CALM, *[1e3] * 30, *[1e6] * 9])) == 41
+    assert find_onset(history(loss=[*CALM, *[1e3] * 30, *[1e6] * 9])) == 41
 
 
 def test_the_gradient_norm_can_give_it():
-    assert trends.find_onset(history(loss=[1.0] * 50, grad_norm=CALM + RISING)) == 41
+    assert find_onset(history(loss=[1.0] * 50, grad_norm=CALM + RISING)) == 41
+
+
+@pytest.mark.parametrize("rest", [[4e13, 5e33, "inf"], [2e4, 1e4, 3e4, 1e9], [1e4] * 30])
+@pytest.mark.parametrize("calm", [1, 2, 3])
+def test_a_rise_in_the_first_steps_is_dated_to_its_first_high_loss(calm, rest):
+    assert find_onset(history(loss=[*[3.5] * calm, 1.6e4, *rest])) == calm + 1
+
+
+def test_a_mild_rise_has_an_onset_only_if_it_is_known_to_be_a_divergence():
+    mild = history(loss=CALM + [4.0, 5.0] * 20)
+    assert [dated(mild, has_diverged=known).onset for known in (True, False)] == [41, None]
 
 
 @pytest.mark.parametrize(
     ("rates", "phrase"),
     [
-        ([0.1] * 39 + [9.0] * 11, "jumped from 0.1 to 9"),
-        ([n / 10 for n in range(50)], "was rising"),
-        ([0.1] * 50, "stood at 0.1"),
+        ([0.1] * 39 + [9.0] * 11, "jumped from 0.1 to 9 at step 40; check"),
+        ([0.1] * 35 + [1.0] * 4 + [9.0] * 11, "jumped from 0.1 to 1 at step 36"),
+        ([0.1] * 39 + [0.2] * 11, "jumped from 0.1 to 0.2"),
+        ([9.0] * 5 + [0.1] * 34 + [9.0] * 11, "jumped from 0.1 to 9 at step 40, in a restart"),
+        ([n / 10 for n in range(50)], "was rising, and stood at 3.9"),
+        ([0.1] * 45 + [9.0] * 5, "unstable at a learning rate of 0.1"),
+        ([0.1] * 50, "unstable at a learning rate of 0.1"),
     ],
 )
-def test_the_learning_rate_is_described_as_it_was(rates, phrase):
-    assert hints(lr=rates).startswith(f"the learning rate {phrase}")
+def test_the_learning_rate_is_described_as_it_was_before_the_turn(rates, phrase):
+    assert phrase in cause(lr=rates)
 
 
-@pytest.mark.parametrize(("after", "is_named"), [(80.0, True), (4.0, False)])
-def test_inputs_are_named_only_if_they_changed(after, is_named):
-    assert ("the inputs changed" in hints(lr=[0.1] * 50, input_max=[3.0] * 39 + [after] * 11)) == is_named
+def test_the_first_steps_of_a_warm_up_are_no_jump():
+    assert "was rising" in cause(loss=CALM[:5] + RISING, lr=[1e-8 + n / 10 for n in range(15)])
 
 
-def test_clipping_is_missed_only_where_there_is_none():
-    assert "not in use" in hints(lr=[0.1] * 50) and "not in use" not in hints(lr=[0.1] * 50, max_norm=[1.0] * 50)
+@pytest.mark.parametrize(
+    ("inputs", "phrase"),
+    [
+        ([3.0] * 39 + [80.0] * 11, "the inputs changed at step 40: their largest value went from 3 to 80"),
+        ([3.0] * 33 + [80.0] * 17, "the inputs changed at step 34: their largest value went from 3 to 80"),
+        ([3.0] * 39 + [80.0] + [3.0] * 10, "the batch of step 40 held 80, where the inputs had stayed within 3"),
+        ([3 * 1.1**n for n in range(50)], "the inputs had grown: their largest value went from 4.39"),
+        ([3.0] * 39 + [4.0] * 11, "the training became unstable"),
+        ([3.0] * 29 + [80.0] + [3.0] * 20, "the training became unstable"),
+        ([3.0] * 46 + [80.0] * 4, "the training became unstable"),
+    ],
+)
+def test_inputs_are_named_only_if_they_changed_in_time(inputs, phrase):
+    assert cause(input_max=inputs).startswith(phrase)
+
+
+def test_clipping_is_advised_only_where_there_is_none_and_it_would_bound_the_step():
+    assert "nothing clips" in cause()
+    assert "clip" not in cause(max_norm=[1.0] * 50) + cause(optimiser="AdamW")
+
+
+def test_a_loss_that_has_only_grown_does_not_explain_a_nan():
+    grown = [*CALM, *[15.0] * 9, "nan"]
+    assert {finding.rank for finding in findings("nonfinite", loss=grown, lr=[0.1] * 39 + [1.0] * 11)} == {Rank.DETAIL}
+    assert "unstable" in cause(kind="nonfinite", loss=[*CALM, *RISING[:9], "nan"])

@@ -6,9 +6,9 @@ import pytest
 from fxdebug.observers.divergence import LossTrend
 
 
-def alarms(losses):
+def alarms(losses, is_wild=False):
     trend = LossTrend()
-    return [step for step, loss in enumerate(losses, 1) if trend.has_just_diverged(loss)]
+    return [step for step, loss in enumerate(losses, 1) if trend.has_just_diverged(loss, lambda: is_wild)]
 
 
 def noisy(levels, seed=0):
@@ -50,3 +50,13 @@ def test_a_second_divergence_after_a_recovery_is_another():
 )
 def test_a_healthy_loss_is_not(losses, seed):
     assert not alarms(noisy(losses, seed))
+
+
+def test_a_loss_that_stays_a_few_times_too_high_is_reported_only_if_the_updates_are_wild():
+    losses = noisy([3.5] * 10 + [30.0] * 100)
+    assert (len(alarms(losses, is_wild=True)), len(alarms(losses))) == (1, 0)
+
+
+@pytest.mark.parametrize("later", [[3.5 + 300 * 0.93**n for n in range(100)], [5.0] * 100, [30.0] * 20 + [1.0] * 80])
+def test_wild_updates_are_not_reported_if_the_loss_recovers_or_stays_near_its_start(later):
+    assert not alarms([3.5] * 10 + later, is_wild=True)

@@ -246,6 +246,8 @@ def outlier(found: tuple[OutlierFacts, int | None]) -> Findings:
         hint += f", though half of its values are within {rough(facts['median'])}"
     else:
         hint += f", though it had stayed within {rough(facts['usual'])}"
+        if batches := facts.get("rising_for"):
+            hint += f" until {batches} {'batch' if batches == 1 else 'batches'} earlier"
     if facts["sample"] is not None:
         hint += f"; {_sample(facts['sample'])}"
     advice = (

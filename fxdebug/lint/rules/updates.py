@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from fxdebug import compat
 from fxdebug.capture.tape import Op
 from fxdebug.job.job import Job
 from fxdebug.job.optimiser import updates_any
-from fxdebug.job.torch_optimisers import all_optimisers, parameters_of
+from fxdebug.job.torch_optimisers import all_optimisers
+from fxdebug.job.used_gradients import gradient_norms
 from fxdebug.lint import symptoms
 from fxdebug.lint.cases import Training
 from fxdebug.lint.findings import Finding, at, found_at
 from fxdebug.lint.steps import InspectedStep, Pass
-from fxdebug.lint.weights import WatchedWeights, gradient_norms
-from fxdebug.safety.weak import Ref, WeakTable
+from fxdebug.lint.weights import WatchedWeights
 from fxdebug.schema.wording import dtype_name, rough
 
 _FEW = 0.2  # of the elements that have a gradient
@@ -98,51 +95,6 @@ def thrown_away_gradients(step: InspectedStep, training: Training) -> Iterator[F
     fed = [weight for weight in step.held if step.weights[weight].grad_norm]
     if are_lost and fed and last.are_gradients_as_left():
         yield step.found_in_the_update("thrown-away", fed, where=at(last.stack), passes=last.in_its_step)
-
-
-@dataclass
-class _Used:
-    """A gradient that a step has used, for as long as nothing has cleared it."""
-
-    gradient: Ref
-    version: int | None  # None once a backward pass has begun with it still there
-
-    def is_in(self, weight: Tensor) -> bool:
-        if weight.grad is None or id(weight.grad) != id(self.gradient()):
-            return False
-        return self.version in (None, compat.version(weight.grad))
-
-
-class UsedGradients:
-    """Follows the gradients that each optimiser's latest step has used."""
-
-    def __init__(self) -> None:
-        self._used: WeakTable[Optimizer, WeakTable[Tensor, _Used]] = WeakTable()
-
-    def before_pass(self) -> None:
-        for _, used in self._used.items():
-            kept = set(map(id, _still_there(used)))
-            for weight, entry in used.items():
-                if id(weight) in kept:
-                    entry.version = None
-                else:
-                    used.pop(weight)
-
-    def after_step(self, optimiser: Optimizer) -> list[Tensor]:
-        """The weights whose gradients the step before has used too, with a backward pass between the two."""
-        before = self._used.get(optimiser) or WeakTable()
-        stale = [weight for weight in _still_there(before) if before[weight].version is None]
-        used = self._used[optimiser] = WeakTable[Tensor, _Used]()
-        for weight in parameters_of(optimiser):
-            if weight.grad is not None:
-                used[weight] = _Used(Ref(weight.grad), compat.version(weight.grad))
-        return stale
-
-
-def _still_there(used: WeakTable[Tensor, _Used]) -> list[Tensor]:
-    """The weights that still have these gradients. A write through `.data` moves no version, so they are read too."""
-    weights = [weight for weight, entry in used.items() if entry.is_in(weight)]
-    return [weight for weight, norm in zip(weights, gradient_norms(weights), strict=True) if norm]
 
 
 def stale_gradients(step: InspectedStep, training: Training) -> Iterator[Finding]:

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import median_low
 from typing import NamedTuple
 
-from fxdebug.schema.curves import Points, peak_of, points
+from fxdebug.schema.curves import Points, peak_of, points, usual_norm, usual_peak, weight_norm
 from fxdebug.schema.data import Comparison, History, Node, Run
 from fxdebug.schema.facts import Curve, Number, part
 from fxdebug.schema.wording import is_a_comparison, rough
 
 _FAR = 10  # times the usual magnitude
-_RECENT = 5  # measurements
 _FAR_FOR_A_GRADIENT = 1000  # times that at which the backward pass began
 
 
@@ -26,7 +24,7 @@ class Magnitude:
 
 
 class Norms(NamedTuple):
-    """The norm of some weights, before the onset and at the end."""
+    """The norm of some weights, before the trouble and at the end."""
 
     usual: float = 0
     now: float = 0
@@ -78,17 +76,16 @@ class Magnitudes:
             text = f"norm {rough(norms.now)}, usually {rough(norms.usual)}"
             return Magnitude(f"{_span(node, ends)}; {text}" if ends else text, 0, norms.growth > 0)
         measured = self._earlier_peaks(node, ends)
-        usual = [peak for step, peak in measured if step < self._turn]
+        usual = usual_peak(self._history, [point for point in measured if point[0] < self._turn])
         if ends is not None:
             text, peak = _span(node, ends), peak_of(ends)
         elif measured and measured[-1][0] >= self._turn and self._run.ranges is None:
             text, peak = f"±{rough(measured[-1][1])} at step {measured[-1][0]:,}", measured[-1][1]
         else:
             return None
-        if not usual:
+        if usual is None:
             return Magnitude(text, peak, node.name in self._largest)
-        level = median_low(usual[-_RECENT:])  # a sudden rise is measured too, and is no usual size
-        return Magnitude(f"{text}, usually ±{rough(level)}", peak, peak > _FAR * max(level, 1))
+        return Magnitude(f"{text}, usually ±{rough(usual)}", peak, peak > _FAR * max(usual, 1))
 
     def of_gradient(self, node: Node) -> Magnitude | None:
         if (ends := self._gradients.get(node.name)) is None:
@@ -105,12 +102,9 @@ class Magnitudes:
         return inputs if ends and inputs and abs(inputs[-1][1] - peak_of(ends)) <= 1e-4 * peak_of(ends) else []
 
     def norms_of(self, node: Node) -> Norms:
-        """A parameter's norm before the onset and at the end, which the history has in the place of its range."""
-        if node.kind != "parameter" or self._history.onset is None:
-            return Norms()
-        norms = points(self._history.steps, self._history.weight_norms.get(node.target, ()))
-        usual = [norm for step, norm in norms if step < self._turn]
-        return Norms(usual[-2:][0], norms[-1][1]) if usual else Norms()
+        """A parameter's norm before the trouble and at the end, which the history has in the place of its range."""
+        usual = usual_norm(self._history, node.target) if node.kind == "parameter" else None
+        return Norms() if usual is None else Norms(usual, weight_norm(self._history, node.target)[-1][1])
 
 
 class Errors(Magnitudes):
