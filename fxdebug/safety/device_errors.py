@@ -12,9 +12,10 @@ _STICKY = re.compile(
     rf"{_ASSERT}|illegal (memory access|instruction)|misaligned address|unspecified launch failure|uncorrectable ECC"
 )
 _LOST_WORK = "command buffer execution failed"  # on MPS, for any cause but a kernel's own check
-_NO_HOST_MEMORY = re.compile(r"can't allocate memory|not enough memory|std::bad_alloc")
+_NO_HOST_MEMORY = re.compile(r"(can't|Cannot) allocate memory|not enough memory|std::bad_alloc|^bad allocation")
 _NO_MEMORY = re.compile(
-    r"(CUDA|HIP|XPU|MPS backend|error:|\[(CUDA|HIP)\]:) out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED"
+    r"(CUDA|HIP|[XN]PU|MPS backend|error:|\[(CUDA|HIP)\]:.*) out of memory|(_STATUS|FFT)_\w*ALLOC(ATION)?_FAILED"
+    r"|_ERROR_OUT_OF_(DEVICE_)?MEMORY|RESOURCE_EXHAUSTED: Out of memory"
     rf"|^Invalid buffer size: |{_NO_HOST_MEMORY.pattern}"
 )
 _ASKED = re.compile(r"(?:ried to allocate|Unable to allocate|Invalid buffer size:) (\d{1,20}(?:\.\d*)?) ([bKMGTPE])")

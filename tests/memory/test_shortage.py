@@ -255,7 +255,11 @@ def test_one_huge_request_is_the_cause_whatever_else_has_grown(growth, library):
         ("Triton Error [CUDA]: out of memory", True),
         ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
         ("Invalid buffer size: 20.00 GB", True),
+        ("cuFFT error: CUFFT_ALLOC_FAILED", True),
+        ("Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)", True),
+        ("bad allocation", True),
         ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", False),
+        ("the sampler got a bad allocation of classes", False),
         ("the replay buffer size is invalid", False),
     ],
 )
