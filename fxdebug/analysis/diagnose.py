@@ -81,7 +81,8 @@ def _with_probe_gradients(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
 def _explained(run: Run, failure: Failure, red: Vertex | None) -> Run:
     """What built up comes first, since the red node is then only where it ended. So does a root that lies around it."""
     around = list(circumstances.findings(run.circumstances or {}))
-    findings = [*(one for one in around if one.rank is Rank.ROOT), *map(Finding, failure.hints)]
+    roots = [one for one in around if one.rank is Rank.ROOT]
+    findings = list(map(Finding, failure.hints))
     if red:
         own_message = red.node.facts.get("own_error", failure.message)
         at_red = _findings(red, dataclasses.replace(failure, message=own_message))
@@ -93,7 +94,7 @@ def _explained(run: Run, failure: Failure, red: Vertex | None) -> Run:
         weight = trends.first_weight_to_grow(run.history)
         related = tuple(node.name for node in run.nodes if node.kind == "parameter" and node.target == weight)
         failure = dataclasses.replace(failure, related=related)
-    return conclude(dataclasses.replace(run, failure=failure), trends.put_first(run, findings))
+    return conclude(dataclasses.replace(run, failure=failure), trends.put_first(run, roots, findings))
 
 
 def _findings(red: Vertex, failure: Failure) -> list[Finding]:

@@ -51,12 +51,15 @@ class Turn:
         return ", or clip_grad_norm_: nothing clips the gradients"
 
 
-def put_first(run: Run, others: list[Finding]) -> list[Finding]:
-    """The history's findings, and then the others. Once it gives the cause, how the job overflowed is a detail."""
+def put_first(run: Run, roots: list[Finding], others: list[Finding]) -> list[Finding]:
+    """The history's findings, the roots that lie around the step, and the others.
+
+    Once the history gives the cause, how the red op overflowed is a detail.
+    """
     own = findings(run)
     if own and own[0].rank == Rank.ROOT:
-        others = [one if one.rank == Rank.ROOT else dataclasses.replace(one, rank=Rank.DETAIL) for one in others]
-    return [*own, *others]
+        others = [dataclasses.replace(finding, rank=Rank.DETAIL) for finding in others]
+    return [*own, *roots, *others]
 
 
 def findings(run: Run) -> list[Finding]:
