@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -62,6 +63,9 @@ def clash(
     suspects = interleaved([*(_suspects(side, past) for side, past in traced), then])
     suspects += [side.tensor.maker for side in sides if not side.tensor.is_outsider]
     yield Finding(hint, [*first, *ops_first(suspects)], sides)
+    if len(sides) == 2:
+        yield from _batch_remade(*sides)
+        yield from _batch_remade(*reversed(sides))
     origins = []
     is_plain = True  # from the operands' own lines in the summary
     for side, past in traced:
@@ -77,6 +81,22 @@ def clash(
         text = f"the {size} comes from {setter}" + "".join(f", the {n} from {s}" for n, s in others)
         yield Finding(text, rank=Rank.DETAIL if is_plain else Rank.USUAL)
     yield Finding(advice=advice or _where_to_change(sides))
+
+
+def _batch_remade(side: Axis, other: Axis) -> Findings:
+    """A `view(-1, features)` with the wrong number of features, which raises nothing and changes the batch."""
+    view = axes.history(side).origin
+    op = view.tensor
+    goal = op.trailing_sizes() if op.function in ("view", "reshape") and view.dim == 0 else None
+    if not (goal and len(goal) == 2 and goal[0] == -1 and op.operands):
+        return
+    before = op.operands[0]
+    # To keep the last dimension is to merge the others on purpose, as of a batch of sequences.
+    if before.rank > 2 and before.shape[0] == other.size != side.size and goal[1] not in (1, before.shape[-1]):
+        features = math.prod(before.shape[1:])
+        hint = f"{words.source(op)} turns a batch of {other.size} into {side.size} rows: each sample of {before.info}"
+        hint += f" has {features} features, not {goal[1]}"
+        yield Finding(hint, advice=f"use flatten(1), and size the next layer for {features} features", rank=Rank.ROOT)
 
 
 def _where_to_change(sides: Sequence[Axis]) -> str:

@@ -18,7 +18,7 @@ _SAME_COLLECTIVES = (
     "make every rank run the same collectives in the same order; look for a branch on the rank or the data"
 )
 _STEPS_OR_BRANCH = (
-    "give every rank the same number of batches and let none skip a step, or use DDP's join();"
+    "give every rank the same number of batches, or use DDP's join(), and all_reduce any decision to skip or stop;"
     " if only some ranks take that line, move the collective out of its branch"
 )
 _THROUGH_DDP = (
@@ -46,7 +46,7 @@ def of_a_loader(process: Process, starved: int = 1) -> Run:
     entry = process.entry
     batch = entry.batch or Batch()
     what = loaders.subject(batch)
-    advice = "give that call a time limit"
+    advice = "if that line is in a loop that retries, bound the loop; if it waits, give it a time limit"
     if batch.worker is not None:
         advice += "; in a worker, also look for a lock or a connection from before the fork"
     if batch.is_advancing:

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
-from fxdebug.schema.data import MAX_HINTS, Edit, EditKind, Failure, Run, Verdict
-from fxdebug.schema.wording import count, is_generated, listed
+from fxdebug.schema.data import MAX_HINTS, Edit, EditKind, Failure, Node, Run, Verdict
+from fxdebug.schema.wording import count, is_generated, is_stored, listed, name_of
 
 Rule = Literal[
     "raised",  # by the pass
@@ -78,6 +78,18 @@ def explain_right(run: Run, passes: int) -> Run:
     return dataclasses.replace(run, verdict=Verdict(f"came through {number} intact", ""), comparison=comparison)
 
 
+def verdict_on_a_pass(compared: Run) -> Verdict | None:
+    """What `compare` has concluded, without the advice that is meant for a model's author."""
+    assert compared.failure is not None
+    verdict = compared.verdict
+    if verdict is None or compared.failure.kind != "mismatch":
+        return verdict and dataclasses.replace(verdict, advice="")
+    if any(node.name == compared.failure.node and is_stored(node) for node in compared.nodes):
+        advice = "look at the formula for each new weight and bias: together they have to do what the old nodes did"
+        return dataclasses.replace(verdict, advice=advice)
+    return verdict
+
+
 def explain_broken_graph(run: Run, rule: Rule) -> Run:
     """The run of a graph that was broken as it was given."""
     assert run.failure is not None
@@ -100,7 +112,7 @@ def explain(run: Run, rule: Rule, place: str, line: str, suspect: Suspect | None
     rows = tuple(_lines(run, line, suspect))
     cause = _cause(run, failure, suspect) if rule == "results" and suspect else ""
     advice, hints = _advice_and_hints(run, rule)
-    if rule == "results" and (failure.kind != "mismatch" or not advice):  # other advice is for a model's author
+    if rule == "results" and not advice:
         advice = f"change {stage}, so that its nodes give the values, shapes and dtypes of those that it replaces"
     if not cause and hints:
         cause, hints = hints[0], hints[1:]
@@ -186,9 +198,22 @@ def _cause(run: Run, failure: Failure, suspect: Suspect) -> str:
         nodes = listed(new) if len(new) <= _MAX_NEARBY else count(len(new), "node")
         verb = " to replace" if len(new) == 1 else ", which together replace"
         return f"{stage} added {nodes}{verb} {_title(run, suspect.replaced)}"
+    if suspect.edited == failure.node and (stand_ins := _stand_ins(run, suspect.edited)):
+        old = [_title(run, name) for name in run.edits[suspect.edited].former_inputs]
+        return f"{stage} made {red} use {listed([name_of(node) for node in stand_ins])} in the place of {listed(old)}"
     if suspect.edited == failure.node:
         return f"{stage} {kind} {red}" + (", though another node may be at fault" if failure.candidates else "")
     return f"{stage} left {red} as it was; its nearest edit is that it {kind} {_title(run, suspect.edited)}"
+
+
+def _stand_ins(run: Run, changed: str) -> list[Node]:
+    """The old nodes that a changed one now uses, where it used nodes that have been removed."""
+    edits = run.edits or {}
+    if not edits[changed].former_inputs:
+        return []
+    inputs = next(node.inputs for node in run.nodes if node.name == changed)
+    used_before = re.findall(r"\w+", edits[changed].before)
+    return [node for node in run.nodes if node.name in inputs and node.name not in (*edits, *used_before)]
 
 
 def _lines(run: Run, line: str, suspect: Suspect | None) -> Iterator[Row]:
@@ -214,6 +239,7 @@ def _lines(run: Run, line: str, suspect: Suspect | None) -> Iterator[Row]:
         shown += [suspect.replaced, *new]
     else:
         yield from _of_edit(edits[red], "before", "after")
+        yield from (("uses", node.stack[-1].code) for node in _stand_ins(run, red) if is_generated(node.stack))
     others = dict.fromkeys([*(suspect.group if suspect else ()), *run.failure.related, *_rivals(run, run.failure)])
     for name in nearest([name for name in others if name in edits and name not in shown]):
         yield from _of_edit(edits[name], "changed", "into")

@@ -153,8 +153,11 @@ class Reference(Listener):
         return self._stages_like(fused, data)
 
     def stages_after(self, operand: Entry, data: Tensor) -> list[Entry]:
-        """The steps of this tensor's size inside a fused norm that takes the operand, or has it as a step."""
-        users = (user for name in VARIANCE for user in self.users_of(operand, name) if user.operands[0] is operand)
+        """The steps of this tensor's size inside a fused norm that takes the operand or a view, or has it as a step."""
+        taken = [operand, *self.views_of(operand)]
+        users = (
+            user for one in taken for name in VARIANCE for user in self.users_of(one, name) if user.operands[0] is one
+        )
         fused = self.entries[operand.value] if operand.stage else next(users, None)
         if fused is None or None in fused.operands or fused.op.spec.name not in VARIANCE:
             return []

@@ -74,7 +74,7 @@ class Reporter:
         diff = Diff(before, after)
         shapes = self._call.shapes(before.module) | self._call.shapes(after.module)
         run = run_of(self._name, diff, shapes, {node.name: node for node in report.nodes})
-        run = dataclasses.replace(run, verdict=report.verdict)
+        run = dataclasses.replace(run, verdict=words.verdict_on_a_pass(report))
         failure = _in_the_graphs_nodes(report, report.failure, after)
         if failure.node is None and failure.kind == "exception":  # the call itself, if the inputs have changed
             inputs = (entry for entry in diff.edits if entry.node.op == "placeholder" and not entry.path)

@@ -38,7 +38,10 @@ Row = tuple[str, str]  # a word for the margin, and its text
 VERDICT_WORDS = ("cause", "try", "hint")  # the other rows of `advice` are evidence
 OPERANDS_IN_A_BOX = 5  # that of the red node, in the picture and in the viewer
 _MAX_DIMS = 12
-_RUN_IT_AGAIN = re.compile(r"\s(Hint: enable anomaly detection|CUDA kernel errors might be asynchronously).*", re.S)
+# Where torch's errors go on to general advice, mostly to run the job again. The report has something better.
+_TORCHS_ADVICE = re.compile(
+    r"\s(Hint: enable anomaly detection|Saved intermediate values of the graph|CUDA kernel errors might be).*", re.S
+)
 _BACKWARD_CALLS = ("backward", "torch.autograd.backward", "torch.autograd.grad")
 _KIND_NAMES = {"rewritten": "written through a view", "marker": "Python code"}
 
@@ -309,10 +312,10 @@ def is_an_error(failure: Failure) -> bool:
 
 
 def error_line(failure: Failure) -> str:
-    """An exception as Python prints it, but for torch's advice to run the job again. Otherwise the message alone."""
+    """An exception as Python prints it, but for torch's general advice. Otherwise the message alone."""
     if failure.kind != "exception":
         return failure.message
-    message = _RUN_IT_AGAIN.sub(" …", failure.message) if failure.node else failure.message
+    message = _TORCHS_ADVICE.sub(" …", failure.message) if failure.node else failure.message
     return ": ".join(part for part in (failure.error_type, message) if part)
 
 

@@ -101,6 +101,14 @@ SHAPES = {
     "scalars": (lambda: torch.cat([x(), x()]), "use stack", lambda: torch.stack([x(), x()])),
     "ranks": (lambda: torch.cat([x(2, 3), x(3)]), "to 2 dimensions", lambda: torch.cat([x(2, 3), x(3).unsqueeze(0)])),
     "flatten": (lambda: x(2, 3, 3).view(-1, 8), "flatten(1)", lambda: nn.Linear(9, 2)(x(2, 3, 3).flatten(1))),
+    "batch remade": (
+        lambda: F.cross_entropy(x(2, 4, 3, 3).view(-1, 12), ids(2)), "for 36 features",
+        lambda: F.cross_entropy(nn.Linear(36, 2)(x(2, 4, 3, 3).flatten(1)), ids(2)),
+    ),
+    "steps merged on purpose": (
+        lambda: F.cross_entropy(x(2, 4, 3).view(-1, 3), ids(2)), "change the 8 of view",
+        lambda: F.cross_entropy(x(2, 4, 3).view(-1, 3), ids(8)),
+    ),
     "last batch": (lambda: x(3, 8).view(5, 2, 4), "which has 3", lambda: x(3, 8).view(3, 2, 4)),
     "strides": (lambda: x(2, 3).t().view(6), "reshape()", lambda: x(2, 3).t().reshape(6)),
     "unflatten": (lambda: x(6).unflatten(0, (2, 2)), "product is 6", lambda: x(6).unflatten(0, (2, 3))),
@@ -189,6 +197,7 @@ OTHERS = {
         lambda: F.relu(ATTENTION(*[x(2, 4)] * 3)), "take [0]", lambda: F.relu(ATTENTION(*[x(2, 4)] * 3)[0]),
     ),
     "max": (lambda: LINEAR(x(2, 4).max(0)), ".values", lambda: LINEAR(x(2, 4).max(0).values)),
+    "comma": (lambda: LINEAR((x(4).relu(),)), "remove the comma", lambda: LINEAR(x(4).relu())),
     "list": (lambda: LINEAR([x(4), x(4)]), "torch.stack", lambda: LINEAR(torch.stack([x(4), x(4)]))),
     "array": (lambda: LINEAR(np.ones(4, "f")), "as_tensor", lambda: LINEAR(torch.as_tensor(np.ones(4, "f")))),
     "no return": (

@@ -122,7 +122,7 @@ def layer_norm_by_hand(x, dim=-1, correction=0, eps=1e-5, root=torch.sqrt, last=
     ("mistake", "function", "hint"),
     [
         ({"dim": -2}, "mean", "^$"),
-        ({"correction": 1}, "var", r"^this is 1\.143 times the variance of layer_norm .* in the reference\n"),
+        ({"correction": 1}, "var", r"^var divides by 7, where the reference divides by 8"),
         ({"eps": 0.01}, "add", r"^this adds 0\.01 to the variance of .*, where the reference has eps 1e-05; use"),
         ({"root": torch.log1p}, "log1p", "^$"),
         ({"last": torch.sin}, "sin", "^$"),
@@ -269,6 +269,16 @@ def test_a_right_weight_is_not_blamed_for_another_ops_way_of_using_it(product):
     reference = Holder(lambda self, x: product(x.tanh(), self.weight), weight=weight)
     assert told(reference, Holder(lambda self, x: F.linear(x.relu(), self.weight), weight=weight)) == ("relu", "")
     assert told(reference, Holder(lambda self, x: F.linear(x.tanh(), self.weight), weight=weight)) is None
+
+
+@pytest.mark.parametrize(("scale", "correction", "is_told"), [(1, 1, True), (1.5, 0, False)])
+def test_a_channels_first_norm_is_followed_into_the_fused_one_and_told_its_correction(scale, correction, is_told):
+    def by_hand(x):
+        variance = x.var(1, keepdim=True, correction=correction)
+        return (x - x.mean(1, keepdim=True)) / (scale * variance + 1e-5).sqrt()
+
+    op, said = told(lambda x: F.layer_norm(x.mT, (8,)).mT, by_hand, torch.randn(2, 8, 5))
+    assert (op == "var") == ("give var correction=0" in said) == is_told
 
 
 def test_a_bias_that_one_side_lacks_is_named():

@@ -46,6 +46,28 @@ def test_what_compare_concludes_is_the_advice_but_no_advice_on_the_model_is_give
     assert "change cut_a_column, so that" in summary and "change the 3" not in summary
 
 
+def test_a_node_that_takes_a_removed_ones_place_is_shown_with_its_line():
+    def merge(module):
+        first, second = module.graph.find_nodes(op="call_method", target="softmax")
+        second.replace_all_uses_with(first)
+        module.graph.erase_node(second)
+        module.recompile()
+
+    graph = fx.symbolic_trace(lambda x: x.softmax(dim=0) * x.softmax(dim=1).sin())
+    summary = fxdebug.check_passes(graph, [merge], (torch.randn(2, 4),)).summary()
+    assert "merge made sin use softmax in the place of softmax_1" in summary
+    assert "softmax = x.softmax(dim = 0)" in summary and "softmax_1 = x.softmax(dim = 1)" in summary
+
+
+def test_a_pass_that_rewrites_a_weight_is_not_told_to_copy_the_old_one():
+    def fold(module):
+        module.get_submodule("0").weight.data.normal_()
+
+    graph = fx.symbolic_trace(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+    summary = fxdebug.check_passes(graph, [fold], (torch.randn(2, 8),)).summary()
+    assert "the formula for each new weight" in summary and "load" not in summary
+
+
 def test_the_summary_has_the_pass_its_line_and_the_nodes_code_before_and_after():
     report = check(as_expit, forget_alpha, divide_by_multiplying)
     assert blamed(report) == ("forget_alpha", "difference")

@@ -1,9 +1,10 @@
 """Why a candidate differs from its reference, from what `compare` measured at the red node."""
 
+import math
 from typing import Any
 
 from fxdebug.analysis import words
-from fxdebug.analysis.finding import Finding, Findings, Table
+from fxdebug.analysis.finding import Finding, Findings, Rank, Table
 from fxdebug.analysis.graph import Vertex
 from fxdebug.schema import ops
 from fxdebug.schema.data import Failure
@@ -11,6 +12,7 @@ from fxdebug.schema.facts import Mismatch, part
 from fxdebug.schema.wording import number, rough, sizes
 
 _CANCELS = 8  # times, by which an op's operands are larger than what is left of them
+_LOAD_IT = "it looks as if it had never been loaded: load_state_dict with strict=True lists the keys that don't match"
 _RANDOM = ops.DROPOUTS | ops.words("rand randn rand_like randn_like randint bernoulli multinomial normal uniform")
 
 
@@ -39,9 +41,9 @@ def wrong_weight(red: Vertex, failure: Failure) -> Findings:
         yield Finding(hint, advice="look at how it is reshaped, permuted or joined where the weights are copied")
     elif "filled_with" in facts:
         fill = number(float(facts["filled_with"]))
-        yield Finding(f"{name} is all {fill}, unlike {theirs}, as if it had never been loaded")
+        yield Finding(f"{name} is all {fill}, unlike {theirs}", advice=_LOAD_IT)
     elif facts.get("is_unrelated"):
-        yield Finding(f"{name} has nothing in common with {theirs}, as if it had never been loaded")
+        yield Finding(f"{name} has nothing in common with {theirs}", advice=_LOAD_IT)
     yield Finding(advice=f"copy {theirs} into it, unchanged")
 
 
@@ -83,6 +85,18 @@ def constant_factor(red: Vertex, failure: Failure) -> Findings:
         factor = number(facts["factor"])
         yield Finding(f"this is {factor} times {facts['their_result']} in the reference")
         yield Finding(advice=f"look for a scale that one side lacks: dividing this by {factor} gives the reference's")
+
+
+def other_correction(red: Vertex, failure: Failure) -> Findings:
+    """A variance that divides by n - 1 on one side, and by n on the other."""
+    factor = _facts(red).get("factor")
+    if factor is None or not red.operands or not red.numel or (n := red.operands[0].numel // red.numel) < 2:
+        return
+    of_variances = factor**2 if red.function == "std" else factor
+    for mine, theirs in ((n - 1, n), (n, n - 1)):
+        if math.isclose(of_variances - 1, theirs / mine - 1, rel_tol=0.05):
+            hint = f"{red.function} divides by {mine}, where the reference divides by {theirs}"
+            yield Finding(hint, advice=f"give {red.function} correction={n - theirs}", rank=Rank.ROOT)
 
 
 def few_elements(red: Vertex, failure: Failure) -> Findings:
@@ -178,6 +192,7 @@ RULES: Table = [
     (None, other_arguments),
     (None, other_op),
     (None, constant_factor),
+    ({"var", "std"}, other_correction),
     (None, few_elements),
     (_RANDOM, random_draws),
     (None, rounding),

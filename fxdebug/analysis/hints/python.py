@@ -97,6 +97,8 @@ def container_as_tensor(red: Vertex, failure: Failure) -> Findings:
                 advice = "take [0] of it: MultiheadAttention returns (output, weights)"
             elif makers[0].function in _WITH_INDICES:
                 advice = f"take .values or .indices of it: {makers[0].function} returns both"
+            elif kind == "tuple" and len(item) == 1:
+                advice = "take [0] of it, or remove the comma that makes it a tuple of one"
             elif kind == "list" and len({tensor.shape for tensor in held}) == 1:
                 advice = "join its tensors with torch.stack or torch.cat, or take the one that is meant"
             hint = f"{what}: it holds {_contents(held)} from {words.source(makers[0])}"
