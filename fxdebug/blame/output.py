@@ -155,7 +155,8 @@ def explain_origin(blame: Blame, origin: Value) -> None:
     tape = blame.tape
     blame.facts["masks"] = _masks_behind(tape, origin)
     with faults.contained("measure the operands"), compat.unobserved():
-        if name := converted_from(tape, origin):
+        masks = masks_of(_inputs(tape, origin))
+        if name := converted_from(tape, masks[0] if len(masks) == 1 else origin):
             blame.facts["made_from"] = name
         if origin.op != OUTSIDE:
             way = way_of_the_largest(tape, tape.ops[origin.op])
@@ -165,14 +166,15 @@ def explain_origin(blame: Blame, origin: Value) -> None:
 
 
 def _behind_the_first_element(tensors: Tensors, origin: Value) -> Facts:
-    """The masks that did the harm, and the birth of a 0 that the op met, or a logarithm before it."""
+    """The masks that did the harm, and the birth of the 0 that the op met, or else a logarithm before it."""
     tape, op = tensors.tape, tensors.tape.ops[origin.op]
     masks, found = masks_of(op.inputs), Facts()
     place = _first_bad_place(tensors, origin) if len(masks) > 1 else None
     if place is not None and (shares := mask_shares(tensors, op, place)):
         masks = tuple(shares)
         found = {"masks": list(shares), "mask_shares": list(shares.values())}
-    for value in (origin, *(mask for mask in masks if tape.function_of(mask) in ops.LOGARITHMS)):
+    logarithms = [mask for mask in masks if tape.function_of(mask) in ops.LOGARITHMS]
+    for value in logarithms if masks else [origin]:  # a 0 that meets a mask's infinity is innocent
         place = _first_bad_place(tensors, value)
         if place is not None and (zero := explain_zero(tensors, tape.ops[value.op], place)):
             return found | zero

@@ -12,6 +12,7 @@ from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.job.sample_names import every_sample, find_sample
 from fxdebug.schema import ops
 from fxdebug.schema.circumstances import Sample
+from fxdebug.schema.facts import Facts
 from fxdebug.schema.wording import flag_name
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import spell
@@ -30,7 +31,10 @@ def add_sample(blame: Blame, optimiser: TrackedOptimiser | None, step: int) -> N
         origin = blame.facts.get("nonfinite_operand_born_in")
         if origin is None:
             return
-    if isinstance(origin, Value) and origin.op == OUTSIDE and origin.faults and not origin.is_parameter:
+    masks = blame.facts.get("masks", [])
+    if len(masks) == 1 and masks[0].samples is not None and "masked_rows" not in _facts_of(blame.tape, origin):
+        _add_bad_value(blame, masks[0])  # a -inf in the data has passed for a mask
+    elif isinstance(origin, Value) and origin.op == OUTSIDE and origin.faults and not origin.is_parameter:
         _add_bad_value(blame, origin)
     elif blame.tape.readable:
         if isinstance(origin, Value) and origin.op != OUTSIDE:
@@ -42,8 +46,15 @@ def add_sample(blame: Blame, optimiser: TrackedOptimiser | None, step: int) -> N
             blame.circumstances["outlier"] = earlier.facts, earlier.step
 
 
+def _facts_of(tape: Tape, origin: object) -> Facts:
+    op = tape.op_of(origin) if isinstance(origin, Value) else None
+    return (op and op.facts) or {}
+
+
 def _add_bad_value(blame: Blame, value: Value) -> None:
     tensor, bad = value.tensor(), value.bad_values
+    if bad is None and tensor is not None and not value.is_stale and blame.tape.readable:
+        bad = reading.bad_values(tensor)
     if bad is None or not bad.coordinates or value.samples is None:
         return
     place = bad.coordinates[0]
@@ -75,7 +86,7 @@ def _add_blank_sample(blame: Blame, origin: Value) -> None:
     value, place = _as_loaded(tensors, *spot)
     if value.samples is None or not (held := elements_at(tensors, [value], place)):
         return
-    facts = blame.tape.ops[origin.op].facts or {}
+    facts = _facts_of(blame.tape, origin)
     is_one_number = "all_ignored" in facts or ("nothing_counted" in blame.facts and not origin.shape)
     data = tensors.of(value)
     if is_one_number and data is not None and (data == held[0].number).all():

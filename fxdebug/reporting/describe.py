@@ -224,7 +224,7 @@ def _add_circumstances(check: Check, blame: Blame, surroundings: Surroundings, m
         blame.circumstances["is_incurable"] = True
     with compat.unobserved():
         bad_samples.add_sample(blame, moment.optimiser if moment else None, moment.step if moment else 0)
-    if isinstance(origin, Value) and origin.op == OUTSIDE and not _SOURCES.isdisjoint(blame.circumstances):
+    if isinstance(origin, Value) and not _SOURCES.isdisjoint(blame.circumstances):
         blame.facts["source_is_known"] = True
 
 

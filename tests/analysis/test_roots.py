@@ -106,11 +106,12 @@ def test_a_bad_array_goes_by_the_callers_name(way, convert, reports):
     assert re.match(r"(the variable )?advantages ", loaded(reports)[0].verdict.cause) and unrelated.size
 
 
-def test_a_list_goes_by_its_name_in_the_source(reports):
-    model, advantages = mlp(), [1, 2, math.nan, 4]
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_list_goes_by_its_name_in_the_source(bad, reports):
+    model, advantages = mlp(), [1, 2, bad, 4]
     with checking("run", model):
         update(model, torch.tensor(advantages))
-    assert loaded(reports)[0].verdict.cause == "advantages already held NaN before it became a tensor"
+    assert re.match("advantages already held (NaN|inf) before it became a tensor", loaded(reports)[0].verdict.cause)
 
 
 def test_of_two_like_arrays_the_source_tells_which_was_passed():

@@ -53,6 +53,11 @@ def test_a_nan_in_the_data_is_traced_to_its_sample_though_batches_are_fetched_ah
     assert re.search(r"the NaN at \[(\d),2\] came in with the data: row \1 of the batch is sample 37 ", said(report))
 
 
+def test_the_logarithm_of_silence_is_traced_to_its_sample_too(reports):
+    cause = first_report("run", DataLoader(data(-math.inf), 8), reports, nn.Linear(4, 1)).verdict.cause
+    assert cause == "the -inf at [5,2] came in with the data: row 5 of the batch is sample 37 of the data set"
+
+
 def test_with_workers_too(reports):
     assert "is sample 37 of" in said(first_report("run", DataLoader(data(), 4, True, num_workers=2), reports))
 

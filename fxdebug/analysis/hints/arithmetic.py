@@ -22,6 +22,7 @@ _DOMAINS: dict[str, tuple[str, Callable[[float], bool]]] = {
 }
 _ROUNDING = 1e-4
 _GAPS = {"float16": "1e-3", "bfloat16": "1e-2"}  # from 1, which these can't come nearer to
+OPEN_ROW = "leave one position open in each row; for a row that is rightly empty, open it and zero its result"
 FINITE_MASK = "write a large finite number in the place of -inf, such as -1e30, or -1e4 in float16"
 
 
@@ -165,16 +166,19 @@ def infinities_met(red: Vertex, failure: Failure) -> Findings:
                 behind = infinite.makers(2)
                 yield Finding(hint, [*behind, *zero.makers(2)], advice=_against_a_product(infinite, behind))
     elif left.is_infinite and right.is_infinite:
+        advice = FINITE_MASK if masks else ""
+        if masks and any(maker.function in ("logsumexp", "max", "amax") for maker in right.makers(1)):
+            advice = OPEN_ROW  # the row's greatest is -inf too
         form = "inf / inf" if "div" in red.function else "inf − inf"
         hint = f"{form}: {left.name} holds {left.value} where {right.name} holds {right.value}{written}"
-        yield Finding(hint, interleaved([left.makers(2), right.makers(2)]), advice=FINITE_MASK if masks else "")
+        yield Finding(hint, interleaved([left.makers(2), right.makers(2)]), advice=advice)
 
 
 def _against_a_product(infinite: Side, behind: list[Vertex]) -> str:
     if behind and behind[0].function in zeros.LOGS and behind[0].operands:
-        return (
-            f"use xlogy, which gives 0 there; if that needs a gradient, {zeros.guard_for_a_log(behind[0].operands[0])}"
-        )
+        operand = behind[0].operands[0]
+        otherwise = f"{zeros.guard_for_a_log(operand)}; or use xlogy, which gives 0 there, if no gradient is needed"
+        return zeros.stable_log(operand) or otherwise
     if infinite.tensor is None:
         return "write the infinity with masked_fill or where, and not with a product"
     return f"put 0 into {infinite.name} there with masked_fill or where, before the product"

@@ -6,9 +6,9 @@ import math
 from fxdebug.analysis import axes, lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Rank, Table, clash, interleaved, makers_of, present
 from fxdebug.analysis.graph import Axis, Vertex
-from fxdebug.analysis.hints.arithmetic import has_finite_operands, made_nan, mask_sources
+from fxdebug.analysis.hints.arithmetic import OPEN_ROW, has_finite_operands, made_nan, mask_sources
 from fxdebug.analysis.hints.views import emptied
-from fxdebug.analysis.hints.zeros import LEAST_HALF, epsilon_for
+from fxdebug.analysis.hints.zeros import LEAST_HALF, LOGS, epsilon_for
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import INFINITIES
@@ -58,9 +58,9 @@ def masked_row(red: Vertex, failure: Failure) -> Findings:
     hint += f" ({facts['masked_rows']} of {facts['rows']} rows)"
     if masks := mask_sources(red):
         hint += f", masked by {masks}"
-    advice = "leave one position open in each row; for a row that is rightly empty, open it and zero its result"
+    advice = OPEN_ROW
     if len(facts.get("mask_shares", ())) > 1:
-        advice = "make the masks leave one position open between them, such as a query's own"
+        advice = "make the masks leave at least one position open between them"
     yield Finding(hint, _mask_makers(red), advice=advice)
     yield Finding("a softmax over nothing is 0/0", rank=Rank.DETAIL)
 
@@ -112,7 +112,7 @@ def no_target_counts(red: Vertex, failure: Failure) -> Findings:
         makers = [lineage.value_makers(tensor, 2) for tensor in present(red.tensor("weight"), target)]
         advice = 'give each class a weight above 0, or take reduction="sum" and divide by the batch size'
         yield Finding("every target's class has weight 0, so the mean is 0/0", interleaved(makers), advice=advice)
-    elif red.facts("masks") and red.info.flag == "inf":
+    elif red.info.flag == "inf" and any(mask.function not in LOGS for mask in red.facts("masks")):
         if red.node.kwargs.get("label_smoothing"):
             whose = "with label_smoothing every score counts, and one"
             advice = "turn label_smoothing off, or smooth by hand over the classes that aren't masked"
@@ -211,7 +211,20 @@ def turned_to_nan(red: Vertex, failure: Failure) -> Findings:
 
 def suspects(red: Vertex, failure: Failure) -> Findings:
     """What made the operands and masks of an op that no rule knows."""
-    yield Finding(related=[*_mask_makers(red), *makers_of(red.operands[:3])][:3])
+    facts, masks, subject = red.node.facts, red.facts("masks"), words.subject(red)
+    hint = advice = ""
+    if masks and not facts.get("source_is_known"):
+        hint = f"{subject} computed with the {words.flag(masks[0])} from {mask_sources(red)}"
+        advice = f"keep the infinite elements out of {subject}: select the others first, or fill these with a number"
+        if name := facts.get("made_from"):
+            hint = (
+                f"{name} already held {words.flag(masks[0])} before it became a tensor, and {subject} computed with it"
+            )
+            advice = IN_THE_DATA.format(name=name)
+    elif red.function in ops.UNARY_MATH | ops.BINARY_MATH and red.operands and has_finite_operands(red):
+        hint = f"{subject} has no finite value for what it was given"
+        advice = f"keep {wording.listed([words.name(tensor) for tensor in red.operands])} where {subject} is defined"
+    yield Finding(hint, [*_mask_makers(red), *makers_of(red.operands[:3])][:3], advice=advice)
 
 
 RULES: Table = [

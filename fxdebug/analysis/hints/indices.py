@@ -67,16 +67,19 @@ def _against_a_bad_index(red: Vertex, name: str, axis: Axis | None) -> str:
         return f"if {value} marks padding, put a valid index there first, as with clamp(min=0), and mask the result"
     if is_a_loss and value == highest == 255 > limit:
         return "map 255 to its class, as an image's mask needs, or pass ignore_index=255 if it marks what to skip"
-    room = f"make room for {highest + 1}"
+    setter = axes.history(axis).setter if axis else None
     if red.function.startswith("embedding"):
-        room += f" rows in {words.subject(red) if words.is_layer(red) else 'the table'}"
+        room = f"make room for {highest + 1} rows in {words.subject(red) if words.is_layer(red) else 'the table'}"
     elif red.function == "one_hot":
-        room += " classes with num_classes"
-    elif axis:
-        room += f" in {words.source(axes.history(axis).setter)}"
+        room = f"pass num_classes={highest + 1}"
+    elif is_a_loss:
+        layer = words.subject(setter) if setter and words.is_layer(setter) else "the model"
+        room = f"raise the outputs of {layer} to {highest + 1}"
+    else:
+        room = f"index a dimension of {highest + 1} or more, if this is the wrong one"
     if highest == limit > 0:
         return f"{room}, or subtract 1 from {name} if they count from 1"
-    return f"{room}, or mend what makes {name}, so that it stays below {limit}"
+    return f"mend what makes {name}, so that it stays below {limit}; or {room}"
 
 
 def _are_positions(red: Vertex, indices: Vertex, axis: Axis | None) -> bool:

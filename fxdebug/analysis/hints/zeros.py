@@ -53,13 +53,15 @@ def _is_a_count(tensor: Vertex) -> bool:
 
 def guard_for_a_log(operand: Vertex) -> str:
     """The advice for the logarithm of a 0: a stable form if there is one, and else a floor."""
+    return stable_log(operand) or f"pass {applied(operand, f'clamp(min={epsilon_for(operand)})')} to log"
+
+
+def stable_log(operand: Vertex) -> str:
+    """The advice to compute the operand's logarithm without the operand, if torch can."""
     op = lineage.value_maker(operand).maker
     while op.function in ("rsub", "sum", "mean", "gather", "getitem") and op.operands:
         op = lineage.value_maker(op.operands[0]).maker
-    if op.function == "exp":
-        return _IN_LOGARITHMS
-    floor = applied(operand, f"clamp(min={epsilon_for(operand)})")
-    return _STABLE_LOGS.get(op.function, f"pass {floor} to log")
+    return _IN_LOGARITHMS if op.function == "exp" else _STABLE_LOGS.get(op.function, "")
 
 
 def _lost_epsilon(makers: list[Vertex]) -> Findings:
@@ -86,6 +88,8 @@ def underflow(red: Vertex, failure: Failure) -> Findings:
     (zero, _), (operand, held), (source, size) = way[0], way[1], way[-1]
     hint = f"{words.source(zero)} underflowed {zero.dtype} to 0, where {words.name(operand)} holds"
     hint += f" {wording.number(held)}"
+    if zero.function == "softmax":
+        hint += ", far below the greatest of its row"
     if lineage.value_maker(source) is not lineage.value_maker(operand):
         hint += f"; that goes back to {words.origin(source, size)}"
     yield Finding(hint, [zero.maker, source.maker], advice=_against_underflow(red, way), rank=Rank.ROOT)

@@ -18,6 +18,7 @@ from fxdebug.tensors.reading import Place
 _MAX_STEPS = 64
 _TINY = 1e-3  # above this no number is worth following
 _PRODUCTS = ops.words("mul div pow square")
+_DIVIDING = ops.words("div rdiv pow floor_divide remainder fmod")
 _KEEP_A_ZERO = _PRODUCTS | ops.words("add sub sqrt abs neg clamp clamp_min")
 _DECAYING = ops.words("exp exp2 sigmoid softplus softmax")  # never 0 for a finite operand, but for rounding
 _SUMS = ops.words("sum mean amax count_nonzero")
@@ -33,7 +34,7 @@ class Zero(NamedTuple):
 
 def explain_zero(tensors: Tensors, op: Op, place: Place) -> Facts:
     """Tell where the 0 comes from that the op met at this place. A divisor's goes before a dividend's."""
-    if op.spec.name not in ops.UNARY_MATH | ops.BINARY_MATH:
+    if op.spec.name not in ops.UNARY_MATH | _DIVIDING:
         return {}
     for operand in reversed(op.inputs):
         for element in elements_at(tensors, [operand], place):
