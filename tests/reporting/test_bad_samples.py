@@ -102,6 +102,18 @@ def test_a_fill_value_in_the_targets(reports):
     assert re.search(r"y held 1e\+37 .*sample 21 ", said(first_report("run", DataLoader(samples, 8), reports)))
 
 
+@pytest.mark.parametrize("way", ["run", "run auto"])
+def test_a_sample_whose_own_mask_is_empty_is_named(way, reports):
+    model, masks = mlp(4), torch.ones(8, 4, dtype=torch.long).index_fill(0, torch.tensor([6]), 0)
+    with checking(way, model):
+        for (mask,) in DataLoader(TensorDataset(masks), 4):
+            ((model(torch.ones(4, 4)) * mask).sum(1) / mask.float().sum(1)).mean().backward()
+    assert loaded(reports)[0].verdict.hints == (
+        "the 0 goes back to the input mask, which holds 0 there",
+        "the data holds 0 there: row 2 of the batch is sample 6 of the data set",
+    )
+
+
 def test_a_large_input_is_no_failure_and_an_ordinary_one_is_never_blamed(reports):
     model = fxdebug.checked(mlp())
     train(model, DataLoader(data(1e37), 8))  # which tanh absorbs

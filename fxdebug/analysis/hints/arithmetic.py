@@ -144,10 +144,15 @@ def division_by_zero(red: Vertex, failure: Failure) -> Findings:
     if bottom.value != 0 and not is_proven:
         return
     hint = "0/0: " if made_nan(red) and red.function in ("div", "rdiv") else "division by zero: "
-    hint += f"{bottom.name} holds 0" if bottom.tensor else "the divisor is 0"
-    makers, facts = bottom.makers(), red.node.facts
-    if makers and not makers[0].is_outsider and "underflow" not in facts:
-        hint += f", from {words.source(makers[0])}"
+    makers = bottom.makers()
+    if bottom.tensor is None:
+        hint += "the divisor is 0"
+    elif makers[0] is bottom.tensor and not (makers[0].is_outsider or words.is_named(makers[0])):
+        hint += f"{bottom.name}{words.place(makers[0])} holds 0"
+    elif makers[0].is_outsider or "underflow" in red.node.facts:
+        hint += f"{bottom.name} holds 0"
+    else:
+        hint += f"{bottom.name} holds 0, from {words.source(makers[0])}"
     advice = "treat a divisor of 0 as a case of its own: skip an empty batch, or take argmax for a temperature of 0"
     if bottom.tensor:
         advice = zeros.guard_for_a_divisor(bottom.tensor)

@@ -111,14 +111,17 @@ def _against_underflow(red: Vertex, way: list[tuple[Vertex, float]]) -> str:
 
 
 def nothing_counted(red: Vertex, failure: Failure) -> Findings:
-    """The comparison that came out False throughout, or the loss that ignored every target."""
+    """The comparison that came out False, the loss that ignored every target, or the input that held the 0."""
     if "nothing_counted" not in red.node.facts:
         return
     test, operand, _, number = red.node.facts["nothing_counted"]
     op, tensor = red.graph.referred(test), red.graph.referred(operand)
     if op and tensor:
         held = f"{words.name(lineage.value_maker(tensor))} holds {wording.number(number)}"
-        if op.function in ops.CLASS_LOSSES:
+        if op is tensor:
+            is_news = all(lineage.value_maker(given) is not op for given in red.operands)
+            yield Finding(f"the 0 goes back to {words.origin(op, 0)} there" if is_news else "")
+        elif op.function in ops.CLASS_LOSSES:
             yield Finding(f"{words.source(op)} ignores every target: {held} throughout", [op])
         else:
             yield Finding(f"the 0 goes back to {words.source(op)}, which is False there: {held}", [op])

@@ -1,11 +1,11 @@
-"""Following a harmful 0 back to where it was made: in an underflow, or in a count of nothing."""
+"""Following a harmful 0 back to where it was made: in an underflow, in a count of nothing, or outside the graph."""
 
 import math
 from typing import NamedTuple
 
 from torch import Tensor
 
-from fxdebug.capture.evidence.elements import Element, elements_at, moved_from
+from fxdebug.capture.evidence.elements import Element, elements_at, moved_from, place_within
 from fxdebug.capture.evidence.first_nonfinite import ignored_index
 from fxdebug.capture.evidence.recompute import Tensors
 from fxdebug.capture.tape import Op, Value
@@ -26,7 +26,7 @@ _NORMS = ops.words("norm vector_norm")
 
 
 class Zero(NamedTuple):
-    """A 0, and the element that its op made it of."""
+    """A 0, and the element that its op made it of. One from outside the graph is its own source."""
 
     value: Value
     source: Element
@@ -36,8 +36,14 @@ def explain_zero(tensors: Tensors, op: Op, place: Place) -> Facts:
     """Tell where the 0 comes from that the op met at this place. A divisor's goes before a dividend's."""
     if op.spec.name not in ops.UNARY_MATH | _DIVIDING:
         return {}
+    numbers = (op.facts or {}).get("operand_values", ())
+    known = [given for given, number in zip(op.args, numbers, strict=False) if number == 0]
     for operand in reversed(op.inputs):
-        for element in elements_at(tensors, [operand], place):
+        if operand in known:  # though its tensor may be gone
+            elements = [Element(operand, place_within(operand, place), 0)]
+        else:
+            elements = elements_at(tensors, [operand], place)
+        for element in elements:
             if element.number == 0 and (zero := _birth(tensors, element)) and (facts := _describe(tensors, zero)):
                 return facts
     return {}
@@ -46,6 +52,8 @@ def explain_zero(tensors: Tensors, op: Op, place: Place) -> Facts:
 def _birth(tensors: Tensors, element: Element) -> Zero | None:
     """Go back from a 0 for as long as it was only passed on."""
     for _ in range(_MAX_STEPS):
+        if tensors.maker(element.value) is None:
+            return Zero(element.value, element)
         source = _source(tensors, element)
         if source is None:
             return None
@@ -62,9 +70,9 @@ def _is_a_test(tensors: Tensors, value: Value) -> bool:
 
 def _describe(tensors: Tensors, zero: Zero) -> Facts:
     op, source = tensors.maker(zero.value), zero.source
-    if op is None or not math.isfinite(source.number):
+    if not math.isfinite(source.number):
         return {}
-    if _is_a_test(tensors, zero.value):
+    if op is None or _is_a_test(tensors, zero.value):
         return {"nothing_counted": [zero.value, source.value, list(source.place), source.number]}
     if not zero.value.is_floating or not _has_underflowed(op, source):
         return {}
