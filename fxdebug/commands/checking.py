@@ -12,6 +12,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import fxdebug
+from fxdebug.commands import wandb_runs
 from fxdebug.commands.importing import after_import
 from fxdebug.journal import last_words
 from fxdebug.safety import warning_places
@@ -44,6 +45,7 @@ class Settings:
             log_to_tensorboard(self.tensorboard)
         if self.wandb:
             log_to_wandb()
+            wandb_runs.report_errors_before_a_run_finishes()
 
 
 @switch
@@ -75,6 +77,8 @@ def checking_this_process(settings: Settings, *, is_a_child: bool = False) -> St
     after_import("torch", begin)
     error = yield
     thread = None  # type: ignore[assignment]  # an exit handler may be the first to import torch
+    if settings.wandb:
+        wandb_runs.end_the_job_before_wandb_does()
     program.__exit__(None if error is None else type(error), error, None)
 
 
