@@ -103,7 +103,8 @@ def source(vertex: Vertex) -> str:
 def origin(tensor: Vertex, number: float) -> str:
     """`the input x, which holds 7500`, or `div at net.py:8, whose result reaches 7500`."""
     verb = "which holds" if tensor.is_outsider else "whose result reaches"
-    return f"{source(tensor)}, {verb} {wording.number(number)}"
+    is_a_variable = tensor.node.kind == "constant" and tensor.node.label
+    return f"{name(tensor) if is_a_variable else source(tensor)}, {verb} {wording.number(number)}"
 
 
 def with_class(path: str, kind: str | None) -> str:

@@ -43,6 +43,7 @@ _SOURCES = {
     "finite_after_call",
     "finite_after_update",
     "bad_value_from",
+    "outlier",
 }
 
 

@@ -89,7 +89,7 @@ class Facts(TypedDict, total=False):
     short_sample: int  # one that has too few frames for CTC
     frames: int
     frames_needed: int
-    source_is_known: bool  # of a value that was brought in: a hint names the step or the sample
+    source_is_known: bool  # of a bad or huge value that was brought in: a hint names the step or the sample
 
     # A tensor
     tensor_type: str  # if it is of a subclass

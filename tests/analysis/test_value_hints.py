@@ -50,7 +50,7 @@ FORWARD = {
     "pow": Twins(lambda a: a**0.5, (values(-2),), "is not real", (values(-1e30),), "real", lambda a: a**2),
     "pow of zero": Twins(lambda a: a**-0.5, (values(0),), "divides by zero", (values(-1),), "zero"),
     "0/0": Twins(
-        lambda a: a / a.sum(), (values(0, 0),), "0/0: the result of sum holds 0",
+        lambda a: a / a.sum(), (values(0, 0),), "0/0: the result of sum at",
         (values(1, -1),), "0/0",
     ),
     "1/0": Twins(lambda a: 2 / a, (values(0),), "division by zero: a holds 0", (values(1e-39),), "zero"),

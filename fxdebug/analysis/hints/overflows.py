@@ -133,7 +133,8 @@ def _source_of_the_size(red: Vertex) -> Findings:
         [source.maker, *users[:1]],
     )
     if source.is_outsider and size >= _HUGE:
-        yield Finding(hint, related, advice=_against_the_size(source), rank=Rank.ROOT)
+        is_said = source.node.kind == "input" and red.node.facts.get("source_is_known")  # with its sample
+        yield Finding(hint, related, advice=_against_the_size(source), rank=Rank.DETAIL if is_said else Rank.ROOT)
     else:
         yield Finding(hint, related)
 
