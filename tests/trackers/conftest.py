@@ -1,6 +1,6 @@
 import pytest
 
-from fxdebug.trackers.handler import LOGGER
+from fxdebug.trackers.handler import LOGGER, Tracker
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +17,9 @@ def offline(tmp_path_factory):
         for name in ("CONFIG", "CACHE", "DATA"):
             patch.setenv(f"WANDB_{name}_DIR", str(tmp_path_factory.mktemp("wandb")))
         yield
+
+
+@pytest.fixture
+def text_only(monkeypatch):
+    """For tests of where a report goes, whose time would mostly go to Graphviz."""
+    monkeypatch.setattr(Tracker, "picture_of", lambda self, report: None)

@@ -67,7 +67,7 @@ def test_a_healthy_job_and_other_records_write_nothing(board):
     assert not board.exists()
 
 
-def test_a_closed_writers_run_still_gets_the_report(board):
+def test_a_closed_writers_run_still_gets_the_report(board, text_only):
     with SummaryWriter(board) as writer:
         fxdebug.log_to_tensorboard(writer)
     train()
@@ -75,7 +75,7 @@ def test_a_closed_writers_run_still_gets_the_report(board):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
-def test_a_forked_child_does_not_wait_for_its_parents_writer(board):
+def test_a_forked_child_does_not_wait_for_its_parents_writer(board, text_only):
     with SummaryWriter(board) as writer:
         fxdebug.log_to_tensorboard(writer)
         child = multiprocessing.get_context("fork").Process(target=train, daemon=True)
@@ -84,7 +84,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_writer(board):
     assert child.exitcode == 0 and steps_of(board / "fxdebug") == [(TAG, 3)]
 
 
-def test_a_later_set_up_replaces_the_earlier_and_two_reports_of_one_step_both_stay(tmp_path, board):
+def test_a_later_set_up_replaces_the_earlier_and_two_reports_of_one_step_both_stay(tmp_path, board, text_only):
     for folder in (tmp_path / "first", board, board):
         handler = fxdebug.log_to_tensorboard(folder)
     train()
@@ -94,7 +94,7 @@ def test_a_later_set_up_replaces_the_earlier_and_two_reports_of_one_step_both_st
     assert steps_of(board / "fxdebug") == [(TAG, 3), (f"{TAG}-2", 3)] and not (tmp_path / "first").exists()
 
 
-def test_the_summary_stays_text_in_tensorboards_markdown(board):
+def test_the_summary_stays_text_in_tensorboards_markdown(board, text_only):
     fxdebug.log_to_tensorboard(board)
     report = train(name="``` <b>__init__</b> ![x](y) &amp;")
     ((_, _, text),) = texts(board / "fxdebug")
@@ -103,7 +103,7 @@ def test_the_summary_stays_text_in_tensorboards_markdown(board):
 
 
 @pytest.mark.parametrize("way", ["disable", "dictConfig"])
-def test_silencing_the_logs_silences_no_tracker(board, way, monkeypatch):
+def test_silencing_the_logs_silences_no_tracker(board, way, monkeypatch, text_only):
     fxdebug.log_to_tensorboard(board)
     log = io.StringIO()
     LOGGER.addHandler(logging.StreamHandler(log))

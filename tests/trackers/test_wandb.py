@@ -36,7 +36,7 @@ def test_a_run_that_starts_later_gets_the_report_in_its_own_row(wandb, tmp_path)
     assert rows[2][f"{key}/picture.caption"].endswith("training step 3")
 
 
-def test_a_job_that_counts_its_own_steps_loses_no_row(wandb, tmp_path):
+def test_a_job_that_counts_its_own_steps_loses_no_row(wandb, tmp_path, text_only):
     """It counts epochs, so that the training step lies far ahead."""
     with wandb.init(dir=tmp_path) as run:
         fxdebug.log_to_wandb(run)
@@ -57,7 +57,7 @@ def test_the_runs_summary_has_the_report_before_the_job_logs_again(wandb, tmp_pa
 
 
 @pytest.mark.parametrize("state", ["never started", "finished", "given and finished"])
-def test_without_a_live_run_it_warns_once_and_starts_none(wandb, tmp_path, reports, monkeypatch, state):
+def test_without_a_live_run_it_warns_once_and_starts_none(wandb, tmp_path, reports, monkeypatch, state, text_only):
     monkeypatch.setattr(faults, "strict", False)
     monkeypatch.setattr(faults, "_warned", set())
     fxdebug.log_to_wandb()
