@@ -14,19 +14,29 @@ _LASTS = 3  # points. A shorter rise came suddenly.
 _RISES = {"loss": 10, "grad_norm": 100}  # times the earlier level; the first series that has risen gives the onset
 _GROWN = 3  # times
 _FAR = 10  # times
+_BLOWN_UP = 100  # times, in one update
 _STEADY = 1.5  # times, within the look-back
 
 
 def dated(history: History, *, has_diverged: bool) -> History:
     """The history with its onset and its last calm step. A loss that is known to have diverged need not be huge."""
     onset = _onset_of_a_divergence(history) if has_diverged else find_onset(history)
-    return dataclasses.replace(history, onset=onset, calm_until=_last_calm_step(history, onset))
+    return dataclasses.replace(
+        history, onset=onset, calm_until=_last_calm_step(history, onset or step_after_a_blow_up(history))
+    )
 
 
 def find_onset(history: History) -> int | None:
     """The step at which a rise began that lasts to the history's end."""
     onsets = (_start_of_rise(history, _curve_of(history, name), by, _FAR) for name, by in _RISES.items())
     return next(filter(None, onsets), None)
+
+
+def step_after_a_blow_up(history: History) -> int | None:
+    """For a failure that came too fast to have an onset: the step after a late update that made a weight huge."""
+    late = (weight_norm(history, name)[-_LASTS - 1 :] for name in history.weight_norms)
+    pairs = (pair for norms in late for pair in itertools.pairwise(norms))
+    return min((step + 1 for (_, was), (step, norm) in pairs if norm > _BLOWN_UP * max(was, 1)), default=None)
 
 
 def _onset_of_a_divergence(history: History) -> int | None:
@@ -104,12 +114,12 @@ def _last_calm_step(history: History, onset: int | None) -> int | None:
 
     The loss is the last to show trouble, so this goes back to before the weights, the rate or the inputs rose.
     """
-    weights = [weight_norm(history, name) for name in history.weight_norms]
-    if onset is None and not any(_has_risen(curve, history.steps[-1], _FAR, slack=_FAR) for curve in weights):
+    if onset is None:
         return None
+    weights = [weight_norm(history, name) for name in history.weight_norms]
     causes = [points(history.steps, history.series.get(name, ())) for name in ("lr", "input_max")]
     for step in reversed(history.steps):
-        if onset is not None and step >= onset - 1:  # the update before the onset has brought it about
+        if step >= onset - 1:  # the update before the onset has brought it about
             continue
         # A weight that starts from 0 grows by any factor, and healthily.
         has_grown = any(_has_risen(curve, step, _STEADY, slack=0.1) for curve in weights)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from fxdebug.analysis.finding import Finding, Findings, Rank
-from fxdebug.analysis.onset import LOOK_BACK
+from fxdebug.analysis.onset import LOOK_BACK, step_after_a_blow_up
 from fxdebug.schema.curves import Points, known, points, usual_norm, usual_peak, weight_norm
 from fxdebug.schema.data import History, Run
 from fxdebug.schema.facts import Curve
@@ -65,7 +65,7 @@ def put_first(run: Run, roots: list[Finding], others: list[Finding]) -> list[Fin
 def findings(run: Run) -> list[Finding]:
     """What the history says of a failure that built up. The likeliest cause comes first."""
     history, failure = run.history, run.failure
-    if history is None or failure is None or (step := history.onset or _step_after_a_blow_up(history)) is None:
+    if history is None or failure is None or (step := history.onset or step_after_a_blow_up(history)) is None:
         return []
     is_of_values = OF_VALUES.search(failure.message) or any("nonfinite_link" in node.facts for node in run.nodes)
     if failure.kind == "exception" and not is_of_values:
@@ -89,12 +89,6 @@ def _has_run_away(history: History) -> bool:
         curve[-1][1] > _BLOWN_UP * min(median(v for _, v in curve), curve[0][1]) for curve in curves if curve
     )
     return is_steep or bool(_growths(history, _FAR))
-
-
-def _step_after_a_blow_up(history: History) -> int | None:
-    """For a failure that came too fast to have an onset: the step after the update that made a weight huge."""
-    growths = _growths(history, _BLOWN_UP)
-    return min(growths)[0] + 1 if growths else None
 
 
 def rate_turned_negative(turn: Turn) -> Findings:

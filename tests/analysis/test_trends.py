@@ -114,3 +114,12 @@ def test_a_loss_that_has_only_grown_does_not_explain_a_nan():
     grown = [*CALM, *[15.0] * 9, "nan"]
     assert {finding.rank for finding in findings("nonfinite", loss=grown, lr=[0.1] * 39 + [1.0] * 11)} == {Rank.DETAIL}
     assert "unstable" in cause(kind="nonfinite", loss=[*CALM, *RISING[:9], "nan"])
+
+
+@pytest.mark.parametrize(("norms", "calm"), [([12.0 * n for n in range(1, 16)], None), ([0.01] * 14 + [1e9], 14)])
+def test_a_weight_that_blows_up_explains_a_sudden_nan_and_one_that_grows_from_zero_does_not(norms, calm):
+    found = history(loss=[*CALM[:15], "nan"], lr=[0.1] * 15)
+    found = dataclasses.replace(found, weight_norms={"w": tuple(norms)}, first_weight_norms={"w": 0.0})
+    found = dated(found, has_diverged=False)
+    run = Run("Net", Failure("nonfinite", "forward", None, (), "", "", ()), (), (), history=found)
+    assert (found.onset, found.calm_until, bool(trends.findings(run))) == (None, calm, calm is not None)
