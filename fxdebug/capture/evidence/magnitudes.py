@@ -11,6 +11,7 @@ from fxdebug.tensors.screen import Bounds
 
 _LARGE = 32.0  # below this no number is worth following
 _MAX_STEPS = 64
+_MAX_OPS = 32  # to run again. It is few, since a healthy call does this for a harmless NaN.
 
 
 def way_of_the_largest(tape: Tape, op: Op) -> list[Value]:
@@ -18,7 +19,7 @@ def way_of_the_largest(tape: Tape, op: Op) -> list[Value]:
 
     A peak stays with its value, so a call while the tensors are alive spares a later one the need for them.
     """
-    tensors, way, least = Tensors(tape), list[Value](), _LARGE
+    tensors, way, least = Tensors(tape, _MAX_OPS), list[Value](), _LARGE
     maker: Op | None = op
     while maker is not None and len(way) < _MAX_STEPS:
         operands = [value for value in maker.inputs if _peak(tensors, value) >= least]

@@ -18,10 +18,10 @@ _MAX_DEPTH = 32  # so that one long chain, which leads nowhere, leaves ops for t
 class Tensors:
     """The dense data of a tape's values, for the length of one explanation."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, max_ops: int = _MAX_OPS) -> None:
         self.tape = tape
         self._found: dict[Value, Tensor | None] = {}
-        self._ops_left, self._depth = _MAX_OPS, 0
+        self._ops_left, self._depth = max_ops, 0
 
     def of(self, value: Value) -> Tensor | None:
         """A value's tensor: the live one, or else one that is computed again."""
