@@ -239,7 +239,8 @@ def _lines(run: Run, line: str, suspect: Suspect | None) -> Iterator[Row]:
         shown += [suspect.replaced, *new]
     else:
         yield from _of_edit(edits[red], "before", "after")
-        yield from (("uses", node.stack[-1].code) for node in _stand_ins(run, red) if is_generated(node.stack))
+        lines = (node.stack[-1].code for node in _stand_ins(run, red) if is_generated(node.stack))
+        yield from (("uses", line.partition(";  ")[0]) for line in lines)  # fx goes on to free the operands
     others = dict.fromkeys([*(suspect.group if suspect else ()), *run.failure.related, *_rivals(run, run.failure)])
     for name in nearest([name for name in others if name in edits and name not in shown]):
         yield from _of_edit(edits[name], "changed", "into")

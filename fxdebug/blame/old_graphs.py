@@ -8,6 +8,7 @@ from fxdebug.blame.blame import Blame
 from fxdebug.blame.variables import passed_as
 from fxdebug.capture.backward.hooks import BackwardPass, walk
 from fxdebug.capture.backward.owners import engine_order
+from fxdebug.capture.backward.updates import stepped_since
 from fxdebug.capture.tape import Tape, Value
 from fxdebug.schema.circumstances import OldGraph
 
@@ -21,14 +22,20 @@ def explain_old_graph(blame: Blame, watched: BackwardPass, node: Any) -> None:
         return
     order = engine_order(watched.roots, walk(watched.roots))
     newer = order[: order.index(node)]
-    is_carried = not _weight_uses(newer).isdisjoint(_weight_uses(list(walk([node]))))
+    old_uses = _weight_uses(list(walk([node])))
+    is_carried = not _weight_uses(newer).isdisjoint(old_uses)
     if is_carried:
         blame.facts["is_carried"] = True
+    elif is_freed and isinstance(blame.red, Value) and blame.red.path is None:
+        blame.facts["is_stale"] = True
+        return
     if is_freed or is_carried:
         latest = max(watched.tapes, key=lambda tape: tape.first_node, default=blame.tape)
         names = {passed_as(latest, value) for value in inputs_above(latest, node, order)}
         name = names.pop() if len(names) == 1 else ""
-        blame.circumstances["old_graph"] = OldGraph(is_freed=is_freed, is_carried=is_carried, name=name)
+        is_updated = any(stepped_since(node, leaf.variable) for _, leaf in old_uses)
+        graph = OldGraph(is_freed=is_freed, is_carried=is_carried, is_updated=is_updated, name=name)
+        blame.circumstances["old_graph"] = graph
 
 
 def _weight_uses(nodes: Sequence[Any]) -> set[tuple[str, Any]]:

@@ -158,6 +158,8 @@ def _whereabouts(run: Run, node: Node) -> str:
         return "in its input"
     if node.kind in ("input", "parameter", "buffer"):
         return f"in {node.kind} {clip_middle(name_of(node), 100)}"
+    if "made_from" in node.facts and not node.inputs:
+        return f"in {clip_middle(node.facts['made_from'], 100)}"
     if node.module:
         kind = next((info.type for info in run.modules if info.path == node.module), "")
         path = clip_middle(node.module, 100)
@@ -168,6 +170,8 @@ def _whereabouts(run: Run, node: Node) -> str:
         return "in the Python code around it" if node.facts.get("outside_the_models") else "in its own Python code"
     if node.function == "backward":
         return "in the loss"
+    if node.kind == "constant":
+        return "at a tensor from outside the graph" if node.target == "tensor" else f"in {clip(node.target, 60)}"
     return "at its output" if node.op == "output" else f"at {clip(function_of(node), 60)}"
 
 

@@ -60,6 +60,7 @@ class OldGraph(TypedDict):
 
     is_freed: bool  # or else it was retained, and an update has changed its weights
     is_carried: bool  # its layers have run again since, and the pass goes through both runs
+    is_updated: bool  # an optimiser has stepped its weights since
     name: str  # of the tensor that leads into it; empty if unknown
 
 

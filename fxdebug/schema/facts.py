@@ -139,6 +139,7 @@ class Facts(TypedDict, total=False):
     spoiled: Argument  # the saved tensor that was written in place
     spoiled_by: Argument
     is_carried: bool  # the op is of an earlier call, which a state that was carried over leads back to
+    is_stale: bool  # the model keeps this tensor, and an earlier backward has freed the graph that computed it
     # Where no recorded op wrote it: the place of the step or of the line that does, such as "train.py:9", and that
     # line's name for it. Failing those, the place of the backward that the write came before.
     spoiled_at: str

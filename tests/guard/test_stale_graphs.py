@@ -47,7 +47,33 @@ def second_step(model, mode):
 @pytest.mark.parametrize("mode", ["trace", "guard"])
 @pytest.mark.parametrize("layers", [1, 3])
 def test_a_pruned_weight_that_is_never_renewed_is_red(layers, mode):
-    assert red(second_step(Pruned(layers), mode)).target == f"layers.{layers - 1}.out_proj.weight"
+    report = second_step(Pruned(layers), mode)
+    assert red(report).target == f"layers.{layers - 1}.out_proj.weight"
+    assert "out_proj.weight was computed once" in report.verdict.cause and "anew in each call" in report.verdict.advice
+
+
+def test_a_pruned_weight_that_is_computed_anew_in_each_call_trains_quietly(reports):
+    model = fxdebug.checked(Pruned())
+    projection = model.layers[0].out_proj
+    for _ in range(3):
+        projection.weight = projection.weight_orig * projection.weight_mask
+        model(X).backward()
+    assert not reports.exists()
+
+
+def test_results_that_a_list_keeps_past_the_update_are_told_to_be_cleared():
+    def train(clears):
+        model, kept = fxdebug.checked(nn.Sequential(nn.Linear(4, 4), nn.Tanh())), []
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            kept.append(model(X))
+            kept[0].sum().backward()
+            optimiser.step()
+            if clears:
+                kept.clear()
+
+    assert "clear it after each backward" in failure_of(train, False, error=RuntimeError).verdict.advice
+    train(True)
 
 
 def test_a_state_that_is_carried_over_in_an_attribute_is_red():

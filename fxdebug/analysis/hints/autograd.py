@@ -153,6 +153,22 @@ def missing_derivative(red: Vertex, failure: Failure) -> Findings:
         yield Finding(hint, advice="call this part without torch.compile")
 
 
+def stale_tensor(red: Vertex, failure: Failure) -> Findings:
+    if not red.node.facts.get("is_stale"):
+        return
+    name = words.name(red) if words.is_named(red) else "this tensor"
+    hint = f"{name} was computed once, before this call, and an earlier backward has freed the graph behind it"
+    advice = "compute it anew in each call; or, if it is to be a constant, detach() it"
+    if red.node.target.endswith(".weight"):
+        advice += "; a hook that renews it, as pruning's does, runs only if its own layer is called"
+    yield Finding(hint, advice=advice, rank=Rank.ROOT)
+
+
 FORWARD_RULES: Table = [(None, written_leaf)]
 REFUSAL_RULES: Table = [(None, unreached_tensor), (None, cut_graph)]
-RULES: Table = [(None, wrong_custom_gradient), (None, differing_recomputation), (None, missing_derivative)]
+RULES: Table = [
+    (None, wrong_custom_gradient),
+    (None, differing_recomputation),
+    (None, missing_derivative),
+    (None, stale_tensor),
+]

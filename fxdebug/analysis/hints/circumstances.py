@@ -54,6 +54,9 @@ def old_graph(graph: OldGraph) -> Findings:
         advice = f"detach {name or 'the state or the running loss'} between steps, with detach() on each tensor in it"
         if not graph["is_freed"]:
             advice += ", and drop retain_graph=True"
+    elif graph["is_updated"]:
+        hint = f"{name or 'this result'} is from before the last update, and an earlier backward has freed its graph"
+        advice = "compute it anew after each update; if a list keeps such results, clear it after each backward"
     else:
         hint = "an earlier backward freed what this op saved"
         if name:
@@ -61,10 +64,6 @@ def old_graph(graph: OldGraph) -> Findings:
         advice = f"call backward once, on the sum of the losses; or compute {name or 'this'} anew for each"
         advice += ", or detach() it for a loss that isn't to train what made it"
     yield Finding(hint, advice=advice, rank=Rank.ROOT)
-    if not graph["is_carried"]:
-        yield Finding(
-            "retain_graph=True on the first would do only if no step() lies between the two", rank=Rank.DETAIL
-        )
 
 
 def failed_outside(node: str) -> Findings:

@@ -74,6 +74,7 @@ TITLES = {
     "spoiled": "Saved tensor that was overwritten",
     "spoiled_by": "Overwritten by",
     "is_carried": "A state that was carried over leads back to it",
+    "is_stale": "An earlier backward has freed its graph",
     "spoiled_at": "Overwritten at",
     "spoiled_as": "That line's name for it",
     "spoiled_before": "Overwritten before",
