@@ -22,6 +22,7 @@ def train(steps=5, bad_step=3, after_step=lambda step: None, **options):
         if step == bad_step:
             with contextlib.suppress(RuntimeError):
                 model(torch.ones(2, 5))
+        optimiser.zero_grad()
         model(torch.ones(2, 4)).square().mean().backward()
         optimiser.step()
         after_step(step)
