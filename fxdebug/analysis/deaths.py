@@ -38,6 +38,7 @@ _SENT = {
     "SIGXCPU": ("that signal comes when a limit on processor time is reached", "ask for more time"),
 }
 _LONG = 10  # seconds at one place
+_STUCK = 60
 _SCARCE = 0.1  # of the machine's memory
 
 
@@ -97,6 +98,9 @@ def _of_an_earlier_wait(process: Process, processes: Sequence[Process]) -> tuple
     is_starved = entry.activity == "data" and entry.has_stalled
     if is_starved or all(other.collective and other.has_stalled for other in entries):
         return f"it had hung for {duration(entry.waited)} by then, {doing(entry)}{at(entry.stack)}", "mend that hang"
+    if entry.waited >= _STUCK and entry.activity == "loop" and entry.stack and not _is_short_of_memory(entry):
+        cause = f"it had stood still for {duration(entry.waited)} by then{at(entry.stack)}"
+        return cause, "if that line waits, as for a queue, a lock or a thread, see why the other side never answers"
     return None
 
 
@@ -111,9 +115,13 @@ def _of_a_silent_end(process: Process) -> tuple[str, str]:
     growth = memory.growth_in(process.history, "host_memory")
     if growth is not None:
         return f"{cause}; its memory had grown {growth}", f"if the system ended it for that, {memory.KEEP_LESS}"
-    if entry.memory.host_available < _SCARCE * entry.memory.host_total:
+    if _is_short_of_memory(entry):
         return f"{cause}; the machine's memory was nearly full", "use less memory: smaller batches, or fewer workers"
     return cause, "look for a memory limit or a time limit in the scheduler's log, and for 'Killed process' in dmesg"
+
+
+def _is_short_of_memory(entry: Entry) -> bool:
+    return entry.memory.host_available < _SCARCE * entry.memory.host_total
 
 
 def _whereabouts(process: Process) -> list[Row]:

@@ -112,6 +112,8 @@ def _of_one_step(run: Run, facts: MemoryFacts) -> tuple[str, str]:
     batch, before = facts["batch"], facts["largest_batch"]
     if _times_larger(facts) > _LARGER:
         cause = f"this batch is larger than any before it: {sizes(batch)}, where the largest was {sizes(before)}"
+        if batch[1:] == before[1:]:
+            return cause, "split it into smaller batches, and run an evaluation under torch.no_grad()"
         return cause, "cut or leave out the longest samples, or fill each batch by its size rather than by a count"
     if _is_one_huge_request(facts):
         cause = f"this one op asks for {amount(facts['asked'])}, far more than all that the job had in use"

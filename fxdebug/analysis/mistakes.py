@@ -145,7 +145,7 @@ WORDINGS = {
     "cleared": Wording(
         "no-update", "update", "is not learning: its gradients are gone before each update",
         "the gradients from backward(){where} are cleared before {step} can use them",
-        "call zero_grad() before backward() or after step(), and not between the two",
+        "move zero_grad() to just after step()",
     ),
     "clipped-to-zero": Wording(
         "no-update", "update", "is not learning: its gradients are gone before each update",

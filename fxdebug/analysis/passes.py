@@ -67,6 +67,7 @@ class Suspect(NamedTuple):
     group: list[str]  # it, and the added and removed nodes that hang together with it
     replaced: str | None = None  # the node that a new red one helps to replace
     successor: str | None = None  # the new node that has taken that one's users
+    overwrites: bool = False  # it now writes in place to a tensor that the red node reads later
 
 
 def explain_right(run: Run, passes: int) -> Run:
@@ -112,6 +113,8 @@ def explain(run: Run, rule: Rule, place: str, line: str, suspect: Suspect | None
     rows = tuple(_lines(run, line, suspect))
     cause = _cause(run, failure, suspect) if rule == "results" and suspect else ""
     advice, hints = _advice_and_hints(run, rule)
+    if suspect and suspect.overwrites:
+        advice, hints = "let a node write in place only if no later node uses its operand", ()
     if rule == "results" and not advice:
         advice = f"change {stage}, so that its nodes give the values, shapes and dtypes of those that it replaces"
     if not cause and hints:
@@ -203,7 +206,10 @@ def _cause(run: Run, failure: Failure, suspect: Suspect) -> str:
         return f"{stage} made {red} use {listed([name_of(node) for node in stand_ins])} in the place of {listed(old)}"
     if suspect.edited == failure.node:
         return f"{stage} {kind} {red}" + (", though another node may be at fault" if failure.candidates else "")
-    return f"{stage} left {red} as it was; its nearest edit is that it {kind} {_title(run, suspect.edited)}"
+    edited = _title(run, suspect.edited)
+    if suspect.overwrites:
+        return f"{stage} {kind} {edited}, which now overwrites an operand of {red} before {red} reads it"
+    return f"{stage} left {red} as it was; its nearest edit is that it {kind} {edited}"
 
 
 def _stand_ins(run: Run, changed: str) -> list[Node]:

@@ -28,10 +28,17 @@ def name(tensor: Vertex) -> str:
         return node.label or node.target
     if tensor.is_outsider:
         return str(tensor.info)
+    if node.kind == "piece" and _is_unpacking(tensor.maker):
+        return f"{name(tensor.maker.operands[0])}[{node.piece}]"
     if node.kind == "piece" and len(tensor.maker.node.outputs) > 1 and not is_layer(tensor.maker):
         return f"piece {node.piece} of {subject(tensor.maker)}"
     op = tensor.maker
     return f"the result of {subject(op) if op.node.kind == 'marker' or is_layer(op) else numbered(op)}"
+
+
+def _is_unpacking(op: Vertex) -> bool:
+    """Whether the op takes the rows of a named tensor, as `source, target = edges` does."""
+    return op.function == "unbind" and op.number("dim", 0) == 0 and bool(op.operands) and is_named(op.operands[0])
 
 
 def shaped(tensor: Vertex) -> str:

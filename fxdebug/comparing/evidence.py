@@ -14,7 +14,7 @@ from fxdebug.comparing.error_origin import Verdict
 from fxdebug.comparing.fused_ops import ATTENTIONS, VARIANCE, arguments_of, eps_of
 from fxdebug.comparing.gradients import KINKED
 from fxdebug.comparing.matching import JUMP, Basis, Match
-from fxdebug.comparing.op_traits import operands_of
+from fxdebug.comparing.op_traits import operands_of, path_of
 from fxdebug.comparing.paired_runs import PairedRuns, Runs
 from fxdebug.comparing.reference import Entry
 from fxdebug.comparing.settings import other_settings, settings_of
@@ -147,7 +147,7 @@ class Evidence:
 
     def _of_an_op(self, op: Op, match: Match | None) -> Mismatch:
         if match is None or (match.basis is Basis.GUESS and self.verdict.other_suspects):
-            return {}
+            return self._of_swapped_operands(op)
         facts: Mismatch = {"their_result": self._name(match.entry)}
         if match.factor is not None:
             facts["factor"] = match.factor
@@ -165,6 +165,21 @@ class Evidence:
             others = other_settings(self.candidate.vertex(op), self._theirs(match.entry))
             facts["other_settings"] = [other for other in others if None not in other]
         return facts
+
+    def _of_swapped_operands(self, op: Op) -> Mismatch:
+        """For an op without a match: whether the reference's one such op in that module takes another tensor."""
+        within = f"{path_of(op)}." if path_of(op) else ""
+        entries = dict.fromkeys(self.runs.matcher.reference.entries.values())
+        alike = [
+            entry
+            for entry in entries
+            if not entry.is_outsider
+            and entry.op.spec.name == op.spec.name
+            and f"{path_of(entry.op)}.".startswith(within)
+        ]
+        if len(alike) != 1 or len(op.inputs) != 1 or op.inputs[0].shape != alike[0].op.inputs[0].shape:
+            return {}
+        return {"other_operands": self._of_another_op(op, alike[0]).get("other_operands", [])}
 
     def _of_another_op(self, op: Op, entry: Entry) -> Mismatch:
         """Whether the candidate has one op more here, another op, or one less before it."""

@@ -19,7 +19,7 @@ from fxdebug.passes.nodes import run_of
 from fxdebug.passes.raised import nodes_at_hand
 from fxdebug.passes.schedule import code_of_pass
 from fxdebug.passes.structure import find_malformed
-from fxdebug.passes.suspects import made_with, nearest_edit
+from fxdebug.passes.suspects import made_with, nearest_edit, overwrites_an_operand
 from fxdebug.report import Report
 from fxdebug.reporting.describe import stamped
 from fxdebug.safety import tracebacks
@@ -113,7 +113,9 @@ def _suspect(diff: Diff, red: Entry | None, edited: Entry | None) -> words.Suspe
         return None
     replacement = diff.replacement(edited) if edited is red and diff.edits[edited].kind == "added" else None
     group = list(map(diff.name_of, made_with(diff, [edited, *(replacement or ())[:1]])))
-    return words.Suspect(diff.name_of(edited), group, *map(diff.name_of, replacement or ()))
+    replaced, successor = map(diff.name_of, replacement) if replacement else (None, None)
+    overwrites = red is not None and overwrites_an_operand(diff, edited, red)
+    return words.Suspect(diff.name_of(edited), group, replaced, successor, overwrites)
 
 
 def _known(errors: dict[str, Number], listing: Listing) -> dict[str, Number]:

@@ -25,14 +25,20 @@ def nearest_edit(diff: Diff, red: Entry, agreeing: Collection[str], *, has_lost_
         if len(stored) == 1:
             return writers[stored[0]][0]
         return None
-    waiting = [red]
+    waiting, order = [red], {entry: place for place, entry in enumerate(diff.entries)}
     for entry in waiting:
         if entry in diff.edits:
             return entry
         used = entry.inputs if entry is red or entry.name not in agreeing else []
-        found = [writer for one in (entry, *used) for writer in writers[one]] + used
+        found = [writer for one in (entry, *used) for writer in writers[one] if order[writer] < order[red]] + used
         waiting += [one for one in found if one not in waiting and (entry is red or one.name not in agreeing)]
     return None
+
+
+def overwrites_an_operand(diff: Diff, edited: Entry, red: Entry) -> bool:
+    """Whether the edit has made a node write in place to a tensor that the red node reads afterwards."""
+    is_new = edited not in diff.removed and not (edited in diff.earlier and _writes(diff.earlier[edited]))
+    return is_new and edited is not red and any(written in red.inputs for written in _written_by(edited))
 
 
 def made_with(diff: Diff, edited: list[Entry]) -> list[Entry]:

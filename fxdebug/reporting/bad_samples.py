@@ -13,7 +13,7 @@ from fxdebug.job.sample_names import every_sample, find_sample
 from fxdebug.schema import ops
 from fxdebug.schema.circumstances import Sample
 from fxdebug.schema.facts import Facts
-from fxdebug.schema.wording import flag_name
+from fxdebug.schema.wording import OF_INDICES, flag_name
 from fxdebug.tensors import reading, screen
 from fxdebug.tensors.containers import spell
 from fxdebug.tensors.reading import Place
@@ -67,7 +67,8 @@ def _add_bad_value(blame: Blame, value: Value) -> None:
 def _add_bad_index(blame: Blame, op: Op) -> None:
     """Note the sample of a bad index, if it has only been moved or cast since it left the batch."""
     facts = op.facts or {}
-    if "bad_index_at" not in facts:
+    is_the_error = facts.get("asserted") or OF_INDICES.search(blame.complaint)
+    if "bad_index_at" not in facts or not is_the_error:
         return
     place = tuple(facts["bad_index_at"])
     indices = [value for value in op.inputs if not value.is_floating and len(value.shape) == len(place)]

@@ -75,6 +75,7 @@ class Facts(TypedDict, total=False):
     masks: list[Argument]  # the nodes that wrote its operands' harmless infinities
     mask_shares: list[int]  # how many of those that did the harm each wrote; absent if that can't be told
     underflow: list[list[Any]]  # the result that rounded to 0, and the tiny or huge ones behind it, each with a Number
+    infinite_divisor: Argument  # that made a 0
     nothing_counted: list[Any]  # the test, loss or input behind a 0, and its operand with a place and the Number there
     made_from: str  # the caller's name for it, or for the array or list that it was converted from
     turned_to_nan_in: list[Argument]
@@ -179,6 +180,7 @@ class Facts(TypedDict, total=False):
 
 NodeFact = Literal[
     "masks",
+    "infinite_divisor",
     "turned_to_nan_in",
     "nonfinite_value",
     "nonfinite_via",

@@ -9,6 +9,11 @@ from fxdebug.schema.data import Flag, Frame, Node, Run
 
 # Matches the message of an error that a NaN or inf may be the cause of.
 OF_VALUES = re.compile(r"\bnans?\b|\binf\b|finit|between 0 and 1|converge|singular|invalid numeric|infeasible", re.I)
+# And that of an error which an index that is out of range is the cause of.
+OF_INDICES = re.compile(
+    r"index out of range in self|(index|Target) -?\d+ (is )?out of (bounds|range)|Class values must be"
+    r"|not in the valid range|idx < num_embeddings|out of DATA bounds"
+)
 GENERATED_CODE = "<generated code>"  # the file of a frame in a GraphModule's `code`
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _MAX_STRETCHES = 4

@@ -73,6 +73,37 @@ def test_a_zero_is_followed_back_to_its_underflow():
     assert verdict.hints[0].startswith("0/0") and "from" not in verdict.hints[0]
 
 
+def test_a_zero_is_followed_back_to_a_divisor_that_overflowed():
+    def by_hand(scores):
+        weights = scores.exp()
+        return -(weights[0] / weights.sum()).log()
+
+    scores = values(11.0, 11.0, dtype=torch.float16)
+    verdict = verdict_of(by_hand, scores)
+    assert re.fullmatch(r"sum at \S+ overflowed float16, and dividing by its inf made a 0", verdict.cause)
+    assert "log_softmax" in verdict.advice and verdict_of(lambda a: -a.log_softmax(0)[0], scores) is None
+    assert "overflow" not in hints(lambda a: -(a / torch.full((1,), math.inf)).log(), values(1.0))
+
+
+def test_a_shape_error_is_not_put_down_to_a_label_that_would_be_out_of_range():
+    data = torch.utils.data.TensorDataset(torch.ones(4, 2, 9), torch.full((4, 2), 8))
+    model = nn.Linear(9, 9)
+
+    def step():
+        with fxdebug.watch():
+            scores, labels = next(iter(torch.utils.data.DataLoader(data, 4)))
+            F.cross_entropy(model(scores), labels)
+
+    assert "came in with the data" not in "\n".join(failure_of(step, error=RuntimeError).failure.hints)
+
+
+def test_a_row_that_was_unpacked_goes_by_its_tensors_name():
+    def gather(table, edges):
+        return [table[nodes] for nodes in edges]
+
+    assert verdict_of(gather, torch.ones(3), torch.tensor([[0], [7]])).cause.startswith("edges[1] holds 7")
+
+
 def test_an_underflow_is_followed_back_to_the_tiny_value():
     cause = verdict_of(lambda scale, x: x / ((scale * 2).square() * x), values(1e-30, 1.0), values(3.0)).cause
     assert re.fullmatch(r"square at .* holds 2e-30; that goes back to the input scale, which holds 1e-30", cause)

@@ -281,6 +281,20 @@ def test_a_channels_first_norm_is_followed_into_the_fused_one_and_told_its_corre
     assert (op == "var") == ("give var correction=0" in said) == is_told
 
 
+@pytest.mark.parametrize("is_swapped", [True, False])
+def test_an_op_that_takes_the_other_half_of_a_fused_projection_is_told_so(is_swapped):
+    gate, up, down = torch.randn(3, 8, 8)
+    both = torch.cat([gate, up])
+
+    def fused_mlp(x):
+        halves = F.linear(x, both).chunk(2, -1)
+        gated, other = halves[::-1] if is_swapped else halves
+        return F.linear(F.silu(gated) * (other if is_swapped else other.abs()), down)
+
+    _, said = told(lambda x: F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down), fused_mlp, torch.randn(4, 8))
+    assert bool(re.search(r"takes the result of linear at \S+, and not the result of linear_1", said)) == is_swapped
+
+
 def test_a_bias_that_one_side_lacks_is_named():
     biased, plain = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
     plain.weight = biased.weight

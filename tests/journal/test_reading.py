@@ -11,7 +11,7 @@ import pytest
 from fxdebug import cli
 from fxdebug.journal import folder, launches, processes, reports
 from fxdebug.schema.data import Frame
-from fxdebug.schema.journal import Entry, Identity
+from fxdebug.schema.journal import Entry, Identity, Memory
 from tests.support import STORED
 
 BACKWARD = {"activity": "backward", "collective": "the gradients' all-reduce", "passes": 100, "collectives": 105}
@@ -152,3 +152,10 @@ def test_a_journal_that_cannot_be_read_says_why_and_hides_no_other(tmp_path, sho
 def test_the_time_that_makes_a_hang_is_a_number_above_zero(capsys, seconds):
     assert cli.main(["run", f"--stall-after={seconds}", "train.py"]) == 2
     assert "is not a number of seconds above 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("waited", "free", "is_stuck"), [(120.0, 9, True), (5.0, 9, False), (120.0, 0, False)])
+def test_a_job_that_stood_still_before_it_was_killed_has_that_as_its_cause(tmp_path, show, waited, free, is_stuck):
+    write(tmp_path, age=100, activity="loop", waited=waited, memory=Memory(1, 0, 10, free))
+    said = show().out
+    assert "was killed" in said and ("it had stood still for 2 min by then at train.py" in said) == is_stuck

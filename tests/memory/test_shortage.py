@@ -202,10 +202,9 @@ def test_a_larger_batch_is_the_cause_and_not_data_that_was_there_all_along(growt
         with torch.set_grad_enabled(not is_evaluating):
             run_out(model, 100 * len(data))
 
-    assert (
-        shortage(job).verdict.cause
-        == "this batch is larger than any before it: [4000,16], where the largest was [230,16]"
-    )
+    verdict = shortage(job).verdict
+    assert verdict.cause == "this batch is larger than any before it: [4000,16], where the largest was [230,16]"
+    assert "smaller batches" in verdict.advice
 
 
 def test_a_job_that_never_fitted_lists_its_modules_and_draws_their_shares(growth):

@@ -59,6 +59,20 @@ def test_a_node_that_takes_a_removed_ones_place_is_shown_with_its_line():
     assert "softmax = x.softmax(dim = 0)" in summary and "softmax_1 = x.softmax(dim = 1)" in summary
 
 
+def test_a_new_write_in_place_before_the_red_node_is_the_cause_and_a_later_one_is_not():
+    def in_place(module):
+        for relu in module.graph.find_nodes(op="call_method", target="relu"):
+            relu.target = "relu_"
+        module.recompile()
+
+    def block(x):
+        hidden = x.sin()
+        return (hidden + hidden.relu().cos()).relu()
+
+    summary = fxdebug.check_passes(fx.symbolic_trace(block), [in_place], (torch.randn(2, 4),)).summary()
+    assert "in_place changed relu, which now overwrites an operand of add" in summary and "no later node" in summary
+
+
 def test_a_pass_that_rewrites_a_weight_is_not_told_to_copy_the_old_one():
     def fold(module):
         module.get_submodule("0").weight.data.normal_()

@@ -146,7 +146,8 @@ def misfit(found: Misfit) -> Findings:
         f"{found['weight'] or 'a weight'} is {lead}{found['own']}, but its {found['state']} is {lead}{found['held']}:"
         " the weight was changed after that state was made, or the state was loaded from another model"
     )
-    yield Finding(hint, advice="make the optimiser anew once the model has its final sizes, dtype and device")
+    advice = "make the optimiser once the model has its final sizes, dtype and device, and load no older state into it"
+    yield Finding(hint, advice=advice)
 
 
 def gradient_in_loss(found: tuple[str, bool]) -> Findings:

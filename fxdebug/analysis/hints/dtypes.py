@@ -229,7 +229,9 @@ def _blame(hint: str, tensor: Vertex, cast: str) -> Findings:
         advice = f"call {cast} on the module that holds {words.name(origin)}"
     elif cast:  # a tensor that was promoted is best cast where its dtype came in
         is_promoted = mixer is not None and tensor.is_floating and cast not in ("long()", "bool()")
-        advice = f"call {cast} on {words.source(origin) if is_promoted else words.name(tensor)}"
+        advice = f"call {cast} on {words.name(tensor)}"
+        if is_promoted or not words.is_named(tensor):
+            advice = f"call {cast} on {'' if origin.is_outsider else 'the result of '}{words.source(origin)}"
     yield Finding(hint, present(mixer, origin, lineage.value_maker(tensor).maker), advice=advice)
     if origin is not tensor or origin.node.kind not in ("input", "parameter", "buffer"):
         spread = f", and {words.source(mixer)} promoted the rest to it" if mixer else ""

@@ -75,7 +75,8 @@ def _against_a_hidden_value(origin: Vertex) -> str:
     operand = (sides(op)[1].tensor if op.function == "div" else None) or op.operands[0]
     safe = "0.5" if op.function in ("acos", "asin", "atanh", "logit", "erfinv") else "1.0"
     code = f"torch.where(keep, {words.name(operand) if words.is_named(operand) else 'x'}, {safe})"
-    return f"mask the operand before {words.operation(op)}, and not just its result: {code}"
+    which = "divisor" if op.function == "div" else "operand"
+    return f"mask the {which} before {words.operation(op)}, and not just its result: {code}"
 
 
 def _hider(red: Vertex) -> Vertex | None:

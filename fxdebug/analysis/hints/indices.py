@@ -16,15 +16,7 @@ from fxdebug.schema.facts import WHOLE_SLICE
 _SHIFTS = ops.words("add sub repeat masked_fill")
 
 
-@explains(
-    ASSERTED,
-    "index out of range in self",
-    r"(index|Target) -?\d+ (is )?out of (bounds|range)",
-    "Class values must be",
-    "not in the valid range",
-    "idx < num_embeddings",
-    "out of DATA bounds",
-)
+@explains(ASSERTED, wording.OF_INDICES.pattern)
 def index_out_of_range(red: Vertex, failure: Failure) -> Findings:
     facts = red.node.facts
     if "bad_index" not in facts:

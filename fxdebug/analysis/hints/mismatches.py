@@ -60,6 +60,8 @@ def other_arguments(red: Vertex, failure: Failure) -> Findings:
         name = "the operand" if name == "other" else name
         own = f"leaves {name} at its default" if here is None else f"has {name} {_spelled(here)}"
         advice = f"leave {name} at its default" if there is None else f"make {name} {_spelled(there)}"
+        if name == "training":
+            advice = f"call {'train' if there else 'eval'}() on the candidate, once all its layers are in place"
         yield Finding(f"{words.subject(red)} {own}, where the reference has {_spelled(there)}", advice=advice)
 
 

@@ -42,6 +42,20 @@ def overflow(red: Vertex, failure: Failure) -> Findings:
     yield from source
 
 
+def overflowed_divisor(red: Vertex, failure: Failure) -> Findings:
+    """A harmful 0 that is a finite number over one that has overflowed."""
+    for divisor in red.facts("infinite_divisor"):
+        op = lineage.first_flagged(divisor).maker
+        if op.function not in SUMS | {"exp"} or op.dtype not in LIMITS or not has_finite_operands(op):
+            continue
+        hint = f"{words.source(op)} overflowed {op.dtype}, and dividing by its inf made a 0"
+        if "exp" in (op.function, lineage.value_maker(op.operands[0]).function):
+            advice = "use log_softmax, logsumexp or cross_entropy on the exponents, in the place of exp and sum"
+        else:
+            advice = IN_WIDER_FLOATS if op.dtype == "float16" else "scale its operands down first"
+        yield Finding(hint, [op], advice=advice, rank=Rank.ROOT)
+
+
 def _small_divisor(red: Vertex) -> float | None:
     divisor = sides(red)[1]
     is_small = red.function == "div" and divisor.tensor is None and divisor.value and abs(divisor.value) < 1
@@ -165,6 +179,7 @@ def _largest_operand(red: Vertex) -> tuple[Vertex | None, float | None]:
 
 
 RULES: Table = [
+    (None, overflowed_divisor),
     (SUMS | _GROWING | ops.CASTS, overflow),
     (ops.NORMS | ops.words("std normalize cdist") | {ops.ATTENTION, ops.MULTI_HEAD}, overflow_inside),
 ]

@@ -26,7 +26,16 @@ _ORIGIN_RULES: Table = [
     if row[1] is not degenerate.masked_throughout
 ]
 # The facts about that op, which stand with the red node
-_ORIGIN_FACTS = ("masks", "mask_shares", "largest", "underflow", "nothing_counted", "made_from", "source_is_known")
+_ORIGIN_FACTS = (
+    "masks",
+    "mask_shares",
+    "largest",
+    "underflow",
+    "infinite_divisor",
+    "nothing_counted",
+    "made_from",
+    "source_is_known",
+)
 
 
 def failed_check(red: Vertex, failure: Failure) -> Findings:

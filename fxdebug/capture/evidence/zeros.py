@@ -1,4 +1,4 @@
-"""Following a harmful 0 back to where it was made: in an underflow, in a count of nothing, or outside the graph."""
+"""Following a harmful 0 back to an underflow, a division by inf, a count of nothing, or the graph's outside."""
 
 import math
 from typing import NamedTuple
@@ -71,7 +71,7 @@ def _is_a_test(tensors: Tensors, value: Value) -> bool:
 def _describe(tensors: Tensors, zero: Zero) -> Facts:
     op, source = tensors.maker(zero.value), zero.source
     if not math.isfinite(source.number):
-        return {}
+        return {"infinite_divisor": source.value} if op is not None and op.spec.name == "div" else {}
     if op is None or _is_a_test(tensors, zero.value):
         return {"nothing_counted": [zero.value, source.value, list(source.place), source.number]}
     if not zero.value.is_floating or not _has_underflowed(op, source):
@@ -115,6 +115,8 @@ def _source(tensors: Tensors, element: Element) -> Element | None:
     if name not in _KEEP_A_ZERO | _DECAYING | ops.COMPARISONS:
         return None
     operands = elements_at(tensors, op.inputs, element.place)
+    if name == "div" and len(operands) == 2 and math.isinf(operands[1].number):
+        return operands[1]
     if not operands or not all(math.isfinite(operand.number) for operand in operands):
         return None
     if name == "mul":

@@ -17,6 +17,7 @@ TITLES = {
     "masks": "Masks written by",
     "mask_shares": "Harmful infinities that each wrote",
     "underflow": "The 0 goes back to",
+    "infinite_divisor": "The 0 comes from a division by",
     "nothing_counted": "",  # the hint says what was counted
     "made_from": "The caller's name for it",
     "turned_to_nan_in": "Became NaN in",
