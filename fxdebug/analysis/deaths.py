@@ -59,7 +59,7 @@ def report(process: Process, processes: Sequence[Process]) -> Run:
     entry = process.entry
     symptom, cause, advice = _words(process)
     if not entry.ending and process.signal not in _CRASHES:
-        cause, advice = _of_an_earlier_wait(process, processes) or (cause, advice)
+        cause, advice = _of_an_earlier_wait(process, processes) or _of_a_standstill(entry, cause) or (cause, advice)
     evidence = [*_whereabouts(process), *_memory(entry)]
     if entry.rank is not None:
         groups = ranks.groups_of(processes)
@@ -98,10 +98,15 @@ def _of_an_earlier_wait(process: Process, processes: Sequence[Process]) -> tuple
     is_starved = entry.activity == "data" and entry.has_stalled
     if is_starved or all(other.collective and other.has_stalled for other in entries):
         return f"it had hung for {duration(entry.waited)} by then, {doing(entry)}{at(entry.stack)}", "mend that hang"
-    if entry.waited >= _STUCK and entry.activity == "loop" and entry.stack and not _is_short_of_memory(entry):
-        cause = f"it had stood still for {duration(entry.waited)} by then{at(entry.stack)}"
-        return cause, "if that line waits, as for a queue, a lock or a thread, see why the other side never answers"
     return None
+
+
+def _of_a_standstill(entry: Entry, end: str) -> tuple[str, str] | None:
+    """A long stay in the script's own code gets no report of a hang, but it may be why the job was stopped."""
+    if entry.waited < _STUCK or entry.activity != "loop" or not entry.stack or _is_short_of_memory(entry):
+        return None
+    cause = f"it had stood still for {duration(entry.waited)} by then{at(entry.stack)}; {end}"
+    return cause, "if that line waits, as for a queue, a lock or a thread, see why the other side never answers"
 
 
 def _of_a_silent_end(process: Process) -> tuple[str, str]:
