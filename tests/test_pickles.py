@@ -43,6 +43,13 @@ def test_a_report_is_the_same_as_its_json():
     assert unpickle("report") == fxdebug.load(STORED / "report-v1.json")
 
 
+def test_a_report_with_a_history(tmp_path):
+    report = unpickle("report-with-history")
+    assert len(report.history.steps) == 14 and report.history.calm_until is None
+    assert fxdebug.load(report.save(tmp_path / "report.json")) == report
+    assert "expects 2 features" in report.summary() and report.save(tmp_path / "report.svg").exists()
+
+
 def test_a_comparison_from_before_own_errors_has_their_defaults():
     comparison = Comparison.__new__(Comparison)
     comparison.__setstate__(["Net", 0.1, 0.01, {"add": 0.1}, {}, None, ()])  # as `pickle` does

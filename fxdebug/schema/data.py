@@ -171,9 +171,7 @@ class History:
     grad_norms: dict[str, Curve] = field(default_factory=dict)
     peak_steps: tuple[int, ...] = ()  # the steps in which each node's largest magnitude was measured
     peaks: dict[str, Curve] = field(default_factory=dict)  # by the node's name
-    first_weight_norms: dict[str, float] = field(
-        default_factory=dict
-    )  # before the first step; the others are after one
+    first_weight_norms: dict[str, float] = field(default_factory=dict)  # from before the first step
     calm_until: int | None = None  # the last step before any sign of trouble, or 0; None if there was no sign
     optimiser: str = ""  # its class
 
@@ -283,7 +281,7 @@ class Run:
 
 
 # A pickle lists the fields in order, and an older one lacks the last. Python 3.11.0 would replace a method.
-for _grown in (Frame, Comparison):
+for _grown in (Frame, History, Comparison):
     _grown.__setstate__ = lambda self, state: self.__init__(*state)  # type: ignore[union-attr]
 
 
