@@ -45,7 +45,7 @@ def test_a_report_is_the_same_as_its_json():
 
 def test_a_report_with_a_history(tmp_path):
     report = unpickle("report-with-history")
-    assert len(report.history.steps) == 14 and report.history.calm_until is None
+    assert len(report.history.steps) == 15 and report.history.calm_until is None
     assert fxdebug.load(report.save(tmp_path / "report.json")) == report
     assert "expects 2 features" in report.summary() and report.save(tmp_path / "report.svg").exists()
 
