@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from fxdebug.analysis import axes, layer_widths, lineage, words
 from fxdebug.analysis.graph import Axis, Vertex
+from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure
-from fxdebug.schema.ops import BROADCASTING
 
 _RANK_CHANGES = {1: "added an axis", -1: "dropped an axis"}
 
@@ -66,6 +66,7 @@ def clash(
     if len(sides) == 2:
         yield from _batch_remade(*sides)
         yield from _batch_remade(*reversed(sides))
+        yield from _odd_factor(*sides)
     origins = []
     is_plain = True  # from the operands' own lines in the summary
     for side, past in traced:
@@ -99,12 +100,27 @@ def _batch_remade(side: Axis, other: Axis) -> Findings:
         yield Finding(hint, advice=f"use flatten(1), and size the next layer for {features} features", rank=Rank.ROOT)
 
 
+def _odd_factor(side: Axis, other: Axis) -> Findings:
+    """Two flattened dimensions that differ in just one of those that went into them, such as the steps."""
+    pasts = axes.history(side), axes.history(other)
+    mine, theirs = (past.sources if past.setter.function in ops.RESHAPES else [] for past in pasts)
+    if len(mine) < 2 or len(mine) != len(theirs):
+        return
+    odd = [pair for pair in zip(mine, theirs, strict=True) if pair[0].size != pair[1].size]
+    sizes = [[axis.size for axis in factors] for factors in (mine, theirs)]
+    if len(odd) == 1 and list(map(math.prod, sizes)) == [side.size, other.size]:
+        hint = f"the {side.size} is {wording.product(sizes[0])}, and the {other.size} is {wording.product(sizes[1])}"
+        yield Finding(hint, advice=_where_to_change(odd[0]))
+
+
 def _where_to_change(sides: Sequence[Axis]) -> str:
     """`change the 8 of text (Linear) at net.py:9 to 6, or the 6 of the input x to 8`."""
     setters = [words.source(axes.history(side).setter) for side in sides]
     if len(sides) != 2 or sides[0].size == sides[1].size or setters[0] == setters[1]:
         return ""
     one, other = (side.size for side in sides)
+    if any(axes.history(side).setter.function.endswith("pad_packed_sequence") for side in sides):
+        return f"pass total_length={max(one, other)} to pad_packed_sequence, which else pads to the batch's longest"
     return f"change the {one} of {setters[0]} to {other}, or the {other} of {setters[1]} to {one}"
 
 
@@ -123,7 +139,7 @@ def wrong_rank(hint: str, *tensors: Vertex, advice: str = "") -> Findings:
         result, before = next(lineage.rank_changes(tensor), (tensor, None))
         if before is not None and not axes.is_weight(tensor):
             change = _RANK_CHANGES.get(result.rank - before.rank, "changed the rank")
-            if result.function in BROADCASTING and result.rank > before.rank:
+            if result.function in ops.BROADCASTING and result.rank > before.rank:
                 change += " by broadcasting"
             hint = f"{words.source(result)} {change}: {before.info} → {result.info}"
             yield Finding(hint, advice=_against_the_change(result, before))

@@ -222,6 +222,14 @@ def _stand_ins(run: Run, changed: str) -> list[Node]:
     return [node for node in run.nodes if node.name in inputs and node.name not in (*edits, *used_before)]
 
 
+def _bypassed(run: Run, changed: str) -> list[Node]:
+    """The nodes that are still there, and that a changed one no longer uses."""
+    edits = run.edits or {}
+    before, after = (set(re.findall(r"(?<![\w.])\w+", line)) for line in (edits[changed].before, edits[changed].after))
+    gone = before - after if edits[changed].kind == "changed" else set()
+    return [node for node in run.nodes if node.name in gone and node.name not in edits]
+
+
 def _lines(run: Run, line: str, suspect: Suspect | None) -> Iterator[Row]:
     """The red node's line of generated code before and after, and the edits that belong with it."""
     assert run.failure is not None
@@ -245,8 +253,9 @@ def _lines(run: Run, line: str, suspect: Suspect | None) -> Iterator[Row]:
         shown += [suspect.replaced, *new]
     else:
         yield from _of_edit(edits[red], "before", "after")
-        lines = (node.stack[-1].code for node in _stand_ins(run, red) if is_generated(node.stack))
-        yield from (("uses", line.partition(";  ")[0]) for line in lines)  # fx goes on to free the operands
+        for word, nodes in (("uses", _stand_ins(run, red)), ("used", _bypassed(run, red))):
+            lines = (node.stack[-1].code for node in nodes if is_generated(node.stack))
+            yield from ((word, line.partition(";  ")[0]) for line in lines)  # fx goes on to free the operands
     others = dict.fromkeys([*(suspect.group if suspect else ()), *run.failure.related, *_rivals(run, run.failure)])
     for name in nearest([name for name in others if name in edits and name not in shown]):
         yield from _of_edit(edits[name], "changed", "into")

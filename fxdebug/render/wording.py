@@ -329,7 +329,8 @@ def advice(run: Run) -> list[Row]:
     if failure is None:
         return []
     if verdict is None:  # as in a report of an earlier release
-        return list(zip(("cause", "hint", "hint"), failure.hints, strict=False))
+        said = failure.hints if is_an_error(failure) else (failure.message, *failure.hints)
+        return list(zip(("cause", "hint", "hint"), said, strict=False))
     rows = [("cause", verdict.cause if is_an_error(failure) else failure.message), ("try", verdict.advice)]
     rows += [("hint", hint) for hint in verdict.hints]
     rows += [(clip(word, 40), text) for word, text in verdict.evidence]

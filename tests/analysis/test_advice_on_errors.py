@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import rnn
 
 import fxdebug
 from tests.analysis.asking import Holder, ids, layer, x
@@ -34,6 +35,12 @@ def down_and_up(image):
 
 def store(value):
     x(3, 4)[:, :2] = value
+
+
+def tag(total_length):
+    packed = rnn.pack_padded_sequence(x(2, 5, 3), [4, 2], batch_first=True)
+    scores, _ = rnn.pad_packed_sequence(LSTM(packed)[0], batch_first=True, total_length=total_length)
+    return F.cross_entropy(LINEAR(scores).reshape(-1, 2), ids(2, 5).reshape(-1))
 
 
 def with_offset(register):
@@ -109,6 +116,18 @@ SHAPES = {
         lambda: F.cross_entropy(x(2, 4, 3).view(-1, 3), ids(2)), "change the 8 of view",
         lambda: F.cross_entropy(x(2, 4, 3).view(-1, 3), ids(8)),
     ),
+    "no flatten": (lambda: HEAD[1](x(2, 3, 2, 2)), "flatten(1) it", lambda: HEAD[1](x(2, 3, 2, 2).flatten(1))),
+    "pooled": (lambda: LINEAR(x(2, 4, 1, 1)), "flatten(1) it", lambda: LINEAR(x(2, 4, 1, 1).flatten(1))),
+    "all flat": (lambda: HEAD[1](x(2, 3, 4).flatten()), "keeps the batch", lambda: HEAD[1](x(2, 3, 4).flatten(1))),
+    "grey, channel last": (lambda: GREY(x(8, 8, 1)), "movedim(-1, 0)", lambda: GREY(x(8, 8, 1).movedim(-1, 0))),
+    "no dim": (lambda: torch.cat([x(2, 3), x(2, 4)]), "dim=1", lambda: torch.cat([x(2, 3), x(2, 4)], dim=1)),
+    "a dim": (given(lambda *a: torch.cat(a, 0), x(2, 3), x(2, 4)), "change the 3", lambda: torch.cat([x(2, 4)] * 2, 0)),
+    "swapped": (lambda: F.cross_entropy(ids(5), x(5, 3)), "swap the two", lambda: F.cross_entropy(x(5, 3), ids(5))),
+    "shifted": (
+        lambda: F.cross_entropy(x(2, 5, 3)[:, 1:].flatten(0, 1), ids(2, 5).flatten()), "change the 4 of indexing",
+        lambda: F.cross_entropy(x(2, 5, 3).flatten(0, 1), ids(2, 5).flatten()),
+    ),
+    "unpacked": (lambda: tag(None), "total_length=5", lambda: tag(5)),
     "last batch": (lambda: x(3, 8).view(5, 2, 4), "which has 3", lambda: x(3, 8).view(3, 2, 4)),
     "strides": (lambda: x(2, 3).t().view(6), "reshape()", lambda: x(2, 3).t().reshape(6)),
     "unflatten": (lambda: x(6).unflatten(0, (2, 2)), "product is 6", lambda: x(6).unflatten(0, (2, 3))),

@@ -295,6 +295,10 @@ def test_an_op_that_takes_the_other_half_of_a_fused_projection_is_told_so(is_swa
     assert bool(re.search(r"takes the result of linear at \S+, and not the result of linear_1", said)) == is_swapped
 
 
+def test_a_difference_that_is_taken_the_other_way_round_is_told_so():
+    assert "the other way round; swap them" in told(lambda x: (1 - x).tanh(), lambda x: (x - 1).tanh())[1]
+
+
 def test_a_bias_that_one_side_lacks_is_named():
     biased, plain = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
     plain.weight = biased.weight

@@ -73,6 +73,16 @@ def test_a_new_write_in_place_before_the_red_node_is_the_cause_and_a_later_one_i
     assert "in_place changed relu, which now overwrites an operand of add" in summary and "no later node" in summary
 
 
+def test_a_node_that_is_bypassed_is_shown_with_its_line():
+    def bypass(module):
+        (sine,) = module.graph.find_nodes(op="call_method", target="sin")
+        sine.args = sine.args[0].args[:1]
+        module.recompile()
+
+    summary = fxdebug.check_passes(fx.symbolic_trace(lambda x: x.roll(1).sin()), [bypass], (torch.randn(4),)).summary()
+    assert "used roll = x.roll(1) " in " ".join(summary.split()) + " "
+
+
 def test_a_pass_that_rewrites_a_weight_is_not_told_to_copy_the_old_one():
     def fold(module):
         module.get_submodule("0").weight.data.normal_()

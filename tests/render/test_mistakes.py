@@ -36,6 +36,10 @@ def test_the_summary_gives_the_line_the_cause_and_then_the_evidence():
     assert re.fullmatch(r"  loss     █{24}   2\.\d+ → 2\.\d+, steps 1 to 150", loss)
 
 
+def test_a_stored_mistake_without_a_verdict_still_leads_with_its_cause():
+    assert f"  cause    {CAUSE}" in summary_text(replace(detached(), verdict=None))
+
+
 def test_the_summary_has_two_more_hints_at_most():
     run = detached()
     run = replace(run, failure=replace(run.failure, notes=("c",) * 9))

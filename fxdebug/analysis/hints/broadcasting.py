@@ -227,19 +227,21 @@ def joined_sizes(red: Vertex, failure: Failure) -> Findings:
             continue
         need = f"joining along dim {along} needs the rest equal"
         if parts[0].rank == other.rank == len(shape):
-            yield from _unjoinable(need, parts, other, wrong)
+            yield from _unjoinable(red, need, parts, other, wrong)
         else:
             yield from _unjoinable_once_lifted(red, need, (parts[0], other), wrong[0])
         return
 
 
-def _unjoinable(need: str, parts: Sequence[Vertex], other: Vertex, wrong: list[int]) -> Findings:
+def _unjoinable(red: Vertex, need: str, parts: Sequence[Vertex], other: Vertex, wrong: list[int]) -> Findings:
     sides = parts[0].axis(wrong[0]), other.axis(wrong[0])
     yield from mismatch(f"{need}: {against(*sides)}", *sides)
     yield Finding(axes=[part.axis(dim) for dim in wrong for part in (parts[0], other)])
     is_rounding = _rounding(*sides) or _rounding(*reversed(sides))
     if not is_rounding and _differ_only_in(parts, wrong[0]):
-        yield Finding(f"only dim {wrong[0]} differs, so they would join along that one")
+        is_dim_given = red.function != "cat" or len(red.arguments) > 1
+        advice = "" if is_dim_given else f"pass dim={wrong[0]}: without one it joins along dim 0"
+        yield Finding(f"only dim {wrong[0]} differs, so they would join along that one", advice=advice)
 
 
 def _unjoinable_once_lifted(red: Vertex, need: str, pair: Sequence[Vertex], wrong: int) -> Findings:

@@ -1,7 +1,7 @@
 """Predictions and targets whose shapes don't fit a loss."""
 
 from fxdebug.analysis import axes, lineage, words
-from fxdebug.analysis.finding import Finding, Findings, clash, present, wrong_rank
+from fxdebug.analysis.finding import Finding, Findings, Rank, clash, present, wrong_rank
 from fxdebug.analysis.graph import Axis, Vertex
 from fxdebug.analysis.hints.broadcasting import against, differences, disagreement, mismatch, overhang
 from fxdebug.analysis.hints.error_messages import (
@@ -62,6 +62,14 @@ def class_targets(red: Vertex, failure: Failure) -> Findings:
         yield from wrong_rank(hint, target, advice="squeeze its dimension of size 1")
     else:
         yield from wrong_rank(hint, scores, target, advice="give it one class number for each row of scores")
+
+
+@explains("not implemented for", "multi-target not supported", "size mismatch", TARGET_DTYPE, NO_SUCH_DIM)
+def swapped_operands(red: Vertex, failure: Failure) -> Findings:
+    scores, target = red.tensor("input"), red.tensor("target")
+    if scores and target and not scores.is_floating and target.is_floating and target.rank == scores.rank + 1:
+        hint = f"{red.function} got {words.shaped(scores)} for its scores, and {words.shaped(target)} for its target"
+        yield Finding(hint, advice="swap the two: the scores come first", rank=Rank.ROOT)
 
 
 @explains(TARGET_DTYPE, "multi-target not supported")
@@ -194,6 +202,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 _OF_CLASSES = ops.CLASS_LOSSES | {"multi_margin_loss"}
 _OF_PAIRS = ops.PAIR_LOSSES | ops.MARGIN_LOSSES | {"gaussian_nll_loss"}
 RULES: Explanations = [
+    (_OF_CLASSES, swapped_operands),
     (_OF_CLASSES, class_targets),
     ({"cross_entropy"}, class_probabilities),
     (_OF_CLASSES, class_weights),

@@ -70,7 +70,9 @@ def other_op(red: Vertex, failure: Failure) -> Findings:
     if facts.get("is_extra_op"):
         hint = f"the reference has no {operation} here that changes {facts['their_result']} like this"
         yield Finding(hint, advice=f"leave this {operation} out")
-    if "their_op" in facts:
+    if facts.get("their_op") == operation:  # as `1 - x` against `x - 1`
+        yield Finding(f"the reference's {operation} takes its operands the other way round", advice="swap them")
+    elif "their_op" in facts:
         hint = f"the reference has {facts['their_op']} where this has {operation}"
         yield Finding(hint, advice="compute this as the reference does")
     if facts.get("has_lone_bias"):

@@ -55,6 +55,11 @@ def wrong_width(red: Vertex, got: Axis, expected: int, noun: str, weight: Axis |
     elif batchless:
         hint = f"all of {words.shaped(batchless)} makes {expected}: as one sample it needs a batch dimension"
         yield Finding(hint, advice="unsqueeze(0) the sample")
+    elif noun == "feature" and tensor.rank > 2 and math.prod(tensor.shape[1:]) == expected:
+        yield Finding(f"each sample of {words.shaped(tensor)} has {expected} values in all", advice="flatten(1) it")
+    elif tensor.rank == 1 and len(past.sources) > 1 and past.sources[0].size * expected == got.size:
+        hint = f"{words.source(past.setter)} has flattened the batch of {past.sources[0].size} too"
+        yield Finding(hint, advice="use flatten(1) there, which keeps the batch")
     elif elsewhere:
         yield _misplaced(got, elsewhere[-1], noun)
 
@@ -273,7 +278,10 @@ def convolution_channels(red: Vertex, failure: Failure) -> Findings:
     yield from wrong_width(red, got, conv.channels, "channel", conv.weight.axis(0 if conv.is_transposed else 1))
     if got.dim == 0:
         hint = f"{words.shaped(conv.input)} is read as one sample without a batch, not as {conv.layout}"
-        yield Finding(hint, advice="unsqueeze(1) adds the channel" if conv.channels == 1 else "")
+        advice = "unsqueeze(1) adds the channel" if conv.channels == 1 else ""
+        if advice and conv.input.shape[-1] == 1:
+            advice = "if its channel comes last, movedim(-1, 0) it"
+        yield Finding(hint, advice=advice)
         yield from wrong_rank("", conv.input)
 
 
