@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
 from fxdebug.schema.data import MAX_HINTS, Edit, EditKind, Failure, Node, Run, Verdict
-from fxdebug.schema.wording import count, is_generated, is_stored, listed, name_of
+from fxdebug.schema.wording import GENERATED_CODE, count, is_generated, is_stored, listed, name_of
 
 Rule = Literal[
     "raised",  # by the pass
@@ -137,7 +137,8 @@ def _tally(run: Run) -> str:
 
 
 def _reworded(text: str) -> str:
-    """What `compare` says of its two sides, said of the graph before a pass and after it."""
+    """What `compare` says of its two sides, said of the graph before a pass and after it, with no generated lines."""
+    text = re.sub(rf" at {GENERATED_CODE}:\d+", "", text)
     return _SIDES.sub(lambda found: f"{found[1]} {'old' if found[2] == 'reference' else 'new'} graph", text)
 
 

@@ -19,6 +19,8 @@ from fxdebug.schema import ops
 
 _PRODUCTS = ops.words("linear matmul mm addmm")
 
+_SAME_NUMBERS = 1e-4  # the distance of two fingerprints, up to which only the order of the elements differs
+
 JUMP = 4  # times the error that an op was given
 
 Key = tuple[object, ...]  # a tensor's place in one side's run, which is the same in its other runs
@@ -174,7 +176,7 @@ class Matcher(Listener):
         if (skipping := self._after_skipped_ops(mine, op)) is not None:
             return found if found is not None and found.error < skipping.error / JUMP else skipping
         if not successors:
-            return found
+            return found or _in_another_order(mine, op, alike)
         basis = Basis.ROLE if _shares_a_weight(op, successors[0], given) else Basis.GUESS
         successor = _measure(mine, successors[0], basis)
         if found is not None and op.spec.role != "view" and found.error < JUMP * successor.error:
@@ -278,6 +280,20 @@ def _fits(operand: Value, match: Match | None, theirs: Entry | None) -> bool:
     if operand.op == OUTSIDE and operand.path is None:
         return theirs is None or (theirs.is_outsider and theirs.value.path is None)
     return match is not None and match.entry is theirs and operand.shape == theirs.value.shape
+
+
+def _in_another_order(mine: Tensor, op: Op, alike: Iterable[Entry]) -> Match | None:
+    """For a view: the result of an op such as `pixel_shuffle`, which has moved the same numbers to other places."""
+    for entry in alike if op.spec.role == "view" else ():
+        given = entry.operands[0] if entry.operands else None
+        if given is None or entry.is_taken or entry.op.spec.role == "view" or entry.data.shape != mine.shape:
+            continue
+        prints = given.fingerprint, distance.fingerprint(mine)
+        if given.data.shape != mine.shape and all(
+            entry.fingerprint.distance(other) < _SAME_NUMBERS for other in prints
+        ):
+            return _measure(mine, entry, Basis.ROLE)
+    return None
 
 
 def _use_weights_alike(op: Op, other: Op) -> bool:

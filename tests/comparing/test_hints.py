@@ -299,6 +299,17 @@ def test_a_difference_that_is_taken_the_other_way_round_is_told_so():
     assert "the other way round; swap them" in told(lambda x: (1 - x).tanh(), lambda x: (x - 1).tanh())[1]
 
 
+@pytest.mark.parametrize("is_wrong", [True, False])
+def test_a_shuffle_by_hand_is_blamed_and_not_the_op_after_it(is_wrong):
+    def by_hand(x):
+        order = (0, 3, 4, 1, 5, 2) if is_wrong else (0, 1, 4, 2, 5, 3)
+        moved = x.view(1, 2, 2, 2, 3, 3).permute(order).reshape(1, 2, 6, 6)
+        return (moved * moved.sigmoid()).cumsum(-1)
+
+    found = told(lambda x: F.silu(F.pixel_shuffle(x, 2)).cumsum(-1), by_hand, torch.randn(1, 8, 3, 3))
+    assert found[0] in ("view", "permute", "reshape") if is_wrong else found is None
+
+
 def test_a_bias_that_one_side_lacks_is_named():
     biased, plain = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
     plain.weight = biased.weight

@@ -171,4 +171,4 @@ def test_an_erased_input_is_red():
 
 def test_a_hint_calls_a_node_by_its_name_in_the_graph():
     graph = fx.symbolic_trace(lambda x: x.unsqueeze(0).sin().unsqueeze(0))
-    assert "the result of unsqueeze_1 at" in check(lambda module: drop(module, "unsqueeze_1"), graph=graph).summary()
+    assert "the result of unsqueeze_1" in check(lambda module: drop(module, "unsqueeze_1"), graph=graph).summary()

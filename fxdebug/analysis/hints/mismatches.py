@@ -22,7 +22,7 @@ def wrong_weight(red: Vertex, failure: Failure) -> Findings:
         return
     name, theirs = words.name(red), f"the reference's {facts['their_weight']}"
     if facts.get("is_transposed"):
-        hint = f"{name} is transposed: it would stand for {theirs} if it were turned"
+        hint = f"{name} is transposed: its transpose would do for {theirs}"
         if facts["is_used_transposed"]:
             hint += "; linear takes the transpose of what a matrix product takes"
         yield Finding(hint, advice="transpose it where the weights are copied")
