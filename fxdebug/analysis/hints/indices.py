@@ -105,7 +105,7 @@ def _too_long(red: Vertex, indices: Vertex) -> Findings:
         steps = counter.numel
     else:
         steps = indices.shape[-1] if indices.rank else 1
-    advice = f"cut the sequence to {limit} positions, or give the table {highest + 1} rows or more"
+    advice = f"cut the sequence to {limit} positions (in generation, the last ones), or size the table for the longest"
     if steps == limit == highest > 1:
         hint, advice = (
             f"the {steps} positions would just fit the table if they began at 0",
