@@ -63,6 +63,11 @@ WORDINGS = {
         "the graph is cut after {op}: the loss is made from a new leaf tensor in the place of its result, " + _HELD,
         "pass that result itself on, and don't wrap it in Variable, nn.Parameter or torch.Tensor",
     ),
+    "cut-copy": Wording(
+        "no-gradient", "forward", _NO_GRADIENT,
+        "{op} copies the numbers of its tensors and leaves their graph behind, " + _HELD,
+        "join tensors with torch.stack, and pass a single one on as it is; requires_grad=True brings no graph back",
+    ),
     "cut-reentrant": Wording(
         "no-gradient", "forward", _NO_GRADIENT,
         "{op} is reentrant and none of its inputs needs a gradient, which cuts the graph inside it, " + _HELD,

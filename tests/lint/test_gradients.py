@@ -59,11 +59,22 @@ def test_the_report_has_each_weights_state_and_the_loss(expect):
         lambda loss: torch.tensor(loss.item(), requires_grad=True),
         lambda loss: torch.autograd.Variable(loss.data, requires_grad=True),
         lambda loss: loss.detach().requires_grad_(),
+        lambda loss: torch.tensor([loss, 2 * loss], requires_grad=True).mean(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
 def test_a_loss_that_no_weight_is_behind_is_reported_after_the_first_steps(run, rebuild):
     report = run(lambda: train(Net(), loss=lambda model: rebuild(classify(model))))
     assert (report.mistake.rule, report.training_step) == ("no-gradient", 10)
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+def test_a_copy_of_the_losses_that_only_weighs_them_is_no_cut(expect):
+    def loss(model):
+        terms = [classify(model), classify(model)]
+        return (torch.tensor(terms).softmax(0) * torch.stack(terms)).sum()
+
+    expect(lambda: train(Net(), loss=loss, steps=12), "")
 
 
 @pytest.mark.parametrize("is_cut", [True, False])

@@ -19,7 +19,8 @@ from fxdebug.lint.steps import InspectedStep, Pass
 from fxdebug.schema import ops
 
 _PENALTIES = ops.words("square pow abs norm vector_norm sum mul")
-_WORDED_APART = ("discrete", "python", "leaf", "reentrant", "no_grad")
+_ALWAYS_COPY = ops.words("tensor new_tensor")
+_WORDED_APART = ("discrete", "python", "leaf", "copy", "reentrant", "no_grad")
 
 
 class _Cut(NamedTuple):
@@ -120,7 +121,7 @@ def _symptom(step: InspectedStep, one: Pass, cut: _Cut, weights: Sequence[Tensor
     if cut.how == "no_grad" or not step.names.are_in_train_mode(weights):
         return symptoms.never
     is_a_term_of_the_loss = math.prod(cut.result.shape) == 1
-    if is_a_term_of_the_loss or cut.how == "leaf" or _feeds_a_trained_layer(one, cut.result):
+    if is_a_term_of_the_loss or cut.how in ("leaf", "copy") or _feeds_a_trained_layer(one, cut.result):
         return symptoms.is_stuck
     return symptoms.never
 
@@ -156,7 +157,9 @@ def _cuts_by_value(one: Pass) -> dict[Value, _Cut]:
         results = [value for value in op.outputs if value in feeds]
         cut = next((behind[value] for value in results if value in behind), None)
         is_discrete = bool(results and differentiable(op)) and not any(value.is_inexact for value in results)
-        if is_discrete or (cut is None and results and not any(value.requires_grad for value in results)):
+        is_a_new_leaf = op.spec.name in _ALWAYS_COPY and bool(differentiable(op))  # even with requires_grad=True
+        has_no_graph = is_a_new_leaf or not any(value.requires_grad for value in results)
+        if is_discrete or (cut is None and results and has_no_graph):
             is_off_later |= not (op.had_grad_mode or checkpoints.is_reentrant(op))
             cut = _Cut(how_it_cuts(op, results[0], is_off_later=is_off_later), op, results[0])
         if cut is None:
