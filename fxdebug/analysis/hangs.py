@@ -25,6 +25,11 @@ _THROUGH_DDP = (
     "each call of a DDP model needs every rank: where one evaluates alone, call model.module;"
     " or else give every rank the same number of batches"
 )
+_IN_TURN = (
+    "order the calls, so that one rank of each pair sends first and the other receives first;"
+    " or use isend and irecv, and wait for them once both are begun"
+)
+_AWAITS = {"send": "recv", "recv": "send"}
 _MAX_BOXES = 6
 
 
@@ -72,9 +77,10 @@ def of_a_loader(process: Process, starved: int = 1) -> Run:
 def of_ranks(processes: Sequence[Process]) -> Run:
     """The report of ranks that wait for each other, or that did until a collective gave up."""
     groups = ranks.groups_of(processes)
-    odd = ranks.odd_one(groups)
+    deadlock = _all_send_or_all_receive(processes)
+    odd = None if deadlock else ranks.odd_one(groups)
     other = next((group for group in reversed(groups) if group is not odd and group.is_waiting), groups[-1])
-    reason, cause, advice = _without_an_odd_one(groups) if odd is None else _why(odd, other)
+    reason, cause, advice = deadlock or (_without_an_odd_one(groups) if odd is None else _why(odd, other))
     if advice == _SAME_COLLECTIVES and any(group.entry.collective == BROADCAST for group in groups):
         advice = _THROUGH_DDP
     verb = "failed" if any(process.entry.ending == "lost_peer" for process in processes) else "hangs"
@@ -85,12 +91,24 @@ def of_ranks(processes: Sequence[Process]) -> Run:
         box(f"ranks_{number}", group.name, group.entry.stack, (), f"{ranks.counts(group.entry)}; {doing(group.entry)}")
         for number, group in enumerate(shown)
     ]
-    meeting = box("collective", other.entry.collective or "collective", other.entry.stack, nodes, "needs every rank")
+    needs = "needs its counterpart on another rank" if deadlock else "needs every rank"
+    meeting = box("collective", other.entry.collective or "collective", other.entry.stack, nodes, needs)
     began = min(process.entry.time - process.entry.waited for process in processes)
     entry = dataclasses.replace(shown[0].entry, step=other.entry.step, time=began)
     if odd is None:
         entry = dataclasses.replace(entry, rank=None)
     return verdicts.report(entry, "hang", verdict, advice, [*nodes, meeting], meeting if odd is None else nodes[0])
+
+
+def _all_send_or_all_receive(processes: Sequence[Process]) -> tuple[str, str, str] | None:
+    """As `_why`, if every rank is in a blocking send, or every rank in a blocking recv."""
+    if len(processes) != processes[0].entry.world_size or any(process.status == "killed" for process in processes):
+        return None
+    call, *others = {process.entry.collective.removesuffix("_object_list") for process in processes}
+    if others or call not in _AWAITS:
+        return None
+    cause = f"{call} blocks until the other rank calls {_AWAITS[call]}, and no rank can get to that: each is in {call}"
+    return f"every rank waits in {call}", cause, _IN_TURN
 
 
 def _why(odd: Group, other: Group) -> tuple[str, str, str]:

@@ -1,10 +1,13 @@
 """Real jobs that hang, and those that only pause."""
 
+import dataclasses
 import signal
 import time
 
 import pytest
 
+from fxdebug.analysis import hangs
+from fxdebug.schema.journal import Entry, Identity, Process
 from tests.support import loaded, red
 
 STUCK = "if index == 155: time.sleep(200)  # here"
@@ -75,6 +78,17 @@ def test_a_rank_that_evaluates_alone_through_ddp_is_told_of_its_module(jobs):
     setup = "model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(16), model.module))"
     jobs.start(ranks=2, setup=setup, after="if not rank: model(x)\ndist.barrier()")
     assert "model.module" in jobs.report().failure.hints[0]
+
+
+@pytest.mark.parametrize(
+    ("calls", "is_a_deadlock"),
+    [("send send", True), ("recv recv_object_list", True), ("send barrier", False), ("barrier barrier", False)],
+)
+def test_ranks_that_all_send_or_all_receive_are_told_to_take_turns(calls, is_a_deadlock):
+    entry = Entry("job", Identity("host", 0, 1, 0, 0), "", (), 1, 0, world_size=2, activity="collective")
+    entries = [dataclasses.replace(entry, rank=rank, collective=call) for rank, call in enumerate(calls.split())]
+    verdict = hangs.of_ranks([Process(one, "running") for one in entries]).verdict
+    assert ("every rank waits in" in verdict.symptom) == ("isend" in verdict.advice) == is_a_deadlock
 
 
 def test_ranks_that_are_stopped_after_a_timeout_do_not_blame_a_scheduler(jobs):
