@@ -214,7 +214,7 @@ REFUSALS = {
         (values(-1),), "NaN", lambda a: a.log().view(3),
     ),
     "constraint": Twins(
-        lambda a: torch.distributions.Normal(0, a * 2), (values(-1),), "the scale of Normal comes from mul",
+        lambda a: torch.distributions.Normal(0, a * 2), (values(-1),), "must be above 0, but mul",
         (values(1),),
     ),
     "logits": Twins(F.binary_cross_entropy, (values(-2, 3), x(2)), "from -2 to 3", (values(0, 1), x(2))),

@@ -88,7 +88,7 @@ CHECKS = {
     "allclose": (sums_to_one, "total holds 2 at [0] and"),
     "two tensors": (ordered, "low holds 1 at [0] and high holds 0.5 at [0]"),
     "a distribution": (lambda a: torch.distributions.Normal(0, a), "a holds -2 at [0,1]"),
-    "a simplex": (lambda a: torch.distributions.Categorical(a), "holds -1 at [0,1]"),
+    "a simplex": (lambda a: torch.distributions.Categorical(a), "gives negative numbers"),
 }
 
 

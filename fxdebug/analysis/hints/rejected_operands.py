@@ -11,21 +11,7 @@ from fxdebug.analysis.graph import Vertex
 from fxdebug.schema import ops, wording
 from fxdebug.schema.data import Failure, TensorInfo
 
-_CONSTRAINT = re.compile(
-    r"Expected (?:parameter (\w+) .*? of distribution (\w+)|value argument .*? of the distribution (\w+))",
-    re.S,
-)
 _MAX_LARGEST = 3
-
-
-def broken_constraint(red: Vertex, failure: Failure) -> Findings:
-    """A tensor that a distribution's validation refused."""
-    found = _CONSTRAINT.match(failure.message)
-    offenders = red.node.facts.get("offenders", ())
-    tensor = red.graph.referred(offenders[0][0]) if offenders else None
-    if found and tensor and "nonfinite_link" not in red.node.facts:
-        what = f"the {found[1]} of {found[2]}" if found[1] else f"the value given to {found[3]}"
-        yield Finding(f"{what} comes from {words.source(lineage.value_makers(tensor)[0])}")
 
 
 def not_probabilities(red: Vertex, failure: Failure) -> Findings:
@@ -107,7 +93,6 @@ def _bytes(tensor: TensorInfo) -> int:
 
 
 RULES: Table = [
-    ({"python"}, broken_constraint),
     (ops.words("binary_cross_entropy bernoulli multinomial"), not_probabilities),
     (ops.INVERSIONS, singular_matrix),
 ]

@@ -6,7 +6,7 @@ from typing import Any
 from fxdebug.analysis import lineage, words
 from fxdebug.analysis.finding import Finding, Findings, Rank, Table, apply, interleaved
 from fxdebug.analysis.graph import Vertex
-from fxdebug.analysis.hints import arithmetic, degenerate, overflows
+from fxdebug.analysis.hints import arithmetic, degenerate, distributions, overflows
 from fxdebug.schema import wording
 from fxdebug.schema.data import Failure
 from fxdebug.schema.facts import Link
@@ -51,6 +51,9 @@ def failed_check(red: Vertex, failure: Failure) -> Findings:
         yield Finding(hint, rank=Rank.DETAIL)  # `nonfinite_behind` names the suspects
         return
     tensors = [tensor for tensor, _, _ in offenders if tensor]
+    if refusal := distributions.Refusal.in_message(failure.message):
+        yield from distributions.broken_constraint(refusal, tensors[0], offenders[0][2], hint)
+        return
     advice = f"look at that element where it is made, in {words.source(lineage.value_maker(tensors[0]))}"
     advice += "; if it may rightly be so, leave it out of the check and of what follows"
     yield Finding(hint, interleaved(map(lineage.value_makers, tensors)), advice=advice)
