@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fxdebug.analysis.verdicts import at, box
 from fxdebug.schema.data import Failure, Frame, Node, Run, Verdict
-from fxdebug.schema.journal import Batch
+from fxdebug.schema.journal import Batch, MissingIndex
 from fxdebug.schema.wording import stretches
 
 _MAX_LISTED = 32
@@ -83,8 +83,23 @@ def _words(batch: Batch) -> tuple[str, str, str]:
     if batch.is_starting:
         cause = f"worker {batch.worker} raised as it was set up, before it had loaded anything"
         return "could not start a worker of its DataLoader", cause, "mend that line"
+    if batch.missing is not None:
+        return "could not load a sample", *_of_a_missing_index(batch, batch.missing)
     advice = "see whether other samples load: if so, mend or leave out this one, and if not, mend that line"
     return "could not load a sample", f"the data set raised for {what}{in_worker(batch)}", advice
+
+
+def _of_a_missing_index(batch: Batch, missing: MissingIndex) -> tuple[str, str]:
+    if int(batch.sample) >= missing.length:
+        asker = "its Subset" if batch.item else "the sampler"
+        cause = f"{asker} asks for sample {batch.sample}, but the data set's __len__ is {missing.length}"
+        return cause, f"make the indices of {asker} from this very data set, after any filtering"
+    cause = f"__len__ is {missing.length}, which promises sample {batch.sample}, but {missing.lookup}"
+    if missing.is_a_key:
+        advice = "number the rows anew after filtering or splitting them: keep them in a list,"
+        advice += " or for a DataFrame use .iloc or reset_index(drop=True)"
+        return f"{cause} finds no such key", advice
+    return f"{cause} is past the end", "have __len__ count only the indices that this line can look up"
 
 
 def _of_a_death(batch: Batch, status: int) -> tuple[str, str]:

@@ -23,6 +23,11 @@ _IN_TRAINER = (
     "Trainer gathers the logits of every batch of an evaluation in one tensor, which grows",
     "reduce them with preprocess_logits_for_metrics, or move them off the device with eval_accumulation_steps",
 )
+_WITHOUT_A_CYCLE = "replace itertools.cycle with a generator that runs `while True: yield from loader`"
+_OF_A_KEEPER = {
+    "cycle": ("the itertools.cycle in {name} keeps every batch that it has given out", _WITHOUT_A_CYCLE),
+    "cache": ("the cache around {name} keeps every result", "remove that cache, or bound it with lru_cache(maxsize=n)"),
+}
 _FOR_ACTIVATIONS = "use a smaller batch with gradient accumulation, activation checkpointing, or mixed precision"
 _FOR_WEIGHTS = (
     "train fewer weights, use a lower precision or an optimiser with less state, or shard the model with FSDP"
@@ -73,6 +78,9 @@ def explain(run: Run, facts: MemoryFacts) -> Run:
 
 def what_it_holds(holder: Holder) -> str:
     """Such as `previews keeps 90 tensors with their autograd graphs, about 113 MiB, put there at job.py:18`."""
+    if words := _OF_A_KEEPER.get(holder.get("keeper", "")):
+        so_far = f"{count(holder['tensors'], 'tensor')} so far, about {amount(holder['bytes'])}"
+        return f"{words[0].format(name=holder['name'])}, {so_far}"
     if holder["tensors"] > 1:
         what = count(holder["tensors"], "tensor")
         what += " with their autograd graphs" if holder["keeps_graphs"] else ", which have no graphs"
@@ -87,6 +95,8 @@ def what_it_holds(holder: Holder) -> str:
 
 
 def how_to_let_go(holder: Holder) -> str:
+    if words := _OF_A_KEEPER.get(holder.get("keeper", "")):
+        return words[1]
     if holder["keeps_graphs"]:
         return "keep .item() or .detach() in the place of the tensor, and evaluate under torch.no_grad()"
     return "keep fewer of them, reduce each to the numbers that you need, or write them to disk"
@@ -103,6 +113,9 @@ def _of_growth(run: Run, facts: MemoryFacts) -> tuple[str, str] | None:
     if holder is not None:
         how = growth or "with each call of the model"
         return f"memory grew {how}: {what_it_holds(holder)}", how_to_let_go(holder)
+    if growth is not None and (loop := facts.get("cycle_at")):
+        cause = f"memory grew {growth}, and the loop at {loop} runs over an itertools.cycle, which keeps all its items"
+        return cause, f"if those are batches, {_WITHOUT_A_CYCLE}"
     if growth is not None:
         return f"memory grew {growth}, and no variable in sight accounts for that", KEEP_LESS
     return None

@@ -19,7 +19,7 @@ from fxdebug.capture import graph_modules, source, specs, stacks
 from fxdebug.capture.evidence.errors import at_error, at_marker
 from fxdebug.capture.recorder import CALL_CODES, SCOPE_CODE, BoundModule, Recorder
 from fxdebug.capture.tape import Call, Op, Tape, Value
-from fxdebug.safety import device_errors, faults, tracebacks
+from fxdebug.safety import device_errors, faults, reserve, tracebacks
 from fxdebug.safety.interrupts import is_interrupt
 from fxdebug.schema.facts import Facts
 from fxdebug.tensors.containers import find_tensors
@@ -37,8 +37,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return any(map(device_errors.is_out_of_memory, causes(error)))
 
 
+def make_room_for_a_report(error: BaseException) -> None:
+    if any(map(device_errors.is_out_of_host_memory, causes(error))):
+        reserve.release()
+
+
 def blame_exception(recorder: Recorder, error: BaseException) -> Blame:
     """Add the failed op, or a marker for the failed line, to the tape, and blame it."""
+    make_room_for_a_report(error)
     tape, lost = recorder.tape, failed_kernel(causes(error))
     tape.readable = tape.readable and lost is None and not is_out_of_memory(error)
     if tape.readable:

@@ -13,6 +13,7 @@ from torch import nn
 
 from fxdebug import compat
 from fxdebug.job.history import Thinned
+from fxdebug.safety import reserve
 from fxdebug.safety.budget import Budget
 from fxdebug.safety.interrupts import suppress
 from fxdebug.safety.weak import WeakTable
@@ -85,6 +86,7 @@ class MemoryLog:
     is_training = False  # the latest call of a model had gradients on, and was in train mode
 
     def __init__(self) -> None:
+        reserve.keep()
         self.at_updates, self.at_calls = Gauge(), Gauge()
         self.since_update = Readings()  # at calls
         self.training, self.evaluation = Batches(), Batches()

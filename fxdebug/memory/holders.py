@@ -1,5 +1,7 @@
 """Searching the user's variables for those in which tensors pile up. None of the user's code runs."""
 
+import functools
+import gc
 import itertools
 import types
 from collections import deque
@@ -13,7 +15,9 @@ from torch.optim import Optimizer
 
 from fxdebug import compat
 from fxdebug.capture.snapshot import BOOKKEEPING
+from fxdebug.capture.stacks import variables_of
 from fxdebug.memory import graphs
+from fxdebug.schema.circumstances import Keeper
 from fxdebug.tensors.containers import ATOMS
 
 _MAX_VISITS = 50_000
@@ -22,6 +26,9 @@ _MAX_CHILDREN = 256  # of one container, that are searched in turn
 _MAX_FIELDS = 32  # of one entry
 _LATEST = 256  # entries, from which the rest is estimated
 _SEQUENCES = (list, tuple, deque)
+_WRAPPERS = (zip, enumerate, map, itertools.islice, itertools.chain)  # of other iterators
+_CACHED = type(functools.cache(len))
+_KEEPERS: dict[type, Keeper] = {itertools.cycle: "cycle", _CACHED: "cache"}
 _NEVER_ENTERED = (type, types.ModuleType, types.FunctionType, Optimizer, Tensor, np.ndarray)
 
 
@@ -34,6 +41,7 @@ class Pile:
     latest: Tensor | None
     oldest_node: int | None  # a sequence number, if it keeps graphs
     is_bounded: bool = False
+    keeper: Keeper = "variable"
 
 
 def piles_in(variables: Iterable[tuple[str, Any]], old: int, now: int, *, on_the_host: bool) -> list[Pile]:
@@ -47,6 +55,7 @@ def piles_in(variables: Iterable[tuple[str, Any]], old: int, now: int, *, on_the
         if (_is(item, Tensor) or len(entries) >= _MANY) and (pile := _pile(entries, old, now, on_the_host)):
             pile.name, pile.owner = name, owner
             pile.is_bounded = type(item) is deque and item.maxlen is not None
+            pile.keeper = _KEEPERS.get(type(item), "variable")
             found.append(pile)
     return sorted(found, key=lambda pile: pile.size, reverse=True)
 
@@ -114,6 +123,11 @@ def _entries(item: Any) -> Sequence[Any]:
         return list(dict.values(item))
     if type(item) in (list, tuple):
         return item
+    if type(item) is itertools.cycle:
+        return next((held for held in gc.get_referents(item) if type(held) is list), ())
+    if type(item) is _CACHED:
+        caches = (held for held in gc.get_referents(item) if type(held) is dict and held is not vars(item))
+        return list(next(caches, {}).values())
     return next((list(kind.__iter__(item)) for kind in _SEQUENCES if _is(item, kind)), ())
 
 
@@ -126,11 +140,18 @@ def _children(item: Any) -> Iterator[tuple[str, Any]]:
             yield f"[{key!r}]" if type(key) in ATOMS else "[…]", child
     elif _is(item, _SEQUENCES):
         yield from ((f"[{at}]", child) for at, child in enumerate(_entries(item)))
+    elif type(item) in _WRAPPERS:
+        held = [one for part in gc.get_referents(item) for one in (part if type(part) is tuple else [part])]
+        yield from (("", one) for one in held if type(one) in (itertools.cycle, *_WRAPPERS))
+    elif type(item) is types.GeneratorType:
+        variables = {} if item.gi_frame is None else variables_of(item.gi_frame)
+        yield from ((f".{name}", child) for name, child in variables.items())
     elif type(item).__dictoffset__:
         attributes = dict(object.__getattribute__(item, "__dict__"))
         if _is(item, nn.Module):
             attributes = {key: one for key, one in attributes.items() if key not in BOOKKEEPING}
             attributes |= compat.own_children(item) | compat.own_buffers(item)
+        attributes |= {key: method for key, method in vars(type(item)).items() if type(method) is _CACHED}
         yield from ((f".{key}", child) for key, child in attributes.items())
 
 

@@ -1,10 +1,14 @@
 """The lines behind a pile of tensors: the one that made its latest, and the one that puts them there."""
 
+import ast
+import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 
-from fxdebug.capture import stacks
+from fxdebug.blame.exception import look_up
+from fxdebug.capture import source, stacks
 from fxdebug.capture.source import Sources
 from fxdebug.capture.tape import TAG, Op, RawStack, Tape
 from fxdebug.memory import graphs
@@ -24,6 +28,7 @@ def holder_of(pile: Pile, maker: Op | None, keeping: RawStack) -> Holder:
         keeps_graphs=pile.oldest_node is not None,
         made=_text([place for place in made if stacks.is_own_script(place[0].co_filename)][:1]),
         kept=_text(keeping),
+        keeper=pile.keeper,
     )
 
 
@@ -62,6 +67,19 @@ def line_that_keeps(pile: Pile, running: Iterable[CodeType]) -> RawStack:
     if len(found) > 1 and keys:
         return _only([place for place in found.values() if keys[-1] in sources.frames([place])[0].code])
     return _only(list(found.values()))
+
+
+def loop_over_a_cycle(running: Iterable[FrameType]) -> str:
+    """The line of a `for` that these frames are in, and that makes an `itertools.cycle`, which no variable holds."""
+    for frame in running:
+        variables = frame.f_globals | stacks.variables_of(frame)
+        statement = source.statement(frame.f_code, frame.f_lasti)
+        while statement is not None:
+            calls = ast.walk(statement.iter) if isinstance(statement, ast.For) else ()
+            if any(isinstance(call, ast.Call) and look_up(call.func, variables) is itertools.cycle for call in calls):
+                return f"{os.path.basename(frame.f_code.co_filename)}:{statement.lineno}"
+            statement = getattr(statement, "parent", None)
+    return ""
 
 
 def _only(places: RawStack) -> RawStack:

@@ -39,6 +39,7 @@ def facts_of(error: BaseException, tape: Tape, paths: Paths, surroundings: Surro
         in_use=int(max(log.at_calls.latest.get(series, 0), in_the_models)),
         at_calls=lately if len(lately) >= CALLS_KEPT else log.at_calls.readings.of(series),
         holder=_holder(tape, surroundings, log, in_the_models, on_the_host),
+        cycle_at=lines.loop_over_a_cycle(surroundings.own_frames()) if on_the_host else "",
         batch=list(batches.latest),
         largest_batch=list(max(before, key=lambda shape: _elements(shape) if shape else 0)),
         has_fitted=batches.fitted >= 2,

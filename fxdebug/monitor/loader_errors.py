@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fxdebug import compat
 from fxdebug.blame.blame import error_text
-from fxdebug.blame.exception import causes, is_out_of_memory
+from fxdebug.blame.exception import causes, is_out_of_memory, make_room_for_a_report
 from fxdebug.capture import batches
 from fxdebug.capture.patching import Patch
 from fxdebug.capture.stacks import variables_of
@@ -49,6 +49,7 @@ NOTING_DEATHS = Patch(*compat.WORKER_CHECK, _noting_deaths)
 
 def report_of(error: BaseException, entry: Entry) -> Run | None:
     """None unless the error came out of a DataLoader."""
+    make_room_for_a_report(error)
     for cause in causes(error):
         if (batch := _batch_behind(cause, entry)) is not None:
             from fxdebug.analysis import loaders

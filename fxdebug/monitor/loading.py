@@ -1,10 +1,9 @@
 """Reading from a DataLoader's frames which sample is being loaded, and from its iterator which are in flight."""
 
 import dataclasses
-import dis
 from collections.abc import Iterable, Sequence
 from multiprocessing import connection
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from fxdebug import compat
@@ -13,6 +12,7 @@ from fxdebug.capture import batches
 from fxdebug.capture.stacks import variables_of
 from fxdebug.job.sample_names import behind_subsets, index_text
 from fxdebug.journal import stacks
+from fxdebug.monitor.missing_indices import assigns, missing_index
 from fxdebug.monitor.odd_samples import odd_sample
 from fxdebug.schema.journal import Batch, Entry
 
@@ -46,7 +46,10 @@ def being_loaded(frames: Sequence[FrameType], entry: Entry, error: BaseException
     is_collating = samples is not None and (bool(indices) or (fetch > 0 and frames[fetch - 1].f_code is collate))
     batch = Batch(_texts(data, indices), stack=stack, is_collating=is_collating, error=text)
     if not is_collating:
-        return _with_sample(batch, data, _index_in(frames[: fetch + 1], data, indices))
+        found = _index_in(frames[: fetch + 1], data, indices)
+        if found and error is not None:
+            batch = dataclasses.replace(batch, missing=missing_index(error, *behind_subsets(data, found[0])))
+        return _with_sample(batch, data, found)
     odd = odd_sample(samples, error) if error is not None and fetcher.auto_collation else None
     if odd is None:
         return batch
@@ -114,16 +117,11 @@ def _index_in(frames: Sequence[FrameType], data: Any, indices: Sequence[Any]) ->
         if code.co_name == "__getitem__" and code.co_argcount >= 2:
             own, argument = (variables_of(frame).get(name) for name in code.co_varnames[:2])
             asked, index = behind_subsets(own, argument)
-            if asked is not behind_subsets(data, indices[0])[0] or _assigns(code, code.co_varnames[1]):
+            if asked is not behind_subsets(data, indices[0])[0] or assigns(code, code.co_varnames[1]):
                 return []
             texts = _texts(data, indices)
             return [one for one, text in zip(indices, texts, strict=False) if text == index_text(index)][:1]
     return []
-
-
-def _assigns(code: CodeType, name: str) -> bool:
-    stores = (one.argval for one in dis.get_instructions(code) if one.opname.startswith("STORE_"))
-    return any(name == stored or (isinstance(stored, tuple) and name in stored) for stored in stores)
 
 
 def _with_sample(batch: Batch, data: Any, found: Sequence[Any]) -> Batch:

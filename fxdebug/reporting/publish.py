@@ -10,7 +10,7 @@ from typing import TextIO
 from torch import Tensor
 
 from fxdebug.blame.blame import Blame
-from fxdebug.blame.exception import causes
+from fxdebug.blame.exception import causes, make_room_for_a_report
 from fxdebug.calls import ranks
 from fxdebug.calls.errors import NOTE_PREFIX, NonFiniteError, is_reported
 from fxdebug.calls.options import Options
@@ -93,6 +93,7 @@ def report_nonfinite(check: Check, blame: Blame, *, may_raise: bool = True) -> N
 def report_failure(check: Check, blame: Blame, error: BaseException | None, moment: Moment | None = None) -> None:
     """Report a failure, or only count it if it is no news. `error` is what the caller gets, if anything."""
     if error is not None:
+        make_room_for_a_report(error)
         check.is_abandoned = True
     check.explained.add(id(blame.facts.get("nonfinite_operand_born_in", blame.red)))
     with faults.contained("report this failure"), unrecorded(), collector_paused():

@@ -14,7 +14,7 @@ from fxdebug.job.torch_optimisers import is_torchs_own, parameters_of
 from fxdebug.job.trained_models import TrainedModel
 from fxdebug.reporting.update_nodes import step_node
 from fxdebug.safety import tracebacks
-from fxdebug.schema.circumstances import Misfit
+from fxdebug.schema.circumstances import Misfit, RefusedGradients
 from fxdebug.schema.wording import dtype_name, sizes
 from fxdebug.text import clip
 
@@ -27,15 +27,35 @@ def blame_exception(trained: TrainedModel, optimiser: Optimizer, error: BaseExce
     tape = trained.tape()
     if is_out_of_memory(error) or failed_kernel(causes(error)) is not None:
         tape.readable = False
-    misfits = list(_misfits(optimiser, trained.weight_names()))
-    node = step_node(tape, optimiser, [weight for weight, _ in misfits])
+    names = trained.weight_names()
+    misfits, refused = list(_misfits(optimiser, names)), _refused_for_their_layout(optimiser, error_text(error))
+    node = step_node(tape, optimiser, refused or [weight for weight, _ in misfits])
     blame = Blame(tape, "exception", "update", node, error_text(error), type(error).__name__, sequel=[node])
     blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
     if rates := list(dict.fromkeys(_unusable_rates(optimiser))):
         blame.circumstances["unusable_rates"] = rates
     if misfits:
         blame.circumstances["misfit"] = misfits[0][1]
+    if refused:
+        blame.circumstances["refused_gradients"] = RefusedGradients(
+            optimiser=type(optimiser).__name__,
+            weights=[names.get(id(weight), "a weight") for weight in refused],
+            are_sparse=_has_a_sparse_gradient(refused[0]),
+        )
     return blame
+
+
+def _refused_for_their_layout(optimiser: Optimizer, message: str) -> list[Tensor]:
+    """The weights whose gradients are sparse, or for SparseAdam dense, if that is what the error is about."""
+    if "sparse" not in message.lower():
+        return []
+    with_gradients = [weight for weight in parameters_of(optimiser) if weight.grad is not None]
+    refuses_sparse = "dense gradients" not in message
+    return [weight for weight in with_gradients if _has_a_sparse_gradient(weight) == refuses_sparse]
+
+
+def _has_a_sparse_gradient(weight: Tensor) -> bool:
+    return weight.grad is not None and weight.grad.is_sparse
 
 
 def _unusable_rates(optimiser: Optimizer) -> Iterator[tuple[Literal["complex", "string", "none"], str]]:

@@ -5,6 +5,8 @@ Each one that is present becomes a hint, most of them in analysis/hints/circumst
 
 from typing import Literal, NotRequired, TypedDict
 
+Keeper = Literal["variable", "cycle", "cache"]  # the second is of itertools, and the third of functools
+
 
 class Sample(TypedDict, total=False):
     """The sample of a data set that holds some element of a batch. An index is text, since it may be any key."""
@@ -74,6 +76,14 @@ class Misfit(TypedDict):
     held: str
 
 
+class RefusedGradients(TypedDict):
+    """The weights whose gradients an optimiser has refused, for being sparse or for being dense."""
+
+    optimiser: str
+    weights: list[str]
+    are_sparse: bool
+
+
 class Holder(TypedDict):
     """A variable in which tensors have piled up."""
 
@@ -83,6 +93,7 @@ class Holder(TypedDict):
     keeps_graphs: bool
     made: str  # the line that made the latest of them, such as "train.py:31"; empty if unknown
     kept: str  # the line that puts them there
+    keeper: NotRequired[Keeper]
 
 
 class MemoryFacts(TypedDict):
@@ -93,6 +104,7 @@ class MemoryFacts(TypedDict):
     in_use: int  # before that, at least
     at_calls: list[int]  # what was in use as some of the job's calls began
     holder: Holder | None  # one that accounts for it
+    cycle_at: NotRequired[str]  # the line of a running loop over an itertools.cycle; empty if there is none
     batch: list[int]  # the shape of the largest input since the job last got through a step
     largest_batch: list[int]  # before that
     has_fitted: bool
@@ -127,6 +139,7 @@ class Circumstances(TypedDict, total=False):
     spoiled_in_update: tuple[str, int]  # the optimiser that made the red weight non-finite, and its training step
     unusable_rates: list[tuple[Literal["complex", "string", "none"], str]]  # each with its value
     misfit: Misfit
+    refused_gradients: RefusedGradients
 
     # The mistakes that were proved, the report's own first: each a key in analysis/mistakes.py, and its blanks
     mistakes: list[tuple[str, dict[str, object]]]

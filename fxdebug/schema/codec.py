@@ -92,7 +92,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
         if path.stat().st_size > limit:
             raise too_large
         with path.open("rb") as file:
-            raw = file.read(limit + 1)  # a pipe has no size
+            raw = file.read(min(limit, os.fstat(file.fileno()).st_size or limit) + 1)  # a pipe has no size
     except FileNotFoundError:
         raise ReportError("no such file") from None
     except OSError as error:

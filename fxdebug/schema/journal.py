@@ -18,6 +18,15 @@ BROADCAST = "DDP's broadcast"  # the collective with which a call of a DDP model
 
 
 @dataclass(frozen=True)
+class MissingIndex:
+    """A data set's lookup that has failed for the index which it was asked for."""
+
+    lookup: str  # such as "self.rows[index]"
+    length: int  # of the data set, by its `__len__`
+    is_a_key: bool  # or else it is a position
+
+
+@dataclass(frozen=True)
 class Batch:
     """A batch that is being loaded. An index is text, since it may be any key."""
 
@@ -34,6 +43,7 @@ class Batch:
     usual: str = ""  # and what the others have
     is_alone: bool = False  # most samples are alike, and `sample` isn't one of them
     error: str = ""  # the data set's own, without what a DataLoader adds
+    missing: MissingIndex | None = None
     exit_status: int | None = None  # of a worker that has died; a negative one is a signal
 
 

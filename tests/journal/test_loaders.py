@@ -1,5 +1,7 @@
 """A DataLoader's failure is the data's."""
 
+import sys
+
 import pytest
 from torch.utils.data import default_collate
 
@@ -23,6 +25,31 @@ def test_a_sample_that_raises_is_named_with_its_own_error(jobs, workers):
     assert report.verdict.cause.startswith("the data set raised for sample 155")
     assert jobs.here.endswith(f":{red(report).stack[-1].line}")
     assert ("Caught KeyError in DataLoader worker" in jobs.log) == bool(workers)
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [
+        ({"sample": "rows[index]", "workers": 1}, "__len__ is 240, which promises sample 5, but rows[index] finds no"),
+        ({"sample": "x[index + 1]"}, "__len__ is 240, which promises sample 15, but x[index + 1] is past the end"),
+        ({"sample": "x[index]", "loader": "DataLoader(Subset(Data(), [300]))"}, "its Subset asks for sample 300"),
+        ({"sample": "label = int(index); rows[label]"}, "the data set raised for sample 5"),
+        ({"sample": "torch.ones(240, 1)[index, 1]"}, "the data set raised for sample 0"),
+    ],
+)
+def test_a_lookup_of_the_very_index_is_held_against_the_length(jobs, job, cause):
+    report = failure(jobs, setup="rows = dict.fromkeys(range(5))", **job)
+    assert report.verdict.cause.startswith(cause)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on the address space")
+def test_a_job_that_has_used_up_its_address_space_still_gets_its_report(jobs):
+    limit = "resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (100 << 20)] * 2)"
+    setup, sample = "import itertools, psutil, resource", "x = torch.randn(1 << 17)"
+    loader = "batches := itertools.cycle(DataLoader(Data()))"
+    assert jobs.run(setup=setup, sample=sample, loader=loader, each=f"x = x[:, :16]\nif step == 3: {limit}") == [1]
+    assert "the itertools.cycle in batches keeps every batch" in jobs.report().verdict.cause
+    assert "could not" not in jobs.log
 
 
 def test_a_sample_goes_by_its_index_behind_a_subset(jobs):

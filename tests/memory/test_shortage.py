@@ -1,7 +1,9 @@
 """Why memory ran out. The host's memory is read as the bytes of the test's own tensors, which has no noise."""
 
 import collections
+import functools
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -66,6 +68,31 @@ def line(text):
     with open(__file__) as file:
         (number,) = [number for number, line in enumerate(file, 1) if line.rstrip().endswith(f"# {text}")]
     return f"test_shortage.py:{number}"
+
+
+def test_a_cached_method_is_named(growth):
+    class Clips:
+        @functools.cache  # noqa: B019
+        def load(self, index):
+            growth.append(1 << 20)
+            return torch.empty(1 << 18)
+
+    def job(model):
+        clips = Clips()
+        train(model, 40, lambda step, loss: clips.load(step))
+        run_out(model)
+
+    assert "the cache around clips.load keeps every result, 40 tensors" in shortage(job).verdict.cause
+
+
+@pytest.mark.parametrize("endless", [itertools.cycle, iter])
+def test_a_loop_over_a_cycle_is_named_though_no_variable_holds_that(growth, endless):
+    def job(model):
+        for _ in zip(range(1), endless([0]), strict=False):  # cycles
+            train(model, 40, lambda step, loss: growth.append(1 << 20))
+            run_out(model)
+
+    assert (f"the loop at {line('cycles')}" in shortage(job).verdict.cause) == (endless is itertools.cycle)
 
 
 @needs_saved_tensors

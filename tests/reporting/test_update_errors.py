@@ -56,9 +56,26 @@ def test_state_that_no_longer_fits_its_weight_is_named(is_resized, reports):
     with pytest.raises(RuntimeError):
         optimiser.step()
     (report,) = loaded(reports)
-    assert [hint.partition(":")[0] for hint in report.failure.hints] == (
-        ["weight is of shape [5,2], but its exp_avg is of shape [4,2]"] if is_resized else []
-    )
+    (hint,) = report.failure.hints
+    assert hint.startswith("weight is of shape [5,2], but its exp_avg is of shape [4,2]") == is_resized
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "cause"),
+    [
+        (torch.optim.AdamW, 0.1, "0.weight has a sparse gradient"),
+        (torch.optim.SparseAdam, 0.1, "1.weight and 1 more weight have a dense gradient"),
+        (torch.optim.SGD, None, "the learning rate is None"),
+    ],
+)
+def test_the_weights_whose_gradients_are_refused_are_named(kind, rate, cause, reports):
+    model = fxdebug.checked(nn.Sequential(nn.Embedding(4, 2, sparse=True), nn.Linear(2, 1)))
+    set_rate(optimiser := kind(model.parameters()), rate)
+    model(torch.tensor([1])).sum().backward()
+    with pytest.raises((RuntimeError, TypeError)):
+        optimiser.step()
+    (hint,) = loaded(reports)[0].failure.hints
+    assert hint.startswith(cause)
 
 
 @pytest.mark.parametrize("way", ["trace", "watch", "run"])

@@ -15,10 +15,11 @@ from fxdebug.schema.circumstances import (
     Misfit,
     OldGraph,
     OutlierFacts,
+    RefusedGradients,
     Sample,
     Unreached,
 )
-from fxdebug.schema.wording import listed, number, rough, sizes
+from fxdebug.schema.wording import count, listed, number, rough, sizes
 
 # What to try for an op in a loss that nothing recorded, by the name of its autograd node
 _GUARDS = {
@@ -147,6 +148,19 @@ def misfit(found: Misfit) -> Findings:
         " the weight was changed after that state was made, or the state was loaded from another model"
     )
     advice = "make the optimiser once the model has its final sizes, dtype and device, and load no older state into it"
+    yield Finding(hint, advice=advice)
+
+
+def refused_gradients(found: RefusedGradients) -> Findings:
+    first, *others = found["weights"]
+    names = f"{first} and {count(len(others), 'more weight')} have" if others else f"{first} has"
+    if found["are_sparse"]:
+        hint = f"{names} a sparse gradient, as an embedding with sparse=True gives, and {found['optimiser']}"
+        hint += " can't take that step with one"
+        advice = f"build that layer with sparse=False, or give {first} to an optimiser of its own, such as SparseAdam"
+    else:
+        hint = f"{names} a dense gradient, and {found['optimiser']} takes only sparse ones"
+        advice = f"give {found['optimiser']} only the embeddings with sparse=True, and the other weights to Adam"
     yield Finding(hint, advice=advice)
 
 
@@ -283,8 +297,8 @@ _RULES: dict[str, Callable[[Any], Findings]] = {
     rule.__name__: rule
     for rule in (
         follows_from, old_graph, failed_outside, failed_in_history, was_received, latest_call, unreached, only_suspect,
-        classes_in_loss, unusable_rates, misfit, gradient_in_loss, bad_variables, input_is_unchecked, output_flag,
-        spoiled_in_update, finite_after_call, finite_after_update, is_incurable, bad_index_from, blank_from,
-        bad_value_from, outlier, lost_peer,
+        classes_in_loss, unusable_rates, misfit, refused_gradients, gradient_in_loss, bad_variables,
+        input_is_unchecked, output_flag, spoiled_in_update, finite_after_call, finite_after_update, is_incurable,
+        bad_index_from, blank_from, bad_value_from, outlier, lost_peer,
     )
 }  # fmt: skip
