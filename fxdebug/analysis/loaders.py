@@ -1,5 +1,6 @@
 """The words and the picture for a batch that can't be loaded."""
 
+import re
 import signal
 from collections.abc import Sequence
 
@@ -14,6 +15,12 @@ _OF_A_SIGNAL = {
     **dict.fromkeys(("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2"), _FROM_OUTSIDE),
     "SIGKILL": "that is usually for lack of memory; use fewer workers, or a smaller prefetch_factor",
     "SIGBUS": "that is usually a full shared memory; enlarge /dev/shm (docker's --shm-size), or use fewer workers",
+}
+_NOT_COLLATED = re.compile(r"default_collate: batch must contain .*; found (?:<class ')?([^']+)")
+_MEND_THE_CODE = "mend that line: such an error comes from the code, and seldom from one sample"
+_OF_AN_ERROR = {
+    **dict.fromkeys(("NameError", "NotImplementedError", "ModuleNotFoundError", "ImportError"), _MEND_THE_CODE),
+    "FileNotFoundError": "check that path from the job's working folder, and list only samples whose files exist",
 }
 
 
@@ -64,6 +71,10 @@ def _words(batch: Batch) -> tuple[str, str, str]:
     if batch.lacks_files:
         cause = "it has too many open files; each tensor from a worker holds one for as long as it is kept"
         return "got no batch from its DataLoader", cause, "clone what you keep of a batch; or else raise ulimit -n"
+    if batch.lacks_memory:
+        cause = f"memory ran out for {what}{in_worker(batch)}"
+        advice = "if the size that was asked for is sound, look for a cache or a list in the data set that grows"
+        return "ran out of memory as it loaded a batch", cause, f"{advice}; if not, see what makes it so large"
     if batch.oddity:
         oddity = "is None" if batch.oddity == "has None" else batch.oddity
         cause = f"{what} {oddity}, where {'the others have' if batch.is_alone else 'another has'} {batch.usual}"
@@ -74,6 +85,8 @@ def _words(batch: Batch) -> tuple[str, str, str]:
         else:
             advice = "resize the samples in the data set, or pad them in a collate_fn"
         return "could not collate a batch", cause, advice
+    if found := _NOT_COLLATED.search(batch.error):
+        return "could not collate a batch", *_of_a_foreign_type(found[1])
     if batch.is_collating:
         cause = f"the collate function raised for {what}{in_worker(batch)}"
         return "could not collate a batch", cause, "call it on those samples yourself"
@@ -86,7 +99,18 @@ def _words(batch: Batch) -> tuple[str, str, str]:
     if batch.missing is not None:
         return "could not load a sample", *_of_a_missing_index(batch, batch.missing)
     advice = "see whether other samples load: if so, mend or leave out this one, and if not, mend that line"
+    advice = _OF_AN_ERROR.get(batch.error.partition(":")[0], advice)
     return "could not load a sample", f"the data set raised for {what}{in_worker(batch)}", advice
+
+
+def _of_a_foreign_type(name: str) -> tuple[str, str]:
+    if name == "NoneType":
+        cause = "the data set gives None, as a sample or as a part of one, and the default collate function takes none"
+        return cause, "see that __getitem__ and its transforms return their results, and leave out a field that is None"
+    cause = f"the data set gives objects of type {name}, which the default collate function can't stack"
+    if name.startswith("PIL."):
+        return cause, "end the data set's transform with ToTensor, and see that __getitem__ applies it"
+    return cause, "turn them into tensors or numbers in __getitem__, or give the DataLoader a collate_fn"
 
 
 def _of_a_missing_index(batch: Batch, missing: MissingIndex) -> tuple[str, str]:

@@ -73,6 +73,11 @@ WORDINGS = {
         "{op} is reentrant and none of its inputs needs a gradient, which cuts the graph inside it, " + _HELD,
         "pass use_reentrant=False to checkpoint",
     ),
+    "cut-sample": Wording(
+        "no-gradient", "forward", _NO_GRADIENT,
+        "{op} runs inside a distribution's sample(), which builds no graph, " + _HELD,
+        "draw with rsample(); if the distribution has none, train through the log_prob of the draw",
+    ),
     "cut-no_grad": Wording(
         "no-gradient", "forward", _NO_GRADIENT,
         "{op} runs under no_grad or inference_mode, which builds no graph, " + _HELD,

@@ -10,7 +10,7 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.blame import checkpoints
 from fxdebug.blame.blame import Blame
-from fxdebug.capture import source
+from fxdebug.capture import source, stacks
 from fxdebug.capture.backward.hooks import root_nodes, walk
 from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value, ancestors_of
 from fxdebug.safety import faults
@@ -20,6 +20,7 @@ from fxdebug.tensors.containers import as_sequence, find_tensors
 
 NO_GRAPH = re.compile(r"of tensors does not require grad and does not have a grad_fn")
 NO_WAY = re.compile(r"been used in the graph|(differentiated Tensors|input tensors) does not require grad")
+_DISTRIBUTIONS = stacks.TORCH_FOLDER + "distributions"
 
 
 def explain_refusal(blame: Blame) -> None:
@@ -117,7 +118,7 @@ def _note_cuts(blame: Blame, ancestors: Sequence[Value], among: set[Value] | Non
         op = blame.tape.ops[value.op]
         given = [operand for operand in differentiable(op) if among is None or operand in among]
         is_off_later |= not (op.had_grad_mode or checkpoints.is_reentrant(op))
-        if not given:
+        if not given or op.spec.name == "broadcast_tensors":  # each of whose results is made from one operand alone
             continue
         how = how_it_cuts(op, value, is_off_later=is_off_later)
         if how not in cuts:
@@ -146,7 +147,10 @@ def how_it_cuts(op: Op, result: Value, *, is_off_later: bool) -> Cut:
         return "gradient"
     if checkpoints.is_reentrant(op) and not is_off_later:
         return "reentrant"
-    return "unseen" if op.had_grad_mode else "no_grad"
+    if op.had_grad_mode:
+        return "unseen"
+    is_a_draw = any(code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS) for code, _ in op.stack)
+    return "sample" if is_a_draw else "no_grad"
 
 
 def is_literal(op: Op | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fxdebug import compat
 from fxdebug.blame.blame import error_text
+from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.capture import batches
 from fxdebug.capture.stacks import variables_of
 from fxdebug.job.sample_names import behind_subsets, index_text
@@ -45,6 +46,7 @@ def being_loaded(frames: Sequence[FrameType], entry: Entry, error: BaseException
     collate = getattr(fetcher.collate_fn, "__code__", None)
     is_collating = samples is not None and (bool(indices) or (fetch > 0 and frames[fetch - 1].f_code is collate))
     batch = Batch(_texts(data, indices), stack=stack, is_collating=is_collating, error=text)
+    batch = dataclasses.replace(batch, lacks_memory=error is not None and is_out_of_memory(error))
     if not is_collating:
         found = _index_in(frames[: fetch + 1], data, indices)
         if found and error is not None:

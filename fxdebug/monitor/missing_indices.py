@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any
 
+from torch.utils.data import TensorDataset
+
 from fxdebug.capture import source
 from fxdebug.capture.stacks import is_own_script, variables_of
 from fxdebug.safety import tracebacks
@@ -18,6 +20,8 @@ def missing_index(error: BaseException, data: Any, index: Any) -> MissingIndex |
     """The lookup that failed, if it is one of `data.__getitem__` by its own argument, or by that plus something."""
     if not isinstance(error, KeyError | IndexError) or not isinstance(index, numbers.Integral):
         return None
+    if type(data) is TensorDataset:
+        return MissingIndex("its tensors' row", len(data), is_a_key=False)
     entries = [one for one in tracebacks.entries(error.__traceback__) if is_own_script(one.tb_frame.f_code.co_filename)]
     if not entries or not _is_asked(entries[-1].tb_frame, data):
         return None

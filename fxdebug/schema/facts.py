@@ -19,7 +19,9 @@ Range = list[float | str] | None  # the least and the greatest element
 # index, decided a branch, or was taken out of torch.
 Link = Literal["operand", "check", "size", "index", "branch", "python"]
 # The ways to lose a graph
-Cut = Literal["detach", "no_grad", "reentrant", "gradient", "discrete", "copy", "python", "constant", "unseen"]
+Cut = Literal[
+    "detach", "no_grad", "sample", "reentrant", "gradient", "discrete", "copy", "python", "constant", "unseen"
+]
 
 ELLIPSIS = {"text": "Ellipsis"}
 WHOLE_SLICE = {"slice": [None, None, None]}

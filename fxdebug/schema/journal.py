@@ -39,6 +39,7 @@ class Batch:
     is_starting: bool = False  # the worker has yet to load anything
     is_advancing: bool = False  # its samples are slow, and none is stuck
     lacks_files: bool = False  # the process may open no more, so it can't take a worker's batch
+    lacks_memory: bool = False  # that is the error
     oddity: str = ""  # of a batch that can't be collated: how `sample` differs, such as "has shape [15]"
     usual: str = ""  # and what the others have
     is_alone: bool = False  # most samples are alike, and `sample` isn't one of them

@@ -13,6 +13,8 @@ CASES = {
     "zero scale": (lambda a: D.Normal(0, a.relu()), "must be above 0, but relu", "relu can give exactly 0"),
     "scores": (lambda a: D.Categorical(a * 2), "must be probabilities, but mul", "Categorical(logits=...)"),
     "one score": (lambda a: D.Bernoulli(a * 2), "must be from 0 to 1, but mul", "Bernoulli(logits=...)"),
+    "zeros": (lambda a: D.Categorical(a * (a[0] > 0)), "gives a row whose sum is 0", "leave one choice open"),
+    "matrix": (lambda a: D.MultivariateNormal(a, a.diag()), "must be positive definite, but diag", "identity"),
     "support": (lambda a: D.Beta(2.0, 2.0).log_prob(a * 2), "the value given to Beta must be from 0 to 1", "log_prob"),
 }
 

@@ -77,7 +77,12 @@ def test_a_worker_that_cannot_start_blames_no_sample(jobs):
 
 def test_a_sample_that_asks_for_more_memory_than_the_job_has_is_named(jobs):
     report = failure(jobs, sample="if index == 155: torch.empty(1 << 50)")
-    assert report.verdict.cause == "the data set raised for sample 155"
+    assert report.verdict.cause == "memory ran out for sample 155"
+
+
+@pytest.mark.parametrize(("sample", "cause"), [("x = None", "gives None"), ("x = object()", "objects of type object")])
+def test_what_the_default_collate_function_does_not_take_is_named(jobs, sample, cause):
+    assert cause in failure(jobs, sample=sample).verdict.cause
 
 
 def test_a_worker_that_is_stopped_from_outside_blames_no_sample(jobs):

@@ -78,6 +78,16 @@ def test_a_copy_of_the_losses_that_only_weighs_them_is_no_cut(expect):
 
 
 @pytest.mark.parametrize("is_cut", [True, False])
+def test_a_draw_without_a_graph_is_told_of_rsample(expect, is_cut):
+    def loss(model):
+        normal = torch.distributions.Normal(model(batch()[0]), 1)
+        drawn = normal.sample() if is_cut else normal.rsample()
+        return drawn.square().mean() + torch.zeros((), requires_grad=True)
+
+    expect(lambda: train(Net(), loss=loss, steps=12), "rsample()" if is_cut else "")
+
+
+@pytest.mark.parametrize("is_cut", [True, False])
 def test_a_penalty_on_the_weights_hides_no_cut(expect, is_cut):
     def loss(model):
         penalty = 1e-6 * sum(weight.square().sum() for weight in model.parameters())

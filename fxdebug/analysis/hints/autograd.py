@@ -30,6 +30,10 @@ _CUTS: dict[Cut, tuple[str, str]] = {  # each with what to try
         "{op} ran with gradients off, under no_grad or inference_mode, so no graph leads back to {given}",
         "move that line out of the no_grad or inference_mode block",
     ),
+    "sample": (
+        "{op} ran inside a distribution's sample(), which builds no graph",
+        "draw with rsample(); if the distribution has none, train through the log_prob of the draw",
+    ),
     "reentrant": (
         "{op} is reentrant, and none of the tensors passed to it needs a gradient, so its result has no graph"
         " although it uses {given}",

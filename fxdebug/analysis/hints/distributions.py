@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from fxdebug.analysis import lineage, words
-from fxdebug.analysis.finding import Finding, Findings
+from fxdebug.analysis.finding import Finding, Findings, Rank
 from fxdebug.analysis.graph import Vertex
 from fxdebug.schema import ops
 
@@ -26,6 +26,7 @@ _MEANINGS = {
     r"Boolean\(": "0 or 1",
     r"PositiveDefinite\(": "positive definite",
 }
+_WHOLE_NUMBERS = re.compile(r"IntegerInterval\(lower_bound=(\d+), upper_bound=(\d+)\)")
 _NEVER_NEGATIVE = ops.words("softplus exp relu abs square sqrt std var sigmoid")
 
 
@@ -42,34 +43,49 @@ class Refusal:
 
     @property
     def allowed(self) -> str:
+        if found := _WHOLE_NUMBERS.search(self.constraint):
+            return f"a whole number from {found[1]} to {found[2]}"
         meanings = (meaning for pattern, meaning in _MEANINGS.items() if re.search(pattern, self.constraint))
         return next(meanings, f"within {self.constraint}")
 
 
 def broken_constraint(refusal: Refusal, checked: Vertex, number: object, where_it_fails: str) -> Findings:
     """`number` is the element of `checked` at which the validation fails."""
-    is_negative = isinstance(number, float) and number < 0
-    given = _before_normalising(checked) if refusal.name == "probs" else checked
+    given = _as_given(refusal, checked)
     makers = lineage.value_makers(given)
     what = "the value given to" if refusal.name == "value" else f"the {refusal.name} of"
     hint = f"{what} {refusal.distribution} must be {refusal.allowed}, but {words.source(makers[0])}"
-    if given is not checked and is_negative:
+    if given is checked or refusal.name != "probs":
+        yield Finding(f"{hint} gives something else", makers, advice=_advice(refusal, makers[0]))
+    elif isinstance(number, float) and number < 0:
         yield Finding(f"{hint} gives negative numbers", makers, advice=_advice(refusal, makers[0]))
-    elif given is not checked:
+    else:
         advice = "convert them with .float() first, or pass the scores as logits="
         yield Finding(f"{hint} gives some whose sum can't be brought to 1", makers, advice=advice)
-    else:
-        yield Finding(f"{hint} gives something else", makers, advice=_advice(refusal, makers[0]))
+    if given is checked:
         yield Finding(where_it_fails)
 
 
-def _before_normalising(probs: Vertex) -> Vertex:
-    """A Categorical divides its probs by their sum, and checks the result."""
-    if probs.function == "div" and len(probs.operands) == 2:
-        given, total = probs.operands
+def row_of_zeros(refusal: Refusal, origin: Vertex) -> Findings:
+    """A NaN that was born where the distribution divided its probs by their sum."""
+    given = _as_given(refusal, origin)
+    if refusal.name == "probs" and given is not origin:
+        makers = lineage.value_makers(given)
+        hint = f"the probs of {refusal.distribution} are divided by their sum, and {words.source(makers[0])}"
+        advice = "leave one choice open in each row, or pass the raw scores as logits="
+        yield Finding(f"{hint} gives a row whose sum is 0 or infinite", makers, advice=advice, rank=Rank.ROOT)
+
+
+def _as_given(refusal: Refusal, checked: Vertex) -> Vertex:
+    """The user's own tensor. Torch checks probs after dividing them by their sum, and a matrix by factoring it."""
+    op = checked.maker
+    if refusal.name == "probs" and op.function == "div" and len(op.operands) == 2:
+        given, total = op.operands
         if total.function == "sum" and total.operands == [given]:
             return given
-    return probs
+    if refusal.allowed == "positive definite" and op.function == "cholesky" and op.operands:
+        return op.operands[0]
+    return checked
 
 
 def _advice(refusal: Refusal, maker: Vertex) -> str:

@@ -79,6 +79,10 @@ def nonfinite_behind(red: Vertex, failure: Failure) -> Findings:
     if origin is not bad or not bad.is_outsider:
         hint += f"; it goes back to {words.source(origin)}" if consequence else f", born in {words.source(origin)}"
     maker = origin.maker
+    refusal = distributions.Refusal.in_message(failure.message)
+    if refusal and (own := list(distributions.row_of_zeros(refusal, maker))):
+        yield from own  # the division is torch's, so the rules for one don't apply
+        return
     behind = [found for operand in maker.operands for found in lineage.value_makers(operand, 1) if not found.is_stored]
     related = [maker, *behind[:2]]
     if consequence:

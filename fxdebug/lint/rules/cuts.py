@@ -20,7 +20,8 @@ from fxdebug.schema import ops
 
 _PENALTIES = ops.words("square pow abs norm vector_norm sum mul")
 _ALWAYS_COPY = ops.words("tensor new_tensor")
-_WORDED_APART = ("discrete", "python", "leaf", "copy", "reentrant", "no_grad")
+_OFTEN_MEANT = ("no_grad", "sample")
+_WORDED_APART = ("discrete", "python", "leaf", "copy", "reentrant", "no_grad", "sample")
 
 
 class _Cut(NamedTuple):
@@ -88,7 +89,7 @@ def _line_of(tape: Tape, cut: _Cut) -> object:
     """What the cuts of one line have in common. In a checkpoint or under `no_grad`, each op is a cut of its own."""
     if cut.how == "reentrant":
         return cut.how, *checkpoints.node_around(cut.op).stack[:1]
-    if cut.how == "no_grad":
+    if cut.how in _OFTEN_MEANT:
         return cut.how
     return cut.how, *stack_of(tape, cut.op)
 
@@ -97,7 +98,7 @@ def _finding(step: InspectedStep, one: Pass, cut: _Cut, weights: Sequence[Tensor
     op = checkpoints.node_around(cut.op) if cut.how == "reentrant" else cut.op
     wording = f"cut-{cut.how}" if cut.how in _WORDED_APART else "cut"
     finding = found_at(one.tape, op, wording, **step.names_for(weights))
-    finding.is_a_lint = cut.how != "no_grad"
+    finding.is_a_lint = cut.how not in _OFTEN_MEANT
     if cut.how == "reentrant":
         finding.related = [cut.op]
     elif cut.how in ("python", "leaf"):
@@ -118,7 +119,7 @@ def _symptom(step: InspectedStep, one: Pass, cut: _Cut, weights: Sequence[Tensor
     """People do cut off a backbone or a teacher on purpose, and leave its weights in the optimiser."""
     if all(weight.grad is None for weight in step.held):
         return None if step.is_the_only_optimiser else symptoms.has_lasted
-    if cut.how == "no_grad" or not step.names.are_in_train_mode(weights):
+    if cut.how in _OFTEN_MEANT or not step.names.are_in_train_mode(weights):
         return symptoms.never
     is_a_term_of_the_loss = math.prod(cut.result.shape) == 1
     if is_a_term_of_the_loss or cut.how in ("leaf", "copy") or _feeds_a_trained_layer(one, cut.result):
