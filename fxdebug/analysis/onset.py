@@ -9,12 +9,14 @@ from fxdebug.schema.curves import Points, points, weight_norm
 from fxdebug.schema.data import History
 
 LOOK_BACK = 20  # points: the stretch that gives the usual level before a step
+GROWN, FAR, BLOWN_UP = 3, 10, 100  # times: the three degrees of a rise
 
 _LASTS = 3  # points. A shorter rise came suddenly.
-_RISES = {"loss": 10, "grad_norm": 100}  # times the earlier level; the first series that has risen gives the onset
-_GROWN = 3  # times
-_FAR = 10  # times
-_BLOWN_UP = 100  # times, in one update
+_RISES = {
+    "loss": FAR,
+    "grad_norm": BLOWN_UP,
+}  # times the earlier level; the first series that has risen gives the onset
+_AS_AT_FIRST = 1.2  # times the first value
 _STEADY = 1.5  # times, within the look-back
 
 
@@ -28,7 +30,7 @@ def dated(history: History, *, has_diverged: bool) -> History:
 
 def find_onset(history: History) -> int | None:
     """The step at which a rise began that lasts to the history's end."""
-    onsets = (_start_of_rise(history, _curve_of(history, name), by, _FAR) for name, by in _RISES.items())
+    onsets = (_start_of_rise(history, _curve_of(history, name), by, FAR) for name, by in _RISES.items())
     return next(filter(None, onsets), None)
 
 
@@ -36,15 +38,15 @@ def step_after_a_blow_up(history: History) -> int | None:
     """For a failure that came too fast to have an onset: the step after a late update that made a weight huge."""
     late = (weight_norm(history, name)[-_LASTS - 1 :] for name in history.weight_norms)
     pairs = (pair for norms in late for pair in itertools.pairwise(norms))
-    return min((step + 1 for (_, was), (step, norm) in pairs if norm > _BLOWN_UP * max(was, 1)), default=None)
+    return min((step + 1 for (_, was), (step, norm) in pairs if norm > BLOWN_UP * max(was, 1)), default=None)
 
 
 def _onset_of_a_divergence(history: History) -> int | None:
     curve = _curve_of(history, "loss")
     if not curve:
         return None
-    onset = _start_of_rise(history, curve, _GROWN, _GROWN)
-    left_its_start = min(max(step for step, loss in curve if loss <= 1.2 * curve[0][1]) + 1, curve[-1][0])
+    onset = _start_of_rise(history, curve, GROWN, GROWN)
+    left_its_start = min(max(step for step, loss in curve if loss <= _AS_AT_FIRST * curve[0][1]) + 1, curve[-1][0])
     if onset is None:
         return left_its_start
     # Under a warm-up the loss climbs with the rate, so any step of the way looks calm beside the last few.
@@ -61,30 +63,53 @@ def _curve_of(history: History, name: str) -> Points:
     finite = points(history.steps, curve)
     if len(finite) > 1 and isinstance(curve[-1], str):
         (_, before), (_, last) = finite[-2:]
-        if last > _FAR * before:
+        if last > FAR * before:
             finite.append((history.steps[-1], last))
     return finite
 
 
 def _start_of_rise(history: History, curve: Points, factor: float, above_the_first: float) -> int | None:
+    """The first step of a rise by `factor` that lasts to the curve's end. Of a rise in stages, that of the first."""
     values = [value for _, value in curve]
-    if len(values) <= _LASTS:
+    if len(values) <= _LASTS or min(values[-_LASTS:]) < above_the_first * max(values[0], 1):
+        return None  # at most, it has come back from a low
+    calm = _last_point_before_a_rise(values, factor)
+    if calm is None:
         return None
-    end = min(values[-_LASTS:])
-    if end < above_the_first * max(values[0], 1):  # it has only come back from a low
-        return None
-    calm = (at for at in reversed(range(len(values) - _LASTS)) if _is_calm(values, at) and values[at] * factor < end)
-    last = next(calm, None)
-    if last is None or _level(values, last) * factor >= end:
-        return None
-    # A noisy curve dips now and then, and a slow rise is calm at every point.
-    if median(values[last + 1 :]) < _GROWN * _level(values, last):
-        return None
-    while last >= LOOK_BACK // 4 and values[last] > 1.1 * _level(values, last) and _rises_steadily(values, last):
-        last -= 1
-    start = curve[last + 1][0]
-    earlier = _start_of_rise(history, curve[: last + 1], factor, above_the_first)  # it may have risen in stages
+    foot = _foot_of_the_slope(values, calm)
+    if (recovered := _end_of_a_recovery(values, foot)) is not None:
+        return curve[recovered + 1][0]
+    start = curve[foot + 1][0]
+    earlier = _start_of_rise(history, curve[: foot + 1], factor, above_the_first)
     return start if earlier is None or _was_harmless(history, earlier, start) else earlier
+
+
+def _last_point_before_a_rise(values: Sequence[float], factor: float) -> int | None:
+    """The last calm point that lies `factor` below the end, if the curve has really left its level there."""
+    low = min(values[-_LASTS:]) / factor
+    for at in reversed(range(len(values) - _LASTS)):
+        if values[at] < low and _is_calm(values, at):
+            # A noisy curve dips now and then, and a slow rise is calm at every point.
+            level = _level(values, at)
+            return at if level < low and median(values[at + 1 :]) >= GROWN * level else None
+    return None
+
+
+def _foot_of_the_slope(values: Sequence[float], at: int) -> int:
+    """Go back over the gentle start of a rise, whose points still pass for calm."""
+    while at >= LOOK_BACK // 4 and values[at] > 1.1 * _level(values, at) and _rises_steadily(values, at):
+        at -= 1
+    return at
+
+
+def _end_of_a_recovery(values: Sequence[float], foot: int) -> int | None:
+    """If a rise began with a spike that the job survived: the last point that was back where the curve began."""
+    for at in reversed(range(foot + _LASTS + 1, len(values) - 1)):
+        since = at - _LASTS + 1
+        settled, peak = max(values[since : at + 1]), max(values[foot + 1 : since])
+        if settled <= _AS_AT_FIRST * values[0] and peak > FAR * settled:
+            return at
+    return None
 
 
 def _was_harmless(history: History, first: int, end: int) -> bool:
@@ -92,7 +117,7 @@ def _was_harmless(history: History, first: int, end: int) -> bool:
     curves = (weight_norm(history, name) for name in history.weight_norms)
     stages = ([norm for step, norm in curve if first - 2 <= step <= end - 2] for curve in curves)
     growths = [max(norms) / max(norms[0], 1) for norms in stages if norms]
-    return end - first >= LOOK_BACK and bool(growths) and max(growths) < _GROWN
+    return end - first >= LOOK_BACK and bool(growths) and max(growths) < GROWN
 
 
 def _level(values: Sequence[float], at: int) -> float:

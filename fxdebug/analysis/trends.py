@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from statistics import median
 
 from fxdebug.analysis.finding import Finding, Findings, Rank
-from fxdebug.analysis.onset import LOOK_BACK, step_after_a_blow_up
+from fxdebug.analysis.onset import BLOWN_UP, FAR, GROWN, LOOK_BACK, step_after_a_blow_up
 from fxdebug.schema.curves import Points, known, points, usual_norm, usual_peak, weight_norm
 from fxdebug.schema.data import History, Run
 from fxdebug.schema.facts import Curve
 from fxdebug.schema.wording import OF_VALUES, rough
 
-_GROWN = 3  # times
 _JUMP = 5  # times, from one step to the next
-_FAR = 10  # times
-_BLOWN_UP = 100  # times
 _EARLY = 10  # steps, within which trouble has been there from the start
 _HEAD_START = 3  # steps
 _RAW_INPUTS = 50  # the largest magnitude, beyond which inputs have hardly been normalised
+_HUGE_LOSS = 1e4  # at the first step: that of a squared error of 100
+_ORDINARY = 1.2  # times: the most by which an ordinary update grows a weight
 _GOOD_STRIDE = 0.01  # the share of their norm by which one update may change the weights
 
 
@@ -34,7 +33,7 @@ class Turn:
         self.usual_loss = before[-LOOK_BACK:]
         self.is_early = step - history.steps[0] <= _EARLY
         # The onset is only roughly known, so a cause may come as late as the first loss that is clearly too high.
-        limit = _GROWN * max(self.usual_loss, default=math.inf)
+        limit = GROWN * max(self.usual_loss, default=math.inf)
         self.shows_at = next((at for at, loss in self.curve("loss") if at >= step and loss > limit), step)
         self.rates = [(at, rate) for at, rate in known(history.steps, self.series("lr")) if at < self.shows_at]
 
@@ -43,6 +42,14 @@ class Turn:
 
     def curve(self, name: str) -> Points:
         return points(self.history.steps, self.series(name))
+
+    def last_losses(self) -> list[float]:
+        """The last three that are finite, with their signs."""
+        return [loss for loss in self.series("loss") if isinstance(loss, int | float)][-3:]
+
+    def is_maximised(self) -> bool:
+        groups = self.history.param_groups
+        return bool(groups) and all(group.get("maximize") for group in groups)
 
     def or_clipping(self) -> str:
         """Clipping bounds a step of SGD. Adam and its like divide the gradients' size out again."""
@@ -71,8 +78,10 @@ def findings(run: Run) -> list[Finding]:
     if failure.kind == "exception" and not is_of_values:
         return []
     turn = Turn(history, step, "outlier" in (run.circumstances or {}))
-    causes = [finding for rule in _CHANGES for finding in rule(turn)]
-    growth = [*_first_to_grow(history), *_red_nodes_growth(run, history)]
+    causes = [finding for rule in _RUINOUS_SETTINGS for finding in rule(turn)]
+    # Beside a loss that leapt by itself, whatever else changed is a coincidence.
+    causes += list(loss_leapt_by_itself(turn)) or [finding for rule in _CHANGES for finding in rule(turn)]
+    growth = [*_later_jump_of_the_rate(turn), *_first_to_grow(history), *_red_nodes_growth(run, history)]
     if failure.kind != "divergence" and not _has_run_away(history):
         return [dataclasses.replace(finding, rank=Rank.DETAIL) for finding in (*causes, *growth)]
     if not (causes or turn.has_an_outlier):
@@ -85,10 +94,8 @@ def findings(run: Run) -> list[Finding]:
 def _has_run_away(history: History) -> bool:
     """Whether the numbers explain an overflow. A loss that has only grown with its targets explains no NaN."""
     curves = [points(history.steps, history.series.get(name, ()))[-LOOK_BACK:] for name in ("loss", "grad_norm")]
-    is_steep = any(
-        curve[-1][1] > _BLOWN_UP * min(median(v for _, v in curve), curve[0][1]) for curve in curves if curve
-    )
-    return is_steep or bool(_growths(history, _FAR))
+    is_steep = any(curve[-1][1] > BLOWN_UP * min(median(v for _, v in curve), curve[0][1]) for curve in curves if curve)
+    return is_steep or bool(_growths(history, FAR))
 
 
 def rate_turned_negative(turn: Turn) -> Findings:
@@ -96,6 +103,33 @@ def rate_turned_negative(turn: Turn) -> Findings:
     if negative:
         hint = f"the learning rate turned negative at step {negative[-1][0]:,}, so each update has raised the loss"
         yield Finding(hint, advice="stop the schedule at 0, or give it as many steps as the job has")
+
+
+def loss_is_maximised(turn: Turn) -> Findings:
+    if turn.is_maximised() and min(turn.last_losses(), default=0) > 0:
+        hint = "the optimiser has maximize=True, so each update has raised the loss"
+        yield Finding(hint, advice="leave out maximize=True, or negate the loss")
+
+
+def momentum_never_fades(turn: Turn) -> Findings:
+    momentum = max((group.get("momentum", 0) for group in turn.history.param_groups), default=0)
+    if momentum >= 1:
+        hint = f"the momentum is {momentum:g}, so old gradients never fade from the updates"
+        yield Finding(hint, advice="a momentum below 1, such as 0.9")
+
+
+def decay_overshoots(turn: Turn) -> Findings:
+    """A decay that flips each weight and makes it larger. With a usual decay, that is the fault of the rate."""
+    for group in turn.history.param_groups:
+        rate, decay = group.get("lr", 0), group.get("weight_decay", 0)
+        is_direct = turn.history.optimiser in ("SGD", "AdamW") or group.get("decoupled_weight_decay")
+        if is_direct and decay > max(rate, 1) and rate * decay > 2 * (1 + group.get("momentum", 0)):
+            share = (
+                f"at a learning rate of {rough(rate)}, each update takes {rough(rate * decay)} times a weight off it"
+            )
+            hint = f"the weight_decay of {rough(decay)} overshoots: {share}"
+            yield Finding(hint, advice="a far lower weight_decay, such as 0.01")
+            return
 
 
 def rate_changed(turn: Turn) -> Findings:
@@ -117,6 +151,14 @@ def rate_changed(turn: Turn) -> Findings:
         rate = next((rate for step, rate in reversed(rates) if step < turn.step), rates[-1][1])
         hint = f"the learning rate was rising, and stood at {rough(rate)} when the loss turned"
         yield Finding(hint, advice=f"a peak well below {rough(rate)}{turn.or_clipping()}")
+
+
+def _later_jump_of_the_rate(turn: Turn) -> Findings:
+    """It came too late to be the cause, but may be why the job never recovered."""
+    for (_, was), (step, rate) in itertools.pairwise(turn.curve("lr")):
+        if step >= turn.shows_at and rate > _JUMP * was > 0:
+            yield Finding(f"the learning rate then jumped from {rough(was)} to {rough(rate)}, at step {step:,}")
+            return
 
 
 def inputs_grew(turn: Turn) -> Findings:
@@ -166,24 +208,50 @@ def gradients_piled_up(turn: Turn) -> Findings:
 
 
 def loss_has_no_floor(turn: Turn) -> Findings:
-    losses = [loss for _, loss in known(turn.history.steps, turn.series("loss")) if math.isfinite(loss)]
-    late = losses[-LOOK_BACK // 4 :]
-    if len(late) > 2 and late == sorted(late, reverse=True) and late[-1] < -_BLOWN_UP * max(abs(losses[0]), 1):
-        hint = f"the loss falls without bound: it went from {rough(losses[0])} to {rough(late[-1])}"
+    late = turn.last_losses()
+    if len(late) < 3 or turn.is_maximised():
+        return
+    first = next(loss for loss in turn.series("loss") if isinstance(loss, int | float))
+    if max(late) > max(first, 0):  # it swings both ways
+        return
+    if -late[-1] > max(BLOWN_UP * max(abs(first), 1), GROWN * median(turn.usual_loss or [0])):
+        hint = f"the loss falls without bound: it went from {rough(first)} to {rough(late[-1])}"
         yield Finding(hint, advice="check the sign of each term, and that nll_loss is given log-probabilities")
 
 
-def loss_jumped_by_itself(turn: Turn) -> Findings:
-    """The loss has leapt though the weights had hardly moved, so what leapt is what they are measured against."""
-    _, after = _around(turn.curve("loss"), turn.shows_at)
-    if turn.is_early or not after or after[0] < _FAR * max(turn.usual_loss, default=math.inf):
-        return
-    losses, _ = _around(turn.curve("loss"), turn.shows_at)
-    norms, _ = _around(turn.curve("grad_norm"), turn.shows_at)
-    if len(norms) > _EARLY and after[0] > _BLOWN_UP * losses[-1] and norms[-1] <= _GROWN * median(norms[-LOOK_BACK:]):
-        leap = f"the loss leapt from {rough(losses[-1])} to {rough(after[0])} at step {turn.shows_at:,}"
-        advice = f"mend that step's targets or the loss's terms there{turn.or_clipping()}"
-        yield Finding(f"{leap}, though the update before it was an ordinary one", advice=advice)
+def loss_leapt_by_itself(turn: Turn) -> Findings:
+    """The loss has leapt though the weights and the inputs were as before, so what leapt is what it holds them to."""
+    losses = turn.curve("loss")
+    for at, (step, loss) in enumerate(losses):
+        if at < 2 or not turn.step - 2 <= step <= turn.shows_at:
+            continue
+        recent = [value for _, value in losses[:at]][-3:]
+        has_leapt = loss > max(BLOWN_UP * max(recent), losses[0][1])
+        if has_leapt and _was_ordinary(turn, losses[at - 1][0]) and not _has_new_inputs(turn, step):
+            leap = f"the loss leapt from {rough(recent[-1])} to {rough(loss)} at step {step:,}"
+            yield Finding(
+                f"{leap}, though the update before it was an ordinary one",
+                advice=f"mend that step's targets or the loss's terms there{turn.or_clipping()}",
+                rank=Rank.DETAIL if turn.has_an_outlier else Rank.USUAL,
+            )
+            return
+
+
+def _was_ordinary(turn: Turn, step: int) -> bool:
+    """Whether a step's update was like those before it: in its gradients, its rate and what it did to the weights."""
+    norms, _ = _around(turn.curve("grad_norm"), step + 1)
+    if len(norms) < 2 or norms[-1] > GROWN * median(norms[-LOOK_BACK:-1]):
+        return False
+    rates, _ = _around(turn.curve("lr"), step + 1)
+    if rates and rates[-1] > 2 * min(rates[-3:]):
+        return False
+    weights = (_around(weight_norm(turn.history, name), step + 1)[0] for name in turn.history.weight_norms)
+    return all(sizes[-1] <= _ORDINARY * max(sizes[-2], 1) for sizes in weights if len(sizes) > 1)
+
+
+def _has_new_inputs(turn: Turn, step: int) -> bool:
+    jumps = (_jumps(turn, turn.curve(name), 2) for name in ("input_max", "input_elements"))
+    return any(at == step for at, _, _ in itertools.chain(*jumps))
 
 
 def rate_too_high(turn: Turn) -> Findings:
@@ -191,12 +259,16 @@ def rate_too_high(turn: Turn) -> Findings:
         return
     rate, lower = rough(turn.rates[-1][1]), f"a lower learning rate, such as {_safer_rate(turn):g}"
     inputs, _ = _around(turn.curve("input_max"), turn.step)
+    first_loss, largest = next((loss for _, loss in turn.curve("loss")), 0), max(inputs, default=0)
     if not turn.is_early:
         same = "neither it nor the inputs' size had risen" if inputs else "it had not risen"
         hint = f"the training became unstable at a learning rate of {rate}, though {same}"
         yield Finding(hint, advice=f"{lower}{turn.or_clipping()}")
-    elif inputs and max(inputs) > _RAW_INPUTS:
-        hint = f"the inputs reach {rough(max(inputs))}, and for those the learning rate of {rate} is too high"
+    elif first_loss > max(_HUGE_LOSS, BLOWN_UP * largest * largest):  # more than the inputs explain
+        hint = f"the first loss is already {rough(first_loss)}, and for that the learning rate of {rate} is too high"
+        yield Finding(hint, advice="scale the targets to about 1; or if the loss is a sum, take the mean")
+    elif largest > _RAW_INPUTS:
+        hint = f"the inputs reach {rough(largest)}, and for those the learning rate of {rate} is too high"
         yield Finding(hint, advice="normalise the inputs, to a mean of 0 and a standard deviation of 1")
     else:
         yield Finding(
@@ -214,13 +286,14 @@ def _safer_rate(turn: Turn) -> float:
     return float(f"{rate:.0e}")
 
 
-_CHANGES = (rate_turned_negative, loss_has_no_floor, inputs_grew, gradients_piled_up, rate_changed, batches_grew)
-_IF_NOTHING_CHANGED = (loss_jumped_by_itself, rate_too_high)
+_RUINOUS_SETTINGS = (rate_turned_negative, loss_is_maximised, momentum_never_fades)
+_CHANGES = (loss_has_no_floor, inputs_grew, gradients_piled_up, rate_changed, batches_grew)
+_IF_NOTHING_CHANGED = (decay_overshoots, rate_too_high)
 
 
 def first_weight_to_grow(history: History) -> str | None:
     """Of the weights that grew first after the last calm step, the one that grew most."""
-    growths = _growths(history, _GROWN)
+    growths = _growths(history, GROWN)
     return min(growths)[2] if growths else None
 
 
@@ -238,7 +311,7 @@ def _growths(history: History, factor: float) -> list[tuple[int, float, str]]:
 
 def _first_to_grow(history: History) -> Findings:
     """It is news only if its layer was well ahead of the others."""
-    if growths := sorted(_growths(history, _GROWN)):
+    if growths := sorted(_growths(history, GROWN)):
         step, _, name = growths[0]
         layers = {other.rpartition(".")[0] for other in history.weight_norms}
         close = {other.rpartition(".")[0] for when, _, other in growths if when < step + _HEAD_START}
@@ -255,7 +328,7 @@ def _red_nodes_growth(run: Run, history: History) -> Findings:
     flags = [tensor.flag for node in run.nodes if node.name == name for tensor in node.outputs]
     peaks = points(history.peak_steps, history.peaks.get(name, ()))
     usual = usual_peak(history, peaks)
-    if usual is not None and peaks[-1][1] > _FAR * max(usual, 1) and flags in (["inf"], ["-inf"]):
+    if usual is not None and peaks[-1][1] > FAR * max(usual, 1) and flags in (["inf"], ["-inf"]):
         growth = f"from {rough(usual)} to {rough(peaks[-1][1])}"
         hint = f"the red node is only where it ended: its values had grown {growth} in the steps before"
         yield Finding(hint, rank=Rank.DETAIL)

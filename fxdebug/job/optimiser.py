@@ -1,6 +1,7 @@
 """What is known of each optimiser, and from that the number of the training step that is under way."""
 
 import itertools
+import math
 import weakref
 from collections import deque
 from collections.abc import Collection
@@ -15,6 +16,7 @@ from fxdebug.job.torch_optimisers import all_optimisers, parameters_of
 from fxdebug.safety.weak import WeakTable
 
 _MAX_FOLLOWERS = 16
+_SETTINGS = ("lr", "momentum", "weight_decay", "decoupled_weight_decay", "maximize")
 
 
 class TrackedOptimiser:
@@ -121,6 +123,15 @@ class TrackedOptimisers:
 def updates_any(optimiser: Optimizer, weights: Collection[int]) -> bool:
     """Whether it holds any of the weights with these ids."""
     return any(id(parameter) in weights for parameter in parameters_of(optimiser))
+
+
+def settings_of(optimiser: Optimizer) -> tuple[dict[str, float], ...]:
+    """Each group's settings that can make a job diverge. One that is a tensor stays unread, on its device."""
+    groups = ({name: group.get(name) for name in _SETTINGS} for group in optimiser.param_groups)
+    return tuple(
+        {name: float(value) for name, value in group.items() if isinstance(value, int | float) and math.isfinite(value)}
+        for group in groups
+    )
 
 
 def _steps_before(optimiser: Optimizer) -> int:

@@ -1,5 +1,6 @@
-"""Noticing, step by step, a loss that stays far above where it began."""
+"""Noticing, step by step, a loss that stays far above where it began, or falls without bound."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,8 @@ _JUMP = 10  # times the gradients' recent norm
 _MEMORY = 50  # steps, over which that is averaged
 _BLOCK = 5  # steps, whose median is proof against a noisy one
 _RAISED = 3  # times. That is enough where the updates are far too large.
+_COMPOUNDED = 1e4  # times the first loss, for one that falls ever faster
+_BOTTOMLESS = 1e8  # times the first loss, for one that just keeps falling
 
 
 class Divergence(Observer):
@@ -41,12 +44,13 @@ class Divergence(Observer):
         loss = update.series.get("loss", math.nan)
         if not trend.has_just_diverged(loss, lambda: are_updates_wild(update.tracked)):
             return
-        if (level := level_of_a_new_task(update.tracked)) is not None:
+        if loss > 0 and (level := level_of_a_new_task(update.tracked, trend.began)) is not None:
             trend.start_again_at(level)
         else:
             tape = update.trained.tape()
+            course = "shot up and has stayed there" if loss > 0 else "has run away"
             numbers = f"it began at {rough(trend.first or 0)}, and is now {rough(loss)}"
-            blame = Blame(tape, "divergence", "update", None, f"the loss shot up and has stayed there: {numbers}")
+            blame = Blame(tape, "divergence", "update", None, f"the loss {course}: {numbers}")
             blame.error_type = "Divergence"
             if not update.is_skipped:
                 blame.sequel = [step_node(tape, update.optimiser, ())]
@@ -61,22 +65,32 @@ class LossTrend:
 
     A loss that is bounded, as behind a norm or with clipping, rises less and more slowly. A new task does that too,
     so there the updates have to be wild as well.
+
+    A negative loss may fall a long way, as a critic's or an actor's does, but it slows down as it goes. So it has to
+    fall ever faster, or further than any of those, and the gradients have to grow with it.
     """
 
     first: float | None = None
     _floor = 0.1  # a loss that is smaller than this has no scale to speak of
     _has_shot_up = False
     _has_told = False
+    _first_norm = 0.0
     _usual_norm = 0.0
     _raised_steps = 0
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=2 * _STAYS)
 
+    @property
+    def began(self) -> float:
+        """The size that later losses are held against."""
+        return max(abs(self.first or 0), self._floor)
+
     def has_gradient_jumped(self, grad_norm: float) -> bool:
         """Take in a step's gradient norm. True if it is far above its recent level, and so worth a closer look."""
         usual = self._usual_norm or grad_norm
         if math.isfinite(grad_norm):
+            self._first_norm = self._first_norm or grad_norm
             self._usual_norm = usual + (grad_norm - usual) / _MEMORY
         return grad_norm > _JUMP * usual
 
@@ -88,10 +102,13 @@ class LossTrend:
             self.first = loss
         if loss < 0:  # so its zero is arbitrary, and a start near it means nothing
             self._floor = max(self._floor, 1.0)
-        began = max(abs(self.first), self._floor)
+        began = self.began
         self._recent.append(abs(loss))
         if loss <= began and self._is_back(began):
             self._has_shot_up = self._has_told = False
+        if loss < -_COMPOUNDED * began and not self._has_told:
+            self._has_told = self._is_running_away(began)
+            return self._has_told
         if loss < began or self._has_told:
             return False
         recent = list(self._recent)
@@ -111,6 +128,17 @@ class LossTrend:
     def _is_back(self, began: float) -> bool:
         return (self._has_shot_up or self._has_told) and max(list(self._recent)[-_BLOCK:]) <= _FAR * began / 10
 
+    def _is_running_away(self, began: float) -> bool:
+        if len(self._recent) < 2 * _STAYS or self._usual_norm <= _FAR * self._first_norm:
+            return False
+        levels = _levels(list(self._recent))
+        if min(levels) < began:
+            return False
+        growths = [after / before for before, after in itertools.pairwise(levels)]
+        if levels[-1] > _BOTTOMLESS * began:
+            return min(growths) > 1.2
+        return min(growths) > _RAISED and growths == sorted(growths)
+
     def _is_shooting_up(self, recent: list[float]) -> bool:
         """Whether it rose fast. A loss may leave 0 steeply, so early on only a high jump within three steps counts."""
         if len(recent) > 1.5 * _STAYS:
@@ -119,6 +147,11 @@ class LossTrend:
 
 
 def _stays_above(losses: list[float], limit: float) -> bool:
-    size = len(losses) // 4
-    levels = [median(losses[at : at + size]) for at in range(0, 4 * size, size)]
+    levels = _levels(losses)
     return min(levels) >= limit and levels[-1] >= 0.6 * max(levels)
+
+
+def _levels(losses: list[float]) -> list[float]:
+    """The median of each quarter."""
+    size = len(losses) // 4
+    return [median(losses[at : at + size]) for at in range(0, 4 * size, size)]

@@ -12,7 +12,8 @@ _WINDOW = 60  # steps
 _SAMPLE = 16  # weights
 _WILD = 0.12  # of a weight's first norm, by which each update changes its norm. At a rate of 0.1, Adam reaches 0.06.
 _LEAST_WEIGHTS = 4  # a linear model's weights take their size from the data, and not from where they began
-_LEAP = 30  # times the loss before
+_LIFTED = 30  # times the last low loss
+_SETTLING = 10  # steps, in which a loss that has found its new level rises less than threefold
 
 
 def are_updates_wild(tracked: TrackedOptimiser) -> bool:
@@ -31,22 +32,28 @@ def are_updates_wild(tracked: TrackedOptimiser) -> bool:
     return len(strides) >= _LEAST_WEIGHTS and median_low(strides) > _WILD
 
 
-def level_of_a_new_task(tracked: TrackedOptimiser) -> float | None:
-    """The loss to which new targets or a new weight of the loss have lifted it, if the updates have added nothing."""
+def level_of_a_new_task(tracked: TrackedOptimiser, began: float) -> float | None:
+    """The loss to which new data or a new weight of the loss have lifted it, if the updates have added nothing."""
     rows = [row for row in tracked.log.rows.latest(2 * _WINDOW) if row.weight_norms and "loss" in row.series]
-    for earlier, before, at in zip(rows, rows[1:], rows[2:], strict=False):
-        level = at.series["loss"]
-        if level > _LEAP * abs(before.series["loss"]) and _has_only_the_loss_leapt(earlier, before, at):
-            later = [row.series["loss"] for row in rows if row.step >= at.step]
-            if median_low(later[-5:]) < 3 * level and _growth(before, rows[-1]) < 10:
-                return level
-    return None
+    losses = [abs(row.series["loss"]) for row in rows]
+    earlier = losses[:-_SETTLING]
+    low = max(began, 2 * min(earlier, default=0))
+    foot = max((at for at, loss in enumerate(earlier) if loss <= low), default=0)
+    if foot == 0 or _growth(rows[foot - 1], rows[-1]) >= 10:
+        return None
+    level = _highest_loss_of_the_same_weights(rows[foot - 1 : -_SETTLING], rows[-1])
+    return level if level > _LIFTED * losses[foot] and median_low(losses[-5:]) < 3 * level else None
 
 
-def _has_only_the_loss_leapt(earlier: Row, before: Row, at: Row) -> bool:
-    has_new_rate = before.series.get("lr", 0) > 1.5 * earlier.series.get("lr", 0)
-    has_new_inputs = at.series.get("input_max", 0) > 5 * before.series.get("input_max", 0)
-    return not has_new_rate and not has_new_inputs and _growth(earlier, before) < 1.05
+def _highest_loss_of_the_same_weights(rows: list[Row], latest: Row) -> float:
+    """The highest loss before the rate jumped or a weight doubled. One odd batch of inputs is no task."""
+    level = 0.0
+    for before, row in itertools.pairwise(rows):
+        if row.series.get("input_max", 0) <= 5 * latest.series.get("input_max", 0):
+            level = max(level, row.series["loss"])
+        if row.series.get("lr", 0) > 1.5 * before.series.get("lr", 0) or _growth(rows[0], row) > 2:
+            break
+    return level
 
 
 def _growth(before: Row, after: Row) -> float:

@@ -22,7 +22,7 @@ from fxdebug.capture.tape import OUTSIDE, Op, RawStack, Tape, Value
 from fxdebug.job import history
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job, latest_step
-from fxdebug.job.optimiser import TrackedOptimiser
+from fxdebug.job.optimiser import TrackedOptimiser, settings_of
 from fxdebug.job.spoiled_weights import spoiler_of
 from fxdebug.job.torch_optimisers import parameters_of
 from fxdebug.memory import shortage
@@ -174,8 +174,9 @@ def _history(builder: Any, moment: Moment, blame: Blame) -> History | None:
         return None
     first_norms = moment.optimiser.weight_check.first_norms.items()
     first = {weights[key]: float(f"{norm:.6g}") for key, norm in first_norms if weights.get(key) in found.weight_norms}
-    kind = "" if optimiser is None else type(optimiser).__name__
-    found = dataclasses.replace(found, first_weight_norms=first, optimiser=kind)
+    found = dataclasses.replace(found, first_weight_norms=first)
+    if optimiser is not None:
+        found = dataclasses.replace(found, optimiser=type(optimiser).__name__, param_groups=settings_of(optimiser))
     return dated(found, has_diverged=blame.kind == "divergence")
 
 

@@ -174,6 +174,9 @@ class History:
     first_weight_norms: dict[str, float] = field(default_factory=dict)  # from before the first step
     calm_until: int | None = None  # the last step before any sign of trouble, or 0; None if there was no sign
     optimiser: str = ""  # its class
+    param_groups: tuple[
+        dict[str, float], ...
+    ] = ()  # its "lr", "momentum" and the like, at the report; a flag is 0 or 1
 
 
 @dataclass(frozen=True, slots=True)
