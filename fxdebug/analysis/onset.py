@@ -61,6 +61,9 @@ def _curve_of(history: History, name: str) -> Points:
     """A series' finite points. If it shoots up and then overflows, that last step counts as high too."""
     curve = history.series.get(name, ())
     finite = points(history.steps, curve)
+    signed = [value for value in curve if isinstance(value, int | float)]
+    if min(signed[-_LASTS:], default=0) > 0:  # it ends high, so a fall below 0 was no part of the rise
+        finite = [(step, max(value, 0)) for (step, _), value in zip(finite, signed, strict=False)]
     if len(finite) > 1 and isinstance(curve[-1], str):
         (_, before), (_, last) = finite[-2:]
         if last > FAR * before:

@@ -23,7 +23,9 @@ _MEMORY = 50  # steps, over which that is averaged
 _BLOCK = 5  # steps, whose median is proof against a noisy one
 _RAISED = 3  # times. That is enough where the updates are far too large.
 _COMPOUNDED = 1e4  # times the first loss, for one that falls ever faster
+_STEEP = 3  # times, which such a loss grows in every ten steps
 _BOTTOMLESS = 1e8  # times the first loss, for one that just keeps falling
+_STEADY = 1.2  # times, which such a loss grows in every ten steps
 
 
 class Divergence(Observer):
@@ -136,8 +138,8 @@ class LossTrend:
             return False
         growths = [after / before for before, after in itertools.pairwise(levels)]
         if levels[-1] > _BOTTOMLESS * began:
-            return min(growths) > 1.2
-        return min(growths) > _RAISED and growths == sorted(growths)
+            return min(growths) > _STEADY
+        return growths == sorted(growths) and growths[0] > _STEEP and growths[-1] > 2 * growths[0]
 
     def _is_shooting_up(self, recent: list[float]) -> bool:
         """Whether it rose fast. A loss may leave 0 steeply, so early on only a high jump within three steps counts."""

@@ -1,6 +1,7 @@
 """Jobs that diverge, each for one cause. Each piece of advice is followed, and must cure its job."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -80,8 +81,8 @@ class Regression:
         return 0 <= max(losses[-5:]) < losses[0]
 
 
-def with_momentum(weights, rate):
-    return torch.optim.SGD(weights, rate, momentum=0.9)
+def sgd(**settings):
+    return functools.partial(torch.optim.SGD, **settings)
 
 
 CLIP = {"clip_grad_norm_": {"clips": True}}
@@ -134,9 +135,25 @@ CASES = {
         {"take the mean": {"loss": F.mse_loss}, "lower the learning rate": {"rate": after(30, 0.005, 1e-4)}},
     ),
     "no zero_grad": (
-        Regression(rate=always(0.01), optimiser=with_momentum, clears=False),
+        Regression(rate=always(0.01), optimiser=sgd(momentum=0.9), clears=False),
         "the gradients pile up",
         {"zero_grad()": {"clears": True}},
+    ),
+    "huge targets": (Regression(targets=always(1e5)), "the first loss is", {"scale the": {"targets": always(1)}}),
+    "momentum": (
+        Regression(optimiser=sgd(momentum=1.2)),
+        "the momentum is 1.2",
+        {"such as 0.9": {"optimiser": sgd(momentum=0.9)}},
+    ),
+    "maximize": (
+        Regression(optimiser=sgd(maximize=True)),
+        "the optimiser has maximize=True",
+        {"leave out": {"optimiser": sgd()}},
+    ),
+    "decay": (
+        Regression(optimiser=sgd(weight_decay=60)),
+        "the weight_decay of 60 overshoots",
+        {"such as 0.01": {"optimiser": sgd(weight_decay=0.01)}},
     ),
     "wrong sign": (
         Regression(loss=lambda y, to: -F.mse_loss(y, to)),
@@ -242,6 +259,18 @@ def test_an_inputs_usual_range_is_from_before_a_rise_unless_that_has_settled(sin
         x = torch.tensor([0.0, size])
         outlier = ranges.take_in(0, "x", screen.read(x), x)
     assert (outlier.facts["usual"], outlier.facts.get("rising_for")) == (usual, rising_for)
+
+
+def test_a_weight_of_the_loss_that_is_ramped_in_is_no_divergence():
+    weights = iter([1e4 ** min(max(step - 30, 0) / 10, 1) for step in range(65)])
+    job = Regression(always(0.01), loss=lambda y, to: next(weights) * (1 + F.mse_loss(y, to)), steps=65)
+    assert dataclasses.replace(job, optimiser=torch.optim.Adam).report() is None
+
+
+def test_a_new_task_with_larger_inputs_is_no_divergence():
+    larger = after(32, 1, 40)
+    job = Regression(always(0.001), inputs=larger, targets=larger, optimiser=torch.optim.Adam, steps=60)
+    assert job.report() is None
 
 
 def test_a_new_weight_of_the_loss_is_no_divergence_but_a_later_jump_of_the_rate_is():

@@ -16,8 +16,9 @@ def history(**series):
     return History(steps, {name: tuple(curve) for name, curve in series.items()}, None)
 
 
-def findings(kind="divergence", optimiser="SGD", **series):
-    found = dataclasses.replace(history(**{"loss": CALM + RISING, "lr": [0.1] * 50} | series), optimiser=optimiser)
+def findings(kind="divergence", optimiser="SGD", groups=(), **series):
+    found = history(**{"loss": CALM + RISING, "lr": [0.1] * 50} | series)
+    found = dataclasses.replace(found, optimiser=optimiser, param_groups=groups)
     failure = Failure(kind, "update", None, (), "Divergence", "", ())
     return trends.findings(Run("Net", failure, (), (), history=dated(found, has_diverged=kind == "divergence")))
 
@@ -103,6 +104,62 @@ def test_the_first_steps_of_a_warm_up_are_no_jump():
 )
 def test_inputs_are_named_only_if_they_changed_in_time(inputs, phrase):
     assert cause(input_max=inputs).startswith(phrase)
+
+
+def leap(at, **series):
+    calm = at - 1
+    usual = {"loss": [*CALM[:calm], 1e10, 1e17, "inf"], "grad_norm": [*CALM[:calm], 1e5, 1e15], "lr": [0.1] * (at + 1)}
+    return [finding.text for finding in findings("nonfinite", **usual | series)]
+
+
+@pytest.mark.parametrize(
+    ("at", "series"),
+    [(4, {}), (41, {"lr": [n / 100 for n in range(42)]}), (41, {"input_elements": [8] * 35 + [64] * 7})],
+    ids=["early", "in a warm-up", "after larger batches"],
+)
+def test_a_loss_that_leaps_by_itself_is_the_only_cause(at, series):
+    (said,) = leap(at, **series)
+    assert said.startswith(f"the loss leapt from 1 to 1e+10 at step {at},")
+
+
+@pytest.mark.parametrize(
+    ("series", "phrase"),
+    [
+        ({"lr": [0.1] * 39 + [9.0] * 3}, "the learning rate jumped"),
+        ({"input_max": [3.0] * 40 + [1e5, 3.0]}, "the batch of step 41"),
+        ({"input_elements": [8] * 40 + [4096] * 2}, "the inputs changed at step 41"),
+        ({"grad_norm": [*CALM[:39], 50.0, 1e5, 1e15]}, "the training became unstable"),
+    ],
+)
+def test_a_leap_that_something_brought_about_is_put_down_to_that(series, phrase):
+    assert leap(41, **series)[0].startswith(phrase)
+
+
+@pytest.mark.parametrize(("between", "first"), [(4.0, "the learning rate jumped"), (300.0, "the batch of step 41")])
+def test_a_bad_batch_is_the_cause_only_if_the_job_did_not_survive_it(between, first):
+    loss = [6.0, *[0.2] * 39, 500.0, *[between] * 5, 3e3, 5e9, 1e30, "inf"]
+    found = findings("nonfinite", loss=loss, lr=[0.02] * 45 + [2.0] * 5, input_max=[3.0] * 40 + [24.0] + [3.0] * 9)
+    assert found[0].text.startswith(first)
+    assert any("jumped from 0.02 to 2" in finding.text for finding in found)
+
+
+def test_a_noisy_negative_loss_has_no_floor_but_one_that_turns_upwards_has():
+    assert "without bound" in cause(kind="nonfinite", loss=[*[-6.0] * 40, -23, -22, -140, -8e3, -4e11, "-inf"])
+    assert "unstable" in cause(kind="nonfinite", loss=[1.0, *[-500.0] * 39, -400, 9e3, 1e6, 4e11, "inf"])
+
+
+@pytest.mark.parametrize(
+    ("optimiser", "groups"),
+    [
+        ("SGD", [{"momentum": 0.99}]),
+        ("SGD", [{"maximize": 0.0}, {"maximize": 1.0}]),
+        ("SGD", [{"lr": 0.1, "weight_decay": 5.0}]),
+        ("SGD", [{"lr": 1e3, "weight_decay": 0.1}]),
+        ("Adam", [{"lr": 0.1, "weight_decay": 120.0}]),
+    ],
+)
+def test_settings_that_prove_nothing_are_not_blamed(optimiser, groups):
+    assert "unstable" in cause(optimiser=optimiser, groups=tuple(groups))
 
 
 def test_clipping_is_advised_only_where_there_is_none_and_it_would_bound_the_step():

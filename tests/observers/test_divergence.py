@@ -52,6 +52,37 @@ def test_a_healthy_loss_is_not(losses, seed):
     assert not alarms(noisy(losses, seed))
 
 
+def falls(sizes, gradients_grow=True):
+    """How often a negative loss of these sizes is reported."""
+    trend, count = LossTrend(), 0
+    for size in sizes:
+        trend.has_gradient_jumped(size if gradients_grow else 1.0)
+        count += trend.has_just_diverged(-size, lambda: False)
+    return count
+
+
+@pytest.mark.parametrize(
+    "sizes", [[math.exp(n * n / 150) for n in range(60)], [(1 + n / 8) ** 6 for n in range(250)]], ids=["faster", "far"]
+)
+def test_a_negative_loss_that_runs_away_is_reported_once_if_its_gradients_grow_too(sizes):
+    assert (falls(noisy(sizes)), falls(noisy(sizes), gradients_grow=False)) == (1, 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        [min((1 + n / 8) ** 6, 1e7) for n in range(300)],
+        [min((1 + n) ** 4, 1e7) for n in range(300)],
+        [1 + n**2.3 for n in range(1000)],
+        [1.0] * 50 + [1e6] * 100,
+    ],
+    ids=["an actor", "a fast actor", "a critic", "a new weight"],
+)
+def test_one_that_slows_down_is_not(sizes, seed):
+    assert not falls(noisy(sizes, seed))
+
+
 def test_a_loss_that_stays_a_few_times_too_high_is_reported_only_if_the_updates_are_wild():
     losses = noisy([3.5] * 10 + [30.0] * 100)
     assert (len(alarms(losses, is_wild=True)), len(alarms(losses))) == (1, 0)
