@@ -25,10 +25,10 @@ _GOOD_STRIDE = 0.01  # the share of their norm by which one update may change th
 class Turn:
     """A history, seen from the step at which it turned."""
 
-    def __init__(self, history: History, step: int, has_an_outlier: bool) -> None:
+    def __init__(self, history: History, step: int, outlier_at: int | None) -> None:
         self.history = history
         self.step = step
-        self.has_an_outlier = has_an_outlier  # which has a finding of its own, that names its sample
+        self.outlier_at = outlier_at  # the step of an outlier, which has a finding of its own that names its sample
         before, _ = _around(self.curve("loss"), step)
         self.usual_loss = before[-LOOK_BACK:]
         self.is_early = step - history.steps[0] <= _EARLY
@@ -77,14 +77,15 @@ def findings(run: Run) -> list[Finding]:
     is_of_values = OF_VALUES.search(failure.message) or any("nonfinite_link" in node.facts for node in run.nodes)
     if failure.kind == "exception" and not is_of_values:
         return []
-    turn = Turn(history, step, "outlier" in (run.circumstances or {}))
+    outlier = (run.circumstances or {}).get("outlier")
+    turn = Turn(history, step, None if outlier is None else outlier[1] or history.steps[-1])
     causes = [finding for rule in _RUINOUS_SETTINGS for finding in rule(turn)]
     # Beside a loss that leapt by itself, whatever else changed is a coincidence.
     causes += list(loss_leapt_by_itself(turn)) or [finding for rule in _CHANGES for finding in rule(turn)]
     growth = [*_later_jump_of_the_rate(turn), *_first_to_grow(history), *_red_nodes_growth(run, history)]
     if failure.kind != "divergence" and not _has_run_away(history):
         return [dataclasses.replace(finding, rank=Rank.DETAIL) for finding in (*causes, *growth)]
-    if not (causes or turn.has_an_outlier):
+    if not (causes or turn.outlier_at):
         causes = [finding for rule in _IF_NOTHING_CHANGED for finding in rule(turn)][:1]
     if causes and causes[0].rank == Rank.USUAL:
         causes[0] = dataclasses.replace(causes[0], rank=Rank.ROOT)
@@ -173,7 +174,7 @@ def inputs_grew(turn: Turn) -> Findings:
             hint = (
                 f"the batch of step {step:,} held {rough(later[0])}, where the inputs had stayed within {rough(usual)}"
             )
-            rank = Rank.DETAIL if turn.has_an_outlier else Rank.USUAL
+            rank = Rank.DETAIL if turn.outlier_at else Rank.USUAL
             yield Finding(hint, advice=f"mend or leave out such samples{turn.or_clipping()}", rank=rank)
             return
     before, _ = _around(inputs, turn.shows_at)
@@ -232,7 +233,7 @@ def loss_leapt_by_itself(turn: Turn) -> Findings:
             yield Finding(
                 f"{leap}, though the update before it was an ordinary one",
                 advice=f"mend that step's targets or the loss's terms there{turn.or_clipping()}",
-                rank=Rank.DETAIL if turn.has_an_outlier else Rank.USUAL,
+                rank=Rank.DETAIL if turn.outlier_at == step else Rank.USUAL,
             )
             return
 
