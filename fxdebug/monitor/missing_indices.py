@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import TensorDataset
 
 from fxdebug.capture import source
-from fxdebug.capture.stacks import is_own_script, variables_of
+from fxdebug.capture.stacks import is_users, variables_of
 from fxdebug.safety import tracebacks
 from fxdebug.schema.journal import MissingIndex
 from fxdebug.text import clip
@@ -22,17 +22,19 @@ def missing_index(error: BaseException, data: Any, index: Any) -> MissingIndex |
         return None
     if type(data) is TensorDataset:
         return MissingIndex("its tensors' row", len(data), is_a_key=False)
-    entries = [one for one in tracebacks.entries(error.__traceback__) if is_own_script(one.tb_frame.f_code.co_filename)]
-    if not entries or not _is_asked(entries[-1].tb_frame, data):
+    entries = [one for one in tracebacks.entries(error.__traceback__) if is_users(one.tb_frame.f_code.co_filename)]
+    asked = next((one for one in entries if _is_asked(one.tb_frame, data)), None)
+    if asked is None:
         return None
-    code = entries[-1].tb_frame.f_code
-    lookup = source.expression(code, entries[-1].tb_lasti)
+    code = asked.tb_frame.f_code
+    lookup = source.expression(code, asked.tb_lasti)
     if not isinstance(lookup, ast.Subscript):
         return None
     key = lookup.slice
+    # It may be a column that is missing, or something that the container's own code has looked for.
+    if (isinstance(key, ast.Tuple) or asked is not entries[-1]) and not _names(error, index):
+        return None
     if isinstance(key, ast.Tuple) and key.elts:
-        if not _names(error, index):  # it may be a column that is missing
-            return None
         key = key.elts[0]
     terms: Sequence[ast.AST] = [key]
     if isinstance(key, ast.BinOp) and isinstance(key.op, ast.Add) and isinstance(error, IndexError):

@@ -3,9 +3,13 @@
 import sys
 
 import pytest
+import torch
 from torch.utils.data import default_collate
 
+from fxdebug.analysis import loaders
+from fxdebug.monitor.missing_indices import missing_index
 from fxdebug.monitor.odd_samples import odd_sample
+from fxdebug.schema.journal import Batch, MissingIndex
 from tests.support import red
 
 try_both = pytest.mark.parametrize("workers", [0, 2])
@@ -27,19 +31,53 @@ def test_a_sample_that_raises_is_named_with_its_own_error(jobs, workers):
     assert ("Caught KeyError in DataLoader worker" in jobs.log) == bool(workers)
 
 
+def test_a_lookup_of_the_very_index_is_held_against_the_length(jobs):
+    report = failure(jobs, setup="rows = dict.fromkeys(range(5))", sample="rows[index]")
+    assert report.verdict.cause == "__len__ is 240, which promises sample 5, but rows[index] finds no such key"
+
+
+class Lookups:
+    """Index 5 fails in each of these ways."""
+
+    def __init__(self, way, rows):
+        self.way, self.rows = way, rows
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        if self.way == "row":
+            return self.rows[index]
+        if self.way == "next row":
+            return self.rows[index + 1]
+        if self.way == "cell":
+            return self.rows[index, 1]
+        return self.rows[self.way]
+
+
 @pytest.mark.parametrize(
-    ("job", "cause"),
+    ("way", "rows", "lookup"),
     [
-        ({"sample": "rows[index]", "workers": 1}, "__len__ is 240, which promises sample 5, but rows[index] finds no"),
-        ({"sample": "x[index + 1]"}, "__len__ is 240, which promises sample 15, but x[index + 1] is past the end"),
-        ({"sample": "x[index]", "loader": "DataLoader(Subset(Data(), [300]))"}, "its Subset asks for sample 300"),
-        ({"sample": "label = int(index); rows[label]"}, "the data set raised for sample 5"),
-        ({"sample": "torch.ones(240, 1)[index, 1]"}, "the data set raised for sample 0"),
+        ("row", [], "self.rows[index]"),
+        ("next row", torch.ones(6), "self.rows[index + 1]"),
+        ("cell", torch.ones(5, 2), "self.rows[index, 1]"),
+        ("row", Lookups("row", {}), "self.rows[index]"),
+        ("cell", torch.ones(9, 1), None),
+        (5, {}, None),
+        ("row", Lookups("label", {}), None),
     ],
 )
-def test_a_lookup_of_the_very_index_is_held_against_the_length(jobs, job, cause):
-    report = failure(jobs, setup="rows = dict.fromkeys(range(5))", **job)
-    assert report.verdict.cause.startswith(cause)
+def test_only_a_lookup_by_the_index_counts_as_a_missing_one(way, rows, lookup):
+    data = Lookups(way, rows)
+    with pytest.raises(LookupError) as caught:
+        data[5]
+    missing = missing_index(caught.value, data, 5)
+    assert (missing and missing.lookup) == lookup
+
+
+def test_an_index_beyond_the_length_is_the_subsets_fault():
+    batch = Batch(sample="9", item="2", error="IndexError: x", missing=MissingIndex("rows[i]", 9, is_a_key=False))
+    assert loaders.report("job", batch, (), "IndexError", "x").verdict.cause.startswith("its Subset asks for sample 9")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on the address space")
@@ -80,9 +118,12 @@ def test_a_sample_that_asks_for_more_memory_than_the_job_has_is_named(jobs):
     assert report.verdict.cause == "memory ran out for sample 155"
 
 
-@pytest.mark.parametrize(("sample", "cause"), [("x = None", "gives None"), ("x = object()", "objects of type object")])
-def test_what_the_default_collate_function_does_not_take_is_named(jobs, sample, cause):
-    assert cause in failure(jobs, sample=sample).verdict.cause
+@pytest.mark.parametrize(("sample", "cause"), [(None, "gives None"), (object(), "objects of type object")])
+def test_what_the_default_collate_function_does_not_take_is_named(sample, cause):
+    with pytest.raises(TypeError) as caught:
+        default_collate([sample])
+    batch = Batch(is_collating=True, error=f"TypeError: {caught.value}")
+    assert cause in loaders.report("job", batch, (), "TypeError", "").verdict.cause
 
 
 def test_a_worker_that_is_stopped_from_outside_blames_no_sample(jobs):
