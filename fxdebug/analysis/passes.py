@@ -88,6 +88,9 @@ def verdict_on_a_pass(compared: Run) -> Verdict | None:
     if any(node.name == compared.failure.node and is_stored(node) for node in compared.nodes):
         advice = "look at the formula for each new weight and bias: together they have to do what the old nodes did"
         return dataclasses.replace(verdict, advice=advice)
+    if any(node.facts.get("mismatch", {}).get("other_operands") for node in compared.nodes):
+        advice = "tighten the pass's match: a rewrite has to hold for the node's every argument, and for all its users"
+        return dataclasses.replace(verdict, advice=advice)
     return verdict
 
 

@@ -80,6 +80,7 @@ def test_a_node_that_is_bypassed_is_shown_with_its_line():
         module.recompile()
 
     summary = fxdebug.check_passes(fx.symbolic_trace(lambda x: x.roll(1).sin()), [bypass], (torch.randn(4),)).summary()
+    assert "tighten the pass's match" in summary and "give it" not in summary
     assert "used roll = x.roll(1) " in " ".join(summary.split()) + " "
 
 

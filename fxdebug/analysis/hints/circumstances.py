@@ -248,7 +248,7 @@ def bad_value_from(found: tuple[str, list[int], Sample]) -> Findings:
 
 def _against_bad_data(sample: Sample) -> str:
     which = f"sample {sample['index']}" if "index" in sample else "that sample"
-    return f"mend or drop {which}, and fill in or mask missing values as the data is loaded"
+    return f"mend or drop {which} and any like it: look at its raw values, and at how the data set transforms them"
 
 
 def outlier(found: tuple[OutlierFacts, int | None]) -> Findings:
