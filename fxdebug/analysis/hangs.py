@@ -17,10 +17,10 @@ _SAME_STEPS = (
 _SAME_COLLECTIVES = (
     "make every rank run the same collectives in the same order; look for a branch on the rank or the data"
 )
-_STEPS_OR_BRANCH = (
-    "give every rank the same number of batches, or use DDP's join(), and all_reduce any decision to skip or stop;"
-    " if only some ranks take that line, move the collective out of its branch"
+_IN_STEP = (
+    "give every rank the same number of batches, or use DDP's join(), and all_reduce any decision to skip or stop"
 )
+_IN_A_BRANCH = "if that line is reached only by some ranks, as under `if rank == 0`, have every rank call it"
 _THROUGH_DDP = (
     "each call of a DDP model needs every rank: where one evaluates alone, call model.module;"
     " or else give every rank the same number of batches"
@@ -124,7 +124,13 @@ def _why(odd: Group, other: Group) -> tuple[str, str, str]:
     own = f"{odd.name} {is_} {doing(entry)}{at(entry.stack)}"
     if ahead < 0 and odd.is_waiting and entry.activity != "backward":
         cause = f"{own} after {count(entry.passes, 'backward pass')}, while {others}"
-        return f"{odd.name} {is_} in another collective", cause, _STEPS_OR_BRANCH
+        # A barrier is what usually follows the loop, and any other collective stands inside it.
+        advice = (
+            f"{_IN_STEP}; or, {_IN_A_BRANCH}"
+            if entry.collective == "barrier"
+            else f"{_IN_A_BRANCH}; or else {_IN_STEP}"
+        )
+        return f"{odd.name} {is_} in another collective", cause, advice
     if ahead and (odd.is_waiting or entry.ending):
         passes = count(abs(ahead), "backward pass")
         cause = f"{odd.name} {has} run {passes} {'more' if ahead > 0 else 'fewer'} than {other.name}, and {others}"

@@ -151,7 +151,12 @@ def rate_changed(turn: Turn) -> Findings:
     if recent and rates[-1][1] > 1.05 * rates[recent[0] - 1][1]:
         rate = next((rate for step, rate in reversed(rates) if step < turn.step), rates[-1][1])
         hint = f"the learning rate was rising, and stood at {rough(rate)} when the loss turned"
-        yield Finding(hint, advice=f"a peak well below {rough(rate)}{turn.or_clipping()}")
+        advice = f"a peak well below {rough(rate)}"
+        (_, before), (step, last) = known(turn.history.steps, turn.series("lr"))[-2:]
+        if last > before and last > rate:
+            hint += f"; at step {step:,} it is still rising, at {rough(last)}"
+            advice += ", and a warm-up that ends there"
+        yield Finding(hint, advice=advice + turn.or_clipping())
 
 
 def _later_jump_of_the_rate(turn: Turn) -> Findings:

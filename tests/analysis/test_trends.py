@@ -180,3 +180,9 @@ def test_a_weight_that_blows_up_explains_a_sudden_nan_and_one_that_grows_from_ze
     found = dated(found, has_diverged=False)
     run = Run("Net", Failure("nonfinite", "forward", None, (), "", "", ()), (), (), history=found)
     assert (found.onset, found.calm_until, bool(trends.findings(run))) == (None, calm, calm is not None)
+
+
+@pytest.mark.parametrize(("peak", "goes_on"), [(99, True), (42, False)])
+def test_a_warm_up_is_said_to_go_on_only_if_it_does(peak, goes_on):
+    said = cause(lr=[min(step, peak) / 10 for step in range(1, 51)])
+    assert "was rising" in said and ("still rising" in said) == ("a warm-up that ends there" in said) == goes_on

@@ -159,3 +159,8 @@ def test_a_job_that_stood_still_before_it_was_killed_has_that_as_its_cause(tmp_p
     write(tmp_path, age=100, activity="loop", waited=waited, memory=Memory(1, 0, 10, free))
     said = show().out
     assert "was killed" in said and ("it had stood still for 2 min by then at train.py" in said) == is_stuck
+
+
+@pytest.mark.parametrize(("collective", "first"), [("barrier", "give every rank"), ("all_reduce", "if that line")])
+def test_the_likelier_advice_for_a_rank_in_another_collective_comes_first(tmp_path, collective, first):
+    assert hang_of(tmp_path, BACKWARD, BARRIER | {"collective": collective}).verdict.advice.startswith(first)
