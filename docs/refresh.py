@@ -52,7 +52,8 @@ def main(folder: Path) -> None:
     for page, transcripts in run_all(folder).items():
         rewrite(page, transcripts)
     for image, file in LEFT_BY_PAGES.items():
-        shutil.copyfile(folder / file, IMAGES / image)
+        picture = (folder / file).read_text("utf-8")
+        (IMAGES / image).write_text(picture.replace(f"{PROJECT}{os.sep}", ""), "utf-8")  # from the tooltips' stacks
     for image, (sample, file) in SAVED_BY_SAMPLES.items():
         environment = os.environ | {"FXDEBUG_DIR": str(folder)}
         subprocess.run([sys.executable, f"samples/{sample}"], cwd=PROJECT, env=environment, check=True)
