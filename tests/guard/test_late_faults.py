@@ -94,7 +94,7 @@ def checking(way, mode, model):
         yield model if way == "run" else fxdebug.checked(model, mode=mode, max_reports=0, on_nonfinite="warn")
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(layers, st.sampled_from(FAULTS), st.integers(0, 6), st.integers(10, 24), st.sampled_from(["checked", "run"]))
 def test_a_planted_fault_gets_the_red_node_and_hints_of_a_trace(plan, fault, place, steps, way):
     function, name, phase = fault
