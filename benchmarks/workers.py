@@ -64,6 +64,7 @@ def _serve(pipe: Connection, contestant: str, device: str, profiles: bool) -> No
 
 def _serve_row(pipe: Connection, row: Row, contestant: str, device: str, profiles: bool) -> None:
     workload, profile = workloads.build(row.make, device), cProfile.Profile()
+    gc.collect()  # importing the model's library leaves a full collection due, at whoever next keeps a few objects
     with CONTESTANTS[contestant](workload.models):
         seconds = _seconds(workload.step, row.first_steps, device)
         if device == "cuda":
