@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from benchmarks import comparing, journal, launches, memory, mutations, passes, repeating, rows, scaling, steps
+from benchmarks import comparing, journal, launches, memory, mutations, passes, repeating, rows, scaling, start, steps
 from benchmarks.contestants import CONTESTANTS
 
 Table = Iterator[Sequence[str]]
@@ -34,10 +34,12 @@ def _gpu(options: argparse.Namespace) -> Table:
 _PARTS: dict[str, Callable[[argparse.Namespace], Table]] = {
     "journal": lambda options: journal.table(),  # first, since it forks this process
     "steps": lambda options: _timing(rows.CPU, "cpu", options),
+    "start": lambda options: start.table(),
     "device": lambda options: launches.table(),
     "repeating": lambda options: repeating.table(),
     "peak": lambda options: memory.peak_table(),
-    "growth": lambda options: memory.growth_table(),
+    "growth": lambda options: memory.growth_table(options.steps or memory.LONG_JOB),
+    "growth-loops": lambda options: memory.loops_table(),
     "scaling": lambda options: scaling.table(),
     "comparing": lambda options: comparing.table(),
     "mutations": lambda options: mutations.table(),
@@ -53,7 +55,7 @@ def _options() -> argparse.Namespace:
     timing = parser.add_argument_group("for steps and gpu", "With one of these and no PART, only steps runs.")
     timing.add_argument("--rows", nargs="+", choices=rows.CPU, metavar="ROW", help="any of %(choices)s")
     timing.add_argument("--contestants", nargs="+", choices=CONTESTANTS, metavar="NAME", help="any of %(choices)s")
-    timing.add_argument("--steps", type=int, help="timed steps for each contestant")
+    timing.add_argument("--steps", type=int, help="timed steps for each contestant; also the length of growth's job")
     timing.add_argument("--profile", action="store_true", help="print a profile of each contestant's timed steps")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(_PARTS):

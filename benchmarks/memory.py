@@ -1,8 +1,10 @@
 """Peak memory over the plain run's, and growth over many steps. Each figure comes from a fresh process (Linux)."""
 
 import gc
+import itertools
 import os
 import re
+import sys
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,6 +13,8 @@ from unittest import mock
 
 import torch
 import transformers as hf
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import fxdebug
 from benchmarks import rows, workloads
@@ -18,6 +22,7 @@ from benchmarks.contestants import CONTESTANTS, FIRST_STEPS
 from benchmarks.fresh import Figure, in_fresh_processes
 from benchmarks.workloads import Workload
 
+LONG_JOB = 100_000  # steps
 _STEPS, _SETTLED = 2000, 1000
 
 
@@ -42,6 +47,32 @@ def _peak(make: Callable[[], Workload], contestant: str) -> int:
         for _ in range(FIRST_STEPS):
             workload.step()
     return status("VmHWM") - before
+
+
+def _tiny_training() -> Workload:
+    """A tiny model, and Adam, on a DataLoader's shuffled epochs of 50 steps."""
+    model, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(200, 8)
+    loader = DataLoader(TensorDataset(x, x[:, :1] + torch.randn(200, 1)), 4, shuffle=True)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+
+    def loss() -> torch.Tensor:
+        x, target = next(batches)
+        return nn.functional.mse_loss(model(x), target)
+
+    return workloads.training(model, loss, torch.optim.Adam)
+
+
+def _sizes_after(marks: Sequence[int], contestant: str) -> list[tuple[int, int]]:
+    """The resident size, and the number of blocks in Python's heap, after each of these numbers of steps."""
+    workload, sizes = workloads.build(_tiny_training), []
+    with CONTESTANTS[contestant](workload.models):
+        for done, mark in itertools.pairwise([0, *marks]):
+            for _ in range(mark - done):
+                workload.step()
+            resident = status("VmRSS")
+            gc.collect()
+            sizes.append((resident, sys.getallocatedblocks()))
+    return sizes
 
 
 def _ten_tokens() -> Workload:
@@ -87,7 +118,16 @@ def peak_table() -> Iterator[Sequence[str]]:
         yield [row.title, f"{plain / 2**20:.0f} MiB", *(f"{peak / plain:.3f}" for peak in others)]
 
 
-def growth_table() -> Iterator[Sequence[str]]:
+def growth_table(steps: int) -> Iterator[Sequence[str]]:
+    contestants, marks = ("run", "default", "plain"), [steps * percent // 100 for percent in (2, 10, 25, 50, 100)]
+    yield ["Training: resident size, Python's blocks", f"step {marks[0]:,}", *(f"by {mark:,}" for mark in marks[1:])]
+    found = measure_each(partial(_sizes_after, marks), contestants)
+    for contestant, ((resident, blocks), *later) in zip(contestants, found, strict=True):
+        changes = (f"{(size - resident) / 2**20:+.2f} MiB, {count - blocks:+,}" for size, count in later)
+        yield [contestant, f"{resident / 2**20:.0f} MiB, {blocks:,}", *changes]
+
+
+def loops_table() -> Iterator[Sequence[str]]:
     contestants = ("plain", "default", "trace", "guard", "run", "watch", "checked loop")
     yield ["Peak after 2,000 steps / after 1,000: resident, Python heap", *contestants]
     for kind in _LOOPS:
