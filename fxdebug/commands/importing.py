@@ -6,6 +6,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from fxdebug.safety.gc_pause import collector_paused
+
 
 def after_import(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
@@ -31,9 +33,10 @@ class _Finder:
 
             def exec_module(module: ModuleType) -> None:
                 del loader.exec_module
-                loader.exec_module(module)
-                sys.meta_path.remove(self)
-                self._action()
+                with collector_paused():  # what imports make stays, so its passes over all that would be for nothing
+                    loader.exec_module(module)
+                    sys.meta_path.remove(self)
+                    self._action()
 
             loader.exec_module = exec_module
         return spec

@@ -1,4 +1,4 @@
-"""Pausing the garbage collector while a report is built or drawn."""
+"""Pausing the garbage collector while many objects are made that stay: a report's, or an import's."""
 
 import gc
 

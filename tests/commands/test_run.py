@@ -144,3 +144,21 @@ def test_the_warnings_are_those_that_python_prints(flags, python, tmp_path):
     plain = python(*flags, "noisy.py")
     assert "past the first frame" in plain.err
     assert python(*flags, "-m", "fxdebug", "run", "noisy.py") == plain
+
+
+HEALTHY = """
+import gc, sys
+import torch
+print(gc.isenabled())
+torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+print(*sys.modules)
+"""
+ONLY_FOR_A_FAILURE = {"fxdebug.analysis", "fxdebug.render", "fxdebug.reproducer", "rich", "pygraphviz"}
+
+
+def test_a_healthy_start_imports_nothing_that_explains_or_draws_and_leaves_the_collector_on(python, tmp_path):
+    (tmp_path / "train.py").write_text(HEALTHY)
+    is_collecting, *modules = python("-m", "fxdebug", "run", "train.py").out.split()
+    assert is_collecting == "True"
+    assert "fxdebug.program.recorder" in modules
+    assert (ONLY_FOR_A_FAILURE | {"torch._dynamo", "sympy"}) & set(modules) == set()
