@@ -1,13 +1,9 @@
-"""Run by torchrun on two ranks: short trainings, each with a fault on rank 1 or with none."""
+"""For two ranks: short trainings, each with a fault on rank 1 or with none."""
 
 import contextlib
-import datetime
 import functools
-import gc
 import itertools
 import json
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -19,8 +15,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import fxdebug
-from fxdebug.render import save
-from fxdebug.safety import faults
 from tests.support import program
 
 STEPS, FAULTY_STEP = 15, 13
@@ -197,10 +191,6 @@ def as_a_program(shift, folder):
 
 
 def main(folder):
-    faults.strict = True
-    save.svg_of = lambda views: "<svg/>"  # as `without_pictures` does
-    gc.freeze()  # as `small_heap` does
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     results = {}
     for setup, mode, fault in CASES:
         name = f"{setup}-{mode}-{fault}"
@@ -219,8 +209,3 @@ def main(folder):
     for job in UNSURE:
         job(functools.partial(fxdebug.checked, out_dir=folder / job.__name__))
     (folder / f"rank{dist.get_rank()}.txt").write_text(json.dumps(results))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -1,9 +1,4 @@
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,22 +6,13 @@ import fxdebug
 from fxdebug.cli import main
 from tests.checking import ranks
 from tests.support import loaded, red, saved
-
-ROOT = Path(__file__).parents[2]
+from tests.two_ranks import run_on_two_ranks
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """One real two-process run on loopback, through every case."""
-    folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", "-m", ranks.__name__, str(folder)]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    result = subprocess.run(command, env=os.environ | loopback, cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stderr[-6000:]
-    return folder
+    return run_on_two_ranks(ranks, tmp_path_factory.mktemp("ranks"))
 
 
 def results(folder, name):

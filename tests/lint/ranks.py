@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import sys
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import fxdebug
 from fxdebug.checking import job_lifecycle
 from fxdebug.job.job import Job
-from fxdebug.safety import faults
 from tests.lint.jobs import Net, batch, train
 from tests.support import program
 
@@ -55,18 +53,11 @@ def sharded(way, rank):
     train(model, steps=12)
 
 
-def main(rank, folder):
-    faults.strict = True
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+def main(folder):
     fxdebug.set_debug(False)
     for way in (*WAYS, *SHARDINGS):
         Job.current = job_lifecycle.new_job()
         with program(out_dir=os.path.join(folder, way)):
-            (job if way in WAYS else sharded)(way, rank)
+            (job if way in WAYS else sharded)(way, dist.get_rank())
         Job.current.end()
         dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])

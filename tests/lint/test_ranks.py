@@ -1,29 +1,16 @@
 """Mistakes across the ranks of DDP."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.lint import ranks
 from tests.support import line_of, loaded, red, said
+from tests.two_ranks import run_on_two_ranks
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """One real two-process run on loopback, through every way."""
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = [[sys.executable, "-m", ranks.__name__, str(rank), str(folder)] for rank in (0, 1)]
-    processes = [subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) for command in commands]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return folder
+    return run_on_two_ranks(ranks, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(
