@@ -19,6 +19,7 @@ class Row:
     first_steps: int = FIRST_STEPS  # untimed
     contestants: tuple[str, ...] = (*_OURS, "detect_anomaly", "DebugUnderflowOverflow")
     seconds: float = math.inf  # after this long the row ends, with the steps that it has had
+    ranks: int = 1  # the processes of each contestant
 
 
 CPU = {
@@ -37,6 +38,14 @@ CPU = {
         contestants=(*_OURS, "watch", "detect_anomaly"),
     ),
     "linear": Row("Linear(8, 8)", workloads.linear, 5000),
+    "hooks": Row("MLP with hooks", workloads.hooked_mlp, 1000, contestants=(*_OURS, "detect_anomaly")),
+    "fsdp": Row(
+        "GPT-2 under FSDP2, two gloo ranks",
+        workloads.sharded_gpt2,
+        100,
+        contestants=("plain", "default", "trace", "run", "detect_anomaly"),
+        ranks=2,
+    ),
 }
 
 # Every contestant holds a row's memory at the same time, and GPT-2 small should take about 11 GB for each.

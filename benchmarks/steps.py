@@ -1,6 +1,7 @@
 """A healthy run's total time under each contestant, over that of the plain run, after the first calls."""
 
 import contextlib
+import itertools
 import math
 import random
 import statistics
@@ -41,17 +42,23 @@ def _ratio(times: Sequence[float], plain: Sequence[float]) -> str:
 
 def table(rows: Sequence[Row], device: str, *, profiles: bool = False) -> Iterator[Sequence[str]]:
     others = [name for name in CONTESTANTS if name != "plain" and any(name in row.contestants for row in rows)]
-    with contextlib.ExitStack() as stack:
-        workers = {
-            name: stack.enter_context(contextlib.closing(Worker(name, device, profiles))) for name in ["plain", *others]
-        }
-        yield ["Total time / plain, ± two standard errors", "steps", "plain", *others]
-        for row in rows:
-            racing = {name: workers[name] for name in ["plain", *row.contestants]}
-            steps, times = _race(row, racing)
-            peaks = {name: worker.end() for name, worker in racing.items()}
-            ratios = [_ratio(times[name], times["plain"]) if name in racing else "" for name in others]
-            yield [row.title, f"{steps:,}", f"{sum(times['plain']) / steps * 1000:.3g} ms", *ratios]
-            if peaks["plain"]:
-                ratios = [f"{peaks[name] / peaks['plain']:.3f}" if name in racing else "" for name in others]
-                yield ["its peak device memory", "", f"{peaks['plain'] / 2**20:,.0f} MiB", *ratios]
+    yield ["Total time / plain, ± two standard errors", "steps", "plain", *others]
+    for ranks, group in itertools.groupby(rows, key=lambda row: row.ranks):
+        alike = list(group)
+        names = dict.fromkeys(name for row in alike for name in ["plain", *row.contestants])
+        with contextlib.ExitStack() as stack:
+            workers = {
+                name: stack.enter_context(contextlib.closing(Worker(name, device, profiles, ranks))) for name in names
+            }
+            for row in alike:
+                yield from _lines(row, {name: workers[name] for name in ["plain", *row.contestants]}, others)
+
+
+def _lines(row: Row, racing: dict[str, Worker], columns: Sequence[str]) -> Iterator[Sequence[str]]:
+    steps, times = _race(row, racing)
+    peaks = {name: worker.end() for name, worker in racing.items()}
+    ratios = [_ratio(times[name], times["plain"]) if name in racing else "" for name in columns]
+    yield [row.title, f"{steps:,}", f"{sum(times['plain']) / steps * 1000:.3g} ms", *ratios]
+    if peaks["plain"]:
+        ratios = [f"{peaks[name] / peaks['plain']:.3f}" if name in racing else "" for name in columns]
+        yield ["its peak device memory", "", f"{peaks['plain'] / 2**20:,.0f} MiB", *ratios]

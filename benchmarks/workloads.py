@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers as hf
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
 
 hf.logging.set_verbosity_error()
 
@@ -52,10 +53,26 @@ def mlp(*, trains: bool = True) -> Workload:
     return training(model, loss) if trains else Workload([model], loss)
 
 
-def gpt2(attention: str = "sdpa") -> Workload:
+def hooked_mlp() -> Workload:
+    """Each layer logs the norm of its output, and each weight's gradient is clipped."""
+    workload, norms = mlp(), {}
+    for layer in workload.models[0][::2]:
+        layer.register_forward_hook(lambda layer, _, output: norms.update({layer: output.detach().norm()}))
+        layer.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return workload
+
+
+def gpt2(attention: str = "sdpa", *, is_sharded: bool = False) -> Workload:
     config = hf.GPT2Config(n_layer=4, n_embd=256, n_head=4, vocab_size=8192, attn_implementation=attention)
     model, tokens = hf.GPT2LMHeadModel(config).train(), torch.randint(8192, (4, 128))
+    if is_sharded:
+        for unit in (*model.transformer.h, model):
+            fully_shard(unit)
     return training(model, lambda: model(tokens, labels=tokens).loss)
+
+
+def sharded_gpt2() -> Workload:
+    return gpt2(is_sharded=True)
 
 
 def _masked_attention(
