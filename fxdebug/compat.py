@@ -1,7 +1,7 @@
 """Every use of torch's private API, so that a new torch release has few files to check.
 
-Those of torch.compile that `compare` needs are in compat_compiler.py. One more private name stands elsewhere:
-fx reads `_is_impure` off the classes in tracing/runtime.py.
+Those of torch.compile that `compare` needs are in compat_compiler.py, and FSDP's in compat_fsdp.py. One more private
+name stands elsewhere: fx reads `_is_impure` off the classes in tracing/runtime.py.
 """
 
 import contextlib
@@ -278,10 +278,15 @@ def runs_torchs_code_alone(module: nn.Module) -> bool:
     return not hooked and "forward" not in state
 
 
-def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    """All that run around its calls and their backward, the global ones too."""
-    tables = (*_hook_tables(module), *global_hooks())
-    return [getattr(hook, "hook", hook) for hooks in tables for hook in hooks.values()]
+def hook_tables_in_use(modules: list[nn.Module], parameters: list[Tensor]) -> list[dict[int, Any]]:
+    """Those that hold a hook, of these modules and weights and of all modules. Every guarded call asks."""
+    tables = itertools.chain(global_hooks(), *map(hook_tables, modules), *map(_gradient_hook_tables, parameters))
+    return list(filter(None, tables))
+
+
+def notes_on_hooks(module: nn.Module) -> dict[str, Any]:
+    """A dict that lives as long as the module, and is none of its attributes. Its copies and pickles take it along."""
+    return vars(module._forward_hooks) if hasattr(module._forward_hooks, "__dict__") else {}
 
 
 def global_hooks() -> tuple[dict[int, Any], ...]:
@@ -291,13 +296,15 @@ def global_hooks() -> tuple[dict[int, Any], ...]:
 
 
 def registries_of(module: nn.Module) -> list[dict[Any, Any]]:
-    """Those of a module's tables of children, parameters, buffers and hooks that hold anything."""
-    tables = (module._modules, module._parameters, module._buffers, *_hook_tables(module))
+    """Those of a module's tables of children, parameters and buffers that hold anything."""
+    tables = (module._modules, module._parameters, module._buffers)
     return [table for table in tables if isinstance(table, dict) and table]
 
 
-def _hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+hook_tables: Callable[[nn.Module], tuple[dict[int, Any], ...]] = operator.attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+_gradient_hook_tables = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module], list[Tensor], list[Tensor]]:
@@ -535,7 +542,12 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
 def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
     """The tables of its hooks."""
     with no_torch_function():
-        return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+        return [table for table in _gradient_hook_tables(tensor) if table is not None]
+
+
+def hooks_after_accumulation(leaf: Tensor) -> list[Callable[..., Any]]:
+    with no_torch_function():
+        return list((leaf._post_accumulate_grad_hooks or {}).values())
 
 
 def saved_tensor_names(node: Any) -> list[str]:
@@ -920,8 +932,60 @@ def _flight_records() -> dict[str, Any]:
     return {name: json.loads(dump(includeCollectives=False)) for name, dump in dumps.items() if dump is not None}
 
 
-def reduces_gradients(module: nn.Module) -> bool:
-    """Whether its gradients are synced, which they aren't in an FSDP2 module that has that switched off."""
-    state = module._get_fsdp_state() if hasattr(module, "set_requires_gradient_sync") else None  # type: ignore[operator]
-    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-    return all(getattr(group, "reduce_grads", True) for group in groups)
+# Torch's custom Functions that run no collective, or only `collectives_of_dtensors`
+WITHOUT_HIDDEN_COLLECTIVES = frozenset(
+    {
+        "_DDPSink",
+        "BackwardHookFunction",
+        "RegisterPostBackwardFunction",
+        "Redistribute",
+        "_FromTorchTensor",
+        "_ToTorchTensor",
+    }
+)
+copy_each = torch._foreach_copy_
+backward_pass_id: Callable[[], int] = _C._current_graph_task_id
+
+
+def has_imported_dtensor() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
+def is_a_dtensor(kind: type) -> bool:
+    return has_imported_dtensor() and issubclass(kind, sys.modules["torch.distributed.tensor"].DTensor)
+
+
+def collectives_of_dtensors() -> list[Any]:
+    """Those with which a DTensor is redistributed. Each takes one tensor, and returns a new one."""
+    names = "all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"
+    functional = [getattr(torch.ops._c10d_functional, name).default for name in names]
+    return [*functional, torch.ops._dtensor.shard_dim_alltoall.default]
+
+
+def is_a_collective(operator: Any) -> bool:
+    """Whether the op has other ranks take part. To wait for a result, or to wrap one, doesn't."""
+    name = str(operator.name())
+    return ("c10d" in name or "alltoall" in name) and not name.endswith(("wait_tensor", "_wrap_tensor_autograd"))
+
+
+def wait_for_result(result: Tensor) -> None:
+    """Let what follows wait for a functional collective. With NCCL only the stream does, and not the host."""
+    torch.ops._c10d_functional.wait_tensor(result)
+
+
+def put_above(operator: Any, kernel: Callable[[Any, Callable[[], Any], Tensor], Any]) -> Any:
+    """Hand an op's calls to `kernel`, with the op, what makes the real call, and the first operand."""
+    key = _C.DispatchKey.BackendSelect
+
+    def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        below = keys & _C._dispatch_keyset_full_after(key)
+        return kernel(operator, functools.partial(operator.redispatch, below, *args, **kwargs), args[0])
+
+    hide_from_dynamo(call, callees_too=True)
+    library = torch.library.Library(operator.namespace, "IMPL")
+    library.impl(operator, call, key.name, with_keyset=True)
+    return library
+
+
+def take_away(library: Any) -> None:
+    library._destroy()

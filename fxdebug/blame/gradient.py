@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxdebug import compat
+from fxdebug import compat, compat_fsdp
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit, Gradients, error_text
 from fxdebug.blame.checkpoints import explain_recomputation
 from fxdebug.blame.exception import is_out_of_memory
@@ -117,6 +117,8 @@ def blame_received(tape: Tape, parameter: Tensor, bounds: screen.Bounds) -> Blam
 def _as_parameter(tape: Tape, parameter: Tensor) -> Value:
     value = next((value for value in tape.outsiders if value.tensor() is parameter), None)
     if value is None:
+        pairs = (pair for model in tape.models() for pair in compat_fsdp.shards_and_wholes(model))
+        parameter = next((shard for shard, whole in pairs if whole is parameter), parameter)  # which has the name
         with compat.no_torch_function():
             value = Value(parameter, OUTSIDE)
         value.is_parameter = True

@@ -45,6 +45,7 @@ class DryRun(FailureHandler, Generic[AnyRecorder]):
     backwards_left: int | None = None  # the call is cut short after so many of its own backward passes
     host: Recorder | None = None  # on whose tape the call goes, in place of a tape of its own
     obstacle = ""  # why it proves nothing
+    accumulates = False  # its backward pass fills `.grad`, so that the hooks which wait for that run too
     _tape: Tape | None = None
 
     def __init__(self, invocation: Invocation, recorder: AnyRecorder) -> None:
@@ -138,7 +139,7 @@ class DryRun(FailureHandler, Generic[AnyRecorder]):
     def _differentiate(self, seeds: Sequence[tuple[Tensor, Tensor]]) -> None:
         tape = self.recorder.tape
         try:
-            differentiate(seeds, self._first_node)
+            differentiate(seeds, self._first_node, accumulates=self.accumulates)
         except Exception as error:  # the model's own
             let_through(error)
             blame = Blame(tape, "exception", "backward", None, error_text(error), type(error).__name__)
@@ -173,7 +174,7 @@ def dry_run(
         yield run
 
 
-def differentiate(seeds: Sequence[tuple[Tensor, Tensor]], first_node: int) -> None:
+def differentiate(seeds: Sequence[tuple[Tensor, Tensor]], first_node: int, *, accumulates: bool = False) -> None:
     """Run the backward pass of a call that began at this autograd node. Only hooks get to see the gradients."""
     seeds = [(tensor, gradient) for tensor, gradient in seeds if tensor.requires_grad]
     if not seeds:
@@ -185,7 +186,7 @@ def differentiate(seeds: Sequence[tuple[Tensor, Tensor]], first_node: int) -> No
     own = range(first_node, compat.next_sequence_nr())
     retains = any(type(node) is not compat.AccumulateGrad and compat.sequence_nr(node) not in own for node in nodes)
     # `grad` runs no accumulation hook, such as DDP's, but a reentrant checkpoint refuses it.
-    if any(compat.function_class(node) is CheckpointFunction for node in nodes):
+    if accumulates or any(compat.function_class(node) is CheckpointFunction for node in nodes):
         torch.autograd.backward(outputs, gradients, retain_graph=retains)
     elif leaves:
         with _keeping_only_flags(leaves):

@@ -3,13 +3,12 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fxdebug import compat
+from fxdebug import compat, compat_fsdp
 from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import screen
@@ -91,13 +90,7 @@ def _replicated(modules: Sequence[nn.Module]) -> list[tuple[DistributedDataParal
 
 def reduce_gradients(modules: Iterable[nn.Module]) -> bool:
     """False if FSDP's gradient sync is switched off anywhere in these modules."""
-    return all(compat.reduces_gradients(part) for module in modules for part in module.modules())
-
-
-def communicates(module: nn.Module) -> bool:
-    """Whether the module is known to run collectives that a replay couldn't leave half done."""
-    is_sharded = type(module).__name__ == "FullyShardedDataParallel" or hasattr(module, "set_requires_gradient_sync")
-    return is_sharded and has_peers()
+    return all(compat_fsdp.reduces_gradients(part) for module in modules for part in module.modules())
 
 
 def without_wrappers(invocation: Invocation) -> Invocation:
@@ -114,16 +107,3 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     while (inner := compat.compiled_original(module)) is not None or isinstance(module, DistributedDataParallel):
         module = module.module if inner is None else inner  # type: ignore[assignment]
     return module
-
-
-class NoCollectives(compat.EagerDispatchMode):
-    """Stops a replay at its first collective, which no other rank would answer."""
-
-    supports_higher_order_operators = True
-    was_hit = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace and has_peers():
-            self.was_hit = True
-            raise RuntimeError(f"a replay may not run the collective {func}")
-        return func(*args, **(kwargs or {}))

@@ -101,12 +101,8 @@ class Contents:
             if id(holder) not in but:
                 refill(holder, copy)
         for holder, length in self._lengths:
-            if len(holder) <= length or isinstance(holder, set) or id(holder) in but:
-                continue
-            if isinstance(holder, dict):  # the run has appended to it
-                refill(holder, dict(itertools.islice(holder.items(), length)))
-            else:
-                refill(holder, list(itertools.islice(holder, length)))
+            if len(holder) > length and not isinstance(holder, set) and id(holder) not in but:
+                shorten(holder, length)
 
     def _copy(self, holder: Any) -> None:
         if isinstance(holder, dict):
@@ -159,6 +155,14 @@ def refill(holder: Any, contents: Any) -> None:
         add_all = kind.update if isinstance(holder, set) else kind.extend
         kind.clear(holder)
         add_all(holder, contents)
+
+
+def shorten(holder: Any, length: int) -> None:
+    """Take away what has been appended to a container since it had this length."""
+    if isinstance(holder, dict):
+        refill(holder, dict(itertools.islice(holder.items(), length)))
+    else:
+        refill(holder, list(itertools.islice(holder, length)))
 
 
 def write_back(tensor: Tensor, copy: Tensor, version: int) -> None:

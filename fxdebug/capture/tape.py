@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxdebug import compat
+from fxdebug import compat, compat_fsdp
 from fxdebug.capture.batches import Samples
 from fxdebug.capture.modules import Site, Tree
 from fxdebug.capture.specs import Spec
@@ -356,7 +356,8 @@ class Tape:
     def weights(self) -> list[Tensor]:
         """The parameters of its models, and any other leaf that it used which takes a gradient."""
         leaves = (value.tensor() for value in self.outsiders if value.requires_grad and not value.gradient_slot)
-        held = (weight for model in self.models() for weight in model.parameters())
+        held: list[Tensor] = [weight for model in self.models() for weight in model.parameters()]
+        held += [weight for model in self.models() for pair in compat_fsdp.shards_and_wholes(model) for weight in pair]
         return list({id(weight): weight for weight in (*held, *leaves) if weight is not None}.values())
 
     def end_at(self, failed: Op) -> None:

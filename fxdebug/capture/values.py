@@ -329,6 +329,8 @@ class Values:
         if site is not None and (module := site.ref()) is not None:
             is_buffer = not value.is_parameter
             state = compat.own_buffers(module) if is_buffer else compat.own_parameters(module)
+            if self.may_be_sharded and is_buffer and value.requires_grad:  # FSDP makes a weight a plain attribute
+                state, is_buffer = vars(module), False
             for key, held in state.items():
                 if held is tensor:
                     value.owner = (site, key, is_buffer)

@@ -16,12 +16,14 @@ from fxdebug.capture.modules import MARK, tree_of
 from fxdebug.capture.recorder import CompiledCall
 from fxdebug.checking import trace_mode
 from fxdebug.checking.call_inputs import note_inputs
+from fxdebug.guard import collectives, whole_weights
 from fxdebug.guard import forward as guard
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job
 from fxdebug.job.model import CheckedModel
 from fxdebug.job.schedule import Plan
 from fxdebug.safety import faults
+from fxdebug.tensors import devices
 
 
 def call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, dynamo_callback: Any) -> Any:
@@ -74,7 +76,9 @@ def start(model: CheckedModel, invocation: Invocation, is_compiled: bool = False
 
 def open_check(model: CheckedModel, invocation: Invocation, number: int, plan: Plan) -> Check:
     check = Check.begin(model, number, plan)
-    if ranks.has_peers():
+    if devices.is_distributed():
+        whole_weights.patch()
+        collectives.patch()
         check.syncs_gradients = ranks.syncs_gradients(invocation.root)
     if model.options.verbose:
         print_plan(check, invocation.prefix)

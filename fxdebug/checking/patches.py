@@ -20,6 +20,7 @@ from fxdebug.capture.modules import MARK, has_been_called
 from fxdebug.capture.patching import Change, Hook, Patch
 from fxdebug.checking import backward, call_start, grad_scalers, job_lifecycle, optimiser_hooks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
+from fxdebug.guard import collectives, whole_weights
 from fxdebug.guard.calls import awaiting
 from fxdebug.job.job import Job
 from fxdebug.job.observer import Load
@@ -231,6 +232,8 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(nn.functional, "handle_torch_function", _python_dispatch),
     Patch(*compat.MODE_POP, _mode_pop),
     Change(grad_scalers.patch_all, grad_scalers.unpatch_all),
+    Change(lambda: None, whole_weights.unpatch),  # these two go in with the first call that has a process group
+    Change(lambda: None, collectives.unpatch),
     Patch(torch.amp.GradScaler, "__init__", grad_scalers.constructor),
     Patch(torch.amp.GradScaler, "step", optimiser_hooks.scaler_step),
     Patch(*compat.TOTAL_NORM, optimiser_hooks.total_norm),

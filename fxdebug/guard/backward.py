@@ -15,7 +15,7 @@ from fxdebug.capture.backward.hooks import BackwardPass, walk
 from fxdebug.capture.backward.scale import Scale, is_a_usual_scale
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW, Tape
-from fxdebug.guard import replay, replay_check
+from fxdebug.guard import collectives, replay, replay_check, whole_weights
 from fxdebug.guard.calls import TAGS, GuardedCall, awaiting
 from fxdebug.guard.doubtful_results import complaint, doubtful_results
 from fxdebug.job.check import Check
@@ -216,9 +216,10 @@ class Guards:
         return is_whole
 
     def _first_bad_leaf(self) -> tuple[Tensor, screen.Bounds] | None:
+        bad_before_the_reduction = whole_weights.screens()
         measured, bad = screen.read_gradients(self._leaves())
         latest_step().gradients = measured if bad is None else None
-        return bad
+        return bad or bad_before_the_reduction()
 
     def _leaves(self) -> list[Tensor]:
         """The calls' parameters and the graph's leaves. The graph lacks FSDP's shards and a reentrant checkpoint's."""
@@ -264,6 +265,8 @@ class Guards:
         may_be_a_weight = not (scale.is_a_scalers or is_a_usual_scale(scale.value))
         keeps_falling = first.memory.overflows.keep_falling(scale.value, first.check.model.finite_call is not None)
         if not (may_be_a_weight or (keeps_falling and not first.check.plan.is_automatic)):
+            return None
+        if any(collectives.has_results(call.start) for call in self._arrived):  # which would not shrink
             return None
         divisor = max(scale.value, _LEAST_DIVISOR)
         with compat.unobserved():

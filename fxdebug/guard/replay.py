@@ -17,20 +17,19 @@ from fxdebug.blame.exception import causes, is_out_of_memory
 from fxdebug.blame.gradient import blame_history
 from fxdebug.blame.output import is_failure
 from fxdebug.blame.overwritten_tensors import explain_spoiled
-from fxdebug.calls import ranks
 from fxdebug.calls.dry_run import DryRun, Seeds
 from fxdebug.capture import source, specs, stacks
 from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.tape import Op, Scope, Tape
-from fxdebug.guard import meta_replay
+from fxdebug.guard import hooks, meta_replay
 from fxdebug.guard.calls import GuardedCall
 from fxdebug.guard.rewinding import replaying
 from fxdebug.guard.starting_point import StartingPoint
 from fxdebug.safety import device_errors, tracebacks
 from fxdebug.safety.interrupts import Steps, switch
-from fxdebug.tensors import host_copies
+from fxdebug.tensors import devices, host_copies
 from fxdebug.tensors.containers import outputs_of
 
 Phase = Literal["forward", "backward"]
@@ -187,11 +186,8 @@ def _replay(
     needs_same_values: bool = True,
 ) -> Outcome:
     """Replay the call with `go`. Unless it `saves` tensors for a backward pass, that takes little memory."""
-    if any(map(ranks.communicates, start.modules)):
-        return Outcome("The call was not replayed: it has collectives in it, and the other ranks would not join them")
     if needs_same_values and (what := start.overwritten()):
         return Outcome(f"The call could not be replayed: {what} was overwritten in place")
-    barrier = ranks.NoCollectives()
     try:
         with replaying(start, RestoringRecorder) as run:
             if run.obstacle:
@@ -199,20 +195,35 @@ def _replay(
             run.options = start.check.options
             run.backwards_left = start.backwards
             run.host = host
-            with _modes(start, saves), compat.with_dispatch_mode(barrier):
+            run.accumulates = _has_harmless_accumulation_hooks(start)
+            failed_hooks = hooks.note_failures(start.parameters)
+            with _modes(start, saves):
                 result, blame = go(run)
+            if failed_hooks and blame is not None and blame.kind == "exception":
+                blame = _blame_hook(blame.tape, *failed_hooks.pop())
             obstacle = run.obstacle or _what_it_wrote(start, run)
     except Exception as error:
         if not device_errors.is_out_of_memory(error):
             raise
         return Outcome(_WOULD_NOT_FIT)
-    if barrier.was_hit:
-        return Outcome("The replay stopped at a collective, which the other ranks would not have joined")
     if blame is not None and blame.facts.get("out_of_memory"):
         return Outcome(_WOULD_NOT_FIT)
     if blame is not None and not saves and compat.NEEDS_SAVED_TENSORS in blame.message:
         return _replay(start, go, host=host, saves=True, needs_same_values=needs_same_values)
     return Outcome(obstacle) if obstacle else Outcome("", blame, result, run.recorder)
+
+
+def _blame_hook(tape: Tape, weight: Tensor, error: Exception) -> Blame:
+    red = next((value for value in tape.outsiders if value.tensor() is weight), None)
+    blame = Blame(tape, "exception", "backward", red, error_text(error), type(error).__name__)
+    blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))
+    return blame
+
+
+def _has_harmless_accumulation_hooks(start: StartingPoint) -> bool:
+    """Whether a weight has a hook for its accumulated gradient, and the default mode has found nothing against that."""
+    is_cleared = start.check.plan.is_automatic and not (start.check.model.schedule.obstacle or devices.is_distributed())
+    return is_cleared and any(map(compat.hooks_after_accumulation, start.parameters))
 
 
 def _what_it_wrote(start: StartingPoint, run: Run) -> str:

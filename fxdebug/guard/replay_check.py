@@ -16,15 +16,16 @@ from fxdebug.capture.isolation.threads import shared_with_other_threads
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.snapshot import BOOKKEEPING, Contents, is_large
 from fxdebug.capture.tape import Op, Tape, Value
+from fxdebug.guard import collectives, hooks, whole_weights
 from fxdebug.guard.starting_point import StartingPoint
 from fxdebug.job.check import Check
 from fxdebug.job.guard_memory import MAX_AWAITING
 from fxdebug.safety import faults
 from fxdebug.tensors.containers import outputs_of
+from fxdebug.tensors.devices import is_distributed
 
 _LARGEST_CACHE = 1 << 30  # bytes. A call that replaces a cache's tensors can't free them while they are held.
 _TORCHS_TOOLS = stacks.TORCH_FOLDER + os.path.join("nn", "utils")
-_OF_NO_USER = ("torch.", "fxdebug.")  # the homes of hooks that keep no books
 _OVERWRITES = "it overwrites its state or an input"
 
 
@@ -40,12 +41,16 @@ class ReplayCheck:
         self._invocation = invocation
         self._tape = recorder.tape
         self._first = len(recorder.tape.ops)
+        self._received = collectives.received
         schedule = check.model.schedule
         # The very first call may set things up, as no later one does.
         self._is_wanted = check.number > 1 and not schedule.obstacle
         if self._is_wanted and not schedule.is_routine_sample:  # such a sample can't afford it
             with faults.contained("study the model"), context.unrecorded():
-                self._reach = Reach(invocation.callee, invocation.args, invocation.kwargs)
+                roots = [] if invocation.root is None else [invocation.root]
+                self._reach = Reach(invocation.callee, invocation.args, invocation.kwargs, logs=hooks.logs(roots))
+                hooks.learn(check, self._reach.modules)
+                self._of_hooks = self._reach.state_of_hooks()
                 self._foreign = _foreign_state(self._reach, invocation)
 
     def finish(self, result: Any) -> None:
@@ -69,19 +74,24 @@ class ReplayCheck:
         start = StartingPoint(self._check, invocation)
         for root in roots:
             start.add_module(root)
+        if self._reach is not None:
+            hooks.watch(roots, self._reach, self._of_hooks)
         if any(op.spec.name == "backward" for op in ops):
             yield "it runs a backward pass"
-        yield _hooks_on(start.modules, start.roots)
         yield _cudnn_dropout(start.modules)
-        if any(map(compat.has_gradient_hooks, start.parameters)):
-            yield "a weight has a hook"
+        yield _hooks_after_accumulation(start.parameters)
         if ranks.has_peers() and _communicates(start, ops):
             yield "it has collectives"
-        if any(_overwrites(start, tape, self._first, op) for op in ops):
+        yield whole_weights.obstacle(start.modules)
+        yield collectives.obstacle(collectives.received - self._received)
+        of_hooks = hooks.rewound(roots)
+        if any(id(tensor) not in of_hooks for op in ops for tensor in _overwritten(start, tape, self._first, op)):
             yield _OVERWRITES
         if any(map(self._is_a_result, _left_behind(start, result))):
             yield "it leaves a result with a gradient in an attribute or an argument, and doesn't return it"
         if self._reach is not None:
+            if self._reach.hooks and any(map(self._is_a_result, _left_with_hooks(start, result))):
+                yield "a hook keeps a result with a gradient, which the loss may use"
             yield self._reach.obstacle
             yield self._foreign
             yield _what_is_not_rewound(self._reach, start)
@@ -109,7 +119,10 @@ def _foreign_state(reach: Reach, invocation: Invocation) -> str:
 def _what_is_not_rewound(reach: Reach, start: StartingPoint) -> str:
     """The obstacle, if the call has changed an object that a replay couldn't take back first."""
     changed = [holder.item for holder in reach.holders if holder.has_changed()]
-    rewound = start.rewound() - shared_with_other_threads() if changed else set()
+    if not changed:
+        return ""
+    rewound = start.rewound() | hooks.rewound(start.roots) | whole_weights.rewound(start.modules)
+    rewound -= shared_with_other_threads()
     for item in changed:
         if id(item) not in rewound:
             return f"it may change a {type(item).__name__} that can't be rewound"
@@ -120,6 +133,13 @@ def _left_behind(start: StartingPoint, result: Any) -> list[Tensor]:
     """The tensors that the call's arguments and modules now hold, and that are not among its outputs."""
     returned = set(map(id, outputs_of(result)))
     return [tensor for tensor in _tensors_held(start.invocation, start.modules) if id(tensor) not in returned]
+
+
+def _left_with_hooks(start: StartingPoint, result: Any) -> list[Tensor]:
+    """Likewise, all that its code can now reach."""
+    returned = set(map(id, outputs_of(result)))
+    reach = Reach(start.invocation.callee, logs=hooks.logs(start.roots))
+    return [tensor for tensor in reach.tensors if id(tensor) not in returned]
 
 
 def _tensors_held(invocation: Invocation, modules: Iterable[nn.Module]) -> list[Tensor]:
@@ -138,10 +158,10 @@ def after_a_backward(start: StartingPoint) -> None:
 def after_a_guarded_call(start: StartingPoint) -> None:
     """Look for the obstacles that show without a tape. Call this with torch functions disabled."""
     model = start.check.model
-    if start.hooked:
-        model.schedule.keep_traced(_hooks_on(start.hooked, start.roots))
     if start.overwritten():
         model.schedule.keep_traced(_OVERWRITES)
+    if collectives.has_results(start):
+        model.schedule.keep_traced(collectives.obstacle(collectives.size_held()))
     if len(model.guard.awaiting_backward) >= MAX_AWAITING:
         model.schedule.trace_for_a_while(f"{MAX_AWAITING} of its calls have waited for one backward pass")
     elif start.holds_more_than(_LARGEST_CACHE):
@@ -156,40 +176,42 @@ def _cudnn_dropout(modules: Iterable[nn.Module]) -> str:
     return ""
 
 
-def _hooks_on(modules: Iterable[nn.Module], roots: Sequence[nn.Module]) -> str:
-    """The obstacle, if the user has a hook on one of these parts of the roots."""
-    hooked = {m for m in modules if any(not _home(hook).startswith(_OF_NO_USER) for hook in compat.hooks_of(m))}
-    if not hooked:
+def _hooks_after_accumulation(weights: Iterable[Tensor]) -> str:
+    """The obstacle, if such a hook may use up or mend a gradient before it is screened, or can't be run again."""
+    found = [hook for weight in weights for hook in compat.hooks_after_accumulation(weight)]
+    if not found:
         return ""
-    paths = (path for root in roots for path, module in root.named_modules() if module in hooked)
-    path = next(paths, "")
-    return f"its layer {path} has a hook" if path else "it has a hook"
-
-
-def _home(hook: Any) -> str:
-    return str(getattr(hook, "__module__", None))
+    if is_distributed():  # to accumulate a gradient would start a reduction
+        return "a weight has a hook that runs after its gradient is accumulated"
+    names = Reach(*found, is_of_a_model=False).attributes
+    has_in_place_ops = any(name.endswith("_") and not name.endswith("__") for name in names.used)
+    may_write = has_in_place_ops or "grad" in names.assigned or not names.used.isdisjoint(("step", "zero_grad"))
+    return "a weight has a hook that may change its `.grad`" if may_write else ""
 
 
 def _communicates(start: StartingPoint, ops: Sequence[Op]) -> bool:
-    """Whether the call may have run a collective. A custom Function can hide one, as SyncBatchNorm's does."""
-    has_shards = any(type(parameter) is not nn.Parameter for parameter in start.parameters)
+    """Whether the call may have run a collective that no replay has an answer to.
+
+    A custom Function can hide one, as SyncBatchNorm's does, and so can a subclass of tensors.
+    """
+    kinds = set(map(type, start.parameters))
+    if not all(issubclass(kind, nn.Parameter) or kind is Tensor or compat.is_a_dtensor(kind) for kind in kinds):
+        return True
     doubtful = (
         op for op in ops if op.spec.role == "opaque" or "c10d" in op.spec.target or "distributed" in op.spec.target
     )
-    return (
-        has_shards or any(map(ranks.communicates, start.modules)) or any(op.spec.name != "_DDPSink" for op in doubtful)
-    )
+    return any(op.spec.name not in compat.WITHOUT_HIDDEN_COLLECTIVES for op in doubtful)
 
 
-def _overwrites(start: StartingPoint, tape: Tape, first: int, op: Op) -> bool:
-    """Whether the op wrote to a tensor from before the call, of which there is no copy."""
+def _overwritten(start: StartingPoint, tape: Tape, first: int, op: Op) -> list[Tensor]:
+    """The tensors from before the call that the op wrote to, and of which there is no copy."""
     is_a_norm = op.spec.hidden_writes is not None and op.spec.hidden_writes.reason == "statistics"
     written = [] if op.spec.role == "view" else list(op.targets)
     if not is_a_norm:
         written += [update.old for update in op.updates]
     bases = [_base(tape, first, value) for value in written]
     outside = [tensor for base in bases if base.op < first and (tensor := base.tensor()) is not None]
-    return any(not start.has_a_copy_of(tensor) and not _counts_batches(op, tensor) for tensor in outside)
+    return [tensor for tensor in outside if not start.has_a_copy_of(tensor) and not _counts_batches(op, tensor)]
 
 
 def _counts_batches(op: Op, tensor: Any) -> bool:

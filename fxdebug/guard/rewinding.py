@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NoReturn
 
 from fxdebug import compat
 from fxdebug.calls import ranks
@@ -12,6 +13,7 @@ from fxdebug.capture.isolation.stand_ins import isolated
 from fxdebug.capture.isolation.streams import private_streams
 from fxdebug.capture.isolation.threads import shared_with_other_threads
 from fxdebug.capture.snapshot import Preserved
+from fxdebug.guard import collectives, hooks, whole_weights
 from fxdebug.guard.starting_point import StartingPoint
 from fxdebug.safety.interrupts import Steps, switch
 
@@ -27,20 +29,22 @@ def replaying(
     invocation = ranks.without_wrappers(start.invocation)
     streams = private_streams(start.random, of_devices=has_tensors)
 
-    def stop() -> None:
-        run.obstacle = _UNANSWERED
-        raise RuntimeError(_UNANSWERED)
+    def stop(why: str = _UNANSWERED) -> NoReturn:
+        run.obstacle = why
+        raise RuntimeError(why)
 
     with context.replaying(), dry_run(invocation, make_recorder, streams=streams, has_tensors=has_tensors) as run:
         args, kwargs = list(invocation.args), dict(invocation.kwargs)  # which may be given stand-ins too
         with compat.no_torch_function():
             shared = run.preserved.shared = shared_with_other_threads()
         start.rewind(run.preserved, has_tensors=has_tensors)
-        with compat.no_torch_function():
-            reach = Reach(invocation.callee, args, kwargs)
-        reach.holders = [holder for holder in reach.holders if id(holder.item) not in shared]
-        start.check.model.schedule.keep_traced(reach.obstacle)
-        run.obstacle = "" if reach.is_whole else _TOO_LARGE
-        with isolated(reach, stop):
-            run.invocation = dataclasses.replace(invocation, args=tuple(args), kwargs=dict(kwargs))
-            yield run
+        with hooks.rewinding(start.hooks, start.modules, start.parameters, run.preserved):
+            whole_weights.take_over(start.modules, stop)
+            with compat.no_torch_function():
+                reach = Reach(invocation.callee, args, kwargs, logs=hooks.logs(start.roots))
+            reach.holders = [holder for holder in reach.holders if id(holder.item) not in shared]
+            start.check.model.schedule.keep_traced(reach.obstacle)
+            run.obstacle = "" if reach.is_whole else _TOO_LARGE
+            with isolated(reach, stop, run.preserved.may_write), collectives.answering(start, stop):
+                run.invocation = dataclasses.replace(invocation, args=tuple(args), kwargs=dict(kwargs))
+                yield run

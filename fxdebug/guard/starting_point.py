@@ -12,6 +12,7 @@ from fxdebug.capture.nonfinite.taint import autocast_state
 from fxdebug.capture.random_state import RandomState
 from fxdebug.capture.snapshot import Contents, Preserved, write_back
 from fxdebug.capture.tape import Tape
+from fxdebug.guard import hooks
 from fxdebug.job.check import Check
 from fxdebug.tensors import devices, host_copies
 
@@ -31,7 +32,7 @@ class StartingPoint:
         self.invocation = invocation
         self.roots: list[nn.Module] = []
         self.modules: set[nn.Module] = set()
-        self.hooked: list[nn.Module] = []
+        self.hooks: list[hooks.HookState] = []
         self.parameters: list[Tensor] = []
         self.on_the_host: dict[int, Tensor] = {}  # copies of small integer tensors, by the id of each
         self.autocast = autocast_state()
@@ -61,13 +62,14 @@ class StartingPoint:
             return
         self.roots.append(root)
         first = len(self._contents.tensors)
-        modules, custom, hooked, buffers, parameters = compat.survey(root)
+        modules, custom, _, buffers, parameters = compat.survey(root)
         self.modules.update(modules)
         self._training.append((modules, list(map(_is_training, modules))))
-        self.hooked += hooked
         self.parameters += parameters
         with compat.no_torch_function():
             self._parameter_versions += compat.versions(parameters)
+            if (of_hooks := hooks.take(self.check, root, modules, parameters)) is not None:
+                self.hooks.append(of_hooks)
             for module in custom:
                 self._contents.add_module(module)
         if custom:

@@ -121,6 +121,10 @@ class Schedule:
         """Trace the call that is about to be planned, if the mode allows that."""
         self._trace_next(1, reason)
 
+    def sample_next_call(self) -> None:
+        """Study the next guarded call of each kind as closely as the first, since the model has changed."""
+        self._sampled_kinds.clear()
+
     def note_overflow(self) -> None:
         """Trace the calls after an overflow under a loss scale, to see whether a smaller scale would cure it.
 

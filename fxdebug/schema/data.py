@@ -276,7 +276,7 @@ class Run:
     parts: tuple[Part, ...] = ()
     comparison: Comparison | None = None  # in a report from `compare`
     circumstances: Circumstances | None = None  # of the failure
-    plan: str = ""  # how the model's call was checked, such as "traced, because it has a hook"
+    plan: str = ""  # how the model's call was checked, such as "traced, because it has collectives"
     mistake: Mistake | None = None  # for a failure of that kind
     verdict: Verdict | None = None
     launched: str = ""  # when its process began, in the form of `time`

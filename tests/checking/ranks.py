@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import fxdebug
+from tests.guard import sharded as late_faults
 from tests.support import program
 
 STEPS, FAULTY_STEP = 15, 13
@@ -203,6 +204,7 @@ def main(folder):
         as_a_program(shift, folder / f"program {shift}")
         for sharding in SHARDINGS:
             sharded(sharding, shift, folder / f"{sharding} {shift}")
+    results |= late_faults.run_all(init_device_mesh("cpu", (2,)), folder)
     if CAN_PIPE:
         piped(folder / "piped")
     results["overflowed"] = overflow_in_one_shard(folder / "overflow")

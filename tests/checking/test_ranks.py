@@ -5,7 +5,9 @@ import pytest
 import fxdebug
 from fxdebug.cli import main
 from tests.checking import ranks
-from tests.support import loaded, red, saved
+from tests.guard import sharded
+from tests.guard.test_late_faults import diagnosis
+from tests.support import loaded, red, said, saved
 from tests.two_ranks import run_on_two_ranks
 
 
@@ -39,10 +41,6 @@ def test_every_rank_or_none_raises_in_the_step_that_spreads_rank_1s_nan(folder, 
         fault,
         True,
     )
-    if (setup, mode) == ("fsdp", "guard"):  # a replay would gather parameters alone
-        assert source.failure.node is None
-        assert "collectives" in source.failure.notes[0]
-        return
     assert red(source).function == "sqrt"
     assert receiver.failure.received
     assert main(["show", str(folder / name)]) == 0
@@ -57,6 +55,29 @@ def test_a_sharded_models_nan_is_blamed_on_its_block(folder, sharding, shift, ph
     assert not (folder / f"{sharding} 2.0").exists()
     reports = loaded(folder / f"{sharding} {shift}")
     assert [(red(r).module, red(r).function, r.failure.phase) for r in reports] == [("1", "sqrt", phase)] * 2
+
+
+def by_rank(folder):
+    return sorted(loaded(folder), key=lambda report: report.rank)
+
+
+@pytest.mark.parametrize("case", sharded.CASES)
+def test_a_guarded_sharded_model_gets_the_reports_of_a_trace_and_runs_no_more_collectives(folder, case):
+    found, expected = (by_rank(folder / f"{case} {mode}") for mode in ("auto", "trace"))
+    assert list(map(diagnosis, found)) == list(map(diagnosis, expected))
+    assert (found[-1].rank, red(found[-1]).stack[-1:]) == (1, red(expected[-1]).stack[-1:])
+    assert all(report.plan.startswith("guarded") for report in found)
+    assert all(plain == guarded for plain, guarded, _ in results(folder, case))
+
+
+@pytest.mark.parametrize("kept", ["weights", "results"])
+def test_a_sharded_model_stays_traced_if_there_is_no_room_for_what_a_replay_needs(folder, kept):
+    report = by_rank(folder / f"no room for {kept}")[-1]
+    assert (red(report).function, report.plan.startswith("traced"), "no room" in report.plan) == ("sqrt", True, True)
+
+
+def test_without_the_whole_weights_a_replay_stops_short_of_the_collective(folder):
+    assert "no copy" in said(by_rank(folder / "no room in guard mode")[-1])
 
 
 @pytest.mark.parametrize("shift", [-1.0, 0.0])

@@ -1,6 +1,7 @@
 """The reason that is given for how a call is checked."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -24,8 +25,8 @@ class Timed(nn.Module):
 
 
 def hooked():
-    model = Net()
-    model.fc1.register_forward_hook(lambda *_: None)
+    model, numbers = Net(), itertools.count()
+    model.fc1.register_forward_hook(lambda layer, args, out: out + next(numbers))
     return model
 
 
@@ -41,7 +42,7 @@ def train(model, calls=14):
         (Net, 2, "traced, because its first 10 calls always are"),
         (Net, 14, "guarded, because a replay can explain a failure"),
         (Timed, 14, "guarded, because a replay can explain a failure"),
-        (hooked, 14, "traced, because its layer fc1 has a hook"),
+        (hooked, 14, "traced, because it may use a count"),
     ],
 )
 def test_a_report_says_how_the_failed_call_was_checked(make, calls, plan, is_in_a_program, reports):
@@ -56,7 +57,7 @@ def test_a_report_says_how_the_failed_call_was_checked(make, calls, plan, is_in_
 @pytest.mark.parametrize(
     ("make", "mode", "plan"),
     [
-        (hooked, "auto", "traced, because its layer fc1 has a hook"),
+        (hooked, "auto", "traced, because it may use a count"),
         (Net, "auto", "traced, because verbose=True prints each op; without that it would be guarded"),
         (Net, "trace", 'traced, because the mode is "trace"'),
         (Net, "guard", 'guarded, because the mode is "guard"'),

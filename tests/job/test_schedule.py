@@ -106,9 +106,6 @@ STAY_TRACED = {
     "may use an outside leaf": lambda: Doing(lambda self, x: x * LEAF if len(x) > 9 else x),
     "calls an outside module": lambda: Doing(lambda self, x: SHARED(x)),
     "runs a backward": lambda: Doing(lambda self, x: self.fc(x).sum().backward()),
-    "has a forward hook": lambda: hooked(lambda model: model.fc1.register_forward_hook(lambda *_: None)),
-    "has a backward hook": lambda: hooked(lambda model: model.fc2.register_full_backward_hook(lambda *_: None)),
-    "has a weight's hook": lambda: hooked(lambda m: m.fc1.bias.register_post_accumulate_grad_hook(lambda _: None)),
     "returns a written +inf": lambda: nn.Sequential(Net(), Apply(lambda x: F.pad(x, (0, 1), value=torch.inf))),
 }
 GET_GUARDED = {
@@ -129,6 +126,9 @@ GET_GUARDED = {
     "has a layer named time": lambda: Doing(lambda self, x: self.time(x), time=nn.Tanh()),
     "casts to what it is": lambda: Doing(lambda self, x: self.fc.to(torch.float32)),
     "has a batch norm": lambda: nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(inplace=True)),
+    "has a forward hook": lambda: hooked(lambda model: model.fc1.register_forward_hook(lambda *_: None)),
+    "has a backward hook": lambda: hooked(lambda model: model.fc2.register_full_backward_hook(lambda *_: None)),
+    "has a weight's hook": lambda: hooked(lambda m: m.fc1.bias.register_post_accumulate_grad_hook(lambda _: None)),
     "has torch's own hook": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
     "is lazy": lambda: nn.LazyLinear(4),
     "returns a mask": lambda: nn.Sequential(Net(), Apply(lambda x: F.pad(x, (0, 1), value=-torch.inf))),
@@ -179,17 +179,10 @@ def test_what_only_an_evaluation_does_is_learnt_from_the_first(guarded):
     assert list(guarded) == [11, 12, 13, 14, 15]
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.fc.register_forward_hook(lambda *_: None),
-        lambda model: setattr(model, "action", lambda self, x: x.mul_(2)),
-    ],
-)
-def test_a_model_that_changes_its_ways_is_traced_from_the_next_call(guarded, change):
+def test_a_model_that_changes_its_ways_is_traced_from_the_next_call(guarded):
     model = fxdebug.checked(Doing(lambda self, x: None))
     train(model)
-    change(model)
+    model.action = lambda self, x: x.mul_(2)
     train(model)
     assert max(guarded) == 15
 

@@ -2,21 +2,27 @@
 
 import abc
 import builtins
+import functools
 import pickle
 import random
 import types
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import torch
 
+from fxdebug import compat
 from fxdebug.capture.isolation.names import Names
-from fxdebug.capture.snapshot import flat_contents, refill
+from fxdebug.capture.snapshot import flat_contents, refill, shorten, write_back
 from fxdebug.safety.interrupts import suppress
 from fxdebug.tensors.containers import ATOMS
 
 _ABSENT = object()
+# The most that is copied for every guarded call
+_SHORT_LIST, _SHORT_TABLE = 64, 4096  # items
+_SMALL = 16_384  # elements
 
 
 class Holder(abc.ABC):
@@ -33,6 +39,14 @@ class Holder(abc.ABC):
 
     def isolate(self, change: Callable[[Any], Any]) -> None:  # noqa: B027 - a generator holds no objects
         """Make it ready for a replay: put `change(x)` in the place of each object `x` that it holds."""
+
+    def in_full(self) -> "Holder":
+        """Another holder of the same, with all of the state that it has now."""
+        return type(self)(self.item)
+
+    def copier(self) -> "Callable[[], Holder] | None":
+        """What makes such a holder quickly enough for every call. None if nothing that quick undoes its change."""
+        return functools.partial(type(self), self.item)
 
 
 class Variables(Holder):
@@ -67,11 +81,17 @@ class Variables(Holder):
                 self._replaced.add(name)
                 _assign(self.item, name, new)
 
+    def assignable(self) -> Collection[str]:
+        """The names of those that the code may assign to."""
+        return self.names.assigned | self._before.keys() if self._takes_any() else self.names.assigned
+
+    def _takes_any(self) -> bool:
+        return self.is_of_a_library or (self.names.may_assign_any and not self._is_filtered)
+
     def _changed(self) -> list[str]:
         now, before = _variables_of(self.item), self._before
         names = list(now | before)
-        takes_any = self.is_of_a_library or (self.names.may_assign_any and not self._is_filtered)
-        if not takes_any:
+        if not self._takes_any():
             names = [name for name in names if name in self.names.assigned or name in self._replaced]
         return [name for name in names if not _is_the_same(now.get(name, _ABSENT), before.get(name, _ABSENT))]
 
@@ -82,6 +102,32 @@ class Globals(Variables):
     def __init__(self, item: dict[str, Any]) -> None:
         super().__init__(item, Names())
         self.held = vars(builtins) | self.held
+
+
+class SomeVariables(Holder):
+    """Only the variables with these names, so that it keeps no other alive."""
+
+    def __init__(self, item: Any, names: Collection[str]) -> None:
+        super().__init__(item)
+        now = _variables_of(item)
+        self._before = {name: now.get(name, _ABSENT) for name in names}
+
+    def has_changed(self) -> bool:
+        return bool(self._changed())
+
+    def restore(self) -> None:
+        for name in self._changed():
+            _assign(self.item, name, self._before[name])
+
+    def in_full(self) -> Holder:
+        return SomeVariables(self.item, self._before)
+
+    def copier(self) -> Callable[[], Holder]:
+        return functools.partial(SomeVariables, self.item, list(self._before))
+
+    def _changed(self) -> list[str]:
+        now = _variables_of(self.item)
+        return [name for name, held in self._before.items() if not _is_the_same(now.get(name, _ABSENT), held)]
 
 
 class Container(Holder):
@@ -107,6 +153,58 @@ class Container(Holder):
         if not all(map(_is_the_same, new, self.values())):
             refill(self.item, dict(zip(self._before, new, strict=True)) if isinstance(self._before, dict) else new)
 
+    def copier(self) -> Callable[[], Holder] | None:
+        is_rewritten = len(self.item) == len(self._before) or isinstance(self.item, set)
+        if is_rewritten:
+            return super().copier() if len(self.item) <= _SHORT_TABLE else None
+        return functools.partial(_container_or_log, self.item)
+
+
+class Log(Holder):
+    """A long container that only grows, of which the length is enough."""
+
+    def __init__(self, item: Any) -> None:
+        super().__init__(item)
+        self._length = len(item)
+
+    def has_changed(self) -> bool:
+        return len(self.item) > self._length
+
+    def restore(self) -> None:
+        if self.has_changed():
+            shorten(self.item, self._length)
+
+    def in_full(self) -> Holder:
+        return Container(self.item)
+
+
+def _container_or_log(item: Any) -> Holder:
+    is_a_window = isinstance(item, deque) and item.maxlen is not None
+    longest = _SHORT_TABLE if isinstance(item, dict) else _SHORT_LIST
+    return Container(item) if is_a_window or len(item) <= longest else Log(item)
+
+
+class Elements(Holder):
+    """A tensor. Of a large one, only writes are noticed."""
+
+    def __init__(self, item: torch.Tensor) -> None:
+        super().__init__(item)
+        with compat.unobserved():
+            self._version = compat.version(item)
+            self.is_small = type(item) is torch.Tensor and item.numel() <= _SMALL and not compat.is_freed(item)
+            self._before = item.detach().clone() if self.is_small else None
+
+    def has_changed(self) -> bool:
+        with compat.no_torch_function():
+            return compat.version(self.item) != self._version
+
+    def restore(self) -> None:
+        if self._before is not None and self.has_changed():
+            write_back(self.item, self._before, self._version)
+
+    def copier(self) -> Callable[[], Holder] | None:
+        return super().copier() if self.is_small else None
+
 
 class Array(Holder):
     def __init__(self, item: np.ndarray) -> None:
@@ -120,6 +218,9 @@ class Array(Holder):
         if self.has_changed():
             self.item[...] = self._before
 
+    def copier(self) -> Callable[[], Holder] | None:
+        return super().copier() if self.item.size <= _SMALL else None
+
 
 class LargeArray(Holder):
     """An array that is too large to copy, and is read-only during a replay."""
@@ -132,6 +233,9 @@ class LargeArray(Holder):
 
     def isolate(self, change: Callable[[Any], Any]) -> None:
         self.item.flags.writeable = False
+
+    def copier(self) -> None:
+        return None
 
 
 class Stream(Holder):

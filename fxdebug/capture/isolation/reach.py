@@ -6,12 +6,13 @@ the branches that no call has taken yet.
 
 import functools
 import inspect
+import io
 import random
 import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,18 @@ import torch
 from torch import Tensor, nn
 
 from fxdebug import compat
-from fxdebug.capture.isolation.data_copies import Array, Container, Globals, Holder, LargeArray, Stream, Variables
+from fxdebug.capture.isolation.data_copies import (
+    Array,
+    Container,
+    Elements,
+    Globals,
+    Holder,
+    LargeArray,
+    SomeVariables,
+    Stream,
+    Variables,
+)
+from fxdebug.capture.isolation.hooks import is_users, only_watches
 from fxdebug.capture.isolation.names import Names, read_names
 from fxdebug.capture.isolation.origins import Origin, is_of_a_library, module_name, origin_of, package_of
 from fxdebug.capture.snapshot import BOOKKEEPING
@@ -32,7 +44,10 @@ _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _WRAPPERS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, nn.Module)
 _PLAIN_CONTAINERS = (list, tuple, dict, set, deque, OrderedDict)
 _OUR_STATE = tuple(f"fxdebug.{folder}" for folder in ("capture", "calls", "job", "guard", "checking", "program"))
-_NOT_OPENED = ("logging", compat.DYNAMO, *_OUR_STATE)  # a replay mutes or passes by these
+_OF_SHARDING = tuple(f"torch.distributed.{part}" for part in ("fsdp", "tensor", "device_mesh"))
+_NOT_OPENED = ("logging", compat.DYNAMO, *_OUR_STATE, *_OF_SHARDING)  # a replay mutes or passes by these
+_END_OF_A_LOG = 64  # items
+_OF_ACCELERATE = "_hf_hook"
 _IN_A_CELL = "cell_contents"
 _STREAMS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # A replay gets private copies of these.
@@ -45,13 +60,23 @@ class Reach:
     is_whole = True  # False if something was too large to follow
     obstacle = ""  # the first thing that a replay could not use as the call did
     _takes_any_name = False  # some of the code may put an attribute's name together, as for `getattr`
+    _is_watching = False  # the hooks that only watch are being followed
 
-    def __init__(self, *roots: Any, is_of_a_model: bool = True) -> None:
-        """With `is_of_a_model` the code runs under torch, which calls its `forward` and its hooks."""
+    def __init__(self, *roots: Any, is_of_a_model: bool = True, logs: Collection[int] = ()) -> None:
+        """With `is_of_a_model` the code runs under torch, which calls its `forward` and its hooks.
+
+        `logs` are the ids of containers that someone else puts back. Of a long one only the end is followed.
+        """
         self.holders: list[Holder] = []  # all that the call could change
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
-        self._attributes = Names()  # that any of the code mentions, on whichever object
+        self.hooks: list[Any] = []  # the user's
+        self.hook_tables: list[dict[int, Any]] = []
+        self.attributes = Names()  # that any of the code mentions, on whichever object
+        self._hooked: list[nn.Module] = []
+        self._of_hooks: set[int] = set()  # the ids of all that the hooks lead to
+        self._logs = logs
+        self._seen: dict[int, Any] = {}
         self._unnamed: dict[str, list[Any]] = defaultdict(list)  # what attributes hold that none has mentioned yet
         self._own_names: set[str] = set()  # of the attributes of all but trusted classes and modules
         self._globals: dict[int, Globals] = {}
@@ -60,17 +85,57 @@ class Reach:
         self._queue = deque(roots)
         if is_of_a_model:
             self._mention(_CALLED_BY_TORCH)
-            self._queue += compat.global_hooks(), compat.active_modes_and_hooks()
-        seen: dict[int, Any] = {}
+            self._queue.append(compat.active_modes_and_hooks())
+            self._add_hooks(compat.global_hooks())
+        self._follow(set())
+        self._own_tensors, own_holders = len(self.tensors), len(self.holders)
+        self._queue += [module for module in self._hooked if not any(module is root for root in roots)]
+        self._follow_hooks()
+        self._of_hooks.update(id(holder.item) for holder in self.holders[own_holders:])
+
+    def state_of_hooks(self) -> list[Holder]:
+        """Holders of all that the hooks could change. Ask before anything has."""
+        holders = [holder for holder in self.holders if id(holder.item) in self._of_hooks]
+        state = [holder for holder in holders if not isinstance(holder, Variables)]
+        for holder in holders:
+            if isinstance(holder, Variables) and (names := set(holder.assignable()) - BOOKKEEPING):
+                state.append(SomeVariables(holder.item, names))
+        tensors = self.tensors[self._own_tensors :]
+        return state + [Elements(tensor) for tensor in tensors if not isinstance(tensor, nn.Parameter)]
+
+    def _follow(self, met: set[int]) -> None:
+        """Open all that the queue leads to, and note its ids."""
         while self._queue:
             item = self._queue.popleft()
-            if type(item) in ATOMS or id(item) in seen:
+            if type(item) in ATOMS:
                 continue
-            seen[id(item)] = item
-            if self._has_room(1 + len(item) if type(item) in _PLAIN_CONTAINERS else 1):
+            met.add(id(item))
+            if id(item) in self._seen:
+                continue
+            self._seen[id(item)] = item
+            if id(item) in self._logs and isinstance(item, list) and len(item) > _END_OF_A_LOG:
+                self._queue += item[-_END_OF_A_LOG:]
+            elif self._has_room(1 + len(item) if type(item) in _PLAIN_CONTAINERS else 1):
                 self._open(item)
             else:
                 self._give_up()
+
+    def _follow_hooks(self) -> None:
+        """Follow the hooks last, and among them those that only watch, since more is allowed to those."""
+        done = 0
+        while hooks := self.hooks[done:]:
+            done = len(self.hooks)
+            for is_watching in (False, True):
+                self._is_watching = is_watching
+                self._queue += [hook for hook in hooks if only_watches(hook) == is_watching]
+                self._follow(self._of_hooks)
+
+    def _add_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
+        for table in filter(None, tables):
+            self.hook_tables.append(table)
+            self.holders.append(Container(table))
+            for hook in table.values():
+                (self.hooks if is_users(hook) else self._queue).append(hook)
 
     def _give_up(self) -> None:
         self.is_whole, self.obstacle = False, "it refers to more data than can be copied"
@@ -89,10 +154,11 @@ class Reach:
     def _open(self, item: Any) -> None:
         kind = type(item)
         if is_outside(item) or origin_of(item) is Origin.UNREPEATABLE:
-            self.obstacle = self.obstacle or f"it may use {_describe(item)}"
+            if not (self._is_watching and _only_takes_notes(item)):
+                self.obstacle = self.obstacle or f"it may use {_describe(item)}"
         elif issubclass(kind, Tensor):
             self.tensors.append(item)
-            self._queue += compat.gradient_hooks(item)
+            self._add_hooks(compat.gradient_hooks(item))
             if kind not in (Tensor, nn.Parameter):
                 self._open_object(item)
         elif issubclass(kind, np.ndarray):
@@ -138,11 +204,11 @@ class Reach:
         self._open_globals(function.__globals__, code.variables)
         self._open_attributes(vars(function))
         self._queue += map(sys.modules.get, code.imports)
-        self._attributes.may_assign_any |= code.attributes.may_assign_any
+        self.attributes.may_assign_any |= code.attributes.may_assign_any
         if code.may_compute_names:
             self._takes_any_name = True
             self._mention(self._own_names)
-        self._attributes.assigned |= code.attributes.assigned
+        self.attributes.assigned |= code.attributes.assigned
         self._mention(code.attributes.used)
 
     def _open_globals(self, variables: dict[str, Any], names: Names) -> None:
@@ -151,6 +217,8 @@ class Reach:
             self.holders.append(self._globals[id(variables)])
         known = self._globals[id(variables)]
         known.names.update(names)
+        if names.assigned:
+            self._of_hooks.add(id(variables))  # one holder stands for all the code of a file
         self._queue += map(known.held.get, names.used)
 
     def _open_python_module(self, module: types.ModuleType) -> None:
@@ -186,9 +254,10 @@ class Reach:
         elif issubclass(kind, tuple | frozenset):
             self._queue += item
         elif issubclass(kind, nn.Module):
-            self.modules.append(item)
-            self._queue += compat.registries_of(item)
-        if kind in _PLAIN_CONTAINERS or module_name(kind).startswith(_NOT_OPENED):
+            self._open_module(item)
+        home = module_name(kind)
+        is_a_sharded_layer = issubclass(kind, nn.Module) and home.startswith(_OF_SHARDING)  # FSDP makes its class
+        if kind in _PLAIN_CONTAINERS or (home.startswith(_NOT_OPENED) and not is_a_sharded_layer):
             return
         self._open_class(kind)
         variables = self._open_attributes(item)
@@ -198,8 +267,18 @@ class Reach:
             own = (held for name, held in variables.held.items() if name not in BOOKKEEPING)
             self._queue += [held for held in own if not is_outside(held)]
 
+    def _open_module(self, module: nn.Module) -> None:
+        self.modules.append(module)
+        self._queue += compat.registries_of(module)
+        count = len(self.hooks)
+        self._add_hooks(compat.hook_tables(module))
+        if (accelerates := vars(module).get(_OF_ACCELERATE)) is not None:  # whose methods its `forward` calls
+            self.hooks += [accelerates, compat.own_parameters(module), compat.own_buffers(module)]
+        if len(self.hooks) > count:
+            self._hooked.append(module)
+
     def _open_attributes(self, item: Any, is_wanted: Callable[[Any], bool] | None = None) -> Variables:
-        variables = Variables(item, self._attributes, is_wanted)
+        variables = Variables(item, self.attributes, is_wanted)
         if is_wanted is None:
             own = {name for name in variables.held if not (name.startswith("__") or name in BOOKKEEPING)}
             self._own_names |= own
@@ -207,7 +286,7 @@ class Reach:
                 self._mention(own)
         self._add(variables)
         for name, held in variables.held.items():
-            if name not in self._attributes.used:
+            if name not in self.attributes.used:
                 self._unnamed[name].append(held)
         return variables
 
@@ -217,7 +296,7 @@ class Reach:
 
     def _mention(self, names: Iterable[str]) -> None:
         for name in names:
-            self._attributes.used.add(name)
+            self.attributes.used.add(name)
             self._queue += self._unnamed.pop(name, ())
 
 
@@ -229,6 +308,17 @@ def is_outside(item: Any) -> bool:
     if _is_a_method(item):
         return is_outside(item.__self__)
     return kind in (random.SystemRandom, np.memmap) or origin_of(item) is Origin.OUTSIDE
+
+
+def _only_takes_notes(item: Any) -> bool:
+    """Whether a hook that only watches can do without it in a replay: a file, a tracker, a queue or the clock.
+
+    An iterator or a source of chance may well decide what the hook does.
+    """
+    owner = item.__self__ if _is_a_method(item) else item
+    if hasattr(type(owner), "__next__"):
+        return isinstance(owner, io.IOBase)
+    return is_outside(owner) or package_of(module_name(owner)) in ("datetime", "time")
 
 
 def _is_a_method(item: Any) -> bool:

@@ -5,27 +5,38 @@ import functools
 import operator
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+from torch import Tensor
+
+from fxdebug import compat
 from fxdebug.capture.context import is_replay
+from fxdebug.capture.isolation.hooks import is_users, only_watches
 from fxdebug.capture.isolation.reach import Reach, is_outside
-from fxdebug.capture.isolation.redirects import muted, redirect_of, redirected
+from fxdebug.capture.isolation.redirects import Substitutes, muted, redirect_of, redirected
 from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.schema.ops import words
-from fxdebug.tensors.containers import ATOMS
+from fxdebug.tensors.containers import ATOMS, find_tensors
 
 # Functions and methods of outside objects that only answer, so that a replay may really call them.
 _QUESTIONS = words("empty exists full getenv getpid is_dir is_file is_set isdir isfile qsize")
 _UNKNOWN = object()  # what a call would have returned
 
 
+class _Skipped(BaseException):
+    """Ends a hook that only watches, where it needs an answer from outside."""
+
+
 @switch
-def isolated(reach: Reach, on_question: Callable[[], None]) -> Steps[None]:
+def isolated(reach: Reach, on_question: Callable[[], None], may_write: Callable[[Tensor], None]) -> Steps[None]:
     """Run the block muted, with a stand-in for each outside object in reach. Afterwards all is as it was.
 
     No answer is made up. Where the block needs one that only a real call would give, `on_question` raises.
+    `may_write` hears of each tensor before a hook of the backward pass writes to it.
     """
-    with_stand_ins = functools.partial(_with_stand_ins, on_question=on_question)
+    hooks = _Hooks(on_question, may_write)
+    with_stand_ins = functools.partial(_with_stand_ins, on_question=hooks.on_question)
 
     def restore() -> None:
         for holder in reversed(reach.holders):
@@ -36,10 +47,71 @@ def isolated(reach: Reach, on_question: Callable[[], None]) -> Steps[None]:
         module = real(*args, **kwargs)
         return with_stand_ins(module) if len(args) > 1 and reach.has_read(args[1]) else module
 
-    with ensuring(restore), muted(), redirected({(builtins, "__import__"): import_module}):
+    def register_hook(real: Callable[..., Any], tensor: Tensor, hook: Any) -> Any:
+        return real(tensor, hooks.wrapped(hook, watches=hooks.is_watching) if is_users(hook) else hook)
+
+    substitutes: Substitutes = {(builtins, "__import__"): import_module, (Tensor, "register_hook"): register_hook}
+    with ensuring(restore), muted(), redirected(substitutes):
+        users = [(table, key) for table in reach.hook_tables for key, hook in table.items() if is_users(hook)]
+        watchers = [only_watches(table[key]) for table, key in users]
         for holder in reach.holders:
             holder.isolate(with_stand_ins)
+        for (table, key), watches in zip(users, watchers, strict=True):
+            table[key] = hooks.wrapped(table[key], watches=watches)
         yield
+
+
+class _Hooks:
+    """Runs the user's hooks in a replay."""
+
+    is_watching = False  # the running one only watches
+
+    def __init__(self, on_question: Callable[[], None], may_write: Callable[[Tensor], None]) -> None:
+        self._on_question, self._may_write = on_question, may_write
+
+    def on_question(self) -> None:
+        if self.is_watching:
+            raise _Skipped
+        self._on_question()
+
+    def wrapped(self, hook: Callable[..., Any], *, watches: bool) -> Callable[..., Any]:
+        """The hook, made to hand torch no stand-in for a tensor."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not is_replay():
+                return hook(*args, **kwargs)
+            outer, self.is_watching = self.is_watching, watches
+            try:
+                with compat.with_dispatch_mode(_Writes(self._may_write)) if compat.in_backward() else nullcontext():
+                    result = hook(*args, **kwargs)
+                if type(result) is _StandIn:
+                    self.on_question()
+                return result
+            except _Skipped:
+                return None
+            finally:
+                self.is_watching = outer
+
+        return run
+
+
+class _Writes(compat.EagerDispatchMode):
+    """Tells of each tensor that is about to be written in place. No recorder sees the ops of a backward pass."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, may_write: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._may_write = may_write
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for schema in compat.schemas_of(func):
+            given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+            written = [given.get(one.name) for one in schema.arguments if one.alias_info and one.alias_info.is_write]
+            for found in find_tensors(written):
+                self._may_write(found.tensor)
+        return func(*args, **kwargs)
 
 
 def _with_stand_ins(item: Any, on_question: Callable[[], None]) -> Any:
