@@ -13,21 +13,24 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _python_dispatch, checkpoint
 from torch.utils.data import dataloader
 
 from fxdebug.safety.interrupts import Steps, ensuring, let_through, suppress, switch
 
+Result = TypeVar("Result")
+
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _version_of = operator.attrgetter("_version")
-_module_code = nn.Module._wrapped_call_impl.__code__
+_module_call = nn.Module._wrapped_call_impl
 
 
 @switch
@@ -43,6 +46,8 @@ with_torch_function = _C._EnableTorchFunction
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
+# An autograd node's rank by age within its thread. The engine runs the youngest first.
+sequence_nr: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 running_autograd_node: Callable[[], Any] = _C._current_autograd_node
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 dynamo_callback: Callable[[], Any] = _eval_frame.get_eval_frame_callback
@@ -58,6 +63,7 @@ OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
 StopRecomputation = checkpoint._StopRecomputationError
+flatten_together: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
 each_norm = torch._foreach_norm
 find_nonfinite = torch._amp_foreach_non_finite_check_and_unscale_
 
@@ -69,6 +75,7 @@ VMAP_BATCH, VMAP_UNBATCH = (_VMAP, "_add_batch_dim"), (_VMAP, "_remove_batch_dim
 BATCHING_STEPS = (VMAP_BATCH[1], VMAP_UNBATCH[1])  # which an exported graph has nodes for
 MODULE_CALL = (nn.Module, "_call_impl")
 ENGINE_CALL = (torch.autograd, "_engine_run_backward")
+METHOD_DISPATCH = (torch._tensor, "handle_torch_function")  # from those methods that are written in Python
 MODE_POP = (torch.overrides, "_pop_mode_temporarily")  # around each call of a mode from torch's Python code
 TOTAL_NORM = (nn.utils.clip_grad, "_get_total_norm")  # the two halves of `clip_grad_norm_`
 CLIP_TO_NORM = (nn.utils.clip_grad, "_clip_grads_with_norm_")
@@ -110,7 +117,14 @@ def is_only_mode(mode: object) -> bool:
 
 
 def is_top_mode(mode: object) -> bool:
-    return function_mode_count() > 0 and _mode_at(function_mode_count() - 1) is mode
+    count = function_mode_count()
+    return count > 0 and _mode_at(count - 1) is mode
+
+
+def runs_plainly() -> bool:
+    """Whether an op is just that op: no mode, transform, autocast or tracer is on."""
+    is_intercepted = function_mode_count() or dispatch_mode_count() or in_func_transform()
+    return not (is_intercepted or _C._is_any_autocast_enabled() or _C._is_tracing())
 
 
 def has_mode(mode: object) -> bool:
@@ -203,6 +217,20 @@ def unobserved() -> Steps[None]:
         try:
             _C._set_grad_enabled(False)  # an interrupt could leave `no_grad` on
             yield
+        finally:
+            _C._set_grad_enabled(had_grad)
+
+
+def call_unobserved(function: Callable[..., Result], *args: Any) -> Result:
+    """`unobserved` for the paths of a healthy step, at a third of its cost."""
+    if dispatch_mode_count() or in_func_transform():
+        with unobserved():
+            return function(*args)
+    had_grad = torch.is_grad_enabled()
+    with no_torch_function():
+        try:
+            _C._set_grad_enabled(False)
+            return function(*args)
         finally:
             _C._set_grad_enabled(had_grad)
 
@@ -307,26 +335,24 @@ hook_tables: Callable[[nn.Module], tuple[dict[int, Any], ...]] = operator.attrge
 _gradient_hook_tables = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module], list[Tensor], list[Tensor]]:
-    """The modules under a root; those that may run the user's code; those with hooks; the buffers; the parameters."""
-    modules, custom, hooked, buffers, parameters, seen = [root], [], [], [], [], {id(root)}
+def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[Tensor], list[Tensor]]:
+    """The modules under a root; those that may run the user's code; the buffers; the parameters."""
+    modules, custom, buffers, parameters, seen = [root], [], [], [], {id(root)}
     for module in modules:
         state = module.__dict__
-        parameters += state["_parameters"].values()
+        if state["_parameters"]:
+            parameters += state["_parameters"].values()
         if state["_modules"]:
             for child in state["_modules"].values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     modules.append(child)
-        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
-            hooked.append(module)
-            custom.append(module)
-        elif type(module) not in _STOCK_MODULES:
+        if type(module) not in _STOCK_MODULES or state["_forward_hooks"] or state["_forward_pre_hooks"]:
             custom.append(module)
         # In training a norm only writes its statistics, and in evaluation it only reads them.
         if state["_buffers"] and not isinstance(module, nn.modules.batchnorm._NormBase):
             buffers += [buffer for buffer in state["_buffers"].values() if buffer is not None]
-    return modules, custom, hooked, buffers, [parameter for parameter in parameters if parameter is not None]
+    return modules, custom, buffers, [parameter for parameter in parameters if parameter is not None]
 
 
 def module_versions(state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -386,7 +412,9 @@ def plain_data(tensor: Tensor) -> Tensor | None:
 
 def has_storage(tensor: Tensor) -> bool:
     """Whether a dense tensor has memory to read. It has none if it is empty, freed, or a stand-in of `vmap`'s."""
-    return bool(_C._has_storage(tensor) and tensor.numel() and not (tensor._is_zerotensor() or is_freed(tensor)))
+    if not _C._has_storage(tensor) or tensor._is_zerotensor():
+        return False
+    return bool(tensor.numel() and tensor.untyped_storage().nbytes())
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -484,11 +512,6 @@ def in_backward() -> bool:
 def native_apply(function: type) -> Callable[..., Any]:
     """The C++ `apply` of a custom autograd Function."""
     return _C._FunctionBase.__dict__["apply"].__get__(None, function)
-
-
-def sequence_nr(node: Any) -> int:
-    """An autograd node's rank by age within its thread. The engine runs the youngest first."""
-    return int(node._sequence_nr())
 
 
 def input_count(node: Any) -> int:
@@ -700,20 +723,17 @@ def allocated_on(kind: str, index: int) -> int:
 
 def is_being_traced() -> bool:
     """Whether one of torch's own tracers is running the model on stand-ins."""
-    is_symbolic = getattr(nn.Module.__call__, "__code__", _module_code).co_name == "module_call_wrapper"
-    return bool(is_symbolic or torch.compiler.is_compiling() or _C._get_tracing_state()) or _is_making_a_graph()
-
-
-def _is_making_a_graph() -> bool:
+    call = nn.Module.__call__
+    if call is not _module_call and getattr(call, "__code__", _module_call.__code__).co_name == "module_call_wrapper":
+        return True
     if dispatch_mode_count() and _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None:
         return True
-    return bool(_C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+    return bool(is_compiling() or _C._is_tracing() or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
 
 
 def is_compilers_graph(module: nn.Module) -> bool:
     """Whether it is a piece of compiled code, which takes its arguments in one list and empties that."""
-    graph = module.graph if isinstance(module, torch.fx.GraphModule) else None
-    return type(getattr(graph, "_codegen", None)).__name__ == "_BoxedCodeGen"
+    return isinstance(module, torch.fx.GraphModule) and type(module.graph._codegen).__name__ == "_BoxedCodeGen"
 
 
 def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:

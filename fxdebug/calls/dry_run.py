@@ -164,7 +164,7 @@ def dry_run(
     run = DryRun(invocation, make_recorder(preserved))
     with (
         context.suspended(),
-        context.guarding(None, thread.out_dir),
+        context.unguarded(thread.out_dir),
         context.preserving(preserved),
         streams or keeping_the_streams(),
         compat.forced_eager(),

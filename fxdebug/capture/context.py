@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from fxdebug import compat
+from fxdebug.capture.backlog import Backlog
 from fxdebug.capture.specs import Spec
 from fxdebug.capture.tape import Note, Op, Scope, Tape, Value
 from fxdebug.capture.values import Values
@@ -31,6 +32,7 @@ class ActiveRecorder(Protocol):
     runs_eagerly: bool
     is_between_calls: bool
     is_for_a_graph: bool
+    backlog: Backlog | None
 
     def __torch_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
     def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any: ...
@@ -41,6 +43,7 @@ class ActiveRecorder(Protocol):
     def finish(self, op: Op, func: Any, args: Any, kwargs: Any, result: Any) -> None: ...
     def take_call(self, check: Any, invocation: Any, run_checked: Callable[[], Any]) -> Any: ...
     def start_new_tape_if_due(self) -> None: ...
+    def catch_up(self) -> None: ...
     def pause(self) -> None: ...
     def resume(self, *, has_updated: bool = False) -> None: ...
     def value_of(self, tensor: Tensor) -> Value: ...
@@ -115,15 +118,46 @@ def native() -> Switch[None]:
     return _setting(recorder=None, native=True)
 
 
-@switch
-def guarding(call: Guarded | None, out_dir: str | None, *, collects_modules: bool = False) -> Steps[None]:
-    """Run the block as a guarded call. With None, it is no part of the one around it."""
+def unguarded(out_dir: str | None) -> Switch[None]:
+    """Run the block natively, and as no part of the guarded call around it."""
+    return _setting(native=True, guarded=None, collects_modules=False, out_dir=out_dir)
+
+
+# A switch costs as much as a small op, so for the paths of a healthy step the next three take a function.
+
+
+def call_guarded(
+    call: Guarded | None, out_dir: str | None, collects_modules: bool, function: Callable[..., Any], *args: Any
+) -> Any:
+    """Call the function as a guarded call."""
     outer = thread.native, thread.guarded, thread.collects_modules, thread.out_dir
     try:
         thread.native, thread.guarded, thread.collects_modules, thread.out_dir = True, call, collects_modules, out_dir
-        yield
+        return function(*args)
     finally:
         thread.native, thread.guarded, thread.collects_modules, thread.out_dir = outer
+
+
+def call_natively(function: Callable[[], Any]) -> Any:
+    """Call the function as in `native`."""
+    outer = thread.recorder, thread.native
+    try:
+        thread.recorder, thread.native = None, True
+        return function()
+    finally:
+        thread.recorder, thread.native = outer
+
+
+def call_unrecorded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function as if nothing were recording. The recorder has to be the mode on top."""
+    recorder = thread.recorder
+    try:
+        thread.recorder = None
+        compat.pop_mode()
+        return function(*args, **kwargs)
+    finally:
+        thread.recorder = recorder
+        compat.push_mode(recorder)
 
 
 def in_layer() -> Switch[None]:

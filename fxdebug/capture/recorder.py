@@ -14,6 +14,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from sys import _getframe
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxdebug import compat
 from fxdebug.capture import context, graph_modules, specs, stacks
+from fxdebug.capture.backlog import Backlog, Entry
 from fxdebug.capture.fused_paths import fused_paths_kept
 from fxdebug.capture.modules import Site, tree_of
 from fxdebug.capture.nonfinite.taint import autocast_state
@@ -35,9 +37,9 @@ from fxdebug.safety import device_errors, faults
 from fxdebug.safety.interrupts import is_interrupt
 from fxdebug.tensors.containers import find_tensors, outputs_of
 from fxdebug.tensors.devices import is_distributed, join_streams
+from fxdebug.tensors.reading import ORDINARY
 
 _SHARDING_FOLDER = os.path.join(stacks.TORCH_FOLDER, "distributed", "fsdp")
-_NO_SUBCLASS = ((), (Tensor,))  # as the `types` of a call
 
 
 class Recorder(TorchFunctionMode):
@@ -52,6 +54,7 @@ class Recorder(TorchFunctionMode):
     inlines_checkpoints = False
     first_iterations = 8  # of a higher-order op's loop are recorded, and then those that raise or bring a new NaN
     is_between_calls = False  # it records a program, where each outermost call starts as if nothing were recording
+    backlog: Backlog | None = None  # while ops are put off, which only a program's recorder does
     skips_stock_stacks = True  # they hold none of the user's frames, and this saves a small MLP 1% of its step
 
     def load(self, tape: Tape, *, saves_calls: bool) -> None:
@@ -116,18 +119,24 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        op = None
+        op = entry = None
+        is_observed = False
         try:
             spec = specs.known.get(func) or specs.describe(func)  # which spares each op a call
-            if spec.role == "size":
-                self.size_read(spec, func, args, kwargs)
+            if self.is_between_calls and spec.can_wait and ORDINARY.issuperset(types):
+                entry = self.put_off(spec, func, args, kwargs, _getframe(1))
+            if entry is not None or spec.role == "ignored":
+                pass
+            elif spec.role == "size":
+                if self.backlog is None:
+                    self.size_read(spec, func, args, kwargs)
             elif spec.is_higher_order and subgraphs.can_open(self, spec, args):
                 func = functools.partial(subgraphs.run, self, spec, func)
-            elif spec.role != "ignored" and not self.tape.broken:
+            elif not self.tape.broken:
                 # No frame of torch's C++ counts, so frame 1 made the call.
                 stack = [] if self.scope.is_stock else walk(_getframe(1), SCOPE_CODE)
                 # A subclass or another mode would see our own reads. Hiding them is too dear to do always.
-                is_observed = types not in _NO_SUBCLASS or function_mode_count() > 0
+                is_observed = not ORDINARY.issuperset(types) or function_mode_count() > 0
                 if is_observed:
                     op = _hidden(self.begin, spec, args, kwargs, stack)
                 else:
@@ -138,15 +147,22 @@ class Recorder(TorchFunctionMode):
             result = func(*args, **kwargs) if kwargs else func(*args)
         except Exception:
             modes = autocast_state(), torch.is_grad_enabled()  # noqa: F841 - read from this frame, after they are left
+            if entry is not None:
+                self.catch_up()
+                op = entry.op
             raise
-        if op is not None:
-            try:
-                if is_observed:
-                    _hidden(self.finish, op, func, args, kwargs, result)
-                else:
-                    self.finish(op, func, args, kwargs, result)
-            except BaseException as fault:
-                self._give_up(fault, op)
+        try:
+            if entry is not None:
+                if self.backlog is not None and self.backlog.end_op(entry, result):
+                    return result
+                self.catch_up()
+                op = entry.op
+            if op is not None and is_observed:
+                _hidden(self.finish, op, func, args, kwargs, result)
+            elif op is not None:
+                self.finish(op, func, args, kwargs, result)
+        except BaseException as fault:
+            self._give_up(fault, op)
         return result
 
     def run_opaque(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, state: Sequence[Tensor] = ()) -> Any:
@@ -200,6 +216,13 @@ class Recorder(TorchFunctionMode):
 
     def resume(self, *, has_updated: bool = False) -> None:
         """Called when that step has ended, or calls its closure."""
+
+    def put_off(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Entry | None:
+        """Add an op to the backlog, if it can wait there. Only a recorder that is between calls is asked to."""
+        raise NotImplementedError
+
+    def catch_up(self) -> None:
+        """Record all that is in the backlog, and from then on each op at once."""
 
     def take_call(self, check: Any, invocation: Any, run_checked: Callable[[], Any]) -> Any:
         """Run an outermost call of a program. Only a recorder that is ever between calls is asked to."""

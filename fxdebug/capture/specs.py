@@ -37,6 +37,7 @@ _ROLES: dict[Role, frozenset[str]] = {
     "address": ops.words("data_ptr"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+_WRITE_NOTHING = ("read", "view", "closed", "compute")
 _NAMESPACES = ("nn.functional", "linalg", "special", "fft", "sparse")  # under `torch`
 
 
@@ -61,6 +62,7 @@ class Spec:
     is_higher_order: bool = False  # it may take subgraphs, as `cond` does
     is_glue: bool = False  # the work of such an op between the calls of its subgraphs
     may_transfer: bool = False  # between devices
+    can_wait: bool = False  # it writes to nothing, so it can be recorded later from its operands and results
     is_folded: bool = False  # a checked call that is one node of a program's step
     is_update: bool = False  # an optimiser's step, or the clipping before it
 
@@ -130,6 +132,7 @@ def _describe(func: Any) -> Spec:
         is_foreign=is_foreign,
         is_higher_order=is_higher_order,
         may_transfer=name in ops.TRANSFERS,
+        can_wait=name == "backward" or (role in _WRITE_NOTHING and not (inplace or writes or is_foreign)),
     )
 
 
@@ -153,7 +156,7 @@ def method_name(func: Any) -> str:
 
 def _describe_property(access: str, name: str) -> Spec:
     if access == "__get__" and name in ops.TENSOR_PROPERTIES:
-        return Spec(name, f"Tensor.{name}", role="view", repeatable=True)
+        return Spec(name, f"Tensor.{name}", role="view", repeatable=True, can_wait=True)
     if access == "__get__" and _ROLE_OF.get(name) == "size":
         return Spec(name, f"Tensor.{name}", role="size")
     if name in ("grad", "dtype"):

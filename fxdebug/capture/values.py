@@ -38,7 +38,7 @@ from fxdebug.tensors.containers import ATOMS, Found, find_tensors
 from fxdebug.tensors.reading import FLOATING
 from fxdebug.tensors.screen import is_surely_finite, read_nonfinite
 
-_LITERALS = ATOMS | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, range}
+LITERALS = ATOMS | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, range}
 _SAFE_ROLES = frozenset({"view", "closed"})
 _MAX_TAINTED_WRITES = 4
 _MAX_LITERAL_ITEMS = 32
@@ -91,7 +91,7 @@ class Values:
         converted = []
         for item in items:
             kind = type(item)
-            if kind in _LITERALS:
+            if kind in LITERALS:
                 converted.append(item)
             elif kind is Tensor or kind is Parameter or isinstance(item, Tensor):
                 value = self.by_id.get(id(item))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import sys
 from typing import Any
 
@@ -13,6 +14,7 @@ from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes, is_failure
 from fxdebug.blame.gradient import INNER, blame_backward_exception, blame_gradients, gradients_of
+from fxdebug.blame.output import read_results
 from fxdebug.calls import ranks
 from fxdebug.calls.errors import is_reported
 from fxdebug.calls.recording import handlers, judge_loss
@@ -21,11 +23,13 @@ from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.backward.scale import scale_of
 from fxdebug.capture.context import ActiveRecorder, thread
+from fxdebug.checking.step_recorders import StepRecorder
 from fxdebug.guard.backward import Guards
 from fxdebug.job import history
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job, latest_step, open_step
 from fxdebug.job.observer import Backward
+from fxdebug.job.step import Step
 from fxdebug.job.trained_models import PassedCall
 from fxdebug.reporting import policy, publish, refused_backward, unrecorded_loss
 from fxdebug.reporting.reporter import checks_of
@@ -33,6 +37,8 @@ from fxdebug.safety import device_errors, faults
 from fxdebug.tensors import screen
 
 Outcome = tuple[Any, BaseException | None]  # the engine's result, and what to raise
+
+_has_failed, _presumed_repeat = map(operator.attrgetter, ("check.failed", "check.presumed_repeat"))
 
 
 def run(call: EngineCall) -> Any:
@@ -43,7 +49,7 @@ def run(call: EngineCall) -> Any:
         refused_backward.report(call, error)
         raise
     if call.accumulates:
-        Job.current.loop.calls_since_backward.keep_latest(0)
+        Job.current.loop.calls_since_backward.clear()
     return result
 
 
@@ -52,48 +58,79 @@ def _run(call: EngineCall) -> Any:
     try:
         watched = BackwardPass(call)
         guards = Guards.find(watched)
-        watched.find_tapes(handlers, guards.ends if guards else ())
+        if guards is not None:
+            watched.ends = guards.ends
+        watched.find_tapes(handlers)
     except Exception as fault:
         faults.contain(fault, "watch this backward pass")
     if watched is None:
         return call.run()
-    recorder = _recorder_of_the_step(call)
+    lagging = _lagging_recorder(watched, guards)
+    recorder = None if lagging else _recorder_of_the_step(call)
     if not (watched.tapes or guards):
         if recorder is None or not recorder.tape.trees or not call.accumulates:
             return call.run()
         watched.tapes = [recorder.tape]  # no graph leads from the loss to the models, but it is their step
     try:
-        result, error = _run_observed(watched, guards, recorder)
+        result, error = _run_observed(watched, guards, recorder, lagging)
         _let_go(watched, guards)
     except BaseException:  # as in `ensuring`
         _let_go(watched, guards)
         raise
-    if recorder is not None:
+    if lagging is not None and lagging.backlog is not None:
+        lagging.backlog.is_over = True
+    elif (recorder := recorder or lagging) is not None:
         handlers[recorder.tape].end_step(call)
     if error is not None:
         raise error
     return result
 
 
-def _run_observed(watched: BackwardPass, guards: Guards | None, recorder: ActiveRecorder | None) -> Outcome:
+def _lagging_recorder(watched: BackwardPass, guards: Guards | None) -> ActiveRecorder | None:
+    """The program's recorder, if its tape can go on lagging behind this pass. Otherwise that catches up."""
+    recorder, call = thread.recorder, watched.call
+    if recorder is None or recorder.backlog is None:
+        return None
+    is_the_last = call.accumulates and not (call.retains_graph or call.creates_graph)
+    if is_the_last and guards is not None and not watched.tapes and recorder.backlog.awaits_backward:
+        return recorder
+    with faults.contained("watch this backward pass"):
+        recorder.catch_up()
+        watched.find_tapes(handlers)
+    return None
+
+
+def _catch_up(recorder: ActiveRecorder, watched: BackwardPass) -> None:
+    """Record the step after all, now that its backward pass has met something. The hooks were on all along."""
+    with faults.contained("watch this backward pass"):
+        recorder.catch_up()
+        watched.find_tapes(handlers)
+        recorder.tape.losses = read_results(recorder, watched.call.losses)
+        handlers[recorder.tape].has_run_backward = True
+
+
+def _run_observed(
+    watched: BackwardPass, guards: Guards | None, recorder: ActiveRecorder | None, lagging: ActiveRecorder | None
+) -> Outcome:
     """Judge the loss, run the pass and judge the gradients. If the pass trains, tell the job's observers."""
-    call = watched.call
-    is_the_jobs_own = watched.outer is None and thread.preserved is None  # not nested, nor in a dry run
-    passed = _note_training(watched, guards) if is_the_jobs_own and call.accumulates else []
-    if is_the_jobs_own and not call.accumulates:
-        latest_step().has_overflowed_in_grad = False
+    call, passed = watched.call, list[PassedCall]()
+    if watched.outer is None and thread.preserved is None:  # it is the job's own: not nested, nor in a dry run
+        if call.accumulates:
+            passed = _note_training(watched, guards, lagging)
+        else:
+            latest_step().has_overflowed_in_grad = False
     if call.creates_graph:
         _keep_traced(watched, guards)
     try:
         if recorder is not None:
             _judge_recorded_loss(recorder, watched)
-        if guards is not None and guards.has_a_step:
+        if guards is not None and guards.step is not None:
             guards.judge_loss(_unscaled_losses(watched))
-        is_known = any(one.check.failed or one.check.presumed_repeat for one in passed) and not ranks.has_peers()
-        watched.follows = not (is_known or latest_step().has_overflowed_in_grad)
-        outcome = _run_and_judge(watched, guards)
-        if passed and recorder is None and not any(one.check.failed for one in passed):
-            _judge_unrecorded_loss()
+        step = latest_step()
+        watched.follows = not (step.has_overflowed_in_grad or _is_known(passed))
+        outcome = _run_and_judge(watched, guards, lagging)
+        if passed and recorder is None and not any(map(_has_failed, passed)):
+            _judge_unrecorded_loss(step)
         return outcome
     finally:
         if passed:
@@ -101,13 +138,21 @@ def _run_observed(watched: BackwardPass, guards: Guards | None, recorder: Active
             Job.current.observers.backward_ended(Backward(passed, call, watched.roots, gradients))
 
 
-def _note_training(watched: BackwardPass, guards: Guards | None) -> list[PassedCall]:
+def _is_known(passed: list[PassedCall]) -> bool:
+    """Whether the pass can find nothing but what has had its report."""
+    return (any(map(_has_failed, passed)) or any(map(_presumed_repeat, passed))) and not ranks.has_peers()
+
+
+def _note_training(watched: BackwardPass, guards: Guards | None, lagging: ActiveRecorder | None) -> list[PassedCall]:
     """Add the pass's losses and calls to the training step. Returns those calls."""
     passed = []
     try:
-        passed += [PassedCall(check, tape.models(), tape) for tape, check in checks_of(watched.tapes).items()]
+        if watched.tapes:
+            passed += [PassedCall(check, tape.models(), tape) for tape, check in checks_of(watched.tapes).items()]
+        elif isinstance(lagging, StepRecorder) and guards is not None:
+            passed.append(PassedCall(lagging.reporter.check, guards.modules, None))
         if guards is not None:
-            passed += guards.passed()
+            passed += guards.passed
         if passed:
             _add_to_the_step(watched, passed)
         if ranks.has_peers() and policy.raises([call.check for call in passed]):
@@ -119,7 +164,7 @@ def _note_training(watched: BackwardPass, guards: Guards | None) -> list[PassedC
 
 def _add_to_the_step(watched: BackwardPass, passed: list[PassedCall]) -> None:
     step = open_step()
-    step.backward_line = stacks.nearest_user_frame(sys._getframe())
+    step.backward_line = stacks.nearest_user_frame(sys._getframe(6))  # past our own frames
     with compat.no_torch_function():
         scale = scale_of(watched.roots)
         for loss in watched.call.losses:
@@ -157,17 +202,17 @@ def _keep_traced(watched: BackwardPass, guards: Guards | None) -> None:
 def _checks(watched: BackwardPass, guards: Guards | None) -> list[Check]:
     checks = list(checks_of(watched.tapes).values())
     if guards is not None:
-        checks += [call.check for call in guards.passed()]
+        checks += guards.checks
     return checks
 
 
-def _judge_unrecorded_loss() -> None:
+def _judge_unrecorded_loss(step: Step) -> None:
     """Report a non-finite loss whose gradients were finite or will be skipped. A job survives it, so none raises."""
-    loss = latest_step().latest_loss()
+    loss = step.latest_loss()
     if math.isfinite(loss):
         return
     with faults.contained("judge the loss"):
-        trained = latest_step().trained.latest_first()[0]
+        trained = step.trained.latest_first()[0]
         message = f"the loss is {'NaN' if math.isnan(loss) else loss}"
         blame = Blame(trained.tape(), "nonfinite", "forward", None, message, is_in_unrecorded_loss=True)
         publish.report_nonfinite(trained.check, blame, may_raise=False)
@@ -182,23 +227,24 @@ def _recorder_of_the_step(call: EngineCall) -> ActiveRecorder | None:
     return recorder if call.accumulates or is_in_the_block_itself else None
 
 
-def _run_and_judge(watched: BackwardPass, guards: Guards | None) -> Outcome:
+def _run_and_judge(watched: BackwardPass, guards: Guards | None, lagging: ActiveRecorder | None) -> Outcome:
     """Run the engine with our hooks on. The device's own error may come from the engine or from our read."""
     try:
-        if watched.tapes:
+        if watched.tapes or lagging:
             watched.attach()
         elif guards is not None:
             guards.watch_the_loss()
     except Exception as fault:
         faults.contain(fault, "watch this backward pass")
     try:
-        if thread.recorder is None:
-            result = watched.call.run()
-        else:
-            with context.native():  # a module that a checkpoint or a hook calls is no part of the recording
-                result = watched.call.run()
+        # A module that a checkpoint or a hook calls is no part of the recording.
+        result = watched.call.run() if thread.recorder is None else context.call_natively(watched.call.run)
+        if lagging is not None and not _has_gone_well(watched, guards, result):
+            _catch_up(lagging, watched)
         return result, _judge_gradients(watched, guards, result)
     except Exception as error:
+        if lagging is not None and lagging.backlog is not None:
+            _catch_up(lagging, watched)
         if refused_backward.is_refusal(error):  # no node has failed
             if guards is not None:
                 guards.uncount()
@@ -206,6 +252,14 @@ def _run_and_judge(watched: BackwardPass, guards: Guards | None) -> Outcome:
             with faults.contained("find the failing node"):
                 _on_exception(watched, guards, error)
         raise
+
+
+def _has_gone_well(watched: BackwardPass, guards: Guards | None, result: Any) -> bool:
+    try:
+        return guards is not None and not watched.has_met_nonfinite and guards.first_bad(result) is None
+    except Exception as fault:
+        faults.contain(fault, "judge the gradients")
+        return False
 
 
 def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception) -> None:

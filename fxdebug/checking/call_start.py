@@ -67,7 +67,7 @@ def start(model: CheckedModel, invocation: Invocation, is_compiled: bool = False
     else:
         plan = model.schedule.plan_call(invocation, number, is_compiled=is_compiled)
     if plan.is_automatic:
-        model.guard.after_backward.keep_latest(0)
+        model.guard.after_backward.clear()
     check = open_check(model, invocation, number, plan)
     if (program := thread.recorder) is not None:
         return program.take_call(check, invocation, functools.partial(_run, check, invocation, dynamo_callback))

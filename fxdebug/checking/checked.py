@@ -118,7 +118,7 @@ def unchecked(model: Target) -> Target:
             job_lifecycle.ensure_started()  # an unpickled model may be the first that fxdebug meets
             memory = Job.current.model_of(mark[0]).guard
             for calls in (memory.awaiting_backward, memory.after_backward):
-                calls.keep_latest(0)
+                calls.clear()
             _hold_for_copies(mark[0])
             _let_go(mark[0])
         return model

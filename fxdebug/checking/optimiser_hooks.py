@@ -5,6 +5,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from fxdebug.blame.device import failed_kernel
 from fxdebug.blame.exception import causes, is_failure
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.calls.errors import is_reported
-from fxdebug.capture import context
+from fxdebug.capture import context, stacks
 from fxdebug.capture.backward.updates import note_step
 from fxdebug.capture.context import ActiveRecorder, is_standing_back, thread
 from fxdebug.checking.grad_scalers import report_unskipped_overflow
@@ -38,21 +39,26 @@ def before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     """Torch's hook before a step. The update is one node, so none of its ops are recorded but its closure's."""
     if is_dynamo_compiling():
         return None
-    report_unskipped_overflow(optimiser)
-    if not _is_a_step_of_the_job():
+    job, wrapper = Job.current, sys._getframe(1)
+    if job.loop.step.report_overflow is not None:
+        report_unskipped_overflow(optimiser)
+    if not _is_a_step_of_the_job(wrapper):
         return None
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    with faults.contained("follow the optimiser"), compat.no_torch_function():
-        tracked = Job.current.optimisers.track(optimiser)
+    job.loop.stepping = id(wrapper)
+    try:
+        tracked = job.optimisers.track(optimiser)
         if not tracked.is_ignored:
-            tracked.note_resumption(optimiser)
-            tracked.weight_check.before_step(optimiser)
-        if callable(closure):
-            open_step().closure_passes = 0
+            with compat.no_torch_function():
+                tracked.note_resumption(optimiser)
+                tracked.weight_check.before_step(optimiser)
+    except Exception as fault:
+        faults.contain(fault, "follow the optimiser")
     if thread.recorder is not None:
         thread.recorder.pause()
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         return None
+    open_step().closure_passes = 0
     recorded = functools.partial(_call_closure, thread.recorder, closure)
     if len(args) > 1:
         return (args[0], recorded, *args[2:]), kwargs
@@ -63,12 +69,15 @@ def after_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
     """Torch's hook after a step."""
     if is_dynamo_compiling():
         return
-    if _is_a_step_of_the_job():
+    wrapper = sys._getframe(1)
+    if _ends_a_step_of_the_job(wrapper):
         if thread.recorder is not None:
             thread.recorder.resume(has_updated=True)
-        with faults.contained("judge the update"), compat.unobserved():
-            _end_step(optimiser, is_skipped=_has_skipped_by_itself(optimiser))
-    note_step(optimiser)
+        try:
+            compat.call_unobserved(_end_step, optimiser, _has_skipped_by_itself(optimiser))
+        except Exception as fault:
+            faults.contain(fault, "judge the update")
+    note_step(optimiser, wrapper)
 
 
 def profiled_exit(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,7 +91,7 @@ def profiled_exit(original: Callable[..., Any]) -> Callable[..., Any]:
         result = original(self, exc_type, exc_value, traceback)
         if exc_value is not None and not is_dynamo_compiling():
             with faults.contained("report the update's exception"):
-                if self.name.startswith("Optimizer.step#") and _is_a_step_of_the_job():
+                if self.name.startswith("Optimizer.step#") and _ends_a_step_of_the_job(sys._getframe(1)):
                     _after_exception(sys._getframe(1).f_locals["self"], exc_value)
         return result
 
@@ -190,25 +199,33 @@ def _recorded(recorder: ActiveRecorder | None) -> TrainedModel | None:
     return next((TrainedModel(check, [], weakref.ref(tape)) for tape, check in checks.items()), None)
 
 
-def _is_a_step_of_the_job() -> bool:
-    """False for a step in a dry run or a backward pass, or inside another optimiser's, such as a wrapper's."""
+def _is_a_step_of_the_job(wrapper: FrameType) -> bool:
+    """False for a step in a dry run or a backward pass, or inside another optimiser's. `wrapper` is torch's frame."""
     if thread.preserved is not None or compat.in_backward() or is_standing_back():
         return False
-    wrapper = sys._getframe(2)  # frame 1 is the hook, which torch's wrapper of `step` calls
-    code, frame = wrapper.f_code, wrapper.f_back
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
-    return frame is None
+    if not Job.current.loop.stepping:
+        return True
+    return not any(frame.f_code is wrapper.f_code for frame in stacks.frames_above(wrapper.f_back))
+
+
+def _ends_a_step_of_the_job(wrapper: FrameType) -> bool:
+    loop = Job.current.loop
+    if loop.stepping != id(wrapper):
+        return False
+    loop.stepping = 0
+    return True
 
 
 def _trained_by(optimiser: Optimizer, tracked: TrackedOptimiser) -> TrainedModel | None:
     """The model that this step has run backward through, and that the optimiser updates."""
     models = latest_step().trained.latest_first()
-    known = next((one for one in models if one.check.model.optimiser is tracked), None)
-    return known or next((one for one in models if one.holds_any(parameters_of(optimiser))), None)
+    for one in models:
+        if tracked in one.check.model.optimisers:
+            return one
+    return next((one for one in models if one.holds_any(parameters_of(optimiser))), None)
 
 
-def _end_step(optimiser: Optimizer, *, is_skipped: bool) -> None:
+def _end_step(optimiser: Optimizer, is_skipped: bool) -> None:
     job = Job.current
     tracked = job.optimisers.track(optimiser)
     trained = _trained_by(optimiser, tracked)
@@ -227,23 +244,23 @@ def _end_step(optimiser: Optimizer, *, is_skipped: bool) -> None:
 
 def _measure(optimiser: Optimizer, tracked: TrackedOptimiser, trained: TrainedModel | None, is_skipped: bool) -> Update:
     """Count the step, and read all that the observers want to know of it."""
-    job, step = Job.current, latest_step()
-    number = tracked.count_step(job.loop.optimiser)
+    job = Job.current
+    loop, step = job.loop, job.loop.step
+    number = tracked.count_step(loop.optimiser)
     tracked.stepped_at = next(job.optimisers.clock)
-    job.loop.optimiser = tracked
+    loop.optimiser = tracked
     step.is_over = True
-    if trained is not None:
-        trained.check.model.optimiser = tracked
-        trained.check.model.schedule.is_trained = True
+    if trained is not None and trained.check.model.optimiser is not tracked:
+        trained.check.model.note_update(tracked)
     norms = spoiled = None
     if not is_skipped:
-        norms = UpdateNorms(optimiser, step.known_gradients())
+        norms = UpdateNorms(optimiser, step.gradients)
         spoiled = tracked.weight_check.after_step(norms, number)
     tracked.has_bad_weights = tracked.weight_check.holds_nan
-    has_failed = any(one.has_failed for one in step.trained.latest_first())
-    series = _series(step, norms)
-    series.update(job.memory.end_update())
-    return Update(optimiser, tracked, is_skipped, step, number, series, norms, spoiled, trained, has_failed)
+    series = _series(step, norms) | job.memory.end_update()
+    return Update(
+        optimiser, tracked, is_skipped, step, number, series, norms, spoiled, trained, step.trained.has_failed
+    )
 
 
 def _series(step: Step, norms: UpdateNorms | None) -> dict[str, float]:
@@ -251,8 +268,8 @@ def _series(step: Step, norms: UpdateNorms | None) -> dict[str, float]:
     if norms is None:
         return series
     series["grad_norm"] = norms.grad_norm
-    if (rate := norms.rate()) is not None:
-        series["lr"] = rate
+    if norms.rate is not None:
+        series["lr"] = norms.rate
     if step.clipping is not None:
         series["grad_norm"] = max(*step.clipping.norm.get(), norms.grad_norm)  # it may have clipped only some weights
         series["max_norm"] = step.clipping.max_norm

@@ -213,6 +213,27 @@ def _set_mode(original: Callable[..., Any]) -> Callable[..., Any]:
     return train
 
 
+def _zero_grad(original: Callable[..., None]) -> Callable[..., None]:
+    """Spare a program's recorder the three looks at each weight's `.grad`, which make no op."""
+
+    @functools.wraps(original)
+    def zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
+        if is_dynamo_compiling() or args or not kwargs.get("set_to_none", True):
+            return original(self, *args, **kwargs)
+        recorder = thread.recorder
+        try:
+            if recorder is None or not recorder.is_between_calls or not compat.is_top_mode(recorder):
+                return original(self, **kwargs)
+            return context.call_unrecorded(original, self, **kwargs)
+        except Exception as error:
+            if recorder is None and not thread.native:
+                tracebacks.drop_own_frames(error)
+            raise
+
+    compat.hide_from_dynamo(zero_grad, callees_too=False)
+    return zero_grad
+
+
 def _weak_references(original: Any) -> Any:
     """Hide our weak references from `swap_tensors`, which converts modules and refuses a tensor that has any."""
 
@@ -230,6 +251,9 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(*compat.FUNCTION_APPLY, _FunctionApply),
     Patch(torch.jit.ScriptFunction, "__call__", _script_call),
     Patch(nn.functional, "handle_torch_function", _python_dispatch),
+    Patch(*compat.METHOD_DISPATCH, _python_dispatch),
+    Patch(torch.optim.Optimizer, "zero_grad", _zero_grad),
+    Patch(nn.Module, "zero_grad", _zero_grad),
     Patch(*compat.MODE_POP, _mode_pop),
     Change(grad_scalers.patch_all, grad_scalers.unpatch_all),
     Change(lambda: None, whole_weights.unpatch),  # these two go in with the first call that has a process group

@@ -78,7 +78,10 @@ class StepRecorder(Recorder, abc.ABC):
         if context.is_standing_back():
             return call(module, *args, **kwargs)
         Job.current.observers.call_begins(self.reporter.check.model, module, args)
-        self.before_call(module, args, kwargs)
+        self.resume()
+        self.before_call(module)
+        if self.tape.is_block:
+            note_inputs(self.reporter.check, module, args, kwargs)
         first = len(self.tape.ops)
         excerpt = self._begin_excerpt(self.reporter.check, module, args, kwargs)
         result = Recorder.run(self, call, module, args, kwargs)
@@ -110,11 +113,12 @@ class StepRecorder(Recorder, abc.ABC):
         op = Recorder.begin(self, spec, args, kwargs, stack)
         if op is not None and spec.role == "read" and spec.name != "backward":
             self.note_read(op)
-        self._has_written = self._has_written or bool(op and op.targets)
+        if op is not None and op.targets:
+            self._has_written = True
+            Job.current.loop.step.gradients = None  # a write through `.data` moves no version
         return op
 
-    def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.resume()
+    def before_call(self, module: nn.Module) -> None:
         with faults.contained("start recording"), compat.no_torch_function():
             if self._is_step_over(module):
                 self.start_new_tape()
@@ -123,8 +127,6 @@ class StepRecorder(Recorder, abc.ABC):
             self._forget_state(module)
             if ranks.has_peers():
                 self.reporter.check.syncs_gradients &= ranks.syncs_gradients(module)
-            if self.tape.is_block:
-                note_inputs(self.reporter.check, module, args, kwargs)
 
     def after_call(self, result: Any) -> Any:
         return result
@@ -135,14 +137,14 @@ class StepRecorder(Recorder, abc.ABC):
 
     def pause(self) -> None:
         self.report_skipped_losses()  # while it is still their step, with their weights
-        if self.scope is self.tape.root and compat.is_top_mode(self):
+        if self.scope.parent is None and compat.is_top_mode(self):
             self._paused_over = compat.function_mode_count() - 1
             compat.pop_mode()
 
     def resume(self, *, has_updated: bool = False) -> None:
         self._has_updated |= has_updated
         if self._paused_over == compat.function_mode_count():
-            if not compat.has_mode(self):
+            if not (self._paused_over and compat.has_mode(self)):
                 compat.push_mode(self)
             self._paused_over = None
 

@@ -78,8 +78,8 @@ class _WatchRecorder(BlockRecorder):
         self._model = model
         self._frame = frame
 
-    def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        super().before_call(module, args, kwargs)
+    def before_call(self, module: nn.Module) -> None:
+        super().before_call(module)
         if self._first_judged is None:
             self._first_judged = len(self.tape.ops)
         if (error := self.take_error()) is not None:

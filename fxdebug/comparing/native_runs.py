@@ -32,7 +32,7 @@ def run_natively(side: Side, *, backward: bool, reach: Reach | None = None, is_w
     widening = Widening(written=reach.written)
     with (
         context.suspended(),
-        context.guarding(None, None),
+        context.unguarded(None),
         context.preserving(preserved),
         keeping_the_streams(),
         compat.backward_on_this_thread(),

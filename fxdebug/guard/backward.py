@@ -1,10 +1,12 @@
 """Guard mode's backward pass: screen the leaves' gradients, and replay the call if one isn't finite."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxdebug import compat
 from fxdebug.blame.blame import Blame, error_text
@@ -30,13 +32,17 @@ from fxdebug.tensors import screen
 Arrived = dict[GuardedCall, dict[int, Tensor]]  # the gradients of each call's outputs
 
 _LEAST_DIVISOR = 1024  # of gradients that have overflowed, so that they are sure not to do so again
+_first_node = operator.attrgetter("start.first_node")
 
 
 class Guards:
     """The guarded calls that one backward pass runs through, or inside of."""
 
-    _step: GuardedCall | None = None  # the one that has started this pass itself
+    step: GuardedCall | None = None  # the one that has started this pass itself
     _born_in = ""  # the first autograd node of the loss that made a non-finite gradient
+    _unwatched: Any = None  # its last, which needs no hook
+    _bad: tuple[Tensor, screen.Bounds] | None = None
+    _is_screened = False
 
     def __init__(self, watched: BackwardPass) -> None:
         self._watched = watched
@@ -46,6 +52,9 @@ class Guards:
         self._outputs: list[Any] = []
         self._nearest: list[Any] = []  # the first autograd nodes from the roots on
         self._loss_screens: screen.Queue[str] = screen.Queue()
+        self.passed: list[PassedCall] = []
+        self.checks: list[Check] = []
+        self.modules: list[nn.Module] = []
         self.ends: set[Any] = set()  # the outputs below which lies nothing but the call itself
         self._is_whole = True  # the leaves are the calls' parameters, so their graphs need no walk
 
@@ -59,17 +68,26 @@ class Guards:
             guards._add_step(thread.guarded)
         if has_tags:
             guards._find_tags()
+        for call in guards._arrived:
+            guards.passed.append(PassedCall(call.check, call.start.roots, call.tape))
+            guards.checks.append(call.check)
+            guards.modules += call.start.roots
         return guards if guards._arrived else None
-
-    @property
-    def has_a_step(self) -> bool:
-        return self._step is not None
 
     def watch_the_loss(self) -> None:
         """Screen the gradients in the first nodes of a loss that nothing has recorded."""
-        first = min(call.start.first_node for call in self._arrived)
-        of_the_loss = [node for node in self._nearest if compat.sequence_nr(node) >= first and not self.is_inside(node)]
-        self._hooks += [node.register_hook(self._screen_in_the_loss) for node in of_the_loss]
+        first = min(map(_first_node, self._arrived))
+        of_the_loss = []
+        for node in self._nearest:
+            if node not in self.ends and compat.sequence_nr(node) >= first and not self.is_inside(node):
+                of_the_loss.append(node)
+        if of_the_loss and len(self._nearest) < SHALLOW and self._feeds_only_calls(of_the_loss[-1]):
+            self._unwatched = of_the_loss.pop()  # a bad gradient that arrives, and that no other has made, is its
+        for node in of_the_loss:
+            self._hooks.append(node.register_hook(self._screen_in_the_loss))
+
+    def _feeds_only_calls(self, node: Any) -> bool:
+        return {None, *self.ends}.issuperset(map(operator.itemgetter(0), node.next_functions))
 
     def is_inside(self, node: Any) -> bool:
         """Whether one of the calls made this autograd node."""
@@ -77,11 +95,14 @@ class Guards:
 
     def _maker(self, node: Any) -> GuardedCall | None:
         number = compat.sequence_nr(node)
-        return next((call for call in self._arrived if call.start.first_node <= number < call.start.end_node), None)
+        for call in self._arrived:
+            if call.start.first_node <= number < call.start.end_node:
+                return call
+        return None
 
     def judge_loss(self, losses: Sequence[Tensor]) -> None:
         """Judge the loss of a backward inside a guarded step, while the weights are still those that made it."""
-        step, error = self._step, None
+        step, error = self.step, None
         if step is None:
             return
         with faults.contained("judge the loss"):
@@ -92,16 +113,13 @@ class Guards:
         if error is not None:
             raise error
 
-    def passed(self) -> list[PassedCall]:
-        return [PassedCall(call.check, call.start.roots, call.tape) for call in self._arrived]
-
     def bare(self) -> tuple[Check, Tape]:
         """The call that is nearest to the loss, for a failure that no replay can explain."""
         call = next(iter(self._arrived))
         return call.check, call.start.bare_tape()
 
     def explain_exception(self, error: Exception) -> Blamed | None:
-        reached = {call: arrived for call, arrived in self._arrived.items() if arrived or call is self._step}
+        reached = {call: arrived for call, arrived in self._arrived.items() if arrived or call is self.step}
         if not reached:
             return self._blame_the_loss(error)
         blamed = _best(
@@ -138,14 +156,20 @@ class Guards:
                 return Blamed(call.check, blame)
         return None
 
+    def first_bad(self, results: Any) -> tuple[Tensor, screen.Bounds] | None:
+        """Screen the leaves' gradients, or the `results` of `grad`, unless that is done."""
+        if not self._is_screened:
+            self._bad = self._first_bad_leaf() if self._call.accumulates else _first_bad_result(results)
+            self._is_screened = True
+        return self._bad
+
     def result(self, results: Any) -> BackwardResult:
-        """Screen the leaves' gradients, or the `results` of `grad`, and explain one that isn't finite."""
-        modules = [root for call in self._arrived for root in call.start.roots]
+        """Explain a gradient that isn't finite."""
         for call in self._arrived:
             if call.check.plan.is_automatic and not call.is_finished:
                 replay_check.after_a_backward(call.start)
-        result = BackwardResult([call.check for call in self._arrived], modules, self._call.accumulates)
-        bad = self._first_bad_leaf() if result.accumulates else _first_bad_result(results)
+        result = BackwardResult(self.checks, self.modules, self._call.accumulates)
+        bad = self.first_bad(results)
         if bad is None:
             return result
         result.note_nonfinite(self._watched)
@@ -160,8 +184,8 @@ class Guards:
 
     def uncount(self) -> None:
         """Forget a pass that autograd has refused, so that the step which started it can still be replayed."""
-        if self._step is not None:
-            self._step.start.backwards -= 1
+        if self.step is not None:
+            self.step.start.backwards -= 1
 
     def release(self) -> None:
         for hook in self._hooks:
@@ -172,7 +196,7 @@ class Guards:
 
     def _add_step(self, step: GuardedCall) -> None:
         step.start.backwards += 1
-        self._step = step
+        self.step = step
         self._arrived[step] = {}
         self._outputs = list(self._watched.roots)
         self._is_whole = False
@@ -184,9 +208,10 @@ class Guards:
             if TAGS in node.metadata and self._await(node):
                 self.ends.add(node)
                 continue
-            below = dict.fromkeys(child for child, _ in node.next_functions if child is not None and child not in seen)
-            seen.update(below)
-            nodes += [child for child in below if type(child) is not compat.AccumulateGrad]
+            for child, _ in node.next_functions:
+                if child is not None and child not in seen and type(child) is not compat.AccumulateGrad:
+                    seen.add(child)
+                    nodes.append(child)
         for node in nodes[SHALLOW:]:
             compat.free_gently(node)
         self._nearest = nodes[:SHALLOW]
@@ -218,15 +243,17 @@ class Guards:
     def _first_bad_leaf(self) -> tuple[Tensor, screen.Bounds] | None:
         bad_before_the_reduction = whole_weights.screens()
         measured, bad = screen.read_gradients(self._leaves())
-        latest_step().gradients = measured if bad is None else None
+        latest_step().note_gradients(measured if bad is None else None)
         return bad or bad_before_the_reduction()
 
     def _leaves(self) -> list[Tensor]:
         """The calls' parameters and the graph's leaves. The graph lacks FSDP's shards and a reentrant checkpoint's."""
-        parameters = [p for call in self._arrived for p in call.start.parameters]
         if self._is_whole and len(self._arrived) == 1:
-            return parameters
-        leaves = {id(parameter): parameter for parameter in parameters}
+            return next(iter(self._arrived)).start.parameters
+        parameters = list(itertools.chain.from_iterable(call.start.parameters for call in self._arrived))
+        leaves = dict(zip(map(id, parameters), parameters, strict=True))
+        if self._is_whole:
+            return list(leaves.values())
         count = len(leaves)
         leaves |= {
             id(node.variable): node.variable for node in walk(self._outputs) if type(node) is compat.AccumulateGrad
@@ -274,7 +301,7 @@ class Guards:
         blamed = self._explain(bounds, shrunk)
         if blamed is None or blamed.blame.red is None or blamed.blame.is_in_unrecorded_loss:
             return None
-        blamed.blame.is_incurable |= self._step is None  # a step scales its own loss in the replay too
+        blamed.blame.is_incurable |= self.step is None  # a step scales its own loss in the replay too
         return blamed
 
     def _explain(self, bounds: screen.Bounds, gradients: Arrived | None = None) -> Blamed | None:
@@ -291,7 +318,7 @@ class Guards:
             blame.is_in_unrecorded_loss = True
             blame.notes = []
         if blame.is_in_unrecorded_loss:  # the replay knows only its own first node
-            blame.facts = {"autograd_node": born_in}
+            blame.facts = {"autograd_node": born_in or (self._unwatched.name() if self._unwatched else "")}
             blame.bad_values = None
         return blamed
 

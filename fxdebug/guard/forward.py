@@ -15,7 +15,6 @@ from fxdebug.guard.doubtful_results import complaint, doubtful_results
 from fxdebug.job.check import Check
 from fxdebug.job.job import Job
 from fxdebug.job.observer import ReturnedCall
-from fxdebug.job.schedule import Way
 from fxdebug.reporting import policy, publish, refused_backward
 from fxdebug.safety import faults
 from fxdebug.tensors import screen
@@ -24,16 +23,14 @@ from fxdebug.tensors.containers import outputs_of
 
 def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
     """Make a guarded call. `dynamo_callback` is that of a `torch.compile` around it, switched off for our own code."""
-    call = _prepare(check, invocation)
-    collects_modules = call is not None and invocation.root is None
+    call, out_dir = _prepare(check, invocation), check.options.out_dir
+    collects_modules = call is not None and invocation.module is None and invocation.owner is None
     try:
-        with context.guarding(call, check.options.out_dir, collects_modules=collects_modules):
-            if call is not None and check.plan.way is Way.SAMPLED:
-                result = sampling.run(call)
-            else:
-                result = run_natively(
-                    invocation.call, invocation.module, invocation.args, invocation.kwargs, dynamo_callback
-                )
+        if call is None or check.plan.is_native:
+            what = invocation.call, invocation.module, invocation.args, invocation.kwargs, dynamo_callback
+            result = context.call_guarded(call, out_dir, collects_modules, run_natively, *what)
+        else:
+            result = context.call_guarded(call, out_dir, collects_modules, sampling.run, call)
         to_raise = None
         try:
             to_raise = None if call is None else _judge(call, result)
@@ -89,6 +86,8 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
         return None
     found = screen.read_nonfinite(tensors)
     start.wait()
+    if not found and len(tensors) == 1:
+        return None
     doubtful = [one for one in doubtful_results(tensors, found, check.model) if one not in call.memory.meant]
     if not doubtful or check.failed or check.options.on_nonfinite == "ignore":
         return None

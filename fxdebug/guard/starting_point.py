@@ -62,7 +62,7 @@ class StartingPoint:
             return
         self.roots.append(root)
         first = len(self._contents.tensors)
-        modules, custom, _, buffers, parameters = compat.survey(root)
+        modules, custom, buffers, parameters = compat.survey(root)
         self.modules.update(modules)
         self._training.append((modules, list(map(_is_training, modules))))
         self.parameters += parameters

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from fxdebug.safety.weak import WeakTable
 
-MAX_AWAITING = 64  # calls
+MAX_AWAITING = 1024  # calls
 
 _ROUTINE_FALLS, _LOW_SCALE = 3, 16
 

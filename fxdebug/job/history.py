@@ -1,7 +1,6 @@
 """The numbers of each training step, in bounded memory."""
 
 import dataclasses
-from array import array
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -57,6 +56,10 @@ class Row:
     parameters: Sequence[int] = ()  # the ids of those that got a gradient
     weight_norms: Sequence[float] = ()
     grad_norms: Sequence[float] = ()
+    has_read_weights: bool = True  # or else those norms are a few steps old, and have hardly changed since
+
+    def read_weight_norms(self) -> dict[int, float]:
+        return dict(zip(self.parameters, self.weight_norms, strict=True)) if self.has_read_weights else {}
 
 
 @dataclass
@@ -67,8 +70,6 @@ class Log:
     peaks: Thinned[tuple[int, dict[Hashable, float]]] = field(default_factory=lambda: Thinned(12))
 
     def add(self, row: Row, peaks: dict[Hashable, float]) -> None:
-        row.weight_norms = array("d", row.weight_norms)  # a quarter of a list's memory
-        row.grad_norms = array("d", row.grad_norms)
         self.rows.append(row)
         if peaks:
             self.peaks.append((row.step, peaks))
@@ -88,7 +89,7 @@ class Log:
         peaks = self.peaks.entries()
         return dataclasses.replace(
             History(tuple(row.step for row in rows), _curves([row.series for row in rows], names), None),
-            weight_norms=_curves([dict(zip(r.parameters, r.weight_norms, strict=True)) for r in rows], parameters),
+            weight_norms=_curves([row.read_weight_norms() for row in rows], parameters),
             grad_norms=_curves([dict(zip(r.parameters, r.grad_norms, strict=True)) for r in rows], parameters),
             peak_steps=tuple(step for step, _ in peaks),
             peaks=_curves([found for _, found in peaks], nodes),

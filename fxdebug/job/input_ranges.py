@@ -1,6 +1,5 @@
 """How large each input usually is, and the element that is far outside that."""
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -12,7 +11,6 @@ from fxdebug.capture.batches import samples_in
 from fxdebug.job.sample_names import find_sample
 from fxdebug.schema.circumstances import OutlierFacts
 from fxdebug.tensors import reading
-from fxdebug.tensors.screen import Bounds
 
 _FAR = 1e3  # times the largest value so far
 _FAR_WITHIN = 1e6  # times the tensor's own median, which is all there is to go by at first
@@ -53,9 +51,9 @@ class InputRanges:
     def __init__(self) -> None:
         self._ranges: dict[Hashable, _Range] = {}
 
-    def take_in(self, key: Hashable, name: str, bounds: Bounds, tensor: Tensor | None) -> Outlier | None:
+    def take_in(self, key: Hashable, name: str, largest: float, tensor: Tensor | None) -> Outlier | None:
         """Widen an input's range, unless it holds an outlier, which is returned."""
-        largest, known = bounds.largest, self._ranges.get(key)
+        known = self._ranges.get(key)
         is_far = largest > (_FAR_WITHIN if known is None else _FAR * max(known.largest, 1))
         if is_far and tensor is not None and (outlier := _describe(name, tensor, known)) is not None:
             return outlier
@@ -66,9 +64,9 @@ class InputRanges:
         return None
 
 
-def is_mask(bounds: Bounds, dtype: torch.dtype) -> bool:
+def is_mask(low: float, high: float, dtype: torch.dtype) -> bool:
     """Whether its least element is one of the customary stand-ins for minus infinity."""
-    return bounds.high in (0, bounds.low) and bounds.low in (-1e4, -1e9, torch.finfo(dtype).min, -math.inf)
+    return high in (0, low) and low in (-1e4, -1e9, torch.finfo(dtype).min)
 
 
 def _describe(name: str, tensor: Tensor, known: _Range | None) -> Outlier | None:

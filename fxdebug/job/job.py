@@ -40,6 +40,7 @@ class TrainingLoop(threading.local):
     """What one thread has just done."""
 
     optimiser: TrackedOptimiser | None = None  # that took the latest step
+    stepping = 0  # the id of the frame in which torch wraps the step that is under way
     # The latest call whose NaN was only warned of, and its results. The next module may be handed them.
     warned_model: CheckedModel | None = None
     warned_results: Sequence[weakref.ref[Tensor]] = ()

@@ -22,6 +22,7 @@ from fxdebug.tensors import devices
 CALLS_KEPT, UPDATES_KEPT = 8, 16
 
 _SHARE = 0.001  # of the job's time, that the readings at one point may take
+_FIRST, _ALLOWANCE = 48, 0.002  # readings that are taken whatever they cost, and then seconds at once
 _KEPT = 16  # readings
 _SETTLED = 3  # readings, by which an optimiser's state and the libraries' workspaces are made
 
@@ -32,33 +33,35 @@ class Gauge:
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}
         self.readings = Readings()
-        self._budget = Budget(_SHARE)
+        self._budget = Budget(_SHARE, _ALLOWANCE)
 
     def read_if_due(self) -> bool:
-        if not self._budget.has_time():
+        is_early = self.readings.count < _FIRST
+        if not (is_early or self._budget.has_time()):
             return False
         self.latest = _in_use()
         self.readings.add(self.latest)
-        self._budget.spend()
+        if not is_early:
+            self._budget.spend()
         return True
 
 
 class Readings:
     """Some of a gauge's readings, evenly spread from the first that was settled."""
 
-    _count = 0
+    count = 0
 
     def __init__(self) -> None:
         self._kept: Thinned[dict[str, float]] = Thinned(_KEPT)
 
     def add(self, reading: dict[str, float]) -> None:
-        self._count += 1
-        if self._count >= _SETTLED:
+        self.count += 1
+        if self.count >= _SETTLED:
             self._kept.append(reading)
 
     def of(self, series: str) -> list[int]:
         kept = self._kept.entries()
-        spread = kept if self._count < _SETTLED + 2 * _KEPT else [*kept[:-_KEPT], kept[-1]]
+        spread = kept if self.count < _SETTLED + 2 * _KEPT else [*kept[:-_KEPT], kept[-1]]
         return [int(reading.get(series, 0)) for reading in spread]
 
     def growth(self, series: str) -> int:
@@ -117,7 +120,8 @@ class MemoryLog:
         self.at_updates.read_if_due()
         self.updates.append(compat.next_sequence_nr())
         self.training.end_step()
-        self.since_update = Readings()
+        if self.since_update.count:
+            self.since_update = Readings()
         return self.at_updates.latest
 
 

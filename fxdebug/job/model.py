@@ -1,6 +1,7 @@
 """What is remembered about a checked model between its calls. None of it is copied or pickled."""
 
 import itertools
+import math
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from fxdebug.job.incidents import Incident, Incidents
 from fxdebug.job.input_ranges import InputRanges
 from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.job.schedule import Schedule
+from fxdebug.safety.weak import WeakTable
 
 
 class CheckedModel:
@@ -19,6 +21,7 @@ class CheckedModel:
 
     optimiser: TrackedOptimiser | None = None  # the one that last updated it
     finite_call: int | None = None  # the call behind the latest backward, if its gradients were all finite
+    graph_size = math.inf  # the bytes that the graph of a call holds at most, with the weights, once that is known
     gradients_are_bad = False  # the latest backward left a non-finite gradient, which `.grad` may still hold
     # With several ranks: a failure of this rank whose gradients are not yet reduced, and what to raise then.
     has_unsynced_failure = False
@@ -35,12 +38,18 @@ class CheckedModel:
         self.schedule = Schedule(options, self.incidents)
         self.input_ranges = InputRanges()
         self.guard = GuardMemory()
+        self.optimisers: WeakTable[TrackedOptimiser, None] = WeakTable()  # all that have updated it
         self.old_tapes: deque[list[weakref.ref[Tape]]] = deque()  # of each of the last few backward passes
         self._calls: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
     def count_call(self, path: str = "") -> int:
         """The number of a new call of the model, or of its part at this path."""
         return next(self._calls[path])
+
+    def note_update(self, optimiser: TrackedOptimiser) -> None:
+        self.optimiser = optimiser
+        self.optimisers[optimiser] = None
+        self.schedule.is_trained = True
 
     def presume_repeat(self) -> Incident | None:
         """The incident that the next check will repeat if it fails, since the weights are still spoiled.

@@ -67,6 +67,9 @@ class TrackedOptimiser:
 
     def count_step(self, previous: "TrackedOptimiser | None") -> int:
         """Count a step that came after one of `previous`, and return its number."""
+        if previous is self and self._leader is None and not self._turns_due:  # it takes no turns with another
+            self.steps += 1
+            return self.steps
         leader = None if previous is None else previous.leader
         followed_at = self._followed_at if leader is self._leader else 0
         self.steps += 1

@@ -1,9 +1,10 @@
 """Deciding how each of one model's calls is checked: traced, or guarded and perhaps sampled."""
 
 import enum
+import functools
 import threading
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -18,7 +19,8 @@ FIRST_CALLS = 10
 
 # These periods are primes, so that they don't fall into step with a job's own.
 _MEASURED_EVERY = 17  # calls
-_SAMPLED_EVERY = 97  # calls that train
+_SAMPLED_EVERY = 97  # backward passes
+_LONG_PASS = 128  # calls, which count as a pass though none has come
 _SAMPLED_WHILE_GRADIENTS_JUMP = 4
 _A_LONG_WHILE = 1000  # calls
 _ROUTINE_GAP = 500  # calls between two overflows. A GradScaler tries a larger scale after 2,000 steps.
@@ -30,35 +32,36 @@ class Way(enum.Enum):
     SAMPLED = "guarded and sampled"  # it is also recorded, for the history
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True)
+class Plan:
     """How one call is checked, and why."""
 
     way: Way
     reason: str  # follows "because"; "it" is the model
-    reads_at_once: bool  # each result is screened as it is made, even on an accelerator
-    is_measured: bool  # its nodes' magnitudes go into the history, or into its report
+    reads_at_once: bool = False  # each result is screened as it is made, even on an accelerator
+    is_measured: bool = False  # its nodes' magnitudes go into the history, or into its report
     checks_replay: bool = False  # it is also searched for what a replay couldn't repeat
     is_automatic: bool = False  # the default mode chose, and can choose otherwise for the next call
     is_compiled: bool = False
 
-    @property
+    @functools.cached_property
     def is_guarded(self) -> bool:
         return self.way is not Way.TRACED
+
+    @functools.cached_property
+    def is_native(self) -> bool:
+        """Whether nothing of the call is recorded."""
+        return self.way is Way.GUARDED
 
     def __str__(self) -> str:
         return f"{self.way.value}, because {self.reason}"
 
 
-class _Choice(NamedTuple):
-    way: Way
-    reason: str
-    reads_at_once: bool = False
-    checks_replay: bool = False
-
-
-_FIRST = _Choice(Way.TRACED, f"its first {FIRST_CALLS} calls always are", reads_at_once=True, checks_replay=True)
-_SAMPLE = _Choice(Way.SAMPLED, "a replay can explain a failure, and a sample is due", checks_replay=True)
-_GUARD = _Choice(Way.GUARDED, "a replay can explain a failure")
+_FIRST = Plan(Way.TRACED, f"its first {FIRST_CALLS} calls always are", reads_at_once=True, checks_replay=True)
+_SAMPLE = Plan(Way.SAMPLED, "a replay can explain a failure, and a sample is due", checks_replay=True)
+_GUARD = Plan(Way.GUARDED, "a replay can explain a failure", is_automatic=True)
+_GUARD_MODE = Plan(Way.GUARDED, 'the mode is "guard"')
+_COMPILED = Plan(Way.GUARDED, "it is compiled, and a trace would recompile it or change its results", is_compiled=True)
 
 
 class Schedule:
@@ -67,8 +70,9 @@ class Schedule:
     obstacle = ""  # what the model does that a replay couldn't repeat, so that it stays traced
     is_trained = False  # an optimiser has updated the model
     is_routine_sample = False  # the latest sample was not the first of its kind
+    calls_in_pass = 0  # those with gradients, since the latest backward pass
     _calls = 0
-    _unsampled = 0  # calls that trained, since the latest sample
+    _unsampled = 0  # backward passes since the latest sample
     _largest_input = 0  # the most elements that such a call was given
     _overflowed_at = -_ROUTINE_GAP
     # The last call that is traced for each cause. The first calls are read as closely as those after a report.
@@ -94,19 +98,21 @@ class Schedule:
         """The plan for a call. `number` counts the calls of this part of the model."""
         reads_at_once, is_measured = self._count_call()
         if is_compiled:
-            reason = "it is compiled, and a trace would recompile it or change its results"
-            return Plan(Way.GUARDED, reason, reads_at_once, is_measured, is_compiled=True)
-        if self._options.mode == "trace":
+            return _COMPILED
+        mode = self._options.mode
+        if mode == "trace":
             return Plan(Way.TRACED, 'the mode is "trace"', reads_at_once, is_measured)
-        if self._options.mode == "guard":
+        if mode == "guard":
             if number == 1 and _has_lazy_weights(invocation.root):
                 return Plan(Way.TRACED, "this call makes its lazy modules' weights", reads_at_once, is_measured)
-            return Plan(Way.GUARDED, 'the mode is "guard"', reads_at_once, is_measured)
-        choice = self._choose(invocation, number)
-        if choice.way is not Way.TRACED and (reason := self._why_not_guarded()):
-            choice = _Choice(Way.TRACED, reason, checks_replay=choice.checks_replay)
-        reads_at_once = reads_at_once or choice.reads_at_once
-        return Plan(choice.way, choice.reason, reads_at_once, is_measured, choice.checks_replay, is_automatic=True)
+            return _GUARD_MODE
+        plan = self._choose(invocation, number)
+        if plan.is_guarded and (reason := self._why_not_guarded()):
+            plan = Plan(Way.TRACED, reason, checks_replay=plan.checks_replay)
+        if plan is _GUARD:
+            return plan
+        reads_at_once = reads_at_once or plan.reads_at_once
+        return Plan(plan.way, plan.reason, reads_at_once, is_measured, plan.checks_replay, is_automatic=True)
 
     def keep_traced(self, obstacle: str) -> None:
         """Trace every later call, unless the obstacle is empty. The first one is the reason that is given."""
@@ -159,7 +165,7 @@ class Schedule:
             return True, True
         return False, self.is_trained and (has_jumped or self._calls % _MEASURED_EVERY == 0)
 
-    def _choose(self, invocation: Invocation, number: int) -> _Choice:
+    def _choose(self, invocation: Invocation, number: int) -> Plan:
         """The default mode's choice, from what the model has done so far."""
         thread = threading.get_ident()
         if self._thread not in (None, thread):
@@ -179,21 +185,23 @@ class Schedule:
             return _FIRST
         is_after_an_overflow = self._calls <= self._after_overflow_until
         if self.obstacle:
-            return _Choice(Way.TRACED, self.obstacle, reads_at_once=is_after_an_overflow)
+            return Plan(Way.TRACED, self.obstacle, reads_at_once=is_after_an_overflow)
         if is_after_an_overflow:
-            return _Choice(Way.TRACED, "a gradient has just overflowed under a loss scale", reads_at_once=True)
+            return Plan(Way.TRACED, "a gradient has just overflowed under a loss scale", reads_at_once=True)
         if self._calls <= self._traced_until:
-            return _Choice(Way.TRACED, self._traced_because)
+            return Plan(Way.TRACED, self._traced_because)
         if is_the_largest:  # that is when memory runs out, and in a backward pass only a trace shows where
-            return _Choice(Way.TRACED, "its inputs are larger than any before", reads_at_once=True)
+            return Plan(Way.TRACED, "its inputs are larger than any before", reads_at_once=True)
         return _SAMPLE if self._is_sample_due(invocation, has_grad) else _GUARD
 
     def _is_sample_due(self, invocation: Invocation, has_grad: bool) -> bool:
-        """True for the first call of each kind, such as an evaluation, and then for one in many that train."""
+        """True for the first call of each kind, such as an evaluation, and then for one in many passes."""
         root = invocation.root
         kind = invocation.prefix, has_grad, root is not None and root.training
         if has_grad:
-            self._unsampled += 1
+            if self.calls_in_pass % _LONG_PASS == 0:
+                self._unsampled += 1
+            self.calls_in_pass += 1
         has_jumped = self._jumps_at_sample != self._incidents.gradient_jumps
         period = _SAMPLED_WHILE_GRADIENTS_JUMP if has_jumped else _SAMPLED_EVERY
         if kind in self._sampled_kinds and self._unsampled < period:
@@ -225,5 +233,9 @@ def _has_lazy_weights(model: nn.Module | None) -> bool:
 
 
 def _input_size(invocation: Invocation) -> int:
+    size = 0
     with compat.no_torch_function():
-        return sum([x.numel() for x in (*invocation.args, *invocation.kwargs.values()) if type(x) is torch.Tensor])
+        for item in (*invocation.args, *invocation.kwargs.values()):
+            if type(item) is torch.Tensor:
+                size += item.numel()
+    return size

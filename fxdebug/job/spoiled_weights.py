@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fxdebug import compat
 from fxdebug.job.torch_optimisers import is_torchs_own, parameters_of
 from fxdebug.job.update_norms import UpdateNorms, as_number
+from fxdebug.job.weight_reads import WeightReads
 from fxdebug.safety.weak import WeakTable
 from fxdebug.schema.data import BadValues
 from fxdebug.schema.facts import Facts, Number, as_fact
@@ -67,6 +68,7 @@ class WeightCheck:
     def __init__(self) -> None:
         self._counts: dict[int, _Count] = {}  # by the weight's id
         self.first_norms: dict[int, float] = {}  # the same, from before the first step
+        self.reads = WeightReads()
 
     def before_step(self, optimiser: Optimizer) -> None:
         """Count anew if the weights were loaded or changed by hand, since that is not this step's doing."""
@@ -74,7 +76,7 @@ class WeightCheck:
         self._is_fresh = self._versions != compat.versions(weights)
         if self._is_fresh:
             with compat.unobserved():
-                norms = statistics.norms(weights) if weights else []
+                norms = statistics.norms(weights)
                 self._counts = {id(w): _count(w) for w, n in zip(weights, norms, strict=True) if not math.isfinite(n)}
             for weight in weights if _spoilers else ():
                 if spoiler_of(weight) is None:
@@ -83,7 +85,11 @@ class WeightCheck:
                 self.first_norms = {id(w): n for w, n in zip(weights, norms, strict=True) if math.isfinite(n)}
 
     def after_step(self, update: UpdateNorms, step: int) -> Spoiled | None:
-        self._versions = compat.versions(parameters_of(update.optimiser))
+        self._versions = compat.versions(update.held)
+        if self._is_fresh or update.weight_norms or self.reads.is_due(update) or step % _STATE_EVERY == 1:
+            self.reads.read(update)
+        else:
+            return None
         if math.isfinite(sum(update.weight_norms)):
             self._counts, self._has_spoiled = {}, False
         else:
@@ -101,7 +107,7 @@ class WeightCheck:
 
     @property
     def holds_nan(self) -> bool:
-        return self._has_spoiled or any(count.nan or count.inf for count in self._counts.values())
+        return self._has_spoiled or (bool(self._counts) and any(c.nan or c.inf for c in self._counts.values()))
 
     def _newly_bad(self, update: UpdateNorms) -> list[Tensor]:
         found = []
@@ -111,7 +117,7 @@ class WeightCheck:
                 continue
             now = self._counts[id(weight)] = _count(weight)
             # A write through `.data` leaves no trace, so -inf alone counts only if the step can have made it.
-            rate = update.rate() or 1
+            rate = update.rate or 1
             was_huge = not slope * rate < _LARGEST.get(weight.dtype, math.inf) / 4
             is_likely = was_huge or self._is_fresh or weight.dtype is torch.float16
             if now.nan or now.inf > before.inf or (now.minus_inf > before.minus_inf and is_likely):
@@ -120,7 +126,7 @@ class WeightCheck:
 
     def _look_at_state(self, update: UpdateNorms) -> Spoiled | None:
         held = [(weight, *entry) for weight in update.weights for entry in _state(update.optimiser, weight).items()]
-        norms = statistics.norms([tensor for _, _, tensor in held]) if held else []
+        norms = statistics.norms([tensor for _, _, tensor in held])
         bad = [(weight, key) for (weight, key, _), norm in zip(held, norms, strict=True) if not math.isfinite(norm)]
         had_bad_state, self._has_bad_state = self._has_bad_state, bool(bad)
         if had_bad_state or not bad:

@@ -62,12 +62,16 @@ class Step:
             self.closure_passes += 1
         if scale is not None:
             self._await(scale, functools.partial(self._series.__setitem__, "loss_scale"))
-        elif by_hand := [multiplier.constant for multiplier in multipliers if not multiplier.divides]:
+        elif multipliers and (by_hand := [one.constant for one in multipliers if not one.divides]):
             scale = Later(by_hand[0])
         if (self.closure_passes or 0) > 1 or self.has_overflowed_in_grad:
             return
-        data = compat.plain_data(loss)
-        if data is not None and data.numel() == 1 and data.is_floating_point():
+        data = loss if screen.is_simple(loss) else compat.plain_data(loss)
+        if data is None or data.numel() != 1 or not data.is_floating_point():
+            return
+        if data.is_cpu and not self._waiting:
+            self._take_loss(scale, self._is_scaled, data.dtype, data.item())
+        else:
             self._await(Later(data), functools.partial(self._take_loss, scale, self._is_scaled, data.dtype))
 
     def add_input(self, ranges: InputRanges, key: Hashable, name: str, tensor: Tensor) -> None:
@@ -75,16 +79,22 @@ class Step:
         is_training = torch.is_grad_enabled()
         if is_training:
             self._series["input_elements"] = max(self._series.get("input_elements", 0), tensor.numel())
-        if tensor.is_floating_point() and (bounds := screen.read_later(tensor)) is not None:
+        if not tensor.is_floating_point():
+            return
+        if screen.is_simple(tensor) and not self._waiting:
+            low, high = torch.aminmax(tensor)
+            self._take_input(ranges, key, name, tensor.dtype, Ref(tensor), is_training, low.item(), high.item())
+        elif (bounds := screen.read_later(tensor)) is not None:
             take = functools.partial(self._take_input, ranges, key, name, tensor.dtype, Ref(tensor), is_training)
             self._await(bounds, take)
 
-    def known_gradients(self) -> Measured | None:
-        """The gradients' norms as a guard read them, unless a GradScaler may have divided them since."""
-        return None if self._is_scaled else self.gradients
+    def note_gradients(self, measured: Measured | None) -> None:
+        """Keep the norms that a guard has read, unless a GradScaler will divide the gradients."""
+        self.gradients = None if self._is_scaled else measured
 
     def latest_loss(self) -> float:
-        self.catch_up()
+        if self._waiting:
+            self.catch_up()
         return self._latest_loss
 
     def series(self) -> dict[str, float]:
@@ -107,12 +117,14 @@ class Step:
         self.catch_up(reads=False)
 
     def _take_loss(self, scale: Later | None, is_a_scalers: bool, dtype: torch.dtype, loss: float) -> None:
-        factor = 1 if scale is None else scale.get()[0]
-        if math.isinf(loss) and factor * _LARGEST_LOSS > torch.finfo(dtype).max:  # perhaps through the scale alone
-            return
-        is_a_scale = is_a_scalers or is_a_usual_scale(factor)
-        self._latest_loss = loss / factor if is_a_scale and factor else loss
-        self._series["loss"] = self._series.get("loss", 0) + self._latest_loss
+        if scale is not None:
+            factor = scale.get()[0]
+            if math.isinf(loss) and factor * _LARGEST_LOSS > torch.finfo(dtype).max:  # perhaps through the scale alone
+                return
+            if factor and (is_a_scalers or is_a_usual_scale(factor)):
+                loss /= factor
+        self._latest_loss = loss
+        self._series["loss"] = self._series.get("loss", 0) + loss
 
     def _take_input(
         self,
@@ -122,11 +134,12 @@ class Step:
         dtype: torch.dtype,
         ref: Ref,
         is_training: bool,
-        *ends: float,
+        low: float,
+        high: float,
     ) -> None:
-        bounds = screen.Bounds(*ends)
-        if bounds.flag or is_mask(bounds, dtype):
+        if not (math.isfinite(low) and math.isfinite(high)) or is_mask(low, high, dtype):
             return
-        self.outlier = ranges.take_in(key, name, bounds, ref()) or self.outlier
+        largest = max(-low, high)
+        self.outlier = ranges.take_in(key, name, largest, ref()) or self.outlier
         if is_training:
-            self._series["input_max"] = max(self._series.get("input_max", 0), bounds.largest)
+            self._series["input_max"] = max(self._series.get("input_max", 0), largest)

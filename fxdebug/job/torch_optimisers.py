@@ -8,7 +8,10 @@ from torch.optim import Optimizer
 
 
 def parameters_of(optimiser: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    parameters = []
+    for group in optimiser.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def is_torchs_own(optimiser: Optimizer) -> bool:

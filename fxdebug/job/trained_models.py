@@ -1,8 +1,10 @@
 """The checks that a training step's backward passes went through. Its update is judged under them."""
 
+import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -14,6 +16,7 @@ from fxdebug.job.model import CheckedModel
 from fxdebug.safety.weak import WeakTable
 
 _MAX_MODELS = 16  # a job that never updates may make a new module for each call
+_has_failed = operator.attrgetter("failed")
 
 
 class PassedCall(NamedTuple):
@@ -39,11 +42,6 @@ class TrainedModel:
     modules: list[weakref.ref[nn.Module]]
     recorded: Callable[[], Tape | None] = lambda: None  # a weak reference to the call's tape
     stand_in: Callable[[], Tape | None] = lambda: None  # an earlier call's, if the step's largest model was guarded
-    others: list[Check] = field(default_factory=list)  # the model's other calls in that pass, and earlier failed ones
-
-    @property
-    def has_failed(self) -> bool:
-        return any(check.failed for check in (self.check, *self.others))
 
     def live_modules(self) -> list[nn.Module]:
         return [module for ref in self.modules if (module := ref()) is not None]
@@ -75,6 +73,11 @@ class TrainedModels:
 
     def __init__(self) -> None:
         self._by_model: dict[CheckedModel, TrainedModel] = {}
+        self._checks: list[Check] = []  # of the latest pass, and an earlier one that has failed
+
+    @property
+    def has_failed(self) -> bool:
+        return any(map(_has_failed, self._checks))
 
     def latest_first(self) -> list[TrainedModel]:
         """The models. The one nearest to the latest loss comes first."""
@@ -82,27 +85,44 @@ class TrainedModels:
 
     def add(self, calls: Sequence[PassedCall], latest_tapes: WeakTable[nn.Module | TrainedModel, Tape]) -> None:
         """Take in the calls of one backward pass, and keep their tapes in `latest_tapes`."""
-        for earlier in self._by_model.values():
-            earlier.others = [check for check in earlier.others if check.failed][:1]
-        guarded = [m for call in calls if call.check.plan.is_guarded for m in call.modules if m in latest_tapes]
-        for call in reversed(calls):
-            trained, tape = self._replace(call), call.tape
+        self._checks = list(filter(_has_failed, self._checks))[:1]
+        stand_in = _tape_of_the_largest(calls, latest_tapes)
+        for check, modules, tape in reversed(calls):
+            self._checks.append(check)
+            trained = self._replace(check, modules)
             if tape is not None:
                 trained.recorded = weakref.ref(tape)
                 main = None if tape.main is None else tape.main.root()
                 latest_tapes[trained if main is None else main] = tape
-            if guarded and (tape is None or tape.is_of_a_program):
-                largest = max(guarded, key=lambda module: len(tree_of(module).sites))
-                trained.stand_in = weakref.ref(latest_tapes[largest])
+            if stand_in is not None and (tape is None or tape.is_of_a_program):
+                trained.stand_in = stand_in
 
-    def _replace(self, call: PassedCall) -> TrainedModel:
+    def _replace(self, check: Check, modules: list[nn.Module]) -> TrainedModel:
         """Make this its model's latest call."""
-        before = self._by_model.pop(call.check.model, None)
-        trained = self._by_model[call.check.model] = TrainedModel(call.check, list(map(weakref.ref, call.modules)))
-        if before is not None:
-            trained.others = before.others
-            trained.others.append(before.check)
+        before = self._by_model.pop(check.model, None)
+        trained = self._by_model[check.model] = TrainedModel(check, list(map(weakref.ref, modules)))
+        if before is None:
+            if len(self._by_model) > _MAX_MODELS:
+                del self._by_model[next(iter(self._by_model))]
+        elif before.modules != trained.modules:
             trained.modules += [ref for ref in before.modules if ref() is not None and ref not in trained.modules]
-        if len(self._by_model) > _MAX_MODELS:
-            del self._by_model[next(iter(self._by_model))]
         return trained
+
+
+def _tape_of_the_largest(
+    calls: Sequence[PassedCall], latest_tapes: WeakTable[nn.Module | TrainedModel, Tape]
+) -> Callable[[], Tape | None] | None:
+    """What gives the latest tape of the largest guarded model, if one has any. Only a report asks."""
+    guarded: dict[nn.Module, None] = {}
+    for check, modules, _ in calls:
+        if check.plan.is_guarded:
+            guarded.update(dict.fromkeys(filter(latest_tapes.__contains__, modules)))
+    if not guarded:
+        return None
+    largest = max(guarded, key=lambda module: len(tree_of(module).sites)) if len(guarded) > 1 else guarded.popitem()[0]
+    return functools.partial(_latest_tape, latest_tapes, weakref.ref(largest))
+
+
+def _latest_tape(tapes: WeakTable[nn.Module | TrainedModel, Tape], module: "weakref.ref[nn.Module]") -> Tape | None:
+    alive = module()
+    return None if alive is None else tapes.get(alive)

@@ -1,6 +1,7 @@
-"""Measuring an optimiser's step: the norms of its weights and gradients, and its learning rate."""
+"""Measuring an optimiser's step: the norms of its gradients and weights, and its learning rate."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,34 +14,47 @@ from fxdebug.tensors import statistics
 class UpdateNorms:
     """The norms after one step. Make and use it inside `compat.unobserved`."""
 
-    def __init__(self, optimiser: Optimizer, known: statistics.Measured | None) -> None:
-        """Read them all at once. `known` spares the gradients a second read."""
-        self.optimiser = optimiser
-        self.weights = [weight for weight in parameters_of(optimiser) if weight.grad is not None]
-        self.weight_norms, self.grad_norms = _read(self.weights, known)
-        self.grad_norm = math.hypot(*self.grad_norms)
+    weight_norms: Sequence[float] = ()  # until they are read, which most steps can do without
 
-    def rate(self) -> float | None:
-        """The highest learning rate of the groups, or NaN if one has that."""
-        rates = [as_number(group.get("lr")) for group in self.optimiser.param_groups]
-        return max((rate for rate in rates if rate is not None), key=lambda r: (math.isnan(r), r), default=None)
+    def __init__(self, optimiser: Optimizer, known: statistics.Measured | None) -> None:
+        """`known` spares the gradients a second read. If they do need one, the weights come along."""
+        self.optimiser = optimiser
+        self.held = parameters_of(optimiser)
+        self.weights, self._gradients = statistics.with_gradients(self.held)
+        self.ids = list(map(id, self.weights))
+        self.rate = _highest_rate(optimiser)
+        norms = None if known is None else known.recall(self._gradients)
+        if norms is None:
+            self.read(gradients_too=True)
+        else:
+            self.grad_norms, self.grad_norm = norms, math.hypot(*norms)
+
+    def read(self, *, gradients_too: bool) -> None:
+        """Read the weights, unless they have been read."""
+        if self.weight_norms:
+            return
+        if not gradients_too:
+            self.weight_norms = statistics.norms(self.weights)
+        # A write through `.data` moves no version, so it may be what has spoiled the weights.
+        if gradients_too or not math.isfinite(sum(self.weight_norms)):
+            norms = statistics.norms([*self.weights, *self._gradients])
+            self.weight_norms, self.grad_norms = norms[: len(self.weights)], norms[len(self.weights) :]
+            self.grad_norm = math.hypot(*self.grad_norms)
 
 
 def as_number(setting: Any) -> float | None:
     """One of a parameter group's settings, if it is a real number."""
+    if type(setting) is float:
+        return setting
     is_number = isinstance(setting, int | float) or (isinstance(setting, Tensor) and setting.numel() == 1)
     return float(setting) if is_number and not isinstance(setting, bool) else None
 
 
-def _read(weights: list[Tensor], known: statistics.Measured | None) -> tuple[list[float], list[float]]:
-    if not weights:
-        return [], []
-    gradients: list[Any] = [weight.grad for weight in weights]
-    grad_norms = None if known is None else known.recall(gradients)
-    if grad_norms is None:
-        norms = statistics.norms(weights + gradients)
-        return norms[: len(weights)], norms[len(weights) :]
-    weight_norms = statistics.norms(weights)
-    if not math.isfinite(sum(weight_norms)):  # the gradients may have been written through `.data` since
-        grad_norms = statistics.norms(gradients)
-    return weight_norms, grad_norms
+def _highest_rate(optimiser: Optimizer) -> float | None:
+    """The highest learning rate of the groups, or NaN if one has that."""
+    highest = None
+    for group in optimiser.param_groups:
+        rate = as_number(group.get("lr"))
+        if rate is not None and (highest is None or rate > highest or math.isnan(rate)):
+            highest = rate
+    return highest

@@ -60,5 +60,5 @@ def _still_there(used: WeakTable[Tensor, _Used]) -> list[Tensor]:
 def gradient_norms(weights: Sequence[Tensor]) -> list[float | None]:
     """The norm of each one's `.grad`, or None if it has none."""
     gradients = [weight.grad for weight in weights if weight.grad is not None]
-    norms = iter(statistics.norms(gradients) if gradients else [])
+    norms = iter(statistics.norms(gradients))
     return [None if weight.grad is None else next(norms) for weight in weights]

@@ -1,5 +1,7 @@
 """Writing each update into its optimiser's history."""
 
+from array import array
+
 from fxdebug.job.history import Row
 from fxdebug.job.observer import Observer, Update
 
@@ -9,11 +11,12 @@ class HistoryWriter(Observer):
         tracked, norms, step = update.tracked, update.norms, update.step
         if tracked.is_ignored:
             return
-        row = Row(update.number, update.series)
-        if norms is not None:
-            row.parameters = list(map(id, norms.weights))
-            row.weight_norms = norms.weight_norms
-            row.grad_norms = norms.grad_norms
+        if norms is None:
+            row = Row(update.number, update.series)
+        else:
+            reads = tracked.weight_check.reads
+            gradients = array("d", norms.grad_norms)  # a quarter of a list's memory
+            row = Row(update.number, update.series, norms.ids, reads.norms, gradients, not reads.has_skipped)
         tracked.log.add(row, step.peaks)
         if step.outlier is not None:
             step.outlier.step = update.number

@@ -1,11 +1,14 @@
 """A whole program under `fxdebug run`, or a test under pytest: `set_debug`, and all that lies between the calls."""
 
 import re
+import sys
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from fxdebug import compat
@@ -18,29 +21,34 @@ from fxdebug.blame.output import bad_results, judge, read_results
 from fxdebug.calls.errors import is_reported
 from fxdebug.calls.invocation import Invocation
 from fxdebug.calls.recording import blame_for, handlers
-from fxdebug.capture import context, specs
+from fxdebug.capture import context, specs, stacks
+from fxdebug.capture.backlog import Entry
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import tree_of
-from fxdebug.capture.recorder import Recorder, SeparateCall
+from fxdebug.capture.recorder import SCOPE_CODE, Recorder, SeparateCall
 from fxdebug.capture.tape import Op, Taint, Value
 from fxdebug.checking import skipped_losses
-from fxdebug.checking.step_recorders import BlockRecorder
+from fxdebug.checking.call_inputs import note_inputs
 from fxdebug.guard import replay
+from fxdebug.guard.calls import GuardedCall
 from fxdebug.guard.doubtful_results import doubtful_results
 from fxdebug.guard.replay_check import ReplayCheck
 from fxdebug.job.check import Check
 from fxdebug.job.job import DebugMode, Job
 from fxdebug.job.model import CheckedModel
 from fxdebug.job.observer import ReturnedCall
+from fxdebug.job.schedule import Way
 from fxdebug.program.bad_outputs import BadOutput, Verdict, bad_output
 from fxdebug.program.compiled import checking_compiled_functions
 from fxdebug.program.folded_calls import FoldedCall, unfold, unfold_behind
+from fxdebug.program.lagging import LaggingRecorder
 from fxdebug.program.step_reporter import StepReporter
 from fxdebug.reporting import publish, unsaved_errors
 from fxdebug.reporting.reporter import Reporter, report_exception
 from fxdebug.safety import faults, tracebacks
 from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.schema.wording import OF_VALUES
+from fxdebug.tensors import screen
 from fxdebug.tensors.containers import outputs_of
 
 _LAST_OPS = 64  # room for the logging between a look at the loss and the exit
@@ -68,7 +76,16 @@ def checking_the_program() -> Steps[None]:
             recorder.end(error if Job.current.debug_mode is not None else None)
 
 
-class ProgramRecorder(BlockRecorder):
+@dataclass(slots=True)
+class _WaitingCall:
+    """A guarded call in the backlog, which keeps neither the model nor what a replay needs alive."""
+
+    check: Check
+    model: Callable[[], nn.Module | None]
+    guarded: Callable[[], GuardedCall | None] = lambda: None
+
+
+class ProgramRecorder(LaggingRecorder):
     """Records each step of a program. A traced call goes onto the step's tape, and any other is folded to a node."""
 
     reporter: StepReporter
@@ -87,7 +104,10 @@ class ProgramRecorder(BlockRecorder):
         is_ours = check.incidents is self._model.incidents
         is_inline = is_ours and not check.plan.is_guarded
         check.is_folded = is_ours and not is_inline
-        self._prepare_call(check, invocation)
+        if check.is_folded and (entry := self._entry_for(check, invocation)) is not None:
+            return self._put_off_call(entry, invocation, run_checked)
+        self._prepare_call(check, invocation.module)
+        self._begin_call(invocation)
         to_raise = None
         try:
             self.is_between_calls = False
@@ -107,6 +127,7 @@ class ProgramRecorder(BlockRecorder):
 
     def end(self, error: BaseException | None) -> None:
         """Judge what is left now that the program has returned, or has raised this."""
+        self.catch_up()
         if isinstance(error, SystemExit) and error.code not in (0, None):  # as a worker does after its exception
             error = error.__context__
             if error is None:
@@ -119,6 +140,7 @@ class ProgramRecorder(BlockRecorder):
             unsaved_errors.save(error)
 
     def start_new_tape(self) -> None:
+        self.catch_up()
         if self._bad_outputs and not self.reporter.has_run_backward:
             self._judge_outputs(is_last_word=len(self.tape.ops) <= self.longest)
         super().start_new_tape()
@@ -152,8 +174,11 @@ class ProgramRecorder(BlockRecorder):
         self._bad_outputs = []
         tape = self._open(StepReporter(check, self), Invocation(lambda: None, None, (), {}, []))
         tape.is_block = tape.is_of_a_program = True
+        wants_every_op = check.options.mode == "trace" or check.options.save_tensors or check.options.verbose
+        self._begin_tape(may_lag=not (wants_every_op or check.presumed_repeat))
 
     def close_tape(self) -> None:
+        self.backlog = None
         if hasattr(self, "reporter"):
             for folded in self.reporter.folded.values():
                 folded.let_go()
@@ -170,19 +195,100 @@ class ProgramRecorder(BlockRecorder):
         self.start_new_tape()
         return True
 
-    def _prepare_call(self, check: Check, invocation: Invocation) -> None:
+    def _prepare_call(self, check: Check, model: nn.Module | None) -> None:
+        """Make the tape ready for a call."""
+        self.catch_up()
         if self._bad_outputs:
             with faults.contained("judge this call's output"):
                 self._judge_outputs(is_last_word=False)
-        if (model := invocation.module) is None:
-            self.resume()
+        if model is None:
             return
-        self.before_call(model, invocation.args, invocation.kwargs)
-        self.reporter.check.calls[id(model)] = check.number, check.plan
+        self.before_call(model)
+        self._count_call(check, model)
+        if check.plan.way is Way.SAMPLED:  # for the history of the ops around it too
+            self.tape.is_measured = True
         if check.incidents is self._model.incidents:
             check.saved_inputs = self.reporter.check.saved_inputs
+
+    def _count_call(self, check: Check, model: nn.Module) -> None:
+        self.reporter.check.calls[id(model)] = check.number, check.plan
         if tree_of(model).has_weights:
             self.reporter.check.number = check.number
+
+    def _begin_call(self, invocation: Invocation) -> None:
+        self.resume()
+        if invocation.module is not None:
+            note_inputs(self.reporter.check, invocation.module, invocation.args, invocation.kwargs)
+
+    def _entry_for(self, check: Check, invocation: Invocation) -> Entry | None:
+        """A guarded call's entry, if it can wait in the backlog."""
+        model = invocation.module
+        if model is None or not check.plan.is_native or check.plan.is_compiled or self._bad_outputs:
+            return None
+        if Job.current.op_listener is not None or not compat.is_only_mode(self):
+            return None
+        try:
+            with compat.no_torch_function():
+                if (backlog := self._backlog_for(model)) is None:
+                    return None
+                call = _WaitingCall(check, weakref.ref(model))
+                size = check.model.graph_size if torch.is_grad_enabled() else 0
+                stack = stacks.walk(sys._getframe(4), SCOPE_CODE)
+                return backlog.begin_call(call, invocation.args, invocation.kwargs, stack, size)
+        except Exception as fault:
+            faults.contain(fault, "start recording")
+            return None
+
+    def _put_off_call(self, entry: Entry, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
+        """Make a guarded call, and record it only if it raises, if its output is in doubt, or if that is large."""
+        check, model = entry.what.check, entry.what.model()
+        self._count_call(check, model)
+        note_inputs(self.reporter.check, model, invocation.args, invocation.kwargs)
+        to_raise = None
+        try:
+            result = context.call_unrecorded(run_checked)
+            with faults.contained("judge this call's output"), compat.no_torch_function():
+                if not self._end_entry(entry, result):
+                    self.catch_up()
+                    entry.result, entry.end_node = result, compat.next_sequence_nr()
+                    to_raise = self._record_call(entry)
+        except Exception as error:
+            self._prepare_call(check, model)
+            self._report_call(check, error)
+            raise
+        finally:
+            check.guarded_call = None
+        if to_raise is not None:
+            raise to_raise
+        return result
+
+    def _end_entry(self, entry: Entry, result: Any) -> bool:
+        """Leave a call that has returned in the backlog, if it can wait there."""
+        call, tensors = entry.what.check.guarded_call, [result] if type(result) is Tensor else outputs_of(result)
+        if call is None or self.backlog is None:
+            return False
+        entry.what.guarded = weakref.ref(call)
+        has_lost_its_graph = entry.has_grad and entry.first_node == compat.next_sequence_nr()
+        if has_lost_its_graph or screen.read_nonfinite(tensors):
+            return False
+        metric_slots(tensors, call.check.model)  # which remembers them for an evaluation
+        return self.backlog.end_call(entry, result if type(result) is Tensor else tensors)
+
+    def _record_call(self, entry: Entry) -> BaseException | None:
+        check, model = entry.what.check, entry.what.model()
+        if model is None:
+            return None
+        self._prepare_call(check, model)
+        Recorder.run(self, SeparateCall(_give, entry.result), model, entry.args, entry.kwargs or {})
+        if self.tape.broken or not self.tape.ops[-1:]:
+            return None
+        op = self.tape.ops[-1]
+        op.stack, op.scope.stack, op.first_node, op.end_node = [], entry.stack, entry.first_node, entry.end_node
+        try:
+            check.guarded_call = entry.what.guarded()
+            return self._judge_call(check, entry.result, is_inline=False)
+        finally:
+            check.guarded_call = None
 
     def _run_inline(self, check: Check, invocation: Invocation) -> Any:
         if check.plan.reads_at_once and not self.tape.reads_at_once:
@@ -332,6 +438,10 @@ class ProgramRecorder(BlockRecorder):
         handler = handlers[blame.tape]
         assert isinstance(handler, Reporter)
         publish.report_failure(handler.check, blame, error)
+
+
+def _give(result: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return result
 
 
 def _run_apart(run_checked: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -142,7 +142,7 @@ def _outlier_of_this_step(tape: Tape) -> Outlier | None:
         if value.samples is None or value.is_stale or (tensor := value.tensor()) is None:
             continue
         bounds = screen.read(tensor)
-        if bounds and not bounds.flag and not is_mask(bounds, value.dtype):
+        if bounds and not bounds.flag and not is_mask(*bounds, value.dtype):
             name = value.variable or f"batch{spell(value.samples.path)}"
-            outlier = InputRanges().take_in(0, name, bounds, tensor) or outlier
+            outlier = InputRanges().take_in(0, name, bounds.largest, tensor) or outlier
     return outlier

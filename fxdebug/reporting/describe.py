@@ -42,6 +42,7 @@ _SOURCES = {
     "spoiled_in_update",
     "finite_after_call",
     "finite_after_update",
+    "after_an_ordinary_update",
     "bad_value_from",
     "outlier",
 }
@@ -253,5 +254,7 @@ def _add_when_it_went_bad(check: Check, blame: Blame, weight: Value, moment: Mom
         return
     if moment is None or not moment.optimiser.stepped_at or moment.optimiser.has_bad_weights:
         blame.circumstances["finite_after_call"] = finite_call, check.number
+    elif moment.optimiser.weight_check.reads.has_skipped:
+        blame.circumstances["after_an_ordinary_update"] = moment.step - 1
     else:
         blame.circumstances["finite_after_update"] = moment.step - 1

@@ -22,6 +22,8 @@ from fxdebug.job.model import CheckedModel
 from fxdebug.reporting import publish
 from fxdebug.tensors.containers import find_tensors
 
+_number_of = operator.attrgetter("number")
+
 
 class Blamed(NamedTuple):
     check: Check
@@ -86,7 +88,8 @@ def end_backward(result: BackwardResult) -> BaseException | None:
     if result.scale is not None:
         _end_under_a_scale(result, result.scale)
     elif result.blamed is None:
-        _count_presumed(result)
+        if not result.is_finite:
+            _count_presumed(result)
     else:
         check, blame = result.blamed
         is_own_echo = blame.received and (result.has_unsynced_failure or check.model.gradients_are_bad)
@@ -143,7 +146,7 @@ def _raised_by_every_rank(result: BackwardResult) -> BaseException | None:
 
 def _count_presumed(result: BackwardResult) -> None:
     """Count the bad gradients of the checks that were expected to repeat an incident."""
-    if not result.is_finite and result.is_news:
+    if result.is_news:
         for check in result.checks:
             if check.presumed_repeat is not None:
                 check.count_repeat(check.presumed_repeat)
@@ -167,9 +170,11 @@ def _is_handed_on(blame: Blame, check: Check) -> bool:
 
 
 def _remember_gradients(result: BackwardResult) -> None:
-    for check in sorted(result.checks, key=operator.attrgetter("number")):
-        check.model.gradients_are_bad = not result.is_finite
-        check.model.finite_call = check.number if result.is_finite and not check.failed else None
+    for check in sorted(result.checks, key=_number_of):
+        model = check.model
+        model.schedule.calls_in_pass = 0
+        model.gradients_are_bad = not result.is_finite
+        model.finite_call = check.number if result.is_finite and not check.failed else None
 
 
 def _postpone(model: CheckedModel, error: BaseException | None) -> None:

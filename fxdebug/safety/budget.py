@@ -2,8 +2,6 @@
 
 import time
 
-_ALLOWANCE = 0.02  # seconds, which the work may take at once
-
 
 class Budget:
     """Ask `has_time`, and after the work call `spend`. Slow steps all get their turn, and quick ones some of them."""
@@ -11,12 +9,13 @@ class Budget:
     _began = 0.0
     _earned_at = 0.0  # the time by which the job has earned what was spent
 
-    def __init__(self, share: float) -> None:
-        self._share = share
+    def __init__(self, share: float, allowance: float = 0.02) -> None:
+        """`allowance` is the seconds that the work may take at once."""
+        self._share, self._allowance = share, allowance
 
     def has_time(self) -> bool:
         self._began = time.perf_counter()
-        return (self._earned_at - self._began) * self._share < _ALLOWANCE
+        return (self._earned_at - self._began) * self._share < self._allowance
 
     def spend(self) -> None:
         spent = time.perf_counter() - self._began

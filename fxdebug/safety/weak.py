@@ -34,14 +34,16 @@ class WeakTable(Generic[Key, Item]):
         return self._entries[id(key)][1]
 
     def __setitem__(self, key: Key, item: Item) -> None:
-        self._entries[id(key)] = self._watch(key), item
+        # The callback is handed the dead reference, which `pop` takes for its default.
+        self._entries[id(key)] = Ref(key, functools.partial(self._entries.pop, id(key))), item
 
     def get(self, key: Key) -> Item | None:
         entry = self._entries.get(id(key))
         return None if entry is None else entry[1]
 
     def setdefault(self, key: Key, item: Item) -> Item:
-        return self._entries.setdefault(id(key), (self._watch(key), item))[1]
+        entry = Ref(key, functools.partial(self._entries.pop, id(key))), item
+        return self._entries.setdefault(id(key), entry)[1]
 
     def pop(self, key: Key) -> Item | None:
         entry = self._entries.pop(id(key), None)
@@ -55,6 +57,5 @@ class WeakTable(Generic[Key, Item]):
             for stale in list(self._entries)[: -count or None]:
                 self._entries.pop(stale, None)
 
-    def _watch(self, key: Key) -> "weakref.ref[Key]":
-        # The callback is handed the dead reference, which `pop` takes for its default.
-        return Ref(key, functools.partial(self._entries.pop, id(key)))
+    def clear(self) -> None:
+        self._entries.clear()

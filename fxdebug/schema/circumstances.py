@@ -136,6 +136,7 @@ class Circumstances(TypedDict, total=False):
     # The weights and the optimiser
     finite_after_call: tuple[int, int]  # the last call with finite gradients, and the failed one
     finite_after_update: int  # the last training step after which the weights were finite
+    after_an_ordinary_update: int  # in its place, if that step was too ordinary to have the weights read
     spoiled_in_update: tuple[str, int]  # the optimiser that made the red weight non-finite, and its training step
     unusable_rates: list[tuple[Literal["complex", "string", "none"], str]]  # each with its value
     misfit: Misfit

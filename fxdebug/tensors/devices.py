@@ -41,11 +41,15 @@ def is_accelerator(device: torch.device) -> bool:
 
 def in_use() -> tuple[str, Any] | None:
     """The accelerator's type and torch's module for it, once the process has used it."""
-    found = _built_in(compat.accelerator())
-    if found is None:
+    device = compat.accelerator()
+    if device is None:
         return None
-    is_initialized = getattr(found[1], "is_initialized", found[1].is_available)
-    return found if is_initialized() else None
+    kind = _type_of(device)
+    module = vars(torch).get(kind)  # a backend from outside torch may register its module at any time
+    if module is None:
+        return None
+    is_initialized = getattr(module, "is_initialized", module.is_available)
+    return (kind, module) if is_initialized() else None
 
 
 def is_distributed() -> bool:
@@ -163,12 +167,6 @@ def _likely_devices() -> set[torch.device]:
         return seen
     device = current()
     return set() if device is None else {device}
-
-
-def _built_in(device: torch.device | None) -> tuple[str, Any] | None:
-    """A backend from outside torch may register its module at any time."""
-    module = None if device is None else vars(torch).get(_type_of(device))
-    return None if device is None or module is None else (_type_of(device), module)
 
 
 @functools.cache

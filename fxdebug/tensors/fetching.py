@@ -22,7 +22,7 @@ class Later:
         """Start waiting for the numbers. Call this with torch functions disabled."""
         self.device = scalars[0].device
         if scalars[0].is_cpu:
-            self.numbers = [scalar.item() for scalar in scalars]
+            self.numbers = list(map(Tensor.item, scalars))
             return
         with compat.unobserved():
             self.scalars = [scalar.detach().reshape(()) for scalar in scalars]
@@ -59,7 +59,7 @@ def fetch(scalars: Sequence[Tensor]) -> list[float]:
 
 def fetch_from_one_device(scalars: Sequence[Tensor]) -> list[float]:
     if scalars[0].is_cpu:
-        return torch.stack(tuple(scalars)).tolist()
+        return list(map(Tensor.item, scalars))
     device = scalars[0].device
     along = [later for later in _waiting.all if later.device == device]
     _waiting.all = [later for later in _waiting.all if later not in along]

@@ -16,7 +16,7 @@ from fxdebug.compat import dispatch_mode_count, find_nonfinite, in_func_transfor
 from fxdebug.safety.interrupts import let_through
 from fxdebug.schema.data import Flag
 from fxdebug.tensors import devices, statistics
-from fxdebug.tensors.fetching import Later, fetch
+from fxdebug.tensors.fetching import Later, fetch, fetch_from_one_device
 from fxdebug.tensors.reading import ORDINARY, SUMMABLE, elements
 
 Key = TypeVar("Key")
@@ -35,6 +35,8 @@ class Bounds(NamedTuple):
 
     @property
     def flag(self) -> Flag | None:
+        if math.isfinite(self.high - self.low):
+            return None
         if math.isnan(self.low) or math.isnan(self.high):
             return "nan"
         if self.high == math.inf:
@@ -78,7 +80,8 @@ def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
         if gradient is None or gradient is last:
             continue
         last = gradient
-        if type(gradient) is Tensor and gradient.numel() <= _SMALL and gradient.is_cpu and not gradient.requires_grad:
+        is_small = type(gradient) is Tensor and gradient.numel() <= _SMALL and gradient.is_cpu
+        if is_small and gradient.layout is _STRIDED and gradient.is_contiguous() and not gradient.requires_grad:
             small.append(gradient)
         elif not is_surely_finite(gradient):
             return False
@@ -86,7 +89,7 @@ def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
         return True
     try:
         return _pass_fused_screen(small)
-    except RuntimeError as error:  # an expanded, sparse or complex one
+    except RuntimeError as error:  # a complex one
         let_through(error)
         return all(map(is_surely_finite, small))
 
@@ -149,10 +152,7 @@ def read(tensor: Tensor) -> Bounds | None:
     if devices.may_be_arriving(tensor):
         devices.wait_for_copies()
     started = _start(tensor)
-    if started is None:
-        return None
-    with compat.unobserved():
-        return Bounds(started[0].item(), started[1].item()) if tensor.is_cpu else Bounds(*fetch(started))
+    return None if started is None else Bounds(*compat.call_unobserved(fetch_from_one_device, started))
 
 
 def read_later(tensor: Tensor) -> Later | None:
@@ -197,16 +197,18 @@ def _read_flagged(tensors: dict[int, Tensor]) -> dict[int, Bounds]:
 
 def read_gradients(leaves: Sequence[Tensor]) -> tuple[statistics.Measured, tuple[Tensor, Bounds] | None]:
     """The norms of their `.grad`s, and the first leaf whose one isn't finite, with that gradient's bounds."""
-    with compat.unobserved():
-        gradients = [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
-        measured = statistics.Measured(gradients)
-        if math.isfinite(sum(measured.norms)):
-            return measured, None
-        owners = (leaf for leaf in leaves if leaf.grad is not None)
-        for leaf, gradient, norm in zip(owners, gradients, measured.norms, strict=True):
-            if not math.isfinite(norm) and (bounds := read(gradient)) is not None:
-                return measured, (leaf, bounds)
+    return compat.call_unobserved(_read_gradients, leaves)
+
+
+def _read_gradients(leaves: Sequence[Tensor]) -> tuple[statistics.Measured, tuple[Tensor, Bounds] | None]:
+    owners, gradients = statistics.with_gradients(leaves)
+    measured = statistics.Measured(gradients)
+    if math.isfinite(sum(measured.norms)):
         return measured, None
+    for leaf, gradient, norm in zip(owners, gradients, measured.norms, strict=True):
+        if not math.isfinite(norm) and (bounds := read(gradient)) is not None:
+            return measured, (leaf, bounds)
+    return measured, None
 
 
 def is_infinite_throughout(tensor: Tensor | None, bounds: Bounds) -> bool:
@@ -231,30 +233,33 @@ def is_bad_throughout(tensor: Tensor) -> bool:
 
 def _start(tensor: Tensor) -> Started | None:
     """Compute a tensor's bounds on its device, without waiting for them and without a copy of it."""
-    if _is_simple(tensor):
-        return torch.aminmax(tensor)
-    with compat.unobserved():
-        if not tensor.is_cpu and devices.is_capturing():
-            return None
-        data = elements(tensor, widens=False)
-        if data is None:
-            return None
-        if not data.is_cpu:
-            devices.note_stream(data.device)
-        if not data.is_contiguous():
-            data = _compact(data)
-        if data.element_size() == 1:
-            pieces = data.view(-1).split(_PIECE) if data.is_contiguous() else data.split(len(data) // 16 + 1)
-            data = torch.stack([end for piece in pieces for end in torch.aminmax(piece.float())])
-        low, high = torch.aminmax(data) if data.is_contiguous() else (data.amin(), data.amax())  # the first would copy
-        return low, high
+    if is_simple(tensor):
+        return torch.aminmax(tensor.detach() if tensor.requires_grad else tensor)
+    return compat.call_unobserved(_start_with_care, tensor)
 
 
-def _is_simple(tensor: Tensor) -> bool:
+def _start_with_care(tensor: Tensor) -> Started | None:
+    if not tensor.is_cpu and devices.is_capturing():
+        return None
+    data = elements(tensor, widens=False)
+    if data is None:
+        return None
+    if not data.is_cpu:
+        devices.note_stream(data.device)
+    if not data.is_contiguous():
+        data = _compact(data)
+    if data.element_size() == 1:
+        pieces = data.view(-1).split(_PIECE) if data.is_contiguous() else data.split(len(data) // 16 + 1)
+        data = torch.stack([end for piece in pieces for end in torch.aminmax(piece.float())])
+    low, high = torch.aminmax(data) if data.is_contiguous() else (data.amin(), data.amax())  # the first would copy
+    return low, high
+
+
+def is_simple(tensor: Tensor) -> bool:
     """Whether reading it needs no care, as for most inputs. Taking that care costs more than a small op does."""
     if type(tensor) is not Tensor or dispatch_mode_count() or in_func_transform() or compat.are_modes_enabled():
         return False
-    is_dense = tensor.is_cpu and tensor.layout is _STRIDED and not (tensor.is_nested or tensor.requires_grad)
+    is_dense = tensor.is_cpu and tensor.layout is _STRIDED and not tensor.is_nested
     return is_dense and tensor.dtype in SUMMABLE and tensor.is_contiguous() and compat.has_storage(tensor)
 
 

@@ -1,7 +1,9 @@
 """The sizes of many tensors at once, with one read per device."""
 
+import itertools
 import math
 import operator
+import types
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,6 +17,7 @@ from fxdebug.tensors.fetching import fetch, fetch_from_one_device
 from fxdebug.tensors.reading import ORDINARY, SUMMABLE, elements
 
 _kind_of = operator.attrgetter("layout", "dtype", "is_cpu")
+_gradient_of = operator.attrgetter("grad")
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
@@ -22,6 +25,8 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
 
     A sharded tensor gives that of this rank's shard, and one that can't be read gives 0.
     """
+    if not tensors:
+        return []
     devices.join_streams()
     found = fetch_from_one_device(_plain_norms(tensors)) if _are_alike(tensors) else _mixed_norms(tensors)
     if math.inf in found:  # the squares of finite elements can overflow
@@ -29,21 +34,30 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
     return found
 
 
+def with_gradients(leaves: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
+    """Those leaves that have a `.grad`, and these gradients."""
+    gradients = list(map(_gradient_of, leaves))
+    if types.NoneType not in map(type, gradients):
+        return leaves, gradients
+    has_one = [gradient is not None for gradient in gradients]
+    return list(itertools.compress(leaves, has_one)), list(itertools.compress(gradients, has_one))
+
+
 class Measured:
     """The norms of some tensors, which stand until one of them is written. Use it inside `compat.unobserved`."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self.norms = norms(tensors) if tensors else []
+        self.norms = norms(tensors)
         self._refs, self._versions = list(map(Ref, tensors)), compat.versions(tensors)
 
     def recall(self, tensors: list[Tensor]) -> list[float] | None:
         """The norms of these tensors, if all were measured and none has been written since."""
-        ids = list(map(id, map(operator.call, self._refs)))
-        if ids == list(map(id, tensors)):  # as when one optimiser holds all of a model's weights
+        measured = list(map(operator.call, self._refs))
+        if len(measured) == len(tensors) and all(map(operator.is_, measured, tensors)):  # as with one optimiser
             return self.norms if self._versions == compat.versions(tensors) else None
-        known = dict(zip(ids, zip(self._versions, self.norms, strict=True), strict=True))
+        known = dict(zip(map(id, measured), zip(self._versions, self.norms, strict=True), strict=True))
         found = [known.get(key) for key in map(id, tensors)]
-        if None in found:
+        if None in found or not found:
             return None
         versions, found_norms = map(list, zip(*found, strict=True))
         return found_norms if versions == compat.versions(tensors) else None

@@ -226,6 +226,15 @@ def finite_after_update(step: int) -> Findings:
     yield Finding(hint, advice="look at code that changes it by hand, or at a checkpoint that was loaded in between")
 
 
+def after_an_ordinary_update(step: int) -> Findings:
+    hint = (
+        f"the backward pass of step {step} gave ordinary gradients, from which the optimiser makes no such value, so"
+        f" this parameter went bad between steps {step} and {step + 1}"
+    )
+    advice = "look at code that changes it by hand, or its gradient or state, or at a checkpoint that was loaded"
+    yield Finding(hint, advice=advice)
+
+
 def is_incurable(_: bool) -> Findings:
     yield Finding("no loss scale cures this, so GradScaler skips each such step, and keeps lowering its scale")
 
@@ -298,7 +307,7 @@ _RULES: dict[str, Callable[[Any], Findings]] = {
     for rule in (
         follows_from, old_graph, failed_outside, failed_in_history, was_received, latest_call, unreached, only_suspect,
         classes_in_loss, unusable_rates, misfit, refused_gradients, gradient_in_loss, bad_variables,
-        input_is_unchecked, output_flag, spoiled_in_update, finite_after_call, finite_after_update, is_incurable,
-        bad_index_from, blank_from, bad_value_from, outlier, lost_peer,
+        input_is_unchecked, output_flag, spoiled_in_update, finite_after_call, finite_after_update,
+        after_an_ordinary_update, is_incurable, bad_index_from, blank_from, bad_value_from, outlier, lost_peer,
     )
 }  # fmt: skip

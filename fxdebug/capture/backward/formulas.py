@@ -1,5 +1,6 @@
 """Autograd's nodes by name, in families by what their formula does to a gradient."""
 
+import functools
 import re
 from typing import Any
 
@@ -40,6 +41,9 @@ STAY_FINITE = HAND_ALL_ON | {f"{name}Backward0" for name in _DROP_ELEMENTS}
 
 def formula_of(node: Any) -> str:
     """`Mul` for a `MulBackward0`. A custom Function has none, whatever it is called."""
-    if compat.function_class(node) is not None:
-        return ""
-    return re.sub(r"Backward\d*$", "", type(node).__name__)
+    return "" if compat.function_class(node) is not None else _without_suffix(type(node).__name__)
+
+
+@functools.cache
+def _without_suffix(name: str) -> str:
+    return re.sub(r"Backward\d*$", "", name)

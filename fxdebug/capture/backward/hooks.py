@@ -45,9 +45,13 @@ def walk(roots: Sequence[Any], ends: Collection[Any] = ()) -> dict[Any, int]:
 
 def root_nodes(roots: Sequence[Any]) -> list[Any]:
     """The nodes of a backward's starting points, which are tensors or gradient edges."""
+    nodes = []
     with no_torch_function():
-        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    return [node for node in nodes if node is not None]
+        for root in roots:
+            node = root.grad_fn if isinstance(root, Tensor) else root.node
+            if node is not None:
+                nodes.append(node)
+    return nodes
 
 
 def leaves_behind(tensor: Tensor) -> list[Tensor]:
@@ -63,6 +67,7 @@ class BackwardPass:
     """Screens the gradients of one pass, and follows them closely once one is non-finite."""
 
     is_silent = False  # non-finite gradients were seen and not followed: they are routine, or no news
+    has_met_nonfinite = False
     is_routine = False  # a gradient has overflowed, and a GradScaler will deal with that
     follows = True  # False if whatever it could find is known already
     _is_close = False  # every node has a hook, and `flow` hears of every non-finite gradient
@@ -70,7 +75,7 @@ class BackwardPass:
     _nodes: dict[Any, int] | None = None
     is_deferred = False
     tapes: Sequence[Tape] = ()
-    _ends: Collection[Any] = ()  # the outputs of guarded calls, below which it looks only once something is wrong
+    ends: Collection[Any] = ()  # the outputs of guarded calls, below which it looks only once something is wrong
     _in_sight: Collection[Any] | None = None  # the nodes down to those, from then on
     _is_over = False
 
@@ -83,9 +88,8 @@ class BackwardPass:
         self.done: list[Any] = []
         self.hooks: dict[Any, Any] = {}
 
-    def find_tapes(self, wanted: WeakTable[Tape, Any], ends: Collection[Any]) -> None:
-        """Find which of the `wanted` tapes the pass runs through, short of the nodes in `ends`."""
-        self._ends = ends
+    def find_tapes(self, wanted: WeakTable[Tape, Any]) -> None:
+        """Find which of the `wanted` tapes the pass runs through, short of its `ends`."""
         self.tapes = _tapes_in(self.nodes, wanted) if wanted else []
 
     def has_passed_over(self, node: Any) -> bool:
@@ -94,7 +98,7 @@ class BackwardPass:
     @property
     def nodes(self) -> dict[Any, int]:
         if self._nodes is None:
-            self._nodes = walk(self.roots, self._ends)
+            self._nodes = walk(self.roots, self.ends)
         return self._nodes
 
     @functools.cached_property
@@ -189,7 +193,7 @@ class BackwardPass:
                 with no_torch_function(), holding(self._lock):
                     self._examine(node, produced, incoming)
         except Exception as fault:
-            self.is_silent = True
+            self.is_silent = self.has_met_nonfinite = True
             faults.contain(fault, "screen a gradient")
 
     def _after_sum(self, produced: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> None:
@@ -213,7 +217,7 @@ class BackwardPass:
         arrived = screen.read_nonfinite(incoming)
         if not (made or arrived):
             return
-        is_incurable = None
+        self.has_met_nonfinite, is_incurable = True, None
         if self.follows and not (self.flow.births or self.is_routine) and self.scale is not None:
             is_incurable = None if arrived else has_a_bad_slope(node, incoming)
             self.is_routine = self._is_left_to_the_scaler(is_incurable)
@@ -240,8 +244,8 @@ class BackwardPass:
                     self.hooks[node] = node.register_hook(self._after)
 
     def _all_nodes(self) -> dict[Any, int]:
-        if self._ends:
-            self._in_sight, self._ends, self._nodes = self.nodes, (), None
+        if self.ends:
+            self._in_sight, self.ends, self._nodes = self.nodes, (), None
         return self.nodes
 
 

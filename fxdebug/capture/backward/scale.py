@@ -52,8 +52,12 @@ def is_a_usual_scale(value: float) -> bool:
 
 def scale_of(nodes: Iterable[Any], gradients: Iterable[Any] = ()) -> Later | None:
     """What a GradScaler multiplied the loss by, or the gradients that the pass starts with, if one did."""
-    of_gradients = next(filter(None, map(scaled_tensors.get, gradients)), None)
-    return of_gradients or next((node.metadata[SCALE] for node in nodes if SCALE in node.metadata), None)
+    if gradients and (of_gradients := next(filter(None, map(scaled_tensors.get, gradients)), None)):
+        return of_gradients
+    for node in nodes:
+        if SCALE in node.metadata:
+            return node.metadata[SCALE]
+    return None
 
 
 def multipliers_of(roots: Sequence[Any]) -> list[Multiplier]:

@@ -1,7 +1,7 @@
 """When each optimiser last took a step, counted in autograd nodes, to prove that one came before a backward."""
 
-import sys
 import threading
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -16,9 +16,9 @@ from fxdebug.safety.weak import WeakTable
 _latest: WeakTable[Optimizer, tuple[int, int, RawStack]] = WeakTable()
 
 
-def note_step(optimiser: Optimizer) -> None:
-    """Remember that an optimiser has taken a step."""
-    _latest[optimiser] = threading.get_ident(), compat.next_sequence_nr(), stacks.nearest_user_frame(sys._getframe(1))
+def note_step(optimiser: Optimizer, frame: FrameType) -> None:
+    """Remember that an optimiser has taken a step, in this frame."""
+    _latest[optimiser] = threading.get_ident(), compat.next_sequence_nr(), stacks.nearest_user_frame(frame)
 
 
 def stepped_since(node: Any, weight: Tensor) -> tuple[Optimizer, RawStack] | None:

@@ -55,7 +55,7 @@ class Loads:
             own = dict(load.module.named_parameters())
             missed = [own[name] for name in load.missing if name in own][:_COMPARED]
             if missed and (finding := _judge(load)) is not None:
-                self._unaffected.keep_latest(0)
+                self._unaffected.clear()
                 weights = WatchedWeights()
                 weights.measure(missed)
                 watched = [weights[weight] for weight in missed]

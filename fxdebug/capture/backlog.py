@@ -1,0 +1,166 @@
+"""The latest ops of a program, which go onto its tape only if something asks for them.
+
+To record a small op costs several times what the op does, and a healthy step's tape is never read. So the op's operands
+and results are just held until the step ends, as long as they are small and nothing writes to them.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
+
+from fxdebug import compat
+from fxdebug.capture.specs import Spec
+from fxdebug.capture.tape import Op, RawStack
+from fxdebug.capture.values import LITERALS, Unheld
+from fxdebug.safety.interrupts import let_through
+from fxdebug.tensors.reading import FLOATING
+
+_ROOM = 16 << 20  # bytes
+_ENTRY = 1024  # bytes, for an entry itself
+_MAX_ITEMS = 1024  # of one argument
+_KEPT_AS_THEY_ARE = LITERALS | {slice, np.float32, np.float64, np.int32, np.int64}
+_SCREENABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_UNFINISHED = object()
+
+
+class Entry:
+    """A call of a torch function or of a module, with all that it takes to record it later."""
+
+    result: Any = _UNFINISHED
+    end_node = 0
+    op: Op | None = None  # if it was recorded while it still ran
+
+    def __init__(
+        self, what: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None, stack: RawStack
+    ) -> None:
+        self.what, self.func, self.args, self.kwargs, self.stack = what, func, args, kwargs, stack
+        self.has_grad = is_grad_enabled()
+        self.first_node = compat.next_sequence_nr()
+
+    @property
+    def has_returned(self) -> bool:
+        return self.result is not _UNFINISHED
+
+
+class Backlog:
+    """Call its methods with torch functions disabled. What it turns down has to be recorded at once."""
+
+    awaits_backward = False  # its last entry is a `backward` that is running
+    is_over = False  # that has ended its step
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self._room = _ROOM
+        self._numbers: list[Tensor] = []  # the results that have had no screen yet: those without dimensions,
+        self._arrays: list[Tensor] = []  # and the others
+
+    @property
+    def is_half_full(self) -> bool:
+        return self._room < _ROOM // 2
+
+    def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: RawStack) -> Entry | None:
+        if kwargs and ("out" in kwargs or kwargs.get("inplace")):
+            return None
+        entry = self._entry(spec, func, args, kwargs, stack, None)
+        if entry is not None:
+            self.entries.append(entry)
+        return entry
+
+    def end_op(self, entry: Entry, result: Any) -> bool:
+        """Hold an op's result, unless it doesn't fit."""
+        role = entry.what.role
+        if role == "read":
+            result = None
+        elif type(result) is Tensor:
+            if not self._hold_result(result, role, entry.args):
+                return False
+        elif not (isinstance(result, tuple) and all(self._hold_result(one, role, entry.args) for one in result)):
+            return False
+        entry.result, entry.end_node = result, compat.next_sequence_nr()
+        return True
+
+    def begin_call(self, what: Any, args: Any, kwargs: Any, stack: RawStack, graph_size: float) -> Entry | None:
+        """The entry of a module's call, to be handed to `end_call`. An object such as a cache is not held."""
+        if graph_size > self._room:
+            return None
+        self._room -= int(graph_size)
+        return self._entry(what, None, args, kwargs, stack, Unheld)
+
+    def end_call(self, entry: Entry, result: Tensor | Sequence[Tensor]) -> bool:
+        """Hold a call's results, which have had their screen, unless they don't fit."""
+        if self._held([result], None) is None:
+            return False
+        entry.result, entry.end_node = result, compat.next_sequence_nr()
+        self.entries.append(entry)
+        return True
+
+    def is_clear(self) -> bool:
+        """Whether no result so far holds NaN or +inf, and none is -inf as a loss might be. Any other -inf is a mask."""
+        try:
+            if self._numbers and not math.isfinite(sum(map(Tensor.item, self._numbers))):
+                return False
+            if self._arrays and not compat.call_unobserved(_highest, self._arrays) < math.inf:
+                return False
+        except RuntimeError as error:  # a nested tensor
+            let_through(error)
+            return False
+        self._numbers, self._arrays = [], []
+        return True
+
+    def _entry(
+        self, what: Any, func: Any, args: Any, kwargs: Any, stack: RawStack, stand_in: Callable[[str], Any] | None
+    ) -> Entry | None:
+        self._room -= _ENTRY
+        held = self._held(args, stand_in)
+        if held is None:
+            return None
+        if not kwargs:
+            return Entry(what, func, held, kwargs, stack)
+        named = self._held(kwargs.values(), stand_in)
+        return None if named is None else Entry(what, func, held, dict(zip(kwargs, named, strict=True)), stack)
+
+    def _held(self, items: Iterable[Any], stand_in: Callable[[str], Any] | None) -> list[Any] | None:
+        """The items, with copies of the lists among them. None if they don't fit."""
+        held = []
+        for item in items:
+            kind = type(item)
+            if kind is Tensor or kind is Parameter:
+                if not item.is_cpu or item.layout is not torch.strided:
+                    return None
+                self._room -= item.nbytes
+            elif kind in _KEPT_AS_THEY_ARE:
+                pass
+            elif kind is list or kind is tuple:
+                if len(item) > _MAX_ITEMS or (inside := self._held(item, stand_in)) is None:
+                    return None
+                item = kind(inside)
+            elif kind is np.ndarray:
+                self._room -= item.nbytes
+            elif stand_in is None or isinstance(item, Tensor | dict | list | tuple):
+                return None
+            else:
+                item = stand_in(kind.__name__)
+            held.append(item)
+        return held if self._room >= 0 else None
+
+    def _hold_result(self, result: Any, role: str, args: Sequence[Any]) -> bool:
+        if type(result) is not Tensor or not result.is_cpu or result.layout is not torch.strided:
+            return False
+        size, dtype = result.nbytes, result.dtype
+        self._room -= size
+        if dtype in _SCREENABLE:
+            stays_finite = role != "compute" and bool(args) and getattr(args[0], "dtype", None) is dtype
+            if size and not stays_finite:
+                (self._arrays if result.ndim else self._numbers).append(result)
+        elif dtype in FLOATING:
+            return False
+        return self._room >= 0
+
+
+def _highest(tensors: list[Tensor]) -> float:
+    return compat.flatten_together(tensors).max().item()

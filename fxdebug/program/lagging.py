@@ -1,0 +1,132 @@
+"""Letting a program's tape lag behind it. A healthy step is dropped from the backlog, and is never recorded at all.
+
+Whatever asks for the tape or its values has the backlog recorded first, so nothing else needs to know of the lag.
+"""
+
+import abc
+import itertools
+import operator
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from fxdebug import compat
+from fxdebug.capture import specs
+from fxdebug.capture.backlog import Backlog, Entry
+from fxdebug.capture.recorder import SCOPE_CODE
+from fxdebug.capture.stacks import walk
+from fxdebug.capture.tape import Tape
+from fxdebug.capture.values import Values
+from fxdebug.checking.step_recorders import BlockRecorder
+from fxdebug.tensors import devices
+
+_LONG = 2_000  # entries, after which a step without a backward pass ends at the next call
+
+
+class LaggingRecorder(BlockRecorder):
+    _may_lag = False  # on this tape
+    _incidents_before = 0  # this tape
+
+    @property
+    def tape(self) -> Tape:
+        if self.backlog is not None:
+            self.catch_up()
+        return self._tape
+
+    @tape.setter
+    def tape(self, tape: Tape) -> None:
+        self._tape = tape
+
+    @property
+    def values(self) -> Values:
+        if self.backlog is not None:
+            self.catch_up()
+        return self._values
+
+    @values.setter
+    def values(self, values: Values) -> None:
+        self._values = values
+
+    @abc.abstractmethod
+    def _record_call(self, entry: Entry) -> BaseException | None:
+        """Put a guarded call that has returned onto the tape. Returns what to raise for its output."""
+
+    def put_off(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Entry | None:
+        if not (self._may_lag and compat.runs_plainly()):
+            return None
+        backlog = self.backlog
+        is_over = self.reporter.has_freed_its_graph if backlog is None else backlog.is_over
+        if spec.name == "backward":
+            if backlog is None or is_over or not backlog.is_clear():
+                return None
+            backlog.awaits_backward = True
+        elif is_over:
+            backlog = self._next_backlog()
+        return None if backlog is None else backlog.begin_op(spec, func, args, kwargs, walk(caller, SCOPE_CODE))
+
+    def catch_up(self) -> None:
+        backlog, self.backlog = self.backlog, None
+        if backlog is None:
+            return
+        for has_grad, entries in itertools.groupby(backlog.entries, operator.attrgetter("has_grad")):
+            with compat.no_torch_function(), compat.grad_mode(has_grad=has_grad, is_inference=False):
+                for entry in entries:
+                    self._record(entry)
+        if backlog.is_over:
+            self.reporter.has_run_backward = self.reporter.has_freed_its_graph = True
+
+    def report_skipped_losses(self) -> None:
+        with compat.no_torch_function():
+            if self.backlog is not None and not self.backlog.is_clear():
+                self.catch_up()
+        super().report_skipped_losses()
+
+    def _begin_tape(self, *, may_lag: bool) -> None:
+        """Call it for each new tape. On an accelerator an op that may assert has to be recorded before it runs."""
+        self._may_lag = may_lag and devices.in_use() is None
+        self._incidents_before = self._count_incidents()
+
+    def _backlog_for(self, module: nn.Module) -> Backlog | None:
+        """The backlog that takes a guarded call, if any does. Call this with torch functions disabled."""
+        backlog = self.backlog
+        if backlog is not None:
+            is_long = len(backlog.entries) > _LONG or backlog.is_half_full
+            is_over = backlog.is_over or (is_long and not self._has_a_graph() and backlog.is_clear())
+            return self._next_backlog() if is_over else backlog
+        if self._may_lag and self._is_step_over(module):
+            return self._next_backlog()
+        if self._may_lag and not self._has_a_graph():  # or else its backward pass needs the tape in any case
+            self.backlog = Backlog()
+        return self.backlog
+
+    def _next_backlog(self) -> Backlog | None:
+        """End a step, and drop its backlog. Its tape will do for the next, if nothing was recorded or reported."""
+        was_lagging, self.backlog = self.backlog is not None, None
+        if was_lagging and not self._tape.ops and self._incidents_before == self._count_incidents():
+            self._tape.first_node = compat.next_sequence_nr()
+        else:
+            self.start_new_tape()
+        if self._may_lag:
+            self.backlog = Backlog()
+        return self.backlog
+
+    def _has_a_graph(self) -> bool:
+        return self._tape.first_node != compat.next_sequence_nr()
+
+    def _count_incidents(self) -> int:
+        incidents = self.reporter.check.incidents
+        return incidents.reports + incidents.repeats
+
+    def _record(self, entry: Entry) -> None:
+        op = None
+        try:
+            if not isinstance(entry.what, specs.Spec):
+                self._record_call(entry)
+            elif not self._tape.broken and (op := self.begin(entry.what, entry.args, entry.kwargs, entry.stack)):
+                entry.op, op.first_node = op, entry.first_node
+                if entry.has_returned:
+                    self.finish(op, entry.func, entry.args, entry.kwargs, entry.result)
+                    op.end_node = entry.end_node
+        except Exception as fault:
+            self._give_up(fault, op)
