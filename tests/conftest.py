@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 job_lifecycle.ensure_started()
 torch.set_num_threads(1)  # the threads of two workers wait for each other, which makes a tiny op take milliseconds
+gc.set_threshold(20_000)  # as quick_start/sitecustomize.py does, but low enough that it still runs in many a test
+for backend in (torch.cuda, torch.xpu, torch.mtia):  # or each `torch.manual_seed` formats pytest's stack for all three
+    backend.traceback = types.SimpleNamespace(format_stack=list)
 
 
 def pytest_addoption(parser):
