@@ -1,18 +1,12 @@
 """Starts `fxdebug run` in a fork for each line on stdin, so that no job has to import torch."""
 
+import atexit
 import gc
 import json
 import os
 import resource
 import sys
 from pathlib import Path
-
-import torch
-
-import fxdebug.monitor.lifetime
-import fxdebug.program.recorder
-from fxdebug import cli
-from fxdebug.safety import faults
 
 
 def serve():
@@ -40,10 +34,29 @@ def _status_of(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+def _end_without_unloading(statuses):
+    """As the last exit handler. Taking torch's modules apart would cost a job that returns as much as its training."""
+    for status in statuses:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
 if __name__ == "__main__":
+    statuses = []
+    atexit.register(_end_without_unloading, statuses)  # before the libraries register theirs
+
+    import torch
+
+    import fxdebug.monitor.lifetime
+    import fxdebug.program.recorder
+    from fxdebug import cli
+    from fxdebug.safety import faults
+
     faults.strict = True
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     torch.optim.SGD([torch.zeros(1)])  # which imports Dynamo
     assert fxdebug.monitor.lifetime.current() is None
     gc.freeze()
-    sys.exit(cli.main(serve()))
+    statuses.append(cli.main(serve()))
+    sys.exit(*statuses)
