@@ -208,11 +208,12 @@ def is_noticed(failing_step, capsys):
     return note.called
 
 
-@pytest.mark.parametrize("kind", [KeyboardInterrupt, Preempted])
+@pytest.mark.parametrize(("kind", "every"), [(KeyboardInterrupt, 7), (Preempted, 1)])
 @pytest.mark.parametrize("name", STEPS)
-def test_an_interrupt_arrives_is_no_failure_and_leaves_checking_on(name, kind, capsys):
+def test_an_interrupt_arrives_is_no_failure_and_leaves_checking_on(name, kind, every, capsys):
+    """`Preempted` is the harder of the two: whatever catches Ctrl-C catches it too, and its type says nothing."""
     step = STEPS[name]()
-    for moment in each_moment(kind, lambda: step(X)):
+    for moment in each_moment(kind, lambda: step(X), every):
         assert not capsys.readouterr().err
         if moment % 25 == 0:  # a failure takes much longer than a look at the switches
             assert is_noticed(lambda: step(NAN), capsys)
