@@ -5,7 +5,6 @@ import transformers as hf
 from torch import nn
 
 _TEXT = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-_LAYERS = 3
 
 
 def _tokens():
@@ -19,56 +18,56 @@ def _images():
     return {"pixel_values": torch.randn(2, 3, 16, 16), "labels": torch.tensor([0, 2])}
 
 
-def _gpt2():
-    config = hf.GPT2Config(vocab_size=64, n_embd=16, n_layer=_LAYERS, n_head=2, bos_token_id=1, eos_token_id=2)
+def _gpt2(layers):
+    config = hf.GPT2Config(vocab_size=64, n_embd=16, n_layer=layers, n_head=2, bos_token_id=1, eos_token_id=2)
     return hf.GPT2LMHeadModel(config), (), _tokens()
 
 
-def _bert():
-    return hf.BertForMaskedLM(hf.BertConfig(num_hidden_layers=_LAYERS, **_TEXT)), (), _tokens()
+def _bert(layers):
+    return hf.BertForMaskedLM(hf.BertConfig(num_hidden_layers=layers, **_TEXT)), (), _tokens()
 
 
-def llama(layers=_LAYERS):
+def llama(layers):
     config = hf.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=1, **_TEXT)
     return hf.LlamaForCausalLM(config), (), _tokens()
 
 
-def _mixtral():
-    config = hf.MixtralConfig(num_hidden_layers=_LAYERS, num_key_value_heads=1, num_local_experts=4, **_TEXT)
+def _mixtral(layers):
+    config = hf.MixtralConfig(num_hidden_layers=layers, num_key_value_heads=1, num_local_experts=4, **_TEXT)
     return hf.MixtralForCausalLM(config), (), _tokens()
 
 
-def _t5():
-    sizes = {"vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": _LAYERS}
+def _t5(layers):
+    sizes = {"vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": layers}
     return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, **sizes)), (), _tokens()
 
 
-def _vit():
+def _vit(layers):
     sizes = {key: size for key, size in _TEXT.items() if key != "vocab_size"}
-    config = hf.ViTConfig(image_size=16, patch_size=4, num_hidden_layers=_LAYERS, num_labels=3, **sizes)
+    config = hf.ViTConfig(image_size=16, patch_size=4, num_hidden_layers=layers, num_labels=3, **sizes)
     return hf.ViTForImageClassification(config), (), _images()
 
 
-def _resnet():
+def _resnet(layers):
     config = hf.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8, 16, 16], depths=[1, 2, 1], layer_type="basic", num_labels=3
+        embedding_size=8, hidden_sizes=[8, 16, 16], depths=[1, max(layers - 1, 1), 1], layer_type="basic", num_labels=3
     )
     return hf.ResNetForImageClassification(config), (), _images()
 
 
-def _mamba():
-    config = hf.MambaConfig(vocab_size=64, hidden_size=16, state_size=4, num_hidden_layers=_LAYERS)
+def _mamba(layers):
+    config = hf.MambaConfig(vocab_size=64, hidden_size=16, state_size=4, num_hidden_layers=layers)
     return hf.MambaForCausalLM(config), (), _tokens()
 
 
-def _transformer():
+def _transformer(layers):
     padding = torch.arange(6) >= torch.tensor([[6], [4]])
     masks = {
         "src_key_padding_mask": padding,
         "memory_key_padding_mask": padding,
         "tgt_mask": nn.Transformer.generate_square_subsequent_mask(5),
     }
-    model = nn.Transformer(16, 2, _LAYERS, _LAYERS, 32, batch_first=True)
+    model = nn.Transformer(16, 2, layers, layers, 32, batch_first=True)
     return model, (torch.randn(2, 6, 16), torch.randn(2, 5, 16)), masks
 
 
@@ -84,7 +83,7 @@ class Recurrent(nn.Module):
         return self.head(states)
 
 
-def _lstm():
+def _lstm(layers):
     return Recurrent(), (_tokens()["input_ids"],), {}
 
 
@@ -103,12 +102,12 @@ _BUILDERS = {
 NAMES = list(_BUILDERS)
 
 
-def build(name, seed=0):
+def build(name, seed=0, layers=3):
     """Return (model, args, kwargs). The weights are always the same; the seed picks the inputs."""
     torch.manual_seed(0)
-    model = _BUILDERS[name]()[0]
+    model = _BUILDERS[name](layers)[0]
     torch.manual_seed(seed + 1)
-    return model, *_BUILDERS[name]()[1:]
+    return model, *_BUILDERS[name](layers)[1:]
 
 
 def loss_of(output):

@@ -74,6 +74,7 @@ def test_fine_tuning_under_run_is_identical_and_a_fault_at_step_20_is_named(dist
 def test_compare_finds_the_difference_in_the_port_of_distilgpt2(distilgpt2):
     sample = runpy.run_path(str(SAMPLES / "distilgpt2_port.py"))
     (reference, tokens), port = sample["original"](), sample["port"]()
+    assert fxdebug.compare(reference, sample["mended"](), (tokens,)).failure is None
+    del reference.transformer.h[2:], port.blocks[2:]  # the later blocks would only take time
     node = red(fxdebug.compare(reference, port, (tokens,)))
     assert (node.module, node.function) == ("blocks.0", "gelu")
-    assert fxdebug.compare(reference, sample["mended"](), (tokens,)).failure is None

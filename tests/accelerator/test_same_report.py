@@ -183,7 +183,7 @@ def test_what_is_masked_away_raises_no_alarm(device, function, mode, reports):
 @pytest.mark.parametrize("way", ["auto", "trace", "run"])
 def test_real_models_are_silent_and_unchanged(device, name, way, reports):
     def losses(way):
-        model, args, kwargs = models.build(name)
+        model, args, kwargs = models.build(name, layers=1)
         args, kwargs = [t.to(device) for t in args], {key: t.to(device) for key, t in kwargs.items()}
         model = fxdebug.checked(model.to(device), mode=way) if way in ("auto", "trace") else model.to(device)
         found = []

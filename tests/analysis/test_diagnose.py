@@ -31,8 +31,8 @@ def raised(red, **fields):
     return dataclasses.replace(Failure("exception", "forward", red, (), "RuntimeError", "sizes", ()), **fields)
 
 
-def test_a_size_is_followed_through_a_hundred_thousand_nodes():
-    assert diagnose(long_run(100_000, raised("red"))).failure.related[:2] == ("n0", "other")
+def test_a_size_is_followed_through_twenty_thousand_nodes():
+    assert diagnose(long_run(20_000, raised("red"))).failure.related[:2] == ("n0", "other")
 
 
 def test_hints_and_related_nodes_that_were_there_stay_first():

@@ -303,18 +303,18 @@ def main():
     x = torch.ones(2, requires_grad=True)
     for mode in ("trace", "guard"):
         long, short = fxdebug.checked(chain, mode=mode), fxdebug.checked(chain, mode=mode)
-        long(x, 7_500)
-        long(x, 7_500).sum().backward()
+        long(x, 2_000)
+        long(x, 2_000).sum().backward()
         for backward in (False, True):
             y = x
-            for _ in range(500):
+            for _ in range(135):
                 y = short(y, 15)
             if backward:
                 y.sum().backward()
             del y
     print("survived")
 
-threading.stack_size(1 << 19)  # a sixteenth of the usual, so that a shallower graph is enough
+threading.stack_size(1 << 17)  # a sixty-fourth of the usual, so that a shallower graph is enough
 threading.Thread(target=main).start()
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "survived\n"

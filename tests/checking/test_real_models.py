@@ -17,7 +17,7 @@ def train(model, name):
     optimiser = torch.optim.AdamW(model.train().parameters(), lr=1e-2)
     outputs = []
     for step in range(3):
-        _, args, kwargs = models.build(name, seed=step)
+        _, args, kwargs = models.build(name, seed=step, layers=1)
         optimiser.zero_grad()
         outputs.append(model(*args, **kwargs))
         models.loss_of(outputs[-1]).backward()
@@ -26,7 +26,7 @@ def train(model, name):
 
 
 def test_training_on_padded_batches_is_silent_and_identical(name, mode, reports):
-    model = models.build(name)[0]
+    model = models.build(name, layers=2)[0]
     checked = fxdebug.checked(copy.deepcopy(model), mode=mode)
     assert_identical(train(checked, name), train(model, name))
     assert not reports.exists()

@@ -4,6 +4,7 @@ import signal
 import pytest
 
 import fxdebug
+from tests.support import saved
 
 # One script covers all that a program can tell about how it was started, since each run imports torch.
 CURIOUS = """
@@ -112,12 +113,14 @@ def test_bad_usage_gets_one_line(words, cause, command):
         fxdebug.set_debug(False)
 
 
-@pytest.mark.parametrize("first", ["import torch", "from fxdebug import Probe"])
-def test_the_program_can_set_what_torch_reads_on_import(first, python, tmp_path, reports):
+def test_the_program_can_set_what_torch_reads_on_import(python, tmp_path, reports):
     setting = "import importlib.util, os\nimportlib.util.find_spec('torch')\nos.environ['OMP_NUM_THREADS'] = '2'\n"
-    (tmp_path / "app.py").write_text(f"{setting}{first}\nimport torch\nprint(torch.get_num_threads())\n{BROKEN}")
-    assert python("-m", "fxdebug", "run", "app.py").out == python("app.py").out
-    assert (reports / "Sequential.svg").exists()
+    printing = "import torch\nprint(torch.get_num_threads())\n"
+    expected = python("-c", setting + printing).out
+    for first in ("import torch", "from fxdebug import Probe"):
+        (tmp_path / "app.py").write_text(f"{setting}{first}\n{printing}{BROKEN}")
+        assert python("-m", "fxdebug", "run", "app.py").out == expected
+    assert saved(reports, ".svg") == ["Sequential-2.svg", "Sequential.svg"]
 
 
 NOISY = """

@@ -20,11 +20,16 @@ class Data(torch.utils.data.Dataset):
         nn.Tanh()(torch.tensor(torch.nan)).item()  # a loader's worker isn't checked
         return torch.full((4,), index / 4)
 
-def work(rank, folder, shift):
+def work(rank, folder, shifts):
     stdout = os.dup(1)
     os.dup2(2, 1)  # on torch 2.9 gloo announces each rank on stdout, in any order
-    dist.init_process_group("gloo", f"file://{folder}/{shift}", rank=rank, world_size=2)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     os.dup2(stdout, 1)
+    for shift in shifts:
+        train(rank, float(shift))
+    dist.destroy_process_group()
+
+def train(rank, shift):
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
     optimiser = torch.optim.SGD(model.parameters(), 0.01)
@@ -35,12 +40,13 @@ def work(rank, folder, shift):
         loss.backward()
         optimiser.step()
     if rank == 0:
-        print(model.module.weight.tolist())
-    dist.destroy_process_group()
+        print(model.module.weight.tolist(), flush=True)
 
 if __name__ == "__main__":
-    for shift in sys.argv[2:]:
-        torch.multiprocessing.spawn(work, (sys.argv[1], float(shift)), 2)
+    start_method, folder, *shifts = sys.argv[1:]
+    if start_method == "fork":
+        import torch._dynamo  # once for both ranks
+    torch.multiprocessing.start_processes(work, (folder, shifts), 2, start_method=start_method)
 """
 
 FORKING = """
@@ -56,8 +62,8 @@ torch.multiprocessing.start_processes(work, start_method="fork")
 def test_two_spawned_ranks_are_checked_and_neither_hangs(python, tmp_path, reports):
     (tmp_path / "train.py").write_text(SPAWNING)
     (tmp_path / "plain").mkdir()
-    plain = python("train.py", tmp_path / "plain", "2")
-    outcome = python("-m", "fxdebug", "run", "train.py", tmp_path, "2", "-99")
+    plain = python("train.py", "fork", tmp_path / "plain", "2")
+    outcome = python("-m", "fxdebug", "run", "train.py", "spawn", tmp_path, "2", "-99")
     assert (outcome.status, outcome.out) == (0, f"{plain.out}[[nan, nan, nan, nan]]\n")
     by_rank = sorted(loaded(reports), key=lambda report: report.rank)  # the healthy run left none
     assert [(report.training_step, report.failure.received) for report in by_rank] == [(3, True), (3, False)]

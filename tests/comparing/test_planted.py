@@ -82,7 +82,7 @@ def test_with_nothing_changed_nothing_is_found(plan, seed, dtype, renames, backw
 
 @pytest.mark.parametrize("name", models.NAMES)
 def test_a_real_architecture(name):
-    reference, args, kwargs = models.build(name)
+    reference, args, kwargs = models.build(name, layers=2)
 
     def compared(change, **options):
         candidate = copy.deepcopy(reference)

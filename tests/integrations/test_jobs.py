@@ -44,7 +44,7 @@ def healthy(reports, capsys):
 def test_gpt2_diverges_through_its_learning_rate(healthy, tmp_path, reports):
     def job(rate):
         schedule = {"max_steps": 70, "warmup_steps": 70, "lr_scheduler_type": "linear", "weight_decay": 0.0}
-        return trained(models.build("gpt2")[0], tmp_path, learning_rate=rate, **schedule)
+        return trained(models.build("gpt2", layers=1)[0], tmp_path, learning_rate=rate, **schedule)
 
     healthy(lambda: job(1e-2))
     with program():

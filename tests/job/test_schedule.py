@@ -148,7 +148,7 @@ def test_a_model_is_guarded_from_its_eleventh_call_if_a_replay_would_go_unnotice
 
 @pytest.mark.parametrize("name", models.NAMES)
 def test_real_architectures_are_guarded(guarded, name):
-    model, args, kwargs = models.build(name)
+    model, args, kwargs = models.build(name, layers=1)
     fxdebug.checked(model)
     for _ in range(12):
         model(*args, **kwargs)

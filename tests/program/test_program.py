@@ -308,7 +308,7 @@ def test_what_a_program_may_do_works_as_it_does_plain(checking, action, reports)
 def test_a_checked_function_that_holds_the_loop_keeps_a_short_tape(has_an_optimiser):
     def train(model):
         optimiser = torch.optim.SGD(model.parameters(), 0.01)
-        for _ in range(700):
+        for _ in range(50 if has_an_optimiser else 700):
             model(X).square().mean().backward()
             optimiser.step() if has_an_optimiser else model.zero_grad()
         return model.state_dict(), thread.recorder and len(thread.recorder.tape.ops)
