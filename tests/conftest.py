@@ -15,6 +15,7 @@ from fxdebug.safety import faults
 
 QUICK_START = str(Path(__file__).with_name("quick_start"))
 SLOWEST = ("test_samples.py", "test_interrupts.py", "test_ranks.py", "test_gradient.py", "test_workers.py")
+SLOWEST += ("test_docs.py", "test_flags.py", "test_package.py", "test_without_posix.py")  # which would come last
 # Inductor is to use no vector extensions, or it would compile a trial program for each and load it in a new Python.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
