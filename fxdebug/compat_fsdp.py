@@ -6,7 +6,7 @@ Nothing here imports FSDP, which takes long. It is only asked for once the job h
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 _PACKAGE = "torch.distributed.fsdp"
 
-# The whole weights that a unit is to run on, in the order of its `weights`.
-WeightsOf = Callable[["Unit"], list[Tensor]]
+Fill = Callable[["Unit"], None]  # gives a unit its whole weights, through its `put_in`
 
 
 class ParameterGroup:
@@ -27,6 +26,10 @@ class ParameterGroup:
     def weights(self) -> list[Tensor]:
         """Its whole weights, or none while it is sharded."""
         return [one._unsharded_param for one in self.key.fsdp_params] if self.key.is_unsharded else []
+
+    def hidden_shards(self) -> list[Tensor]:
+        """Its sharded weights, if its modules hold the whole ones in their place."""
+        return [one.sharded_param for one in self.key.fsdp_params] if self.key.is_unsharded else []
 
     def gradients(self) -> list[Tensor | None]:
         """Those of its whole weights, while they wait to be reduced."""
@@ -55,6 +58,9 @@ class FlatParameter:
     def weights(self) -> list[Tensor]:
         return [self.key.flat_param]
 
+    def hidden_shards(self) -> list[Tensor]:
+        return []
+
     def gradients(self) -> list[Tensor | None]:
         return [self.key.flat_param.grad]
 
@@ -71,6 +77,7 @@ class FlatParameter:
             self._assign(module, name, view)
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
             self._assign(module, name, getattr(first_module, first_name))
+        whole.expand_as(whole)  # as FSDP does, so that the graph has the nodes of the real one
 
     def _assign(self, module: nn.Module, name: str, view: Any) -> None:
         vars(module)[name] = view
@@ -118,31 +125,44 @@ def shards_and_wholes(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
     return [(one.sharded_param, one._unsharded_param) for one in weights]
 
 
+def is_gathered_from_outside(modules: Collection[nn.Module]) -> bool:
+    """Whether these modules, which are running, have weights of a unit that is none of theirs."""
+    own = [unit for module in modules for unit in units_of(module)]
+    held = [item for module in modules for item in (*module._parameters.values(), *vars(module).values())]
+    bases = {id(item._base): item._base for item in held if isinstance(item, Tensor)}
+    flat = {key for key, base in bases.items() if hasattr(base, "_is_flat_param")}
+    if flat - {id(unit.key.flat_param) for unit in own if isinstance(unit, FlatParameter)}:
+        return True
+    others = set(sys.modules["torch.distributed._composable_state"]._module_state_mapping).difference(modules)
+    wholes = {id(weight) for module in others for unit in units_of(module) for weight in unit.weights()}
+    return not wholes.isdisjoint(map(id, held))
+
+
 def reduces_gradients(module: nn.Module) -> bool:
     """Whether its gradients are synced, which they aren't if `fully_shard` has been told not to."""
     return all(getattr(unit.key, "reduce_grads", True) for unit in units_of(module))
 
 
-def take_over(module: nn.Module, weights_of: WeightsOf) -> None:
-    """Have the module run on these weights. Of what FSDP does around it, only the moves and casts are left.
+def take_over(module: nn.Module, fill: Fill) -> None:
+    """Have the module run on what `fill` gives. Of all that FSDP does around it, only the moves and casts are left.
 
     This changes its hooks, and the attributes and parameters of the modules under it.
     """
     if _is_a_wrapper(module):
-        vars(module)["forward"] = functools.partial(_run_wrapped, module, weights_of)
-    before = functools.partial(_before_forward, weights_of)
+        vars(module)["forward"] = functools.partial(_run_wrapped, module, fill)
+    before = functools.partial(_before_forward, fill)
     for table, substitute in ((module._forward_pre_hooks, before), (module._forward_hooks, _after_forward)):
         table.update({key: substitute for key, hook in table.items() if _is_fsdps(hook)})
 
 
-def _before_forward(weights_of: WeightsOf, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _before_forward(fill: Fill, module: nn.Module, args: Any, kwargs: Any) -> Any:
     state = _state_of(module)
     if state._is_root:
         args, kwargs = _moved(args, kwargs, state._device)
     if state._mp_policy.cast_forward_inputs:
         args, kwargs = _cast((args, kwargs), state._mp_policy.param_dtype)
     for unit in units_of(module):
-        unit.put_in(weights_of(unit))
+        fill(unit)
         idle = types.SimpleNamespace(post_backward=lambda: None)  # so that the graph has the nodes of the real one
         args, kwargs = _group_class()._register_post_backward_hook(idle, args, kwargs)
     return args, kwargs
@@ -152,7 +172,7 @@ def _after_forward(module: nn.Module, args: Any, result: Any) -> Any:
     return _cast(result, _state_of(module)._mp_policy.output_dtype)
 
 
-def _run_wrapped(wrapper: Any, weights_of: WeightsOf, /, *args: Any, **kwargs: Any) -> Any:
+def _run_wrapped(wrapper: Any, fill: Fill, /, *args: Any, **kwargs: Any) -> Any:
     precision = wrapper.mixed_precision
     casts = precision.cast_forward_inputs and wrapper._handle
     if wrapper._is_root:
@@ -161,7 +181,7 @@ def _run_wrapped(wrapper: Any, weights_of: WeightsOf, /, *args: Any, **kwargs: A
     if casts and (wrapper.training or not wrapper._use_full_prec_in_eval):
         args, kwargs = _cast((args, kwargs), precision.param_dtype)
     for unit in units_of(wrapper):
-        unit.put_in(weights_of(unit))
+        fill(unit)
     return wrapper.module(*args, **kwargs)
 
 

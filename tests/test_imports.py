@@ -151,7 +151,10 @@ def test_a_circle_between_folders_shows_though_their_files_form_none(imports):
 @pytest.mark.parametrize(
     ("pattern", "homes"),
     [
-        (r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]", ["compat", "compat_compiler"]),
+        (
+            r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]",
+            ["compat", "compat_compiler", "compat_fsdp"],
+        ),
         (
             r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]",
             ["compat", "compat_fsdp"],

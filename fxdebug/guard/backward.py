@@ -281,7 +281,9 @@ class Guards:
         if owner is None and any(call.start.has_history() for call in self._arrived):
             return None  # it was born in the code before the call
         if owner is not None and result.has_peers:
-            return Blamed(owner.check, blame_received(owner.start.bare_tape(), leaf, bounds))
+            in_order = [weight for root in owner.start.roots for weight in root.parameters()]  # as a trace has them
+            first = screen.read_gradients(in_order)[1] or (leaf, bounds)
+            return Blamed(owner.check, blame_received(owner.start.bare_tape(), *first))
         check.model.schedule.trace_for_a_while()
         blame.notes.append("It may also have come into `.grad` from other code that uses these weights.")
         return blamed

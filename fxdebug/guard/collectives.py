@@ -43,9 +43,9 @@ class _Answering(compat.EagerDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, results: _Results, stop: Callable[[str], NoReturn]) -> None:
+    def __init__(self, results: _Results, stop: Callable[[str], NoReturn], *, needs_values: bool) -> None:
         super().__init__()
-        self._stop = stop
+        self._stop, self._needs_values = stop, needs_values
         self._left: dict[tuple[bool, Question], deque[Tensor]] = defaultdict(deque)
         for is_backward, answers in ((False, results.forward), (True, results.backward)):
             for question, answer in answers:
@@ -55,14 +55,19 @@ class _Answering(compat.EagerDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(compat.is_a_dtensor, types)):
             return NotImplemented  # so that the ops into which it turns this one come here too
-        if not (compat.is_a_collective(func) and ranks.has_peers()):
+        if not (compat.is_a_collective(func) and ranks.has_peers()) or getattr(args[0], "is_meta", False):
             return func(*args, **(kwargs or {}))
         left = self._left[compat.backward_pass_id() != self._outer_pass, _question(func, args[0])]
-        return left.popleft().clone() if left else self._stop(_REFUSED)
+        if left:
+            return left.popleft().clone()
+        if self._needs_values or func not in compat.collectives_of_dtensors():
+            self._stop(_REFUSED)
+        return torch.ones_like(func(args[0].to("meta"), *args[1:], **(kwargs or {})), device=args[0].device)
 
 
 _results: WeakTable[StartingPoint, _Results] = WeakTable()
 _libraries: list[Any] = []  # which hold the kernels
+_known_to_fit = 0  # bytes, so that the device is not asked at every call
 received = 0  # bytes that the collectives of all forward passes have given
 
 
@@ -79,7 +84,11 @@ def unpatch() -> None:
 
 def obstacle(size: int) -> str:
     """Why forward passes can't keep results of so many bytes, and as many again in their backward, if they can't."""
-    return _TOO_LARGE if size and not room.fits(2 * size) else ""
+    global _known_to_fit
+    if size > _known_to_fit and not room.fits(2 * size, held=2 * _known_to_fit):
+        return _TOO_LARGE
+    _known_to_fit = max(size, _known_to_fit)
+    return ""
 
 
 def size_held() -> int:
@@ -91,9 +100,9 @@ def has_results(start: StartingPoint) -> bool:
     return start in _results
 
 
-def answering(start: StartingPoint, stop: Callable[[str], NoReturn]) -> Switch[None]:
-    """Give a replay's collectives the results of the call's."""
-    return compat.with_dispatch_mode(_Answering(_results.get(start) or _Results(), stop))
+def answering(start: StartingPoint, stop: Callable[[str], NoReturn], *, needs_values: bool) -> Switch[None]:
+    """Give a replay's collectives the results of the call's. Unless it `needs_values`, their sizes will do."""
+    return compat.with_dispatch_mode(_Answering(_results.get(start) or _Results(), stop, needs_values=needs_values))
 
 
 def _question(collective: Any, operand: Any) -> Question:

@@ -75,7 +75,8 @@ class _MetaMode(TorchFunctionMode):
         if spec.role in ("ignored", "size"):
             is_the_device = getattr(func, "__name__", "") == "__get__" and specs.property_name(func) == "device"
             return self.device if is_the_device and args[0] in self._stand_ins else func(*args, **kwargs)
-        if spec.role == "address" or spec.name == "set_data" or "c10d" in spec.target or "distributed" in spec.target:
+        communicates = "distributed" in spec.target or ("c10d" in spec.target and "functional" not in spec.target)
+        if spec.role == "address" or spec.name == "set_data" or communicates:
             raise RuntimeError(f"{spec.name} needs real data")
         with compat.no_torch_function():
             result = self._run(spec, func, *replace((tuple(args), kwargs), Tensor, self.stand_in))
@@ -143,7 +144,7 @@ class _MetaRecorder(RestoringRecorder):
 
     def run_opaque(self, spec: specs.Spec, *args: Any, **kwargs: Any) -> Any:
         """Refuse a node that may hide raw kernels, since on a device that works one could do harm with no data."""
-        if not self._is_device_lost:
+        if not self._is_device_lost and spec.name not in compat.WITHOUT_HIDDEN_COLLECTIVES:
             raise RuntimeError(f"{spec.name} needs real data")
         return super().run_opaque(spec, *args, **kwargs)
 
@@ -154,7 +155,9 @@ class _MetaRecorder(RestoringRecorder):
 
 def _as_meta(tensor: Tensor, narrow: torch.dtype | None = None) -> Tensor:
     """A meta tensor like this one. With `narrow`, it is cast as autocast would."""
-    if not tensor.is_meta:
+    if compat.is_a_dtensor(type(tensor)) and not tensor.is_meta:
+        tensor = tensor.detach().to("meta").requires_grad_(tensor.requires_grad)
+    elif not tensor.is_meta:
         sizes = tensor.shape, tensor.stride()
         tensor = torch.empty_strided(*sizes, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
     return tensor.to(narrow) if narrow is not None and tensor.dtype is torch.float32 else tensor

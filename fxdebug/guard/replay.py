@@ -133,7 +133,7 @@ def on_demand(call: GuardedCall) -> Callable[[], Tape | None]:
         again = revive()
         if again is None:
             return None
-        outcome = _find_failure(again.start, None)
+        outcome = _replay(again.start, lambda run: (None, run.find_failure(None)), needs_same_values=False)
         if outcome.recorder is None or outcome.blame is not None:
             return None
         recorded = outcome.recorder.tape
@@ -189,7 +189,7 @@ def _replay(
     if needs_same_values and (what := start.overwritten()):
         return Outcome(f"The call could not be replayed: {what} was overwritten in place")
     try:
-        with replaying(start, RestoringRecorder) as run:
+        with replaying(start, RestoringRecorder, needs_values=needs_same_values) as run:
             if run.obstacle:
                 return Outcome(run.obstacle)
             run.options = start.check.options

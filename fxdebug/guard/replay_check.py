@@ -11,6 +11,7 @@ from fxdebug import compat
 from fxdebug.calls import ranks
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context, stacks
+from fxdebug.capture.isolation.hooks import OF_ACCELERATE
 from fxdebug.capture.isolation.reach import Reach
 from fxdebug.capture.isolation.threads import shared_with_other_threads
 from fxdebug.capture.recorder import Recorder
@@ -26,6 +27,7 @@ from fxdebug.tensors.devices import is_distributed
 
 _LARGEST_CACHE = 1 << 30  # bytes. A call that replaces a cache's tensors can't free them while they are held.
 _TORCHS_TOOLS = stacks.TORCH_FOLDER + os.path.join("nn", "utils")
+_NOT_STATE = BOOKKEEPING | {OF_ACCELERATE}  # to look into its map of offloaded weights would load them
 _OVERWRITES = "it overwrites its state or an input"
 
 
@@ -146,7 +148,7 @@ def _tensors_held(invocation: Invocation, modules: Iterable[nn.Module]) -> list[
     contents = Contents()
     contents.add((invocation.args, invocation.kwargs))
     for module in modules:
-        contents.add([item for name, item in vars(module).items() if name not in BOOKKEEPING and not is_large(item)])
+        contents.add([item for name, item in vars(module).items() if name not in _NOT_STATE and not is_large(item)])
     return contents.tensors
 
 

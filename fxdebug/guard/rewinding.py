@@ -23,7 +23,11 @@ _UNANSWERED = "The replay stopped where the call took an answer from outside, as
 
 @switch
 def replaying(
-    start: StartingPoint, make_recorder: Callable[[Preserved], AnyRecorder], *, has_tensors: bool = True
+    start: StartingPoint,
+    make_recorder: Callable[[Preserved], AnyRecorder],
+    *,
+    has_tensors: bool = True,
+    needs_values: bool = True,
 ) -> Steps[DryRun[AnyRecorder]]:
     """A dry run of the call, from where it began. If it has an `obstacle` from the start, it must not be made."""
     invocation = ranks.without_wrappers(start.invocation)
@@ -45,6 +49,7 @@ def replaying(
             reach.holders = [holder for holder in reach.holders if id(holder.item) not in shared]
             start.check.model.schedule.keep_traced(reach.obstacle)
             run.obstacle = "" if reach.is_whole else _TOO_LARGE
-            with isolated(reach, stop, run.preserved.may_write), collectives.answering(start, stop):
+            answering = collectives.answering(start, stop, needs_values=needs_values)
+            with isolated(reach, stop, run.preserved.may_write), answering:
                 run.invocation = dataclasses.replace(invocation, args=tuple(args), kwargs=dict(kwargs))
                 yield run

@@ -77,6 +77,11 @@ class StartingPoint:
         if state := buffers + self._contents.tensors[first:]:
             self._keep(state)
 
+    def add_parameters(self, parameters: list[Tensor]) -> None:
+        """Take in weights that its modules didn't hold as the call began. Call this with torch functions disabled."""
+        self.parameters += parameters
+        self._parameter_versions += compat.versions(parameters)
+
     def has_history(self) -> bool:
         """Whether a gradient may flow on from the call into an input or an attribute."""
         return any([tensor.requires_grad for tensor in self._contents.tensors])  # noqa: C419 - faster

@@ -6,7 +6,7 @@ NaN may end up in another rank's shard alone. One copy serves all calls: none is
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -53,8 +53,12 @@ def unpatch() -> None:
     _kept.keep_latest(0)
 
 
-def obstacle(modules: Iterable[nn.Module]) -> str:
-    """Why the weights that these modules gather can't be kept, if they can't."""
+def obstacle(modules: Collection[nn.Module]) -> str:
+    """Why the whole weights of these modules can't be kept, if they can't."""
+    if not compat_fsdp.is_imported():
+        return ""
+    if compat_fsdp.is_gathered_from_outside(modules):
+        return "it is only a part of one of FSDP's units, which frees its weights"
     return _why_not_kept([unit for module in modules for unit in compat_fsdp.units_of(module)])
 
 
@@ -67,12 +71,14 @@ def rewound(modules: Iterable[nn.Module]) -> set[int]:
 def take_over(modules: Iterable[nn.Module], stop: Callable[[str], NoReturn]) -> None:
     """Have the modules run on the copies, in a replay that puts back their hooks, attributes and parameters."""
 
-    def weights_of(unit: Unit) -> list[Tensor]:
-        kept = _kept.get(unit.key)
-        return stop(_NOT_KEPT) if kept is None else kept.weights
+    def fill(unit: Unit) -> None:
+        if unit.key not in _kept:
+            stop(_NOT_KEPT)
+        with compat.no_torch_function():
+            unit.put_in(_kept[unit.key].weights)
 
     for module in modules:
-        compat_fsdp.take_over(module, weights_of)
+        compat_fsdp.take_over(module, fill)
 
 
 def screens() -> Callable[[], tuple[Tensor, screen.Bounds] | None]:
@@ -105,20 +111,22 @@ def _why_not_kept(units: list[Unit]) -> str:
 def _then_keeping(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def gather(*args: Any) -> None:
+        unit, shards = None, []
+        with faults.contained("prepare a replay"):
+            unit = None if compat.in_backward() else compat_fsdp.unit_among(args)
+            shards = [] if unit is None else unit.hidden_shards()  # as after an evaluation, it may be whole already
         original(*args)
-        if not compat.in_backward():
+        if unit is not None:
             with faults.contained("prepare a replay"):
-                _keep(compat_fsdp.unit_among(args))
+                _keep(unit, shards)
 
     compat.hide_from_dynamo(gather, callees_too=True)
     return gather
 
 
-def _keep(unit: Unit | None) -> None:
-    call = thread.guarded
-    if unit is None:
-        return
-    if (kept := _kept.get(unit.key)) is not None:
+def _keep(unit: Unit, hidden_shards: list[Tensor]) -> None:
+    call, kept = thread.guarded, _kept.get(unit.key)
+    if kept is not None:
         kept.extremes.clear()
     if not isinstance(call, GuardedCall):
         return
@@ -126,6 +134,8 @@ def _keep(unit: Unit | None) -> None:
         call.check.model.schedule.keep_traced(reason)
         return
     with compat.grad_mode(has_grad=False, is_inference=False), compat.unobserved():
+        if hidden_shards and not any(weight is hidden_shards[0] for weight in call.start.parameters):
+            call.start.add_parameters(hidden_shards)
         if weights := unit.weights():
             kept = kept or _Kept(unit.size())
             _copy(weights, kept)

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fxdebug
 from fxdebug import compat
-from fxdebug.guard import room
+from fxdebug.guard import collectives, room
 from tests.support import program
 
 LATE = 12
@@ -83,7 +83,7 @@ def run_all(mesh, folder):
     results = {}
     for case in CASES:
         results[case] = [train(mesh, case, mode, folder / f"{case} {mode}") for mode in (None, "auto", "trace")]
-    with mock.patch.object(room, "_WITHOUT_A_FIGURE", 0):
+    with mock.patch.object(room, "_WITHOUT_A_FIGURE", 0), mock.patch.object(collectives, "_known_to_fit", 0):
         train(mesh, "another rank's shard", "auto", folder / "no room for weights")
         train(mesh, "a backward pass over tensors", "auto", folder / "no room for results")
         train(mesh, "a flat parameter", "guard", folder / "no room in guard mode")

@@ -107,7 +107,9 @@ def test_a_planted_fault_gets_the_red_node_and_hints_of_a_trace(plan, fault, pla
         model = Stack([*stack[:place], Step(torch.tanh), *stack[place:]])
         optimiser = torch.optim.SGD(model.parameters(), 0.01)
         with pytest.MonkeyPatch.context() as patch, checking(way, mode, model), contextlib.suppress(RuntimeError):
-            patch.setattr(replay, "replaying", lambda *args, run=replay.replaying: replays.append(step) or run(*args))
+            patch.setattr(
+                replay, "replaying", lambda *a, run=replay.replaying, **k: replays.append(step) or run(*a, **k)
+            )
             for step in range(steps + 1):
                 model[place].function = function if step == steps else torch.tanh
                 optimiser.zero_grad()

@@ -130,7 +130,7 @@ def test_a_model_that_writes_infinities_is_replayed_once_and_unchanged(monkeypat
             return (x + torch.rand(4, generator=self.generator)).masked_fill(x > 0, torch.inf)
 
     replays, plain, guarded = [], Distances(), fxdebug.checked(Distances(), mode="guard")
-    monkeypatch.setattr(replay, "replaying", lambda *args, real=replay.replaying: replays.append(1) or real(*args))
+    monkeypatch.setattr(replay, "replaying", lambda *a, real=replay.replaying, **k: replays.append(1) or real(*a, **k))
     assert_identical([guarded(X) for _ in range(4)], [plain(X) for _ in range(4)])
     assert (len(guarded.recent), len(replays)) == (4, 1)
 

@@ -7,6 +7,7 @@ import itertools
 import types
 from typing import Any
 
+OF_ACCELERATE = "_hf_hook"  # the attribute in which accelerate keeps a module's hook
 _OF_NO_USER = ("torch.", "fxdebug.")
 _LOADS_OF_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _MAX_DEPTH = 4  # of lambdas that call each other

@@ -31,7 +31,7 @@ from fxdebug.capture.isolation.data_copies import (
     Stream,
     Variables,
 )
-from fxdebug.capture.isolation.hooks import is_users, only_watches
+from fxdebug.capture.isolation.hooks import OF_ACCELERATE, is_users, only_watches
 from fxdebug.capture.isolation.names import Names, read_names
 from fxdebug.capture.isolation.origins import Origin, is_of_a_library, module_name, origin_of, package_of
 from fxdebug.capture.snapshot import BOOKKEEPING
@@ -47,7 +47,6 @@ _OUR_STATE = tuple(f"fxdebug.{folder}" for folder in ("capture", "calls", "job",
 _OF_SHARDING = tuple(f"torch.distributed.{part}" for part in ("fsdp", "tensor", "device_mesh"))
 _NOT_OPENED = ("logging", compat.DYNAMO, *_OUR_STATE, *_OF_SHARDING)  # a replay mutes or passes by these
 _END_OF_A_LOG = 64  # items
-_OF_ACCELERATE = "_hf_hook"
 _IN_A_CELL = "cell_contents"
 _STREAMS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # A replay gets private copies of these.
@@ -272,7 +271,7 @@ class Reach:
         self._queue += compat.registries_of(module)
         count = len(self.hooks)
         self._add_hooks(compat.hook_tables(module))
-        if (accelerates := vars(module).get(_OF_ACCELERATE)) is not None:  # whose methods its `forward` calls
+        if (accelerates := vars(module).get(OF_ACCELERATE)) is not None:  # whose methods its `forward` calls
             self.hooks += [accelerates, compat.own_parameters(module), compat.own_buffers(module)]
         if len(self.hooks) > count:
             self._hooked.append(module)
