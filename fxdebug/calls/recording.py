@@ -31,6 +31,12 @@ class FailureHandler(abc.ABC):
     held: Blame | None = None
     has_run_backward = False  # the recorded code has, as a step of training
 
+    has_an_unread_call = False  # whose output, and so the loss, is read only with the gradients
+
+    def blame_unread_call(self, error: Exception) -> Blame | None:
+        """The blame for the device's error, if the kernel that has failed may be that call's."""
+        return None
+
     def prepare(self, tape: Tape) -> None:  # noqa: B027 - a dry run's needs nothing
         """Say how closely this new tape is to be screened."""
 

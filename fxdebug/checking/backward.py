@@ -122,7 +122,7 @@ def _run_observed(
     if call.creates_graph:
         _keep_traced(watched, guards)
     try:
-        if recorder is not None:
+        if recorder is not None and not _reads_the_loss_late(watched, guards):
             _judge_recorded_loss(recorder, watched)
         if guards is not None and guards.step is not None:
             guards.judge_loss(_unscaled_losses(watched))
@@ -179,6 +179,29 @@ def _judge_recorded_loss(recorder: ActiveRecorder, watched: BackwardPass) -> Non
     if losses := _unscaled_losses(watched):
         judge_loss(recorder, losses)
     handlers[recorder.tape].has_run_backward = True
+
+
+def _reads_the_loss_late(watched: BackwardPass, guards: Guards | None) -> bool:
+    """Whether the step's one read of the device is that of its gradients."""
+    recorder = thread.recorder
+    if recorder is None or recorder.backlog is not None or guards is None or not watched.call.accumulates:
+        return False
+    return handlers[recorder.tape].has_an_unread_call
+
+
+def _judge_loss_late(watched: BackwardPass, guards: Guards, result: Any) -> None:
+    """Read the gradients, and with them every screen of the step. The loss is still judged before them."""
+    recorder = thread.recorder
+    assert recorder is not None
+    with faults.contained("judge the loss"), compat.no_torch_function():
+        recorder.values.tracker.queue.send_along()
+        watched.send_along()
+        guards.first_bad(result)
+        recorder.values.tracker.settle()
+        recorder.tape.losses = list(map(recorder.value_of, watched.call.losses))
+    handlers[recorder.tape].has_run_backward = True
+    if any(loss.taint for loss in recorder.tape.losses) or not math.isfinite(latest_step().latest_loss()):
+        _judge_recorded_loss(recorder, watched)
 
 
 def _unscaled_losses(watched: BackwardPass) -> list[Tensor]:
@@ -241,6 +264,8 @@ def _run_and_judge(watched: BackwardPass, guards: Guards | None, lagging: Active
         result = watched.call.run() if thread.recorder is None else context.call_natively(watched.call.run)
         if lagging is not None and not _has_gone_well(watched, guards, result):
             _catch_up(lagging, watched)
+        elif guards is not None and _reads_the_loss_late(watched, guards):
+            _judge_loss_late(watched, guards, result)
         return result, _judge_gradients(watched, guards, result)
     except Exception as error:
         if lagging is not None and lagging.backlog is not None:
@@ -287,7 +312,15 @@ def _on_exception(watched: BackwardPass, guards: Guards | None, error: Exception
 
 
 def _on_failed_kernel(watched: BackwardPass, guards: Guards | None, error: Exception, lost: BaseException) -> None:
-    """Report a kernel that failed after the forward passes, each of which has ended in a read."""
+    """Report a kernel that failed after the forward passes, or in one that was left unread."""
+    recorder = thread.recorder
+    if recorder is not None and (handler := handlers[recorder.tape]).has_an_unread_call:
+        blame = handler.blame_unread_call(error)
+        if blame is None:
+            blame = Blame(recorder.tape, "exception", "forward", None, error_text(error), type(error).__name__)
+            blame_kernel(blame, lost, recorder.values.launches.open())
+        handler.take_exception(blame, error)
+        return
     if traced := checks_of(watched.tapes):
         tape, check = next(iter(traced.items()))
     elif guards is not None:

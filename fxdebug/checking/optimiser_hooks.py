@@ -1,30 +1,27 @@
 """The hooks around every optimiser's step. They measure the update, and tell the job's observers of it."""
 
 import functools
-import math
 import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from fxdebug import compat
 from fxdebug.blame.device import failed_kernel
 from fxdebug.blame.exception import causes, is_failure
-from fxdebug.blame.surroundings import Surroundings
 from fxdebug.calls.errors import is_reported
-from fxdebug.capture import context, stacks
+from fxdebug.capture import stacks
 from fxdebug.capture.backward.updates import note_step
 from fxdebug.capture.context import ActiveRecorder, is_standing_back, thread
 from fxdebug.checking.grad_scalers import report_unskipped_overflow
 from fxdebug.job.job import Job, latest_step, open_step
 from fxdebug.job.observer import Update
 from fxdebug.job.optimiser import TrackedOptimiser
-from fxdebug.job.step import Clipping, Step
+from fxdebug.job.step import Step
 from fxdebug.job.torch_optimisers import parameters_of
 from fxdebug.job.trained_models import TrainedModel
 from fxdebug.job.update_norms import UpdateNorms
@@ -32,7 +29,6 @@ from fxdebug.reporting import publish, update_errors
 from fxdebug.reporting.describe import Moment
 from fxdebug.reporting.reporter import checks_of
 from fxdebug.safety import faults, tracebacks
-from fxdebug.tensors.fetching import Later
 
 
 def before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -114,38 +110,6 @@ def scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
 
     compat.hide_from_dynamo(step, callees_too=False)
     return step
-
-
-def total_norm(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep the first half of `clip_grad_norm_` off the tape, since the clipping is one node."""
-
-    @functools.wraps(original)
-    def measure(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(*args, **kwargs)
-        with context.suspended():
-            return original(*args, **kwargs)
-
-    compat.hide_from_dynamo(measure, callees_too=False)
-    return measure
-
-
-def clip_to_norm(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Note the norm in the second half. An infinite limit is a way to measure the norm, and no clipping."""
-
-    @functools.wraps(original)
-    def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(parameters, max_norm, total_norm, *args, **kwargs)
-        with context.suspended():
-            with faults.contained("note the clipping"), compat.no_torch_function():
-                norm = compat.plain_data(total_norm) if isinstance(total_norm, Tensor) else None
-                if norm is not None and math.isfinite(max_norm) and thread.preserved is None and not is_standing_back():
-                    latest_step().clipping = Clipping(Later(norm), norm.dtype, float(max_norm), Surroundings().stack())
-            return original(parameters, max_norm, total_norm, *args, **kwargs)
-
-    compat.hide_from_dynamo(clip, callees_too=False)
-    return clip
 
 
 def _was_skipped(scaler: Any, optimiser: Optimizer) -> bool:
@@ -271,7 +235,7 @@ def _series(step: Step, norms: UpdateNorms | None) -> dict[str, float]:
     if norms.rate is not None:
         series["lr"] = norms.rate
     if step.clipping is not None:
-        series["grad_norm"] = max(*step.clipping.norm.get(), norms.grad_norm)  # it may have clipped only some weights
+        series["grad_norm"] = max(step.clipping.norm(), norms.grad_norm)  # it may have clipped only some weights
         series["max_norm"] = step.clipping.max_norm
     return series
 

@@ -18,7 +18,7 @@ from fxdebug.capture.backward.engine import EngineCall
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import MARK, has_been_called
 from fxdebug.capture.patching import Change, Hook, Patch
-from fxdebug.checking import backward, call_start, grad_scalers, job_lifecycle, optimiser_hooks
+from fxdebug.checking import backward, call_start, clipping, grad_scalers, job_lifecycle, optimiser_hooks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.guard import collectives, whole_weights
 from fxdebug.guard.calls import awaiting
@@ -260,10 +260,10 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Change(lambda: None, collectives.unpatch),
     Patch(torch.amp.GradScaler, "__init__", grad_scalers.constructor),
     Patch(torch.amp.GradScaler, "step", optimiser_hooks.scaler_step),
-    Patch(*compat.TOTAL_NORM, optimiser_hooks.total_norm),
-    Patch(*compat.CLIP_TO_NORM, optimiser_hooks.clip_to_norm),
-    Patch(nn.utils, "get_total_norm", optimiser_hooks.total_norm),
-    Patch(nn.utils, "clip_grads_with_norm_", optimiser_hooks.clip_to_norm),
+    Patch(*compat.TOTAL_NORM, clipping.total_norm),
+    Patch(*compat.CLIP_TO_NORM, clipping.clip_to_norm),
+    Patch(nn.utils, "get_total_norm", clipping.total_norm),
+    Patch(nn.utils, "clip_grads_with_norm_", clipping.clip_to_norm),
     Patch(torch.autograd.profiler.record_function, "__exit__", optimiser_hooks.profiled_exit),
     Hook(register_optimizer_step_pre_hook, optimiser_hooks.before_step),
     Hook(register_optimizer_step_post_hook, optimiser_hooks.after_step),

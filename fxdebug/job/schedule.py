@@ -19,7 +19,7 @@ FIRST_CALLS = 10
 
 # These periods are primes, so that they don't fall into step with a job's own.
 _MEASURED_EVERY = 17  # calls
-_SAMPLED_EVERY = 97  # backward passes
+_SAMPLED_EVERY = 193  # backward passes
 _LONG_PASS = 128  # calls, which count as a pass though none has come
 _SAMPLED_WHILE_GRADIENTS_JUMP = 4
 _A_LONG_WHILE = 1000  # calls

@@ -26,7 +26,7 @@ _LARGEST_LOSS = torch.finfo(torch.float16).max  # that a healthy job may have
 class Clipping:
     """A call of `clip_grad_norm_`."""
 
-    norm: Later  # of the gradients before it
+    norm: Callable[[], float]  # of the gradients before it. Asking may read the device.
     dtype: torch.dtype  # of that norm
     max_norm: float
     stack: RawStack
@@ -39,6 +39,7 @@ class Step:
     outlier: Outlier | None = None
     backward_line: Sequence[tuple[CodeType, int]] = ()  # the user's, of the latest `backward`
     gradients: Measured | None = None  # as a guard has just read them, which spares the update a read
+    total_norm: tuple[Ref, int, float] | None = None  # a result of `get_total_norm`, its version, and its value
     _latest_loss = 0.0
     _is_scaled = False
     closure_passes: int | None = None  # an optimiser such as LBFGS runs many, and only the first gives the loss

@@ -1,5 +1,6 @@
 """Deciding after which steps the weights are read. Most steps can neither spoil them nor move them far."""
 
+import functools
 import math
 from array import array
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ _FASTER = 1.2  # times the learning rate at the latest read
 _STEADY = frozenset({optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop})
 _SETTINGS = ("eps", "centered", "betas", "alpha", "momentum", "dampening", "weight_decay", "maximize")
 _LEAST_EPS = 1e-30
+_is_close = functools.partial(math.isclose, rel_tol=0.02, abs_tol=1e-12)  # clipping in bfloat16 rounds so much
 
 
 class WeightReads:
@@ -45,7 +47,8 @@ class WeightReads:
         known = update.grad_norms
         # A routine read is too frequent to afford the gradients as well, and such a write is a habit.
         update.read(gradients_too=self._reads <= _FIRST_STEPS or self._reads % _LONGEST_GAP == 0)
-        self._has_hidden_writes |= update.grad_norms != known
+        if update.grad_norms is not known and not all(map(_is_close, update.grad_norms, known)):
+            self._has_hidden_writes = True
         rate = update.rate or 0
         setup, before, self.norms = _setup_of(update), self.norms, array("d", update.weight_norms)
         is_calm = setup == self._setup and not any(map(_has_moved, before, self.norms))

@@ -19,10 +19,11 @@ class Verdict(enum.Enum):
 class BadOutput:
     """The results of one call, some of which are failures by the rule for a checked call."""
 
-    def __init__(self, tape: Tape, results: Sequence[Value], bad: Sequence[Value]) -> None:
+    def __init__(self, tape: Tape, results: Sequence[Value], bad: Sequence[Value], end: int) -> None:
+        """`end` is the index of the first op after the call."""
         self.results, self.bad = results, bad
         self._tape = tape
-        self._followed = len(tape.ops)
+        self._followed = end
         self._carriers = set(bad)
         self._others = {value for value in results if value not in self._carriers}
         self._is_used = self._is_read = self._is_masked = self._is_other_used = False
@@ -55,6 +56,6 @@ class BadOutput:
         self._is_masked |= bool(results) and not carriers and not self._is_read
 
 
-def bad_output(tape: Tape, results: Sequence[Value]) -> BadOutput | None:
+def bad_output(tape: Tape, results: Sequence[Value], end: int) -> BadOutput | None:
     bad = bad_results(tape, results)
-    return BadOutput(tape, results, bad) if bad else None
+    return BadOutput(tape, results, bad, end) if bad else None

@@ -6,12 +6,19 @@ Whatever asks for the tape or its values has the backlog recorded first, so noth
 import abc
 import itertools
 import operator
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fxdebug import compat
+from fxdebug.blame.harmless_metrics import metric_slots
+from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import specs
 from fxdebug.capture.backlog import Backlog, Entry
 from fxdebug.capture.recorder import SCOPE_CODE
@@ -19,9 +26,23 @@ from fxdebug.capture.stacks import walk
 from fxdebug.capture.tape import Tape
 from fxdebug.capture.values import Values
 from fxdebug.checking.step_recorders import BlockRecorder
-from fxdebug.tensors import devices
+from fxdebug.guard.calls import GuardedCall
+from fxdebug.job.check import Check
+from fxdebug.job.job import Job
+from fxdebug.safety import faults
+from fxdebug.tensors import devices, screen
+from fxdebug.tensors.containers import outputs_of
 
 _LONG = 2_000  # entries, after which a step without a backward pass ends at the next call
+
+
+@dataclass(slots=True)
+class _WaitingCall:
+    """A guarded call in the backlog, which keeps neither the model nor what a replay needs alive."""
+
+    check: Check
+    model: Callable[[], nn.Module | None]
+    guarded: Callable[[], GuardedCall | None] = lambda: None
 
 
 class LaggingRecorder(BlockRecorder):
@@ -87,6 +108,37 @@ class LaggingRecorder(BlockRecorder):
         self._may_lag = may_lag and devices.in_use() is None
         self._incidents_before = self._count_incidents()
 
+    def _entry_for(self, check: Check, invocation: Invocation) -> Entry | None:
+        """A guarded call's entry, if it can wait in the backlog."""
+        model = invocation.module
+        if model is None or not self._may_lag or not check.plan.is_native or check.plan.is_compiled:
+            return None
+        if Job.current.op_listener is not None or not compat.is_only_mode(self):
+            return None
+        try:
+            with compat.no_torch_function():
+                if (backlog := self._backlog_for(model)) is None:
+                    return None
+                call = _WaitingCall(check, weakref.ref(model))
+                size = check.model.graph_size if torch.is_grad_enabled() else 0
+                stack = walk(sys._getframe(4), SCOPE_CODE)
+                return backlog.begin_call(call, invocation.args, invocation.kwargs, stack, size)
+        except Exception as fault:
+            faults.contain(fault, "start recording")
+            return None
+
+    def _end_entry(self, entry: Entry, result: Any) -> bool:
+        """Leave a call that has returned in the backlog, if it can wait there."""
+        call, tensors = entry.what.check.guarded_call, [result] if type(result) is Tensor else outputs_of(result)
+        if call is None or self.backlog is None:
+            return False
+        entry.what.guarded = weakref.ref(call)
+        has_lost_its_graph = entry.has_grad and entry.first_node == compat.next_sequence_nr()
+        if has_lost_its_graph or screen.read_nonfinite(tensors):
+            return False
+        metric_slots(tensors, call.check.model)  # which remembers them for an evaluation
+        return self.backlog.end_call(entry, result if type(result) is Tensor else tensors)
+
     def _backlog_for(self, module: nn.Module) -> Backlog | None:
         """The backlog that takes a guarded call, if any does. Call this with torch functions disabled."""
         backlog = self.backlog
@@ -94,9 +146,9 @@ class LaggingRecorder(BlockRecorder):
             is_long = len(backlog.entries) > _LONG or backlog.is_half_full
             is_over = backlog.is_over or (is_long and not self._has_a_graph() and backlog.is_clear())
             return self._next_backlog() if is_over else backlog
-        if self._may_lag and self._is_step_over(module):
+        if self._is_step_over(module):
             return self._next_backlog()
-        if self._may_lag and not self._has_a_graph():  # or else its backward pass needs the tape in any case
+        if not self._has_a_graph():  # or else its backward pass needs the tape in any case
             self.backlog = Backlog()
         return self.backlog
 

@@ -1,36 +1,28 @@
 """A whole program under `fxdebug run`, or a test under pytest: `set_debug`, and all that lies between the calls."""
 
-import re
-import sys
-import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from fxdebug import compat
-from fxdebug.blame.blame import Blame, error_text
+from fxdebug.blame.blame import Blame
 from fxdebug.blame.device import failed_kernel
 from fxdebug.blame.exception import causes, is_failure, is_out_of_memory, was_raised_by_hand
 from fxdebug.blame.harmless_metrics import metric_slots
-from fxdebug.blame.offending_values import faulty_behind
 from fxdebug.blame.output import bad_results, judge, read_results
 from fxdebug.calls.errors import is_reported
 from fxdebug.calls.invocation import Invocation
 from fxdebug.calls.recording import blame_for, handlers
-from fxdebug.capture import context, specs, stacks
+from fxdebug.capture import context, specs
 from fxdebug.capture.backlog import Entry
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import tree_of
-from fxdebug.capture.recorder import SCOPE_CODE, Recorder, SeparateCall
+from fxdebug.capture.recorder import Recorder, SeparateCall
 from fxdebug.capture.tape import Op, Taint, Value
 from fxdebug.checking import skipped_losses
 from fxdebug.checking.call_inputs import note_inputs
 from fxdebug.guard import replay
-from fxdebug.guard.calls import GuardedCall
 from fxdebug.guard.doubtful_results import doubtful_results
 from fxdebug.guard.replay_check import ReplayCheck
 from fxdebug.job.check import Check
@@ -42,19 +34,15 @@ from fxdebug.program.bad_outputs import BadOutput, Verdict, bad_output
 from fxdebug.program.compiled import checking_compiled_functions
 from fxdebug.program.folded_calls import FoldedCall, unfold, unfold_behind
 from fxdebug.program.lagging import LaggingRecorder
+from fxdebug.program.last_exception import blame_last_read, involves_tensors
 from fxdebug.program.step_reporter import StepReporter
+from fxdebug.program.unread_call import unread
 from fxdebug.reporting import publish, unsaved_errors
 from fxdebug.reporting.reporter import Reporter, report_exception
-from fxdebug.safety import faults, tracebacks
+from fxdebug.safety import faults
 from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.schema.wording import OF_VALUES
-from fxdebug.tensors import screen
 from fxdebug.tensors.containers import outputs_of
-
-_LAST_OPS = 64  # room for the logging between a look at the loss and the exit
-_OF_TENSORS = re.compile(r"\btensors?\b|torch\.Size", re.IGNORECASE)
-# A file, an import or a worker's death is the cause, whatever tensors the line names.
-_OF_SOMETHING_ELSE = (OSError, ImportError, ProcessExitedException, ProcessRaisedException)
 
 
 @switch
@@ -76,15 +64,6 @@ def checking_the_program() -> Steps[None]:
             recorder.end(error if Job.current.debug_mode is not None else None)
 
 
-@dataclass(slots=True)
-class _WaitingCall:
-    """A guarded call in the backlog, which keeps neither the model nor what a replay needs alive."""
-
-    check: Check
-    model: Callable[[], nn.Module | None]
-    guarded: Callable[[], GuardedCall | None] = lambda: None
-
-
 class ProgramRecorder(LaggingRecorder):
     """Records each step of a program. A traced call goes onto the step's tape, and any other is folded to a node."""
 
@@ -104,7 +83,7 @@ class ProgramRecorder(LaggingRecorder):
         is_ours = check.incidents is self._model.incidents
         is_inline = is_ours and not check.plan.is_guarded
         check.is_folded = is_ours and not is_inline
-        if check.is_folded and (entry := self._entry_for(check, invocation)) is not None:
+        if check.is_folded and not self._bad_outputs and (entry := self._entry_for(check, invocation)) is not None:
             return self._put_off_call(entry, invocation, run_checked)
         self._prepare_call(check, invocation.module)
         self._begin_call(invocation)
@@ -141,6 +120,7 @@ class ProgramRecorder(LaggingRecorder):
 
     def start_new_tape(self) -> None:
         self.catch_up()
+        self._judge_unread_call()
         if self._bad_outputs and not self.reporter.has_run_backward:
             self._judge_outputs(is_last_word=len(self.tape.ops) <= self.longest)
         super().start_new_tape()
@@ -148,6 +128,7 @@ class ProgramRecorder(LaggingRecorder):
     def note_read(self, read: Op) -> None:
         """Replay a guarded call whose NaN loss is being tested now, before the loop changes what that call reads."""
         super().note_read(read)
+        self._judge_unread_call()
         tested = skipped_losses.tested_losses(self.values.tracker, [read]) if self._bad_outputs else []
         losses = [value for value in tested if not value.shape]
         if not losses or not self.is_training():
@@ -180,6 +161,7 @@ class ProgramRecorder(LaggingRecorder):
     def close_tape(self) -> None:
         self.backlog = None
         if hasattr(self, "reporter"):
+            self.reporter.unread = None
             for folded in self.reporter.folded.values():
                 folded.let_go()
         super().close_tape()
@@ -198,6 +180,7 @@ class ProgramRecorder(LaggingRecorder):
     def _prepare_call(self, check: Check, model: nn.Module | None) -> None:
         """Make the tape ready for a call."""
         self.catch_up()
+        self._judge_unread_call()
         if self._bad_outputs:
             with faults.contained("judge this call's output"):
                 self._judge_outputs(is_last_word=False)
@@ -219,25 +202,6 @@ class ProgramRecorder(LaggingRecorder):
         self.resume()
         if invocation.module is not None:
             note_inputs(self.reporter.check, invocation.module, invocation.args, invocation.kwargs)
-
-    def _entry_for(self, check: Check, invocation: Invocation) -> Entry | None:
-        """A guarded call's entry, if it can wait in the backlog."""
-        model = invocation.module
-        if model is None or not check.plan.is_native or check.plan.is_compiled or self._bad_outputs:
-            return None
-        if Job.current.op_listener is not None or not compat.is_only_mode(self):
-            return None
-        try:
-            with compat.no_torch_function():
-                if (backlog := self._backlog_for(model)) is None:
-                    return None
-                call = _WaitingCall(check, weakref.ref(model))
-                size = check.model.graph_size if torch.is_grad_enabled() else 0
-                stack = stacks.walk(sys._getframe(4), SCOPE_CODE)
-                return backlog.begin_call(call, invocation.args, invocation.kwargs, stack, size)
-        except Exception as fault:
-            faults.contain(fault, "start recording")
-            return None
 
     def _put_off_call(self, entry: Entry, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
         """Make a guarded call, and record it only if it raises, if its output is in doubt, or if that is large."""
@@ -261,18 +225,6 @@ class ProgramRecorder(LaggingRecorder):
         if to_raise is not None:
             raise to_raise
         return result
-
-    def _end_entry(self, entry: Entry, result: Any) -> bool:
-        """Leave a call that has returned in the backlog, if it can wait there."""
-        call, tensors = entry.what.check.guarded_call, [result] if type(result) is Tensor else outputs_of(result)
-        if call is None or self.backlog is None:
-            return False
-        entry.what.guarded = weakref.ref(call)
-        has_lost_its_graph = entry.has_grad and entry.first_node == compat.next_sequence_nr()
-        if has_lost_its_graph or screen.read_nonfinite(tensors):
-            return False
-        metric_slots(tensors, call.check.model)  # which remembers them for an evaluation
-        return self.backlog.end_call(entry, result if type(result) is Tensor else tensors)
 
     def _record_call(self, entry: Entry) -> BaseException | None:
         check, model = entry.what.check, entry.what.model()
@@ -336,15 +288,20 @@ class ProgramRecorder(LaggingRecorder):
                 if check.options.on_nonfinite != "warn" and any(tensor.requires_grad for tensor in tensors):
                     reporter.separate_check = reporter.separate_check or check
                 return None
+        metrics, call = metric_slots(tensors, check.model), check.guarded_call
+        if folded is not None and call is not None:
+            reporter.unread = unread(self, folded, call, metrics)
+            if reporter.unread is not None:
+                folded.keep(call)
+                return None
         results = read_results(self, tensors)
-        if folded is not None and check.guarded_call is not None:
-            check.guarded_call.start.wait()
-            folded.keep(check.guarded_call)
-        metrics = metric_slots(tensors, check.model)
+        if folded is not None and call is not None:
+            call.start.wait()
+            folded.keep(call)
         judged = [value for slot, value in enumerate(results) if slot not in metrics]
         if not any(value.taint for value in judged):
             return None
-        output = self._bad_output(results, tensors, folded if check.guarded_call is not None else None)
+        output = self._bad_output(results, tensors, folded if call is not None else None)
         check.model.schedule.note_output(judged, are_meant=output is None)
         if output is None:
             return None
@@ -352,6 +309,25 @@ class ProgramRecorder(LaggingRecorder):
             return self._report(output, result)
         self._bad_outputs.append(output)
         return None
+
+    def _judge_unread_call(self) -> None:
+        """Screen the output of a call that was left unread. After a backward pass that costs no wait."""
+        if (waiting := self.reporter.unread) is None:
+            return
+        try:
+            with compat.no_torch_function():
+                self.values.tracker.settle()
+        except RuntimeError as error:
+            self._report_last_exception(error)
+            raise
+        self.reporter.unread = None
+        if any(value.taint for value in waiting.results):
+            with faults.contained("judge this call's output"), compat.no_torch_function():
+                output = bad_output(self.tape, waiting.results, waiting.end)
+                waiting.folded.check.model.schedule.note_output(waiting.results, are_meant=output is None)
+                if output is not None and not self.reporter.has_run_backward:
+                    waiting.folded.keep(waiting.call)
+                    self._bad_outputs.append(output)
 
     def _bad_output(self, results: list[Value], tensors: list[Tensor], folded: FoldedCall | None) -> BadOutput | None:
         """The output, if it may be a failure. A folded call with +inf is replayed at once, to see if that is a mask."""
@@ -363,7 +339,7 @@ class ProgramRecorder(LaggingRecorder):
                 return None
             if any(one.flag == "inf" for one in folded.doubtful) and self._are_meant(results, folded):
                 return None
-        return bad_output(self.tape, results)
+        return bad_output(self.tape, results, len(self.tape.ops))
 
     def _are_meant(self, results: Sequence[Value], folded: FoldedCall | None) -> bool:
         """Whether the replay of the node that gave these results finds no failure in them."""
@@ -388,6 +364,7 @@ class ProgramRecorder(LaggingRecorder):
     def _judge_the_rest(self) -> None:
         """Judge the open outputs and the skipped losses, since nothing more will be recorded."""
         if self.tape.readable:
+            self._judge_unread_call()
             self._judge_outputs(is_last_word=True)
             self.report_skipped_losses()
 
@@ -412,17 +389,15 @@ class ProgramRecorder(LaggingRecorder):
         return None if blame is None else self.reporter.take_nonfinite(blame, result)
 
     def _judge_last_read(self) -> None:
-        """Report a non-finite loss that the program read just before it stopped itself, short of the backward pass."""
-        self.values.tracker.settle()
-        reads = [op for op in self.tape.ops[-_LAST_OPS:] if op.spec.role == "read" and op.scope is self.tape.root]
-        faulty = filter(None, (faulty_behind(self.tape, read) for read in reads))
-        losses = [value for value in faulty if value.requires_grad and not value.shape]
-        if (blame := judge(self.tape, losses, "the program stopped after reading a number that", None)) is not None:
+        if (blame := blame_last_read(self)) is not None:
             self.reporter.take_nonfinite(blame, None)
 
     def _report_last_exception(self, error: BaseException) -> None:
-        blame = blame_for(self, error)
-        if not _involves_tensors(blame, error):
+        blame = None
+        if self.reporter.unread is not None and isinstance(error, Exception) and failed_kernel(causes(error)):
+            blame = self.reporter.blame_unread_call(error)
+        blame = blame or blame_for(self, error)
+        if not involves_tensors(blame, error):
             self.tape.ops.remove(blame.red)  # type: ignore[arg-type]
             if was_raised_by_hand(error) or OF_VALUES.search(blame.message):
                 self._judge_last_read()
@@ -447,13 +422,3 @@ def _give(result: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _run_apart(run_checked: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
     with context.apart():
         return run_checked()
-
-
-def _involves_tensors(blame: Blame, error: BaseException) -> bool:
-    red = blame.red
-    if not isinstance(red, Op) or red.spec is not specs.MARKER or is_out_of_memory(error):
-        return True
-    files = [entry.tb_frame.f_code.co_filename for entry in tracebacks.entries(error.__traceback__)]
-    if isinstance(error, _OF_SOMETHING_ELSE) or torch.serialization.__file__ in files:
-        return False
-    return bool(red.inputs) or bool(_OF_TENSORS.search(error_text(error)))

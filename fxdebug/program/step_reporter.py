@@ -14,11 +14,13 @@ from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.job.check import Check
 from fxdebug.program.folded_calls import FoldedCall, unfold_behind
+from fxdebug.program.unread_call import UnreadCall
 from fxdebug.reporting.policy import BackwardResult, Blamed
 from fxdebug.reporting.reporter import Reporter
 
 
 class StepReporter(Reporter):
+    unread: UnreadCall | None = None
     _bad_loss: Blame | None = None
 
     def __init__(self, check: Check, recorder: Recorder) -> None:
@@ -26,6 +28,14 @@ class StepReporter(Reporter):
         self.folded: dict[Op, FoldedCall] = {}
         self.separate_check: Check | None = None  # one with the user's own options, whose result has a gradient
         self._recorder = weakref.ref(recorder)  # which holds the tape
+
+    @property
+    def has_an_unread_call(self) -> bool:  # type: ignore[override]
+        return self.unread is not None
+
+    def blame_unread_call(self, error: Exception) -> Blame | None:
+        unread, self.unread, recorder = self.unread, None, self._recorder()
+        return None if unread is None or recorder is None else unread.blame_failed_kernel(recorder, error)
 
     def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
         if any(folded.check.failed for folded in self.folded.values()):

@@ -37,6 +37,9 @@ class Later:
                 self.numbers = fetch(self.scalars)
         return self.numbers
 
+    def first(self) -> float:
+        return self.get()[0]
+
 
 class _Waiting(threading.local):
     def __init__(self) -> None:

@@ -44,6 +44,17 @@ def start(tensor: Tensor) -> Tensor | None:
         return room.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
 
 
+def receipt(device: torch.device) -> Tensor | None:
+    """A copy that arrives only if none of the kernels launched so far fails."""
+    return None if devices.is_mps(device) else start(_zero_on(device))
+
+
+@functools.cache
+def _zero_on(device: torch.device) -> Tensor:
+    with compat.unobserved(), torch.inference_mode(False):
+        return torch.zeros(1, dtype=torch.uint8, device=device)
+
+
 def has_arrived(copy: Tensor) -> bool:
     with compat.unobserved():
         return not copy.numel() or bool((copy.reshape(-1).view(torch.uint8) != _BLANK).any())

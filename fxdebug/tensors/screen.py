@@ -3,6 +3,7 @@
 On an accelerator a read stalls the host, so screens may wait there in a `Queue`, and be fetched together.
 """
 
+import itertools
 import math
 import threading
 from collections.abc import Iterable, Sequence
@@ -24,6 +25,7 @@ Started = tuple[Tensor, Tensor]  # a tensor's bounds, still on its device
 
 _SMALL = 16_384  # elements
 _PIECE = 1 << 22  # elements of a float8 tensor that are widened at a time
+_FEW = 48  # screens
 _STRIDED = torch.strided
 
 
@@ -124,6 +126,7 @@ class Queue(Generic[Key]):
 
     def __init__(self) -> None:
         self.waiting: list[tuple[Key, Started]] = []
+        self._sent: list[Later] = []  # of the first that are waiting
 
     def put(self, key: Key, tensor: Tensor) -> Started | None:
         """Start a screen, unless the tensor has no floating values that can be read."""
@@ -136,13 +139,20 @@ class Queue(Generic[Key]):
         """Let a screen that is waiting answer for another key too."""
         self.waiting.append((key, started))
 
+    def send_along(self) -> None:
+        """Let a few screens come with the next read of their device, so that `settle` needs none of its own."""
+        if len(self.waiting) <= _FEW:
+            with compat.no_torch_function():
+                self._sent += [Later(*started) for _, started in self.waiting[len(self._sent) :]]
+
     def settle(self) -> list[tuple[Key, Bounds]]:
         """Empty the queue, with one read per device."""
-        waiting, self.waiting = self.waiting, []
+        waiting, sent, self.waiting, self._sent = self.waiting, self._sent, [], []
         if not waiting:
             return []
         with compat.unobserved():
-            numbers = iter(fetch([end for _, started in waiting for end in started]))
+            others = fetch([end for _, started in waiting[len(sent) :] for end in started])
+        numbers = itertools.chain(*(later.get() for later in sent), others)
         return [(key, Bounds(next(numbers), next(numbers))) for key, _ in waiting]
 
 

@@ -50,6 +50,14 @@ class Measured:
         self.norms = norms(tensors)
         self._refs, self._versions = list(map(Ref, tensors)), compat.versions(tensors)
 
+    def rescale(self, tensors: list[Tensor], factor: float) -> None:
+        """Take in that these have just been multiplied in place."""
+        versions = dict(zip(map(id, tensors), compat.versions(tensors), strict=True))
+        for at, ref in enumerate(self._refs):
+            if (version := versions.get(id(ref()))) is not None:
+                self.norms[at] *= factor
+                self._versions[at] = version
+
     def recall(self, tensors: list[Tensor]) -> list[float] | None:
         """The norms of these tensors, if all were measured and none has been written since."""
         measured = list(map(operator.call, self._refs))

@@ -27,7 +27,7 @@ class Tagger(nn.Module):
         return scores if labels is None else F.cross_entropy(scores.flatten(0, 1), labels.flatten())
 
 
-def tagging(device, fault, steps, mode="auto", way="checked"):
+def tagging(device, fault, steps, mode="auto", way="checked", logs=False):
     """`way` is `checked`, `loss outside` or `run`. The fault is in the second sample of the last batch."""
     data = [(torch.randint(50, (4,)), torch.randint(3, (4,))) for _ in range(2 * steps + 2)]
     if fault in ("token", "label"):
@@ -43,6 +43,8 @@ def tagging(device, fault, steps, mode="auto", way="checked"):
                 loss = model(ids, labels, start)
             else:
                 loss = F.cross_entropy(model(ids, start=start).flatten(0, 1), labels.flatten())
+            if logs:
+                loss.item()
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()

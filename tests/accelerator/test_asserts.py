@@ -69,6 +69,14 @@ def test_it_makes_no_difference_which_call_notices(report_of, fault, way, notice
     assert_names(report_of(doomed.tagging, noticed, fault=fault, steps=LATE, way=way), fault)
 
 
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("logs", [False, True])
+def test_a_program_names_it_though_the_call_was_left_unread(report_of, fault, logs):
+    report = report_of(doomed.tagging, fault=fault, steps=LATE, way="run", logs=logs)
+    assert_names(report, fault)
+    assert report.failure.phase == "forward"
+
+
 def test_a_sampled_call_is_no_different(report_of):
     assert_names(report_of(doomed.tagging, fault="token", steps=10), "token")
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdebug
+from fxdebug.job import weight_reads
 from fxdebug.tensors import screen
 from tests.support import Apply, failure_of, program, red, said
 
@@ -28,7 +29,7 @@ def deep_model(device):
     return nn.Sequential(*(layer for _ in range(40) for layer in (nn.Linear(4, 4), Apply(attend)))).to(device)
 
 
-def cost_of_a_step(sim, way, steps=97):
+def cost_of_a_step(sim, way, steps=8, clips=True, first_steps=LATE):
     model = deep_model("sim")
     optimiser, x = torch.optim.SGD(model.parameters(), 1e-3), torch.ones(4, 4, device="sim")
 
@@ -36,21 +37,26 @@ def cost_of_a_step(sim, way, steps=97):
         for _ in range(steps):
             optimiser.zero_grad()
             model(x).square().mean().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimiser.step()
 
     with checking(way, model):
-        train(LATE)
+        train(first_steps)
         with sim.counted() as counts:
             train(steps)
     return counts["launches"] / steps, counts["syncs"] / steps
 
 
-@pytest.mark.parametrize(("way", "reads"), [("auto", 3), ("run", 5)])
-def test_a_healthy_step_launches_next_to_nothing(sim, way, reads):
-    (launches, syncs), plain = cost_of_a_step(sim, way), cost_of_a_step(sim, "plain", 1)
-    assert launches < 1.05 * plain[0]
-    assert syncs - plain[1] < reads + 0.1
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize(("way", "reads"), [("auto", 2), ("run auto", 1)])
+def test_a_healthy_step_launches_next_to_nothing(sim, way, reads, clips, monkeypatch):
+    """A call that may raise `NonFiniteError` has to wait for its own output."""
+    monkeypatch.setattr(weight_reads, "_FIRST_STEPS", 2)
+    plain = cost_of_a_step(sim, "plain", 1, clips, first_steps=1)
+    launches, syncs = cost_of_a_step(sim, way, 8, clips, first_steps=20)
+    assert launches < 1.01 * plain[0]
+    assert syncs - plain[1] == reads
 
 
 def test_a_late_traced_step_reads_once_for_each_pass_and_once_for_the_update(sim):

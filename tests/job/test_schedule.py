@@ -155,11 +155,11 @@ def test_real_architectures_are_guarded(guarded, name):
     assert list(guarded) == [11, 12]
 
 
-def test_a_healthy_call_is_never_run_twice_and_one_in_97_is_a_sample(guarded, monkeypatch):
+def test_a_healthy_call_is_never_run_twice_and_one_in_193_is_a_sample(guarded, monkeypatch):
     monkeypatch.setattr(replay, "replaying", None)
     train(fxdebug.checked(Net()), 220)
     assert list(guarded) == list(range(11, 221))
-    assert [step for step, is_a_sample in guarded.items() if is_a_sample] == [11, 108, 205]
+    assert [step for step, is_a_sample in guarded.items() if is_a_sample] == [11, 204]
 
 
 def test_samples_come_more_often_while_the_gradients_grow(guarded):

@@ -159,6 +159,11 @@ class BackwardPass:
                 handle.remove()
         self.__dict__ = {"_is_over": True}
 
+    def send_along(self) -> None:
+        """Let the screens that were left on the device come with its next read."""
+        if self.is_deferred:
+            self._queue.send_along()
+
     def settle(self) -> None:
         """Fetch the screens that were left on the device, and follow the gradients by their flags alone."""
         if not self.is_deferred:

@@ -83,6 +83,11 @@ class Launches:
     def open(self) -> list[Launch]:
         return list(filter(_is_open, self._all))
 
+    def close_up_to(self, op: Op) -> None:
+        """Forget the launches up to this op's, which are known to have gone well."""
+        last = max((at for at, launch in enumerate(self._all) if launch.op is op), default=-1)
+        del self._all[: last + 1]
+
     def wait(self) -> None:
         """Let an assert of a known op be raised now, while there is still a tape to explain it."""
         for device in {launch.device for launch in self.open() if not launch.op.spec.hides_kernels}:
