@@ -11,7 +11,7 @@ from fxdebug import compat, compat_fsdp
 from fxdebug.blame.blame import FLAGS_ONLY, Blame, Culprit, Gradients, error_text
 from fxdebug.blame.checkpoints import explain_recomputation
 from fxdebug.blame.exception import is_out_of_memory
-from fxdebug.blame.old_graphs import explain_old_graph, inputs_above
+from fxdebug.blame.old_graphs import FREED, explain_old_graph, inputs_above
 from fxdebug.blame.overwritten_tensors import explain_spoiled
 from fxdebug.capture import stacks
 from fxdebug.capture.backward.flow import Birth, Edge, Trail
@@ -291,6 +291,9 @@ def _failed_node(watched: BackwardPass, error: BaseException) -> Any:
     order = watched.owners.order
     if watched.call.inputs:
         order = [node for node in order if any(child in needed for child, _ in node.next_functions)]
+    if FREED in error_text(error):  # this pass has freed the nodes of its own step, which so prove nothing
+        steps = [tape.first_node for tape in watched.tapes if tape.is_of_a_program and tape.is_recording]
+        order = [node for node in order if node in done or compat.sequence_nr(node) < min(steps, default=math.inf)]
     unhooked: list[Any] = []
 
     def first_suspect() -> Any:

@@ -224,6 +224,9 @@ class Recorder(TorchFunctionMode):
     def catch_up(self) -> None:
         """Record all that is in the backlog, and from then on each op at once."""
 
+    def record_the_step_before(self) -> None:
+        """Give the step that was last dropped from the backlog a tape after all."""
+
     def take_call(self, check: Any, invocation: Any, run_checked: Callable[[], Any]) -> Any:
         """Run an outermost call of a program. Only a recorder that is ever between calls is asked to."""
         raise NotImplementedError

@@ -14,6 +14,7 @@ from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes, is_failure
 from fxdebug.blame.gradient import INNER, blame_backward_exception, blame_gradients, gradients_of
+from fxdebug.blame.old_graphs import FREED
 from fxdebug.blame.output import read_results
 from fxdebug.calls import ranks
 from fxdebug.calls.errors import is_reported
@@ -269,6 +270,9 @@ def _run_and_judge(watched: BackwardPass, guards: Guards | None, lagging: Active
         return result, _judge_gradients(watched, guards, result)
     except Exception as error:
         if lagging is not None and lagging.backlog is not None:
+            if FREED in error_text(error):
+                with faults.contained("watch this backward pass"):
+                    lagging.record_the_step_before()
             _catch_up(lagging, watched)
         if refused_backward.is_refusal(error):  # no node has failed
             if guards is not None:

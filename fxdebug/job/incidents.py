@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.blame.blame import Blame
-from fxdebug.capture.tape import Value
+from fxdebug.capture.tape import Op, Value
 from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.safety.weak import Ref
 from fxdebug.schema.wording import OF_VALUES
@@ -86,7 +86,7 @@ class Incidents:
             self.latest = incident
         if blame is not None:
             known = {id(ref()): ref for ref in incident.weights if ref() is not None}
-            known |= {id(weight): Ref(weight) for weight in blame.tape.weights() if id(weight) not in known}
+            known |= {id(weight): Ref(weight) for weight in _weights_in(blame) if id(weight) not in known}
             incident.weights = list(known.values())
 
     def end_latest(self) -> None:
@@ -108,6 +108,12 @@ class Incidents:
         is_a_buffer = isinstance(red, Value) and red.owner is not None and not red.is_parameter
         is_spoiled = blame.phase != "update" and any(map(_is_spoiled, shared))
         return latest if is_spoiled or (shared and is_a_buffer) else None
+
+
+def _weights_in(blame: Blame) -> list[Tensor]:
+    """Those of its tape, and those of a failed update, which the graph of a model alone may lack."""
+    updated = blame.red.inputs if blame.phase == "update" and isinstance(blame.red, Op) else []
+    return [*blame.tape.weights(), *(weight for value in updated if (weight := value.tensor()) is not None)]
 
 
 def _is_spoiled(weight: Tensor | None) -> bool:

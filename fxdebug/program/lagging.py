@@ -48,6 +48,7 @@ class _WaitingCall:
 class LaggingRecorder(BlockRecorder):
     _may_lag = False  # on this tape
     _incidents_before = 0  # this tape
+    _dropped: Backlog | None = None  # that of the step before, into whose graph a backward pass may yet reach
 
     @property
     def tape(self) -> Tape:
@@ -87,7 +88,7 @@ class LaggingRecorder(BlockRecorder):
         return None if backlog is None else backlog.begin_op(spec, func, args, kwargs, walk(caller, SCOPE_CODE))
 
     def catch_up(self) -> None:
-        backlog, self.backlog = self.backlog, None
+        backlog, self.backlog, self._dropped = self.backlog, None, None
         if backlog is None:
             return
         for has_grad, entries in itertools.groupby(backlog.entries, operator.attrgetter("has_grad")):
@@ -96,6 +97,15 @@ class LaggingRecorder(BlockRecorder):
                     self._record(entry)
         if backlog.is_over:
             self.reporter.has_run_backward = self.reporter.has_freed_its_graph = True
+
+    def record_the_step_before(self) -> None:
+        backlog, self.backlog, self._dropped = self.backlog, self._dropped, None
+        if self.backlog is not None:
+            self.catch_up()
+            first_node = self._tape.first_node
+            self.start_new_tape()
+            self._tape.first_node = first_node
+        self.backlog = backlog
 
     def report_skipped_losses(self) -> None:
         with compat.no_torch_function():
@@ -154,13 +164,14 @@ class LaggingRecorder(BlockRecorder):
 
     def _next_backlog(self) -> Backlog | None:
         """End a step, and drop its backlog. Its tape will do for the next, if nothing was recorded or reported."""
-        was_lagging, self.backlog = self.backlog is not None, None
-        if was_lagging and not self._tape.ops and self._incidents_before == self._count_incidents():
+        dropped, self.backlog = self.backlog, None
+        if dropped is not None and not self._tape.ops and self._incidents_before == self._count_incidents():
             self._tape.first_node = compat.next_sequence_nr()
         else:
             self.start_new_tape()
         if self._may_lag:
             self.backlog = Backlog()
+            self._dropped = dropped if dropped is not None and dropped.is_over else None
         return self.backlog
 
     def _has_a_graph(self) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxdebug
-from tests import models
+from tests import late_faults, models
 from tests.support import Apply, around, failure_of, line_of, loaded, node_named, program, red, said
 
 LATE = 15
@@ -237,3 +237,10 @@ def test_a_triton_kernels_nan_is_blamed_on_its_line(cuda, steps):
     report = fail_after(steps, Faulty(launch).to(cuda), torch.ones(2, 4, device=cuda))
     assert any(frame.code.strip().startswith("logarithm[") for frame in red(report).stack)
     assert (red(report).function, "zeros" in said(report)) == ("raw_kernel", False)
+
+
+@pytest.mark.parametrize("name", [name for name in late_faults.FAULTS if "nan" in name or "slope" in name])
+def test_a_program_whose_reads_wait_for_the_gradients_gets_the_reports_of_a_trace(device, name):
+    step = late_faults.FAULTS[name]
+    expected = late_faults.diagnoses(step, "run trace", 13, device)
+    assert expected and late_faults.diagnoses(step, "run auto", 13, device) == expected

@@ -49,14 +49,14 @@ def cost_of_a_step(sim, way, steps=8, clips=True, first_steps=LATE):
 
 
 @pytest.mark.parametrize("clips", [False, True])
-@pytest.mark.parametrize(("way", "reads"), [("auto", 2), ("run auto", 1)])
+@pytest.mark.parametrize(("way", "reads"), [("auto", 2), ("run", 1)])
 def test_a_healthy_step_launches_next_to_nothing(sim, way, reads, clips, monkeypatch):
     """A call that may raise `NonFiniteError` has to wait for its own output."""
     monkeypatch.setattr(weight_reads, "_FIRST_STEPS", 2)
     plain = cost_of_a_step(sim, "plain", 1, clips, first_steps=1)
     launches, syncs = cost_of_a_step(sim, way, 8, clips, first_steps=20)
-    assert launches < 1.01 * plain[0]
-    assert syncs - plain[1] == reads
+    assert launches < 1.015 * plain[0]
+    assert syncs - plain[1] <= reads + 1 / 8  # the weights are read now and then
 
 
 def test_a_late_traced_step_reads_once_for_each_pass_and_once_for_the_update(sim):

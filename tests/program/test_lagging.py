@@ -1,0 +1,127 @@
+"""A program's healthy step is never recorded, and one that fails gets the report that a trace gives."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fxdebug.capture.recorder import Recorder
+from fxdebug.job import weight_reads
+from tests.jobs import mlp
+from tests.late_faults import FAULTS, Loop, diagnoses
+from tests.support import assert_identical, program
+
+LATE = 22
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """The names of the ops that have been recorded."""
+    names, begin = [], Recorder.begin
+    monkeypatch.setattr(
+        Recorder, "begin", lambda self, spec, *rest: names.append(spec.name) or begin(self, spec, *rest)
+    )
+    return names
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_late_fault_gets_the_reports_of_a_trace(name, monkeypatch):
+    expected = diagnoses(FAULTS[name], "run trace", LATE)
+    monkeypatch.setattr(weight_reads, "_FIRST_STEPS", 2)
+    assert expected and expected[0].red
+    assert diagnoses(FAULTS[name], "run auto", LATE) == expected
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_its_healthy_twin_is_silent_and_identical(name, reports):
+    plain, checked = Loop("cpu"), Loop("cpu")
+    for _ in range(14):
+        FAULTS[name](plain, False)
+    torch.manual_seed(0), Loop("cpu")
+    with program():
+        for _ in range(14):
+            FAULTS[name](checked, False)
+    assert_identical(checked.model.state_dict(), plain.model.state_dict())
+    assert not reports.exists()
+
+
+def episode(loop):
+    odds = [torch.distributions.Normal(loop.model(loop.batch()[0]), loop.scale.exp()) for _ in range(20)]
+    loop.update(-torch.stack([one.log_prob(one.sample()).sum() for one in odds]).mean())
+
+
+def decoding(loop):
+    with torch.no_grad():
+        scores = loop.model(loop.batch()[0]).masked_fill(torch.tensor([True, False, False]), -torch.inf)
+        scores.softmax(-1).argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("step", [lambda loop: loop.update(loop.loss()), episode, decoding])
+def test_a_healthy_step_records_nothing(step, recorded):
+    loop = Loop("cpu")
+    with program():
+        for _ in range(12):
+            step(loop)
+        recorded.clear()
+        for _ in range(3):
+            step(loop)
+        assert recorded == []
+
+
+def test_a_write_in_place_is_recorded_without_the_steps_around_it(recorded):
+    loop, total = Loop("cpu"), torch.zeros(())
+    with program():
+        for step in range(15):
+            loss = loop.loss()
+            loop.update(loss)
+            total += loss.detach()
+            if step == 12:
+                recorded.clear()
+        assert recorded.count("add") == 2 and "mse_loss" not in recorded
+
+
+def test_a_large_tensor_is_not_held():
+    loop = Loop("cpu")
+    with program():
+        for _ in range(13):
+            loop.update(loop.loss())
+        large = weakref.ref(torch.zeros(5 << 20))
+        assert large() is None
+
+
+def test_the_graph_of_a_large_model_is_not_held():
+    model = nn.Linear(2100, 2100)
+    with program():
+        for _ in range(13):
+            output = weakref.ref(model(torch.ones(2100)))
+        assert output() is None
+
+
+def test_neither_a_model_nor_a_cache_is_held():
+    class Cache:
+        pass
+
+    class Decoder(nn.Linear):
+        def forward(self, x, cache):
+            return super().forward(x)
+
+    model, cache = Decoder(4, 4), Cache()
+    refs = weakref.ref(model), weakref.ref(cache)
+    with program(), torch.no_grad():
+        for _ in range(14):
+            model(torch.ones(4), cache=cache).sum()
+        del model, cache
+        gc.collect()
+        assert [ref() for ref in refs] == [None, None]
+        torch.ones(2).add_(1)  # the call of a model that is gone can't be recorded, and that is no fault
+
+
+def test_a_long_evaluation_holds_a_bounded_number_of_results():
+    model, results = mlp(), []
+    with program(), torch.no_grad():
+        for _ in range(1500):
+            results.append(weakref.ref(F.relu(model(torch.ones(4)))))
+        assert sum(result() is not None for result in results) < 700
