@@ -58,6 +58,8 @@ _MAX_PASSES = 256
 class Inspection:
     """Call its methods inside `compat.unobserved`."""
 
+    has_long_steps = False  # of more calls than it traces, as an episode has
+
     def __init__(self, steps: int, weights: WatchedWeights) -> None:
         self.thread = threading.get_ident()
         self.passes: list[Pass] = []  # of the step under way: the first two and the last two
@@ -84,11 +86,18 @@ class Inspection:
 
     @property
     def is_over(self) -> bool:
-        return self._passes_in_all >= _MAX_PASSES or max(self._steps_of.values(), default=0) >= self._steps
+        return self._passes_in_all >= _MAX_PASSES or self.steps_done >= self._steps
+
+    @property
+    def steps_done(self) -> int:
+        return max(self._steps_of.values(), default=0)
 
     @property
     def lacks_a_step(self) -> bool:
         return self._passes_in_step >= _PASSES_WITHOUT_A_STEP
+
+    def shorten(self, steps: int) -> None:
+        self._steps = min(self._steps, steps)
 
     def prolong(self, steps: int) -> None:
         self._steps = steps
@@ -108,6 +117,7 @@ class Inspection:
         if self._is_step_over:
             self.passes, self._passes_in_step, self._is_step_over = [], 0, False
         is_early = self._is_early_in_a_step
+        self.has_long_steps = self._calls > _TRACED_CALLS
         self._calls = 0
         new = Pass(number, in_its_step, check, backward, self._notes, self._weights)
         leaves = new.leaves()

@@ -31,6 +31,7 @@ from fxdebug.safety.weak import WeakTable
 
 FIRST_STEPS = 10  # of a model, which are inspected
 _LATER_STEPS = 3  # of each later inspection
+_LEAST_STEPS = 2  # from which every rule can tell
 _FIRST_GAP = 32  # backward passes
 _LONGEST_GAP = 4096
 MAX_MODELS = 64  # whose first steps are inspected. A job may make a new one in each step.
@@ -141,6 +142,7 @@ class Inspector(Observer):
                 _sign_in(update, training)  # which keeps the numbers that later steps are held against
                 self._end_step(inspection, update, training)
                 self._keep_if_open(update.tracked, training)
+                self._shorten_if_dear(inspection)
             self._end_if_over(inspection)
 
     def batch_loaded(self, loader: Any, batch: Any) -> None:
@@ -203,6 +205,12 @@ class Inspector(Observer):
         if self._inspection is None and sign not in self._signs:
             self._signs.add(sign)
             self._inspection = Inspection(_LATER_STEPS, self._weights)
+
+    def _shorten_if_dear(self, inspection: Inspection) -> None:
+        """Long steps cost much to inspect. If two show nothing, the second inspection takes the place of the others."""
+        if inspection.has_long_steps and inspection.steps_done == _LEAST_STEPS and not self._open:
+            inspection.shorten(_LEAST_STEPS)
+            self._has_had_a_second = True
 
     def _end_if_over(self, inspection: Inspection) -> None:
         if inspection.is_over:

@@ -7,6 +7,7 @@ class Budget:
     """Ask `has_time`, and after the work call `spend`. Slow steps all get their turn, and quick ones some of them."""
 
     _began = 0.0
+    _spent_before = 0.0
     _earned_at = 0.0  # the time by which the job has earned what was spent
 
     def __init__(self, share: float, allowance: float = 0.02) -> None:
@@ -18,5 +19,8 @@ class Budget:
         return (self._earned_at - self._began) * self._share < self._allowance
 
     def spend(self) -> None:
+        """Charge the work. One slow turn is forgiven, since the system may have paused the process in it."""
         spent = time.perf_counter() - self._began
-        self._earned_at = max(self._earned_at, self._began) + spent / self._share
+        charged = spent if spent < self._allowance else min(spent, self._spent_before)
+        self._spent_before = spent
+        self._earned_at = max(self._earned_at, self._began) + charged / self._share
