@@ -15,7 +15,7 @@ _OURS = ("plain", "control", "default", "trace", "guard", "run")
 class Row:
     title: str
     make: Callable[[], workloads.Workload]
-    steps: int  # enough for a whole number of hundreds of calls, so that the traced calls have their true share
+    steps: int  # at least one period of the samples in a row that trains, so that they have their true share
     first_steps: int = FIRST_STEPS  # untimed
     contestants: tuple[str, ...] = (*_OURS, "detect_anomaly", "DebugUnderflowOverflow")
     seconds: float = math.inf  # after this long the row ends, with the steps that it has had
@@ -24,16 +24,16 @@ class Row:
 
 CPU = {
     "mlp": Row("MLP", workloads.mlp, 1000),
-    "gpt2": Row("GPT-2", workloads.gpt2, 100),
-    "gpt2-masked": Row("GPT-2, masked_fill(-inf)", workloads.gpt2_masked, 100, contestants=_OURS),
-    "resnet": Row("ResNet-18", workloads.resnet18, 100),
+    "gpt2": Row("GPT-2", workloads.gpt2, 200),
+    "gpt2-masked": Row("GPT-2, masked_fill(-inf)", workloads.gpt2_masked, 200, contestants=_OURS),
+    "resnet": Row("ResNet-18", workloads.resnet18, 200),
     "generate": Row(
         "generate, 32 tokens", workloads.generate, 25, first_steps=2, contestants=(*_OURS, "detect_anomaly")
     ),
     "policy": Row(
         "Policy gradient, an episode",
         workloads.policy_gradient,
-        20,
+        200,
         first_steps=2,
         contestants=(*_OURS, "watch", "detect_anomaly"),
     ),
@@ -42,7 +42,7 @@ CPU = {
     "fsdp": Row(
         "GPT-2 under FSDP2, two gloo ranks",
         workloads.sharded_gpt2,
-        100,
+        200,
         contestants=("plain", "default", "trace", "run", "detect_anomaly"),
         ranks=2,
     ),

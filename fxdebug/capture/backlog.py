@@ -17,30 +17,31 @@ from fxdebug import compat
 from fxdebug.capture.specs import Spec
 from fxdebug.capture.tape import Op, RawStack
 from fxdebug.capture.values import LITERALS, Unheld
+from fxdebug.compat import next_sequence_nr
 from fxdebug.safety.interrupts import let_through
 from fxdebug.tensors.reading import FLOATING
 
 _ROOM = 16 << 20  # bytes
-_ENTRY = 1024  # bytes, for an entry itself
+_ENTRY = 1024  # bytes, for the bookkeeping of each list of arguments
 _MAX_ITEMS = 1024  # of one argument
 _KEPT_AS_THEY_ARE = LITERALS | {slice, np.float32, np.float64, np.int32, np.int64}
 _SCREENABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_STRIDED = torch.strided
 _UNFINISHED = object()
 
 
 class Entry:
     """A call of a torch function or of a module, with all that it takes to record it later."""
 
-    result: Any = _UNFINISHED
-    end_node = 0
-    op: Op | None = None  # if it was recorded while it still ran
+    __slots__ = ("args", "end_node", "first_node", "func", "has_grad", "kwargs", "op", "result", "stack", "what")
 
-    def __init__(
-        self, what: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None, stack: RawStack
-    ) -> None:
-        self.what, self.func, self.args, self.kwargs, self.stack = what, func, args, kwargs, stack
+    def __init__(self, what: Any, func: Any, args: Sequence[Any], kwargs: Any, stack: RawStack) -> None:
+        self.what, self.func, self.args, self.kwargs = what, func, args, kwargs
+        self.stack = tuple(stack)  # which the garbage collector soon stops looking at
         self.has_grad = is_grad_enabled()
-        self.first_node = compat.next_sequence_nr()
+        self.first_node = self.end_node = next_sequence_nr()
+        self.result: Any = _UNFINISHED
+        self.op: Op | None = None  # if it was recorded while it still ran
 
     @property
     def has_returned(self) -> bool:
@@ -64,24 +65,32 @@ class Backlog:
         return self._room < _ROOM // 2
 
     def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: RawStack) -> Entry | None:
-        if kwargs and ("out" in kwargs or kwargs.get("inplace")):
+        if kwargs and ("out" in kwargs or kwargs.get("inplace") or (kwargs := self._named(kwargs, None)) is None):
             return None
-        entry = self._entry(spec, func, args, kwargs, stack, None)
-        if entry is not None:
-            self.entries.append(entry)
+        if (args := self._held(args, None)) is None:
+            return None
+        self.entries.append(entry := Entry(spec, func, args, kwargs, stack))
         return entry
 
     def end_op(self, entry: Entry, result: Any) -> bool:
         """Hold an op's result, unless it doesn't fit."""
         role = entry.what.role
         if role == "read":
-            result = None
-        elif type(result) is Tensor:
-            if not self._hold_result(result, role, entry.args):
+            entry.result = None
+            return True
+        for tensor in result if isinstance(result, tuple) else (result,):
+            if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not _STRIDED:
                 return False
-        elif not (isinstance(result, tuple) and all(self._hold_result(one, role, entry.args) for one in result)):
+            size, dtype = tensor.nbytes, tensor.dtype
+            self._room -= size
+            if dtype not in _SCREENABLE:
+                if dtype in FLOATING:
+                    return False
+            elif size and (role == "compute" or not _stays_finite(entry.args, dtype)):
+                (self._arrays if tensor.ndim else self._numbers).append(tensor)
+        if self._room < 0:
             return False
-        entry.result, entry.end_node = result, compat.next_sequence_nr()
+        entry.result, entry.end_node = result, next_sequence_nr()
         return True
 
     def begin_call(self, what: Any, args: Any, kwargs: Any, stack: RawStack, graph_size: float) -> Entry | None:
@@ -89,13 +98,14 @@ class Backlog:
         if graph_size > self._room:
             return None
         self._room -= int(graph_size)
-        return self._entry(what, None, args, kwargs, stack, Unheld)
+        args, kwargs = self._held(args, Unheld), kwargs and self._named(kwargs, Unheld)
+        return None if args is None or kwargs is None else Entry(what, None, args, kwargs, stack)
 
     def end_call(self, entry: Entry, result: Tensor | Sequence[Tensor]) -> bool:
         """Hold a call's results, which have had their screen, unless they don't fit."""
         if self._held([result], None) is None:
             return False
-        entry.result, entry.end_node = result, compat.next_sequence_nr()
+        entry.result, entry.end_node = result, next_sequence_nr()
         self.entries.append(entry)
         return True
 
@@ -112,25 +122,18 @@ class Backlog:
         self._numbers, self._arrays = [], []
         return True
 
-    def _entry(
-        self, what: Any, func: Any, args: Any, kwargs: Any, stack: RawStack, stand_in: Callable[[str], Any] | None
-    ) -> Entry | None:
-        self._room -= _ENTRY
-        held = self._held(args, stand_in)
-        if held is None:
-            return None
-        if not kwargs:
-            return Entry(what, func, held, kwargs, stack)
-        named = self._held(kwargs.values(), stand_in)
-        return None if named is None else Entry(what, func, held, dict(zip(kwargs, named, strict=True)), stack)
+    def _named(self, kwargs: dict[str, Any], stand_in: Callable[[str], Any] | None) -> dict[str, Any] | None:
+        held = self._held(kwargs.values(), stand_in)
+        return None if held is None else dict(zip(kwargs, held, strict=True))
 
     def _held(self, items: Iterable[Any], stand_in: Callable[[str], Any] | None) -> list[Any] | None:
         """The items, with copies of the lists among them. None if they don't fit."""
         held = []
+        self._room -= _ENTRY
         for item in items:
             kind = type(item)
             if kind is Tensor or kind is Parameter:
-                if not item.is_cpu or item.layout is not torch.strided:
+                if not item.is_cpu or item.layout is not _STRIDED:
                     return None
                 self._room -= item.nbytes
             elif kind in _KEPT_AS_THEY_ARE:
@@ -148,18 +151,10 @@ class Backlog:
             held.append(item)
         return held if self._room >= 0 else None
 
-    def _hold_result(self, result: Any, role: str, args: Sequence[Any]) -> bool:
-        if type(result) is not Tensor or not result.is_cpu or result.layout is not torch.strided:
-            return False
-        size, dtype = result.nbytes, result.dtype
-        self._room -= size
-        if dtype in _SCREENABLE:
-            stays_finite = role != "compute" and bool(args) and getattr(args[0], "dtype", None) is dtype
-            if size and not stays_finite:
-                (self._arrays if result.ndim else self._numbers).append(result)
-        elif dtype in FLOATING:
-            return False
-        return self._room >= 0
+
+def _stays_finite(args: Sequence[Any], dtype: torch.dtype) -> bool:
+    """Whether an op that computes nothing is no cast either, and so needs no screen."""
+    return bool(args) and getattr(args[0], "dtype", None) is dtype
 
 
 def _highest(tensors: list[Tensor]) -> float:

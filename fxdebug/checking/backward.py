@@ -35,6 +35,7 @@ from fxdebug.job.trained_models import PassedCall
 from fxdebug.reporting import policy, publish, refused_backward, unrecorded_loss
 from fxdebug.reporting.reporter import checks_of
 from fxdebug.safety import device_errors, faults
+from fxdebug.safety.gc_pause import call_without_collector
 from fxdebug.tensors import screen
 
 Outcome = tuple[Any, BaseException | None]  # the engine's result, and what to raise
@@ -58,9 +59,7 @@ def _run(call: EngineCall) -> Any:
     watched = guards = None
     try:
         watched = BackwardPass(call)
-        guards = Guards.find(watched)
-        if guards is not None:
-            watched.ends = guards.ends
+        guards = call_without_collector(Guards.find, watched)  # it makes a few objects for each node of the loss
         watched.find_tapes(handlers)
     except Exception as fault:
         faults.contain(fault, "watch this backward pass")
@@ -255,7 +254,7 @@ def _run_and_judge(watched: BackwardPass, guards: Guards | None, lagging: Active
     """Run the engine with our hooks on. The device's own error may come from the engine or from our read."""
     try:
         if watched.tapes or lagging:
-            watched.attach()
+            call_without_collector(watched.attach)
         elif guards is not None:
             guards.watch_the_loss()
     except Exception as fault:

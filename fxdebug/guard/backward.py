@@ -55,7 +55,7 @@ class Guards:
         self.passed: list[PassedCall] = []
         self.checks: list[Check] = []
         self.modules: list[nn.Module] = []
-        self.ends: set[Any] = set()  # the outputs below which lies nothing but the call itself
+        self._ends: set[Any] = set()  # the outputs below which lies nothing but the call itself
         self._is_whole = True  # the leaves are the calls' parameters, so their graphs need no walk
 
     @classmethod
@@ -67,7 +67,7 @@ class Guards:
         if isinstance(thread.guarded, GuardedCall) and watched.call.accumulates and not compat.in_backward():
             guards._add_step(thread.guarded)
         if has_tags:
-            guards._find_tags()
+            watched.stop_short(guards._is_an_end)
         for call in guards._arrived:
             guards.passed.append(PassedCall(call.check, call.start.roots, call.tape))
             guards.checks.append(call.check)
@@ -79,7 +79,7 @@ class Guards:
         first = min(map(_first_node, self._arrived))
         of_the_loss = []
         for node in self._nearest:
-            if node not in self.ends and compat.sequence_nr(node) >= first and not self.is_inside(node):
+            if node not in self._ends and compat.sequence_nr(node) >= first and not self.is_inside(node):
                 of_the_loss.append(node)
         if of_the_loss and len(self._nearest) < SHALLOW and self._feeds_only_calls(of_the_loss[-1]):
             self._unwatched = of_the_loss.pop()  # a bad gradient that arrives, and that no other has made, is its
@@ -87,7 +87,7 @@ class Guards:
             self._hooks.append(node.register_hook(self._screen_in_the_loss))
 
     def _feeds_only_calls(self, node: Any) -> bool:
-        return {None, *self.ends}.issuperset(map(operator.itemgetter(0), node.next_functions))
+        return {None, *self._ends}.issuperset(map(operator.itemgetter(0), node.next_functions))
 
     def is_inside(self, node: Any) -> bool:
         """Whether one of the calls made this autograd node."""
@@ -201,20 +201,14 @@ class Guards:
         self._outputs = list(self._watched.roots)
         self._is_whole = False
 
-    def _find_tags(self) -> None:
-        nodes = list(self._watched.roots)
-        seen = set(nodes)
-        for node in nodes:
-            if TAGS in node.metadata and self._await(node):
-                self.ends.add(node)
-                continue
-            for child, _ in node.next_functions:
-                if child is not None and child not in seen and type(child) is not compat.AccumulateGrad:
-                    seen.add(child)
-                    nodes.append(child)
-        for node in nodes[SHALLOW:]:
-            compat.free_gently(node)
-        self._nearest = nodes[:SHALLOW]
+    def _is_an_end(self, node: Any) -> bool:
+        """Take in the next node from the roots on. True for an output below which nothing needs to be looked at."""
+        if len(self._nearest) < SHALLOW:
+            self._nearest.append(node)
+        if TAGS in node.metadata and self._await(node):
+            self._ends.add(node)
+            return True
+        return False
 
     def _screen_in_the_loss(self, produced: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
         """Note the loss's node in which a gradient goes bad, since no replay repeats the loss."""

@@ -160,7 +160,8 @@ def after_a_backward(start: StartingPoint) -> None:
 def after_a_guarded_call(start: StartingPoint) -> None:
     """Look for the obstacles that show without a tape. Call this with torch functions disabled."""
     model = start.check.model
-    if start.overwritten():
+    expects_a_backward = start.has_grad and model.finite_call is not None  # which looks for that too
+    if not expects_a_backward and start.overwritten():
         model.schedule.keep_traced(_OVERWRITES)
     if collectives.has_results(start):
         model.schedule.keep_traced(collectives.obstacle(collectives.size_held()))

@@ -104,7 +104,10 @@ class StartingPoint:
         with compat.no_torch_function():
             if compat.versions(self.parameters) != self._parameter_versions:
                 return "a parameter"
-            return next((what for tensor, version, what in self.uncopied if compat.version(tensor) != version), "")
+            for tensor, version, what in self.uncopied:
+                if compat.version(tensor) != version:
+                    return what
+        return ""
 
     def holds_more_than(self, size: int) -> bool:
         """Whether its inputs have more bytes, and their holders have let go of some, as a cache does when it grows."""

@@ -186,7 +186,7 @@ class LaggingRecorder(BlockRecorder):
         try:
             if not isinstance(entry.what, specs.Spec):
                 self._record_call(entry)
-            elif not self._tape.broken and (op := self.begin(entry.what, entry.args, entry.kwargs, entry.stack)):
+            elif not self._tape.broken and (op := self.begin(entry.what, entry.args, entry.kwargs, list(entry.stack))):
                 entry.op, op.first_node = op, entry.first_node
                 if entry.has_returned:
                     self.finish(op, entry.func, entry.args, entry.kwargs, entry.result)

@@ -235,7 +235,8 @@ class ProgramRecorder(LaggingRecorder):
         if self.tape.broken or not self.tape.ops[-1:]:
             return None
         op = self.tape.ops[-1]
-        op.stack, op.scope.stack, op.first_node, op.end_node = [], entry.stack, entry.first_node, entry.end_node
+        op.stack, op.scope.stack = [], list(entry.stack)
+        op.first_node, op.end_node = entry.first_node, entry.end_node
         try:
             check.guarded_call = entry.what.guarded()
             return self._judge_call(check, entry.result, is_inline=False)

@@ -1,8 +1,12 @@
-"""Pausing the garbage collector while many objects are made that stay: a report's, or an import's."""
+"""Pausing the garbage collector while many objects are made that stay: a report's, an import's or a backward pass's."""
 
 import gc
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fxdebug.safety.interrupts import Steps, switch
+
+Result = TypeVar("Result")
 
 
 @switch
@@ -12,6 +16,17 @@ def collector_paused() -> Steps[None]:
     try:
         gc.disable()
         yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def call_without_collector(function: Callable[..., Result], *args: Any) -> Result:
+    """`collector_paused` for the paths of a healthy step."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        return function(*args)
     finally:
         if was_on:
             gc.enable()

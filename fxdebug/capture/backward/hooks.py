@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -24,12 +24,12 @@ from fxdebug.tensors import screen
 from fxdebug.tensors.screen import are_gradients_surely_finite
 
 
-def walk(roots: Sequence[Any], ends: Collection[Any] = ()) -> dict[Any, int]:
+def walk(roots: Sequence[Any], is_an_end: Callable[[Any], bool] | None = None) -> dict[Any, int]:
     """Every autograd node from the roots down to the ends, with the number of gradients that it is sent."""
     senders = dict.fromkeys(roots, 2)  # as if a sum, so that the caller's own gradient is screened too
     inner = list(senders)
     for node in inner:
-        if node in ends:
+        if is_an_end is not None and is_an_end(node):
             continue
         for child, _ in node.next_functions:
             if child in senders:
@@ -75,7 +75,7 @@ class BackwardPass:
     _nodes: dict[Any, int] | None = None
     is_deferred = False
     tapes: Sequence[Tape] = ()
-    ends: Collection[Any] = ()  # the outputs of guarded calls, below which it looks only once something is wrong
+    _stops_short = False  # at the outputs of guarded calls, below which it looks only once something is wrong
     _in_sight: Collection[Any] | None = None  # the nodes down to those, from then on
     _is_over = False
 
@@ -89,8 +89,12 @@ class BackwardPass:
         self.hooks: dict[Any, Any] = {}
 
     def find_tapes(self, wanted: WeakTable[Tape, Any]) -> None:
-        """Find which of the `wanted` tapes the pass runs through, short of its `ends`."""
+        """Find which of the `wanted` tapes the pass runs through, as far as it looks."""
         self.tapes = _tapes_in(self.nodes, wanted) if wanted else []
+
+    def stop_short(self, is_an_end: Callable[[Any], bool]) -> None:
+        """Walk the graph now, and no further than to these nodes."""
+        self._nodes, self._stops_short = walk(self.roots, is_an_end), True
 
     def has_passed_over(self, node: Any) -> bool:
         return self._in_sight is not None and node not in self._in_sight
@@ -98,7 +102,7 @@ class BackwardPass:
     @property
     def nodes(self) -> dict[Any, int]:
         if self._nodes is None:
-            self._nodes = walk(self.roots, self.ends)
+            self._nodes = walk(self.roots)
         return self._nodes
 
     @functools.cached_property
@@ -249,8 +253,8 @@ class BackwardPass:
                     self.hooks[node] = node.register_hook(self._after)
 
     def _all_nodes(self) -> dict[Any, int]:
-        if self.ends:
-            self._in_sight, self.ends, self._nodes = self.nodes, (), None
+        if self._stops_short:
+            self._in_sight, self._stops_short, self._nodes = self.nodes, False, None
         return self.nodes
 
 
