@@ -17,6 +17,7 @@ from fxdebug.safety.weak import Ref
 from fxdebug.tensors.containers import ATOMS, MAX_OBJECT_DEPTH, children, is_container, is_leaf
 
 _CONTAINERS = (list, dict, deque, set)
+_FLAT_KINDS = frozenset({list, dict, set})
 _MUTABLE = (*_CONTAINERS, torch.Generator)
 BOOKKEEPING = frozenset({*vars(nn.Module()), MARK})
 _MAX_ITEMS = 64  # in one attribute, for a copy that every call has to take
@@ -48,6 +49,9 @@ class Contents:
         if id(item) in self._seen or objects > MAX_OBJECT_DEPTH:
             return
         self._seen.add(id(item))
+        if _is_flat(item):
+            self.copies.append((item, item.copy()))
+            return
         inside = list(children(item))
         if isinstance(item, torch.Generator):
             self._generators.append((item, item.get_state()))
@@ -125,10 +129,18 @@ def _names_of_state(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str
     return [name for name, kind in pairs if name not in BOOKKEEPING and (kind in _MUTABLE or issubclass(kind, Tensor))]
 
 
+def _is_flat(item: Any) -> bool:
+    """Whether it is a plain container of numbers and text, as most of a model's are."""
+    kind = type(item)
+    return kind in _FLAT_KINDS and ATOMS.issuperset(map(type, item.values() if kind is dict else item))
+
+
 def is_large(item: Any) -> bool:
     """Whether it is a plain container that holds many items, those of the containers in it included."""
     if type(item) not in _CONTAINERS:
         return False
+    if len(item) > _MAX_ITEMS or _is_flat(item):
+        return len(item) > _MAX_ITEMS
     holders, count = [item], 0
     for holder in holders:
         count += len(holder)
