@@ -76,6 +76,16 @@ def test_a_sharded_model_stays_traced_if_there_is_no_room_for_what_a_replay_need
     assert (red(report).function, report.plan.startswith("traced"), "no room" in report.plan) == ("sqrt", True, True)
 
 
+def test_a_replay_without_data_gets_past_the_collectives_of_dtensors(folder):
+    report = by_rank(folder / "out of memory")[-1]
+    assert (red(report).module, red(report).function, report.plan.startswith("guarded")) == ("1", "repeat", True)
+
+
+def test_a_part_of_a_unit_stays_traced_since_its_weights_are_freed(folder):
+    report = by_rank(folder / "a part")[-1]
+    assert (red(report).function, "only a part" in report.plan) == ("sqrt", True)
+
+
 def test_without_the_whole_weights_a_replay_stops_short_of_the_collective(folder):
     assert "no copy" in said(by_rank(folder / "no room in guard mode")[-1])
 

@@ -55,11 +55,12 @@ CASES = {
     "a flat parameter": (by_the_wrapper, "run", 1, lambda x: (x - 9).log(), [1]),
     "a backward pass over tensors": (by_tensors, "checked", 0, slope_of_one_unit, [1]),
 }
+OUT_OF_MEMORY = by_tensors, "checked", 1, lambda x: x.repeat(1 << 24, 1 << 24), [0, 1]
 
 
 def train(mesh, case, mode, folder):
     """The losses, and how many collectives this rank has begun."""
-    shard, way, place, function, faulty_ranks = CASES[case]
+    shard, way, place, function, faulty_ranks = case
     torch.manual_seed(0)
     blocks, losses = [Block(), Block()], []
     model, begun = shard(nn.Sequential(*blocks), mesh), compat.collectives_begun()
@@ -79,12 +80,23 @@ def train(mesh, case, mode, folder):
     return [losses, compat.collectives_begun() - begun]
 
 
+def train_with_a_checked_part(mesh, folder):
+    block = Block()
+    model = fully_shard(nn.Sequential(block), mesh=mesh)
+    fxdebug.checked(block, out_dir=folder, on_nonfinite="warn")
+    for function in [torch.tanh] * LATE + [slope_of_one_unit]:
+        block.function = function
+        model(torch.randn(3, 4)).sum().backward()
+
+
 def run_all(mesh, folder):
     results = {}
+    train_with_a_checked_part(mesh, folder / "a part")
+    train(mesh, OUT_OF_MEMORY, "auto", folder / "out of memory")
     for case in CASES:
-        results[case] = [train(mesh, case, mode, folder / f"{case} {mode}") for mode in (None, "auto", "trace")]
+        results[case] = [train(mesh, CASES[case], mode, folder / f"{case} {mode}") for mode in (None, "auto", "trace")]
     with mock.patch.object(room, "_WITHOUT_A_FIGURE", 0), mock.patch.object(collectives, "_known_to_fit", 0):
-        train(mesh, "another rank's shard", "auto", folder / "no room for weights")
-        train(mesh, "a backward pass over tensors", "auto", folder / "no room for results")
-        train(mesh, "a flat parameter", "guard", folder / "no room in guard mode")
+        train(mesh, CASES["another rank's shard"], "auto", folder / "no room for weights")
+        train(mesh, CASES["a backward pass over tensors"], "auto", folder / "no room for results")
+        train(mesh, CASES["a flat parameter"], "guard", folder / "no room in guard mode")
     return results

@@ -15,7 +15,9 @@ from torch.utils.data import DataLoader
 
 import fxdebug
 from fxdebug.capture.context import is_replay
+from fxdebug.checking import job_lifecycle
 from fxdebug.guard import replay
+from fxdebug.job.job import Job
 from tests import models
 from tests.checking.test_planted_faults import FAULTS, HEALTHY, STEPS, WIDTH
 from tests.support import Apply, assert_identical, failure_of, loaded, needs_saved_tensors, program, red, related, said
@@ -101,6 +103,7 @@ def test_a_planted_fault_gets_the_red_node_and_hints_of_a_trace(plan, fault, pla
     place %= len(plan) + 1
 
     def train(mode):
+        Job.current = job_lifecycle.new_job()  # or the earlier examples' steps could make an inspection fall due
         torch.manual_seed(steps)
         random.seed(steps)
         stack, cache, replays = [make() for make in plan], Cache(), []
