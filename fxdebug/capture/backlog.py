@@ -23,6 +23,8 @@ from fxdebug.tensors.reading import FLOATING
 
 _ROOM = 16 << 20  # bytes
 _ENTRY = 1024  # bytes, for the bookkeeping of each list of arguments
+_PIECE = 1 << 17  # bytes: a tensor in a larger storage may be a small piece of it
+_LONG = 2_000  # entries
 _MAX_ITEMS = 1024  # of one argument
 _KEPT_AS_THEY_ARE = LITERALS | {slice, np.float32, np.float64, np.int32, np.int64}
 _SCREENABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
@@ -53,16 +55,23 @@ class Backlog:
 
     awaits_backward = False  # its last entry is a `backward` that is running
     is_over = False  # that has ended its step
+    _holds_pieces = False  # of tensors or arrays, which they keep alive and which may be of any size
 
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.entries = list(entries)
         self._room = _ROOM
         self._numbers: list[Tensor] = []  # the results that have had no screen yet: those without dimensions,
         self._arrays: list[Tensor] = []  # and the others
 
     @property
-    def is_half_full(self) -> bool:
-        return self._room < _ROOM // 2
+    def is_long(self) -> bool:
+        """Whether a step that has no backward pass in sight should end."""
+        return self._holds_pieces or self._room < _ROOM // 2 or len(self.entries) > _LONG
+
+    def since_the_last_call(self) -> list[Entry]:
+        """The entries that the next call's inputs are likely to come from."""
+        calls = (at for at in reversed(range(len(self.entries))) if self.entries[at].func is None)
+        return self.entries[next(calls, len(self.entries)) :]
 
     def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: RawStack) -> Entry | None:
         if kwargs and ("out" in kwargs or kwargs.get("inplace") or (kwargs := self._named(kwargs, None)) is None):
@@ -136,6 +145,9 @@ class Backlog:
                 if not item.is_cpu or item.layout is not _STRIDED:
                     return None
                 self._room -= item.nbytes
+                if not (self._holds_pieces or item.requires_grad):
+                    storage = item.untyped_storage()
+                    self._holds_pieces = storage.nbytes() > _PIECE or not storage.resizable()  # as NumPy's isn't
             elif kind in _KEPT_AS_THEY_ARE:
                 pass
             elif kind is list or kind is tuple:
@@ -144,6 +156,7 @@ class Backlog:
                 item = kind(inside)
             elif kind is np.ndarray:
                 self._room -= item.nbytes
+                self._holds_pieces |= item.base is not None
             elif stand_in is None or isinstance(item, Tensor | dict | list | tuple):
                 return None
             else:

@@ -79,6 +79,9 @@ def open_check(model: CheckedModel, invocation: Invocation, number: int, plan: P
     if devices.is_distributed():
         whole_weights.patch()
         collectives.patch()
+        if plan.reads_at_once and not (plan.is_guarded or model.guard.awaiting_backward):
+            whole_weights.let_go()  # its inputs may be larger than any before, and need the room
+    if ranks.has_peers():
         check.syncs_gradients = ranks.syncs_gradients(invocation.root)
     if model.options.verbose:
         print_plan(check, invocation.prefix)

@@ -4,7 +4,7 @@ import torch
 
 from fxdebug.tensors import devices
 
-_SHARE = 4  # a quarter of the free memory
+_SHARE = 8  # an eighth of the free memory
 _WITHOUT_A_FIGURE = 1 << 30  # bytes, where nothing says what is free
 
 

@@ -50,7 +50,12 @@ def patch() -> None:
 def unpatch() -> None:
     while _patches:
         _patches.pop().release(patch)
-    _kept.keep_latest(0)
+    let_go()
+
+
+def let_go() -> None:
+    """Free the copies. The next guarded call makes them again, if they still fit."""
+    _kept.clear()
 
 
 def obstacle(modules: Collection[nn.Module]) -> str:

@@ -8,7 +8,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -33,7 +33,7 @@ from fxdebug.safety import faults
 from fxdebug.tensors import devices, screen
 from fxdebug.tensors.containers import outputs_of
 
-_LONG = 2_000  # entries, after which a step without a backward pass ends at the next call
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 @dataclass(slots=True)
@@ -143,7 +143,7 @@ class LaggingRecorder(BlockRecorder):
         if call is None or self.backlog is None:
             return False
         entry.what.guarded = weakref.ref(call)
-        has_lost_its_graph = entry.has_grad and entry.first_node == compat.next_sequence_nr()
+        has_lost_its_graph = entry.has_grad and not any(map(_requires_grad, tensors))  # its replay has to be kept
         if has_lost_its_graph or screen.read_nonfinite(tensors):
             return False
         metric_slots(tensors, call.check.model)  # which remembers them for an evaluation
@@ -153,16 +153,18 @@ class LaggingRecorder(BlockRecorder):
         """The backlog that takes a guarded call, if any does. Call this with torch functions disabled."""
         backlog = self.backlog
         if backlog is not None:
-            is_long = len(backlog.entries) > _LONG or backlog.is_half_full
-            is_over = backlog.is_over or (is_long and not self._has_a_graph() and backlog.is_clear())
-            return self._next_backlog() if is_over else backlog
+            if backlog.is_over:
+                return self._next_backlog()
+            if backlog.is_long and not self._has_a_graph() and backlog.is_clear():
+                return self._next_backlog(backlog.since_the_last_call())
+            return backlog
         if self._is_step_over(module):
             return self._next_backlog()
         if not self._has_a_graph():  # or else its backward pass needs the tape in any case
             self.backlog = Backlog()
         return self.backlog
 
-    def _next_backlog(self) -> Backlog | None:
+    def _next_backlog(self, kept: Sequence[Entry] = ()) -> Backlog | None:
         """End a step, and drop its backlog. Its tape will do for the next, if nothing was recorded or reported."""
         dropped, self.backlog = self.backlog, None
         if dropped is not None and not self._tape.ops and self._incidents_before == self._count_incidents():
@@ -170,7 +172,7 @@ class LaggingRecorder(BlockRecorder):
         else:
             self.start_new_tape()
         if self._may_lag:
-            self.backlog = Backlog()
+            self.backlog = Backlog(kept)
             self._dropped = dropped if dropped is not None and dropped.is_over else None
         return self.backlog
 

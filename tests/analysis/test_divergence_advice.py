@@ -257,7 +257,7 @@ def test_an_inputs_usual_range_is_from_before_a_rise_unless_that_has_settled(sin
     ranges = InputRanges()
     for size in (*[3.0] * 5, 40.0, *[900.0] * (1 + since), 1e9):
         x = torch.tensor([0.0, size])
-        outlier = ranges.take_in(0, "x", screen.read(x), x)
+        outlier = ranges.take_in(0, "x", screen.read(x).largest, x)
     assert (outlier.facts["usual"], outlier.facts.get("rising_for")) == (usual, rising_for)
 
 

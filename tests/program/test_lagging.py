@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,6 +118,16 @@ def test_neither_a_model_nor_a_cache_is_held():
         gc.collect()
         assert [ref() for ref in refs] == [None, None]
         torch.ones(2).add_(1)  # the call of a model that is gone can't be recorded, and that is no fault
+
+
+def test_a_small_piece_does_not_keep_each_large_array_alive():
+    model, arrays = mlp(), []
+    with program(), torch.no_grad():
+        for _ in range(40):
+            recording = np.ones(100_000, dtype=np.float32)
+            arrays.append(weakref.ref(recording))
+            model(torch.from_numpy(recording[:4]) * 2)
+        assert sum(array() is not None for array in arrays) <= 2
 
 
 def test_a_long_evaluation_holds_a_bounded_number_of_results():
