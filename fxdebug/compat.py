@@ -13,6 +13,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -310,6 +311,12 @@ def hook_tables_in_use(modules: list[nn.Module], parameters: list[Tensor]) -> li
     """Those that hold a hook, of these modules and weights and of all modules. Every guarded call asks."""
     tables = itertools.chain(global_hooks(), *map(hook_tables, modules), *map(_gradient_hook_tables, parameters))
     return list(filter(None, tables))
+
+
+def module_after_its_forward(frame: FrameType) -> nn.Module | None:
+    """The module whose forward hooks this frame of torch's is running, if it is such a frame."""
+    is_torchs = frame.f_code.co_name == "inner" and frame.f_code.co_filename == _module_call.__code__.co_filename
+    return frame.f_locals.get("self") if is_torchs and frame.f_locals.get("result") is not None else None
 
 
 def notes_on_hooks(module: nn.Module) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import copy
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -267,3 +268,34 @@ def gradients_are_normalised_through_data(loop, is_bad):
     for weight in loop.model.parameters():
         weight.grad.data.div_(0.0 if is_bad else 2.0)
     loop.optimiser.step()
+
+
+@fault
+def state_is_written_in_place(loop, is_bad):
+    if is_bad:
+        loop.optimiser.state[loop.model[0].weight]["exp_avg_sq"].fill_(-1)
+    loop.update(loop.loss())
+
+
+@fault
+def one_gradient_is_written_through_data(loop, is_bad):
+    loop.optimiser.zero_grad()
+    loop.loss().backward()
+    if is_bad:
+        loop.model[0].weight.grad.data.div_(0)
+    loop.optimiser.step()
+
+
+@fault
+def numpy_buffer_is_used_again(loop, is_bad):
+    buffer = np.full(3, -1 if is_bad else 1, dtype=np.float32)
+    weights = torch.from_numpy(buffer).log().to(loop.device)
+    buffer[:] = 1
+    loop.update(loop.loss() * weights.sum())
+
+
+@fault
+def numpy_writes_to_a_result(loop, is_bad):
+    weights = torch.rand(3) * 2
+    weights.numpy()[0] = math.inf if is_bad else 1
+    loop.update(loop.loss() * weights.to(loop.device).sum())

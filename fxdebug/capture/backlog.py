@@ -1,7 +1,8 @@
 """The latest ops of a program, which go onto its tape only if something asks for them.
 
 To record a small op costs several times what the op does, and a healthy step's tape is never read. So the op's operands
-and results are just held until the step ends, as long as they are small and nothing writes to them.
+and results are just held until the step ends, as long as they are small and no op writes in place. NumPy writes unseen,
+so an operand in its memory is copied, and a result is screened before it is handed over.
 """
 
 import math
@@ -19,12 +20,16 @@ from fxdebug.capture.tape import Op, RawStack
 from fxdebug.capture.values import LITERALS, Unheld
 from fxdebug.compat import next_sequence_nr
 from fxdebug.safety.interrupts import let_through
+from fxdebug.schema import ops
+from fxdebug.tensors.containers import replace
 from fxdebug.tensors.reading import FLOATING
 
 _ROOM = 16 << 20  # bytes
 _ENTRY = 1024  # bytes, for the bookkeeping of each list of arguments
 _PIECE = 1 << 17  # bytes: a tensor in a larger storage may be a small piece of it
 _LONG = 2_000  # entries
+_MAX_FILES = 48
+_TO_NUMPY = ops.TO_NUMPY | {"dlpack"}
 _MAX_ITEMS = 1024  # of one argument
 _KEPT_AS_THEY_ARE = LITERALS | {slice, np.float32, np.float64, np.int32, np.int64}
 _SCREENABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
@@ -35,7 +40,19 @@ _UNFINISHED = object()
 class Entry:
     """A call of a torch function or of a module, with all that it takes to record it later."""
 
-    __slots__ = ("args", "end_node", "first_node", "func", "has_grad", "kwargs", "op", "result", "stack", "what")
+    __slots__ = (
+        "args",
+        "copies",
+        "end_node",
+        "first_node",
+        "func",
+        "has_grad",
+        "kwargs",
+        "op",
+        "result",
+        "stack",
+        "what",
+    )
 
     def __init__(self, what: Any, func: Any, args: Sequence[Any], kwargs: Any, stack: RawStack) -> None:
         self.what, self.func, self.args, self.kwargs = what, func, args, kwargs
@@ -43,11 +60,18 @@ class Entry:
         self.has_grad = is_grad_enabled()
         self.first_node = self.end_node = next_sequence_nr()
         self.result: Any = _UNFINISHED
+        self.copies: Sequence[tuple[Any, Any]] = ()  # of the operands in NumPy's memory
         self.op: Op | None = None  # if it was recorded while it still ran
 
     @property
     def has_returned(self) -> bool:
         return self.result is not _UNFINISHED
+
+    def restore_operands(self) -> None:
+        """Put its copy in the place of each operand that NumPy has written to since."""
+        old = {id(operand): copy for operand, copy in self.copies if _bytes_of(operand) != _bytes_of(copy)}
+        for kind in (Tensor, np.ndarray) if old else ():
+            self.args, self.kwargs = replace((self.args, self.kwargs), kind, lambda item: old.get(id(item), item))
 
 
 class Backlog:
@@ -59,6 +83,8 @@ class Backlog:
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.entries = list(entries)
+        self.cleared = len(self.entries)  # so many have had their screen
+        self._copies: list[tuple[Any, Any]] = []  # for the entry that is being made
         self._room = _ROOM
         self._numbers: list[Tensor] = []  # the results that have had no screen yet: those without dimensions,
         self._arrays: list[Tensor] = []  # and the others
@@ -76,9 +102,11 @@ class Backlog:
     def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: RawStack) -> Entry | None:
         if kwargs and ("out" in kwargs or kwargs.get("inplace") or (kwargs := self._named(kwargs, None)) is None):
             return None
-        if (args := self._held(args, None)) is None:
+        if (args := self._held(args, None)) is None or (spec.name in _TO_NUMPY and not self.is_clear()):
             return None
         self.entries.append(entry := Entry(spec, func, args, kwargs, stack))
+        if self._copies:
+            entry.copies, self._copies = self._copies, []
         return entry
 
     def end_op(self, entry: Entry, result: Any) -> bool:
@@ -112,7 +140,7 @@ class Backlog:
 
     def end_call(self, entry: Entry, result: Tensor | Sequence[Tensor]) -> bool:
         """Hold a call's results, which have had their screen, unless they don't fit."""
-        if self._held([result], None) is None:
+        if self._held([result], Unheld) is None:
             return False
         entry.result, entry.end_node = result, next_sequence_nr()
         self.entries.append(entry)
@@ -128,7 +156,7 @@ class Backlog:
         except RuntimeError as error:  # a nested tensor
             let_through(error)
             return False
-        self._numbers, self._arrays = [], []
+        self._numbers, self._arrays, self.cleared = [], [], len(self.entries)
         return True
 
     def _named(self, kwargs: dict[str, Any], stand_in: Callable[[str], Any] | None) -> dict[str, Any] | None:
@@ -145,9 +173,12 @@ class Backlog:
                 if not item.is_cpu or item.layout is not _STRIDED:
                     return None
                 self._room -= item.nbytes
-                if not (self._holds_pieces or item.requires_grad):
+                if not item.requires_grad:
                     storage = item.untyped_storage()
-                    self._holds_pieces = storage.nbytes() > _PIECE or not storage.resizable()  # as NumPy's isn't
+                    if not storage.resizable() or item.is_shared():
+                        self._hold_foreign(item, is_of_an_op=stand_in is None)
+                    elif storage.nbytes() > _PIECE:
+                        self._holds_pieces = True
             elif kind in _KEPT_AS_THEY_ARE:
                 pass
             elif kind is list or kind is tuple:
@@ -156,13 +187,33 @@ class Backlog:
                 item = kind(inside)
             elif kind is np.ndarray:
                 self._room -= item.nbytes
-                self._holds_pieces |= item.base is not None
+                self._hold_foreign(item, is_of_an_op=stand_in is None)
             elif stand_in is None or isinstance(item, Tensor | dict | list | tuple):
                 return None
             else:
                 item = stand_in(kind.__name__)
             held.append(item)
         return held if self._room >= 0 else None
+
+    def _hold_foreign(self, item: Tensor | np.ndarray, *, is_of_an_op: bool) -> None:
+        """Take in what lies in NumPy's memory, or in that of a DataLoader's worker, which holds a file open."""
+        self._holds_pieces = True
+        if isinstance(item, Tensor) and item.is_shared():
+            self._room -= _ROOM // _MAX_FILES
+            return
+        self._room -= item.nbytes
+        if is_of_an_op and self._room >= 0:
+            self._copies.append((item, item.clone() if isinstance(item, Tensor) else item.copy()))
+
+
+def was_handed_to_numpy(tensor: Tensor | None) -> bool:
+    return tensor is not None and not tensor.untyped_storage().resizable()
+
+
+def _bytes_of(item: Tensor | np.ndarray) -> bytes:
+    if isinstance(item, np.ndarray):
+        return item.tobytes()
+    return item.detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
 
 
 def _stays_finite(args: Sequence[Any], dtype: torch.dtype) -> bool:

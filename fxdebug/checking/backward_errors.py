@@ -1,7 +1,5 @@
 """Reporting an exception that a watched backward pass has raised."""
 
-
-
 from fxdebug.blame.blame import Blame, error_text
 from fxdebug.blame.device import blame_kernel, failed_kernel
 from fxdebug.blame.exception import causes

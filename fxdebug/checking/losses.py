@@ -26,7 +26,7 @@ from fxdebug.tensors import screen
 
 def add_to_the_step(watched: BackwardPass, passed: list[PassedCall]) -> None:
     step = open_step()
-    step.backward_line = stacks.nearest_user_frame(sys._getframe(6))  # past our own frames
+    step.backward_line = stacks.nearest_user_frame(sys._getframe(1))
     with compat.no_torch_function():
         scale = scale_of(watched.roots)
         for loss in watched.call.losses:

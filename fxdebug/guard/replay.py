@@ -25,6 +25,7 @@ from fxdebug.capture.restoring import RestoringRecorder
 from fxdebug.capture.tape import Op, Scope, Tape
 from fxdebug.guard import hooks, meta_replay
 from fxdebug.guard.calls import GuardedCall
+from fxdebug.guard.hook_errors import blame_hook
 from fxdebug.guard.rewinding import replaying
 from fxdebug.guard.starting_point import StartingPoint
 from fxdebug.safety import device_errors, tracebacks
@@ -59,8 +60,12 @@ def explain_exception(start: StartingPoint, error: Exception, host: Recorder | N
         return _explain_without_data(start, error, lost, host)
     if device_errors.has_lost_a_peer(error):
         return _by_traceback(start, error, "forward", "")
+    first_scope = 0 if host is None else len(host.tape.scopes)
     outcome = attempt(start, host) if host is not None else _find_failure(start, None)
-    return _if_the_same(start, outcome, error) or _by_traceback(start, error, "forward", _why_not(start, outcome))
+    blame = _if_the_same(start, outcome, error)
+    if blame is None and outcome.recorder is not None:
+        blame = blame_hook(outcome.recorder.tape, error, first_scope)
+    return blame or _by_traceback(start, error, "forward", _why_not(start, outcome))
 
 
 def explain_backward_exception(start: StartingPoint, error: Exception, gradients: dict[int, Tensor]) -> Blame:
@@ -200,7 +205,7 @@ def _replay(
             with _modes(start, saves):
                 result, blame = go(run)
             if failed_hooks and blame is not None and blame.kind == "exception":
-                blame = _blame_hook(blame.tape, *failed_hooks.pop())
+                blame = _blame_weights_hook(blame.tape, *failed_hooks.pop())
             obstacle = run.obstacle or _what_it_wrote(start, run)
     except Exception as error:
         if not device_errors.is_out_of_memory(error):
@@ -213,7 +218,7 @@ def _replay(
     return Outcome(obstacle) if obstacle else Outcome("", blame, result, run.recorder)
 
 
-def _blame_hook(tape: Tape, weight: Tensor, error: Exception) -> Blame:
+def _blame_weights_hook(tape: Tape, weight: Tensor, error: Exception) -> Blame:
     red = next((value for value in tape.outsiders if value.tensor() is weight), None)
     blame = Blame(tape, "exception", "backward", red, error_text(error), type(error).__name__)
     blame.frames = stacks.raw(tracebacks.entries(error.__traceback__))

@@ -61,6 +61,8 @@ class WeightCheck:
     """Counts the non-finite elements of an optimiser's weights. Only new ones matter: a CRF stores -inf."""
 
     _versions: list[int] | None = None
+    _state_versions: list[int] | None = None
+    _has_new_state = False  # the job has written to it since the step before
     _has_bad_state = False
     _is_fresh = False  # the counts were taken just before this step
     _has_spoiled = False  # a step has, and nothing has mended the weights since
@@ -74,6 +76,7 @@ class WeightCheck:
         """Count anew if the weights were loaded or changed by hand, since that is not this step's doing."""
         weights = parameters_of(optimiser)
         self._is_fresh = self._versions != compat.versions(weights)
+        self._has_new_state = self._state_versions != _state_versions(optimiser)
         if self._is_fresh:
             with compat.unobserved():
                 norms = statistics.norms(weights)
@@ -86,7 +89,9 @@ class WeightCheck:
 
     def after_step(self, update: UpdateNorms, step: int) -> Spoiled | None:
         self._versions = compat.versions(update.held)
-        if self._is_fresh or update.weight_norms or self.reads.is_due(update) or step % _STATE_EVERY == 1:
+        self._state_versions = _state_versions(update.optimiser)
+        is_unusual = self._is_fresh or self._has_new_state or step % _STATE_EVERY == 1
+        if is_unusual or update.weight_norms or self.reads.is_due(update):
             self.reads.read(update)
         else:
             return None
@@ -132,6 +137,11 @@ class WeightCheck:
         if had_bad_state or not bad:
             return None
         return _describe(update, [weight for weight, key in bad if key == bad[0][1]], bad[0][1])
+
+
+def _state_versions(optimiser: Optimizer) -> list[int]:
+    states = [state for state in optimiser.state.values() if type(state) is dict]
+    return compat.versions([item for state in states for item in state.values() if isinstance(item, Tensor)])
 
 
 def _note_spoilers(update: UpdateNorms, newly_bad: list[Tensor], step: int) -> None:

@@ -22,7 +22,8 @@ class UpdateNorms:
         self.held = parameters_of(optimiser)
         self.weights, self._gradients = statistics.with_gradients(self.held)
         self.ids = list(map(id, self.weights))
-        self.rate = _highest_rate(optimiser)
+        self.rates = _rates_of(optimiser)
+        self.rate = math.nan if any(map(math.isnan, self.rates)) else max(self.rates, default=None)
         norms = None if known is None else known.recall(self._gradients)
         if norms is None:
             self.read(gradients_too=True)
@@ -50,11 +51,9 @@ def as_number(setting: Any) -> float | None:
     return float(setting) if is_number and not isinstance(setting, bool) else None
 
 
-def _highest_rate(optimiser: Optimizer) -> float | None:
-    """The highest learning rate of the groups, or NaN if one has that."""
-    highest = None
+def _rates_of(optimiser: Optimizer) -> list[float]:
+    rates = []
     for group in optimiser.param_groups:
-        rate = as_number(group.get("lr"))
-        if rate is not None and (highest is None or rate > highest or math.isnan(rate)):
-            highest = rate
-    return highest
+        if (rate := as_number(group.get("lr"))) is not None:
+            rates.append(rate)
+    return rates

@@ -4,6 +4,7 @@ import functools
 import math
 from array import array
 from collections.abc import Sequence
+from types import CodeType
 
 import torch
 from torch import optim
@@ -12,6 +13,7 @@ from fxdebug.job.update_norms import UpdateNorms
 
 _FIRST_STEPS = 32
 _LONGEST_GAP = 16  # steps
+_GRADIENTS_EVERY = 4  # reads
 _MOVED = 0.02  # of a weight's norm, or of 1 if that is more
 _STEEPER = 4  # times the gradients' norm at the latest read
 _FASTER = 1.2  # times the learning rate at the latest read
@@ -34,9 +36,15 @@ class WeightReads:
     _setup: object = None
     _has_hidden_writes = False  # the job changes its gradients through `.data`, so their known norms prove nothing
 
+    def note_caller(self, code: CodeType) -> None:
+        """Take in the code that calls `step`. If it handles gradients itself, any step may have such a write."""
+        if "grad" in code.co_names and "data" in code.co_names:
+            self._has_hidden_writes, self._left = True, 0
+
     def is_due(self, update: UpdateNorms) -> bool:
         self._left -= 1
-        is_moderate = 0 < update.grad_norm <= self._most_gradient and 0 <= (update.rate or 0) <= self._most_rate
+        is_moderate = 0 < update.grad_norm <= self._most_gradient and (update.rate or 0) <= self._most_rate
+        is_moderate = is_moderate and min(update.rates, default=0) >= 0
         self.has_skipped = self._left >= 0 and is_moderate and _setup_of(update) == self._setup
         return not self.has_skipped
 
@@ -46,7 +54,7 @@ class WeightReads:
         self.has_skipped = False
         known = update.grad_norms
         # A routine read is too frequent to afford the gradients as well, and such a write is a habit.
-        update.read(gradients_too=self._reads <= _FIRST_STEPS or self._reads % _LONGEST_GAP == 0)
+        update.read(gradients_too=self._reads <= _FIRST_STEPS or self._reads % _GRADIENTS_EVERY == 0)
         if update.grad_norms is not known and not all(map(_is_close, update.grad_norms, known)):
             self._has_hidden_writes = True
         rate = update.rate or 0

@@ -20,10 +20,10 @@ from fxdebug import compat
 from fxdebug.blame.harmless_metrics import metric_slots
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import specs
-from fxdebug.capture.backlog import Backlog, Entry
+from fxdebug.capture.backlog import Backlog, Entry, was_handed_to_numpy
 from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.stacks import walk
-from fxdebug.capture.tape import Tape
+from fxdebug.capture.tape import Op, Tape
 from fxdebug.capture.values import Values
 from fxdebug.checking.step_recorders import BlockRecorder
 from fxdebug.guard.calls import GuardedCall
@@ -71,8 +71,8 @@ class LaggingRecorder(BlockRecorder):
         self._values = values
 
     @abc.abstractmethod
-    def _record_call(self, entry: Entry) -> BaseException | None:
-        """Put a guarded call that has returned onto the tape. Returns what to raise for its output."""
+    def _record_call(self, entry: Entry) -> Op | None:
+        """Put a guarded call that has returned onto the tape, and return its node."""
 
     def put_off(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Entry | None:
         if not (self._may_lag and compat.runs_plainly()):
@@ -91,10 +91,11 @@ class LaggingRecorder(BlockRecorder):
         backlog, self.backlog, self._dropped = self.backlog, None, None
         if backlog is None:
             return
+        cleared = set(backlog.entries[: backlog.cleared])
         for has_grad, entries in itertools.groupby(backlog.entries, operator.attrgetter("has_grad")):
             with compat.no_torch_function(), compat.grad_mode(has_grad=has_grad, is_inference=False):
                 for entry in entries:
-                    self._record(entry)
+                    self._record(entry, was_finite=entry in cleared)
         if backlog.is_over:
             self.reporter.has_run_backward = self.reporter.has_freed_its_graph = True
 
@@ -131,7 +132,7 @@ class LaggingRecorder(BlockRecorder):
                     return None
                 call = _WaitingCall(check, weakref.ref(model))
                 size = check.model.graph_size if torch.is_grad_enabled() else 0
-                stack = walk(sys._getframe(4), SCOPE_CODE)
+                stack = walk(sys._getframe(1), SCOPE_CODE)
                 return backlog.begin_call(call, invocation.args, invocation.kwargs, stack, size)
         except Exception as fault:
             faults.contain(fault, "start recording")
@@ -183,15 +184,26 @@ class LaggingRecorder(BlockRecorder):
         incidents = self.reporter.check.incidents
         return incidents.reports + incidents.repeats
 
-    def _record(self, entry: Entry) -> None:
+    def _record(self, entry: Entry, *, was_finite: bool) -> None:
         op = None
         try:
-            if not isinstance(entry.what, specs.Spec):
-                self._record_call(entry)
-            elif not self._tape.broken and (op := self.begin(entry.what, entry.args, entry.kwargs, list(entry.stack))):
-                entry.op, op.first_node = op, entry.first_node
-                if entry.has_returned:
+            if isinstance(entry.what, _WaitingCall):
+                op = self._record_call(entry)
+            elif not self._tape.broken:
+                entry.restore_operands()
+                op = entry.op = self.begin(entry.what, entry.args, entry.kwargs, list(entry.stack))
+                if op is not None and entry.has_returned:
                     self.finish(op, entry.func, entry.args, entry.kwargs, entry.result)
-                    op.end_node = entry.end_node
+            if op is not None:
+                op.first_node, op.end_node = entry.first_node, entry.end_node
+                if was_finite and op.spec.role != "view":
+                    _forget_numpys_writes(op)
         except Exception as fault:
             self._give_up(fault, op)
+
+
+def _forget_numpys_writes(op: Op) -> None:
+    """Show as finite the results that were so until NumPy got them."""
+    for value in op.outputs:
+        if value in value.faults and was_handed_to_numpy(value.ref()):
+            value.taint = value.bounds = value.bad_values = op.facts = None

@@ -215,7 +215,8 @@ class ProgramRecorder(LaggingRecorder):
                 if not self._end_entry(entry, result):
                     self.catch_up()
                     entry.result, entry.end_node = result, compat.next_sequence_nr()
-                    to_raise = self._record_call(entry)
+                    if self._record_call(entry) is not None:
+                        to_raise = self._judge_call(check, result, is_inline=False)
         except Exception as error:
             self._prepare_call(check, model)
             self._report_call(check, error)
@@ -226,22 +227,19 @@ class ProgramRecorder(LaggingRecorder):
             raise to_raise
         return result
 
-    def _record_call(self, entry: Entry) -> BaseException | None:
+    def _record_call(self, entry: Entry) -> Op | None:
         check, model = entry.what.check, entry.what.model()
         if model is None:
             return None
         self._prepare_call(check, model)
         Recorder.run(self, SeparateCall(_give, entry.result), model, entry.args, entry.kwargs or {})
-        if self.tape.broken or not self.tape.ops[-1:]:
+        if self.tape.broken or not self.tape.ops:
             return None
         op = self.tape.ops[-1]
         op.stack, op.scope.stack = [], list(entry.stack)
         op.first_node, op.end_node = entry.first_node, entry.end_node
-        try:
-            check.guarded_call = entry.what.guarded()
-            return self._judge_call(check, entry.result, is_inline=False)
-        finally:
-            check.guarded_call = None
+        self.reporter.folded[op] = FoldedCall(check, op, entry.what.guarded)
+        return op
 
     def _run_inline(self, check: Check, invocation: Invocation) -> Any:
         if check.plan.reads_at_once and not self.tape.reads_at_once:
@@ -319,7 +317,8 @@ class ProgramRecorder(LaggingRecorder):
             with compat.no_torch_function():
                 self.values.tracker.settle()
         except RuntimeError as error:
-            self._report_last_exception(error)
+            if failed_kernel(causes(error)) is not None:
+                self._report_last_exception(error)
             raise
         self.reporter.unread = None
         if any(value.taint for value in waiting.results):
@@ -395,8 +394,11 @@ class ProgramRecorder(LaggingRecorder):
 
     def _report_last_exception(self, error: BaseException) -> None:
         blame = None
-        if self.reporter.unread is not None and isinstance(error, Exception) and failed_kernel(causes(error)):
-            blame = self.reporter.blame_unread_call(error)
+        if self.reporter.unread is not None and isinstance(error, Exception):
+            if failed_kernel(causes(error)) is not None:
+                blame = self.reporter.blame_unread_call(error)
+            elif not is_out_of_memory(error):
+                self._judge_unread_call()
         blame = blame or blame_for(self, error)
         if not involves_tensors(blame, error):
             self.tape.ops.remove(blame.red)  # type: ignore[arg-type]

@@ -22,7 +22,7 @@ import fxdebug
 from fxdebug.capture.isolation import reach
 from fxdebug.capture.isolation.hooks import only_watches
 from tests.guard.test_late_faults import checking, diagnosis
-from tests.support import Apply, assert_identical, failure_of, line_of, red
+from tests.support import Apply, assert_identical, failure_of, line_of, red, related
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -336,3 +336,22 @@ def reassigns(gradient):
 )
 def test_a_hook_only_watches_if_it_can_return_no_new_tensor(hook, watches):
     assert only_watches(hook) is watches
+
+
+@pytest.mark.parametrize("way", ["checked", "run"])
+@pytest.mark.parametrize("is_nan", [True, False])
+def test_a_hook_that_does_not_raise_again_in_the_replay_keeps_its_cause(way, is_nan):
+    model, seen = nn.Sequential(Apply(torch.log), nn.Linear(4, 4), nn.Tanh()), []
+
+    def raise_once(layer, inputs, output):
+        if not seen and not output.abs().max() < 9:
+            seen.append(layer)
+            raise ValueError("bad activation")
+
+    model[1].register_forward_hook(raise_once)
+    with pytest.raises(ValueError, match="bad activation"), checking(way, "auto", model):
+        for x in [2.0] * LATE + [-1.0 if is_nan else 1e38]:
+            model(torch.full((4,), x)).sum().backward()
+    report = fxdebug.last_report()
+    assert (red(report).module, line_of(red(report))) == ("1", 'raise ValueError("bad activation")')
+    assert ("log" in [node.function for node in related(report)]) == is_nan and "hardware" not in report.summary()

@@ -9,6 +9,7 @@ from torch import nn
 import fxdebug
 from fxdebug.job.job import Job
 from tests.jobs import mlp, regress, set_rate
+from tests.late_faults import FAULTS, diagnoses
 from tests.support import failure_of, red, said
 
 LATE = 70
@@ -61,3 +62,9 @@ def test_a_weight_that_is_written_after_an_unread_update_is_not_that_updates_doi
     assert LATE - 1 not in steps_read(optimiser)
     assert red(report).target == "2.bias" and f"between steps {LATE - 1} and {LATE}" in said(report)
     assert None in report.history.weight_norms["2.bias"]  # no norm is made up
+
+
+@pytest.mark.parametrize("name", ["state_is_written_in_place", "one_gradient_is_written_through_data"])
+def test_an_update_that_the_job_has_tampered_with_is_read(name):
+    (first, *_) = diagnoses(FAULTS[name], "auto", LATE)
+    assert (first.phase, first.step, first.red) == ("update", LATE, ("", "Adam.step"))

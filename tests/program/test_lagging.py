@@ -130,6 +130,26 @@ def test_a_small_piece_does_not_keep_each_large_array_alive():
         assert sum(array() is not None for array in arrays) <= 2
 
 
+def test_a_nan_that_numpy_writes_into_an_output_is_not_the_models(reports):
+    model = mlp()
+    with program(), torch.no_grad():
+        for _ in range(20):
+            model(torch.ones(4, 4)).numpy()[0] = np.nan
+    assert not reports.exists()
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_few_tensors_in_shared_memory_are_held_since_each_keeps_a_file_open(has_grad):
+    model, batches = mlp(), []
+    with program(), torch.set_grad_enabled(has_grad):
+        for _ in range(120):
+            with torch._C.DisableTorchFunction():  # as in a DataLoader
+                batch = torch.ones(4).share_memory_()
+            batches.append(weakref.ref(batch))
+            model(batch).sum().item()
+            assert sum(one() is not None for one in batches) <= (50 if has_grad else 3)
+
+
 def test_a_long_evaluation_holds_a_bounded_number_of_results():
     model, results = mlp(), []
     with program(), torch.no_grad():

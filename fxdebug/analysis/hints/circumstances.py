@@ -228,10 +228,10 @@ def finite_after_update(step: int) -> Findings:
 
 def after_an_ordinary_update(step: int) -> Findings:
     hint = (
-        f"the backward pass of step {step} gave ordinary gradients, from which the optimiser makes no such value, so"
-        f" this parameter went bad between steps {step} and {step + 1}"
+        f"the backward pass of step {step} gave ordinary gradients, so something other than the optimiser has spoiled"
+        f" this parameter, or its gradient, between steps {step} and {step + 1}"
     )
-    advice = "look at code that changes it by hand, or its gradient or state, or at a checkpoint that was loaded"
+    advice = "look at code that changes it by hand or writes to its .grad, or at a checkpoint that was loaded"
     yield Finding(hint, advice=advice)
 
 

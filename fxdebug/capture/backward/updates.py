@@ -1,14 +1,12 @@
 """When each optimiser last took a step, counted in autograd nodes, to prove that one came before a backward."""
 
 import threading
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fxdebug import compat
-from fxdebug.capture import stacks
 from fxdebug.capture.tape import RawStack
 from fxdebug.safety.weak import WeakTable
 
@@ -16,9 +14,9 @@ from fxdebug.safety.weak import WeakTable
 _latest: WeakTable[Optimizer, tuple[int, int, RawStack]] = WeakTable()
 
 
-def note_step(optimiser: Optimizer, frame: FrameType) -> None:
-    """Remember that an optimiser has taken a step, in this frame."""
-    _latest[optimiser] = threading.get_ident(), compat.next_sequence_nr(), stacks.nearest_user_frame(frame)
+def note_step(optimiser: Optimizer, line: RawStack) -> None:
+    """Remember that an optimiser has taken a step, at this line."""
+    _latest[optimiser] = threading.get_ident(), compat.next_sequence_nr(), line
 
 
 def stepped_since(node: Any, weight: Tensor) -> tuple[Optimizer, RawStack] | None:
