@@ -27,7 +27,7 @@ from fxdebug.tensors.reading import FLOATING
 _ROOM = 16 << 20  # bytes
 _ENTRY = 1024  # bytes, for the bookkeeping of each list of arguments
 _PIECE = 1 << 17  # bytes: a tensor in a larger storage may be a small piece of it
-_LONG = 2_000  # entries
+_MANY_CALLS, _LONG = 16, 256  # and entries. What is held for longer costs the garbage collector much.
 _MAX_FILES = 48
 _TO_NUMPY = ops.TO_NUMPY | {"dlpack"}
 _MAX_ITEMS = 1024  # of one argument
@@ -79,6 +79,7 @@ class Backlog:
 
     awaits_backward = False  # its last entry is a `backward` that is running
     is_over = False  # that has ended its step
+    _calls = 0
     _holds_pieces = False  # of tensors or arrays, which they keep alive and which may be of any size
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
@@ -86,13 +87,15 @@ class Backlog:
         self.cleared = len(self.entries)  # so many have had their screen
         self._copies: list[tuple[Any, Any]] = []  # for the entry that is being made
         self._room = _ROOM
+        self._own: set[int] = set()  # the ids of the results that lie in memory which is counted, and is torch's alone
         self._numbers: list[Tensor] = []  # the results that have had no screen yet: those without dimensions,
         self._arrays: list[Tensor] = []  # and the others
 
     @property
     def is_long(self) -> bool:
         """Whether a step that has no backward pass in sight should end."""
-        return self._holds_pieces or self._room < _ROOM // 2 or len(self.entries) > _LONG
+        is_long = self._calls >= _MANY_CALLS and len(self.entries) > _LONG
+        return self._holds_pieces or self._room < _ROOM // 2 or is_long
 
     def since_the_last_call(self) -> list[Entry]:
         """The entries that the next call's inputs are likely to come from."""
@@ -102,8 +105,12 @@ class Backlog:
     def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: RawStack) -> Entry | None:
         if kwargs and ("out" in kwargs or kwargs.get("inplace") or (kwargs := self._named(kwargs, None)) is None):
             return None
-        if (args := self._held(args, None)) is None or (spec.name in _TO_NUMPY and not self.is_clear()):
+        if (args := self._held(args, None)) is None:
             return None
+        if spec.name in _TO_NUMPY:
+            self._own.clear()
+            if not self.is_clear():
+                return None
         self.entries.append(entry := Entry(spec, func, args, kwargs, stack))
         if self._copies:
             entry.copies, self._copies = self._copies, []
@@ -120,6 +127,8 @@ class Backlog:
                 return False
             size, dtype = tensor.nbytes, tensor.dtype
             self._room -= size
+            if role != "view" or (entry.args and id(entry.args[0]) in self._own):
+                self._own.add(id(tensor))
             if dtype not in _SCREENABLE:
                 if dtype in FLOATING:
                     return False
@@ -144,6 +153,7 @@ class Backlog:
             return False
         entry.result, entry.end_node = result, next_sequence_nr()
         self.entries.append(entry)
+        self._calls += 1
         return True
 
     def is_clear(self) -> bool:
@@ -169,7 +179,9 @@ class Backlog:
         self._room -= _ENTRY
         for item in items:
             kind = type(item)
-            if kind is Tensor or kind is Parameter:
+            if kind in _KEPT_AS_THEY_ARE or id(item) in self._own:
+                pass
+            elif kind is Tensor or kind is Parameter:
                 if not item.is_cpu or item.layout is not _STRIDED:
                     return None
                 self._room -= item.nbytes
@@ -179,8 +191,6 @@ class Backlog:
                         self._hold_foreign(item, is_of_an_op=stand_in is None)
                     elif storage.nbytes() > _PIECE:
                         self._holds_pieces = True
-            elif kind in _KEPT_AS_THEY_ARE:
-                pass
             elif kind is list or kind is tuple:
                 if len(item) > _MAX_ITEMS or (inside := self._held(item, stand_in)) is None:
                     return None

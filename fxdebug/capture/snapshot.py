@@ -75,12 +75,15 @@ class Contents:
         for registry in (compat.own_buffers(module), compat.own_parameters(module)):
             if registry:
                 self.copies.append((registry, registry.copy()))
-        for name in _names_of_state(tuple(attributes), tuple(map(type, attributes.values()))):
+        for name in _own_names(tuple(attributes)):
             item = attributes[name]
-            if self._is_routine and is_large(item):
-                self._lengths.append((item, len(item)))
-            elif type(item) in _MUTABLE:
-                self.add(item, MAX_OBJECT_DEPTH)
+            if type(item) in ATOMS:
+                continue
+            if type(item) in _MUTABLE:
+                if self._is_routine and is_large(item):
+                    self._lengths.append((item, len(item)))
+                else:
+                    self.add(item, MAX_OBJECT_DEPTH)
             elif isinstance(item, Tensor):
                 attributes[name] = self._held(item)
                 self.tensors.append(attributes[name])
@@ -123,10 +126,9 @@ class Contents:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_of_state(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str]:
-    """The names of a module's attributes that hold a plain container, a generator or a tensor."""
-    pairs = zip(names, kinds, strict=True)
-    return [name for name, kind in pairs if name not in BOOKKEEPING and (kind in _MUTABLE or issubclass(kind, Tensor))]
+def _own_names(names: tuple[str, ...]) -> list[str]:
+    """Of the names of a module's attributes, those that not every module has."""
+    return [name for name in names if name not in BOOKKEEPING]
 
 
 def _is_flat(item: Any) -> bool:

@@ -68,7 +68,7 @@ class StartingPoint:
         self.parameters += parameters
         with compat.no_torch_function():
             self._parameter_versions += compat.versions(parameters)
-            if (of_hooks := hooks.take(self.check, root, modules, parameters)) is not None:
+            if (of_hooks := hooks.take(self.check, root, modules, parameters if self.has_grad else [])) is not None:
                 self.hooks.append(of_hooks)
             for module in custom:
                 self._contents.add_module(module)

@@ -155,4 +155,4 @@ def test_a_long_evaluation_holds_a_bounded_number_of_results():
     with program(), torch.no_grad():
         for _ in range(1500):
             results.append(weakref.ref(F.relu(model(torch.ones(4)))))
-        assert sum(result() is not None for result in results) < 700
+        assert sum(result() is not None for result in results) < 140
