@@ -26,6 +26,17 @@ def fault(step):
     return step
 
 
+class RootLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.L1Loss()
+
+    def forward(self, scores, target, shift=0.0, weight=1.0):
+        if shift is None:
+            raise ValueError("no shift")
+        return (self.inner(scores, target) * weight + shift).sqrt()
+
+
 class Loop:
     def __init__(self, device):
         torch.manual_seed(0)
@@ -33,6 +44,7 @@ class Loop:
         self.scale = nn.Parameter(torch.ones(3, device=device))
         self.optimiser = torch.optim.Adam([*self.model.parameters(), self.scale], 1e-3)
         self.device, self.kept = device, None
+        self.criterion, self.own_criterion = nn.MSELoss(), RootLoss()
 
     def batch(self):
         x = torch.randn(8, 4).to(self.device)
@@ -299,3 +311,33 @@ def numpy_writes_to_a_result(loop, is_bad):
     weights = torch.rand(3) * 2
     weights.numpy()[0] = math.inf if is_bad else 1
     loop.update(loop.loss() * weights.to(loop.device).sum())
+
+
+@fault
+def wrong_shape_in_a_loss_module(loop, is_bad):
+    x, y = loop.batch()
+    loop.update(loop.criterion(loop.model(x), y[:, :2] if is_bad else y))
+
+
+@fault
+def nan_in_a_loss_module(loop, is_bad):
+    x, y = loop.batch()
+    loop.update(loop.own_criterion(loop.model(x), y, shift=-9 if is_bad else 0))
+
+
+@fault
+def infinite_slope_in_a_loss_module(loop, is_bad):
+    x, y = loop.batch()
+    loop.update(loop.own_criterion(loop.model(x), y, weight=0 if is_bad else 1))
+
+
+@fault
+def assertion_in_a_loss_module(loop, is_bad):
+    x, y = loop.batch()
+    loop.update(loop.own_criterion(loop.model(x), y, shift=None if is_bad else 0))
+
+
+@fault
+def nan_after_a_new_loss_module(loop, is_bad):
+    x, y = loop.batch()
+    loop.update((nn.MSELoss()(loop.model(x), y) - (99 if is_bad else 0)).sqrt())

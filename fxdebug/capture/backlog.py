@@ -16,7 +16,7 @@ from torch.nn import Parameter
 
 from fxdebug import compat
 from fxdebug.capture.specs import Spec
-from fxdebug.capture.tape import Op, RawStack
+from fxdebug.capture.tape import Op, RawStack, Scope
 from fxdebug.capture.values import LITERALS, Unheld
 from fxdebug.compat import next_sequence_nr
 from fxdebug.safety.interrupts import let_through
@@ -38,24 +38,15 @@ _UNFINISHED = object()
 
 
 class Entry:
-    """A call of a torch function or of a module, with all that it takes to record it later."""
+    """An op, a guarded call or the end of a scope, with all that it takes to record it later."""
 
     __slots__ = (
-        "args",
-        "copies",
-        "end_node",
-        "first_node",
-        "func",
-        "has_grad",
-        "kwargs",
-        "op",
-        "result",
-        "stack",
+        "args", "copies", "end_node", "first_node", "func", "has_grad", "kwargs", "op", "result", "scope", "stack",
         "what",
-    )
+    )  # fmt: skip
 
-    def __init__(self, what: Any, func: Any, args: Sequence[Any], kwargs: Any, stack: RawStack) -> None:
-        self.what, self.func, self.args, self.kwargs = what, func, args, kwargs
+    def __init__(self, what: Any, func: Any, args: Sequence[Any], kwargs: Any, stack: RawStack, scope: Scope) -> None:
+        self.what, self.func, self.args, self.kwargs, self.scope = what, func, args, kwargs, scope
         self.stack = tuple(stack)  # which the garbage collector soon stops looking at
         self.has_grad = is_grad_enabled()
         self.first_node = self.end_node = next_sequence_nr()
@@ -79,7 +70,7 @@ class Backlog:
 
     awaits_backward = False  # its last entry is a `backward` that is running
     is_over = False  # that has ended its step
-    _calls = 0
+    _calls = _last_call = 0  # how many are guarded calls, and the index of the last
     _holds_pieces = False  # of tensors or arrays, which they keep alive and which may be of any size
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
@@ -99,10 +90,9 @@ class Backlog:
 
     def since_the_last_call(self) -> list[Entry]:
         """The entries that the next call's inputs are likely to come from."""
-        calls = (at for at in reversed(range(len(self.entries))) if self.entries[at].func is None)
-        return self.entries[next(calls, len(self.entries)) :]
+        return self.entries[self._last_call :] if self._calls else []
 
-    def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: RawStack) -> Entry | None:
+    def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: RawStack, scope: Scope) -> Entry | None:
         if kwargs and ("out" in kwargs or kwargs.get("inplace") or (kwargs := self._named(kwargs, None)) is None):
             return None
         if (args := self._held(args, None)) is None:
@@ -111,7 +101,7 @@ class Backlog:
             self._own.clear()
             if not self.is_clear():
                 return None
-        self.entries.append(entry := Entry(spec, func, args, kwargs, stack))
+        self.entries.append(entry := Entry(spec, func, args, kwargs, stack, scope))
         if self._copies:
             entry.copies, self._copies = self._copies, []
         return entry
@@ -139,21 +129,32 @@ class Backlog:
         entry.result, entry.end_node = result, next_sequence_nr()
         return True
 
-    def begin_call(self, what: Any, args: Any, kwargs: Any, stack: RawStack, graph_size: float) -> Entry | None:
+    def begin_call(
+        self, what: Any, args: Any, kwargs: Any, stack: RawStack, scope: Scope, graph_size: float
+    ) -> Entry | None:
         """The entry of a module's call, to be handed to `end_call`. An object such as a cache is not held."""
         if graph_size > self._room:
             return None
         self._room -= int(graph_size)
         args, kwargs = self._held(args, Unheld), kwargs and self._named(kwargs, Unheld)
-        return None if args is None or kwargs is None else Entry(what, None, args, kwargs, stack)
+        return None if args is None or kwargs is None else Entry(what, None, args, kwargs, stack, scope)
 
     def end_call(self, entry: Entry, result: Tensor | Sequence[Tensor]) -> bool:
         """Hold a call's results, which have had their screen, unless they don't fit."""
         if self._held([result], Unheld) is None:
             return False
         entry.result, entry.end_node = result, next_sequence_nr()
+        self._last_call = len(self.entries)
         self.entries.append(entry)
         self._calls += 1
+        return True
+
+    def end_scope(self, scope: Scope, result: Any) -> bool:
+        """Note that a module whose ops are here has returned, unless its result is none of theirs."""
+        if id(result) not in self._own:
+            return False
+        self.entries.append(Entry(scope, None, (), None, [], scope))
+        self.entries[-1].result = result
         return True
 
     def is_clear(self) -> bool:

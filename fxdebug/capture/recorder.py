@@ -64,6 +64,7 @@ class Recorder(TorchFunctionMode):
         self.listener = None
         self._tree_is_fresh = False
         self.scope = tape.root
+        self._has_a_main, self._trees = tape.main is not None, tape.trees  # to ask the tape would end a backlog
         self._sites = tape.main.sites if tape.main else {}  # of the running module's tree
         if "torch.distributed.fsdp" in sys.modules and is_distributed():
             # FSDP swaps its parameters out, and their names must be found while they are in.
@@ -91,7 +92,7 @@ class Recorder(TorchFunctionMode):
         site = None if parent.site is None else self._sites.get(id(module))
         if site is None or site.ref() is not module:
             site = self._place(module)
-        is_outermost = parent.site is None and self.tape.main is not None
+        is_outermost = parent.site is None and self._has_a_main
         # Frame 1 is the patch's and frame 2 torch's `__call__`, so frame 3 called the module.
         stack = [] if is_outermost else walk(_getframe(3), SCOPE_CODE)
         scope = self.scope = Scope(parent, site, stack)
@@ -107,6 +108,11 @@ class Recorder(TorchFunctionMode):
             raise
         finally:
             self.scope = parent
+        if self.backlog is None or not self.backlog.end_scope(scope, result):
+            self.end_scope(scope, result)
+        return result
+
+    def end_scope(self, scope: Scope, result: Any) -> None:
         if type(result) is tuple:
             scope.results = tuple(map(self.values.known, result))
         elif result is None:
@@ -114,7 +120,6 @@ class Recorder(TorchFunctionMode):
         elif (value := self.values.by_id.get(id(result))) is not None and value.ref() is result:
             scope.result = value
         self.tape.scopes.append(scope)
-        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
@@ -123,7 +128,7 @@ class Recorder(TorchFunctionMode):
         is_observed = False
         try:
             spec = specs.known.get(func) or specs.describe(func)  # which spares each op a call
-            if self.is_between_calls and spec.can_wait and ORDINARY.issuperset(types):
+            if (self.is_between_calls or self.backlog) and spec.can_wait and ORDINARY.issuperset(types):
                 entry = self.put_off(spec, func, args, kwargs, _getframe(1))
             if entry is not None or spec.role == "ignored":
                 pass
@@ -218,7 +223,7 @@ class Recorder(TorchFunctionMode):
         """Called when that step has ended, or calls its closure."""
 
     def put_off(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Entry | None:
-        """Add an op to the backlog, if it can wait there. Only a recorder that is between calls is asked to."""
+        """Add an op to the backlog, if it can wait there. Only a program's recorder is asked to."""
         raise NotImplementedError
 
     def catch_up(self) -> None:
@@ -319,7 +324,7 @@ class Recorder(TorchFunctionMode):
         around = self.scope.site
         if around is None:
             tree = tree_of(module)
-            self.tape.trees[tree] = None
+            self._trees[tree] = None
             self._sites = tree.sites
             return tree.top
         if not self._tree_is_fresh:

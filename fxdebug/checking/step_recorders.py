@@ -73,7 +73,7 @@ class StepRecorder(Recorder, abc.ABC):
             close_recording(self)
 
     def run(self, call: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any) -> Any:
-        if module is None or self.scope is not self.tape.root:
+        if module is None or self.scope.parent is not None:
             return Recorder.run(self, call, module, args, kwargs)
         if context.is_standing_back():
             return call(module, *args, **kwargs)

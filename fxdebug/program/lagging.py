@@ -21,9 +21,10 @@ from fxdebug.blame.harmless_metrics import metric_slots
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import specs
 from fxdebug.capture.backlog import Backlog, Entry, was_handed_to_numpy
+from fxdebug.capture.modules import tree_of
 from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.stacks import walk
-from fxdebug.capture.tape import Op, Tape
+from fxdebug.capture.tape import Op, Scope, Tape
 from fxdebug.capture.values import Values
 from fxdebug.checking.step_recorders import BlockRecorder
 from fxdebug.guard.calls import GuardedCall
@@ -47,6 +48,7 @@ class _WaitingCall:
 
 class LaggingRecorder(BlockRecorder):
     _may_lag = False  # on this tape
+    _is_catching_up = False
     _incidents_before = 0  # this tape
     _dropped: Backlog | None = None  # that of the step before, into whose graph a backward pass may yet reach
 
@@ -80,22 +82,29 @@ class LaggingRecorder(BlockRecorder):
         backlog = self.backlog
         is_over = self.reporter.has_freed_its_graph if backlog is None else backlog.is_over
         if spec.name == "backward":
-            if backlog is None or is_over or not backlog.is_clear():
+            if backlog is None or is_over or not (self.is_between_calls and backlog.is_clear()):
                 return None
             backlog.awaits_backward = True
         elif is_over:
             backlog = self._next_backlog()
-        return None if backlog is None else backlog.begin_op(spec, func, args, kwargs, walk(caller, SCOPE_CODE))
+        if backlog is None:
+            return None
+        stack = [] if self.scope.is_stock else walk(caller, SCOPE_CODE)
+        return backlog.begin_op(spec, func, args, kwargs, stack, self.scope)
 
     def catch_up(self) -> None:
         backlog, self.backlog, self._dropped = self.backlog, None, None
         if backlog is None:
             return
-        cleared = set(backlog.entries[: backlog.cleared])
-        for has_grad, entries in itertools.groupby(backlog.entries, operator.attrgetter("has_grad")):
-            with compat.no_torch_function(), compat.grad_mode(has_grad=has_grad, is_inference=False):
-                for entry in entries:
-                    self._record(entry, was_finite=entry in cleared)
+        cleared, scope = set(backlog.entries[: backlog.cleared]), self.scope
+        try:
+            self._is_catching_up = True
+            for has_grad, entries in itertools.groupby(backlog.entries, operator.attrgetter("has_grad")):
+                with compat.no_torch_function(), compat.grad_mode(has_grad=has_grad, is_inference=False):
+                    for entry in entries:
+                        self._record(entry, was_finite=entry in cleared)
+        finally:
+            self.scope, self._is_catching_up = scope, False
         if backlog.is_over:
             self.reporter.has_run_backward = self.reporter.has_freed_its_graph = True
 
@@ -113,6 +122,21 @@ class LaggingRecorder(BlockRecorder):
             if self.backlog is not None and not self.backlog.is_clear():
                 self.catch_up()
         super().report_skipped_losses()
+
+    def _is_step_over(self, module: nn.Module | None) -> bool:
+        return not self._is_catching_up and super()._is_step_over(module)
+
+    def _is_too_long(self) -> bool:
+        return not self._is_catching_up and super()._is_too_long()
+
+    def _can_lag_through(self, check: Check, module: nn.Module | None) -> bool:
+        """Whether the ops of a traced call can wait in the backlog, as those of a loss module can."""
+        if self.backlog is None or module is None or check.plan.reads_at_once or Job.current.op_listener is not None:
+            return False
+        if tree_of(module).has_weights or check.plan.checks_replay:
+            return False
+        with compat.no_torch_function():
+            return not self.backlog.is_over or self._next_backlog() is not None
 
     def _begin_tape(self, *, may_lag: bool) -> None:
         """Call it for each new tape. On an accelerator an op that may assert has to be recorded before it runs."""
@@ -133,7 +157,7 @@ class LaggingRecorder(BlockRecorder):
                 call = _WaitingCall(check, weakref.ref(model))
                 size = check.model.graph_size if torch.is_grad_enabled() else 0
                 stack = walk(sys._getframe(1), SCOPE_CODE)
-                return backlog.begin_call(call, invocation.args, invocation.kwargs, stack, size)
+                return backlog.begin_call(call, invocation.args, invocation.kwargs, stack, self.scope, size)
         except Exception as fault:
             faults.contain(fault, "start recording")
             return None
@@ -170,6 +194,7 @@ class LaggingRecorder(BlockRecorder):
         dropped, self.backlog = self.backlog, None
         if dropped is not None and not self._tape.ops and self._incidents_before == self._count_incidents():
             self._tape.first_node = compat.next_sequence_nr()
+            self._tape.trees.clear()
         else:
             self.start_new_tape()
         if self._may_lag:
@@ -187,7 +212,10 @@ class LaggingRecorder(BlockRecorder):
     def _record(self, entry: Entry, *, was_finite: bool) -> None:
         op = None
         try:
-            if isinstance(entry.what, _WaitingCall):
+            self.scope = self._on_this_tape(entry.scope)
+            if isinstance(entry.what, Scope):
+                self.end_scope(entry.what, entry.result)
+            elif isinstance(entry.what, _WaitingCall):
                 op = self._record_call(entry)
             elif not self._tape.broken:
                 entry.restore_operands()
@@ -200,6 +228,16 @@ class LaggingRecorder(BlockRecorder):
                     _forget_numpys_writes(op)
         except Exception as fault:
             self._give_up(fault, op)
+
+    def _on_this_tape(self, scope: Scope) -> Scope:
+        """An entry's scope, which may be from before the tape began."""
+        *inner, _ = scope.outwards()
+        if not inner:
+            return self._tape.root
+        inner[-1].parent = self._tape.root
+        if inner[-1].site is not None:
+            self._tape.trees[inner[-1].site.tree] = None
+        return scope
 
 
 def _forget_numpys_writes(op: Op) -> None:

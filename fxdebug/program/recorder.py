@@ -85,6 +85,8 @@ class ProgramRecorder(LaggingRecorder):
         check.is_folded = is_ours and not is_inline
         if check.is_folded and not self._bad_outputs and (entry := self._entry_for(check, invocation)) is not None:
             return self._put_off_call(entry, invocation, run_checked)
+        if is_inline and self._can_lag_through(check, invocation.module):
+            return self._lag_through(check, invocation)
         self._prepare_call(check, invocation.module)
         self._begin_call(invocation)
         to_raise = None
@@ -223,6 +225,25 @@ class ProgramRecorder(LaggingRecorder):
             raise
         finally:
             check.guarded_call = None
+        if to_raise is not None:
+            raise to_raise
+        return result
+
+    def _lag_through(self, check: Check, invocation: Invocation) -> Any:
+        """Make a traced call whose ops go into the backlog. It is judged as any other only if they don't stay there."""
+        to_raise = None
+        try:
+            self.is_between_calls = False
+            result = Recorder.run(self, invocation.call, invocation.module, invocation.args, invocation.kwargs)
+            self.is_between_calls = True
+            with faults.contained("judge this call's output"), compat.no_torch_function():
+                if self.backlog is None or not self.backlog.is_clear():
+                    to_raise = self._judge_call(check, result, is_inline=True)
+        except Exception as error:
+            self._report_call(check, error)
+            raise
+        finally:
+            self.is_between_calls = True
         if to_raise is not None:
             raise to_raise
         return result

@@ -54,13 +54,18 @@ def episode(loop):
     loop.update(-torch.stack([one.log_prob(one.sample()).sum() for one in odds]).mean())
 
 
+def with_loss_modules(loop):
+    x, y = loop.batch()
+    loop.update(loop.criterion(loop.model(x), y) + loop.own_criterion(loop.model(x), y))
+
+
 def decoding(loop):
     with torch.no_grad():
         scores = loop.model(loop.batch()[0]).masked_fill(torch.tensor([True, False, False]), -torch.inf)
         scores.softmax(-1).argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("step", [lambda loop: loop.update(loop.loss()), episode, decoding])
+@pytest.mark.parametrize("step", [lambda loop: loop.update(loop.loss()), with_loss_modules, episode, decoding])
 def test_a_healthy_step_records_nothing(step, recorded):
     loop = Loop("cpu")
     with program():
