@@ -18,6 +18,7 @@ from fxdebug.tensors.containers import ATOMS, MAX_OBJECT_DEPTH, children, is_con
 
 _CONTAINERS = (list, dict, deque, set)
 _FLAT_KINDS = frozenset({list, dict, set})
+_LEAVES = ATOMS | {torch.dtype, torch.device}
 _MUTABLE = (*_CONTAINERS, torch.Generator)
 BOOKKEEPING = frozenset({*vars(nn.Module()), MARK})
 _MAX_ITEMS = 64  # in one attribute, for a copy that every call has to take
@@ -49,9 +50,6 @@ class Contents:
         if id(item) in self._seen or objects > MAX_OBJECT_DEPTH:
             return
         self._seen.add(id(item))
-        if _is_flat(item):
-            self.copies.append((item, item.copy()))
-            return
         inside = list(children(item))
         if isinstance(item, torch.Generator):
             self._generators.append((item, item.get_state()))
@@ -61,7 +59,7 @@ class Contents:
             self._copy(attributes)
             self._objects.append(item)
         for _, child in inside:
-            if type(child) not in ATOMS:
+            if type(child) not in _LEAVES:
                 self.add(child, objects)
 
     def add_module(self, module: nn.Module) -> None:
@@ -75,15 +73,14 @@ class Contents:
         for registry in (compat.own_buffers(module), compat.own_parameters(module)):
             if registry:
                 self.copies.append((registry, registry.copy()))
-        for name in _own_names(tuple(attributes)):
+        for name in _names_of_state(tuple(attributes), tuple(map(type, attributes.values()))):
             item = attributes[name]
-            if type(item) in ATOMS:
-                continue
-            if type(item) in _MUTABLE:
-                if self._is_routine and is_large(item):
-                    self._lengths.append((item, len(item)))
-                else:
-                    self.add(item, MAX_OBJECT_DEPTH)
+            if _is_short_and_flat(item):
+                self.copies.append((item, item.copy()))
+            elif self._is_routine and is_large(item):
+                self._lengths.append((item, len(item)))
+            elif type(item) in _MUTABLE:
+                self.add(item, MAX_OBJECT_DEPTH)
             elif isinstance(item, Tensor):
                 attributes[name] = self._held(item)
                 self.tensors.append(attributes[name])
@@ -126,23 +123,24 @@ class Contents:
 
 
 @functools.lru_cache(maxsize=1024)
-def _own_names(names: tuple[str, ...]) -> list[str]:
-    """Of the names of a module's attributes, those that not every module has."""
-    return [name for name in names if name not in BOOKKEEPING]
+def _names_of_state(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str]:
+    """The names of a module's attributes that hold a plain container, a generator or a tensor."""
+    pairs = zip(names, kinds, strict=True)
+    return [name for name, kind in pairs if name not in BOOKKEEPING and (kind in _MUTABLE or issubclass(kind, Tensor))]
 
 
-def _is_flat(item: Any) -> bool:
-    """Whether it is a plain container of numbers and text, as most of a model's are."""
+def _is_short_and_flat(item: Any) -> bool:
+    """Whether it is a plain container of a few numbers or texts, as most of a model's are."""
     kind = type(item)
-    return kind in _FLAT_KINDS and ATOMS.issuperset(map(type, item.values() if kind is dict else item))
+    if kind not in _FLAT_KINDS or len(item) > _MAX_ITEMS:
+        return False
+    return ATOMS.issuperset(map(type, item.values() if kind is dict else item))
 
 
 def is_large(item: Any) -> bool:
     """Whether it is a plain container that holds many items, those of the containers in it included."""
     if type(item) not in _CONTAINERS:
         return False
-    if len(item) > _MAX_ITEMS or _is_flat(item):
-        return len(item) > _MAX_ITEMS
     holders, count = [item], 0
     for holder in holders:
         count += len(holder)
