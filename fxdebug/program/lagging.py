@@ -119,9 +119,14 @@ class LaggingRecorder(BlockRecorder):
 
     def report_skipped_losses(self) -> None:
         with compat.no_torch_function():
-            if self.backlog is not None and not self.backlog.is_clear():
-                self.catch_up()
+            self._stays_behind()
         super().report_skipped_losses()
+
+    def _stays_behind(self) -> bool:
+        """Screen the backlog, and catch up unless it is clear. Call this with torch functions disabled."""
+        if self.backlog is not None and not self.backlog.is_clear():
+            self.catch_up()
+        return self.backlog is not None
 
     def _is_step_over(self, module: nn.Module | None) -> bool:
         return not self._is_catching_up and super()._is_step_over(module)
@@ -180,9 +185,9 @@ class LaggingRecorder(BlockRecorder):
         if backlog is not None:
             if backlog.is_over:
                 return self._next_backlog()
-            if backlog.is_long and not self._has_a_graph() and backlog.is_clear():
+            if backlog.is_long and not self._has_a_graph() and self._stays_behind():
                 return self._next_backlog(backlog.since_the_last_call())
-            return backlog
+            return self.backlog
         if self._is_step_over(module):
             return self._next_backlog()
         if not self._has_a_graph():  # or else its backward pass needs the tape in any case

@@ -85,17 +85,17 @@ class ProgramRecorder(LaggingRecorder):
         check.is_folded = is_ours and not is_inline
         if check.is_folded and not self._bad_outputs and (entry := self._entry_for(check, invocation)) is not None:
             return self._put_off_call(entry, invocation, run_checked)
-        if is_inline and self._can_lag_through(check, invocation.module):
-            return self._lag_through(check, invocation)
-        self._prepare_call(check, invocation.module)
-        self._begin_call(invocation)
+        if not (is_inline and self._can_lag_through(check, invocation.module)):
+            self._prepare_call(check, invocation.module)
+            self._begin_call(invocation)
         to_raise = None
         try:
             self.is_between_calls = False
             result = self._run_inline(check, invocation) if is_inline else self._run_folded(invocation, run_checked)
             self.is_between_calls = True
             with faults.contained("judge this call's output"), compat.no_torch_function():
-                to_raise = self._judge_call(check, result, is_inline)
+                if not self._stays_behind():
+                    to_raise = self._judge_call(check, result, is_inline)
         except Exception as error:
             self._report_call(check, error)
             raise
@@ -229,25 +229,6 @@ class ProgramRecorder(LaggingRecorder):
             raise to_raise
         return result
 
-    def _lag_through(self, check: Check, invocation: Invocation) -> Any:
-        """Make a traced call whose ops go into the backlog. It is judged as any other only if they don't stay there."""
-        to_raise = None
-        try:
-            self.is_between_calls = False
-            result = Recorder.run(self, invocation.call, invocation.module, invocation.args, invocation.kwargs)
-            self.is_between_calls = True
-            with faults.contained("judge this call's output"), compat.no_torch_function():
-                if self.backlog is None or not self.backlog.is_clear():
-                    to_raise = self._judge_call(check, result, is_inline=True)
-        except Exception as error:
-            self._report_call(check, error)
-            raise
-        finally:
-            self.is_between_calls = True
-        if to_raise is not None:
-            raise to_raise
-        return result
-
     def _record_call(self, entry: Entry) -> Op | None:
         check, model = entry.what.check, entry.what.model()
         if model is None:
@@ -263,6 +244,8 @@ class ProgramRecorder(LaggingRecorder):
         return op
 
     def _run_inline(self, check: Check, invocation: Invocation) -> Any:
+        if self.backlog is not None:  # its ops wait there, so there is no tape to tell the observers of
+            return Recorder.run(self, invocation.call, invocation.module, invocation.args, invocation.kwargs)
         if check.plan.reads_at_once and not self.tape.reads_at_once:
             with faults.contained("start recording"), compat.no_torch_function():
                 self.values.tracker.settle()
