@@ -231,9 +231,11 @@ def test_a_new_largest_batch_is_traced(guarded):
     assert list(guarded) == [11, 12, 14, 15, 16]
 
 
-def test_no_call_of_a_long_unrolling_is_lost():
+def test_no_call_of_a_long_unrolling_is_lost(monkeypatch):
+    for module in ("calls", "replay_check"):
+        monkeypatch.setattr(f"fxdebug.guard.{module}.MAX_AWAITING", 16)
     cell, state = fxdebug.checked(nn.Sequential(nn.Linear(4, 4), Apply(torch.tanh))), X
-    for step in range(200):
+    for step in range(60):
         cell[1].function = (lambda x: x + (x * 0).sqrt()) if step == 20 else torch.tanh
         state = cell(state)
         cell[1].function = torch.tanh

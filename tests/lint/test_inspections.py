@@ -28,6 +28,21 @@ def test_only_a_few_steps_are_inspected_and_they_grow_rarer(run, monkeypatch, ma
     assert inspected == [*range(1, 11), *second, 161, 162, 163]
 
 
+@pytest.mark.parametrize(("make", "first"), [(Net, [1, 2]), (cut, [1, 2, 3, 4])])
+def test_an_inspection_of_long_steps_goes_on_only_if_it_finds_something(monkeypatch, make, first):
+    inspected = []
+    monkeypatch.setattr(inspection, "_TRACED_CALLS", 2)
+    monkeypatch.setattr(inspection, "PASS_RULES", [lambda one, backward: inspected.append(one.number + 1) or ()])
+    model = make()
+    optimiser = adam(model)
+    with program():
+        for _ in range(4):
+            optimiser.zero_grad()
+            sum(classify(model) for _ in range(3)).backward()
+            optimiser.step()
+    assert inspected == first
+
+
 def test_calls_that_no_backward_pass_follows_are_not_traced_for_ever(without_pictures):
     def job():
         model = Net()

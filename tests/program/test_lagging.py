@@ -15,7 +15,7 @@ from tests.jobs import mlp
 from tests.late_faults import FAULTS, Loop, diagnoses
 from tests.support import assert_identical, program
 
-LATE = 22
+LATE = 17
 
 
 @pytest.fixture
