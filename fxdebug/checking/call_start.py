@@ -77,8 +77,9 @@ def start(model: CheckedModel, invocation: Invocation, is_compiled: bool = False
 def open_check(model: CheckedModel, invocation: Invocation, number: int, plan: Plan) -> Check:
     check = Check.begin(model, number, plan)
     if devices.is_distributed():
-        whole_weights.patch()
-        collectives.patch()
+        with faults.contained("follow FSDP and DTensor"):
+            whole_weights.patch()
+            collectives.patch()
         if plan.reads_at_once and not (plan.is_guarded or model.guard.awaiting_backward):
             whole_weights.let_go()  # its inputs may be larger than any before, and need the room
     if ranks.has_peers():
