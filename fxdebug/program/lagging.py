@@ -134,9 +134,9 @@ class LaggingRecorder(BlockRecorder):
     def _is_too_long(self) -> bool:
         return not self._is_catching_up and super()._is_too_long()
 
-    def _can_lag_through(self, check: Check, module: nn.Module | None) -> bool:
+    def _can_lag_through(self, check: Check, module: nn.Module) -> bool:
         """Whether the ops of a traced call can wait in the backlog, as those of a loss module can."""
-        if self.backlog is None or module is None or check.plan.reads_at_once or Job.current.op_listener is not None:
+        if self.backlog is None or check.plan.reads_at_once or Job.current.op_listener is not None:
             return False
         if tree_of(module).has_weights or check.plan.checks_replay:
             return False
@@ -200,6 +200,7 @@ class LaggingRecorder(BlockRecorder):
         if dropped is not None and not self._tape.ops and self._incidents_before == self._count_incidents():
             self._tape.first_node = compat.next_sequence_nr()
             self._tape.trees.clear()
+            self.reporter.check.calls.clear()
         else:
             self.start_new_tape()
         if self._may_lag:

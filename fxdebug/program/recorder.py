@@ -85,7 +85,9 @@ class ProgramRecorder(LaggingRecorder):
         check.is_folded = is_ours and not is_inline
         if check.is_folded and not self._bad_outputs and (entry := self._entry_for(check, invocation)) is not None:
             return self._put_off_call(entry, invocation, run_checked)
-        if not (is_inline and self._can_lag_through(check, invocation.module)):
+        if is_inline and invocation.module is not None and self._can_lag_through(check, invocation.module):
+            self._count_call(check, invocation.module)
+        else:
             self._prepare_call(check, invocation.module)
             self._begin_call(invocation)
         to_raise = None
