@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import fxdebug
-from fxdebug import compat
+from benchmarks import floors
 from fxdebug.calls.options import Options
 from fxdebug.job.job import Job
 from fxdebug.monitor import lifetime
 from fxdebug.program.recorder import checking_the_program
-from fxdebug.tensors.containers import outputs_of
 
 FIRST_STEPS = 12  # the default mode traces a model's first ten calls at most
 
@@ -56,33 +54,6 @@ def _as_under_run(models: Sequence[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _floor(models: Sequence[nn.Module]) -> Iterator[None]:
-    """Only what a guarded step has to read and to keep for a replay, with nothing that acts on it."""
-    weights, kept = [weight for model in models for weight in model.parameters()], dict[str, Any]()
-
-    def before_call(model: nn.Module, args: Any) -> None:
-        kept["start"] = torch.default_generator.clone_state(), compat.versions(compat.survey(model)[-1])
-        kept["input"] = [end.item() for x in args if x.is_floating_point() for end in torch.aminmax(x)]
-
-    def after_call(model: nn.Module, args: Any, result: Any) -> None:
-        for tensor in outputs_of(result):
-            kept["output"] = tensor.detach().sum().item()
-            if tensor.requires_grad:
-                tensor.register_hook(lambda gradient: kept.update(gradient=gradient))
-
-    def before_step(*unused: Any) -> None:
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        kept["norms"] = [norm.item() for norm in compat.each_norm(gradients)], compat.versions(weights)
-
-    with contextlib.ExitStack() as hooks:
-        hooks.enter_context(register_optimizer_step_pre_hook(before_step))
-        for model in models:
-            hooks.enter_context(model.register_forward_pre_hook(before_call))
-            hooks.enter_context(model.register_forward_hook(after_call))
-        yield
-
-
-@contextlib.contextmanager
 def _detect_anomaly(models: Sequence[nn.Module]) -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"):
         context = torch.autograd.detect_anomaly()
@@ -100,7 +71,8 @@ def _underflow_overflow(models: Sequence[nn.Module]) -> Iterator[None]:
 CONTESTANTS: dict[str, Callable[[Sequence[nn.Module]], AbstractContextManager[None]]] = {
     "plain": lambda models: contextlib.nullcontext(),
     "control": lambda models: contextlib.nullcontext(),  # plain again: how far two processes differ by chance
-    "floor": _floor,
+    "floor": floors.of_a_guard,
+    "run-floor": floors.of_a_program,
     "default": checked,
     "trace": lambda models: checked(models, mode="trace"),
     "guard": lambda models: checked(models, mode="guard"),

@@ -8,7 +8,7 @@ from functools import partial
 from benchmarks import workloads
 from benchmarks.contestants import FIRST_STEPS
 
-_OURS = ("plain", "control", "floor", "default", "trace", "guard", "run")
+_OURS = ("plain", "control", "floor", "run-floor", "default", "trace", "guard", "run")
 
 
 @dataclass(frozen=True)
