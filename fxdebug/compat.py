@@ -292,6 +292,9 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+tensor_registries = operator.itemgetter("_buffers", "_parameters")  # from a module's `__dict__`
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
@@ -309,8 +312,8 @@ def runs_torchs_code_alone(module: nn.Module) -> bool:
 
 def hook_tables_in_use(modules: list[nn.Module], parameters: list[Tensor]) -> list[dict[int, Any]]:
     """Those that hold a hook, of these modules and weights and of all modules. Every guarded call asks."""
-    tables = itertools.chain(global_hooks(), *map(hook_tables, modules), *map(_gradient_hook_tables, parameters))
-    return list(filter(None, tables))
+    groups = itertools.chain([global_hooks()], map(hook_tables, modules), map(_gradient_hook_tables, parameters))
+    return list(filter(None, itertools.chain.from_iterable(groups)))
 
 
 def module_after_its_forward(frame: FrameType) -> nn.Module | None:
@@ -344,14 +347,14 @@ _gradient_hook_tables = operator.attrgetter("_backward_hooks", "_post_accumulate
 
 def survey(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[Tensor], list[Tensor]]:
     """The modules under a root; those that may run the user's code; the buffers; the parameters."""
-    modules, custom, buffers, parameters, seen = [root], [], [], [], {id(root)}
+    modules, custom, buffers, parameters, seen = [root], [], [], [], {id(root), id(None)}
     for module in modules:
         state = module.__dict__
         if state["_parameters"]:
             parameters += state["_parameters"].values()
         if state["_modules"]:
             for child in state["_modules"].values():
-                if child is not None and id(child) not in seen:
+                if id(child) not in seen:
                     seen.add(id(child))
                     modules.append(child)
         if type(module) not in _STOCK_MODULES or state["_forward_hooks"] or state["_forward_pre_hooks"]:

@@ -16,7 +16,8 @@ from torch.nn import Parameter
 
 from fxdebug import compat
 from fxdebug.capture.specs import Spec
-from fxdebug.capture.tape import Op, RawStack, Scope
+from fxdebug.capture.stacks import FlatStack
+from fxdebug.capture.tape import Op, Scope
 from fxdebug.capture.values import LITERALS, Unheld
 from fxdebug.compat import next_sequence_nr
 from fxdebug.safety.interrupts import let_through
@@ -45,9 +46,10 @@ class Entry:
         "what",
     )  # fmt: skip
 
-    def __init__(self, what: Any, func: Any, args: Sequence[Any], kwargs: Any, stack: RawStack, scope: Scope) -> None:
-        self.what, self.func, self.args, self.kwargs, self.scope = what, func, args, kwargs, scope
-        self.stack = tuple(stack)  # which the garbage collector soon stops looking at
+    def __init__(self, what: Any, func: Any, args: Sequence[Any], kwargs: Any, stack: FlatStack, scope: Scope) -> None:
+        self.what, self.func = what, func
+        self.args, self.kwargs = args, kwargs
+        self.stack, self.scope = stack, scope
         self.has_grad = is_grad_enabled()
         self.first_node = self.end_node = next_sequence_nr()
         self.result: Any = _UNFINISHED
@@ -92,7 +94,7 @@ class Backlog:
         """The entries that the next call's inputs are likely to come from."""
         return self.entries[self._last_call :] if self._calls else []
 
-    def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: RawStack, scope: Scope) -> Entry | None:
+    def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: FlatStack, scope: Scope) -> Entry | None:
         if kwargs and ("out" in kwargs or kwargs.get("inplace") or (kwargs := self._named(kwargs, None)) is None):
             return None
         if (args := self._held(args, None)) is None:
@@ -130,7 +132,7 @@ class Backlog:
         return True
 
     def begin_call(
-        self, what: Any, args: Any, kwargs: Any, stack: RawStack, scope: Scope, graph_size: float
+        self, what: Any, args: Any, kwargs: Any, stack: FlatStack, scope: Scope, graph_size: float
     ) -> Entry | None:
         """The entry of a module's call, to be handed to `end_call`. An object such as a cache is not held."""
         if graph_size > self._room:
@@ -153,7 +155,7 @@ class Backlog:
         """Note that a module whose ops are here has returned, unless its result is none of theirs."""
         if id(result) not in self._own:
             return False
-        self.entries.append(Entry(scope, None, (), None, [], scope))
+        self.entries.append(Entry(scope, None, (), None, (), scope))
         self.entries[-1].result = result
         return True
 
@@ -171,6 +173,8 @@ class Backlog:
         return True
 
     def _named(self, kwargs: dict[str, Any], stand_in: Callable[[str], Any] | None) -> dict[str, Any] | None:
+        if _KEPT_AS_THEY_ARE.issuperset(map(type, kwargs.values())):
+            return kwargs.copy()
         held = self._held(kwargs.values(), stand_in)
         return None if held is None else dict(zip(kwargs, held, strict=True))
 
@@ -188,7 +192,7 @@ class Backlog:
                 self._room -= item.nbytes
                 if not item.requires_grad:
                     storage = item.untyped_storage()
-                    if not storage.resizable() or item.is_shared():
+                    if not storage.resizable() or storage.is_shared():
                         self._hold_foreign(item, is_of_an_op=stand_in is None)
                     elif storage.nbytes() > _PIECE:
                         self._holds_pieces = True

@@ -1,6 +1,5 @@
 """Saving and restoring what a run changes: attributes, containers, buffers, gradients and inputs."""
 
-import functools
 import itertools
 import operator
 from collections import deque
@@ -20,6 +19,7 @@ _CONTAINERS = (list, dict, deque, set)
 _FLAT_KINDS = frozenset({list, dict, set})
 _LEAVES = ATOMS | {torch.dtype, torch.device}
 _MUTABLE = (*_CONTAINERS, torch.Generator)
+_MUTABLE_KINDS = frozenset(_MUTABLE)
 BOOKKEEPING = frozenset({*vars(nn.Module()), MARK})
 _MAX_ITEMS = 64  # in one attribute, for a copy that every call has to take
 
@@ -29,12 +29,12 @@ class Contents:
 
     def __init__(self, *, is_routine: bool = False) -> None:
         """A routine one keeps no graph of an earlier call alive, and of a large attribute only its length."""
-        self.copies: list[tuple[Any, Any]] = []
         self.tensors: list[Tensor] = []
         self.originals: dict[int, tuple[Ref, tuple[int, int] | None]] = {}  # by a detached copy's id, with their slots
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self._lengths: list[tuple[Any, int]] = []
-        self._objects: list[Any] = []  # whose attributes are among the copies
+        self._copies: list[tuple[Any, Any]] = []
+        self._generators: dict[torch.Generator, Tensor] = {}
+        self._lengths: dict[int, tuple[Any, int]] = {}  # by its id: a large container, and its length
+        self._objects: dict[int, Any] = {}  # by its id: one whose attributes are among the copies
         self._is_routine = is_routine
         self._seen: set[int] = set()
 
@@ -52,67 +52,72 @@ class Contents:
         self._seen.add(id(item))
         inside = list(children(item))
         if isinstance(item, torch.Generator):
-            self._generators.append((item, item.get_state()))
+            self._generators[item] = item.get_state()
         elif isinstance(item, list | dict | deque | set):
             self._copy(item)
         elif inside and type(attributes := getattr(item, "__dict__", None)) is dict:
             self._copy(attributes)
-            self._objects.append(item)
+            self._objects[id(item)] = item
         for _, child in inside:
             if type(child) not in _LEAVES:
                 self.add(child, objects)
 
     def add_module(self, module: nn.Module) -> None:
         """Remember one module's attributes, and the plain containers and tensors among them."""
-        state = module.__dict__
-        if isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
+        if issubclass(type(module), torch.jit.ScriptModule):  # its state lives in C++
             return
+        state = module.__dict__
         attributes = state.copy()
-        self.copies.append((state, attributes))
-        self._objects.append(module)
-        for registry in (compat.own_buffers(module), compat.own_parameters(module)):
+        self._copies.append((state, attributes))
+        self._objects[id(module)] = module
+        for registry in compat.tensor_registries(state):
             if registry:
-                self.copies.append((registry, registry.copy()))
-        for name in _names_of_state(tuple(attributes), tuple(map(type, attributes.values()))):
+                self._copies.append((registry, registry.copy()))
+        for name in itertools.filterfalse(BOOKKEEPING.__contains__, attributes):
             item = attributes[name]
-            if _is_short_and_flat(item):
-                self.copies.append((item, item.copy()))
-            elif self._is_routine and is_large(item):
-                self._lengths.append((item, len(item)))
-            elif type(item) in _MUTABLE:
-                self.add(item, MAX_OBJECT_DEPTH)
-            elif isinstance(item, Tensor):
+            kind = type(item)
+            if kind in _MUTABLE_KINDS:
+                self._add_attribute(item)
+            elif kind not in _LEAVES and issubclass(kind, Tensor):
                 attributes[name] = self._held(item)
                 self.tensors.append(attributes[name])
 
+    def _add_attribute(self, item: Any) -> None:
+        if _is_short_and_flat(item):
+            self._copies.append((item, item.copy()))
+        elif self._is_routine and is_large(item):
+            self._lengths[id(item)] = item, len(item)
+        else:
+            self.add(item, MAX_OBJECT_DEPTH)
+
     def changed(self) -> Iterator[tuple[Any, Any]]:
         """The containers that no longer hold what they did, each with its copy."""
-        for holder, copy in self.copies:
+        for holder, copy in self._copies:
             now, then = flat_contents(holder), flat_contents(copy)
             if len(now) != len(then) or any(map(operator.is_not, now, then)):
                 yield holder, copy
 
     def restored(self) -> list[Any]:
         """The containers, objects and generators that `restore` puts back in full."""
-        return [*(holder for holder, _ in self.copies), *self._objects, *(item for item, _ in self._generators)]
+        return [*(holder for holder, _ in self._copies), *self._objects.values(), *self._generators]
 
     def restore(self, but: Collection[int] = ()) -> None:
         """Put back what has changed, except in the containers and generators whose ids are in `but`."""
-        for generator, state in self._generators:
+        for generator, state in self._generators.items():
             if id(generator) not in but:
                 generator.set_state(state)
         for holder, copy in list(self.changed()):
             if id(holder) not in but:
                 refill(holder, copy)
-        for holder, length in self._lengths:
+        for holder, length in self._lengths.values():
             if len(holder) > length and not isinstance(holder, set) and id(holder) not in but:
                 shorten(holder, length)
 
     def _copy(self, holder: Any) -> None:
         if isinstance(holder, dict):
-            self.copies.append((holder, {key: self._held(item) for key, item in holder.items()}))
+            self._copies.append((holder, {key: self._held(item) for key, item in holder.items()}))
         else:
-            self.copies.append((holder, list(map(self._held, holder))))
+            self._copies.append((holder, list(map(self._held, holder))))
 
     def _held(self, item: Any) -> Any:
         if self._is_routine and isinstance(item, Tensor) and not item.is_leaf:
@@ -120,13 +125,6 @@ class Contents:
             self.originals[id(copy)] = Ref(item), compat.gradient_slot(item)
             return copy
         return item
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_of_state(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str]:
-    """The names of a module's attributes that hold a plain container, a generator or a tensor."""
-    pairs = zip(names, kinds, strict=True)
-    return [name for name, kind in pairs if name not in BOOKKEEPING and (kind in _MUTABLE or issubclass(kind, Tensor))]
 
 
 def _is_short_and_flat(item: Any) -> bool:

@@ -14,6 +14,8 @@ from fxdebug.capture.tape import RawStack
 from fxdebug.files import STANDARD_LIBRARY, is_installed
 from fxdebug.safety.tracebacks import OWN_FOLDER
 
+FlatStack = tuple[Any, ...]  # each frame's code and then its last instruction
+
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 GENERATED_FILES = "<eval_with_key>"  # how fx begins the name of each
 _HIDDEN = (OWN_FOLDER, TORCH_FOLDER, contextlib.__file__, GENERATED_FILES, "<frozen ")
@@ -65,6 +67,19 @@ def walk(frame: FrameType | None, stop: CodeType) -> RawStack:
         stack.append((code, frame.f_lasti))
         frame = frame.f_back
     return stack
+
+
+def walk_flat(frame: FrameType | None, stop: CodeType) -> FlatStack:
+    """`walk` for a stack that is rarely read. A tuple for each frame would keep the garbage collector busy."""
+    stack: list[Any] = []
+    while frame is not None and (code := frame.f_code) is not stop:
+        stack += code, frame.f_lasti
+        frame = frame.f_back
+    return tuple(stack)
+
+
+def unflatten(stack: FlatStack) -> RawStack:
+    return list(zip(stack[::2], stack[1::2], strict=True))
 
 
 def from_the_caller(stack: RawStack) -> RawStack:

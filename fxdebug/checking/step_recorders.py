@@ -165,7 +165,7 @@ class StepRecorder(Recorder, abc.ABC):
                 blame = judge(self.tape, [loss], "the program skipped a step whose loss", None)
                 if blame is not None and (blame := self.explain_skipped(blame)) is not None:
                     # It fails under a check of its own, since the tape may hold the next step too.
-                    check = dataclasses.replace(self.reporter.check, is_abandoned=True, explained=set())
+                    check = dataclasses.replace(self.reporter.check, is_abandoned=True, explained=frozenset())
                     publish.report_nonfinite(check, blame, may_raise=False)
 
     def explain_skipped(self, blame: Blame) -> Blame | None:

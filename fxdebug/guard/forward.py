@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fxdebug import compat
 from fxdebug.blame.exception import is_failure
@@ -74,7 +74,7 @@ def run_natively(call: Any, module: nn.Module | None, args: Any, kwargs: Any, dy
 def _judge(call: GuardedCall, result: Any) -> BaseException | None:
     """Screen the call's results, and replay it if one may be a failure. Returns what to raise."""
     check, start = call.check, call.start
-    tensors = [result] if type(result) is Tensor else outputs_of(result)
+    tensors = outputs_of(result)
     start.has_returned = True
     start.end_node = compat.next_sequence_nr()
     with compat.no_torch_function():

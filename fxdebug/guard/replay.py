@@ -234,7 +234,7 @@ def _has_harmless_accumulation_hooks(start: StartingPoint) -> bool:
 def _what_it_wrote(start: StartingPoint, run: Run) -> str:
     """The obstacle, if the replay wrote what the call must have too. Inference tensors and `.data` count no writes."""
     was_written = run.preserved.was_written
-    if any(was_written(tensor) for tensor, _, _ in start.uncopied):
+    if any(map(was_written, start.uncopied())):
         return "The call could not be replayed: it overwrites an input or a large buffer in place"
     if any(map(was_written, start.parameters)):
         return "The call could not be replayed: it writes to its own parameters"

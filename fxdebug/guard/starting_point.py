@@ -1,6 +1,8 @@
 """The state in which a guarded call began, from which it can be replayed."""
 
+import itertools
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +15,13 @@ from fxdebug.capture.random_state import RandomState
 from fxdebug.capture.snapshot import Contents, Preserved, write_back
 from fxdebug.capture.tape import Tape
 from fxdebug.guard import hooks
+from fxdebug.guard.hooks import HookState
 from fxdebug.job.check import Check
 from fxdebug.tensors import devices, host_copies
 
 _MAX_COPIED = 16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
 _is_training = operator.attrgetter("training")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class StartingPoint:
@@ -26,29 +30,30 @@ class StartingPoint:
     backwards = 0  # how many backward passes the call itself has run
     has_returned = False
     end_node = 0  # the sequence number of the first autograd node after the call
+    # Most calls have none of these, and many calls may wait for one backward pass. So they start with no lists.
+    hooks: Sequence[HookState] = ()
+    _copies: Sequence[tuple[Tensor, Tensor, int]] = ()  # each small buffer, its copy and its version
+    _large_buffers: Sequence[tuple[Tensor, int]] = ()  # with their versions
+    _host_bytes = 0
 
     def __init__(self, check: Check, invocation: Invocation) -> None:
         self.check = check
         self.invocation = invocation
         self.roots: list[nn.Module] = []
-        self.modules: set[nn.Module] = set()
-        self.hooks: list[hooks.HookState] = []
+        self.modules: dict[nn.Module, bool] = {}  # with whether each was in train mode
         self.parameters: list[Tensor] = []
         self.on_the_host: dict[int, Tensor] = {}  # copies of small integer tensors, by the id of each
         self.autocast = autocast_state()
         self.has_grad, self.is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self.random = RandomState()
         self._contents = Contents(is_routine=True)
-        self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._parameter_versions: list[int] = []
-        self._host_bytes = 0
         self._answers: dict[torch.device, int] = {}  # of the devices that those copies come from
-        self._training: list[tuple[list[nn.Module], list[bool]]] = []
         with compat.no_torch_function():
             for item in (*invocation.args, *invocation.kwargs.values()):
                 self._contents.add(item)
             self.inputs = self._contents.tensors.copy()
-            self.uncopied = [(tensor, compat.version(tensor), "an input") for tensor in self.inputs]
+            self._input_versions = compat.versions(self.inputs)
             self._copy_to_the_host(self.inputs)
         if invocation.module is None:
             self.random.add_others(quickly=True)
@@ -63,19 +68,18 @@ class StartingPoint:
         self.roots.append(root)
         first = len(self._contents.tensors)
         modules, custom, buffers, parameters = compat.survey(root)
-        self.modules.update(modules)
-        self._training.append((modules, list(map(_is_training, modules))))
+        self.modules.update(zip(modules, map(_is_training, modules), strict=True))
         self.parameters += parameters
         with compat.no_torch_function():
             self._parameter_versions += compat.versions(parameters)
             if (of_hooks := hooks.take(self.check, root, modules, parameters if self.has_grad else [])) is not None:
-                self.hooks.append(of_hooks)
+                self.hooks = [*self.hooks, of_hooks]
             for module in custom:
                 self._contents.add_module(module)
         if custom:
             self.random.add_others(quickly=True)
         if state := buffers + self._contents.tensors[first:]:
-            self._keep(state)
+            compat.call_unobserved(self._keep, state)
 
     def add_parameters(self, parameters: list[Tensor]) -> None:
         """Take in weights that its modules didn't hold as the call began. Call this with torch functions disabled."""
@@ -84,13 +88,17 @@ class StartingPoint:
 
     def has_history(self) -> bool:
         """Whether a gradient may flow on from the call into an input or an attribute."""
-        return any([tensor.requires_grad for tensor in self._contents.tensors])  # noqa: C419 - faster
+        return any(map(_requires_grad, self._contents.tensors))
 
     def restore_histories(self, tape: Tape) -> None:
         """Point a replay's tape at the attributes that had a graph, of which the replay saw detached copies."""
         for value in (*tape.inputs, *tape.outsiders):
             if (original := self._contents.originals.get(id(value.tensor()))) is not None:
                 value.ref, value.gradient_slot = original
+
+    def uncopied(self) -> list[Tensor]:
+        """The inputs and the large buffers."""
+        return [*self.inputs, *(tensor for tensor, _ in self._large_buffers)]
 
     def has_a_copy_of(self, tensor: Tensor) -> bool:
         return any(kept is tensor for kept, _, _ in self._copies)
@@ -104,9 +112,11 @@ class StartingPoint:
         with compat.no_torch_function():
             if compat.versions(self.parameters) != self._parameter_versions:
                 return "a parameter"
-            for tensor, version, what in self.uncopied:
+            if compat.versions(self.inputs) != self._input_versions:
+                return "an input"
+            for tensor, version in self._large_buffers:
                 if compat.version(tensor) != version:
-                    return what
+                    return "a large buffer"
         return ""
 
     def holds_more_than(self, size: int) -> bool:
@@ -125,9 +135,8 @@ class StartingPoint:
         for root in self.roots:
             preserved.module(root)
         self._contents.restore(but=preserved.shared)
-        for modules, flags in self._training:
-            for module, flag in zip(modules, flags, strict=True):
-                module.training = flag
+        for module, was_training in self.modules.items():
+            module.training = was_training
         if not has_tensors:
             return
         for tensor, copy, version in self._copies:
@@ -139,14 +148,14 @@ class StartingPoint:
         return inputs_only(self.invocation)
 
     def _keep(self, tensors: list[Tensor]) -> None:
-        with compat.unobserved():
-            tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
-            for tensor in tensors:
-                if tensor.numel() <= _MAX_COPIED and type(tensor) is Tensor and not tensor.requires_grad:
-                    self._copies.append((tensor, tensor.clone(), compat.version(tensor)))
-                else:
-                    self.uncopied.append((tensor, compat.version(tensor), "a large buffer"))
-            self._copy_to_the_host([tensor for tensor, _, _ in self._copies])
+        copies, large = [], []
+        for tensor in itertools.filterfalse(nn.parameter.is_lazy, tensors):
+            if tensor.numel() <= _MAX_COPIED and type(tensor) is Tensor and not tensor.requires_grad:
+                copies.append((tensor, tensor.clone(), compat.version(tensor)))
+            else:
+                large.append((tensor, compat.version(tensor)))
+        self._copies, self._large_buffers = [*self._copies, *copies], [*self._large_buffers, *large]
+        self._copy_to_the_host([tensor for tensor, _, _ in copies])
 
     def _copy_to_the_host(self, tensors: list[Tensor]) -> None:
         if not devices.in_use():

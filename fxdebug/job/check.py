@@ -21,7 +21,7 @@ class Check:
     is_abandoned: bool = False  # the job leaves it without an update, so the next may have the same training step
     syncs_gradients: bool = True  # False within DistributedDataParallel.no_sync
     failed: bool = False  # it has its report, so what follows from the same fault gets none
-    explained: set[int] = field(default_factory=set)  # the ids of the origins on its tape that have had a report
+    explained: frozenset[int] = frozenset()  # the ids of the origins on its tape that have had a report
     name_inputs: Callable[[], None] | None = None  # an open `watch` block learns them only when it has to report
     # For `save_tensors`, by the module's id: the inputs and random state that its call began with
     saved_inputs: dict[int, dict[str, Tensor]] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Check:
 
     # Of a program's step
     calls: dict[int, tuple[int, Plan]] = field(default_factory=dict)  # by a module's id: its latest number and plan
-    traced_schedules: set[Schedule] = field(default_factory=set)  # of the models whose calls are on its tape
+    traced_schedules: frozenset[Schedule] = frozenset()  # of the models whose calls are on its tape
 
     def __post_init__(self) -> None:
         self.options = self.model.options

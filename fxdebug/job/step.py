@@ -83,8 +83,7 @@ class Step:
         if not tensor.is_floating_point():
             return
         if screen.is_simple(tensor) and not self._waiting:
-            low, high = torch.aminmax(tensor)
-            self._take_input(ranges, key, name, tensor.dtype, Ref(tensor), is_training, low.item(), high.item())
+            self._take_input(ranges, key, name, tensor.dtype, Ref(tensor), is_training, *screen.read_simple(tensor))
         elif (bounds := screen.read_later(tensor)) is not None:
             take = functools.partial(self._take_input, ranges, key, name, tensor.dtype, Ref(tensor), is_training)
             self._await(bounds, take)

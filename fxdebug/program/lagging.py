@@ -23,7 +23,7 @@ from fxdebug.capture import specs
 from fxdebug.capture.backlog import Backlog, Entry, was_handed_to_numpy
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.recorder import SCOPE_CODE
-from fxdebug.capture.stacks import walk
+from fxdebug.capture.stacks import unflatten, walk_flat
 from fxdebug.capture.tape import Op, Scope, Tape
 from fxdebug.capture.values import Values
 from fxdebug.checking.step_recorders import BlockRecorder
@@ -89,7 +89,7 @@ class LaggingRecorder(BlockRecorder):
             backlog = self._next_backlog()
         if backlog is None:
             return None
-        stack = [] if self.scope.is_stock else walk(caller, SCOPE_CODE)
+        stack = () if self.scope.is_stock else walk_flat(caller, SCOPE_CODE)
         return backlog.begin_op(spec, func, args, kwargs, stack, self.scope)
 
     def catch_up(self) -> None:
@@ -161,7 +161,7 @@ class LaggingRecorder(BlockRecorder):
                     return None
                 call = _WaitingCall(check, weakref.ref(model))
                 size = check.model.graph_size if torch.is_grad_enabled() else 0
-                stack = walk(sys._getframe(1), SCOPE_CODE)
+                stack = walk_flat(sys._getframe(1), SCOPE_CODE)
                 return backlog.begin_call(call, invocation.args, invocation.kwargs, stack, self.scope, size)
         except Exception as fault:
             faults.contain(fault, "start recording")
@@ -169,7 +169,7 @@ class LaggingRecorder(BlockRecorder):
 
     def _end_entry(self, entry: Entry, result: Any) -> bool:
         """Leave a call that has returned in the backlog, if it can wait there."""
-        call, tensors = entry.what.check.guarded_call, [result] if type(result) is Tensor else outputs_of(result)
+        call, tensors = entry.what.check.guarded_call, outputs_of(result)
         if call is None or self.backlog is None:
             return False
         entry.what.guarded = weakref.ref(call)
@@ -225,7 +225,7 @@ class LaggingRecorder(BlockRecorder):
                 op = self._record_call(entry)
             elif not self._tape.broken:
                 entry.restore_operands()
-                op = entry.op = self.begin(entry.what, entry.args, entry.kwargs, list(entry.stack))
+                op = entry.op = self.begin(entry.what, entry.args, entry.kwargs, unflatten(entry.stack))
                 if op is not None and entry.has_returned:
                     self.finish(op, entry.func, entry.args, entry.kwargs, entry.result)
             if op is not None:

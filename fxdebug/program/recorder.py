@@ -19,6 +19,7 @@ from fxdebug.capture.backlog import Entry
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.recorder import Recorder, SeparateCall
+from fxdebug.capture.stacks import unflatten
 from fxdebug.capture.tape import Op, Taint, Value
 from fxdebug.checking import skipped_losses
 from fxdebug.checking.call_inputs import note_inputs
@@ -240,7 +241,7 @@ class ProgramRecorder(LaggingRecorder):
         if self.tape.broken or not self.tape.ops:
             return None
         op = self.tape.ops[-1]
-        op.stack, op.scope.stack = [], list(entry.stack)
+        op.stack, op.scope.stack = [], unflatten(entry.stack)
         op.first_node, op.end_node = entry.first_node, entry.end_node
         self.reporter.folded[op] = FoldedCall(check, op, entry.what.guarded)
         return op
@@ -252,7 +253,7 @@ class ProgramRecorder(LaggingRecorder):
             with faults.contained("start recording"), compat.no_torch_function():
                 self.values.tracker.settle()
                 self.tape.reads_at_once = True
-        self.reporter.check.traced_schedules.add(check.model.schedule)
+        self.reporter.check.traced_schedules |= {check.model.schedule}
         replay_check = ReplayCheck(self, check, invocation) if check.plan.checks_replay else None
         model, args, kwargs = invocation.module, invocation.args, invocation.kwargs
         first = len(self.tape.ops)
@@ -416,7 +417,7 @@ class ProgramRecorder(LaggingRecorder):
         origin = blame.facts.get("nonfinite_operand_born_in")
         if origin is not None and self.reporter.folded_behind(origin) is None:  # this report explains that value
             self._drop_outputs_from(origin)
-            self.reporter.check.explained.add(id(origin))
+            self.reporter.check.explained |= {id(origin)}
         if blame.tape.readable:
             self._judge_the_rest()
         handler = handlers[blame.tape]

@@ -95,7 +95,7 @@ def report_failure(check: Check, blame: Blame, error: BaseException | None, mome
     if error is not None:
         make_room_for_a_report(error)
         check.is_abandoned = True
-    check.explained.add(id(blame.facts.get("nonfinite_operand_born_in", blame.red)))
+    check.explained |= {id(blame.facts.get("nonfinite_operand_born_in", blame.red))}
     with faults.contained("report this failure"), unrecorded(), collector_paused():
         cause = check.incidents.behind(blame)
         key = key_of(blame, is_raised=error is not None)

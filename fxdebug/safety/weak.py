@@ -23,6 +23,7 @@ class WeakTable(Generic[Key, Item]):
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Key], Item]] = {}
+        self._forget = self._entries.pop  # as a callback it is handed the dead reference, and takes that for a default
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -34,15 +35,14 @@ class WeakTable(Generic[Key, Item]):
         return self._entries[id(key)][1]
 
     def __setitem__(self, key: Key, item: Item) -> None:
-        # The callback is handed the dead reference, which `pop` takes for its default.
-        self._entries[id(key)] = Ref(key, functools.partial(self._entries.pop, id(key))), item
+        self._entries[id(key)] = Ref(key, functools.partial(self._forget, id(key))), item
 
     def get(self, key: Key) -> Item | None:
         entry = self._entries.get(id(key))
         return None if entry is None else entry[1]
 
     def setdefault(self, key: Key, item: Item) -> Item:
-        entry = Ref(key, functools.partial(self._entries.pop, id(key))), item
+        entry = Ref(key, functools.partial(self._forget, id(key))), item
         return self._entries.setdefault(id(key), entry)[1]
 
     def pop(self, key: Key) -> Item | None:

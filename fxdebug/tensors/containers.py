@@ -125,6 +125,8 @@ def find_tensors(item: Any, path: Path = (), *, enters_objects: bool = True) -> 
 
 def outputs_of(result: Any) -> list[Tensor]:
     """The tensors that a call returned. Those inside an object, such as a cache, count if there are no others."""
+    if type(result) is Tensor:
+        return [result]
     found = find_tensors(result, enters_objects=False) or find_tensors(result)
     return [item.tensor for item in found]
 

@@ -24,6 +24,7 @@ Key = TypeVar("Key")
 Started = tuple[Tensor, Tensor]  # a tensor's bounds, still on its device
 
 _SMALL = 16_384  # elements
+_TINY = 32  # elements, which Python reads in less time than it takes to start an op
 _PIECE = 1 << 22  # elements of a float8 tensor that are widened at a time
 _FEW = 48  # screens
 _STRIDED = torch.strided
@@ -68,7 +69,10 @@ def is_surely_finite(tensor: Tensor) -> bool:
     if type(tensor) not in ORDINARY or tensor.dtype not in SUMMABLE or not tensor.is_cpu or dispatch_mode_count():
         return False
     try:
-        total = (tensor.detach() if tensor.requires_grad else tensor).sum().item()
+        if tensor.numel() <= _TINY:
+            total = sum(_numbers_in(tensor))
+        else:
+            total = (tensor.detach() if tensor.requires_grad else tensor).sum().item()
     except RuntimeError as error:  # nested and batched tensors pass for ordinary ones
         let_through(error)
         return False
@@ -82,7 +86,7 @@ def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
         if gradient is None or gradient is last:
             continue
         last = gradient
-        is_small = type(gradient) is Tensor and gradient.numel() <= _SMALL and gradient.is_cpu
+        is_small = type(gradient) is Tensor and _TINY < gradient.numel() <= _SMALL and gradient.is_cpu
         if is_small and gradient.layout is _STRIDED and gradient.is_contiguous() and not gradient.requires_grad:
             small.append(gradient)
         elif not is_surely_finite(gradient):
@@ -98,13 +102,20 @@ def are_gradients_surely_finite(gradients: Iterable[Tensor | None]) -> bool:
 
 def is_fresh_result_surely_finite(result: Tensor) -> bool:
     """`is_surely_finite` for a tensor whose memory an op of this run allocated."""
-    if type(result) is not Tensor or result.numel() > _SMALL or not result.is_cpu:
+    if type(result) is not Tensor or not _TINY < result.numel() <= _SMALL or not result.is_cpu:
         return is_surely_finite(result)
     try:
         return not dispatch_mode_count() and _pass_fused_screen([result.data if result.requires_grad else result])
     except RuntimeError as error:
         let_through(error)
         return is_surely_finite(result)
+
+
+def _numbers_in(tensor: Tensor) -> list[float]:
+    numbers: list[Any] = [tensor.tolist()]
+    for _ in range(tensor.ndim):
+        numbers = list(itertools.chain.from_iterable(numbers))
+    return numbers
 
 
 def _pass_fused_screen(tensors: list[Tensor]) -> bool:
@@ -163,6 +174,16 @@ def read(tensor: Tensor) -> Bounds | None:
         devices.wait_for_copies()
     started = _start(tensor)
     return None if started is None else Bounds(*compat.call_unobserved(fetch_from_one_device, started))
+
+
+def read_simple(tensor: Tensor) -> tuple[float, float]:
+    """The bounds of a tensor that `is_simple`, and has no graph."""
+    if tensor.numel() <= _TINY:
+        numbers = _numbers_in(tensor)
+        if math.isfinite(sum(numbers)):  # `min` may pass over a NaN
+            return min(numbers), max(numbers)
+    low, high = torch.aminmax(tensor)
+    return low.item(), high.item()
 
 
 def read_later(tensor: Tensor) -> Later | None:
