@@ -13,6 +13,7 @@ from fxdebug.capture.backward.hooks import BackwardPass
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.job.check import Check
+from fxdebug.program.bad_outputs import BadOutput
 from fxdebug.program.folded_calls import FoldedCall, unfold_behind
 from fxdebug.program.unread_call import UnreadCall
 from fxdebug.reporting.policy import BackwardResult, Blamed
@@ -26,6 +27,7 @@ class StepReporter(Reporter):
     def __init__(self, check: Check, recorder: Recorder) -> None:
         super().__init__(check)
         self.folded: dict[Op, FoldedCall] = {}
+        self.bad_outputs: list[BadOutput] = []  # which the caller may yet mask
         self.separate_check: Check | None = None  # one with the user's own options, whose result has a gradient
         self._recorder = weakref.ref(recorder)  # which holds the tape
 
@@ -77,6 +79,10 @@ class StepReporter(Reporter):
         if recorder is None or not isinstance(origin, Value) or not OUTSIDE < origin.op < len(recorder.tape.ops):
             return None
         return self.folded.get(recorder.tape.ops[origin.op])
+
+    def drop_outputs_from(self, origin: Op | Value | None) -> None:
+        """Forget the bad outputs with this origin, which another report explains."""
+        self.bad_outputs = [one for one in self.bad_outputs if not any(origin in value.faults for value in one.bad)]
 
     def _backward_result(self, watched: BackwardPass, blame: Blame | None) -> BackwardResult:
         result = super()._backward_result(watched, blame)
