@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fxdebug import compat, compat_fsdp
+from fxdebug import compat, compat_distributed, compat_fsdp
 from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import screen
@@ -36,7 +36,7 @@ def on_rank(rank: int | None) -> str:
 
 def syncs_gradients(module: nn.Module | None) -> bool:
     """False within the `no_sync` of the DDP that this module is, or that is calling it."""
-    ddp = module if isinstance(module, DistributedDataParallel) else compat.running_ddp()
+    ddp = module if isinstance(module, DistributedDataParallel) else compat_distributed.running_ddp()
     if ddp is None:
         return True
     _keys.setdefault(ddp, "")
@@ -58,14 +58,14 @@ def say_that_it_raises(modules: Sequence[nn.Module]) -> None:
             name = name_of(ddp.module)
             _keys_made[name] += 1
             _keys[ddp] = f"fxdebug/{name}/{_keys_made[name]}"
-            compat.default_store().add(f"{_keys[ddp]}/{dist.get_rank()}", 1)
+            compat_distributed.default_store().add(f"{_keys[ddp]}/{dist.get_rank()}", 1)
 
 
 def will_all_raise(modules: Sequence[nn.Module]) -> bool:
     """Whether every rank has a non-finite gradient in these modules, and has said that it raises for one."""
     for ddp, parameters in _replicated(modules):
         keys = [f"{_keys[ddp]}/{rank}" for rank in range(dist.get_world_size())]
-        if screen.read_gradients(parameters)[1] is not None and compat.default_store().check(keys):
+        if screen.read_gradients(parameters)[1] is not None and compat_distributed.default_store().check(keys):
             return True
     return False
 
@@ -82,7 +82,7 @@ def _replicated(modules: Sequence[nn.Module]) -> list[tuple[DistributedDataParal
     own = {id(parameter) for module in modules for parameter in module.parameters()}
     found = []
     for ddp, _ in _keys.items():
-        parameters = [parameter for parameter in compat.reduced_parameters(ddp) if id(parameter) in own]
+        parameters = [parameter for parameter in compat_distributed.reduced_parameters(ddp) if id(parameter) in own]
         if parameters and ddp.process_group.size() == dist.get_world_size():
             found.append((ddp, parameters))
     return found

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fxdebug import compat
+from fxdebug import compat, compat_distributed
 from fxdebug.calls import ranks
 from fxdebug.capture.context import thread
 from fxdebug.guard import room
@@ -53,14 +53,14 @@ class _Answering(compat.EagerDispatchMode):
         self._outer_pass = compat.backward_pass_id()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(compat.is_a_dtensor, types)):
+        if any(map(compat_distributed.is_a_dtensor, types)):
             return NotImplemented  # so that the ops into which it turns this one come here too
-        if not (compat.is_a_collective(func) and ranks.has_peers()) or getattr(args[0], "is_meta", False):
+        if not (compat_distributed.is_a_collective(func) and ranks.has_peers()) or getattr(args[0], "is_meta", False):
             return func(*args, **(kwargs or {}))
         left = self._left[compat.backward_pass_id() != self._outer_pass, _question(func, args[0])]
         if left:
             return left.popleft().clone()
-        if self._needs_values or func not in compat.collectives_of_dtensors():
+        if self._needs_values or func not in compat_distributed.collectives_of_dtensors():
             self._stop(_REFUSED)
         return torch.ones_like(func(args[0].to("meta"), *args[1:], **(kwargs or {})), device=args[0].device)
 
@@ -73,13 +73,14 @@ received = 0  # bytes that the collectives of all forward passes have given
 
 def patch() -> None:
     """Follow the collectives from now on, if the job has imported DTensor."""
-    if not _libraries and compat.has_imported_dtensor():
-        _libraries.extend(compat.put_above(collective, _run) for collective in compat.collectives_of_dtensors())
+    if not _libraries and compat_distributed.has_imported_dtensor():
+        for collective in compat_distributed.collectives_of_dtensors():
+            _libraries.append(compat_distributed.put_above(collective, _run))
 
 
 def unpatch() -> None:
     while _libraries:
-        compat.take_away(_libraries.pop())
+        compat_distributed.take_away(_libraries.pop())
 
 
 def obstacle(size: int) -> str:
@@ -117,7 +118,7 @@ def _run(collective: Any, run: Callable[[], Tensor], operand: Tensor) -> Tensor:
         received += result.nbytes
     call = _call_of_the_node() if is_backward else thread.guarded
     if isinstance(call, GuardedCall) and not call.check.plan.is_compiled:  # whose replay has other collectives
-        compat.wait_for_result(result)
+        compat_distributed.wait_for_result(result)
         with faults.contained("prepare a replay"), compat.unobserved():
             _keep(_results.setdefault(call.start, _Results()), _question(collective, operand), result.clone())
     return result

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxdebug import compat
+from fxdebug import compat, compat_distributed
 from fxdebug.capture import specs
 from fxdebug.capture.kernels.asserts import Launch, Launches
 from fxdebug.capture.nonfinite.taint import IdleTracker
@@ -144,7 +144,7 @@ class _MetaRecorder(RestoringRecorder):
 
     def run_opaque(self, spec: specs.Spec, *args: Any, **kwargs: Any) -> Any:
         """Refuse a node that may hide raw kernels, since on a device that works one could do harm with no data."""
-        if not self._is_device_lost and spec.name not in compat.WITHOUT_HIDDEN_COLLECTIVES:
+        if not self._is_device_lost and spec.name not in compat_distributed.WITHOUT_HIDDEN_COLLECTIVES:
             raise RuntimeError(f"{spec.name} needs real data")
         return super().run_opaque(spec, *args, **kwargs)
 
@@ -155,7 +155,7 @@ class _MetaRecorder(RestoringRecorder):
 
 def _as_meta(tensor: Tensor, narrow: torch.dtype | None = None) -> Tensor:
     """A meta tensor like this one. With `narrow`, it is cast as autocast would."""
-    if compat.is_a_dtensor(type(tensor)) and not tensor.is_meta:
+    if compat_distributed.is_a_dtensor(type(tensor)) and not tensor.is_meta:
         tensor = tensor.detach().to("meta").requires_grad_(tensor.requires_grad)
     elif not tensor.is_meta:
         sizes = tensor.shape, tensor.stride()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxdebug import compat
+from fxdebug import compat, compat_distributed
 from fxdebug.calls import ranks
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context, stacks
@@ -197,13 +197,13 @@ def _communicates(start: StartingPoint, ops: Sequence[Op]) -> bool:
 
     A custom Function can hide one, as SyncBatchNorm's does, and so can a subclass of tensors.
     """
-    kinds = set(map(type, start.parameters))
-    if not all(issubclass(kind, nn.Parameter) or kind is Tensor or compat.is_a_dtensor(kind) for kind in kinds):
-        return True
+    for kind in set(map(type, start.parameters)):
+        if not (issubclass(kind, nn.Parameter) or kind is Tensor or compat_distributed.is_a_dtensor(kind)):
+            return True
     doubtful = (
         op for op in ops if op.spec.role == "opaque" or "c10d" in op.spec.target or "distributed" in op.spec.target
     )
-    return any(op.spec.name not in compat.WITHOUT_HIDDEN_COLLECTIVES for op in doubtful)
+    return any(op.spec.name not in compat_distributed.WITHOUT_HIDDEN_COLLECTIVES for op in doubtful)
 
 
 def _overwritten(start: StartingPoint, tape: Tape, first: int, op: Op) -> list[Tensor]:

@@ -10,7 +10,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from fxdebug import compat
+from fxdebug import compat, compat_distributed
 from fxdebug.calls import ranks
 from fxdebug.capture.stacks import TORCH_FOLDER, frames_above
 from fxdebug.job.job import Job
@@ -38,9 +38,9 @@ def with_ranks(entry: Entry) -> Entry:
     """The entry with this process's rank and its count of collectives, which it keeps once it has left the group."""
     with suppress(RuntimeError, ValueError, AttributeError):  # the job's thread may end the group at any moment
         if ranks.has_peers():
-            host, port = compat.meeting_place()
+            host, port = compat_distributed.meeting_place()
             group = f"{socket.gethostname() if host in _LOOPBACK and port.isdigit() else host}:{port}"
-            begun = compat.collectives_begun()
+            begun = compat_distributed.collectives_begun()
             return dataclasses.replace(
                 entry, rank=dist.get_rank(), world_size=dist.get_world_size(), group=group, collectives=begun
             )
@@ -68,7 +68,7 @@ def unseen_collective(entry: Entry, frames: Sequence[FrameType], *, is_idle: boo
     may_wait = is_in_the_engine or is_in_torch or calls_wait
     if not (may_wait or "device_memory" in Job.current.memory.series):
         return ""
-    is_waiting = compat.has_an_unfinished_collective()
+    is_waiting = compat_distributed.has_an_unfinished_collective()
     if is_waiting is None:  # without the Flight Recorder, only a backward pass that does nothing is known to wait
         is_waiting = is_idle and is_in_the_engine
     return collective_behind(entry) if is_waiting else ""

@@ -11,7 +11,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fxdebug
-from fxdebug import compat
+from fxdebug import compat_distributed
 from fxdebug.guard import collectives, room
 from tests.support import program
 
@@ -63,7 +63,7 @@ def train(mesh, case, mode, folder):
     shard, way, place, function, faulty_ranks = case
     torch.manual_seed(0)
     blocks, losses = [Block(), Block()], []
-    model, begun = shard(nn.Sequential(*blocks), mesh), compat.collectives_begun()
+    model, begun = shard(nn.Sequential(*blocks), mesh), compat_distributed.collectives_begun()
     optimiser = torch.optim.SGD(model.parameters(), 0.01)
     options = {"mode": mode, "out_dir": folder, "name": "Model", "on_nonfinite": "warn"}
     if mode and way == "checked":
@@ -77,7 +77,7 @@ def train(mesh, case, mode, folder):
             loss.backward()
             optimiser.step()
             losses.append(repr(loss.item()))
-    return [losses, compat.collectives_begun() - begun]
+    return [losses, compat_distributed.collectives_begun() - begun]
 
 
 def train_with_a_checked_part(mesh, folder):

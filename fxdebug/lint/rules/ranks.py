@@ -13,7 +13,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from fxdebug import compat
+from fxdebug import compat, compat_distributed
 from fxdebug.calls import ranks
 from fxdebug.calls.invocation import name_of
 from fxdebug.capture.specs import Spec
@@ -65,7 +65,7 @@ def _compare(step: InspectedStep, training: Training, seen: _Seen) -> None:
     ddp = _ddp_around(step, called)
     if ddp is None or ddp.process_group.size() < 2 or (rank := dist.get_rank(ddp.process_group)) > 1:
         return
-    reduced = set(map(id, compat.reduced_parameters(ddp)))
+    reduced = set(map(id, compat_distributed.reduced_parameters(ddp)))
     samples = [step.weights[weight].sample for weight in step.held if id(weight) in reduced][:_WEIGHTS]
     numbers = [number for sample in samples if sample is not None for number in sample[:_ELEMENTS].tolist()]
     seen.names = {"model": name_of(ddp.module), "ranks": ddp.process_group.size(), "compared": _COMPARED_AFTER}
@@ -97,7 +97,7 @@ def _ddp_around(step: InspectedStep, called: list[Any]) -> DistributedDataParall
 def _exchange(key: str, rank: int, own: dict[str, Any]) -> dict[str, Any] | None:
     """Leave this rank's note. Returns the other's if this one came second."""
     with suppress(RuntimeError):  # the rank that keeps the store may have ended
-        store = compat.default_store()
+        store = compat_distributed.default_store()
         store.set(f"{key}/{rank}", json.dumps(own))
         if store.add(key, 1) == 2 and store.check([f"{key}/{1 - rank}"]):
             return json.loads(store.get(f"{key}/{1 - rank}"))
