@@ -54,9 +54,15 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
-def nearest_user_frame(frame: FrameType | None) -> RawStack:
+def first_of_the_user(frame: FrameType | None) -> FrameType | None:
+    """This frame, or the nearest of its callers, that is neither torch's nor ours."""
     while frame is not None and frame.f_code.co_filename.startswith(_HIDDEN):
         frame = frame.f_back
+    return frame
+
+
+def nearest_user_frame(frame: FrameType | None) -> RawStack:
+    frame = first_of_the_user(frame)
     return [] if frame is None else [(frame.f_code, frame.f_lasti)]
 
 

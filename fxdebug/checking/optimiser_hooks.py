@@ -66,17 +66,17 @@ def after_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
     if is_dynamo_compiling():
         return
     wrapper = sys._getframe(1)
-    line = stacks.nearest_user_frame(wrapper)
+    caller = stacks.first_of_the_user(wrapper)
     if _ends_a_step_of_the_job(wrapper):
         if thread.recorder is not None:
             thread.recorder.resume(has_updated=True)
         try:
-            for code, _ in line:
-                Job.current.optimisers.track(optimiser).weight_check.reads.note_caller(code)
+            if caller is not None:
+                Job.current.optimisers.track(optimiser).weight_check.reads.note_caller(caller)
             compat.call_unobserved(_end_step, optimiser, _has_skipped_by_itself(optimiser))
         except Exception as fault:
             faults.contain(fault, "judge the update")
-    note_step(optimiser, line)
+    note_step(optimiser, stacks.nearest_user_frame(caller))
 
 
 def profiled_exit(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,11 +4,12 @@ import functools
 import math
 from array import array
 from collections.abc import Sequence
-from types import CodeType
+from types import CodeType, FrameType
 
 import torch
 from torch import optim
 
+from fxdebug.job.gradient_data import may_use_gradient_data
 from fxdebug.job.update_norms import UpdateNorms
 
 _FIRST_STEPS = 32
@@ -36,9 +37,15 @@ class WeightReads:
     _setup: object = None
     _has_hidden_writes = False  # the job changes its gradients through `.data`, so their known norms prove nothing
 
-    def note_caller(self, code: CodeType) -> None:
-        """Take in the code that calls `step`. If it handles gradients itself, any step may have such a write."""
-        if "grad" in code.co_names and "data" in code.co_names:
+    def __init__(self) -> None:
+        self._callers: set[CodeType] = set()
+
+    def note_caller(self, frame: FrameType) -> None:
+        """Take in the frame that calls `step`. If it handles gradients itself, any step may have such a write."""
+        if frame.f_code in self._callers:
+            return
+        self._callers.add(frame.f_code)
+        if may_use_gradient_data(frame.f_code, frame.f_globals):
             self._has_hidden_writes, self._left = True, 0
 
     def is_due(self, update: UpdateNorms) -> bool:

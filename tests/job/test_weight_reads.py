@@ -68,3 +68,37 @@ def test_a_weight_that_is_written_after_an_unread_update_is_not_that_updates_doi
 def test_an_update_that_the_job_has_tampered_with_is_read(name):
     (first, *_) = diagnoses(FAULTS[name], "auto", LATE)
     assert (first.phase, first.step, first.red) == ("update", LATE, ("", "Adam.step"))
+
+
+def divide(weight, divisor):
+    if divisor != 1:
+        weight.grad.data.div_(divisor)
+
+
+@torch.no_grad()
+def divide_first(model, divisor):
+    [divide(weight, divisor) for weight in list(model.parameters())[:1]]
+
+
+class Trainer:
+    def __init__(self):
+        self.model = fxdebug.checked(mlp())
+        self.optimiser = torch.optim.SGD(self.model.parameters(), 1e-4)
+
+    def step(self, divisor):
+        self.optimiser.zero_grad()
+        self.model(torch.randn(16, 4)).square().mean().backward()
+        self.mend(divisor)
+        self.optimiser.step()
+
+    def mend(self, divisor):
+        divide_first(self.model, divisor)
+
+
+@pytest.mark.parametrize(("divisor", "expected"), [(0, [("update", LATE)]), (2, [])])
+def test_a_helper_that_first_writes_through_data_in_the_last_step_is_seen(divisor, expected):
+    Job.current.held_back = held = []
+    trainer = Trainer()
+    for step in range(1, LATE + 1):
+        trainer.step(divisor if step == LATE else 1)
+    assert [(one.report.failure.phase, one.report.training_step) for one in held] == expected
