@@ -117,7 +117,16 @@ def test_an_infinite_slope_is_followed_back_to_an_underflow():
 
 @pytest.mark.parametrize(
     "divisor",
-    [lambda x: x * 0, lambda x: x * (x - x), lambda x: x.exp() * values(0.0), lambda x: (x - math.inf).exp() * 2],
+    [
+        lambda x: x * 0,
+        lambda x: x * False,
+        lambda x: x * np.float32(0),
+        lambda x: x.mul(other=0),
+        lambda x: x.div(2, rounding_mode="floor"),
+        lambda x: x * (x - x),
+        lambda x: x.exp() * values(0.0),
+        lambda x: (x - math.inf).exp() * 2,
+    ],
 )
 def test_a_true_zero_is_no_underflow(divisor):
     assert re.fullmatch(r"division by zero(?!.*underflow).*", hints(lambda x: 1 / divisor(x), values(1e-3)), re.S)

@@ -85,8 +85,9 @@ def _describe(tensors: Tensors, zero: Zero) -> Facts:
 def _has_underflowed(op: Op, source: Element) -> bool:
     """Whether the op's exact result is not 0, given that none of its tensors held 0."""
     if op.spec.name in _PRODUCTS:
-        numbers = [item for item in op.args if type(item) in (int, float)]
-        return all(number != 0 and math.isfinite(number) for number in numbers)
+        given = (*op.args, *(op.kwargs or {}).values())
+        numbers = [item for item in given if isinstance(item, int | float)]
+        return op.keyword("rounding_mode") is None and all(number != 0 and math.isfinite(number) for number in numbers)
     return op.spec.name in _DECAYING | _NORMS | ops.CASTS | {"prod"}
 
 
