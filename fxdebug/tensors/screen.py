@@ -69,7 +69,7 @@ def is_surely_finite(tensor: Tensor) -> bool:
     if type(tensor) not in ORDINARY or tensor.dtype not in SUMMABLE or not tensor.is_cpu or dispatch_mode_count():
         return False
     try:
-        if tensor.numel() <= _TINY:
+        if 0 < tensor.numel() <= _TINY:
             total = sum(_numbers_in(tensor))
         else:
             total = (tensor.detach() if tensor.requires_grad else tensor).sum().item()

@@ -47,3 +47,7 @@ def test_a_tiny_tensor_without_plain_memory_is_left_to_a_closer_look():
     assert not screen.is_surely_finite(freed)
     assert [bounds.flag for bounds in screen.read_nonfinite([sparse]).values()] == ["nan"]
     assert screen.read_nonfinite([torch.ones(2).to_sparse()]) == {}
+
+
+def test_an_empty_tensor_is_not_listed_row_by_row():
+    assert screen.is_surely_finite(torch.ones(1 << 40, 0))
