@@ -437,6 +437,11 @@ def is_freed(tensor: Tensor) -> bool:
         return False
 
 
+def has_foreign_memory(tensor: Tensor) -> bool:
+    """Whether another library, such as NumPy, owns its memory or has been handed it."""
+    return _C._has_storage(tensor) and not tensor.untyped_storage().resizable()
+
+
 def have_memory(tensors: Sequence[Tensor]) -> bool:
     """Whether none of these dense tensors is empty or freed. It is quick enough for every step."""
     try:

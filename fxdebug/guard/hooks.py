@@ -97,9 +97,9 @@ def logs(roots: Iterable[nn.Module]) -> set[int]:
 def rewinding(
     states: Sequence[HookState], modules: Iterable[nn.Module], parameters: list[Tensor], preserved: Preserved
 ) -> Steps[None]:
-    """Go back to these states for a block of the dry run that `preserved` undoes."""
-    kept = [holder for state in states for holder in state.kept if id(holder.item) not in preserved.shared]
-    earlier = {key: table for state in states for key, table in state.tables.items()}
+    """Go back to these states for a block of the dry run that `preserved` undoes. The earliest has the last word."""
+    kept = [holder for state in reversed(states) for holder in state.kept if id(holder.item) not in preserved.shared]
+    earlier = {key: table for state in reversed(states) for key, table in state.tables.items()}
     with compat.no_torch_function():
         tables = [*compat.global_hooks(), *(table for module in modules for table in compat.hook_tables(module))]
         of_weights = [table for weight in parameters for table in compat.gradient_hooks(weight)]

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,6 @@ from fxdebug.job.check import Check
 from fxdebug.tensors import devices, host_copies
 
 _MAX_COPIED = 16_384  # elements. A smaller buffer is copied on every call; of a larger, only writes are noticed.
-_is_training = operator.attrgetter("training")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -34,13 +33,14 @@ class StartingPoint:
     hooks: Sequence[HookState] = ()
     _copies: Sequence[tuple[Tensor, Tensor, int]] = ()  # each small buffer, its copy and its version
     _large_buffers: Sequence[tuple[Tensor, int]] = ()  # with their versions
+    _from_numpy: Sequence[tuple[Tensor, Tensor]] = ()  # each small input in NumPy's memory, and its copy
     _host_bytes = 0
 
     def __init__(self, check: Check, invocation: Invocation) -> None:
         self.check = check
         self.invocation = invocation
         self.roots: list[nn.Module] = []
-        self.modules: dict[nn.Module, bool] = {}  # with whether each was in train mode
+        self._was_training: dict[nn.Module, bool] = {}
         self.parameters: list[Tensor] = []
         self.on_the_host: dict[int, Tensor] = {}  # copies of small integer tensors, by the id of each
         self.autocast = autocast_state()
@@ -55,20 +55,27 @@ class StartingPoint:
             self.inputs = self._contents.tensors.copy()
             self._input_versions = compat.versions(self.inputs)
             self._copy_to_the_host(self.inputs)
+            if self.has_grad and (foreign := list(filter(_may_change_unseen, self.inputs))):
+                self._from_numpy = compat.call_unobserved(_with_copies, foreign)
         if invocation.module is None:
             self.random.add_others(quickly=True)
         if (root := invocation.root) is not None:
             self.add_module(root)
         self.first_node = compat.next_sequence_nr()
 
+    @property
+    def modules(self) -> Collection[nn.Module]:
+        return self._was_training.keys()
+
     def add_module(self, root: nn.Module) -> None:
-        """Take in a module's state, before its first call."""
-        if root in self.modules:
+        """Take in a module's state, before its first call. What it shares with an earlier one stays as that was."""
+        if root in self._was_training:
             return
         self.roots.append(root)
         first = len(self._contents.tensors)
         modules, custom, buffers, parameters = compat.survey(root)
-        self.modules.update(zip(modules, map(_is_training, modules), strict=True))
+        for module in modules:
+            self._was_training.setdefault(module, module.training)
         self.parameters += parameters
         with compat.no_torch_function():
             self._parameter_versions += compat.versions(parameters)
@@ -135,13 +142,17 @@ class StartingPoint:
         for root in self.roots:
             preserved.module(root)
         self._contents.restore(but=preserved.shared)
-        for module, was_training in self.modules.items():
+        for module, was_training in self._was_training.items():
             module.training = was_training
         if not has_tensors:
             return
-        for tensor, copy, version in self._copies:
+        for tensor, copy, version in reversed(self._copies):
             preserved.may_write(tensor)
             write_back(tensor, copy, version)
+        for tensor, copy in self._from_numpy:  # whose own memory may be read-only, or another process's too
+            preserved.may_reshape(tensor)
+            with compat.unobserved():
+                tensor.data = copy.clone()
 
     def bare_tape(self) -> Tape:
         """A tape that holds the call's inputs and nothing else."""
@@ -168,3 +179,14 @@ class StartingPoint:
                 self.on_the_host[id(tensor)] = copy
                 self._host_bytes += tensor.nbytes
                 self._answers[tensor.device] = devices.answers[tensor.device]
+
+
+def _may_change_unseen(tensor: Tensor) -> bool:
+    """Whether it is a small input in NumPy's memory, which an environment may fill anew before the backward pass."""
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.numel() > _MAX_COPIED:
+        return False
+    return compat.has_foreign_memory(tensor)
+
+
+def _with_copies(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return [(tensor, tensor.clone()) for tensor in tensors]
