@@ -45,6 +45,7 @@ class Loop:
         self.optimiser = torch.optim.Adam([*self.model.parameters(), self.scale], 1e-3)
         self.device, self.kept = device, None
         self.criterion, self.own_criterion = nn.MSELoss(), RootLoss()
+        self.critic = nn.Linear(3, 1).to(device)
 
     def batch(self):
         x = torch.randn(8, 4).to(self.device)
@@ -230,6 +231,31 @@ def second_backward(loop, is_bad):
     loop.update(loss)
     if is_bad:
         loss.backward()
+
+
+@fault
+def missing_detach_among_three_passes(loop, is_bad):
+    x, y = loop.batch()
+    fake = loop.model(x)
+    loop.critic(y).mean().backward()
+    loop.critic(fake if is_bad else fake.detach()).mean().backward()
+    loop.update(loop.critic(fake).mean())
+
+
+@fault
+def infinite_slope_from_two_passes_before(loop, is_bad):
+    x, y = loop.batch()
+    fake = (loop.model(x).square() * (0.0 if is_bad else 1.0)).sqrt()
+    loop.critic(y).mean().backward()
+    loop.critic(fake.detach()).mean().backward()
+    loop.update(loop.critic(fake).mean())
+
+
+@fault
+def infinite_slope_of_a_loose_weight_from_the_pass_before(loop, is_bad):
+    penalty = (loop.scale * (0.0 if is_bad else 1.0)).sqrt().sum()
+    loop.critic(loop.batch()[1]).mean().backward()
+    loop.update(loop.loss() + penalty)
 
 
 @fault

@@ -85,6 +85,8 @@ def _as_passed(tape: Tape, value: Value) -> ast.AST | None:
     if not op.scope.is_stock and (node := _expression(op.stack, _spelling(op))) is not None:
         return _operand(node, op, value)
     call = _expression(op.scope.stack, "")
+    if op.spec.is_folded and call is not None:
+        return _operand(call, op, value)
     if op.spec.name in ops.RECURRENT | ops.CELLS and value is not op.inputs[0]:
         return _argument(call, 1) or _argument(call, "hx")
     return _argument(call, 0) if op.scope.is_stock and value is op.inputs[0] and _is_first_in_scope(tape, op) else None

@@ -73,12 +73,14 @@ class Backlog:
     awaits_backward = False  # its last entry is a `backward` that is running
     is_over = False  # that has ended its step
     _calls = _last_call = 0  # how many are guarded calls, and the index of the last
+    _has_met_a_leaf = False  # for the entry that is being made
     _holds_pieces = False  # of tensors or arrays, which they keep alive and which may be of any size
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.entries = list(entries)
         self.cleared = len(self.entries)  # so many have had their screen
         self._copies: list[tuple[Any, Any]] = []  # for the entry that is being made
+        self._on_weights: list[Entry] = []  # the calls, and the ops on a leaf: each may begin an autograd graph
         self._room = _ROOM
         self._own: set[int] = set()  # the ids of the results that lie in memory which is counted, and is torch's alone
         self._numbers: list[Tensor] = []  # the results that have had no screen yet: those without dimensions,
@@ -94,6 +96,15 @@ class Backlog:
         """The entries that the next call's inputs are likely to come from."""
         return self.entries[self._last_call :] if self._calls else []
 
+    def lies_within(self, nodes: Iterable[Any]) -> bool:
+        """Whether a pass through these autograd nodes takes in each graph that began here. A GAN's first does not."""
+        numbers = set(map(compat.sequence_nr, nodes))
+        for entry in self._on_weights:
+            made = range(entry.first_node, entry.end_node)
+            if made and numbers.isdisjoint(reversed(made)):
+                return False
+        return True
+
     def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: FlatStack, scope: Scope) -> Entry | None:
         if kwargs and ("out" in kwargs or kwargs.get("inplace") or (kwargs := self._named(kwargs, None)) is None):
             return None
@@ -106,6 +117,9 @@ class Backlog:
         self.entries.append(entry := Entry(spec, func, args, kwargs, stack, scope))
         if self._copies:
             entry.copies, self._copies = self._copies, []
+        if self._has_met_a_leaf:
+            self._on_weights.append(entry)
+            self._has_met_a_leaf = False
         return entry
 
     def end_op(self, entry: Entry, result: Any) -> bool:
@@ -148,6 +162,8 @@ class Backlog:
         entry.result, entry.end_node = result, next_sequence_nr()
         self._last_call = len(self.entries)
         self.entries.append(entry)
+        self._on_weights.append(entry)
+        self._has_met_a_leaf = False
         self._calls += 1
         return True
 
@@ -190,7 +206,9 @@ class Backlog:
                 if not item.is_cpu or item.layout is not _STRIDED:
                     return None
                 self._room -= item.nbytes
-                if not item.requires_grad:
+                if item.requires_grad:
+                    self._has_met_a_leaf |= item.is_leaf
+                else:
                     storage = item.untyped_storage()
                     if not storage.resizable() or storage.is_shared():
                         self._hold_foreign(item, is_of_an_op=stand_in is None)
@@ -219,10 +237,6 @@ class Backlog:
         self._room -= item.nbytes
         if is_of_an_op and self._room >= 0:
             self._copies.append((item, item.clone() if isinstance(item, Tensor) else item.copy()))
-
-
-def was_handed_to_numpy(tensor: Tensor | None) -> bool:
-    return tensor is not None and not tensor.untyped_storage().resizable()
 
 
 def _bytes_of(item: Tensor | np.ndarray) -> bytes:

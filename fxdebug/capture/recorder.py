@@ -229,7 +229,7 @@ class Recorder(TorchFunctionMode):
     def catch_up(self) -> None:
         """Record all that is in the backlog, and from then on each op at once."""
 
-    def record_the_step_before(self) -> None:
+    def record_the_step_before(self, oldest_node: int) -> None:
         """Give the step that was last dropped from the backlog a tape after all."""
 
     def take_call(self, check: Any, invocation: Any, run_checked: Callable[[], Any]) -> Any:

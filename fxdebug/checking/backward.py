@@ -4,10 +4,9 @@ import functools
 import operator
 from typing import Any
 
-from fxdebug.blame.blame import Blame, error_text
+from fxdebug.blame.blame import Blame
 from fxdebug.blame.exception import is_failure
 from fxdebug.blame.gradient import INNER, blame_gradients, gradients_of
-from fxdebug.blame.old_graphs import FREED
 from fxdebug.calls import ranks
 from fxdebug.calls.errors import is_reported
 from fxdebug.calls.recording import handlers
@@ -170,9 +169,6 @@ def _run_and_judge(watched: BackwardPass, guards: Guards | None, lagging: Active
         return result, _judge_gradients(watched, guards, result)
     except Exception as error:
         if lagging is not None and lagging.backlog is not None:
-            if FREED in error_text(error):
-                with faults.contained("watch this backward pass"):
-                    lagging.record_the_step_before()
             lagging_pass.catch_up(lagging, watched)
         if refused_backward.is_refusal(error):  # no node has failed
             if guards is not None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fxdebug import compat
 from fxdebug.blame.output import read_results
 from fxdebug.calls.recording import handlers
 from fxdebug.capture.backward.hooks import BackwardPass
@@ -16,7 +17,8 @@ def lagging_recorder(watched: BackwardPass, guards: Guards | None) -> ActiveReco
     if recorder is None or recorder.backlog is None:
         return None
     is_the_last = call.accumulates and not (call.retains_graph or call.creates_graph)
-    if is_the_last and guards is not None and not watched.tapes and recorder.backlog.awaits_backward:
+    may_lag = is_the_last and guards is not None and not watched.tapes and recorder.backlog.awaits_backward
+    if may_lag and recorder.backlog.lies_within(watched.nodes):  # any other graph needs a tape, for its own pass
         return recorder
     with faults.contained("watch this backward pass"):
         recorder.catch_up()
@@ -27,6 +29,7 @@ def lagging_recorder(watched: BackwardPass, guards: Guards | None) -> ActiveReco
 def catch_up(recorder: ActiveRecorder, watched: BackwardPass) -> None:
     """Record the step after all, now that its backward pass has met something. The hooks were on all along."""
     with faults.contained("watch this backward pass"):
+        recorder.record_the_step_before(min(map(compat.sequence_nr, watched.nodes)))
         recorder.catch_up()
         watched.find_tapes(handlers)
         recorder.tape.losses = read_results(recorder, watched.call.losses)

@@ -20,7 +20,7 @@ from fxdebug import compat
 from fxdebug.blame.harmless_metrics import metric_slots
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import specs
-from fxdebug.capture.backlog import Backlog, Entry, was_handed_to_numpy
+from fxdebug.capture.backlog import Backlog, Entry
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.stacks import unflatten, walk_flat
@@ -54,6 +54,7 @@ class LaggingRecorder(BlockRecorder):
 
     @property
     def tape(self) -> Tape:
+        """The tape, with the backlog recorded. Use `_tape` to leave the backlog alone."""
         if self.backlog is not None:
             self.catch_up()
         return self._tape
@@ -108,7 +109,10 @@ class LaggingRecorder(BlockRecorder):
         if backlog.is_over:
             self.reporter.has_run_backward = self.reporter.has_freed_its_graph = True
 
-    def record_the_step_before(self) -> None:
+    def record_the_step_before(self, oldest_node: int) -> None:
+        """Record the backlog that was dropped last, if a backward pass has reached back to this autograd node."""
+        if oldest_node >= self._tape.first_node:
+            return
         backlog, self.backlog, self._dropped = self.backlog, self._dropped, None
         if self.backlog is not None:
             self.catch_up()
@@ -119,14 +123,13 @@ class LaggingRecorder(BlockRecorder):
 
     def report_skipped_losses(self) -> None:
         with compat.no_torch_function():
-            self._stays_behind()
+            self._screen_backlog()
         super().report_skipped_losses()
 
-    def _stays_behind(self) -> bool:
-        """Screen the backlog, and catch up unless it is clear. Call this with torch functions disabled."""
+    def _screen_backlog(self) -> None:
+        """Catch up unless the backlog is clear. Call this with torch functions disabled."""
         if self.backlog is not None and not self.backlog.is_clear():
             self.catch_up()
-        return self.backlog is not None
 
     def _is_step_over(self, module: nn.Module | None) -> bool:
         return not self._is_catching_up and super()._is_step_over(module)
@@ -185,8 +188,10 @@ class LaggingRecorder(BlockRecorder):
         if backlog is not None:
             if backlog.is_over:
                 return self._next_backlog()
-            if backlog.is_long and not self._has_a_graph() and self._stays_behind():
-                return self._next_backlog(backlog.since_the_last_call())
+            if backlog.is_long and not self._has_a_graph():
+                self._screen_backlog()
+                if self.backlog is not None:
+                    return self._next_backlog(backlog.since_the_last_call())
             return self.backlog
         if self._is_step_over(module):
             return self._next_backlog()
@@ -249,5 +254,5 @@ class LaggingRecorder(BlockRecorder):
 def _forget_numpys_writes(op: Op) -> None:
     """Show as finite the results that were so until NumPy got them."""
     for value in op.outputs:
-        if value in value.faults and was_handed_to_numpy(value.ref()):
+        if value in value.faults and (tensor := value.ref()) is not None and compat.has_foreign_memory(tensor):
             value.taint = value.bounds = value.bad_values = op.facts = None

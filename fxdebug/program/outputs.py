@@ -44,7 +44,7 @@ def judge_call(
     judged = [value for slot, value in enumerate(results) if slot not in metrics]
     if not any(value.taint for value in judged):
         return None
-    output = _bad_output(host, reporter, results, tensors, folded if call is not None else None)
+    output = _doubtful_output(host, reporter, results, tensors, folded if call is not None else None)
     check.model.schedule.note_output(judged, are_meant=output is None)
     if output is None:
         return None
@@ -82,7 +82,7 @@ def judge_open(host: Recorder, reporter: StepReporter, *, is_last_word: bool) ->
                 _report(host, reporter, output, None)
 
 
-def _bad_output(
+def _doubtful_output(
     host: Recorder, reporter: StepReporter, results: list[Value], tensors: list[Tensor], folded: FoldedCall | None
 ) -> BadOutput | None:
     """The output, if it may be a failure. A folded call with +inf is replayed at once, to see if that is a mask."""

@@ -90,10 +90,10 @@ class ProgramRecorder(LaggingRecorder):
                 result = self._run_folded(invocation, run_checked)
             self.is_between_calls = True
             with faults.contained("judge this call's output"), compat.no_torch_function():
-                if self._is_on_the_tape(entry, result):
+                if self._record_unless_healthy(entry, result):
                     to_raise = outputs.judge_call(self, self.reporter, check, result, is_inline)
         except Exception as error:
-            if entry is not None:
+            if entry is not None:  # its replay needs the tape after all
                 self._prepare_call(check, invocation.module)
             self._report_call(check, error)
             raise
@@ -191,10 +191,11 @@ class ProgramRecorder(LaggingRecorder):
             note_inputs(self.reporter.check, model, invocation.args, invocation.kwargs)
         return entry
 
-    def _is_on_the_tape(self, entry: Entry | None, result: Any) -> bool:
-        """Record a call that has returned, unless it can stay in the backlog: its output is finite, and not large."""
+    def _record_unless_healthy(self, entry: Entry | None, result: Any) -> bool:
+        """Leave a call in the backlog if its output is finite and not large. Returns whether it is on the tape."""
         if entry is None:
-            return not self._stays_behind()
+            self._screen_backlog()
+            return self.backlog is None
         if self._end_entry(entry, result):
             return False
         self.catch_up()

@@ -59,13 +59,22 @@ def with_loss_modules(loop):
     loop.update(loop.criterion(loop.model(x), y) + loop.own_criterion(loop.model(x), y))
 
 
+def with_a_metric(loop):
+    x, y = loop.batch()
+    scores = loop.model(x) * loop.scale
+    (scores - y).abs().mean().item()
+    loop.update(F.mse_loss(scores, y))
+
+
 def decoding(loop):
     with torch.no_grad():
         scores = loop.model(loop.batch()[0]).masked_fill(torch.tensor([True, False, False]), -torch.inf)
         scores.softmax(-1).argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("step", [lambda loop: loop.update(loop.loss()), with_loss_modules, episode, decoding])
+@pytest.mark.parametrize(
+    "step", [lambda loop: loop.update(loop.loss()), with_loss_modules, episode, with_a_metric, decoding]
+)
 def test_a_healthy_step_records_nothing(step, recorded):
     loop = Loop("cpu")
     with program():
