@@ -174,6 +174,7 @@ def _remember_gradients(result: BackwardResult) -> None:
         model = check.model
         model.schedule.calls_in_pass = 0
         model.gradients_are_bad = not result.is_finite
+        model.has_unsynced_failure |= result.has_peers and check.failed  # perhaps in a guarded call of its step
         model.finite_call = check.number if result.is_finite and not check.failed else None
 
 

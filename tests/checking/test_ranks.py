@@ -86,6 +86,11 @@ def test_a_part_of_a_unit_stays_traced_since_its_weights_are_freed(folder):
     assert (red(report).function, "only a part" in report.plan) == ("sqrt", True)
 
 
+def test_a_rank_that_failed_in_an_earlier_micro_batch_is_not_said_to_have_received_its_nan(folder):
+    reports = loaded(folder / "accumulation")
+    assert sorted((report.rank, "after the reduction" in said(report)) for report in reports) == [(0, True), (1, False)]
+
+
 def test_without_the_whole_weights_a_replay_stops_short_of_the_collective(folder):
     assert "no copy" in said(by_rank(folder / "no room in guard mode")[-1])
 

@@ -89,8 +89,25 @@ def train_with_a_checked_part(mesh, folder):
         model(torch.randn(3, 4)).sum().backward()
 
 
+def accumulate(mesh, folder):
+    """Rank 1 fails in a micro-batch whose gradients are not reduced."""
+    block = Block()
+    model = fully_shard(nn.Sequential(block), mesh=mesh)
+    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    with program(out_dir=folder, on_nonfinite="warn"):
+        for step in range(1, LATE + 4):
+            for is_last in (False, True):
+                is_bad = step == LATE + 3 and not is_last and dist.get_rank() == 1
+                block.function = slope_of_one_unit if is_bad else torch.tanh
+                model.set_requires_gradient_sync(is_last)
+                model(torch.randn(3, 4)).square().mean().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+
+
 def run_all(mesh, folder):
     results = {}
+    accumulate(mesh, folder / "accumulation")
     train_with_a_checked_part(mesh, folder / "a part")
     train(mesh, OUT_OF_MEMORY, "auto", folder / "out of memory")
     for case in CASES:
