@@ -19,10 +19,8 @@ _CONTAINERS = (list, dict, deque, set)
 _FLAT_KINDS = frozenset({list, dict, set})
 _LEAVES = ATOMS | {torch.dtype, torch.device}
 _MUTABLE = (*_CONTAINERS, torch.Generator)
-_SETTINGS = _LEAVES | {tuple, list, dict}
 BOOKKEEPING = frozenset({*vars(nn.Module()), MARK})
 _MAX_ITEMS = 64  # in one attribute, for a copy that every call has to take
-_MAX_SETTINGS = 256
 
 
 class Contents:
@@ -64,7 +62,7 @@ class Contents:
                 self.add(child, objects)
 
     def add_module(self, module: nn.Module) -> None:
-        """Remember a module's attributes, and the containers, configs and tensors among them, unless that is done."""
+        """Remember a module's attributes, and the plain containers and tensors among them, unless that is done."""
         if id(module) in self._objects or issubclass(type(module), torch.jit.ScriptModule):  # whose state is in C++
             return
         state = module.__dict__
@@ -76,25 +74,22 @@ class Contents:
                 self._copies.append((registry, registry.copy()))
         for name in itertools.filterfalse(BOOKKEEPING.__contains__, attributes):
             item = attributes[name]
-            if type(item) in _LEAVES or id(item) in self._seen:
+            kind = type(item)
+            if kind in _LEAVES or id(item) in self._seen:
                 continue
-            if isinstance(item, Tensor):
+            if kind in _MUTABLE:
+                self._add_attribute(item)
+            elif issubclass(kind, Tensor):
                 attributes[name] = self._held(item)
                 self.tensors.append(attributes[name])
-            else:
-                self._add_attribute(item)
 
     def _add_attribute(self, item: Any) -> None:
         if _is_short_and_flat(item):
             self._copies.append((item, item.copy()))
         elif self._is_routine and is_large(item):
             self._lengths[id(item)] = item, len(item)
-        elif type(item) in _MUTABLE:
-            self.add(item, MAX_OBJECT_DEPTH)
-        elif _is_a_config(item):
-            self._copies.append((vars(item), vars(item).copy()))
         else:
-            return
+            self.add(item, MAX_OBJECT_DEPTH)
         self._seen.add(id(item))
 
     def changed(self) -> Iterator[tuple[Any, Any]]:
@@ -140,12 +135,6 @@ def _is_short_and_flat(item: Any) -> bool:
     if kind not in _FLAT_KINDS or len(item) > _MAX_ITEMS:
         return False
     return ATOMS.issuperset(map(type, item.values() if kind is dict else item))
-
-
-def _is_a_config(item: Any) -> bool:
-    """Whether it is an object of plain settings, which holds no tensor or other object."""
-    fields = None if is_leaf(item) else getattr(item, "__dict__", None)
-    return type(fields) is dict and len(fields) <= _MAX_SETTINGS and _SETTINGS.issuperset(map(type, fields.values()))
 
 
 def is_large(item: Any) -> bool:

@@ -185,7 +185,7 @@ def _may_change_unseen(tensor: Tensor) -> bool:
     """Whether it is a small input in NumPy's memory, which an environment may fill anew before the backward pass."""
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.numel() > _MAX_COPIED:
         return False
-    return compat.has_foreign_memory(tensor)
+    return compat.has_foreign_memory(tensor) and tensor.is_contiguous()  # or else a copy would have other strides
 
 
 def _with_copies(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:

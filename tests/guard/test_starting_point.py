@@ -1,8 +1,5 @@
 """A replay starts from the state in which its call began, whatever has changed since, and puts all of it back."""
 
-import dataclasses
-import types
-
 import numpy as np
 import pytest
 import torch
@@ -62,31 +59,19 @@ def test_a_shared_layer_goes_back_to_the_mode_of_its_first_call():
     assert not trunk.training
 
 
-@dataclasses.dataclass
-class Config:
-    scale: float = 1.0
-
-
-class Norm(nn.Module):
-    def __init__(self, config):
-        super().__init__()
-        self.layer, self.config = nn.Linear(4, 4, bias=False), config
-
+class Norm(nn.Linear):
     def forward(self, x):
-        return (self.layer(x).square().sum() * self.config.scale).sqrt()
+        return super().forward(x).square().sum().sqrt()
 
 
-@pytest.mark.parametrize("config", [Config(), types.SimpleNamespace(scale=1.0, sizes=[4, 4])])
-def test_a_setting_that_has_changed_before_the_backward_pass_goes_back(config):
-    model, losses = fxdebug.checked(Norm(config), mode="guard"), []
-    for config.scale in (1.0, 0.0, 2.0):
-        losses.append(model(X))
-    assert red(failure_of(sum(losses).backward)).function == "sqrt"
-    assert config.scale == 2
+def test_an_input_from_a_slice_of_an_array_keeps_its_strides():
+    columns = torch.from_numpy(np.ones((6, 8), np.float32)[:, :4])
+    report = failure_of(fxdebug.checked(lambda x: x.view(-1, 8), mode="guard"), columns, error=RuntimeError)
+    assert red(report).function == "view"
 
 
 def test_an_input_whose_array_is_used_again_before_the_backward_pass_goes_back():
-    model, losses = fxdebug.checked(Norm(Config()), mode="guard"), []
+    model, losses = fxdebug.checked(Norm(4, 4, bias=False), mode="guard"), []
     state = np.zeros(4, np.float32)
     observations = [torch.from_numpy(state) for _ in range(3)]
     for observation, level in zip(observations, (1, 0, 2), strict=True):
