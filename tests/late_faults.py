@@ -37,6 +37,15 @@ class RootLoss(nn.Module):
         return (self.inner(scores, target) * weight + shift).sqrt()
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.policy, self.value = nn.Linear(4, 3), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.policy(x), self.value(x)
+
+
 class Loop:
     def __init__(self, device):
         torch.manual_seed(0)
@@ -45,7 +54,7 @@ class Loop:
         self.optimiser = torch.optim.Adam([*self.model.parameters(), self.scale], 1e-3)
         self.device, self.kept = device, None
         self.criterion, self.own_criterion = nn.MSELoss(), RootLoss()
-        self.critic = nn.Linear(3, 1).to(device)
+        self.critic, self.heads = nn.Linear(3, 1).to(device), TwoHeads().to(device)
 
     def batch(self):
         x = torch.randn(8, 4).to(self.device)
@@ -254,6 +263,25 @@ def infinite_slope_from_two_passes_before(loop, is_bad):
 @fault
 def infinite_slope_of_a_loose_weight_from_the_pass_before(loop, is_bad):
     penalty = (loop.scale * (0.0 if is_bad else 1.0)).sqrt().sum()
+    loop.critic(loop.batch()[1]).mean().backward()
+    loop.update(loop.loss() + penalty)
+
+
+@fault
+def infinite_slope_behind_the_second_head(loop, is_bad):
+    x, y = loop.batch()
+    scores, value = loop.heads(x)
+    loss = (scores.square() * (0.0 if is_bad else 1.0)).sqrt().mean()
+    value.mean().backward()
+    loop.critic(y).mean().backward()
+    loop.update(loss + loop.loss())
+
+
+@fault
+def infinite_slope_on_a_side_branch_of_a_loose_weight(loop, is_bad):
+    shifted = loop.scale + 1
+    penalty = (shifted * (0.0 if is_bad else 1.0)).sqrt().sum()
+    (loop.critic(loop.batch()[1]).mean() + shifted.sum()).backward()
     loop.critic(loop.batch()[1]).mean().backward()
     loop.update(loop.loss() + penalty)
 

@@ -73,14 +73,12 @@ class Backlog:
     awaits_backward = False  # its last entry is a `backward` that is running
     is_over = False  # that has ended its step
     _calls = _last_call = 0  # how many are guarded calls, and the index of the last
-    _has_met_a_leaf = False  # for the entry that is being made
     _holds_pieces = False  # of tensors or arrays, which they keep alive and which may be of any size
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.entries = list(entries)
         self.cleared = len(self.entries)  # so many have had their screen
         self._copies: list[tuple[Any, Any]] = []  # for the entry that is being made
-        self._on_weights: list[Entry] = []  # the calls, and the ops on a leaf: each may begin an autograd graph
         self._room = _ROOM
         self._own: set[int] = set()  # the ids of the results that lie in memory which is counted, and is torch's alone
         self._numbers: list[Tensor] = []  # the results that have had no screen yet: those without dimensions,
@@ -96,14 +94,14 @@ class Backlog:
         """The entries that the next call's inputs are likely to come from."""
         return self.entries[self._last_call :] if self._calls else []
 
-    def lies_within(self, nodes: Iterable[Any]) -> bool:
-        """Whether a pass through these autograd nodes takes in each graph that began here. A GAN's first does not."""
-        numbers = set(map(compat.sequence_nr, nodes))
-        for entry in self._on_weights:
-            made = range(entry.first_node, entry.end_node)
-            if made and numbers.isdisjoint(reversed(made)):
-                return False
-        return True
+    def autograd_nodes(self) -> set[Any]:
+        """The nodes of its results."""
+        nodes = set()
+        for entry in self.entries:
+            if entry.end_node != entry.first_node:
+                for tensor in (entry.result,) if type(entry.result) is Tensor else entry.result:
+                    nodes.add(tensor.grad_fn)
+        return nodes - {None}
 
     def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: FlatStack, scope: Scope) -> Entry | None:
         if kwargs and ("out" in kwargs or kwargs.get("inplace") or (kwargs := self._named(kwargs, None)) is None):
@@ -117,9 +115,6 @@ class Backlog:
         self.entries.append(entry := Entry(spec, func, args, kwargs, stack, scope))
         if self._copies:
             entry.copies, self._copies = self._copies, []
-        if self._has_met_a_leaf:
-            self._on_weights.append(entry)
-            self._has_met_a_leaf = False
         return entry
 
     def end_op(self, entry: Entry, result: Any) -> bool:
@@ -162,8 +157,6 @@ class Backlog:
         entry.result, entry.end_node = result, next_sequence_nr()
         self._last_call = len(self.entries)
         self.entries.append(entry)
-        self._on_weights.append(entry)
-        self._has_met_a_leaf = False
         self._calls += 1
         return True
 
@@ -206,9 +199,7 @@ class Backlog:
                 if not item.is_cpu or item.layout is not _STRIDED:
                     return None
                 self._room -= item.nbytes
-                if item.requires_grad:
-                    self._has_met_a_leaf |= item.is_leaf
-                else:
+                if not item.requires_grad:
                     storage = item.untyped_storage()
                     if not storage.resizable() or storage.is_shared():
                         self._hold_foreign(item, is_of_an_op=stand_in is None)

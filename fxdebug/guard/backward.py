@@ -18,7 +18,7 @@ from fxdebug.capture.backward.scale import Scale, is_a_usual_scale
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW, Tape
 from fxdebug.guard import collectives, replay, replay_check, whole_weights
-from fxdebug.guard.calls import TAGS, GuardedCall, awaiting
+from fxdebug.guard.calls import SPENT, TAGS, GuardedCall, awaiting
 from fxdebug.guard.doubtful_results import complaint, doubtful_results
 from fxdebug.job.check import Check
 from fxdebug.job.job import latest_step
@@ -193,6 +193,8 @@ class Guards:
         if not self._call.retains_graph:
             for call in self._arrived:
                 call.end_backward()
+            for node in () if self._call.inputs else self._outputs:
+                node.metadata[SPENT] = True
 
     def _add_step(self, step: GuardedCall) -> None:
         step.start.backwards += 1

@@ -15,6 +15,7 @@ from fxdebug.job.guard_memory import MAX_AWAITING
 from fxdebug.safety.weak import WeakTable
 
 TAGS = "fxdebug.guard"  # the metadata key of the tags on an output's autograd node
+SPENT = "fxdebug.spent"  # is in that metadata once a backward pass has freed the graph below
 
 
 class OutputTag:

@@ -64,6 +64,12 @@ def with_a_metric(loop):
     scores = loop.model(x) * loop.scale
     (scores - y).abs().mean().item()
     loop.update(F.mse_loss(scores, y))
+    scores.max(1)
+
+
+def discrete_episode(loop):
+    odds = [torch.distributions.Categorical(logits=loop.model(loop.batch()[0])) for _ in range(20)]
+    loop.update(-torch.stack([one.log_prob(one.sample()).sum() for one in odds]).mean())
 
 
 def decoding(loop):
@@ -73,7 +79,8 @@ def decoding(loop):
 
 
 @pytest.mark.parametrize(
-    "step", [lambda loop: loop.update(loop.loss()), with_loss_modules, episode, with_a_metric, decoding]
+    "step",
+    [lambda loop: loop.update(loop.loss()), with_loss_modules, episode, discrete_episode, with_a_metric, decoding],
 )
 def test_a_healthy_step_records_nothing(step, recorded):
     loop = Loop("cpu")
