@@ -98,7 +98,7 @@ def accumulate(mesh, folder):
         for step in range(1, LATE + 4):
             for is_last in (False, True):
                 is_bad = step == LATE + 3 and not is_last and dist.get_rank() == 1
-                block.function = slope_of_one_unit if is_bad else torch.tanh
+                block.function = (lambda x: (x * 0).sqrt()) if is_bad else torch.tanh
                 model.set_requires_gradient_sync(is_last)
                 model(torch.randn(3, 4)).square().mean().backward()
             optimiser.step()
