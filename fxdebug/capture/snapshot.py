@@ -75,9 +75,9 @@ class Contents:
         for name in itertools.filterfalse(BOOKKEEPING.__contains__, attributes):
             item = attributes[name]
             kind = type(item)
-            if kind in _LEAVES or id(item) in self._seen:
+            if kind in _LEAVES:
                 continue
-            if kind in _MUTABLE:
+            if kind in _MUTABLE and id(item) not in self._seen:
                 self._add_attribute(item)
             elif issubclass(kind, Tensor):
                 attributes[name] = self._held(item)
