@@ -5,9 +5,11 @@ and results are just held until the step ends, as long as they are small and no 
 so an operand in its memory is copied, and a result is screened before it is handed over.
 """
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from torch.nn import Parameter
 from fxdebug import compat
 from fxdebug.capture.specs import Spec
 from fxdebug.capture.stacks import FlatStack
-from fxdebug.capture.tape import Op, Scope
+from fxdebug.capture.tape import Scope
 from fxdebug.capture.values import LITERALS, Unheld
 from fxdebug.compat import next_sequence_nr
 from fxdebug.safety.interrupts import let_through
@@ -26,7 +28,7 @@ from fxdebug.tensors.containers import replace
 from fxdebug.tensors.reading import FLOATING
 
 _ROOM = 16 << 20  # bytes
-_ENTRY = 1024  # bytes, for the bookkeeping of each list of arguments
+_ENTRY = 1024  # bytes, for the bookkeeping of an entry, or of a list among its arguments
 _PIECE = 1 << 17  # bytes: a tensor in a larger storage may be a small piece of it
 _MANY_CALLS, _LONG = 16, 256  # and entries. What is held for longer costs the garbage collector much.
 _MAX_FILES = 48
@@ -35,138 +37,149 @@ _MAX_ITEMS = 1024  # of one argument
 _KEPT_AS_THEY_ARE = LITERALS | {slice, np.float32, np.float64, np.int32, np.int64}
 _SCREENABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _STRIDED = torch.strided
-_UNFINISHED = object()
+_grad_fn = operator.attrgetter("grad_fn")
+
+Begun = tuple[Any, ...]  # an entry's fields from `what` on, and then each of its arguments
 
 
-class Entry:
+class Entry(NamedTuple):
     """An op, a guarded call or the end of a scope, with all that it takes to record it later."""
 
-    __slots__ = (
-        "args", "copies", "end_node", "first_node", "func", "has_grad", "kwargs", "op", "result", "scope", "stack",
-        "what",
-    )  # fmt: skip
+    result: Any
+    end_node: int
+    what: Any
+    func: Any
+    scope: Scope
+    stack: FlatStack
+    has_grad: bool
+    first_node: int
+    kwargs: Any
+    copies: Sequence[tuple[Any, Any]]  # of the operands in NumPy's memory
+    args: Sequence[Any]
 
-    def __init__(self, what: Any, func: Any, args: Sequence[Any], kwargs: Any, stack: FlatStack, scope: Scope) -> None:
-        self.what, self.func = what, func
-        self.args, self.kwargs = args, kwargs
-        self.stack, self.scope = stack, scope
-        self.has_grad = is_grad_enabled()
-        self.first_node = self.end_node = next_sequence_nr()
-        self.result: Any = _UNFINISHED
-        self.copies: Sequence[tuple[Any, Any]] = ()  # of the operands in NumPy's memory
-        self.op: Op | None = None  # if it was recorded while it still ran
+    @classmethod
+    def of(cls, fields: Sequence[Any]) -> "Entry":
+        """The entry whose fields these are, with each argument as a field of its own."""
+        args_at = len(cls._fields) - 1
+        return cls._make((*fields[:args_at], fields[args_at:]))
 
-    @property
-    def has_returned(self) -> bool:
-        return self.result is not _UNFINISHED
-
-    def restore_operands(self) -> None:
-        """Put its copy in the place of each operand that NumPy has written to since."""
+    def operands(self) -> tuple[Any, Any]:
+        """Its arguments, with the copy in the place of each operand that NumPy has written to since."""
         old = {id(operand): copy for operand, copy in self.copies if _bytes_of(operand) != _bytes_of(copy)}
+        operands = self.args, self.kwargs
         for kind in (Tensor, np.ndarray) if old else ():
-            self.args, self.kwargs = replace((self.args, self.kwargs), kind, lambda item: old.get(id(item), item))
+            operands = replace(operands, kind, lambda item: old.get(id(item), item))
+        return operands
+
+
+_FIRST_NODE = Entry._fields.index("first_node") - Entry._fields.index("what")
 
 
 class Backlog:
-    """Call its methods with torch functions disabled. What it turns down has to be recorded at once."""
+    """Call its methods with torch functions disabled. What it turns down has to be recorded at once.
 
-    awaits_backward = False  # its last entry is a `backward` that is running
-    is_over = False  # that has ended its step
-    _calls = _last_call = 0  # how many are guarded calls, and the index of the last
+    An object for each entry would keep the garbage collector busy, so all their fields lie in one list.
+    """
+
+    running: Begun | None = None  # the op that has begun, and is not held yet
+    awaits_backward = False  # that is a `backward`
+    is_over = False  # it has ended its step
+    _calls = _last_call = 0  # how many entries are guarded calls, and the index of the last
     _holds_pieces = False  # of tensors or arrays, which they keep alive and which may be of any size
+    _copies: Sequence[tuple[Any, Any]] = ()  # for the entry that is being made
 
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self.entries = list(entries)
-        self.cleared = len(self.entries)  # so many have had their screen
-        self._copies: list[tuple[Any, Any]] = []  # for the entry that is being made
+    def __init__(self, earlier: "Backlog | None" = None) -> None:
+        """Of an earlier one it keeps the entries that the next call's inputs are likely to come from."""
+        self._fields: list[Any] = []
+        self._ends = [0]  # of the entries' fields
+        if earlier is not None and earlier._calls:
+            start = earlier._ends[earlier._last_call]
+            self._fields = earlier._fields[start:]
+            self._ends = [end - start for end in earlier._ends[earlier._last_call :]]
+        self.cleared = len(self._ends) - 1  # so many entries have had their screen
         self._room = _ROOM
-        self._own: set[int] = set()  # the ids of the results that lie in memory which is counted, and is torch's alone
+        self._own: set[int] = set()  # the ids of the tensors whose memory is counted, and is torch's alone
+        self._with_nodes: list[Tensor] = []  # the results of the entries in which autograd has made a node
         self._numbers: list[Tensor] = []  # the results that have had no screen yet: those without dimensions,
         self._arrays: list[Tensor] = []  # and the others
+
+    def entries(self) -> list[Entry]:
+        return [Entry.of(self._fields[start:end]) for start, end in itertools.pairwise(self._ends)]
+
+    def autograd_nodes(self) -> set[Any]:
+        """The nodes of its results."""
+        return set(map(_grad_fn, self._with_nodes)) - {None}
 
     @property
     def is_long(self) -> bool:
         """Whether a step that has no backward pass in sight should end."""
-        is_long = self._calls >= _MANY_CALLS and len(self.entries) > _LONG
+        is_long = self._calls >= _MANY_CALLS and len(self._ends) > _LONG
         return self._holds_pieces or self._room < _ROOM // 2 or is_long
 
-    def since_the_last_call(self) -> list[Entry]:
-        """The entries that the next call's inputs are likely to come from."""
-        return self.entries[self._last_call :] if self._calls else []
-
-    def autograd_nodes(self) -> set[Any]:
-        """The nodes of its results."""
-        nodes = set()
-        for entry in self.entries:
-            if entry.end_node != entry.first_node:
-                for tensor in (entry.result,) if type(entry.result) is Tensor else entry.result:
-                    nodes.add(tensor.grad_fn)
-        return nodes - {None}
-
-    def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: FlatStack, scope: Scope) -> Entry | None:
+    def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: FlatStack, scope: Scope) -> bool:
+        """Make it the running op, unless its operands don't fit."""
         if kwargs and ("out" in kwargs or kwargs.get("inplace") or (kwargs := self._named(kwargs, None)) is None):
-            return None
-        if (args := self._held(args, None)) is None:
-            return None
+            return False
+        for item in args:
+            if id(item) not in self._own and type(item) not in _KEPT_AS_THEY_ARE:
+                args = self._held(args, None)
+                if args is None:
+                    return False
+                break
         if spec.name in _TO_NUMPY:
             self._own.clear()
             if not self.is_clear():
-                return None
-        self.entries.append(entry := Entry(spec, func, args, kwargs, stack, scope))
-        if self._copies:
-            entry.copies, self._copies = self._copies, []
-        return entry
+                return False
+        self.running = spec, func, scope, stack, is_grad_enabled(), next_sequence_nr(), kwargs, self._copies, *args
+        self._copies = ()
+        return True
 
-    def end_op(self, entry: Entry, result: Any) -> bool:
-        """Hold an op's result, unless it doesn't fit."""
-        role = entry.what.role
+    def end_op(self, spec: Spec, args: Any, result: Any) -> bool:
+        """Hold the running op with its result, unless that doesn't fit."""
+        begun, role = self.running, spec.role
+        if begun is None:
+            return False
         if role == "read":
-            entry.result = None
-            return True
-        for tensor in result if isinstance(result, tuple) else (result,):
+            return self._add(begun, None, ())
+        tensors = result if isinstance(result, tuple) else (result,)
+        for tensor in tensors:
             if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not _STRIDED:
                 return False
             size, dtype = tensor.nbytes, tensor.dtype
             self._room -= size
-            if role != "view" or (entry.args and id(entry.args[0]) in self._own):
+            if role != "view" or (args and id(args[0]) in self._own):
                 self._own.add(id(tensor))
-            if dtype not in _SCREENABLE:
-                if dtype in FLOATING:
-                    return False
-            elif size and (role == "compute" or not _stays_finite(entry.args, dtype)):
-                (self._arrays if tensor.ndim else self._numbers).append(tensor)
-        if self._room < 0:
-            return False
-        entry.result, entry.end_node = result, next_sequence_nr()
-        return True
+            if dtype in _SCREENABLE:
+                if size and (role == "compute" or not _stays_finite(args, dtype)):
+                    (self._arrays if tensor.ndim else self._numbers).append(tensor)
+            elif dtype in FLOATING:
+                return False
+        return self._room >= 0 and self._add(begun, result, tensors)
 
     def begin_call(
         self, what: Any, args: Any, kwargs: Any, stack: FlatStack, scope: Scope, graph_size: float
-    ) -> Entry | None:
-        """The entry of a module's call, to be handed to `end_call`. An object such as a cache is not held."""
+    ) -> Begun | None:
+        """Begin a module's call, to be handed to `end_call`. An object such as a cache is not held."""
         if graph_size > self._room:
             return None
         self._room -= int(graph_size)
         args, kwargs = self._held(args, Unheld), kwargs and self._named(kwargs, Unheld)
-        return None if args is None or kwargs is None else Entry(what, None, args, kwargs, stack, scope)
+        if args is None or kwargs is None:
+            return None
+        return what, None, scope, stack, is_grad_enabled(), next_sequence_nr(), kwargs, (), *args
 
-    def end_call(self, entry: Entry, result: Tensor | Sequence[Tensor]) -> bool:
-        """Hold a call's results, which have had their screen, unless they don't fit."""
-        if self._held([result], Unheld) is None:
+    def end_call(self, begun: Begun, result: Any, tensors: list[Tensor]) -> bool:
+        """Hold a call with the tensors in its result, which have had their screen, unless they don't fit."""
+        if self._held(tensors, Unheld) is None:
             return False
-        entry.result, entry.end_node = result, next_sequence_nr()
-        self._last_call = len(self.entries)
-        self.entries.append(entry)
+        self._last_call = len(self._ends) - 1
         self._calls += 1
-        return True
+        return self._add(begun, result if type(result) is Tensor else tensors, tensors)
 
     def end_scope(self, scope: Scope, result: Any) -> bool:
         """Note that a module whose ops are here has returned, unless its result is none of theirs."""
-        if id(result) not in self._own:
-            return False
-        self.entries.append(Entry(scope, None, (), None, (), scope))
-        self.entries[-1].result = result
-        return True
+        begun = scope, None, scope, (), is_grad_enabled(), next_sequence_nr(), None, ()
+        return id(result) in self._own and self._add(begun, result, ())
 
     def is_clear(self) -> bool:
         """Whether no result so far holds NaN or +inf, and none is -inf as a loss might be. Any other -inf is a mask."""
@@ -178,7 +191,17 @@ class Backlog:
         except RuntimeError as error:  # a nested tensor
             let_through(error)
             return False
-        self._numbers, self._arrays, self.cleared = [], [], len(self.entries)
+        self._numbers, self._arrays, self.cleared = [], [], len(self._ends) - 1
+        return True
+
+    def _add(self, begun: Begun, result: Any, tensors: Sequence[Tensor]) -> bool:
+        fields, end_node = self._fields, next_sequence_nr()
+        if end_node != begun[_FIRST_NODE]:
+            self._with_nodes += tensors
+        fields += result, end_node, *begun
+        self._ends.append(len(fields))
+        self._room -= _ENTRY
+        self.running = None
         return True
 
     def _named(self, kwargs: dict[str, Any], stand_in: Callable[[str], Any] | None) -> dict[str, Any] | None:
@@ -190,7 +213,6 @@ class Backlog:
     def _held(self, items: Iterable[Any], stand_in: Callable[[str], Any] | None) -> list[Any] | None:
         """The items, with copies of the lists among them. None if they don't fit."""
         held = []
-        self._room -= _ENTRY
         for item in items:
             kind = type(item)
             if kind in _KEPT_AS_THEY_ARE or id(item) in self._own:
@@ -199,13 +221,14 @@ class Backlog:
                 if not item.is_cpu or item.layout is not _STRIDED:
                     return None
                 self._room -= item.nbytes
-                if not item.requires_grad:
-                    storage = item.untyped_storage()
-                    if not storage.resizable() or storage.is_shared():
-                        self._hold_foreign(item, is_of_an_op=stand_in is None)
-                    elif storage.nbytes() > _PIECE:
-                        self._holds_pieces = True
+                if item.requires_grad:  # so NumPy has no view of it
+                    self._own.add(id(item))
+                elif compat.has_foreign_memory(item) or item.is_shared():
+                    self._hold_foreign(item, is_of_an_op=stand_in is None)
+                elif item.untyped_storage().nbytes() > _PIECE:
+                    self._holds_pieces = True
             elif kind is list or kind is tuple:
+                self._room -= _ENTRY
                 if len(item) > _MAX_ITEMS or (inside := self._held(item, stand_in)) is None:
                     return None
                 item = kind(inside)
@@ -227,7 +250,7 @@ class Backlog:
             return
         self._room -= item.nbytes
         if is_of_an_op and self._room >= 0:
-            self._copies.append((item, item.clone() if isinstance(item, Tensor) else item.copy()))
+            self._copies = [*self._copies, (item, item.clone() if isinstance(item, Tensor) else item.copy())]
 
 
 def _bytes_of(item: Tensor | np.ndarray) -> bytes:

@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxdebug import compat
 from fxdebug.capture import context, graph_modules, specs, stacks
-from fxdebug.capture.backlog import Backlog, Entry
+from fxdebug.capture.backlog import Backlog
 from fxdebug.capture.fused_paths import fused_paths_kept
 from fxdebug.capture.modules import Site, tree_of
 from fxdebug.capture.nonfinite.taint import autocast_state
@@ -124,13 +124,13 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        op = entry = None
-        is_observed = False
+        op = None
+        is_waiting = is_observed = False
         try:
             spec = specs.known.get(func) or specs.describe(func)  # which spares each op a call
             if (self.is_between_calls or self.backlog) and spec.can_wait and ORDINARY.issuperset(types):
-                entry = self.put_off(spec, func, args, kwargs, _getframe(1))
-            if entry is not None or spec.role == "ignored":
+                is_waiting = self.put_off(spec, func, args, kwargs, _getframe(1))
+            if is_waiting or spec.role == "ignored":
                 pass
             elif spec.role == "size":
                 if self.backlog is None:
@@ -152,16 +152,14 @@ class Recorder(TorchFunctionMode):
             result = func(*args, **kwargs) if kwargs else func(*args)
         except Exception:
             modes = autocast_state(), torch.is_grad_enabled()  # noqa: F841 - read from this frame, after they are left
-            if entry is not None:
-                self.catch_up()
-                op = entry.op
+            if is_waiting:
+                op = self.stop_waiting()
             raise
         try:
-            if entry is not None:
-                if self.backlog is not None and self.backlog.end_op(entry, result):
+            if is_waiting:
+                if self.backlog is not None and self.backlog.end_op(spec, args, result):
                     return result
-                self.catch_up()
-                op = entry.op
+                op = self.stop_waiting()
             if op is not None and is_observed:
                 _hidden(self.finish, op, func, args, kwargs, result)
             elif op is not None:
@@ -222,8 +220,12 @@ class Recorder(TorchFunctionMode):
     def resume(self, *, has_updated: bool = False) -> None:
         """Called when that step has ended, or calls its closure."""
 
-    def put_off(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Entry | None:
-        """Add an op to the backlog, if it can wait there. Only a program's recorder is asked to."""
+    def put_off(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, caller: FrameType) -> bool:
+        """Begin an op in the backlog, if it can wait there. Only a program's recorder is asked to."""
+        raise NotImplementedError
+
+    def stop_waiting(self) -> Op | None:
+        """Catch up, and return the op that was put off last, for the caller to finish."""
         raise NotImplementedError
 
     def catch_up(self) -> None:

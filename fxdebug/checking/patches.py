@@ -29,7 +29,7 @@ from fxdebug.safety.interrupts import Steps, ensuring, switch
 from fxdebug.safety.weak import Ref
 from fxdebug.tensors import devices
 
-_PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
+_PLAIN = frozenset({Tensor, nn.Parameter, type(None), bool, int, float})
 
 
 def _module_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -251,6 +251,7 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(*compat.FUNCTION_APPLY, _FunctionApply),
     Patch(torch.jit.ScriptFunction, "__call__", _script_call),
     Patch(nn.functional, "handle_torch_function", _python_dispatch),
+    Patch(torch.functional, "handle_torch_function", _python_dispatch),
     Patch(*compat.METHOD_DISPATCH, _python_dispatch),
     Patch(torch.optim.Optimizer, "zero_grad", _zero_grad),
     Patch(nn.Module, "zero_grad", _zero_grad),

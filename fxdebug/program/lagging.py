@@ -8,7 +8,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -20,7 +20,7 @@ from fxdebug import compat
 from fxdebug.blame.harmless_metrics import metric_slots
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import specs
-from fxdebug.capture.backlog import Backlog, Entry
+from fxdebug.capture.backlog import Backlog, Begun, Entry
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.recorder import SCOPE_CODE
 from fxdebug.capture.stacks import unflatten, walk_flat
@@ -34,6 +34,7 @@ from fxdebug.safety import faults
 from fxdebug.tensors import devices, screen
 from fxdebug.tensors.containers import outputs_of
 
+_UNFINISHED = object()  # the result of an op that is still running
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -51,6 +52,7 @@ class LaggingRecorder(BlockRecorder):
     _is_catching_up = False
     _incidents_before = 0  # this tape
     _dropped: Backlog | None = None  # that of the step before, into whose graph a backward pass may yet reach
+    _running_op: Op | None = None  # that was put off, and has had to be begun before it returned
 
     @property
     def tape(self) -> Tape:
@@ -77,33 +79,42 @@ class LaggingRecorder(BlockRecorder):
     def _record_call(self, entry: Entry) -> Op | None:
         """Put a guarded call that has returned onto the tape, and return its node."""
 
-    def put_off(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Entry | None:
+    def put_off(self, spec: specs.Spec, func: Any, args: Any, kwargs: Any, caller: FrameType) -> bool:
         if not (self._may_lag and compat.runs_plainly()):
-            return None
+            return False
         backlog = self.backlog
         is_over = self.reporter.has_freed_its_graph if backlog is None else backlog.is_over
         if spec.name == "backward":
             if backlog is None or is_over or not (self.is_between_calls and backlog.is_clear()):
-                return None
+                return False
             backlog.awaits_backward = True
         elif is_over:
             backlog = self._next_backlog()
         if backlog is None:
-            return None
-        stack = () if self.scope.is_stock else walk_flat(caller, SCOPE_CODE)
-        return backlog.begin_op(spec, func, args, kwargs, stack, self.scope)
+            return False
+        scope = self.scope
+        stack = () if scope.is_stock else walk_flat(caller, SCOPE_CODE)
+        return backlog.begin_op(spec, func, args, kwargs, stack, scope)
+
+    def stop_waiting(self) -> Op | None:
+        self.catch_up()
+        op, self._running_op = self._running_op, None
+        return op
 
     def catch_up(self) -> None:
         backlog, self.backlog, self._dropped = self.backlog, None, None
         if backlog is None:
             return
-        cleared, scope = set(backlog.entries[: backlog.cleared]), self.scope
+        entries, scope = backlog.entries(), self.scope
+        if backlog.running is not None:
+            self._running_op = None
+            entries.append(Entry.of((_UNFINISHED, 0, *backlog.running)))
         try:
             self._is_catching_up = True
-            for has_grad, entries in itertools.groupby(backlog.entries, operator.attrgetter("has_grad")):
+            for has_grad, alike in itertools.groupby(enumerate(entries), lambda pair: pair[1].has_grad):
                 with compat.no_torch_function(), compat.grad_mode(has_grad=has_grad, is_inference=False):
-                    for entry in entries:
-                        self._record(entry, was_finite=entry in cleared)
+                    for index, entry in alike:
+                        self._record(entry, was_finite=index < backlog.cleared)
         finally:
             self.scope, self._is_catching_up = scope, False
         if backlog.is_over:
@@ -151,8 +162,8 @@ class LaggingRecorder(BlockRecorder):
         self._may_lag = may_lag and devices.in_use() is None
         self._incidents_before = self._count_incidents()
 
-    def _entry_for(self, check: Check, invocation: Invocation) -> Entry | None:
-        """A guarded call's entry, if it can wait in the backlog."""
+    def _entry_for(self, check: Check, invocation: Invocation) -> Begun | None:
+        """The beginning of a guarded call's entry, if it can wait in the backlog."""
         model = invocation.module
         if model is None or not self._may_lag or not check.plan.is_native or check.plan.is_compiled:
             return None
@@ -170,17 +181,18 @@ class LaggingRecorder(BlockRecorder):
             faults.contain(fault, "start recording")
             return None
 
-    def _end_entry(self, entry: Entry, result: Any) -> bool:
+    def _end_entry(self, begun: Begun, result: Any) -> bool:
         """Leave a call that has returned in the backlog, if it can wait there."""
-        call, tensors = entry.what.check.guarded_call, outputs_of(result)
+        waiting, tensors = begun[0], outputs_of(result)
+        call = waiting.check.guarded_call
         if call is None or self.backlog is None:
             return False
-        entry.what.guarded = weakref.ref(call)
-        has_lost_its_graph = entry.has_grad and not any(map(_requires_grad, tensors))  # its replay has to be kept
+        waiting.guarded = weakref.ref(call)
+        has_lost_its_graph = call.start.has_grad and not any(map(_requires_grad, tensors))  # its replay has to be kept
         if has_lost_its_graph or screen.read_nonfinite(tensors):
             return False
         metric_slots(tensors, call.check.model)  # which remembers them for an evaluation
-        return self.backlog.end_call(entry, result if type(result) is Tensor else tensors)
+        return self.backlog.end_call(begun, result, tensors)
 
     def _backlog_for(self, module: nn.Module) -> Backlog | None:
         """The backlog that takes a guarded call, if any does. Call this with torch functions disabled."""
@@ -191,7 +203,7 @@ class LaggingRecorder(BlockRecorder):
             if backlog.is_long and not self._has_a_graph():
                 self._screen_backlog()
                 if self.backlog is not None:
-                    return self._next_backlog(backlog.since_the_last_call())
+                    return self._next_backlog(keeps_the_last_call=True)
             return self.backlog
         if self._is_step_over(module):
             return self._next_backlog()
@@ -199,7 +211,7 @@ class LaggingRecorder(BlockRecorder):
             self.backlog = Backlog()
         return self.backlog
 
-    def _next_backlog(self, kept: Sequence[Entry] = ()) -> Backlog | None:
+    def _next_backlog(self, *, keeps_the_last_call: bool = False) -> Backlog | None:
         """End a step, and drop its backlog. Its tape will do for the next, if nothing was recorded or reported."""
         dropped, self.backlog = self.backlog, None
         if dropped is not None and not self._tape.ops and self._incidents_before == self._count_incidents():
@@ -209,7 +221,7 @@ class LaggingRecorder(BlockRecorder):
         else:
             self.start_new_tape()
         if self._may_lag:
-            self.backlog = Backlog(kept)
+            self.backlog = Backlog(dropped if keeps_the_last_call else None)
             self._dropped = dropped if dropped is not None and dropped.is_over else None
         return self.backlog
 
@@ -229,10 +241,12 @@ class LaggingRecorder(BlockRecorder):
             elif isinstance(entry.what, _WaitingCall):
                 op = self._record_call(entry)
             elif not self._tape.broken:
-                entry.restore_operands()
-                op = entry.op = self.begin(entry.what, entry.args, entry.kwargs, unflatten(entry.stack))
-                if op is not None and entry.has_returned:
-                    self.finish(op, entry.func, entry.args, entry.kwargs, entry.result)
+                args, kwargs = entry.operands()
+                op = self.begin(entry.what, args, kwargs, unflatten(entry.stack))
+                if entry.result is _UNFINISHED:
+                    self._running_op = op
+                elif op is not None:
+                    self.finish(op, entry.func, args, kwargs, entry.result)
             if op is not None:
                 op.first_node, op.end_node = entry.first_node, entry.end_node
                 if was_finite and op.spec.role != "view":

@@ -13,7 +13,7 @@ from fxdebug.calls.errors import is_reported
 from fxdebug.calls.invocation import Invocation
 from fxdebug.calls.recording import blame_for, handlers
 from fxdebug.capture import context, specs
-from fxdebug.capture.backlog import Entry
+from fxdebug.capture.backlog import Begun, Entry
 from fxdebug.capture.context import thread
 from fxdebug.capture.modules import tree_of
 from fxdebug.capture.recorder import Recorder, SeparateCall
@@ -177,7 +177,7 @@ class ProgramRecorder(LaggingRecorder):
         self.start_new_tape()
         return True
 
-    def _begin_call(self, check: Check, invocation: Invocation, is_inline: bool) -> Entry | None:
+    def _begin_call(self, check: Check, invocation: Invocation, is_inline: bool) -> Begun | None:
         """Get ready for a call. Returns its entry, if it is guarded and can wait in the backlog."""
         model, entry = invocation.module, None
         if check.is_folded and not self.reporter.bad_outputs:
@@ -191,7 +191,7 @@ class ProgramRecorder(LaggingRecorder):
             note_inputs(self.reporter.check, model, invocation.args, invocation.kwargs)
         return entry
 
-    def _record_unless_healthy(self, entry: Entry | None, result: Any) -> bool:
+    def _record_unless_healthy(self, entry: Begun | None, result: Any) -> bool:
         """Leave a call in the backlog if its output is finite and not large. Returns whether it is on the tape."""
         if entry is None:
             self._screen_backlog()
@@ -199,8 +199,7 @@ class ProgramRecorder(LaggingRecorder):
         if self._end_entry(entry, result):
             return False
         self.catch_up()
-        entry.result, entry.end_node = result, compat.next_sequence_nr()
-        return self._record_call(entry) is not None
+        return self._record_call(Entry.of((result, compat.next_sequence_nr(), *entry))) is not None
 
     def _prepare_call(self, check: Check, model: nn.Module | None) -> None:
         """Make the tape ready for a call."""
