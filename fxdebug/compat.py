@@ -129,6 +129,10 @@ def runs_plainly() -> bool:
     return not (is_intercepted or _C._is_any_autocast_enabled() or _C._is_tracing())
 
 
+def is_any_autocast_on() -> bool:
+    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # which the first leaves out
+
+
 def has_mode(mode: object) -> bool:
     return id(mode) in map(id, map(_mode_at, range(function_mode_count())))
 
@@ -291,9 +295,6 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
-
-
-tensor_registries = operator.itemgetter("_buffers", "_parameters")  # from a module's `__dict__`
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

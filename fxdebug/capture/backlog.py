@@ -223,9 +223,9 @@ class Backlog:
                 self._room -= item.nbytes
                 if item.requires_grad:  # so NumPy has no view of it
                     self._own.add(id(item))
-                elif compat.has_foreign_memory(item) or item.is_shared():
+                elif not (storage := item.untyped_storage()).resizable() or storage.is_shared():
                     self._hold_foreign(item, is_of_an_op=stand_in is None)
-                elif item.untyped_storage().nbytes() > _PIECE:
+                elif storage.nbytes() > _PIECE:
                     self._holds_pieces = True
             elif kind is list or kind is tuple:
                 self._room -= _ENTRY

@@ -69,7 +69,7 @@ class Contents:
         attributes = state.copy()
         self._copies.append((state, attributes))
         self._objects[id(module)] = module
-        for registry in compat.tensor_registries(state):
+        for registry in (compat.own_buffers(module), compat.own_parameters(module)):
             if registry:
                 self._copies.append((registry, registry.copy()))
         for name in itertools.filterfalse(BOOKKEEPING.__contains__, attributes):

@@ -21,7 +21,7 @@ from fxdebug.capture.patching import Change, Hook, Patch
 from fxdebug.checking import backward, call_start, clipping, grad_scalers, job_lifecycle, optimiser_hooks
 from fxdebug.compat import COMPILE_WRAPPER_KEY, dynamo_callback, set_dynamo_callback
 from fxdebug.guard import collectives, whole_weights
-from fxdebug.guard.calls import awaiting
+from fxdebug.guard.calls import are_any_tagged
 from fxdebug.job.job import Job
 from fxdebug.job.observer import Load
 from fxdebug.safety import faults, recursion_limit, tracebacks, warning_places
@@ -101,7 +101,7 @@ def _engine_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         job = Job.current
-        is_ours = bool(awaiting or handlers or job.loop.calls_since_backward) or thread.guarded is not None
+        is_ours = job.loop.calls_since_backward or handlers or thread.guarded is not None or are_any_tagged()
         if kwargs.get("accumulate_grad"):
             if thread.preserved is not None:
                 thread.preserved.leaves_below(roots)

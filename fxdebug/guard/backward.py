@@ -18,7 +18,7 @@ from fxdebug.capture.backward.scale import Scale, is_a_usual_scale
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW, Tape
 from fxdebug.guard import collectives, replay, replay_check, whole_weights
-from fxdebug.guard.calls import SPENT, TAGS, GuardedCall, awaiting
+from fxdebug.guard.calls import SPENT, TAGS, GuardedCall, are_any_tagged
 from fxdebug.guard.doubtful_results import complaint, doubtful_results
 from fxdebug.job.check import Check
 from fxdebug.job.job import latest_step
@@ -60,7 +60,7 @@ class Guards:
 
     @classmethod
     def find(cls, watched: BackwardPass) -> "Guards | None":
-        has_tags = bool(awaiting)
+        has_tags = are_any_tagged()
         if thread.guarded is None and not has_tags:
             return None
         guards = cls(watched)
@@ -190,10 +190,12 @@ class Guards:
     def release(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        if not self._call.retains_graph:
-            for call in self._arrived:
-                call.end_backward()
-            for node in () if self._call.inputs else self._outputs:
+        if self._call.retains_graph:
+            return
+        for call in self._arrived:
+            call.end_backward()
+        if not self._call.inputs:
+            for node in self._outputs:
                 node.metadata[SPENT] = True
 
     def _add_step(self, step: GuardedCall) -> None:

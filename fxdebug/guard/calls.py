@@ -1,6 +1,5 @@
 """The guarded calls that a backward pass may still reach."""
 
-import functools
 import weakref
 from collections.abc import Callable
 
@@ -11,11 +10,13 @@ from fxdebug.calls.invocation import Invocation
 from fxdebug.capture.tape import Tape
 from fxdebug.guard.starting_point import StartingPoint
 from fxdebug.job.check import Check
-from fxdebug.job.guard_memory import MAX_AWAITING
+from fxdebug.job.guard_memory import MAX_AWAITING, GuardMemory
 from fxdebug.safety.weak import WeakTable
 
 TAGS = "fxdebug.guard"  # the metadata key of the tags on an output's autograd node
 SPENT = "fxdebug.spent"  # is in that metadata once a backward pass has freed the graph below
+
+_memories: WeakTable[GuardMemory, None] = WeakTable()  # of the models that have left a tag
 
 
 class OutputTag:
@@ -25,8 +26,13 @@ class OutputTag:
     can't see a cycle through autograd. So the model's `GuardMemory` owns the call, for as long as the tag lives.
     """
 
-    def __init__(self, call: "GuardedCall") -> None:
-        self.call: Callable[[], GuardedCall | None] = weakref.ref(call)
+    def __init__(self, memory: GuardMemory) -> None:
+        self._memory = weakref.ref(memory)
+
+    def call(self) -> "GuardedCall | None":
+        if (memory := self._memory()) is None:
+            return None
+        return memory.awaiting_backward.get(self) or _revive(memory.after_backward.get(self))
 
 
 class GuardedCall:
@@ -46,7 +52,7 @@ class GuardedCall:
 
     def await_backward(self, outputs: list[Tensor]) -> None:
         """Leave a tag on each output's node, with the output's index and its slot in that node."""
-        tag = OutputTag(self)
+        tag = OutputTag(self.memory)
         for index, tensor in enumerate(outputs):
             if tensor.requires_grad and compat.gradient_slot(tensor):
                 self._tag = weakref.ref(tag)
@@ -57,7 +63,8 @@ class GuardedCall:
         if self._tag is not None:
             self.memory.awaiting_backward[tag] = self
             self.memory.awaiting_backward.keep_latest(MAX_AWAITING)
-            awaiting[self] = None
+            if self.memory not in _memories:
+                _memories[self.memory] = None
 
     def end_backward(self) -> None:
         """Let go, as the graph is freed. The default mode keeps enough to explain a second pass through it."""
@@ -66,14 +73,13 @@ class GuardedCall:
             return
         self.memory.awaiting_backward.pop(tag)
         if self.check.plan.is_automatic and self.start.invocation.module is not None:
-            self.memory.after_backward[tag] = finished = _FinishedCall(self)
-            tag.call = functools.partial(_revive, weakref.ref(finished))
-            awaiting[finished] = None
+            self.memory.after_backward[tag] = _FinishedCall(self)
 
     def kept_until_the_next(self) -> "Callable[[], GuardedCall | None]":
         """Keep a module's call that gave no graph, and so has no tag, until the next. Returns what gives it back."""
         self.memory.after_backward[self.memory] = finished = _FinishedCall(self)
-        return functools.partial(_revive, weakref.ref(finished))
+        ref = weakref.ref(finished)
+        return lambda: _revive(ref())
 
 
 class _FinishedCall:
@@ -88,9 +94,8 @@ class _FinishedCall:
         self.function = invocation.call
 
 
-def _revive(ref: "weakref.ref[_FinishedCall]") -> GuardedCall | None:
+def _revive(finished: _FinishedCall | None) -> GuardedCall | None:
     """The call, as if it began from the model's present state. A replay from there still makes the same graph."""
-    finished = ref()
     if finished is None or (model := finished.model()) is None:
         return None
     call = GuardedCall(finished.check, Invocation(finished.function, model, *finished.rest))
@@ -99,4 +104,11 @@ def _revive(ref: "weakref.ref[_FinishedCall]") -> GuardedCall | None:
     return call
 
 
-awaiting: WeakTable[GuardedCall | _FinishedCall, None] = WeakTable()  # of all models
+def awaiting() -> list[GuardedCall]:
+    """The calls of all models that have not had their backward pass."""
+    return [call for memory, _ in _memories.items() for _, call in memory.awaiting_backward.items()]
+
+
+def are_any_tagged() -> bool:
+    """Whether a backward pass may meet a guarded call."""
+    return any([memory.awaiting_backward or memory.after_backward for memory, _ in _memories.items()])  # noqa: C419

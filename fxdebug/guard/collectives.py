@@ -139,5 +139,4 @@ def _call_of_the_node() -> GuardedCall | None:
     if (node := compat.running_autograd_node()) is None:
         return None
     number = compat.sequence_nr(node)
-    calls = (call for call, _ in awaiting.items() if isinstance(call, GuardedCall))
-    return next((call for call in calls if call.start.first_node <= number < call.start.end_node), None)
+    return next((call for call in awaiting() if call.start.first_node <= number < call.start.end_node), None)

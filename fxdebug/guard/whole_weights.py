@@ -18,7 +18,7 @@ from fxdebug.capture.context import thread
 from fxdebug.capture.patching import Patch
 from fxdebug.compat_fsdp import Unit
 from fxdebug.guard import room
-from fxdebug.guard.calls import GuardedCall, awaiting
+from fxdebug.guard.calls import GuardedCall, are_any_tagged
 from fxdebug.safety import faults
 from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import screen
@@ -159,7 +159,7 @@ def _first_screening(original: Callable[..., None]) -> Callable[..., None]:
     def reduce(*args: Any) -> None:
         with faults.contained("screen a gradient"):
             unit = compat_fsdp.unit_among(args)
-            if unit is not None and unit.key in _kept and awaiting:
+            if unit is not None and unit.key in _kept and are_any_tagged():
                 _screen(unit, _kept[unit.key])
         original(*args)
 

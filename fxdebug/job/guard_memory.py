@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from typing import Any
 
 from fxdebug.safety.weak import WeakTable
 
@@ -34,7 +35,5 @@ class GuardMemory:
         self.meant: set[Hashable] = set()  # a replay has shown that results which look so were no fault
         # It owns each call for as long as the call's tag lives. The `CheckedModel` owns this, so that the
         # garbage collector can free a model that is dropped while a call still waits.
-        self.awaiting_backward: WeakTable[object, object] = WeakTable()
-        self.after_backward: WeakTable[object, object] = (
-            WeakTable()
-        )  # likewise, those that have had it, until the next call
+        self.awaiting_backward: WeakTable[object, Any] = WeakTable()
+        self.after_backward: WeakTable[object, Any] = WeakTable()  # those that have had it, until the next call

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.blame.blame import Blame
-from fxdebug.capture.tape import Op, Value
+from fxdebug.capture.backward.hooks import leaves_behind
+from fxdebug.capture.tape import OUTSIDE, Op, Value
 from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.safety.weak import Ref
 from fxdebug.schema.wording import OF_VALUES
@@ -35,7 +36,12 @@ class Incident:
     is_a_mistake: bool = False
     has_spread: bool = False  # the user has been told that it reached the weights
     successor: TrackedOptimiser | None = None  # a newer optimiser that has gone on with its weights
-    weights: list[Ref] = field(default_factory=list)  # of the models in which it last happened
+    weights: list[Ref] = field(default_factory=list)  # of the models in which it happened, and those that it spread to
+
+    def add_weights(self, weights: Iterable[Tensor]) -> None:
+        known = {id(ref()): ref for ref in self.weights if ref() is not None}
+        known |= {id(weight): Ref(weight) for weight in weights if id(weight) not in known}
+        self.weights = list(known.values())
 
     def has_spoiled_weights(self) -> bool:
         """Whether one of its weights is spoiled. That one moves to the front, so that asking again is one read."""
@@ -85,9 +91,7 @@ class Incidents:
         if incident.is_nonfinite:
             self.latest = incident
         if blame is not None:
-            known = {id(ref()): ref for ref in incident.weights if ref() is not None}
-            known |= {id(weight): Ref(weight) for weight in _weights_in(blame) if id(weight) not in known}
-            incident.weights = list(known.values())
+            incident.add_weights(_weights_in(blame))
 
     def end_latest(self) -> None:
         """Note that a step has gone well, so that no later failure follows from an earlier one."""
@@ -104,7 +108,7 @@ class Incidents:
         if blame.kind == "exception" and not (blame.tape.readable and is_of_values):
             return None
         known = {id(ref()) for ref in latest.weights}
-        shared = [weight for weight in blame.tape.weights() if id(weight) in known]
+        shared = [weight for weight in (*blame.tape.weights(), *_weights_behind(red)) if id(weight) in known]
         is_a_buffer = isinstance(red, Value) and red.owner is not None and not red.is_parameter
         is_spoiled = blame.phase != "update" and any(map(_is_spoiled, shared))
         return latest if is_spoiled or (shared and is_a_buffer) else None
@@ -114,6 +118,12 @@ def _weights_in(blame: Blame) -> list[Tensor]:
     """Those of its tape, and those of a failed update, which the graph of a model alone may lack."""
     updated = blame.red.inputs if blame.phase == "update" and isinstance(blame.red, Op) else []
     return [*blame.tape.weights(), *(weight for value in updated if (weight := value.tensor()) is not None)]
+
+
+def _weights_behind(red: Op | Value | None) -> list[Tensor]:
+    """Those from which a tensor was computed before its tape began, as one is that outlasts a backward pass."""
+    tensor = red.tensor() if isinstance(red, Value) and red.op == OUTSIDE else None
+    return [] if tensor is None else leaves_behind(tensor)
 
 
 def _is_spoiled(weight: Tensor | None) -> bool:

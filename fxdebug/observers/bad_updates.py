@@ -29,6 +29,8 @@ class BadUpdates(Observer):
             return
         check = trained.check
         if update.is_explained:
+            if spoiled is not None and check.incidents.latest is not None:
+                check.incidents.latest.add_weights(spoiled.weights)
             if spoiled is not None and spoiled.is_the_first:
                 publish.mention_spread(check, update.number)
         elif spoiled is not None:

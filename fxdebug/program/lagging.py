@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fxdebug import compat
 from fxdebug.blame.harmless_metrics import metric_slots

@@ -112,9 +112,11 @@ def is_fresh_result_surely_finite(result: Tensor) -> bool:
 
 
 def _numbers_in(tensor: Tensor) -> list[float]:
-    numbers: list[Any] = [tensor.tolist()]
-    for _ in range(tensor.ndim):
-        numbers = list(itertools.chain.from_iterable(numbers))
+    numbers: Any = tensor.tolist()
+    if type(numbers) is not list:
+        return [numbers]
+    while type(numbers[0]) is list:
+        numbers = sum(numbers, [])  # noqa: RUF017 - they are few
     return numbers
 
 

@@ -32,7 +32,7 @@ def recorded(monkeypatch):
 def test_a_late_fault_gets_the_reports_of_a_trace(name, monkeypatch):
     expected = diagnoses(FAULTS[name], "run trace", LATE)
     monkeypatch.setattr(weight_reads, "_FIRST_STEPS", 2)
-    assert expected and expected[0].red
+    assert len(expected) == 1 and expected[0].red
     assert diagnoses(FAULTS[name], "run auto", LATE) == expected
 
 
@@ -47,6 +47,18 @@ def test_its_healthy_twin_is_silent_and_identical(name, reports):
             FAULTS[name](checked, False)
     assert_identical(checked.model.state_dict(), plain.model.state_dict())
     assert not reports.exists()
+
+
+def test_a_nan_from_outside_is_news_though_another_has_spoiled_the_weights():
+    def step(loop, is_bad):
+        with torch._C.DisableTorchFunction():  # as in an extension
+            offset = torch.full((), torch.nan if loop.kept else 0.0, requires_grad=True) * 2
+        (loop.critic(loop.batch()[1]).mean() + offset).backward()
+        if not loop.kept:
+            FAULTS["infinite_slope_in_the_loss"](loop, is_bad)
+        loop.kept = loop.kept or is_bad
+
+    assert [one.red for one in diagnoses(step, "run auto", LATE)] == [("", "sqrt"), ("", "tensor")]
 
 
 def episode(loop):

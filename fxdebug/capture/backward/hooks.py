@@ -23,23 +23,33 @@ from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import screen
 from fxdebug.tensors.screen import are_gradients_surely_finite
 
+_GENTLE_EVERY = 8  # levels of a graph
+
 
 def walk(roots: Sequence[Any], is_an_end: Callable[[Any], bool] | None = None) -> dict[Any, int]:
     """Every autograd node from the roots down to the ends, with the number of gradients that it is sent."""
     senders = dict.fromkeys(roots, 2)  # as if a sum, so that the caller's own gradient is screened too
-    inner = list(senders)
-    for node in inner:
-        if is_an_end is not None and is_an_end(node):
-            continue
-        for child, _ in node.next_functions:
-            if child in senders:
-                senders[child] += 1
-            elif child is not None:
-                senders[child] = 1
-                if type(child) is not AccumulateGrad:
-                    inner.append(child)
-    for node in inner[SHALLOW:]:
-        compat.free_gently(node)
+    level, depth = list(senders), 0
+    links = []  # every long chain of nodes has some: it passes one of these levels, or a node with several senders
+    while level:
+        above, level, depth = level, [], depth + 1
+        for node in above:
+            if is_an_end is not None and is_an_end(node):
+                continue
+            for child, _ in node.next_functions:
+                if child in senders:
+                    senders[child] += 1
+                    if senders[child] == 2:
+                        links.append(child)
+                elif child is not None:
+                    senders[child] = 1
+                    if type(child) is not AccumulateGrad:
+                        level.append(child)
+        if depth % _GENTLE_EVERY == 0:
+            links += level
+    if len(senders) > SHALLOW:
+        for node in links:
+            compat.free_gently(node)
     return senders
 
 
@@ -262,11 +272,10 @@ def _tapes_in(nodes: Iterable[Any], wanted: WeakTable[Tape, Any]) -> list[Tape]:
     found: dict[Tape, None] = {}
     most = len(wanted)
     for node in nodes:
-        metadata = None if type(node) is AccumulateGrad else node.metadata
-        if not metadata:
+        if type(node) is AccumulateGrad or not (metadata := node.metadata):
             continue
         tape = metadata[PIN][0] if PIN in metadata else metadata.get(TAG)
-        if tape not in found and tape in wanted:
+        if tape is not None and tape not in found and tape in wanted:
             found[tape] = None
             if len(found) == most:
                 break

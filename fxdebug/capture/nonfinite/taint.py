@@ -446,6 +446,8 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def autocast_state() -> dict[str, torch.dtype]:
     """The dtype of each device type for which autocast is on."""
+    if not compat.is_any_autocast_on():
+        return {}
     devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
     return {device: torch.get_autocast_dtype(device) for device in devices}
 
