@@ -1,12 +1,11 @@
 """Every use of torch's private API, so that a new torch release has few files to check.
 
-Those of torch.compile that `compare` needs are in compat_compiler.py, those of torch.distributed in
-compat_distributed.py, and FSDP's in compat_fsdp.py. One more private name stands elsewhere: fx reads `_is_impure` off
-the classes in tracing/runtime.py.
+The files beside this one have those of the compiler that `compare` needs, of fx's graphs, of the DataLoader, of
+torch.distributed and of FSDP. One more private name stands elsewhere: fx reads `_is_impure` off the classes in
+tracing/runtime.py.
 """
 
 import contextlib
-import copy
 import functools
 import itertools
 import operator
@@ -19,9 +18,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.fx import _pytree as fx_pytree
 from torch.utils import _python_dispatch, checkpoint
-from torch.utils.data import dataloader
 
 from fxdebug.safety.interrupts import Steps, ensuring, let_through, suppress, switch
 
@@ -82,11 +79,6 @@ METHOD_DISPATCH = (torch._tensor, "handle_torch_function")  # from those methods
 MODE_POP = (torch.overrides, "_pop_mode_temporarily")  # around each call of a mode from torch's Python code
 TOTAL_NORM = (nn.utils.clip_grad, "_get_total_norm")  # the two halves of `clip_grad_norm_`
 CLIP_TO_NORM = (nn.utils.clip_grad, "_clip_grads_with_norm_")
-NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
-NEXT_INDICES = (dataloader._BaseDataLoaderIter, "_next_index")
-WORKER_CHECK = (dataloader._utils.signal_handling, "_error_if_any_worker_fails")  # raises for one that has died
-WORKER_ERROR = (torch._utils.ExceptionWrapper, "__init__")  # the wrapper takes an error from a worker to the loop
-LOADER_FILE = dataloader.__file__
 # From torch 2.14 `Function.apply` is the C++ one, and a stored `apply` no longer passes any patch.
 APPLY_IS_NATIVE = not isinstance(torch.autograd.Function.__dict__["apply"], classmethod)
 FUNCTION_APPLY = (torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction, "apply")
@@ -662,61 +654,6 @@ def has_unpack_hooks(node: Any) -> bool:
     return any(getattr(item, "unpack_hook", True) is not None for group in groups for item in group)
 
 
-# Data loaders
-
-
-def batch_being_sent(batches: Any) -> int | None:
-    """Which batch of its epoch an iterator is about to ask a worker for. None if it has no workers."""
-    return getattr(batches, "_send_idx", None)
-
-
-def batch_just_received(batches: Any) -> int | None:
-    """Which batch an iterator has just returned. None if it has no workers, and -1 if they deliver out of order."""
-    if not hasattr(batches, "_rcvd_idx"):
-        return None
-    return batches._rcvd_idx - 1 if batches._in_order else -1
-
-
-def workers_of(batches: Any) -> tuple[int, bool]:
-    """How many workers an iterator has, and whether the user's own function sets each of them up."""
-    return batches._num_workers, getattr(batches, "_worker_init_fn", None) is not None
-
-
-def batches_given(batches: Any) -> int:
-    return int(batches._num_yielded)
-
-
-def source_of(batches: Any) -> tuple[Any, Any, bool]:
-    """An iterator's data set, its collate function, and whether it batches the samples itself."""
-    return batches._dataset, batches._collate_fn, batches._auto_collation
-
-
-def workers_with_tasks(batches: Any) -> list[tuple[Any, list[int]]]:
-    """Each worker's process, with the numbers of the batches that it has yet to deliver."""
-    tasks = sorted(dict(getattr(batches, "_task_info", {})).items())
-    workers = enumerate(getattr(batches, "_workers", ()))
-    return [(process, [number for number, task in tasks if task == (at,)]) for at, process in workers]
-
-
-def is_fetch(code: Any) -> bool:
-    """Whether this code gets a batch's samples from the data set, and collates them."""
-    return code.co_name == "fetch" and code.co_filename == dataloader._utils.fetch.__file__
-
-
-def index_being_fetched(code: Any, variables: dict[str, Any]) -> list[Any]:
-    """The index at which such code's loop stands, if it is this code. From Python 3.12 an exception takes it away."""
-    return [variables["idx"]] if code.co_filename == dataloader._utils.fetch.__file__ and "idx" in variables else []
-
-
-def is_worker_loop(code: Any) -> bool:
-    return code.co_name == "_worker_loop"
-
-
-def state_of_a_fetch(variables: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """From the variables of such code: its fetcher, the batch's indices, and the samples if it has any yet."""
-    return variables["self"], variables["possibly_batched_index"], variables.get("data")
-
-
 # Memory
 
 
@@ -735,7 +672,7 @@ def allocated_on(kind: str, index: int) -> int:
     return int(_C._accelerator_getDeviceStats(index)["allocated_bytes"]["all"]["current"])
 
 
-# Compilers and graphs
+# Compilers
 
 
 def is_being_traced() -> bool:
@@ -746,11 +683,6 @@ def is_being_traced() -> bool:
     if dispatch_mode_count() and _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None:
         return True
     return bool(is_compiling() or _C._is_tracing() or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
-
-
-def is_compilers_graph(module: nn.Module) -> bool:
-    """Whether it is a piece of compiled code, which takes its arguments in one list and empties that."""
-    return isinstance(module, torch.fx.GraphModule) and type(module.graph._codegen).__name__ == "_BoxedCodeGen"
 
 
 def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:
@@ -809,100 +741,3 @@ def name_being_compiled() -> str:
     module = next((variable for variable in variables if isinstance(variable, nn.Module)), None)
     name = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$|[<>]", "", frame.f_code.co_name)
     return name if module is None else type(module).__name__
-
-
-def state_path(placeholder: torch.fx.Node) -> str:
-    """The path of the parameter or buffer that Dynamo passes in here, or nothing for any other input."""
-    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", "")
-    source = str(name() if callable(name) else name)  # L['self']._modules['fc']._parameters['weight']
-    if "._parameters[" not in source and "._buffers[" not in source:
-        return ""
-    return plain_path(source.replace("._parameters", "").replace("._buffers", ""))
-
-
-def plain_path(path: str) -> str:
-    """`layers.0.fc` for Dynamo's `L['self']._modules['layers'][0].fc`."""
-    if path.partition(".")[0] == "_export_root":  # as in a subgraph of a strict export
-        return path.partition(".")[2]
-    if not path.startswith(("L[", "G[", "getattr(")):
-        return path
-    path = path.replace("L['args'][0]", "L['self']")  # a forward behind a decorator
-    for noise in ("getattr(", "._modules", ")", "'", '"', "]"):
-        path = path.replace(noise, "")
-    return ".".join(path.replace("[", ".").replace(", ", ".").split(".")[2:])
-
-
-def flatten_graph_inputs(graph: torch.fx.Graph, values: list[Any]) -> list[Any] | None:
-    """One value per placeholder, if the graph takes nested inputs as an exported one does; else None."""
-    info = getattr(graph._codegen, "pytree_info", None)
-    if info is None:
-        return None
-    spec = info.in_spec
-    parts = [spec.child(i) if hasattr(spec, "child") else spec.children_specs[i] for i in range(spec.num_children)]
-    if spec.type is tuple and [part.type for part in parts] == [tuple, dict]:
-        positional = parts[0].num_children
-        named = dict(zip(parts[1].context, values[positional:], strict=False))
-        return list(fx_pytree.tree_flatten_spec((tuple(values[:positional]), named), spec))
-    return list(fx_pytree.tree_flatten_spec(values, spec))
-
-
-def saved_for_backward(graph: torch.fx.Graph) -> list[bool]:
-    """For each result of one of AOTAutograd's forward graphs, whether only the backward graph takes it."""
-    outputs = graph.find_nodes(op="output")
-    described = outputs[0].meta.get("desc") if outputs else None
-    return [type(one).__name__.startswith("SavedForBackwards") for one in described or ()]
-
-
-def takes_a_list(function: Any) -> Any:
-    """Tell AOTAutograd that a function takes its arguments in one list."""
-    function._boxed_call = True
-    return function
-
-
-def unguarded_module(program: torch.export.ExportedProgram) -> nn.Module:
-    """An exported program's module, without its checks of the inputs' sizes."""
-    module: Any = program.module(check_guards=False)
-    module.validate_inputs = False
-    return module
-
-
-def empty_graph_like(graph: torch.fx.Graph) -> torch.fx.Graph:
-    """A graph without nodes that takes its inputs, returns its outputs and generates its code as this one does."""
-    empty = torch.fx.Graph(tracer_cls=graph._tracer_cls, tracer_extras=graph._tracer_extras)
-    empty.set_codegen(copy.copy(graph._codegen))
-    return empty
-
-
-def copy_of_real_or_fake(tensor: Tensor) -> Tensor:
-    """A fake tensor has no values to copy, and stays in its mode."""
-    from torch.fx.experimental.proxy_tensor import snapshot_fake
-
-    is_fake = isinstance(tensor, torch._subclasses.FakeTensor)
-    copied: Any = snapshot_fake(tensor) if is_fake else tensor.detach().clone()
-    return copied.requires_grad_() if tensor.requires_grad else copied
-
-
-def unflattens_its_outputs(module: nn.Module) -> bool:
-    """Whether its generated code nests what its graph returns, as that of an exported program does."""
-    return isinstance(module, torch.fx.GraphModule) and hasattr(module.graph._codegen, "pytree_info")
-
-
-def is_lazy_graph_module(module: torch.fx.GraphModule) -> bool:
-    """Whether it generates its code only when that is first needed."""
-    return isinstance(module, torch.fx._lazy_graph_module._LazyGraphModule)
-
-
-GraphModuleCall = torch.fx.graph_module._WrappedCall  # which prints a traceback if the generated code raises
-
-
-def call_quietly(wrapper: Any, module: torch.fx.GraphModule, /, *args: Any, **kwargs: Any) -> Any:
-    """What a `GraphModuleCall` does, but for that."""
-    if wrapper.cls_call is None:
-        return super(wrapper.cls, module).__call__(*args, **kwargs)
-    return wrapper.cls_call(module, *args, **kwargs)
-
-
-def generate_code(module: torch.fx.GraphModule) -> torch.fx.graph.PythonCode | None:
-    """What `recompile` would generate now. None where it would add marks for the profiler, which can't be foretold."""
-    config = sys.modules.get("torch.fx.experimental._config")
-    return None if getattr(config, "enrich_profiler_metadata", False) else module.graph.python_code("self")

@@ -25,7 +25,7 @@ LAYERS = [
     "tensors", "capture", "blame", "reproducer", "calls", "job", "memory", "reporting", "observers", "lint", "guard",
     "checking", "program",
 ]  # fmt: skip
-BELOW_THE_LAYERS = GROUND | {"schema", "compat", "compat_distributed", "compat_fsdp"}
+BELOW_THE_LAYERS = GROUND | {"schema", "compat", "compat_distributed", "compat_fsdp", "compat_fx", "compat_loaders"}
 TENSORS = BELOW_THE_LAYERS | {"tensors"}
 EVERY_LAYER = BELOW_THE_LAYERS | {"analysis", "render", "report", *LAYERS}
 RENDER = GROUND | {"schema", "render.wording", "render.view"}
@@ -45,6 +45,8 @@ MAY_IMPORT = {
     "compat": GROUND,
     "compat_distributed": GROUND | {"compat"},
     "compat_fsdp": set(),
+    "compat_fx": set(),
+    "compat_loaders": set(),
     "compat_compiler": GROUND | {"capture.patching", "capture.stacks"},
     **{layer: BELOW_THE_LAYERS | set(LAYERS[:at]) for at, layer in enumerate(LAYERS)},
     "reproducer": TENSORS | {"capture.context"},
@@ -154,11 +156,11 @@ def test_a_circle_between_folders_shows_though_their_files_form_none(imports):
     [
         (
             r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import [\w, ]*\b_[A-Za-z]",
-            ["compat", "compat_compiler", "compat_distributed", "compat_fsdp"],
+            ["compat", "compat_compiler", "compat_distributed", "compat_fsdp", "compat_fx", "compat_loaders"],
         ),
         (
             r"dynamo_ctx|_orig_mod|_wrapped_call_impl|\b_saved_|(?<!self\.)\b_(parameters|buffers)\b[\"'\[]",
-            ["compat", "compat_fsdp"],
+            ["compat", "compat_fsdp", "compat_fx"],
         ),
         (
             r"\bhints ?(=|\+=|\.(append|extend|insert)\()(?!\(\))",

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from fxdebug import compat
+from fxdebug import compat, compat_loaders
 from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors.containers import Path, find_tensors
 
@@ -61,8 +61,8 @@ def _keeps_rows(view: Tensor, base: Tensor) -> bool:
 
 def note_indices(loader: Any, indices: Any) -> None:
     """Remember what a DataLoader's iterator has drawn from its sampler."""
-    if compat.batch_just_received(loader) != -1:
-        _asked.setdefault(loader, {})[compat.batch_being_sent(loader)] = indices
+    if compat_loaders.batch_just_received(loader) != -1:
+        _asked.setdefault(loader, {})[compat_loaders.batch_being_sent(loader)] = indices
 
 
 def asked_for(loader: Any, number: int) -> Any:
@@ -76,8 +76,8 @@ def iterators() -> list[Any]:
 
 def note_batch(loader: Any, batch: Any) -> None:
     """Tie the tensors of a batch that the iterator has returned to their indices."""
-    asked = (_asked.get(loader) or {}).pop(compat.batch_just_received(loader), None)
-    _, collate, is_batched = compat.source_of(loader)
+    asked = (_asked.get(loader) or {}).pop(compat_loaders.batch_just_received(loader), None)
+    _, collate, is_batched = compat_loaders.source_of(loader)
     indices = list(asked) if is_batched and isinstance(asked, list | tuple) else [asked]
     if not indices or indices[0] is None:  # an iterable data set has none
         return

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from fxdebug import compat
+from fxdebug import compat_fx
 from fxdebug.capture import specs, stacks
 from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.capture.graphs import generated, nodes
@@ -57,7 +57,7 @@ class RecordingInterpreter(fx.Interpreter):
         except TypeError as mismatch:
             raise TypeError(f"{count_inputs(signature, len(args) + len(kwargs))}: {mismatch}") from None
         bound.apply_defaults()
-        if (flat := compat.flatten_graph_inputs(self.graph, list(bound.arguments.values()))) is not None:
+        if (flat := compat_fx.flatten_graph_inputs(self.graph, list(bound.arguments.values()))) is not None:
             return flat
         return list(self.graph.process_inputs(*bound.arguments.values()))
 
@@ -151,7 +151,7 @@ def _keep_traceback(error: Exception) -> None:
 def remember_parameters(module: fx.GraphModule) -> None:
     """Note the paths of the parameters and buffers that Dynamo passes in as inputs, before it drops its own record."""
     for node in module.graph.find_nodes(op="placeholder"):
-        if path := compat.state_path(node):
+        if path := compat_fx.state_path(node):
             node.meta[nodes.STATE_PATH] = path
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxdebug import compat
+from fxdebug import compat, compat_fx
 from fxdebug.safety.weak import Ref, WeakTable
 
 # The key in a checked module's `__dict__`, and in each of its submodules'. The value is plain data: the
@@ -32,7 +32,7 @@ class Site:
         self.orphans: dict[str, Ref] = {}  # the same from then on
         self.is_scripted = scripted
         self.is_fusable = isinstance(module, _FUSABLE)
-        self.is_graph = isinstance(module, torch.fx.GraphModule) and not compat.is_compilers_graph(module)
+        self.is_graph = isinstance(module, torch.fx.GraphModule) and not compat_fx.is_compilers_graph(module)
         self.is_ordinary = not (self.is_opaque or self.is_fusable or self.is_graph)
         is_torchs = type(module).__module__.startswith("torch.nn.modules.")
         self.is_stock_leaf = is_torchs and self.is_ordinary and not compat.own_children(module)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fxdebug import compat
+from fxdebug import compat, compat_fx
 from fxdebug.calls import ranks
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context, stacks
@@ -45,7 +45,7 @@ def call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwar
     mark = module.__dict__.get(MARK)
     if mark is None and inner is not None:
         mark = inner.__dict__.get(MARK)
-    if compat.in_backward() or context.is_standing_back() or compat.is_compilers_graph(module):
+    if compat.in_backward() or context.is_standing_back() or compat_fx.is_compilers_graph(module):
         return _call_unchecked(original, module, args, kwargs, dynamo_callback)
     if mark is not None:
         model, prefix = job.model_of(mark[0]), mark[1]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxdebug import compat
+from fxdebug import compat, compat_fx
 from fxdebug.calls import options as settings
 from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture import graph_modules
@@ -52,7 +52,7 @@ class Interpreter(graph_modules.RecordingInterpreter):
             self._bind(args, kwargs)
         return self._check(args, kwargs, initial_env or {}, enable_io_processing=enable_io_processing)
 
-    @compat.takes_a_list
+    @compat_fx.takes_a_list
     def boxed_run(self, args_list: list[Any]) -> Any:
         """Run the graph on a list with a value for each placeholder, and empty that list."""
         args, count = tuple(args_list), len(self.graph.find_nodes(op="placeholder"))

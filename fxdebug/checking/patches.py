@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fxdebug import compat
+from fxdebug import compat, compat_loaders
 from fxdebug.calls.recording import handlers
 from fxdebug.capture import batches, context, custom_functions, specs
 from fxdebug.capture.backward.engine import EngineCall
@@ -268,8 +268,8 @@ _STANDING: tuple[Patch | Hook | Change, ...] = (
     Patch(torch.autograd.profiler.record_function, "__exit__", optimiser_hooks.profiled_exit),
     Hook(register_optimizer_step_pre_hook, optimiser_hooks.before_step),
     Hook(register_optimizer_step_post_hook, optimiser_hooks.after_step),
-    Patch(*compat.NEXT_BATCH, _next_batch),
-    Patch(*compat.NEXT_INDICES, _next_indices),
+    Patch(*compat_loaders.NEXT_BATCH, _next_batch),
+    Patch(*compat_loaders.NEXT_INDICES, _next_indices),
     Patch(nn.Module, "load_state_dict", _load_state),
     Patch(nn.Module, "train", _set_mode),
     Patch(torch.utils, "weakref", _weak_references),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxdebug import compat
+from fxdebug import compat, compat_fx
 from fxdebug.calls.dry_run import dry_run
 from fxdebug.calls.invocation import Invocation, name_of
 from fxdebug.capture import stacks
@@ -33,7 +33,7 @@ def record(
     """
     if isinstance(model, torch.export.ExportedProgram):
         # Its input guards would be red for any input of another size, so let the layer that can't take it fail.
-        unguarded = record(compat.unguarded_module(model), args, kwargs, backward)
+        unguarded = record(compat_fx.unguarded_module(model), args, kwargs, backward)
         return unguarded if unguarded.failure else record(model.module(), args, kwargs, backward)
     invocation = invocation_of(model, args, kwargs)
     with patches.installed(), dry_run(invocation, RestoringRecorder) as run:

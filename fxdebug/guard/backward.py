@@ -17,7 +17,7 @@ from fxdebug.capture.backward.hooks import BackwardPass, walk
 from fxdebug.capture.backward.scale import Scale, is_a_usual_scale
 from fxdebug.capture.context import thread
 from fxdebug.capture.tape import SHALLOW, Tape
-from fxdebug.guard import collectives, replay, replay_check, whole_weights
+from fxdebug.guard import collectives, explanations, replay_check, whole_weights
 from fxdebug.guard.calls import SPENT, TAGS, GuardedCall, are_any_tagged
 from fxdebug.guard.doubtful_results import complaint, doubtful_results
 from fxdebug.job.check import Check
@@ -108,7 +108,7 @@ class Guards:
         with faults.contained("judge the loss"):
             message = complaint(doubtful_results(losses, screen.read_nonfinite(losses)), "the loss")
             if message:
-                blame = replay.explain_nonfinite(step.start, message, "forward")
+                blame = explanations.explain_nonfinite(step.start, message, "forward")
                 error = None if blame is None else policy.end_forward(step.check, blame, losses)
         if error is not None:
             raise error
@@ -123,7 +123,7 @@ class Guards:
         if not reached:
             return self._blame_the_loss(error)
         blamed = _best(
-            (call, replay.explain_backward_exception(call.start, error, got)) for call, got in reached.items()
+            (call, explanations.explain_backward_exception(call.start, error, got)) for call, got in reached.items()
         )
         if is_out_of_memory(error) or (blamed is not None and blamed.blame.red is not None):
             return blamed
@@ -149,7 +149,7 @@ class Guards:
             call = maker or (oldest if compat.sequence_nr(node) < oldest.start.first_node else None)
             is_freed_by_this_pass = maker is not None and not maker.is_finished and FREED in error_text(error)
             if call is not None and not is_freed_by_this_pass and fails_to_unpack(node, error):
-                blame = replay.explain_node(call.start, error, node, self._watched.owners.order)
+                blame = explanations.explain_node(call.start, error, node, self._watched.owners.order)
                 if blame is None:
                     return None
                 explain_old_graph(blame, self._watched, node)
@@ -309,7 +309,9 @@ class Guards:
             return None
         message = f"a leaf's gradient holds {flag_name(bounds.flag)}"
         calls = (gradients or self._arrived).items()
-        blamed = _best((call, replay.explain_nonfinite(call.start, message, "backward", got)) for call, got in calls)
+        blamed = _best(
+            (call, explanations.explain_nonfinite(call.start, message, "backward", got)) for call, got in calls
+        )
         born_in = next((name for name, bounds in self._loss_screens.settle() if bounds.flag), self._born_in)
         if blamed is None:
             return None

@@ -9,7 +9,7 @@ from fxdebug.blame.exception import is_failure
 from fxdebug.calls.errors import is_reported
 from fxdebug.calls.invocation import Invocation
 from fxdebug.capture import context
-from fxdebug.guard import replay, replay_check, sampling
+from fxdebug.guard import explanations, replay, replay_check, sampling
 from fxdebug.guard.calls import GuardedCall
 from fxdebug.guard.doubtful_results import complaint, doubtful_results
 from fxdebug.job.check import Check
@@ -39,7 +39,7 @@ def run(check: Check, invocation: Invocation, dynamo_callback: Any) -> Any:
     except Exception as error:
         if call is not None and not check.is_folded and is_failure(error) and not is_reported(error):
             with faults.contained("find the failing node"):
-                publish.report_failure(check, replay.explain_exception(call.start, error), error)
+                publish.report_failure(check, explanations.explain_exception(call.start, error), error)
         raise
     if call is not None and call.tape is not None:
         Job.current.observers.call_ended(ReturnedCall(check, invocation.root, call.tape))
@@ -93,7 +93,7 @@ def _judge(call: GuardedCall, result: Any) -> BaseException | None:
         return None
     if start.backwards:  # its loss has been judged, and may be gone: a step often returns only metrics
         doubtful = [one._replace(may_be_a_metric=tensors[one.slot].ndim <= 1) for one in doubtful]
-    blame = replay.explain_nonfinite(start, complaint(doubtful, "the output"), "forward")
+    blame = explanations.explain_nonfinite(start, complaint(doubtful, "the output"), "forward")
     if blame is None or blame.red is None:
         check.model.schedule.trace_for_a_while()
     if blame is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from fxdebug import compat
+from fxdebug import compat_loaders
 from fxdebug.capture import source
 from fxdebug.capture.batches import Samples
 from fxdebug.schema.circumstances import Sample
@@ -28,7 +28,7 @@ def find_sample(samples: Samples | None, shape: Sequence[int], place: Place, val
     if samples is None:
         return None
     loader = samples.loader()
-    data = None if loader is None else compat.source_of(loader)[0]
+    data = None if loader is None else compat_loaders.source_of(loader)[0]
     indices = samples.indices
     if len(indices) == 1:
         return _sample(data, indices[0], Sample(found_by="size"))
@@ -45,7 +45,7 @@ def find_sample(samples: Samples | None, shape: Sequence[int], place: Place, val
 def every_sample(samples: Samples) -> Sample:
     """All the samples of a batch."""
     loader = samples.loader()
-    data = None if loader is None else compat.source_of(loader)[0]
+    data = None if loader is None else compat_loaders.source_of(loader)[0]
     if len(samples.indices) == 1:
         return _sample(data, samples.indices[0], Sample(found_by="size"))
     return _several(data, samples.indices, Sample(found_by="all"))

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 
-from fxdebug import compat
+from fxdebug import compat_loaders
 from fxdebug.blame.blame import error_text
 from fxdebug.blame.exception import causes, is_out_of_memory, make_room_for_a_report
 from fxdebug.capture import batches
@@ -44,7 +44,7 @@ def _noting_deaths(original: Callable[[], None]) -> Callable[[], None]:
     return check
 
 
-NOTING_DEATHS = Patch(*compat.WORKER_CHECK, _noting_deaths)
+NOTING_DEATHS = Patch(*compat_loaders.WORKER_CHECK, _noting_deaths)
 
 
 def report_of(error: BaseException, entry: Entry) -> Run | None:
@@ -77,7 +77,7 @@ def _batch_behind(error: BaseException, entry: Entry) -> Batch | None:
         return None
     if (sent := getattr(variables_of(frames[0]).get("self"), "__dict__", {}).get(BATCH)) is not None:
         return sent
-    if any(compat.is_fetch(frame.f_code) for frame in frames):
+    if any(compat_loaders.is_fetch(frame.f_code) for frame in frames):
         # A leak may run out of memory anywhere. Only a request for more than the job has is the sample's own.
         is_the_last_straw = is_out_of_memory(error) and bytes_asked_for(error) <= max(entry.memory.host, _LARGE)
         return None if is_the_last_straw else loading.being_loaded(frames, entry, error)

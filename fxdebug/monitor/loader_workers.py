@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from fxdebug import compat
+from fxdebug import compat_loaders
 from fxdebug.capture.patching import Patch
 from fxdebug.capture.stacks import frames_above
 from fxdebug.files import put, remove
@@ -32,7 +32,7 @@ def watching_this_worker(journal: Path, entry: Entry) -> Steps[None]:
     """`journal` and `entry` are those of the process that the worker loads for."""
     worker, ticker = _Worker(journal, entry), None
     with faults.contained("watch a DataLoader's worker"):
-        Patch(*compat.WORKER_ERROR, worker.noting_the_sample).hold(worker)
+        Patch(*compat_loaders.WORKER_ERROR, worker.noting_the_sample).hold(worker)
         ticker = Ticker(worker.look, period_for(entry.stall_after))
     yield
     if ticker is not None:
@@ -50,7 +50,7 @@ class _Worker:
 
     def look(self) -> None:
         above = frames_above(sys._current_frames().get(self._thread))
-        frames = list(itertools.takewhile(lambda frame: not compat.is_worker_loop(frame.f_code), above))
+        frames = list(itertools.takewhile(lambda frame: not compat_loaders.is_worker_loop(frame.f_code), above))
         earlier, self._task = self._task, frames[-1] if frames else None
         self.write(self._batch(frames) if earlier is self._task else None)
 

@@ -6,7 +6,7 @@ from multiprocessing import connection
 from types import FrameType
 from typing import Any
 
-from fxdebug import compat
+from fxdebug import compat_loaders
 from fxdebug.blame.blame import error_text
 from fxdebug.blame.exception import is_out_of_memory
 from fxdebug.capture import batches
@@ -24,7 +24,7 @@ _MAX_ERROR = 2000  # characters
 
 
 def is_of_a_loader(frame: FrameType) -> bool:
-    return frame.f_code.co_filename == compat.LOADER_FILE
+    return frame.f_code.co_filename == compat_loaders.LOADER_FILE
 
 
 def iterator_in(frames: Iterable[FrameType]) -> Any:
@@ -35,12 +35,12 @@ def iterator_in(frames: Iterable[FrameType]) -> Any:
 
 def being_loaded(frames: Sequence[FrameType], entry: Entry, error: BaseException | None = None) -> Batch | None:
     """What the frames say, which are those of the process that loads, with the innermost first. None if it doesn't."""
-    fetch = next((at for at, frame in enumerate(frames) if compat.is_fetch(frame.f_code)), None)
+    fetch = next((at for at, frame in enumerate(frames) if compat_loaders.is_fetch(frame.f_code)), None)
     stack = stacks.users_frames(stacks.places_of(frames[:fetch]), entry)
     text = "" if error is None else f"{type(error).__name__}: {error_text(error)[:_MAX_ERROR]}"
     if fetch is None:
         return Batch(stack=stack, is_starting=True, error=text) if stack else None
-    fetcher, indices, samples = compat.state_of_a_fetch(variables_of(frames[fetch]))
+    fetcher, indices, samples = compat_loaders.state_of_a_fetch(variables_of(frames[fetch]))
     data = fetcher.dataset
     indices = _listed(indices, fetcher.auto_collation)
     collate = getattr(fetcher.collate_fn, "__code__", None)
@@ -64,14 +64,14 @@ def being_loaded(frames: Sequence[FrameType], entry: Entry, error: BaseException
 
 def in_flight(iterator: Any, worker: int, numbers: Sequence[int]) -> Batch:
     """The samples of these batches, which a worker has been asked for."""
-    data, _, is_batched = compat.source_of(iterator)
+    data, _, is_batched = compat_loaders.source_of(iterator)
     indices = [index for number in numbers for index in _listed(batches.asked_for(iterator, number), is_batched)]
     return Batch(_texts(data, indices), worker=worker)
 
 
 def awaited_worker(iterator: Any) -> tuple[int, Batch] | None:
     """The pid of the worker whose batch is next, and that batch. None if the iterator has no worker at work."""
-    tasks = compat.workers_with_tasks(iterator)
+    tasks = compat_loaders.workers_with_tasks(iterator)
     busy = [(numbers[0], worker, process.pid) for worker, (process, numbers) in enumerate(tasks) if numbers]
     if not busy:
         return None
@@ -83,14 +83,14 @@ def of_dead_workers(iterator: Any) -> dict[int, Batch]:
     """By its pid, each dead worker's batches. It may have died before it could send one that it had finished."""
     return {
         process.pid: dataclasses.replace(in_flight(iterator, worker, numbers), exit_status=process.exitcode)
-        for worker, (process, numbers) in enumerate(compat.workers_with_tasks(iterator))
+        for worker, (process, numbers) in enumerate(compat_loaders.workers_with_tasks(iterator))
         if process.exitcode is not None
     }
 
 
 def of_a_dying_worker(iterator: Any) -> Batch | None:
     """The batches of a worker that is dead within a moment."""
-    workers = [process for process, _ in compat.workers_with_tasks(iterator)]
+    workers = [process for process, _ in compat_loaders.workers_with_tasks(iterator)]
     ended = connection.wait([process.sentinel for process in workers], _DYING) if workers else []
     for process in workers:
         if process.sentinel in ended:
@@ -114,7 +114,7 @@ def _index_in(frames: Sequence[FrameType], data: Any, indices: Sequence[Any]) ->
         return list(indices)
     for frame in reversed(frames):
         code = frame.f_code
-        if found := compat.index_being_fetched(code, variables_of(frame)):
+        if found := compat_loaders.index_being_fetched(code, variables_of(frame)):
             return found
         if code.co_name == "__getitem__" and code.co_argcount >= 2:
             own, argument = (variables_of(frame).get(name) for name in code.co_varnames[:2])

@@ -10,7 +10,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from fxdebug import compat, compat_distributed
+from fxdebug import compat, compat_distributed, compat_loaders
 from fxdebug.calls import ranks
 from fxdebug.capture.stacks import TORCH_FOLDER, frames_above
 from fxdebug.job.job import Job
@@ -50,7 +50,7 @@ def with_ranks(entry: Entry) -> Entry:
 def standing_at(entry: Entry, places: Sequence[Place]) -> Entry:
     """The entry with what a stack says. In a DataLoader, the line is the one that asks for the batch."""
     activity = stacks.activity_of(places)
-    loaders = [at + 1 for at, place in enumerate(places) if place.file == compat.LOADER_FILE]
+    loaders = [at + 1 for at, place in enumerate(places) if place.file == compat_loaders.LOADER_FILE]
     stack = stacks.users_frames(places[max(loaders, default=0) :], entry)
     collective = stacks.collective_of(places) if activity == "collective" else ""
     return dataclasses.replace(entry, activity=activity, stack=stack, collective=collective, batch=None)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx, nn
 
-from fxdebug import compat
+from fxdebug import compat_fx
 from fxdebug.calls.invocation import name_of
 from fxdebug.capture.random_state import keeping_the_streams
 from fxdebug.checking.record import invocation_of
@@ -44,7 +44,7 @@ def check_passes(
         advice = "; make one with fxdebug.trace or torch.export.export" if isinstance(graph, nn.Module) else ""
         raise TypeError(f"graph must be a GraphModule or an ExportedProgram, not {type(graph).__name__}{advice}")
     check_tolerance(tolerance)  # right passes may never come to `compare`
-    module = graph if isinstance(graph, fx.GraphModule) else compat.unguarded_module(graph)
+    module = graph if isinstance(graph, fx.GraphModule) else compat_fx.unguarded_module(graph)
     invocation_of(module, args, kwargs)
     with keeping_the_streams(), noting_recompiles():
         checker = _Checker(name_of(module), Call(module, args, kwargs, backward, tolerance))
@@ -137,7 +137,7 @@ class _Checker:
         self._fail_on(find_malformed(module))
         after = self._snapshot = Snapshot(module, step.before)
         edited = after.edited_since(step.before)
-        for lazy in filter(compat.is_lazy_graph_module, edited):
+        for lazy in filter(compat_fx.is_lazy_graph_module, edited):
             lazy.recompile()  # but for our runs it would have yet to generate its code
         self._fail_on(find_stale_code(edited))
         earlier = self._judge.latest

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.const_fold import FoldedGraphModule
 
-from fxdebug import compat
+from fxdebug import compat, compat_fx
 from fxdebug.capture.patching import Patch, held
 from fxdebug.capture.random_state import RandomState, keeping_the_streams
 from fxdebug.checking.record import with_gradients
@@ -36,7 +36,7 @@ _LAST_BITS = 8  # epsilons
 
 _UNSEEN = 100  # times. An error so much larger than the one that `compare` has measured is none that it has judged.
 
-_QUIET = Patch(compat.GraphModuleCall, "__call__", lambda original: compat.call_quietly)
+_QUIET = Patch(compat_fx.GraphModuleCall, "__call__", lambda original: compat_fx.call_quietly)
 
 
 class Call:
@@ -49,7 +49,7 @@ class Call:
         self._streams = RandomState().add_others()
 
     def plain(self, module: nn.Module, snapshot: Snapshot) -> PlainRun:
-        run = PlainRun(unflattens=compat.unflattens_its_outputs(module))
+        run = PlainRun(unflattens=compat_fx.unflattens_its_outputs(module))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             returned = module(*args, **kwargs)

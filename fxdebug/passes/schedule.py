@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch.fx.passes import pass_manager
 from torch.fx.passes.infra.pass_manager import PassManager
 
-from fxdebug import compat
+from fxdebug import compat_fx
 from fxdebug.calls.invocation import name_of
 from fxdebug.safety.interrupts import let_through
 
@@ -77,7 +77,7 @@ class Schedule:
 def module_in(result: Any, given: Any) -> Any:
     """The module that a pass has returned, or the one that it was given if it only tells of its edits."""
     if isinstance(result, torch.export.ExportedProgram):
-        return compat.unguarded_module(result)
+        return compat_fx.unguarded_module(result)
     if isinstance(result, nn.Module):
         return result
     is_a_list_of_matches = isinstance(result, list) and not any(isinstance(item, nn.Module) for item in result)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fxdebug import compat
+from fxdebug import compat, compat_fx
 from fxdebug.capture.snapshot import write_back
 from fxdebug.safety.interrupts import suppress
 from fxdebug.safety.warning_places import ignoring_warnings
@@ -136,7 +136,7 @@ def _copy_of_meta(item: Any, memo: dict[int, Any]) -> Any:
     if type(item) is tuple:
         return tuple(_copy_of_meta(part, memo) for part in item)
     if isinstance(item, Tensor):
-        memo[id(item)] = compat.copy_of_real_or_fake(item)
+        memo[id(item)] = compat_fx.copy_of_real_or_fake(item)
     elif type(item) in (*_EMPTY, defaultdict) or (is_dataclass(item) and not isinstance(item, type)):
         own = memo[id(item)] = copy.copy(item)
         for step, part in children(item):
@@ -214,7 +214,7 @@ def _empty_like(module: nn.Module) -> nn.Module:
 
 
 def _rebuilt(listed: Nodes, origins: dict[fx.Node, fx.Node]) -> fx.Graph:
-    graph = compat.empty_graph_like(listed.graph)
+    graph = compat_fx.empty_graph_like(listed.graph)
     made: dict[fx.Node, fx.Node] = {}
     for node, name, op, target, args, kwargs, annotation in zip(listed.nodes, *listed.fields, strict=True):
         args, kwargs = fx.node.map_arg((args, kwargs), made.__getitem__)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from fxdebug import compat
+from fxdebug import compat_fx
 from fxdebug.capture.graphs.lines import GeneratedCode
 from fxdebug.capture.patching import Patch, held
 from fxdebug.passes.fault import Fault
@@ -45,12 +45,12 @@ def find_stale_code(modules: Iterable[fx.GraphModule]) -> Fault | None:
 
 
 def _is_stale(module: fx.GraphModule) -> bool:
-    if compat.is_lazy_graph_module(module):
+    if compat_fx.is_lazy_graph_module(module):
         return False
     code, nodes = _generated.get(module.graph, (None, None))
     if code is module.code and Nodes(module.graph).is_as(nodes):
         return False
-    if (fresh := compat.generate_code(module)) is None:
+    if (fresh := compat_fx.generate_code(module)) is None:
         return False
     known = type(module).forward.__globals__  # two functions of one name give the same text
     return fresh.src != module.code or any(

@@ -21,7 +21,7 @@ from fxdebug.capture.stacks import unflatten
 from fxdebug.capture.tape import Op
 from fxdebug.checking import skipped_losses
 from fxdebug.checking.call_inputs import note_inputs
-from fxdebug.guard import replay
+from fxdebug.guard import explanations
 from fxdebug.guard.replay_check import ReplayCheck
 from fxdebug.job.check import Check
 from fxdebug.job.job import DebugMode, Job
@@ -272,7 +272,7 @@ class ProgramRecorder(LaggingRecorder):
                 with compat.no_torch_function():
                     self.values.tracker.settle()
                 self.tape.reads_at_once = self.tape.is_measured = True
-            blame = replay.explain_exception(check.guarded_call.start, error, self)
+            blame = explanations.explain_exception(check.guarded_call.start, error, self)
             self.reporter.take_exception(blame, error)
 
     def _judge_unread_call(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fxdebug.blame.blame import Blame
 from fxdebug.capture.recorder import Recorder
 from fxdebug.capture.tape import Pending, Value
-from fxdebug.guard import replay
+from fxdebug.guard import explanations
 from fxdebug.guard.calls import GuardedCall
 from fxdebug.program.folded_calls import FoldedCall
 from fxdebug.tensors import devices, host_copies
@@ -31,7 +31,7 @@ class UnreadCall:
             host.values.launches.close_up_to(self.folded.op)
             return None
         del host.tape.ops[host.tape.ops.index(self.folded.op) :]
-        return replay.explain_exception(self.call.start, error, host)
+        return explanations.explain_exception(self.call.start, error, host)
 
 
 def unread(host: Recorder, folded: FoldedCall, call: GuardedCall, metrics: set[int]) -> UnreadCall | None:

@@ -287,6 +287,29 @@ def test_a_loss_that_outlives_its_model_keeps_no_frozen_weight():
     assert alive() is None
 
 
+@pytest.mark.parametrize("losses", ["[states[-1]]", "[torch.stack(states).sum()]", "states[:]"])
+def test_a_very_deep_loss_is_freed_without_a_crash(losses):
+    script = f"""
+import threading, torch, fxdebug
+
+def main():
+    model = fxdebug.checked(torch.nn.Linear(2, 2), mode="guard")
+    states = [model(torch.ones(2)).sum()]
+    for _ in range(4_000):
+        states.append(states[-1].sin())
+    losses = {losses}
+    states.clear()
+    torch.autograd.backward(losses)
+    last = losses[-1]
+    del losses, last
+    print("survived")
+
+threading.stack_size(1 << 17)
+threading.Thread(target=main).start()
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "survived\n"
+
+
 def test_a_very_deep_graph_is_freed_without_a_crash():
     script = """
 import atexit, gc, threading, torch, fxdebug

@@ -80,3 +80,16 @@ def test_an_input_whose_array_is_used_again_before_the_backward_pass_goes_back()
     assert red(failure_of(sum(losses).backward)).function == "sqrt"
     assert state.tolist() == [2] * 4
     assert {observation.data_ptr() for observation in observations} == {state.ctypes.data}
+
+
+def test_the_hooks_of_a_shared_layer_go_back_to_before_its_first_call():
+    trunk = nn.Identity()
+    first, second = nn.Sequential(trunk), nn.Sequential(trunk)
+    trunk.register_forward_hook(lambda layer, args, out: out * 2)
+
+    def step(x):
+        doubled = first(x)
+        trunk.register_forward_hook(lambda layer, args, out: out * 2)
+        return second(x) / (doubled - 2)
+
+    assert red(failure_of(fxdebug.checked(step, mode="guard"), X)).function == "div"

@@ -30,7 +30,7 @@ def walk(roots: Sequence[Any], is_an_end: Callable[[Any], bool] | None = None) -
     """Every autograd node from the roots down to the ends, with the number of gradients that it is sent."""
     senders = dict.fromkeys(roots, 2)  # as if a sum, so that the caller's own gradient is screened too
     level, depth = list(senders), 0
-    links = []  # every long chain of nodes has some: it passes one of these levels, or a node with several senders
+    links = list(senders)  # every long chain has some: a root, a node with several senders, or one on a chosen level
     while level:
         above, level, depth = level, [], depth + 1
         for node in above:

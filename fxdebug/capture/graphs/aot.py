@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import fx
 
-from fxdebug import compat
+from fxdebug import compat, compat_fx
 from fxdebug.capture.context import ActiveRecorder
 from fxdebug.capture.tape import OUTSIDE, Value
 
@@ -20,7 +20,7 @@ def is_a_tangent(value: Value) -> bool:
 
 def note_saved(recorder: ActiveRecorder, graph: fx.Graph, results: Any) -> None:
     """Note the results that a forward graph returns only for its backward graph. A NaN in one has not escaped."""
-    are_saved = compat.saved_for_backward(graph)
+    are_saved = compat_fx.saved_for_backward(graph)
     if any(are_saved) and isinstance(results, tuple | list):
         pairs = list(zip(map(recorder.values.known, results), are_saved, strict=False))
         returned = {value for value, is_saved in pairs if not is_saved}

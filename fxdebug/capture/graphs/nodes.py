@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from fxdebug import compat
+from fxdebug import compat, compat_fx
 from fxdebug.capture import source, specs, stacks
 from fxdebug.capture.context import ActiveRecorder, thread
 from fxdebug.capture.graphs.lines import GeneratedCode
@@ -199,7 +199,7 @@ def _module_path(node: fx.Node) -> tuple[str, str] | None:
     if not stack:
         return (str(node.target), "") if node.op == "call_module" else None
     path, kind = next(reversed(stack.values()))
-    return compat.plain_path(path), getattr(kind, "__name__", str(kind).rpartition(".")[2])
+    return compat_fx.plain_path(path), getattr(kind, "__name__", str(kind).rpartition(".")[2])
 
 
 def _target(node: fx.Node) -> str:

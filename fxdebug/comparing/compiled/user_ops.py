@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from fxdebug import compat, compat_compiler
+from fxdebug import compat, compat_compiler, compat_fx
 from fxdebug.blame.build import Builder
 from fxdebug.capture import source, specs
 from fxdebug.capture.tape import Op, Tape
@@ -82,7 +82,7 @@ def _sites_in(code: Callable[..., object]) -> Iterable[tuple[fx.Node, Site]]:
     for node in nodes_within(code):
         if node.op.startswith("call_") and not isinstance(node.meta.get("example_value"), int | float):
             modules = list(node.meta.get("nn_module_stack", {}).values())
-            path = compat.plain_path(modules[-1][0]) if modules else ""
+            path = compat_fx.plain_path(modules[-1][0]) if modules else ""
             frames = source.parse_stack_trace(node.meta.get("stack_trace") or "")
             yield node, Site(_function_of(node), _lines(frames), _parts(path))
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from fxdebug import compat
+from fxdebug import compat, compat_loaders
 from fxdebug.blame.surroundings import Surroundings
 from fxdebug.capture import stacks
 from fxdebug.capture.batches import samples_in
@@ -56,7 +56,7 @@ class Loaders:
     def take_in(self, loader: Any, batch: Any) -> bool:
         """Note a batch. True if it has shown the mistake."""
         self._count(loader)
-        workers, is_set_up = compat.workers_of(loader)
+        workers, is_set_up = compat_loaders.workers_of(loader)
         if workers < 2 or (loader not in self._first_batches and self._met >= _MAX_LOADERS):
             return False
         self._met += loader not in self._first_batches
@@ -67,7 +67,7 @@ class Loaders:
             batches.append(_summary(batch))
         if len(batches) < workers + 2:
             return False
-        data = compat.source_of(loader)[0]
+        data = compat_loaders.source_of(loader)[0]
         generator = "" if is_set_up else _copied_generator(data)
         if generator:
             wording = "workers-share-a-generator"
@@ -83,8 +83,8 @@ class Loaders:
     def _count(self, loader: Any) -> None:
         job = self._job
         job.batches += 1
-        is_first = compat.batches_given(loader) == 1
-        data = compat.source_of(loader)[0]
+        is_first = compat_loaders.batches_given(loader) == 1
+        data = compat_loaders.source_of(loader)[0]
         if not (is_first and self._was_first):
             job.restarted_size = 0
         elif not job.restarted_size and not isinstance(data, IterableDataset):
