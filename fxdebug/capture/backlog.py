@@ -154,7 +154,7 @@ class Backlog:
                     (self._arrays if tensor.ndim else self._numbers).append(tensor)
             elif dtype in FLOATING:
                 return False
-        return self._room >= 0 and self._add(begun, result, tensors)
+        return self._add(begun, result, tensors)
 
     def begin_call(
         self, what: Any, args: Any, kwargs: Any, stack: FlatStack, scope: Scope, graph_size: float
@@ -195,12 +195,14 @@ class Backlog:
         return True
 
     def _add(self, begun: Begun, result: Any, tensors: Sequence[Tensor]) -> bool:
+        self._room -= _ENTRY
+        if self._room < 0:
+            return False
         fields, end_node = self._fields, next_sequence_nr()
         if end_node != begun[_FIRST_NODE]:
             self._with_nodes += tensors
-        fields += result, end_node, *begun
+        fields[self._ends[-1] :] = result, end_node, *begun  # over any that an interrupt has left without an end
         self._ends.append(len(fields))
-        self._room -= _ENTRY
         self.running = None
         return True
 
@@ -221,12 +223,10 @@ class Backlog:
                 if not item.is_cpu or item.layout is not _STRIDED:
                     return None
                 self._room -= item.nbytes
-                if item.requires_grad:  # so NumPy has no view of it
+                if not item.requires_grad:
+                    self._note_storage(item, is_of_an_op=stand_in is None)
+                elif not item.is_leaf:  # as a model's output, which many ops may read
                     self._own.add(id(item))
-                elif not (storage := item.untyped_storage()).resizable() or storage.is_shared():
-                    self._hold_foreign(item, is_of_an_op=stand_in is None)
-                elif storage.nbytes() > _PIECE:
-                    self._holds_pieces = True
             elif kind is list or kind is tuple:
                 self._room -= _ENTRY
                 if len(item) > _MAX_ITEMS or (inside := self._held(item, stand_in)) is None:
@@ -241,6 +241,13 @@ class Backlog:
                 item = stand_in(kind.__name__)
             held.append(item)
         return held if self._room >= 0 else None
+
+    def _note_storage(self, tensor: Tensor, *, is_of_an_op: bool) -> None:
+        storage = tensor.untyped_storage()
+        if not storage.resizable() or storage.is_shared():
+            self._hold_foreign(tensor, is_of_an_op=is_of_an_op)
+        elif storage.nbytes() > _PIECE:
+            self._holds_pieces = True
 
     def _hold_foreign(self, item: Tensor | np.ndarray, *, is_of_an_op: bool) -> None:
         """Take in what lies in NumPy's memory, or in that of a DataLoader's worker, which holds a file open."""

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxdebug.capture import backlog
+from fxdebug.capture.context import thread
 from fxdebug.capture.recorder import Recorder
 from fxdebug.job import weight_reads
 from tests.jobs import mlp
@@ -189,3 +191,15 @@ def test_a_long_evaluation_holds_a_bounded_number_of_results():
         for _ in range(1500):
             results.append(weakref.ref(F.relu(model(torch.ones(4)))))
         assert sum(result() is not None for result in results) < 140
+
+
+def test_a_loop_that_only_reads_one_result_does_not_grow_the_backlog_for_ever(monkeypatch):
+    monkeypatch.setattr(backlog, "_ROOM", 1 << 18)
+    model = mlp()
+    with program(), torch.no_grad():
+        for _ in range(13):
+            total = model(torch.ones(4)).sum()
+        assert thread.recorder.backlog is not None
+        for _ in range(300):
+            total.item()
+        assert thread.recorder.backlog is None
