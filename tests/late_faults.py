@@ -46,6 +46,11 @@ class TwoHeads(nn.Module):
         return self.policy(x), self.value(x)
 
 
+class Rooted(nn.Linear):
+    def forward(self, x, sign):
+        return (super().forward(x).square() * sign).sqrt()
+
+
 class Loop:
     def __init__(self, device):
         torch.manual_seed(0)
@@ -55,6 +60,7 @@ class Loop:
         self.device, self.kept = device, None
         self.criterion, self.own_criterion = nn.MSELoss(), RootLoss()
         self.critic, self.heads = nn.Linear(3, 1).to(device), TwoHeads().to(device)
+        self.rooted = Rooted(4, 4).to(device)
 
     def batch(self):
         x = torch.randn(8, 4).to(self.device)
@@ -284,6 +290,25 @@ def infinite_slope_on_a_side_branch_of_a_loose_weight(loop, is_bad):
     (loop.critic(loop.batch()[1]).mean() + shifted.sum()).backward()
     loop.critic(loop.batch()[1]).mean().backward()
     loop.update(loop.loss() + penalty)
+
+
+@fault
+def nan_in_the_model_of_the_second_loss(loop, is_bad):
+    x, y = loop.batch()
+    first = loop.critic(y).mean()
+    second = F.mse_loss(loop.rooted(x, -1 if is_bad else 1), x) + loop.loss()
+    first.backward()
+    loop.update(second)
+
+
+@fault
+def nan_in_the_target_of_the_third_loss(loop, is_bad):
+    x, y = loop.batch()
+    with torch.no_grad():
+        target = loop.rooted(x, -1 if is_bad else 1)
+    loop.critic(y).mean().backward()
+    loop.critic(y).mean().backward()
+    loop.update(F.mse_loss(loop.model(x), target[:, :3]))
 
 
 @fault

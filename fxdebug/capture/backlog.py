@@ -30,7 +30,7 @@ from fxdebug.tensors.reading import FLOATING
 _ROOM = 16 << 20  # bytes
 _ENTRY = 1024  # bytes, for the bookkeeping of an entry, or of a list among its arguments
 _PIECE = 1 << 17  # bytes: a tensor in a larger storage may be a small piece of it
-_MANY_CALLS, _LONG = 16, 256  # and entries. What is held for longer costs the garbage collector much.
+_MANY_CALLS, _MANY_ENTRIES = 16, 256  # what is held for longer costs the garbage collector much
 _MAX_FILES = 48
 _TO_NUMPY = ops.TO_NUMPY | {"dlpack"}
 _MAX_ITEMS = 1024  # of one argument
@@ -39,7 +39,7 @@ _SCREENABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.flo
 _STRIDED = torch.strided
 _grad_fn = operator.attrgetter("grad_fn")
 
-Begun = tuple[Any, ...]  # an entry's fields from `what` on, and then each of its arguments
+Begun = tuple[Any, ...]  # an entry's fields in their order from `what` on, and then each of its arguments
 
 
 class Entry(NamedTuple):
@@ -63,6 +63,10 @@ class Entry(NamedTuple):
         args_at = len(cls._fields) - 1
         return cls._make((*fields[:args_at], fields[args_at:]))
 
+    @classmethod
+    def ended(cls, begun: Begun, result: Any, end_node: int) -> "Entry":
+        return cls.of((result, end_node, *begun))
+
     def operands(self) -> tuple[Any, Any]:
         """Its arguments, with the copy in the place of each operand that NumPy has written to since."""
         old = {id(operand): copy for operand, copy in self.copies if _bytes_of(operand) != _bytes_of(copy)}
@@ -82,11 +86,11 @@ class Backlog:
     """
 
     running: Begun | None = None  # the op that has begun, and is not held yet
-    awaits_backward = False  # that is a `backward`
-    is_over = False  # it has ended its step
+    awaits_backward = False  # the running op is a `backward`
+    is_over = False  # a `backward` has ended the step
     _calls = _last_call = 0  # how many entries are guarded calls, and the index of the last
     _holds_pieces = False  # of tensors or arrays, which they keep alive and which may be of any size
-    _copies: Sequence[tuple[Any, Any]] = ()  # for the entry that is being made
+    _copies: Sequence[tuple[Any, Any]] = ()  # that `_held` has made of the next op's operands
 
     def __init__(self, earlier: "Backlog | None" = None) -> None:
         """Of an earlier one it keeps the entries that the next call's inputs are likely to come from."""
@@ -100,8 +104,9 @@ class Backlog:
         self._room = _ROOM
         self._own: set[int] = set()  # the ids of the tensors whose memory is counted, and is torch's alone
         self._with_nodes: list[Tensor] = []  # the results of the entries in which autograd has made a node
-        self._numbers: list[Tensor] = []  # the results that have had no screen yet: those without dimensions,
-        self._arrays: list[Tensor] = []  # and the others
+        # The results that have had no screen yet, without dimensions and with some
+        self._numbers: list[Tensor] = []
+        self._arrays: list[Tensor] = []
 
     def entries(self) -> list[Entry]:
         return [Entry.of(self._fields[start:end]) for start, end in itertools.pairwise(self._ends)]
@@ -113,7 +118,7 @@ class Backlog:
     @property
     def is_long(self) -> bool:
         """Whether a step that has no backward pass in sight should end."""
-        is_long = self._calls >= _MANY_CALLS and len(self._ends) > _LONG
+        is_long = self._calls >= _MANY_CALLS and len(self._ends) > _MANY_ENTRIES
         return self._holds_pieces or self._room < _ROOM // 2 or is_long
 
     def begin_op(self, spec: Spec, func: Any, args: Any, kwargs: Any, stack: FlatStack, scope: Scope) -> bool:

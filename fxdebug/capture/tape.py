@@ -162,6 +162,14 @@ def ancestors_of(values: Sequence[Value], parents: Callable[[Value], Iterable[Va
                 found.append(parent)
 
 
+def weights_of(models: Sequence[nn.Module], outsiders: Iterable[Value]) -> list[Tensor]:
+    """The models' parameters, and those of the values that are leaves and take a gradient."""
+    leaves = (value.tensor() for value in outsiders if value.requires_grad and not value.gradient_slot)
+    held: list[Tensor] = [weight for model in models for weight in model.parameters()]
+    held += [weight for model in models for pair in compat_fsdp.shards_and_wholes(model) for weight in pair]
+    return list({id(weight): weight for weight in (*held, *leaves) if weight is not None}.values())
+
+
 def taints_of(values: Iterable[Value]) -> list[Taint]:
     """The taints of those that are known to be non-finite."""
     return [value.taint for value in values if isinstance(value.taint, Taint)]
@@ -355,10 +363,7 @@ class Tape:
 
     def weights(self) -> list[Tensor]:
         """The parameters of its models, and any other leaf that it used which takes a gradient."""
-        leaves = (value.tensor() for value in self.outsiders if value.requires_grad and not value.gradient_slot)
-        held: list[Tensor] = [weight for model in self.models() for weight in model.parameters()]
-        held += [weight for model in self.models() for pair in compat_fsdp.shards_and_wholes(model) for weight in pair]
-        return list({id(weight): weight for weight in (*held, *leaves) if weight is not None}.values())
+        return weights_of(self.models(), self.outsiders)
 
     def end_at(self, failed: Op) -> None:
         """End the tape at an op that has turned out to have failed. Neither its results nor what follows counts."""

@@ -111,4 +111,4 @@ def awaiting() -> list[GuardedCall]:
 
 def are_any_tagged() -> bool:
     """Whether a backward pass may meet a guarded call."""
-    return any([memory.awaiting_backward or memory.after_backward for memory, _ in _memories.items()])  # noqa: C419
+    return any(memory.awaiting_backward or memory.after_backward for memory, _ in _memories.items())

@@ -2,21 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from fxdebug import compat
 from fxdebug.blame.blame import Blame
-from fxdebug.capture.backward.hooks import leaves_behind
-from fxdebug.capture.tape import OUTSIDE, Op, Value
+from fxdebug.blame.failed_weights import weights_behind
+from fxdebug.capture.tape import Value
 from fxdebug.job.optimiser import TrackedOptimiser
 from fxdebug.safety.weak import Ref
 from fxdebug.schema.wording import OF_VALUES
 from fxdebug.tensors import screen
 
-_MAX_INCIDENTS = 256
+_MAX_INCIDENTS, _MAX_OPEN = 256, 16
 _SPOILED = 1e6  # a weight so large is as good as infinite
 
 
@@ -42,6 +42,11 @@ class Incident:
         known = {id(ref()): ref for ref in self.weights if ref() is not None}
         known |= {id(weight): Ref(weight) for weight in weights if id(weight) not in known}
         self.weights = list(known.values())
+
+    def among(self, weights: Iterable[Tensor]) -> list[Tensor]:
+        """Those of these weights that are its own."""
+        known = {id(ref()) for ref in self.weights}
+        return [weight for weight in weights if id(weight) in known]
 
     def has_spoiled_weights(self) -> bool:
         """Whether one of its weights is spoiled. That one moves to the front, so that asking again is one read."""
@@ -78,7 +83,7 @@ class Incidents:
         self.repeats = 0  # failures that were only counted
         self.gradient_jumps = 0  # steps in which the gradients' norm was far above its recent level
         self.by_key: dict[Hashable, Incident] = {}
-        self.latest: Incident | None = None  # of those that may have spoiled something
+        self.open: list[Incident] = []  # those that may have spoiled something, the latest last
 
     def add(self, key: Hashable, blame: Blame, incident: Incident) -> None:
         """Remember a new incident, unless there are too many already."""
@@ -89,41 +94,37 @@ class Incidents:
     def note(self, incident: Incident, blame: Blame | None = None) -> None:
         """Note that it has just happened, for the first time or again."""
         if incident.is_nonfinite:
-            self.latest = incident
+            self.open = [*(other for other in self.open if other is not incident), incident][-_MAX_OPEN:]
         if blame is not None:
-            incident.add_weights(_weights_in(blame))
+            incident.add_weights(weights_behind(blame))
 
-    def end_latest(self) -> None:
+    def note_spread(self, updated: Sequence[Tensor], spoiled: Sequence[Tensor]) -> None:
+        """Note that an update has spoiled weights. Through clipping, a NaN reaches all that an optimiser holds."""
+        for incident in self.open:
+            if incident.among(updated):
+                incident.add_weights(spoiled)
+
+    def close_all(self) -> None:
         """Note that a step has gone well, so that no later failure follows from an earlier one."""
-        if self.latest is not None:
-            self.latest.has_spread = False
-            self.latest = None
+        for incident in self.open:
+            incident.has_spread = False
+        self.open = []
 
     def behind(self, blame: Blame) -> Incident | None:
         """The incident that left the model in the state which this failure comes from."""
-        latest, red = self.latest, blame.red
-        if latest is None or blame.kind == "divergence":
+        if not self.open or blame.kind == "divergence":
             return None
         is_of_values = "nonfinite_link" in blame.facts or OF_VALUES.search(blame.message)
         if blame.kind == "exception" and not (blame.tape.readable and is_of_values):
             return None
-        known = {id(ref()) for ref in latest.weights}
-        shared = [weight for weight in (*blame.tape.weights(), *_weights_behind(red)) if id(weight) in known]
+        red, weights = blame.red, weights_behind(blame)
         is_a_buffer = isinstance(red, Value) and red.owner is not None and not red.is_parameter
-        is_spoiled = blame.phase != "update" and any(map(_is_spoiled, shared))
-        return latest if is_spoiled or (shared and is_a_buffer) else None
-
-
-def _weights_in(blame: Blame) -> list[Tensor]:
-    """Those of its tape, and those of a failed update, which the graph of a model alone may lack."""
-    updated = blame.red.inputs if blame.phase == "update" and isinstance(blame.red, Op) else []
-    return [*blame.tape.weights(), *(weight for value in updated if (weight := value.tensor()) is not None)]
-
-
-def _weights_behind(red: Op | Value | None) -> list[Tensor]:
-    """Those from which a tensor was computed before its tape began, as one is that outlasts a backward pass."""
-    tensor = red.tensor() if isinstance(red, Value) and red.op == OUTSIDE else None
-    return [] if tensor is None else leaves_behind(tensor)
+        for incident in reversed(self.open):
+            shared = incident.among(weights)
+            is_spoiled = blame.phase != "update" and any(map(_is_spoiled, shared))
+            if is_spoiled or (shared and is_a_buffer):
+                return incident
+        return None
 
 
 def _is_spoiled(weight: Tensor | None) -> bool:

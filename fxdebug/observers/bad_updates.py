@@ -29,8 +29,8 @@ class BadUpdates(Observer):
             return
         check = trained.check
         if update.is_explained:
-            if spoiled is not None and check.incidents.latest is not None:
-                check.incidents.latest.add_weights(spoiled.weights)
+            if spoiled is not None:
+                check.incidents.note_spread(norms.weights, spoiled.weights)
             if spoiled is not None and spoiled.is_the_first:
                 publish.mention_spread(check, update.number)
         elif spoiled is not None:
@@ -39,8 +39,8 @@ class BadUpdates(Observer):
         elif update.step.clipping is not None and update.is_zeroed:
             blame = _blame_clipping(trained, norms, update.step.clipping)
             publish.report_failure(check, blame, None, Moment(update.tracked, update.number))
-        elif check.incidents.latest is not None and _has_gone_well(update):
-            check.incidents.end_latest()
+        elif check.incidents.open and _has_gone_well(update):
+            check.incidents.close_all()
 
 
 def _has_gone_well(update: Update) -> bool:

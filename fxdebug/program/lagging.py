@@ -108,7 +108,7 @@ class LaggingRecorder(BlockRecorder):
         entries, scope = backlog.entries(), self.scope
         if backlog.running is not None:
             self._running_op = None
-            entries.append(Entry.of((_UNFINISHED, 0, *backlog.running)))
+            entries.append(Entry.ended(backlog.running, _UNFINISHED, 0))
         try:
             self._is_catching_up = True
             for has_grad, alike in itertools.groupby(enumerate(entries), lambda pair: pair[1].has_grad):

@@ -19,6 +19,7 @@ from fxdebug.capture.modules import tree_of
 from fxdebug.capture.recorder import Recorder, SeparateCall
 from fxdebug.capture.stacks import unflatten
 from fxdebug.capture.tape import Op
+from fxdebug.capture.values import Carried
 from fxdebug.checking import skipped_losses
 from fxdebug.checking.call_inputs import note_inputs
 from fxdebug.guard import explanations
@@ -30,6 +31,7 @@ from fxdebug.job.observer import ReturnedCall
 from fxdebug.job.schedule import Way
 from fxdebug.program import outputs
 from fxdebug.program.compiled import checking_compiled_functions
+from fxdebug.program.earlier_passes import EarlierPasses
 from fxdebug.program.folded_calls import FoldedCall, unfold_behind
 from fxdebug.program.lagging import LaggingRecorder
 from fxdebug.program.last_exception import blame_last_read, involves_tensors
@@ -49,7 +51,7 @@ def checking_the_program() -> Steps[None]:
         return
     recorder = ProgramRecorder(Job.current.debug_mode)
     options = Job.current.debug_mode.options
-    with ensuring(recorder.close_tape):
+    with ensuring(recorder.close):
         recorder.open_tape()
         if options.mode == "guard":
             error = yield
@@ -70,6 +72,7 @@ class ProgramRecorder(LaggingRecorder):
         super().__init__()
         self._debug_mode = debug_mode
         self._model = CheckedModel(debug_mode.options, "", debug_mode.incidents)
+        self._earlier = EarlierPasses()
 
     def take_call(self, check: Check, invocation: Invocation, run_checked: Callable[[], Any]) -> Any:
         """Record an outermost call. `run_checked` makes it under `check`, as it would be without a program."""
@@ -156,15 +159,22 @@ class ProgramRecorder(LaggingRecorder):
         tape = self._open(StepReporter(check, self), Invocation(lambda: None, None, (), {}, []))
         tape.is_block = tape.is_of_a_program = True
         wants_every_op = check.options.mode == "trace" or check.options.save_tensors or check.options.verbose
-        self._begin_tape(may_lag=not (wants_every_op or check.presumed_repeat))
+        has_to_end = check.presumed_repeat or self._earlier.keeps_any  # a tape that lags may serve for many steps
+        self._begin_tape(may_lag=not (wants_every_op or has_to_end))
 
     def close_tape(self) -> None:
         self.backlog = None
-        if hasattr(self, "reporter"):
-            self.reporter.unread = None
-            for folded in self.reporter.folded.values():
-                folded.let_go()
+        if hasattr(self, "reporter") and not self.reporter.is_kept:
+            self.reporter.let_go()
         super().close_tape()
+
+    def close(self) -> None:
+        self._earlier.keep_latest(0)
+        self.close_tape()
+
+    def _change_tapes(self, carried: Carried) -> None:
+        self._earlier.add(self.reporter, self, carried)
+        super()._change_tapes(carried)
 
     def _follow_set_debug(self) -> bool:
         """Take on the options of the program's own call of `set_debug`. False if that has ended the recording."""
@@ -199,7 +209,7 @@ class ProgramRecorder(LaggingRecorder):
         if self._end_entry(entry, result):
             return False
         self.catch_up()
-        return self._record_call(Entry.of((result, compat.next_sequence_nr(), *entry))) is not None
+        return self._record_call(Entry.ended(entry, result, compat.next_sequence_nr())) is not None
 
     def _prepare_call(self, check: Check, model: nn.Module | None) -> None:
         """Make the tape ready for a call."""

@@ -22,6 +22,7 @@ from fxdebug.reporting.reporter import Reporter
 
 class StepReporter(Reporter):
     unread: UnreadCall | None = None
+    is_kept = False  # with its calls, though its tape has ended
     _bad_loss: Blame | None = None
 
     def __init__(self, check: Check, recorder: Recorder) -> None:
@@ -34,6 +35,20 @@ class StepReporter(Reporter):
     @property
     def has_an_unread_call(self) -> bool:  # type: ignore[override]
         return self.unread is not None
+
+    def move_to(self, host: Recorder) -> None:
+        """Let another recorder stand for the one that is leaving this tape, so that calls can still be unfolded."""
+        self._recorder = weakref.ref(host)
+        self.is_kept = True
+
+    def let_go(self) -> None:
+        self.unread = None
+        for folded in self.folded.values():
+            folded.let_go()
+
+    def mark_failed(self) -> None:
+        super().mark_failed()
+        self._share_failure()
 
     def blame_unread_call(self, error: Exception) -> Blame | None:
         unread, self.unread, recorder = self.unread, None, self._recorder()
@@ -95,11 +110,14 @@ class StepReporter(Reporter):
 
     def explained(self, blame: Blame) -> Blame:
         """The blame for a value, once the folded calls that it came from have been replayed."""
+        origin = handlers.get(blame.tape)
+        if origin is not self and isinstance(origin, StepReporter) and origin.is_kept:
+            return origin.explained(blame)
         escaped = [stop for stop in blame.path[-1:] if isinstance(stop, Value)]
         if self.check.presumed_repeat is None and self._unfold(blame, escaped):
-            message = blame.message
+            message, failed = blame.message, blame.failed
             blame = judge(blame.tape, escaped, "", None) or blame
-            blame.message = message
+            blame.message, blame.failed = message, failed
         if handlers.get(blame.tape) is self and (folded := self.folded_behind(blame.red)) and folded.why_folded:
             blame.notes.append(folded.why_folded)
         return blame

@@ -139,7 +139,7 @@ def publish_run(run: Run, options: Options, error: BaseException | None = None) 
 
 def mention_spread(check: Check, step: int) -> None:
     """Say that an update has put a reported failure into the weights, since a checkpoint may be saved next."""
-    incident = check.incidents.latest
+    incident = check.incidents.open[-1] if check.incidents.open else None
     if Job.current.held_back is not None or (incident is not None and incident.has_spread):
         return
     if incident is not None:

@@ -44,7 +44,14 @@ class Reporter(FailureHandler):
         tape.reads_at_once = self.check.plan.reads_at_once
 
     def take_nonfinite(self, blame: Blame, results: Any) -> BaseException | None:
-        return policy.end_forward(self.check, self.traced_back(blame), results)
+        error = policy.end_forward(self.check, self.traced_back(blame), results)
+        origin = handlers.get(blame.tape)
+        if self.check.failed and isinstance(origin, Reporter):  # a backward pass will go through its tape too
+            origin.mark_failed()
+        return error
+
+    def mark_failed(self) -> None:
+        self.check.mark_failed()
 
     def take_exception(self, blame: Blame, error: BaseException) -> None:
         publish.report_failure(self.check, blame, error)

@@ -112,6 +112,7 @@ def is_fresh_result_surely_finite(result: Tensor) -> bool:
 
 
 def _numbers_in(tensor: Tensor) -> list[float]:
+    """The elements of a tensor that has some, and only a few."""
     numbers: Any = tensor.tolist()
     if type(numbers) is not list:
         return [numbers]

@@ -1,6 +1,7 @@
 """A program's healthy step is never recorded, and one that fails gets the report that a trace gives."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -61,6 +62,53 @@ def test_a_nan_from_outside_is_news_though_another_has_spoiled_the_weights():
         loop.kept = loop.kept or is_bad
 
     assert [one.red for one in diagnoses(step, "run auto", LATE)] == [("", "sqrt"), ("", "tensor")]
+
+
+@pytest.mark.parametrize("way", ["run auto", "run trace"])
+@pytest.mark.parametrize("is_interleaved", [False, True])
+def test_two_models_with_a_fault_each_get_a_report_each(way, is_interleaved):
+    def step(loop, is_bad):
+        loop.kept = loop.kept or (itertools.count(1), torch.optim.SGD(loop.rooted.parameters(), 1e-3))
+        steps, optimiser = loop.kept
+        first = (loop.loss() - (9 if next(steps) == LATE - 4 else 0)).log()
+        if not is_interleaved:
+            loop.update(first * first)
+        second = loop.rooted(loop.batch()[0], -1 if is_bad else 1).mean()
+        if is_interleaved:
+            loop.update(first * first)
+        optimiser.zero_grad()
+        second.backward()
+        optimiser.step()
+
+    assert [(one.step, one.red[1]) for one in diagnoses(step, way, LATE)] == [(LATE - 4, "log"), (LATE, "sqrt")]
+
+
+def test_a_nan_that_clipping_spreads_to_another_model_is_no_news():
+    def step(loop, is_bad):
+        weights = [*loop.model.parameters(), *loop.critic.parameters()]
+        loop.kept = loop.kept or torch.optim.SGD(weights, 1e-3)
+        loop.kept.zero_grad()
+        loop.critic(loop.batch()[1]).mean().backward()
+        (loop.loss() - (9 if is_bad else 0)).sqrt().backward()
+        nn.utils.clip_grad_norm_(weights, 1.0)
+        loop.kept.step()
+
+    assert [one.red for one in diagnoses(step, "run auto", LATE)] == [("", "sqrt")]
+
+
+def test_a_model_whose_nan_is_kept_and_never_used_is_freed_a_few_passes_later(reports):
+    loop = Loop("cpu")
+    with program():
+        for step in range(12):
+            with torch.no_grad():
+                kept = loop.rooted(loop.batch()[0], -1 if step == 11 else 1)
+            loop.update(loop.loss())
+        alive = weakref.ref(loop.rooted)
+        del loop.rooted
+        for _ in range(6):
+            loop.update(loop.loss())
+        assert alive() is None and kept.isnan().all()
+    assert not reports.exists()
 
 
 def episode(loop):

@@ -23,14 +23,18 @@ from fxdebug.safety.weak import WeakTable
 from fxdebug.tensors import screen
 from fxdebug.tensors.screen import are_gradients_surely_finite
 
-_GENTLE_EVERY = 8  # levels of a graph
+_GENTLE_EVERY = 8  # levels of a graph. The C stack then holds no more than a few hundred nodes.
 
 
 def walk(roots: Sequence[Any], is_an_end: Callable[[Any], bool] | None = None) -> dict[Any, int]:
-    """Every autograd node from the roots down to the ends, with the number of gradients that it is sent."""
+    """Every autograd node from the roots down to the ends, with the number of gradients that it is sent.
+
+    A node that Python has seen is freed by recursion, so every few nodes of each chain get `compat.free_gently`. A
+    chain can only stay clear of the chosen levels by passing roots or nodes with several senders, so those get it too.
+    """
     senders = dict.fromkeys(roots, 2)  # as if a sum, so that the caller's own gradient is screened too
     level, depth = list(senders), 0
-    links = list(senders)  # every long chain has some: a root, a node with several senders, or one on a chosen level
+    gentle = list(senders)
     while level:
         above, level, depth = level, [], depth + 1
         for node in above:
@@ -40,15 +44,15 @@ def walk(roots: Sequence[Any], is_an_end: Callable[[Any], bool] | None = None) -
                 if child in senders:
                     senders[child] += 1
                     if senders[child] == 2:
-                        links.append(child)
+                        gentle.append(child)
                 elif child is not None:
                     senders[child] = 1
                     if type(child) is not AccumulateGrad:
                         level.append(child)
         if depth % _GENTLE_EVERY == 0:
-            links += level
+            gentle += level
     if len(senders) > SHALLOW:
-        for node in links:
+        for node in gentle:
             compat.free_gently(node)
     return senders
 
