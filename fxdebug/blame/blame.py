@@ -27,8 +27,8 @@ class Blame:
     leaf: Value | None = None  # whose gradient is the message's subject
     related: list[Culprit] = field(default_factory=list)
     path: list[Culprit] = field(default_factory=list)
-    # The non-finite results: on its own tape, and on each later one that its value was carried to
-    failed: list[tuple[Tape, list[Value]]] = field(default_factory=list)
+    # On its own tape, and on each later one that its value was carried to
+    bad_results: list[tuple[Tape, list[Value]]] = field(default_factory=list)
     candidates: list[Culprit] = field(default_factory=list)
     sequel: list[Op] = field(default_factory=list)  # nodes for what came after the tape: the loss, the update
     reads: Reads = field(default_factory=Reads)  # of values that led to the exception

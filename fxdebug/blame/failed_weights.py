@@ -10,10 +10,12 @@ from fxdebug.capture.tape import OUTSIDE, Op, Tape, Value, ancestors_of, weights
 
 
 def weights_behind(blame: Blame) -> list[Tensor]:
-    """Those that led to a block's or a program's NaN. Any other failure concerns its whole tape, and its update."""
-    ends = [(blame.tape, list(blame.gradients))] if blame.gradients else blame.failed
-    if ends and blame.kind == "nonfinite" and blame.tape.is_block:
-        return [weight for tape, values in ends for weight in _led_to(tape, values)]
+    """For a NaN in a block or a program, the weights that led to it. Otherwise all of its tape, and of its update."""
+    if blame.kind == "nonfinite" and blame.tape.is_block:
+        if blame.gradients:
+            return _led_to(blame.tape, list(blame.gradients))
+        if blame.bad_results:
+            return [weight for tape, values in blame.bad_results for weight in _led_to(tape, values)]
     updated = blame.red.inputs if blame.phase == "update" and isinstance(blame.red, Op) else []
     return [*blame.tape.weights(), *(weight for value in updated if (weight := value.tensor()) is not None)]
 

@@ -121,11 +121,11 @@ def judge(tape: Tape, values: Sequence[Value], subject: str, end: Op | None) -> 
     if origin.earlier is not None:
         earlier_tape, earlier_value = origin.earlier
         if (before := judge(earlier_tape, [earlier_value], subject, None)) is not None:
-            before.failed.append((tape, failed))
+            before.bad_results.append((tape, failed))
             return before
     message = f"{subject} {_state_of(escaped, taint)}"
     blame = Blame(tape, "nonfinite", "forward", origin, message, bad_values=origin.bad_values)
-    blame.failed = [(tape, failed)]
+    blame.bad_results = [(tape, failed)]
     blame.path = [*path, end] if end else list(path)
     blame.call = tape.calls.get(origin)
     blame.facts["turned_to_nan_in"] = _turned_to_nan(path)

@@ -10,8 +10,9 @@ from torch import Tensor
 from fxdebug import compat
 from fxdebug.blame.blame import Blame
 from fxdebug.blame.failed_weights import weights_behind
-from fxdebug.capture.tape import Value
+from fxdebug.capture.tape import Tape, Value
 from fxdebug.job.optimiser import TrackedOptimiser
+from fxdebug.job.spoiled_weights import spoiler_of
 from fxdebug.safety.weak import Ref
 from fxdebug.schema.wording import OF_VALUES
 from fxdebug.tensors import screen
@@ -36,17 +37,23 @@ class Incident:
     is_a_mistake: bool = False
     has_spread: bool = False  # the user has been told that it reached the weights
     successor: TrackedOptimiser | None = None  # a newer optimiser that has gone on with its weights
-    weights: list[Ref] = field(default_factory=list)  # of the models in which it happened, and those that it spread to
+    weights: list[Ref] = field(default_factory=list)  # that were behind it, whenever it happened
+    nearby: list[Ref] = field(default_factory=list)  # all that were used in those steps
 
-    def add_weights(self, weights: Iterable[Tensor]) -> None:
-        known = {id(ref()): ref for ref in self.weights if ref() is not None}
-        known |= {id(weight): Ref(weight) for weight in weights if id(weight) not in known}
-        self.weights = list(known.values())
+    def note_weights(self, blame: Blame) -> None:
+        self.weights = _joined(self.weights, weights_behind(blame))
+        self.nearby = _joined(self.nearby, blame.tape.weights())
 
-    def among(self, weights: Iterable[Tensor]) -> list[Tensor]:
-        """Those of these weights that are its own."""
-        known = {id(ref()) for ref in self.weights}
-        return [weight for weight in weights if id(weight) in known]
+    def has_spoiled_any(self, weights: Sequence[Tensor], tape: Tape) -> bool:
+        """Whether one of these is spoiled through it. Clipping or an average takes a NaN to other weights too."""
+        if any(map(_is_spoiled, _among(self.weights, weights))):
+            return True
+        own_steps = {spoiler.step for ref in self.weights if (spoiler := spoiler_of(ref())) is not None}
+        spoilers = [spoiler_of(weight) for weight in weights if _is_spoiled(weight)]
+        if any(spoiler is not None and spoiler.step in own_steps for spoiler in spoilers):
+            return True
+        was_written_by_hand = None in spoilers
+        return was_written_by_hand and any(map(_is_spoiled, _among(self.nearby, tape.weights())))
 
     def has_spoiled_weights(self) -> bool:
         """Whether one of its weights is spoiled. That one moves to the front, so that asking again is one read."""
@@ -96,13 +103,7 @@ class Incidents:
         if incident.is_nonfinite:
             self.open = [*(other for other in self.open if other is not incident), incident][-_MAX_OPEN:]
         if blame is not None:
-            incident.add_weights(weights_behind(blame))
-
-    def note_spread(self, updated: Sequence[Tensor], spoiled: Sequence[Tensor]) -> None:
-        """Note that an update has spoiled weights. Through clipping, a NaN reaches all that an optimiser holds."""
-        for incident in self.open:
-            if incident.among(updated):
-                incident.add_weights(spoiled)
+            incident.note_weights(blame)
 
     def close_all(self) -> None:
         """Note that a step has gone well, so that no later failure follows from an earlier one."""
@@ -120,11 +121,22 @@ class Incidents:
         red, weights = blame.red, weights_behind(blame)
         is_a_buffer = isinstance(red, Value) and red.owner is not None and not red.is_parameter
         for incident in reversed(self.open):
-            shared = incident.among(weights)
-            is_spoiled = blame.phase != "update" and any(map(_is_spoiled, shared))
-            if is_spoiled or (shared and is_a_buffer):
+            if is_a_buffer and _among(incident.nearby, blame.tape.weights()):
+                return incident
+            if blame.phase != "update" and incident.has_spoiled_any(weights, blame.tape):
                 return incident
         return None
+
+
+def _joined(refs: list[Ref], weights: Iterable[Tensor]) -> list[Ref]:
+    known = {id(ref()): ref for ref in refs if ref() is not None}
+    known |= {id(weight): Ref(weight) for weight in weights if id(weight) not in known}
+    return list(known.values())
+
+
+def _among(refs: list[Ref], weights: Iterable[Tensor]) -> list[Tensor]:
+    known = {id(ref()) for ref in refs}
+    return [weight for weight in weights if id(weight) in known]
 
 
 def _is_spoiled(weight: Tensor | None) -> bool:

@@ -29,8 +29,6 @@ class BadUpdates(Observer):
             return
         check = trained.check
         if update.is_explained:
-            if spoiled is not None:
-                check.incidents.note_spread(norms.weights, spoiled.weights)
             if spoiled is not None and spoiled.is_the_first:
                 publish.mention_spread(check, update.number)
         elif spoiled is not None:

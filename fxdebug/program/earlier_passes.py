@@ -11,7 +11,8 @@ _KEPT = 4  # tapes. A call holds its model and its inputs, and can't be replayed
 
 class EarlierPasses:
     def __init__(self) -> None:
-        self._latest: deque[tuple[StepReporter, Recorder] | None] = deque()  # for each tape, if its calls are kept
+        # For each recent tape None, or its reporter and the recorder which that holds only weakly
+        self._latest: deque[tuple[StepReporter, Recorder] | None] = deque()
 
     @property
     def keeps_any(self) -> bool:
@@ -27,9 +28,12 @@ class EarlierPasses:
             reporter.move_to(host)
         else:
             self._latest.append(None)
-        self.keep_latest(_KEPT)
+        self._keep_latest(_KEPT)
 
-    def keep_latest(self, count: int) -> None:
+    def let_go(self) -> None:
+        self._keep_latest(0)
+
+    def _keep_latest(self, count: int) -> None:
         while len(self._latest) > count:
             if (oldest := self._latest.popleft()) is not None:
                 oldest[0].let_go()

@@ -169,7 +169,7 @@ class ProgramRecorder(LaggingRecorder):
         super().close_tape()
 
     def close(self) -> None:
-        self._earlier.keep_latest(0)
+        self._earlier.let_go()
         self.close_tape()
 
     def _change_tapes(self, carried: Carried) -> None:

@@ -115,9 +115,9 @@ class StepReporter(Reporter):
             return origin.explained(blame)
         escaped = [stop for stop in blame.path[-1:] if isinstance(stop, Value)]
         if self.check.presumed_repeat is None and self._unfold(blame, escaped):
-            message, failed = blame.message, blame.failed
+            message, bad_results = blame.message, blame.bad_results
             blame = judge(blame.tape, escaped, "", None) or blame
-            blame.message, blame.failed = message, failed
+            blame.message, blame.bad_results = message, bad_results
         if handlers.get(blame.tape) is self and (folded := self.folded_behind(blame.red)) and folded.why_folded:
             blame.notes.append(folded.why_folded)
         return blame

@@ -1,5 +1,6 @@
 """A program's healthy step is never recorded, and one that fails gets the report that a trace gives."""
 
+import copy
 import gc
 import itertools
 import weakref
@@ -83,14 +84,28 @@ def test_two_models_with_a_fault_each_get_a_report_each(way, is_interleaved):
     assert [(one.step, one.red[1]) for one in diagnoses(step, way, LATE)] == [(LATE - 4, "log"), (LATE, "sqrt")]
 
 
+def test_a_nan_that_is_averaged_into_a_copy_is_no_news():
+    def step(loop, is_bad):
+        loop.kept = loop.kept or copy.deepcopy(loop.model).requires_grad_(False)
+        with torch.no_grad():
+            loop.kept(loop.batch()[0]).sum().item()
+        loop.update((loop.loss() - (9 if is_bad else 0)).sqrt())
+        with torch.no_grad():
+            for average, weight in zip(loop.kept.parameters(), loop.model.parameters(), strict=True):
+                average.lerp_(weight, 0.1)
+
+    assert [one.red for one in diagnoses(step, "run auto", LATE)] == [("", "sqrt")]
+
+
 def test_a_nan_that_clipping_spreads_to_another_model_is_no_news():
     def step(loop, is_bad):
-        weights = [*loop.model.parameters(), *loop.critic.parameters()]
-        loop.kept = loop.kept or torch.optim.SGD(weights, 1e-3)
+        loop.kept = loop.kept or torch.optim.SGD(loop.critic.parameters(), 1e-3)
         loop.kept.zero_grad()
+        loop.optimiser.zero_grad()
         loop.critic(loop.batch()[1]).mean().backward()
         (loop.loss() - (9 if is_bad else 0)).sqrt().backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)
+        nn.utils.clip_grad_norm_([*loop.model.parameters(), *loop.critic.parameters()], 1.0)
+        loop.optimiser.step()
         loop.kept.step()
 
     assert [one.red for one in diagnoses(step, "run auto", LATE)] == [("", "sqrt")]
