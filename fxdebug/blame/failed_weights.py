@@ -21,7 +21,7 @@ def weights_behind(blame: Blame) -> list[Tensor]:
 
 
 def _led_to(tape: Tape, ends: Sequence[Value]) -> list[Tensor]:
-    values = list(ancestors_of(ends, lambda value: () if value.op == OUTSIDE else tape.ops[value.op].inputs))
+    values = list(ancestors_of(ends, tape.inputs_of))
     scopes = {tape.ops[value.op].scope for value in values if value.op != OUTSIDE}
     trees = {scope.site.tree for scope in scopes if scope.site is not None}
     outsiders = [value for value in values if value.op == OUTSIDE]

@@ -157,7 +157,7 @@ def explain_origin(blame: Blame, origin: Value) -> None:
     tape = blame.tape
     blame.facts["masks"] = _masks_behind(tape, origin)
     with faults.contained("measure the operands"), compat.unobserved():
-        masks = masks_of(_inputs(tape, origin))
+        masks = masks_of(tape.inputs_of(origin))
         if name := converted_from(tape, masks[0] if len(masks) == 1 else origin):
             blame.facts["made_from"] = name
         if origin.op != OUTSIDE:
@@ -234,10 +234,6 @@ def _screen_again(recorder: ActiveRecorder, values: Sequence[Value], tensors: Se
     recorder.values.launches.wait()
 
 
-def _inputs(tape: Tape, value: Value) -> list[Value]:
-    return [] if value.op == OUTSIDE else tape.ops[value.op].inputs
-
-
 def _trail(tape: Tape, escaped: Value, origin: Value) -> list[Value]:
     """One chain of values that carried the origin's elements out, from the origin on."""
 
@@ -247,7 +243,7 @@ def _trail(tape: Tape, escaped: Value, origin: Value) -> list[Value]:
 
     trail = [escaped]
     while trail[-1] is not origin:
-        carriers = filter(carries, _inputs(tape, trail[-1]))
+        carriers = filter(carries, tape.inputs_of(trail[-1]))
         trail.append(max(carriers, key=lambda value: (_flag(value) == "nan", value.op), default=origin))
     return trail[::-1]
 
@@ -255,7 +251,7 @@ def _trail(tape: Tape, escaped: Value, origin: Value) -> list[Value]:
 def _infinite_trail(tape: Tape, escaped: Value) -> list[Value]:
     """The trail of a mask that swallowed the whole result, from the first value that was infinite throughout."""
     trail = [escaped]
-    while whole := [v for v in _inputs(tape, trail[-1]) if isinstance(v.taint, Taint) and v.taint.whole]:
+    while whole := [v for v in tape.inputs_of(trail[-1]) if isinstance(v.taint, Taint) and v.taint.whole]:
         trail.append(whole[0])
     return trail[::-1]
 
@@ -272,4 +268,4 @@ def _turned_to_nan(path: Sequence[Value]) -> list[Value]:
 
 
 def _masks_behind(tape: Tape, origin: Value) -> list[Culprit]:
-    return list(masks_of(_inputs(tape, origin)))
+    return list(masks_of(tape.inputs_of(origin)))

@@ -352,6 +352,10 @@ class Tape:
         """The op that made a value, or None if it came from outside."""
         return None if value.op == OUTSIDE else self.ops[value.op]
 
+    def inputs_of(self, value: Value) -> list[Value]:
+        """The inputs of the op that made a value, or none if it came from outside."""
+        return [] if value.op == OUTSIDE else self.ops[value.op].inputs
+
     def function_of(self, value: Value) -> str:
         """The bare name of the op that made a value, or nothing if it came from outside."""
         return "" if value.op == OUTSIDE else self.ops[value.op].spec.name
